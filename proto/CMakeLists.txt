@@ -1,0 +1,24 @@
+# Messages and service stubs are separate libraries, so that logic can use the first without gRPC.
+set(out ${CMAKE_CURRENT_BINARY_DIR})
+set(messages "")
+set(stubs "")
+file(GLOB schemas CONFIGURE_DEPENDS shardkeep/v1/*.proto)
+foreach(name model job coordinator peer worker)
+  set(base ${out}/shardkeep/v1/${name})
+  add_custom_command(
+    OUTPUT ${base}.pb.cc ${base}.pb.h ${base}.grpc.pb.cc ${base}.grpc.pb.h
+    COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=${out} --grpc_out=${out}
+            --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} shardkeep/v1/${name}.proto
+    DEPENDS ${schemas})
+  list(APPEND messages ${base}.pb.cc)
+  if(name MATCHES "coordinator|peer|worker")
+    list(APPEND stubs ${base}.grpc.pb.cc)
+  endif()
+endforeach()
+
+add_library(shardkeep_messages STATIC ${messages})
+target_include_directories(shardkeep_messages SYSTEM PUBLIC ${out})
+target_link_libraries(shardkeep_messages PUBLIC protobuf::libprotobuf)
+
+add_library(shardkeep_stubs STATIC ${stubs})
+target_link_libraries(shardkeep_stubs PUBLIC shardkeep_messages PkgConfig::grpcpp)
