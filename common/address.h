@@ -1,0 +1,26 @@
+// TCP addresses.
+#pragma once
+
+#include <string>
+
+#include "absl/status/statusor.h"
+
+namespace shardkeep {
+
+struct Address {
+  // Reads "host:port" or "[ipv6]:port".
+  static absl::StatusOr<Address> Parse(absl::string_view text);
+  std::string ToString() const;
+
+  std::string host;
+  int port = 0;
+};
+
+// The address of this host through which it would reach `remote`. Sends nothing.
+absl::StatusOr<std::string> LocalHostTowards(const Address& remote);
+
+// Checks that a server could listen at `address`, with the system's reason if not, which gRPC and
+// the metrics server keep to themselves. Returns the address with port 0 replaced by a free port.
+absl::StatusOr<Address> ProbePort(const Address& address);
+
+}  // namespace shardkeep

@@ -1,0 +1,32 @@
+// Time that never jumps, and is the same in all processes of a host.
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+#include <cstdint>
+
+#include "absl/time/time.h"
+
+namespace shardkeep {
+
+// CLOCK_MONOTONIC.
+inline int64_t NowNs() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+class Deadline {
+ public:
+  explicit Deadline(absl::Duration length) : length_(length), start_ns_(NowNs()) {}
+
+  absl::Duration length() const { return length_; }
+  absl::Duration left() const {
+    return std::max(length_ - absl::Nanoseconds(NowNs() - start_ns_), absl::ZeroDuration());
+  }
+  bool passed() const { return left() == absl::ZeroDuration(); }
+
+ private:
+  absl::Duration length_;
+  int64_t start_ns_;
+};
+
+}  // namespace shardkeep

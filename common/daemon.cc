@@ -1,0 +1,61 @@
+#include "common/daemon.h"
+
+#include <limits>
+
+#include "absl/synchronization/mutex.h"
+#include "common/file_descriptor.h"
+#include "common/logging.h"
+
+namespace shardkeep {
+
+Daemon::Daemon(Flags& flags) {
+  flags.Add({"--log-level", "The least severe messages to log", "SHARDKEEP_LOG_LEVEL"}, log_level_,
+            {"info", "warning", "error"});
+  flags.Add({"--ready-fd", "Write the address to this descriptor once serving, and close it"},
+            ready_fd_, 0, std::numeric_limits<int>::max());
+
+  // Distributions build Abseil with its debugging aids on, and this one is paid for at every lock.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  std::signal(SIGPIPE, SIG_IGN);  // Gloo writes to sockets whose peer may have died.
+  sigemptyset(&stop_signals_);
+  sigaddset(&stop_signals_, SIGTERM);
+  // A launcher has us ignore Ctrl-C, so that the daemons outlast the trainers that it interrupts.
+  if (std::signal(SIGINT, SIG_IGN) != SIG_IGN) {
+    std::signal(SIGINT, SIG_DFL);
+    sigaddset(&stop_signals_, SIGINT);
+  }
+  pthread_sigmask(SIG_BLOCK, &stop_signals_, nullptr);
+}
+
+void Daemon::StartLogging(const std::string& name) const {
+  Severity least = Severity::kInfo;
+  if (log_level_ == "warning") least = Severity::kWarning;
+  if (log_level_ == "error") least = Severity::kError;
+  InitLogging(name, least);
+}
+
+int Daemon::Fail(const absl::Status& status) {
+  LogError(status.message());
+  return 1;
+}
+
+absl::Status Daemon::CheckNotStopped() const {
+  const timespec no_wait{};
+  if (sigtimedwait(&stop_signals_, nullptr, &no_wait) < 0) return absl::OkStatus();
+  return absl::CancelledError("stopped by a signal");
+}
+
+void Daemon::Serve(const std::string& address) const {
+  LogInfo("serving at ", address);
+  if (const FileDescriptor ready(ready_fd_); ready.valid()) {
+    const std::string line = address + "\n";
+    if (write(ready.get(), line.data(), line.size()) < 0) {
+      LogWarning(SystemError("cannot write to --ready-fd").message());
+    }
+  }
+  int received = 0;
+  sigwait(&stop_signals_, &received);
+  LogInfo("stopping");
+}
+
+}  // namespace shardkeep

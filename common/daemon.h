@@ -1,0 +1,31 @@
+#pragma once
+
+#include <csignal>
+#include <string>
+
+#include "absl/status/status.h"
+#include "common/flags.h"
+
+namespace shardkeep {
+
+// What the `main` functions of the daemons share: logging, signals and telling of readiness.
+class Daemon {
+ public:
+  // Adds --log-level and --ready-fd. Must come before any thread starts, as it blocks signals.
+  explicit Daemon(Flags& flags);
+
+  void StartLogging(const std::string& name) const;
+  // Logs `status`, and returns the exit code for it.
+  static int Fail(const absl::Status& status);
+  // Fails once SIGTERM or SIGINT has come.
+  absl::Status CheckNotStopped() const;
+  // Announces `address`, and waits for SIGTERM or SIGINT.
+  void Serve(const std::string& address) const;
+
+ private:
+  std::string log_level_ = "info";
+  int ready_fd_ = -1;
+  sigset_t stop_signals_{};
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,72 @@
+#include "common/flags.h"
+
+#include <CLI/CLI.hpp>
+
+#include "common/version.h"
+
+namespace shardkeep {
+namespace {
+
+CLI::Option* Describe(CLI::Option* option, const Flags::Flag& flag) {
+  if (!flag.env.empty()) option->envname(flag.env);
+  return flag.required ? option->required() : option;
+}
+
+}  // namespace
+
+Flags::Flags(const std::string& program, const std::string& description)
+    : app_(std::make_shared<CLI::App>(description, program)) {
+  app_->set_version_flag("--version", kVersion);
+}
+
+Flags Flags::AddSubcommand(const std::string& name, const std::string& description) {
+  app_->require_subcommand(1);
+  return Flags(std::shared_ptr<CLI::App>(app_, app_->add_subcommand(name, description)));
+}
+
+void Flags::Add(const Flag& flag, std::string& value, const std::vector<std::string>& choices) {
+  CLI::Option* option = Describe(app_->add_option(flag.names, value, flag.help), flag);
+  option->capture_default_str();
+  if (!choices.empty()) option->check(CLI::IsMember(choices));
+}
+
+template <typename Number>
+void Flags::Add(const Flag& flag, Number& value, Number low, Number high) {
+  CLI::Option* option = Describe(app_->add_option(flag.names, value, flag.help), flag);
+  option->check(CLI::Range(low, high).description(""));
+  if (!flag.required && value >= low) option->capture_default_str();
+}
+
+template void Flags::Add(const Flag&, int&, int, int);
+template void Flags::Add(const Flag&, int64_t&, int64_t, int64_t);
+template void Flags::Add(const Flag&, double&, double, double);
+
+void Flags::AddSwitch(const Flag& flag, bool& value) {
+  Describe(app_->add_flag(flag.names, value, flag.help), flag);
+}
+
+void Flags::AddCommand(const Flag& flag, std::vector<std::string>& words) {
+  // CLI11 would split an argument such as "[1,2]" if it filled the vector itself, so it is given
+  // only the first word, and leaves the others alone.
+  auto first = std::make_shared<std::string>();
+  CLI::App* app = app_.get();
+  Describe(app->add_option(flag.names, *first, flag.help), flag);
+  app->prefix_command();
+  app->final_callback([app, first, &words] {
+    words = app->remaining();
+    words.insert(words.begin(), *first);
+  });
+}
+
+std::optional<int> Flags::Parse(int argc, char** argv) {
+  try {
+    app_->parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app_->exit(error) == 0 ? 0 : 2;
+  }
+  return std::nullopt;
+}
+
+bool Flags::chosen() const { return app_->parsed(); }
+
+}  // namespace shardkeep

@@ -1,0 +1,59 @@
+// A model's tensors, and the options that decide how they are sharded.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "common/dtype.h"
+
+namespace shardkeep {
+
+struct TensorSpec {
+  std::string name;
+  std::vector<int64_t> shape;
+  DType dtype = DType::kFloat32;
+  // Whether gradients are expected at the start. Frozen tensors get buckets of their own, which
+  // cost no communication until one of them has a gradient.
+  bool trainable = true;
+  // In elements. Empty means row-major. The layout must be dense: Shardkeep treats a tensor as a
+  // run of elements in memory order, and needs only that all members mean the same by it.
+  std::vector<int64_t> strides = {};
+  // Further names of a tied tensor.
+  std::vector<std::string> aliases = {};
+
+  int64_t elements() const;
+};
+
+// In forward order. A tensor is known by its index here.
+using Manifest = std::vector<TensorSpec>;
+
+// The values are those of shardkeep.v1.Level.
+enum class Level {
+  kOs = 1,  // Optimizer state is sharded.
+  kOsG = 2  // Gradients are too.
+};
+
+absl::string_view NameOf(Level level);
+absl::StatusOr<Level> ParseLevel(absl::string_view name);
+
+// All that the members of a group must agree on.
+struct ModelSpec {
+  std::string name = "model";
+  Manifest tensors;
+  Level level = Level::kOsG;
+  // The most elements in a bucket. Zero turns fusion off.
+  int64_t bucket_cap = int64_t{1} << 23;
+  // How many communicators share the broadcast.
+  int broadcast_groups = 1;
+};
+
+absl::Status Validate(const ModelSpec& spec);
+
+// Fails with the first difference between two members' valid specs.
+absl::Status CheckAgreement(int rank, const ModelSpec& spec, int other_rank,
+                            const ModelSpec& other);
+
+}  // namespace shardkeep

@@ -1,0 +1,148 @@
+#include "common/plan.h"
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "common/digest.h"
+#include "common/limits.h"
+#include "common/status.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr int64_t kPageBytes = 4096;
+constexpr int64_t kGradientBytes = sizeof(float);
+
+int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
+
+// Overlap needs several buckets, a cache wants a slice to be small, and the cost of a collective
+// wants it large. So buckets grow with the model and with the group, up to the user's cap.
+int64_t ChooseBucketElements(const ModelSpec& spec, int members) {
+  constexpr int64_t kWantedBuckets = 8;
+  constexpr int64_t kSmallestSlice = 1 << 15;
+  constexpr int64_t kLargestSlice = 1 << 20;
+  int64_t total = 0;
+  for (const TensorSpec& tensor : spec.tensors) total += tensor.trainable ? tensor.elements() : 0;
+  int64_t slice = std::clamp(total / kWantedBuckets / members, kSmallestSlice, kLargestSlice);
+  if (spec.bucket_cap > 0) slice = std::min(slice, spec.bucket_cap / members);
+  return std::max(slice / Plan::kAlignment, int64_t{1}) * Plan::kAlignment * members;
+}
+
+// The runs of tensors that may share buckets, each in forward order.
+std::vector<std::vector<int>> SortIntoRuns(const ModelSpec& spec) {
+  std::map<std::tuple<DType, bool, int>, std::vector<int>> by_kind;
+  for (int i = 0; i < std::ssize(spec.tensors); ++i) {
+    const TensorSpec& tensor = spec.tensors[i];
+    by_kind[{tensor.dtype, !tensor.trainable, spec.bucket_cap == 0 ? i : 0}].push_back(i);
+  }
+  std::vector<std::vector<int>> runs;
+  runs.reserve(by_kind.size());
+  for (auto& [kind, run] : by_kind) runs.push_back(std::move(run));
+  return runs;
+}
+
+}  // namespace
+
+std::vector<Piece> Bucket::Slice(int member) const {
+  const int64_t start = member * slice_elements;
+  std::vector<Piece> slice;
+  for (const Piece& piece : pieces) {
+    const int64_t begin = std::max(piece.offset, start);
+    const int64_t end = std::min(piece.offset + piece.count, start + slice_elements);
+    if (begin >= end) continue;
+    slice.push_back(
+        {piece.tensor, piece.tensor_offset + begin - piece.offset, begin - start, end - begin});
+  }
+  return slice;
+}
+
+absl::StatusOr<Plan> Plan::Make(const ModelSpec& spec, int members) {
+  SK_RETURN_IF_ERROR(Validate(spec));
+  SK_RETURN_IF_ERROR(CheckRange("the size of a group", members, 1, kMaxMembers));
+  Plan plan(members, spec.level);
+  plan.placements_.resize(spec.tensors.size());
+  const int64_t bucket_elements = ChooseBucketElements(spec, members);
+  for (const std::vector<int>& run : SortIntoRuns(spec)) {
+    SK_RETURN_IF_ERROR(plan.Pack(spec.tensors, run, bucket_elements));
+  }
+
+  plan.slots_offset_ = RoundUp(plan.slots_offset_, kPageBytes);
+  for (const Bucket& bucket : plan.buckets_) {
+    plan.slot_bytes_ =
+        std::max(plan.slot_bytes_, RoundUp(bucket.elements * kGradientBytes, kPageBytes));
+  }
+  int64_t end =
+      RoundUp(plan.agenda_offset() + plan.agenda_entries() * int64_t{sizeof(double)}, kPageBytes);
+  for (Bucket& bucket : plan.buckets_) {
+    bucket.resident_offset = end;
+    if (bucket.dtype != DType::kByte) end += bucket.elements * kGradientBytes;
+  }
+  plan.arena_bytes_ = RoundUp(end, kPageBytes);
+  return plan;
+}
+
+absl::Status Plan::Pack(const Manifest& manifest, const std::vector<int>& run,
+                        int64_t bucket_elements) {
+  const TensorSpec& first = manifest[run.front()];
+  const int64_t run_offset = RoundUp(slots_offset_, kAlignment * kGradientBytes);
+  const int first_bucket = bucket_count();
+  int64_t run_elements = 0;
+  for (const int tensor : run) run_elements += RoundUp(manifest[tensor].elements(), kAlignment);
+  run_elements = RoundUp(run_elements, kAlignment * members_);
+  if (first_bucket + run_elements / bucket_elements >= kMaxBuckets) {
+    return Invalid("the model needs more than ", kMaxBuckets, " buckets. Raise the bucket size.");
+  }
+
+  for (int64_t start = 0; start < run_elements; start += bucket_elements) {
+    const int64_t elements = std::min(bucket_elements, run_elements - start);
+    buckets_.push_back({.dtype = first.dtype,
+                        .trainable = first.trainable,
+                        .elements = elements,
+                        .slice_elements = elements / members_,
+                        .weights_offset = run_offset + start * SizeOf(first.dtype),
+                        .resident_offset = 0,
+                        .pieces = {}});
+  }
+  int64_t position = 0;
+  for (const int tensor : run) {
+    const int64_t elements = manifest[tensor].elements();
+    int bucket = first_bucket + static_cast<int>(position / bucket_elements);
+    placements_[tensor] = {run_offset + position * SizeOf(first.dtype), bucket, bucket};
+    for (int64_t done = 0; done < elements; ++bucket) {
+      const int64_t offset = (position + done) % bucket_elements;
+      const int64_t count = std::min(elements - done, bucket_elements - offset);
+      buckets_[bucket].pieces.push_back({tensor, done, offset, count});
+      done += count;
+    }
+    placements_[tensor].end_bucket = bucket;
+    position += RoundUp(elements, kAlignment);
+  }
+  slots_offset_ = run_offset + run_elements * SizeOf(first.dtype);
+  return absl::OkStatus();
+}
+
+std::vector<int> Plan::BackwardOrder() const {
+  std::vector<int> order(buckets_.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  // Backward completes a bucket when it reaches the bucket's first tensor, whatever its dtype.
+  std::stable_sort(order.begin(), order.end(), [&](int a, int b) {
+    return buckets_[a].pieces.front().tensor > buckets_[b].pieces.front().tensor;
+  });
+  return order;
+}
+
+uint64_t Plan::digest() const {
+  Digest digest;
+  digest.Add(members_).Add(static_cast<int>(level_)).Add(slot_bytes_).Add(arena_bytes_);
+  for (const Bucket& bucket : buckets_) {
+    digest.Add(static_cast<int>(bucket.dtype)).Add(bucket.elements);
+    digest.Add(bucket.weights_offset).Add(bucket.resident_offset);
+    for (const Piece& piece : bucket.pieces) {
+      digest.Add(piece.tensor).Add(piece.offset).Add(piece.count);
+    }
+  }
+  return digest.value();
+}
+
+}  // namespace shardkeep

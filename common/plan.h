@@ -1,0 +1,96 @@
+// Where every element of a model lies in the arena, and which member owns it.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/manifest.h"
+
+namespace shardkeep {
+
+// The part of one tensor that lies in one bucket, or in one slice of it. In elements.
+struct Piece {
+  int tensor;
+  int64_t tensor_offset;
+  int64_t offset;  // From the start of the bucket or slice.
+  int64_t count;
+};
+
+// The unit of communication: a flat run of elements of one dtype, cut into one equal slice for
+// each member. Member m owns slice m.
+struct Bucket {
+  DType dtype;
+  bool trainable;
+  int64_t elements;  // Padding included.
+  int64_t slice_elements;
+  int64_t weights_offset;   // In the arena, in bytes.
+  int64_t resident_offset;  // Of its own float32 gradient buffer in the arena, in bytes.
+  std::vector<Piece> pieces;
+
+  int64_t weight_bytes() const { return elements * SizeOf(dtype); }
+  // The pieces of `member`'s slice.
+  std::vector<Piece> Slice(int member) const;
+};
+
+// Where a tensor lies. It is contiguous in the arena, also when it spans several buckets.
+struct Placement {
+  int64_t offset;  // In the arena, in bytes.
+  int first_bucket;
+  int end_bucket;
+};
+
+// A pure function of a spec and the size of its group: coordinator, workers and trainers each
+// derive it, and compare digests.
+//
+// The arena holds, in this order: weights; a ring of gradient slots; a bucket of zeros; the
+// workers' agenda; a resident gradient buffer for every bucket. Pages that are never touched cost
+// nothing, so level os pays for no slots, and os_g for resident buffers only under no_sync.
+class Plan {
+ public:
+  // Tensors and slices start at multiples of this many elements.
+  static constexpr int64_t kAlignment = 32;
+  // One slot being reduced, one being filled, and two for gradients that come out of order.
+  static constexpr int kSlots = 4;
+
+  static absl::StatusOr<Plan> Make(const ModelSpec& spec, int members);
+
+  int members() const { return members_; }
+  Level level() const { return level_; }
+  int tensors() const { return static_cast<int>(placements_.size()); }
+  const Placement& placement(int tensor) const { return placements_[tensor]; }
+  const std::vector<Bucket>& buckets() const { return buckets_; }
+  int bucket_count() const { return static_cast<int>(buckets_.size()); }
+
+  // The order in which buckets are reduced until a better one is learnt.
+  std::vector<int> BackwardOrder() const;
+
+  // Offsets and sizes in the arena, in bytes.
+  int64_t weights_bytes() const { return slots_offset_; }
+  int64_t slot_bytes() const { return slot_bytes_; }
+  int64_t slot_offset(int slot) const { return slots_offset_ + slot * slot_bytes_; }
+  int64_t zeros_offset() const { return slot_offset(kSlots); }
+  int64_t agenda_offset() const { return zeros_offset() + slot_bytes_; }
+  int64_t arena_bytes() const { return arena_bytes_; }
+
+  // How many doubles the workers all-reduce when they meet; see worker/agenda.h.
+  int64_t agenda_entries() const { return 2 + 2 * int64_t{tensors()} + 2 * int64_t{bucket_count()}; }
+
+  uint64_t digest() const;
+
+ private:
+  Plan(int members, Level level) : members_(members), level_(level) {}
+
+  // Lays out tensors of one dtype one after another, and cuts the run into buckets.
+  absl::Status Pack(const Manifest& manifest, const std::vector<int>& run, int64_t bucket_elements);
+
+  int members_;
+  Level level_;
+  std::vector<Placement> placements_;
+  std::vector<Bucket> buckets_;
+  int64_t slots_offset_ = 0;
+  int64_t slot_bytes_ = 0;
+  int64_t arena_bytes_ = 0;
+};
+
+}  // namespace shardkeep
