@@ -1,0 +1,162 @@
+#include "server/coordinator.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "common/limits.h"
+#include "common/logging.h"
+#include "common/status.h"
+#include "common/version.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr int kTicksPerLease = 20;
+constexpr int kHeartbeatsPerLease = 10;
+constexpr absl::Duration kAbandonmentCheck = absl::Milliseconds(200);
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Open(const std::string& state_path,
+                                                               absl::Duration lease) {
+  SK_ASSIGN_OR_RETURN(JobStore store, JobStore::Open(state_path));
+  SK_ASSIGN_OR_RETURN(std::vector<v1::Job> records, store.LoadAll());
+  return std::make_unique<Coordinator>(std::move(store), std::move(records), lease);
+}
+
+Coordinator::Coordinator(JobStore store, std::vector<v1::Job> records, absl::Duration lease)
+    : lease_(lease), store_(std::move(store)) {
+  for (v1::Job& record : records) {
+    last_serial_ = std::max(last_serial_, record.serial());
+    std::unique_ptr<Entry>& entry = jobs_[record.name()];
+    entry = std::make_unique<Entry>(std::move(record), lease_);
+  }
+  timekeeper_ = std::thread([this] { KeepTime(); });
+}
+
+Coordinator::~Coordinator() {
+  stopping_.Notify();
+  timekeeper_.join();
+}
+
+absl::StatusOr<v1::HeartbeatResponse> Coordinator::Heartbeat(const v1::HeartbeatRequest& request,
+                                                             const Wait& wait) {
+  const std::string& job = request.caller().job();
+  // The lease counts from the heartbeat's arrival, and not from the end of its wait for news.
+  SK_ASSIGN_OR_RETURN(v1::HeartbeatResponse response, Handle(job, request, wait));
+  const Wait for_news{Deadline(std::min(wait.deadline.left(), lease_ / kHeartbeatsPerLease)),
+                      wait.abandoned};
+  // If the job changes meanwhile, the worker asks again at once, and so hears how.
+  Run(job, std::nullopt, for_news, [&](JobState& state) {
+    if (state.record().revision() == request.seen_revision()) return TimedOut("waiting for news");
+    return absl::OkStatus();
+  }).IgnoreError();
+  return response;
+}
+
+absl::StatusOr<v1::PutRendezvousResponse> Coordinator::PutRendezvous(
+    const v1::PutRendezvousRequest& request, const Wait& wait) {
+  auto response = Handle(request.caller().job(), request, wait);
+  changed_.SignalAll();  // The rendezvous is not part of the record.
+  return response;
+}
+
+absl::StatusOr<v1::GetStatusResponse> Coordinator::GetStatus(const v1::GetStatusRequest& request) {
+  v1::GetStatusResponse response;
+  response.set_pid(getpid());
+  response.set_version(kVersion);
+  response.set_lease_ms(absl::ToInt64Milliseconds(lease_));
+  const absl::MutexLock lock(&mutex_);
+  if (!request.job().empty()) SK_RETURN_IF_ERROR(Find(request.job(), std::nullopt).status());
+  for (const auto& [name, entry] : jobs_) {
+    if (!request.job().empty() && name != request.job()) continue;
+    SK_RETURN_IF_ERROR(Publish(*entry));
+    *response.add_jobs() = entry->state.record();
+  }
+  std::sort(response.mutable_jobs()->begin(), response.mutable_jobs()->end(),
+            [](const v1::Job& a, const v1::Job& b) { return a.serial() < b.serial(); });
+  return response;
+}
+
+absl::Status Coordinator::Run(const std::string& job, std::optional<int64_t> world_size,
+                              const Wait& wait,
+                              const std::function<absl::Status(JobState&)>& event) {
+  const absl::MutexLock lock(&mutex_);
+  while (true) {
+    SK_ASSIGN_OR_RETURN(Entry* const entry, Find(job, world_size));
+    absl::Status status = event(entry->state);
+    SK_RETURN_IF_ERROR(Publish(*entry));
+    // A job that no member has joined yet leaves no trace.
+    if (entry->state.record().revision() == 0) jobs_.erase(job);
+    if (!absl::IsDeadlineExceeded(status) || wait.deadline.passed()) return status;
+    changed_.WaitWithTimeout(&mutex_, std::min(wait.deadline.left(), kAbandonmentCheck));
+    if (wait.abandoned()) return status;
+  }
+}
+
+absl::StatusOr<Coordinator::Entry*> Coordinator::Find(const std::string& job,
+                                                      std::optional<int64_t> world_size) {
+  SK_RETURN_IF_ERROR(CheckName("a job's name", job));
+  const auto found = jobs_.find(job);
+  if (found != jobs_.end() && !(world_size && found->second->state.over())) {
+    return found->second.get();
+  }
+  if (!world_size) {
+    return absl::NotFoundError(absl::StrCat("the coordinator has no job \"", job,
+                                            "\". `shardkeep status` lists those that it has."));
+  }
+  SK_ASSIGN_OR_RETURN(v1::Job record, JobState::NewRecord(job, *world_size));
+  if (found == jobs_.end()) SK_RETURN_IF_ERROR(MakeRoom());
+  record.set_serial(++last_serial_);
+  return (jobs_[job] = std::make_unique<Entry>(std::move(record), lease_)).get();
+}
+
+absl::Status Coordinator::MakeRoom() {
+  if (jobs_.size() < kMaxJobs) return absl::OkStatus();
+  const v1::Job* oldest = nullptr;
+  for (const auto& [name, entry] : jobs_) {
+    const v1::Job& record = entry->state.record();
+    if (entry->state.over() && (oldest == nullptr || record.serial() < oldest->serial())) {
+      oldest = &record;
+    }
+  }
+  if (oldest == nullptr) {
+    return Exhausted("a coordinator runs at most ", kMaxJobs,
+                     " jobs. Wait for one to end, or start another coordinator.");
+  }
+  const std::string name = oldest->name();
+  SK_RETURN_IF_ERROR(store_.Erase(name));
+  jobs_.erase(name);
+  return absl::OkStatus();
+}
+
+absl::Status Coordinator::Publish(Entry& entry) {
+  const v1::Job& record = entry.state.record();
+  if (record.revision() == entry.stored_revision) return absl::OkStatus();
+  // After a failure every call about the job comes here again, so none tells of what is not stored.
+  SK_RETURN_IF_ERROR(store_.Save(record));
+  for (const v1::Member& member : record.members()) {
+    if (member.ended_revision() > entry.stored_revision) {
+      LogInfo("job \"", record.name(), "\": ", member.reason());
+    }
+  }
+  entry.stored_revision = record.revision();
+  changed_.SignalAll();
+  return absl::OkStatus();
+}
+
+void Coordinator::KeepTime() {
+  // Time is counted in ticks. While this process is suspended it hears no heartbeats, and that
+  // must not cost anyone a lease.
+  const absl::Duration tick = lease_ / kTicksPerLease;
+  while (!stopping_.WaitForNotificationWithTimeout(tick)) {
+    const absl::MutexLock lock(&mutex_);
+    for (const auto& [name, entry] : jobs_) {
+      entry->state.Advance(tick);
+      if (const absl::Status status = Publish(*entry); !status.ok()) LogError(status.message());
+    }
+  }
+}
+
+}  // namespace shardkeep

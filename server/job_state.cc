@@ -1,0 +1,249 @@
+#include "server/job_state.h"
+
+#include <algorithm>
+
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/wire.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr double kSilentShareOfLease = 0.8;
+
+absl::Status CheckSize(absl::string_view what, const google::protobuf::Message& message) {
+  return CheckRange(absl::StrCat("the size of ", what), static_cast<int64_t>(message.ByteSizeLong()),
+                    0, 2 * int64_t{kMaxTextBytes});
+}
+
+bool IsTrainerEnd(v1::MemberState state) {
+  return state == v1::MEMBER_STATE_FINISHED || state == v1::MEMBER_STATE_FAILED;
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Job> JobState::NewRecord(const std::string& name, int64_t world_size) {
+  SK_RETURN_IF_ERROR(CheckName("a job's name", name));
+  SK_RETURN_IF_ERROR(CheckRange("the world size", world_size, 1, kMaxMembers));
+  v1::Job record;
+  record.set_name(name);
+  v1::Group& everyone = *record.add_groups();
+  everyone.set_generation(1);
+  for (int rank = 0; rank < world_size; ++rank) {
+    record.add_members()->set_rank(rank);
+    everyone.add_ranks(rank);
+  }
+  return record;
+}
+
+JobState::JobState(v1::Job record, absl::Duration lease)
+    : record_(std::move(record)),
+      lease_(lease),
+      silence_(record_.members_size()),
+      negotiations_(record_) {}
+
+bool JobState::over() const {
+  const auto& members = record_.members();
+  return std::none_of(members.begin(), members.end(), HasWorker) &&
+         std::any_of(members.begin(), members.end(), HasEnded);
+}
+
+void JobState::Advance(absl::Duration elapsed) {
+  for (int rank = 0; rank < record_.members_size(); ++rank) {
+    silence_[rank] += elapsed;
+    if (!HasWorker(record_.members(rank)) || silence_[rank] < lease_ * kSilentShareOfLease) continue;
+    End(rank, v1::MEMBER_STATE_LOST,
+        absl::StrCat("rank ", rank, "'s worker is dead, frozen or cut off: it let its lease of ",
+                     absl::FormatDuration(lease_), " run out"));
+  }
+}
+
+absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& request) {
+  SK_RETURN_IF_ERROR(CheckSize("a request", request));
+  SK_RETURN_IF_ERROR(CheckRange("the number of nodes", request.nodes(), 1, kMaxMembers));
+  const int count = request.members_per_node();
+  SK_RETURN_IF_ERROR(CheckWorldSize(int64_t{request.nodes()} * count));
+  const auto is_free = [&](int node) {
+    const auto first = record_.members().begin() + ptrdiff_t{node} * count;
+    return std::all_of(first, first + count, [](const v1::Member& member) {
+      return member.state() == v1::MEMBER_STATE_ABSENT;
+    });
+  };
+
+  int node = request.node_rank();
+  SK_RETURN_IF_ERROR(CheckIndex("the node rank", node, request.nodes()));
+  while (!request.has_node_rank() && node + 1 < request.nodes() && !is_free(node)) ++node;
+  if (!is_free(node)) {
+    return absl::AlreadyExistsError(
+        absl::StrCat("job \"", record_.name(), "\" is running, and node ", node,
+                     " is taken. Choose another --job, or wait for this one to end."));
+  }
+  if (node == 0) {
+    record_.set_master_address(request.master_address());
+  } else if (is_free(0)) {
+    return TimedOut("waiting for node 0 to join job \"", record_.name(), "\".");
+  }
+  for (int i = 0; i < count; ++i) Reset(node * count + i, v1::MEMBER_STATE_STARTING);
+  v1::JoinNodeResponse response;
+  response.set_first_rank(node * count);
+  response.set_master_address(record_.master_address());
+  return response;
+}
+
+absl::StatusOr<v1::ReportExitResponse> JobState::Apply(const v1::ReportExitRequest& request) {
+  SK_RETURN_IF_ERROR(CheckSize("a request", request));
+  SK_RETURN_IF_ERROR(CheckIndex("the rank", request.rank(), record_.members_size()));
+  if (!IsTrainerEnd(request.state()) && request.state() != v1::MEMBER_STATE_LOST) {
+    return Invalid("an exit must be reported as finished, failed or lost.");
+  }
+  End(request.rank(), request.state(), request.reason());
+  if (IsTrainerEnd(request.state())) record_.mutable_members(request.rank())->set_trainer_exited(true);
+  return v1::ReportExitResponse();
+}
+
+absl::StatusOr<v1::RegisterResponse> JobState::Apply(const v1::RegisterRequest& request) {
+  const v1::Caller& caller = request.caller();
+  SK_RETURN_IF_ERROR(CheckSize("a request", request));
+  SK_RETURN_IF_ERROR(CheckWorldSize(request.world_size()));
+  SK_RETURN_IF_ERROR(CheckIndex("the rank", caller.rank(), record_.members_size()));
+  if (caller.incarnation() == 0) return Invalid("a worker's incarnation must not be zero.");
+
+  const v1::Member& holder = record_.members(caller.rank());
+  if (holder.incarnation() == caller.incarnation()) {
+    SK_RETURN_IF_ERROR(CheckCaller(caller));
+  } else if (HasWorker(holder) && holder.state() != v1::MEMBER_STATE_STARTING) {
+    return absl::AlreadyExistsError(absl::StrCat(
+        "rank ", caller.rank(), " of job \"", record_.name(), "\" is held by process ",
+        holder.worker().pid(), " on ", holder.worker().hostname(),
+        ". Choose another rank or job, or wait for that worker's lease to run out."));
+  } else {
+    v1::Member& member = Reset(caller.rank(), v1::MEMBER_STATE_READY);
+    member.set_incarnation(caller.incarnation());
+    *member.mutable_worker() = request.worker();
+  }
+  v1::RegisterResponse response;
+  response.set_lease_ms(absl::ToInt64Milliseconds(lease_));
+  return response;
+}
+
+absl::StatusOr<v1::HeartbeatResponse> JobState::Apply(const v1::HeartbeatRequest& request) {
+  SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
+  SK_RETURN_IF_ERROR(CheckRange("the number of models", request.model_ids_size(), 0, kMaxGroups));
+  silence_[request.caller().rank()] = absl::ZeroDuration();
+  v1::HeartbeatResponse response;
+  response.set_revision(record_.revision());
+  for (const uint64_t id : request.model_ids()) *response.add_models() = negotiations_.News(id);
+  return response;
+}
+
+absl::StatusOr<v1::ReportResponse> JobState::Apply(const v1::ReportRequest& request) {
+  SK_RETURN_IF_ERROR(CheckSize("a request", request));
+  SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
+  const int rank = request.caller().rank();
+  v1::ReportResponse response;
+  if (request.has_leave()) {
+    negotiations_.Leave(rank, request.leave());
+  } else if (request.has_fault()) {
+    *response.mutable_cause() = negotiations_.Fault(rank, request.fault());
+  } else {
+    SK_RETURN_IF_ERROR(Change(rank, request.change()));
+  }
+  return response;
+}
+
+absl::StatusOr<v1::OfferModelResponse> JobState::Apply(const v1::OfferModelRequest& request) {
+  SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
+  return negotiations_.Offer(request);
+}
+
+absl::StatusOr<v1::AnswerPlanResponse> JobState::Apply(const v1::AnswerPlanRequest& request) {
+  SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
+  return negotiations_.Answer(request);
+}
+
+absl::StatusOr<v1::PutRendezvousResponse> JobState::Apply(const v1::PutRendezvousRequest& request) {
+  SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
+  return negotiations_.Put(request);
+}
+
+absl::StatusOr<v1::GetRendezvousResponse> JobState::Apply(const v1::GetRendezvousRequest& request) {
+  SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
+  return negotiations_.Get(request);
+}
+
+absl::Status JobState::CheckWorldSize(int64_t world_size) const {
+  if (world_size == record_.members_size()) return absl::OkStatus();
+  return Invalid("job \"", record_.name(), "\" has ", record_.members_size(), " members, not ",
+                 world_size, ". Give all its members the same size, or choose another job name.");
+}
+
+absl::Status JobState::CheckCaller(const v1::Caller& caller) const {
+  SK_RETURN_IF_ERROR(CheckIndex("the rank", caller.rank(), record_.members_size()));
+  const v1::Member& member = record_.members(caller.rank());
+  const bool known = caller.incarnation() != 0 && caller.incarnation() == member.incarnation();
+  if (known && HasWorker(member)) return absl::OkStatus();
+  return absl::PermissionDeniedError(
+      known ? member.reason()
+            : absl::StrCat("this worker does not hold rank ", caller.rank(), "; register first"));
+}
+
+absl::Status JobState::Change(int rank, const v1::ReportRequest::Change& change) {
+  if (change.state() == v1::MEMBER_STATE_TRAINING) {
+    AttachTrainer(rank, change.trainer_pid());
+  } else if (IsTrainerEnd(change.state()) || change.state() == v1::MEMBER_STATE_STOPPED) {
+    End(rank, change.state(), change.reason());
+  } else {
+    return Invalid("a report must hold a leave, a fault or a change of state.");
+  }
+  return absl::OkStatus();
+}
+
+void JobState::AttachTrainer(int rank, int pid) {
+  const auto reopen = [](v1::Member& member, v1::MemberState state) {
+    member.set_state(state);
+    member.clear_reason();
+    member.clear_ended_revision();
+    member.clear_trainer_exited();
+  };
+  auto& members = *record_.mutable_members();
+  const auto is_training = [](const v1::Member& member) {
+    return member.state() == v1::MEMBER_STATE_TRAINING;
+  };
+  // Daemons outlive trainers. The first trainer of another run must wait for its peers, and not
+  // take the end of their predecessors for theirs.
+  if (HasEnded(members[rank]) && std::none_of(members.begin(), members.end(), is_training)) {
+    for (v1::Member& member : members) {
+      if (IsTrainerEnd(member.state())) reopen(member, v1::MEMBER_STATE_READY);
+    }
+  }
+  reopen(members[rank], v1::MEMBER_STATE_TRAINING);
+  members[rank].set_trainer_pid(pid);
+  Touch();
+}
+
+v1::Member& JobState::Reset(int rank, v1::MemberState state) {
+  v1::Member& member = *record_.mutable_members(rank);
+  member.Clear();
+  member.set_rank(rank);
+  member.set_state(state);
+  silence_[rank] = absl::ZeroDuration();
+  Touch();
+  return member;
+}
+
+void JobState::End(int rank, v1::MemberState state, absl::string_view reason) {
+  v1::Member& member = *record_.mutable_members(rank);
+  if (!HasWorker(member)) return;
+  if (member.trainer_exited() && IsTrainerEnd(state)) return;
+  Touch();
+  if (!HasEnded(member)) member.set_ended_revision(record_.revision());
+  member.set_state(state);
+  member.set_reason(std::string(reason));
+  if (IsTrainerEnd(state)) {
+    negotiations_.OnTrainerEnded(rank);
+  } else {
+    negotiations_.OnWorkerEnded(rank);
+  }
+}
+
+}  // namespace shardkeep

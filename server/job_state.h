@@ -1,0 +1,62 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/negotiations.h"
+#include "shardkeep/v1/coordinator.pb.h"
+
+namespace shardkeep {
+
+// All the decisions about one job. It knows no gRPC, disk, clock or thread: events go in, and
+// their effect is a new record(), which must be stored before anyone hears of it.
+//
+// An event that depends on other members fails with DEADLINE_EXCEEDED, saying what it is "waiting
+// for". It does no harm to apply such an event again, which is how its caller waits.
+class JobState {
+ public:
+  // A record in which every member is absent.
+  static absl::StatusOr<v1::Job> NewRecord(const std::string& name, int64_t world_size);
+
+  // Grants a fresh lease to every worker in `record`.
+  JobState(v1::Job record, absl::Duration lease);
+  JobState(const JobState&) = delete;
+  JobState& operator=(const JobState&) = delete;
+
+  const v1::Job& record() const { return record_; }
+  // Whether the job has had workers and has none now, so that its name can be used again.
+  bool over() const;
+
+  // Time passes. Members that have been silent for most of a lease are lost; the rest of it is
+  // for telling their peers.
+  void Advance(absl::Duration elapsed);
+
+  absl::StatusOr<v1::JoinNodeResponse> Apply(const v1::JoinNodeRequest& request);
+  absl::StatusOr<v1::ReportExitResponse> Apply(const v1::ReportExitRequest& request);
+  absl::StatusOr<v1::RegisterResponse> Apply(const v1::RegisterRequest& request);
+  absl::StatusOr<v1::HeartbeatResponse> Apply(const v1::HeartbeatRequest& request);
+  absl::StatusOr<v1::ReportResponse> Apply(const v1::ReportRequest& request);
+  absl::StatusOr<v1::OfferModelResponse> Apply(const v1::OfferModelRequest& request);
+  absl::StatusOr<v1::AnswerPlanResponse> Apply(const v1::AnswerPlanRequest& request);
+  absl::StatusOr<v1::PutRendezvousResponse> Apply(const v1::PutRendezvousRequest& request);
+  absl::StatusOr<v1::GetRendezvousResponse> Apply(const v1::GetRendezvousRequest& request);
+
+ private:
+  absl::Status CheckWorldSize(int64_t world_size) const;
+  absl::Status CheckCaller(const v1::Caller& caller) const;
+  absl::Status Change(int rank, const v1::ReportRequest::Change& change);
+  void AttachTrainer(int rank, int pid);
+  // Starts a member afresh in `state`, with a full lease.
+  v1::Member& Reset(int rank, v1::MemberState state);
+  void End(int rank, v1::MemberState state, absl::string_view reason);
+  void Touch() { record_.set_revision(record_.revision() + 1); }
+
+  v1::Job record_;
+  const absl::Duration lease_;
+  std::vector<absl::Duration> silence_;  // By rank: the time since its last heartbeat.
+  Negotiations negotiations_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,340 @@
+#include "server/negotiations.h"
+
+#include <algorithm>
+
+#include "common/limits.h"
+#include "common/plan.h"
+#include "common/status.h"
+#include "common/wire.h"
+
+namespace shardkeep {
+namespace {
+
+template <typename Predicate>
+std::vector<int> RanksWhere(const v1::Group& group, const v1::Model& model, Predicate predicate) {
+  std::vector<int> ranks;
+  for (int seat = 0; seat < model.seats_size(); ++seat) {
+    if (predicate(model.seats(seat))) ranks.push_back(group.ranks(seat));
+  }
+  return ranks;
+}
+
+template <typename Predicate>
+void RemoveModelsWhere(v1::Job& job, Predicate predicate) {
+  for (v1::Group& group : *job.mutable_groups()) {
+    auto& models = *group.mutable_models();
+    for (int i = models.size(); i-- > 0;) {
+      if (predicate(models[i])) models.DeleteSubrange(i, 1);
+    }
+  }
+}
+
+absl::StatusOr<v1::Transport> ChooseTransport(const v1::Job& job, const v1::Group& group) {
+  const int first = group.ranks(0);
+  const auto all = [&](auto predicate) {
+    return std::all_of(group.ranks().begin(), group.ranks().end(),
+                       [&](int rank) { return predicate(job.members(rank).worker()); });
+  };
+  if (all([&](const v1::WorkerInfo& worker) {
+        return Allows(worker, v1::TRANSPORT_SHM) &&
+               worker.host_id() == job.members(first).worker().host_id();
+      })) {
+    return v1::TRANSPORT_SHM;
+  }
+  for (const int rank : group.ranks()) {
+    if (!Allows(job.members(rank).worker(), v1::TRANSPORT_GLOO)) {
+      return Refused("rank ", rank, " may only use shared memory, but not all of ",
+                     NameRanks(std::vector(group.ranks().begin(), group.ranks().end())),
+                     " can share it. Start every worker with --transport auto.");
+    }
+  }
+  return v1::TRANSPORT_GLOO;
+}
+
+absl::Status EndedBeforeStart(const v1::Member& member) {
+  return Aborted(member.reason(), ", so the group cannot form. Look at rank ", member.rank(),
+                 "'s output for the cause.");
+}
+
+}  // namespace
+
+Negotiations::Negotiations(v1::Job& job) : job_(job) {
+  RemoveModelsWhere(
+      job_, [](const v1::Model& model) { return model.phase() == v1::MODEL_PHASE_GATHERING; });
+}
+
+absl::StatusOr<v1::OfferModelResponse> Negotiations::Offer(const v1::OfferModelRequest& request) {
+  if (request.ticket() == 0) return Invalid("an offer needs a ticket that is not zero.");
+  Place place = FindByTicket(request.caller().rank(), request.ticket());
+  if (place.model == nullptr) {
+    SK_ASSIGN_OR_RETURN(place, TakeSeat(request));
+    if (absl::Status status = ProposeIfComplete(*place.group, *place.model); !status.ok()) {
+      Fail(place, status);
+    }
+  }
+
+  const v1::Model& model = *place.model;
+  if (model.has_error()) return FromProto(model.error());
+  if (model.phase() == v1::MODEL_PHASE_GATHERING) {
+    const auto absent = [](const v1::Seat& seat) { return seat.ticket() == 0; };
+    return TimedOut("waiting for ", NameRanks(RanksWhere(*place.group, model, absent)),
+                    " to open \"", model.name(),
+                    "\". Every rank of a group must wrap its models in the same order.");
+  }
+  v1::OfferModelResponse response;
+  response.mutable_model()->set_id(model.id());
+  response.mutable_model()->set_generation(model.generation());
+  response.set_plan_digest(model.plan_digest());
+  response.set_transport(model.transport());
+  for (const int rank : place.group->ranks()) *response.add_workers() = job_.members(rank).worker();
+  return response;
+}
+
+absl::StatusOr<Negotiations::Place> Negotiations::TakeSeat(const v1::OfferModelRequest& request) {
+  const int rank = request.caller().rank();
+  const std::vector<int> ranks(request.group().begin(), request.group().end());
+  SK_RETURN_IF_ERROR(CheckGroup(ranks, rank, job_.members_size()));
+  auto spec = std::make_shared<const ModelSpec>(FromProto(request.spec()));
+  SK_RETURN_IF_ERROR(Validate(*spec));
+  SK_ASSIGN_OR_RETURN(v1::Group* const group, FindOrAddGroup(ranks));
+
+  const int seat = static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
+  auto& models = *group->mutable_models();
+  const auto open = std::find_if(models.begin(), models.end(), [&](const v1::Model& model) {
+    return model.phase() == v1::MODEL_PHASE_GATHERING && model.seats(seat).ticket() == 0;
+  });
+  v1::Model* model = open == models.end() ? nullptr : &*open;
+  if (model == nullptr && models.size() >= kMaxModelsPerGroup) {
+    return Exhausted("a group holds at most ", kMaxModelsPerGroup, " models. Close some first.");
+  }
+  Touch();
+  if (model == nullptr) {
+    model = models.Add();
+    model->set_id(job_.revision());
+    model->set_name(spec->name);
+    for (size_t i = 0; i < ranks.size(); ++i) model->add_seats();
+  }
+  model->mutable_seats(seat)->set_ticket(request.ticket());
+
+  auto& offers = transient_[model->id()].offers;
+  // Equal offers share one copy, or a large group would hold a manifest for every member.
+  if (!offers.empty() && CheckAgreement(0, *spec, 0, *offers.begin()->second).ok()) {
+    spec = offers.begin()->second;
+  }
+  offers[seat] = std::move(spec);
+  return Place{group, model, seat};
+}
+
+absl::Status Negotiations::ProposeIfComplete(const v1::Group& group, v1::Model& model) {
+  for (const int rank : group.ranks()) {
+    if (HasEnded(job_.members(rank))) return EndedBeforeStart(job_.members(rank));
+  }
+  auto& offers = transient_[model.id()].offers;
+  if (std::ssize(offers) < group.ranks_size()) return absl::OkStatus();
+
+  const std::shared_ptr<const ModelSpec> spec = offers[0];
+  for (const auto& [seat, offer] : offers) {
+    if (offer == spec) continue;
+    SK_RETURN_IF_ERROR(CheckAgreement(group.ranks(seat), *offer, group.ranks(0), *spec));
+  }
+  SK_ASSIGN_OR_RETURN(const Plan plan, Plan::Make(*spec, group.ranks_size()));
+  SK_ASSIGN_OR_RETURN(const v1::Transport transport, ChooseTransport(job_, group));
+  int64_t parameters = 0;
+  for (const TensorSpec& tensor : spec->tensors) {
+    parameters += tensor.dtype == DType::kByte ? 0 : tensor.elements();
+  }
+  model.set_phase(v1::MODEL_PHASE_PROPOSED);
+  model.set_generation(group.generation());
+  model.set_plan_digest(plan.digest());
+  model.set_transport(transport);
+  model.set_level(static_cast<v1::Level>(spec->level));
+  model.set_parameters(parameters);
+  model.set_buckets(plan.bucket_count());
+  offers.clear();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::AnswerPlanResponse> Negotiations::Answer(const v1::AnswerPlanRequest& request) {
+  SK_ASSIGN_OR_RETURN(const Place place, FindCurrent(request.caller().rank(), request.model()));
+  v1::Model& model = *place.model;
+  if (request.has_refusal()) {
+    Fail(place, FromProto(request.refusal()));
+    return FromProto(model.error());
+  }
+  if (!model.seats(place.seat).accepted()) {
+    model.mutable_seats(place.seat)->set_accepted(true);
+    Touch();
+  }
+  const std::vector<int> silent =
+      RanksWhere(*place.group, model, [](const v1::Seat& seat) { return !seat.accepted(); });
+  if (!silent.empty()) return TimedOut("waiting for ", NameRanks(silent), " to accept the plan.");
+  model.set_phase(v1::MODEL_PHASE_RUNNING);
+  return v1::AnswerPlanResponse();
+}
+
+absl::StatusOr<v1::PutRendezvousResponse> Negotiations::Put(
+    const v1::PutRendezvousRequest& request) {
+  SK_RETURN_IF_ERROR(CheckName("a rendezvous key", request.key()));
+  SK_ASSIGN_OR_RETURN(const Place place, FindCurrent(request.caller().rank(), request.model()));
+  Transient& transient = transient_[place.model->id()];
+  transient.rendezvous_bytes += request.key().size() + request.value().size();
+  if (transient.rendezvous_bytes > kMaxRendezvousBytes) {
+    return Exhausted("a model's rendezvous holds at most ", kMaxRendezvousBytes,
+                     " bytes. Use a smaller group or fewer broadcast groups.");
+  }
+  transient.rendezvous[request.key()] = request.value();
+  return v1::PutRendezvousResponse();
+}
+
+absl::StatusOr<v1::GetRendezvousResponse> Negotiations::Get(
+    const v1::GetRendezvousRequest& request) {
+  SK_RETURN_IF_ERROR(CheckName("a rendezvous key", request.key()));
+  SK_ASSIGN_OR_RETURN(const Place place, FindCurrent(request.caller().rank(), request.model()));
+  const auto& values = transient_[place.model->id()].rendezvous;
+  const auto found = values.find(request.key());
+  if (found == values.end()) {
+    return TimedOut("waiting for a peer to publish \"", request.key(), "\".");
+  }
+  v1::GetRendezvousResponse response;
+  response.set_value(found->second);
+  return response;
+}
+
+void Negotiations::Leave(int rank, const v1::ReportRequest::Leave& leave) {
+  const Place place = FindByTicket(rank, leave.ticket());
+  if (place.model == nullptr) return;
+  v1::Seat& seat = *place.model->mutable_seats(place.seat);
+  if (place.model->phase() == v1::MODEL_PHASE_GATHERING) {
+    seat.Clear();
+    transient_[place.model->id()].offers.erase(place.seat);
+  } else {
+    *seat.mutable_departure() = leave.departure();
+    seat.mutable_departure()->set_rank(rank);
+    if (place.model->phase() == v1::MODEL_PHASE_PROPOSED) {
+      Fail(place, Aborted(leave.departure().reason()));
+    }
+  }
+  Touch();
+  RemoveAbandonedModels();
+}
+
+v1::Error Negotiations::Fault(int rank, const v1::ReportRequest::Fault& fault) {
+  const Place place = FindByTicket(rank, fault.ticket());
+  if (place.model == nullptr) return fault.error();
+  Fail(place, FromProto(fault.error()));
+  return place.model->error();
+}
+
+void Negotiations::OnTrainerEnded(int rank) {
+  for (const Place& place : PlacesOf(rank)) {
+    if (place.model->phase() != v1::MODEL_PHASE_RUNNING) {
+      Fail(place, EndedBeforeStart(job_.members(rank)));
+    }
+  }
+}
+
+void Negotiations::OnWorkerEnded(int rank) {
+  for (v1::Group& group : *job_.mutable_groups()) {
+    if (std::binary_search(group.ranks().begin(), group.ranks().end(), rank)) {
+      group.set_generation(group.generation() + 1);
+    }
+  }
+  const std::string& reason = job_.members(rank).reason();
+  for (const Place& place : PlacesOf(rank)) {
+    Fail(place, Aborted(reason, ". Look at its host and its log, then start the job again."));
+    v1::Departure& departure = *place.model->mutable_seats(place.seat)->mutable_departure();
+    departure.set_rank(rank);
+    departure.set_reason(reason);
+  }
+  RemoveAbandonedModels();
+}
+
+v1::ModelNews Negotiations::News(uint64_t model_id) const {
+  v1::ModelNews news;
+  news.set_id(model_id);
+  for (const v1::Group& group : job_.groups()) {
+    for (const v1::Model& model : group.models()) {
+      if (model.id() != model_id) continue;
+      if (model.has_error()) *news.mutable_error() = model.error();
+      for (const v1::Seat& seat : model.seats()) {
+        if (seat.has_departure() &&
+            (!news.has_departure() || seat.departure().meetings() < news.departure().meetings())) {
+          *news.mutable_departure() = seat.departure();
+        }
+      }
+      return news;
+    }
+  }
+  news.set_closed(true);
+  return news;
+}
+
+std::vector<Negotiations::Place> Negotiations::PlacesOf(int rank) {
+  std::vector<Place> places;
+  for (v1::Group& group : *job_.mutable_groups()) {
+    const auto found = std::lower_bound(group.ranks().begin(), group.ranks().end(), rank);
+    if (found == group.ranks().end() || *found != rank) continue;
+    for (v1::Model& model : *group.mutable_models()) {
+      places.push_back({&group, &model, static_cast<int>(found - group.ranks().begin())});
+    }
+  }
+  return places;
+}
+
+Negotiations::Place Negotiations::FindByTicket(int rank, uint64_t ticket) {
+  for (const Place& place : PlacesOf(rank)) {
+    if (ticket != 0 && place.model->seats(place.seat).ticket() == ticket) return place;
+  }
+  return {};
+}
+
+absl::StatusOr<Negotiations::Place> Negotiations::FindCurrent(int rank, const v1::ModelRef& ref) {
+  for (const Place& place : PlacesOf(rank)) {
+    const v1::Model& model = *place.model;
+    if (model.id() != ref.id() || model.phase() == v1::MODEL_PHASE_GATHERING) continue;
+    if (model.has_error()) return FromProto(model.error());
+    if (model.generation() != ref.generation()) {
+      return Aborted("generation ", ref.generation(), " of \"", model.name(),
+                     "\" is stale: the current one is ", model.generation(), ".");
+    }
+    return place;
+  }
+  return absl::NotFoundError(absl::StrCat("rank ", rank, " has no model with id ", ref.id(), "."));
+}
+
+absl::StatusOr<v1::Group*> Negotiations::FindOrAddGroup(const std::vector<int>& ranks) {
+  for (v1::Group& group : *job_.mutable_groups()) {
+    if (std::equal(ranks.begin(), ranks.end(), group.ranks().begin(), group.ranks().end())) {
+      return &group;
+    }
+  }
+  if (job_.groups_size() >= kMaxGroups) {
+    return Exhausted("a job has at most ", kMaxGroups, " groups. Reuse those that exist.");
+  }
+  v1::Group* group = job_.add_groups();
+  group->mutable_ranks()->Add(ranks.begin(), ranks.end());
+  group->set_generation(1);
+  return group;
+}
+
+void Negotiations::Fail(const Place& place, const absl::Status& status) {
+  if (place.model->has_error()) return;
+  place.group->set_generation(place.group->generation() + 1);
+  place.model->set_generation(place.group->generation());
+  place.model->set_phase(v1::MODEL_PHASE_FAILED);
+  *place.model->mutable_error() = ToProto(status);
+  transient_.erase(place.model->id());
+  Touch();
+}
+
+void Negotiations::RemoveAbandonedModels() {
+  RemoveModelsWhere(job_, [&](const v1::Model& model) {
+    const bool held = std::any_of(
+        model.seats().begin(), model.seats().end(),
+        [](const v1::Seat& seat) { return seat.ticket() != 0 && !seat.has_departure(); });
+    if (!held) transient_.erase(model.id());
+    return !held;
+  });
+}
+
+}  // namespace shardkeep

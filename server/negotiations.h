@@ -1,0 +1,65 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/manifest.h"
+#include "shardkeep/v1/coordinator.pb.h"
+
+namespace shardkeep {
+
+// The groups and models of one job: from offers, over the plan, to the last member's leaving.
+// A part of JobState, which has checked the callers; its comment explains "waiting" results.
+class Negotiations {
+ public:
+  // Drops the models of `job` that were still gathering offers, since specs are not stored. Their
+  // workers are still calling, and so offer again.
+  explicit Negotiations(v1::Job& job);
+
+  absl::StatusOr<v1::OfferModelResponse> Offer(const v1::OfferModelRequest& request);
+  absl::StatusOr<v1::AnswerPlanResponse> Answer(const v1::AnswerPlanRequest& request);
+  absl::StatusOr<v1::PutRendezvousResponse> Put(const v1::PutRendezvousRequest& request);
+  absl::StatusOr<v1::GetRendezvousResponse> Get(const v1::GetRendezvousRequest& request);
+
+  void Leave(int rank, const v1::ReportRequest::Leave& leave);
+  // Returns the model's first failure.
+  v1::Error Fault(int rank, const v1::ReportRequest::Fault& fault);
+
+  // Running models go on: the member's worker sees its work through, and then leaves them.
+  void OnTrainerEnded(int rank);
+  void OnWorkerEnded(int rank);
+
+  v1::ModelNews News(uint64_t model_id) const;
+
+ private:
+  // A member's seat in a model. Empty if `model` is null.
+  struct Place {
+    v1::Group* group = nullptr;
+    v1::Model* model = nullptr;
+    int seat = 0;
+  };
+  // What is not stored.
+  struct Transient {
+    std::map<int, std::shared_ptr<const ModelSpec>> offers;  // By seat.
+    std::map<std::string, std::string> rendezvous;
+    size_t rendezvous_bytes = 0;
+  };
+
+  std::vector<Place> PlacesOf(int rank);
+  Place FindByTicket(int rank, uint64_t ticket);
+  absl::StatusOr<Place> FindCurrent(int rank, const v1::ModelRef& ref);
+  absl::StatusOr<v1::Group*> FindOrAddGroup(const std::vector<int>& ranks);
+  absl::StatusOr<Place> TakeSeat(const v1::OfferModelRequest& request);
+  absl::Status ProposeIfComplete(const v1::Group& group, v1::Model& model);
+  void Fail(const Place& place, const absl::Status& status);
+  void RemoveAbandonedModels();
+  void Touch() { job_.set_revision(job_.revision() + 1); }
+
+  v1::Job& job_;
+  std::map<uint64_t, Transient> transient_;  // By model id.
+};
+
+}  // namespace shardkeep

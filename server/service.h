@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "common/address.h"
+
+namespace shardkeep {
+
+struct CoordinatorOptions {
+  Address listen;
+  std::string state_path;
+  absl::Duration lease;
+};
+
+// A coordinator that serves gRPC until it is destroyed.
+class CoordinatorServer {
+ public:
+  static absl::StatusOr<std::unique_ptr<CoordinatorServer>> Start(
+      const CoordinatorOptions& options);
+  virtual ~CoordinatorServer() = default;
+
+  virtual const Address& address() const = 0;
+};
+
+}  // namespace shardkeep
