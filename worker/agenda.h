@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "common/plan.h"
+
+namespace shardkeep {
+
+// What the workers of a group sum, in one small all-reduce, whenever they must agree on what comes
+// next. Each fills in its own part, and all read the same totals.
+class Agenda {
+ public:
+  explicit Agenda(const Plan& plan)
+      : tensors_(plan.tensors()), buckets_(plan.bucket_count()), entries_(plan.agenda_entries()) {}
+
+  // How many members have gradients to reduce. If any has, a round follows, which the others join
+  // with zeros, and the entries about tensors mean nothing.
+  double& with_gradients() { return entries_[0]; }
+  // How many members have reached the optimizer's step.
+  double& at_step() { return entries_[1]; }
+
+  // The square of the norm of a tensor's summed gradient.
+  double& squares(int tensor) { return entries_[2 + tensor]; }
+  // How many members have had a gradient for it.
+  double& users(int tensor) { return entries_[2 + tensors_ + tensor]; }
+
+  // How many members may have gradients for a bucket in this round.
+  double& senders(int bucket) { return entries_[2 + 2 * tensors_ + bucket]; }
+  // Its place, from 1, in the order that a trainer saw backward complete the buckets in.
+  double& place(int bucket) { return entries_[2 + 2 * tensors_ + buckets_ + bucket]; }
+
+  std::span<double> entries() { return entries_; }
+
+ private:
+  size_t tensors_;
+  size_t buckets_;
+  std::vector<double> entries_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,54 @@
+#include "worker/claims.h"
+
+#include <array>
+#include <charconv>
+#include <map>
+
+namespace shardkeep {
+namespace {
+
+// The shortest text that gives back the very number.
+std::string Exactly(double number) {
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.begin(), text.end(), number).ptr};
+}
+
+std::string Fingerprint(const Digest& digest) {
+  return absl::StrCat("digest ", absl::Hex(digest.value(), absl::kZeroPad16));
+}
+
+}  // namespace
+
+v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store) {
+  v1::Ballot ballot;
+  const auto claim = [&](std::string topic, std::string value, const char* remedy) {
+    v1::Claim& added = *ballot.add_claims();
+    added.set_topic(std::move(topic));
+    added.set_value(std::move(value));
+    added.set_remedy(remedy);
+  };
+  constexpr const char* kSameOptimizer = "Build the same optimizer on every rank.";
+  claim("the number of parameter groups", absl::StrCat(step.groups_size()), kSameOptimizer);
+  for (int i = 0; i < step.groups_size(); ++i) {
+    const v1::ParameterGroup& group = step.groups(i);
+    const std::string of_group = absl::StrCat(" of parameter group ", i);
+    Digest tensors;
+    for (const int tensor : group.tensors()) tensors.Add(tensor);
+    claim("the optimizer" + of_group, group.optimizer(), kSameOptimizer);
+    claim("the tensors" + of_group, Fingerprint(tensors), kSameOptimizer);
+    const std::map<std::string, double> options(group.options().begin(), group.options().end());
+    for (const auto& [name, value] : options) {
+      claim(absl::StrCat("\"", name, "\"", of_group), Exactly(value),
+            "Use the same value and schedule on every rank.");
+    }
+  }
+  Digest edits;
+  for (int tensor = 0; tensor < store.plan().tensors(); ++tensor) {
+    edits.Add(static_cast<int64_t>(store.tensor(tensor).edits.value()));
+  }
+  claim("what was done to the gradients", Fingerprint(edits),
+        "Clip, scale and zero them alike on every rank, and let every rank run backward.");
+  return ballot;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "shardkeep/v1/peer.pb.h"
+#include "shardkeep/v1/worker.pb.h"
+#include "worker/shard_store.h"
+
+namespace shardkeep {
+
+// A ballot with all that must be equal on every member for `step` to be the same step: the
+// parameter groups, their options, and the edits that the gradients have been through.
+v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store);
+
+}  // namespace shardkeep

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "worker/device/stream.h"
+
+namespace shardkeep {
+
+// What this member and one other send each other. Either part may be empty.
+struct Transfer {
+  int member;
+  std::span<const std::byte> outgoing;
+  std::span<std::byte> incoming;
+};
+
+// Collectives among the members of a group, who are numbered from zero.
+//
+// A collective is work on a stream: it returns at once. One thread issues them, in the same order
+// on every member, and a communicator is used with one stream. What is sent must lie in the arena
+// that the communicator was made for.
+//
+// A collective that fails still completes, with garbage in its outputs, and so do all after it.
+// Only Poll tells the difference, so nothing may trust an output without asking.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  // `send` has one equal slice for each member, and `sum` gets the sum of this member's.
+  virtual void ReduceScatter(std::span<const float> send, float* sum, Stream& stream) = 0;
+  // `slices` has one equal slice for each member, and this member's is in place.
+  virtual void AllGather(std::span<std::byte> slices, Stream& stream) = 0;
+  // Sums in place. All members get the same bits.
+  virtual void AllReduce(std::span<double> values, Stream& stream) = 0;
+  // Only the members named take part, each at most once.
+  virtual void Exchange(std::vector<Transfer> transfers, Stream& stream) = 0;
+
+  // The first failure so far. Thread-safe.
+  virtual absl::Status Poll() const = 0;
+  // Fails all collectives, running and future, and tells no peer. Thread-safe.
+  virtual void Abort() = 0;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,19 @@
+// Links within a host. A member maps its peers' arenas and reads what they offer in place, so the
+// link itself copies nothing; only offsets cross the socket between them.
+#pragma once
+
+#include <string>
+
+#include "worker/collectives/link.h"
+#include "worker/collectives/topology.h"
+
+namespace shardkeep {
+
+// By member. The links of several communicators share one mapping of each arena.
+using PeerArenas = std::vector<std::shared_ptr<const Buffer>>;
+
+// Fills in the links to the members that share memory with this one.
+absl::Status ConnectShm(const Topology& topology, const std::string& key, PeerArenas& arenas,
+                        Links& links);
+
+}  // namespace shardkeep

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "common/local_socket.h"
+#include "worker/collectives/communicator.h"
+#include "worker/collectives/rendezvous.h"
+#include "worker/device/device.h"
+
+namespace shardkeep {
+
+// All that is needed to connect a group.
+struct Topology {
+  struct Member {
+    int rank;            // In the job; errors name it.
+    bool shares_memory;  // With this member.
+  };
+
+  std::vector<Member> members;
+  int self;
+  // Whether any two members need Gloo. All members then take part in setting it up.
+  bool uses_gloo;
+  std::string host;  // Gloo listens on it.
+  absl::Duration connect_timeout;
+  absl::Duration collective_timeout;
+
+  Device& device;
+  const Buffer& arena;  // Must outlive the communicators.
+  Rendezvous& rendezvous;
+  const Interrupt& interrupt;  // Gives up connecting.
+};
+
+// Connects `count` independent communicators. All members call it together.
+absl::StatusOr<std::vector<std::unique_ptr<Communicator>>> Connect(const Topology& topology,
+                                                                   int count);
+
+}  // namespace shardkeep

@@ -1,0 +1,99 @@
+#include "worker/committer.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+#include "common/wire.h"
+
+namespace shardkeep {
+namespace {
+
+absl::Status CompareClaims(const v1::Ballot& ours, const v1::Ballot& theirs) {
+  const int count = std::max(ours.claims_size(), theirs.claims_size());
+  for (int i = 0; i < count; ++i) {
+    const v1::Claim& claim = (i < ours.claims_size() ? ours : theirs).claims(i);
+    const auto value_in = [&](const v1::Ballot& ballot) -> absl::string_view {
+      if (i >= ballot.claims_size() || ballot.claims(i).topic() != claim.topic()) return "nothing";
+      return ballot.claims(i).value();
+    };
+    if (value_in(theirs) != value_in(ours)) {
+      return Refused("rank ", theirs.rank(), " disagrees with rank ", ours.rank(), " on ",
+                     claim.topic(), ": ", value_in(theirs), " against ", value_in(ours), ". ",
+                     claim.remedy());
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Committer::Committer(GenerationId generation, int rank, std::vector<int> children)
+    : generation_(generation), rank_(rank), children_(std::move(children)) {}
+
+void Committer::Cast(v1::Ballot ballot) {
+  ballot.set_generation(ToWire(generation_));
+  ballot.set_number(number_);
+  ballot.set_rank(rank_);
+  ballots_[rank_] = std::move(ballot);
+}
+
+absl::Status Committer::Receive(const v1::Ballot& ballot) {
+  if (ballot.generation() != ToWire(generation_)) {
+    return Aborted("rank ", ballot.rank(), " voted in generation ", ballot.generation(),
+                   ", but the group is in generation ", ToWire(generation_), ".");
+  }
+  if (ballot.number() != number_) {
+    return Invalid("rank ", ballot.rank(), " sent a ballot for vote ", ballot.number(),
+                   ", but vote ", number_, " is open.");
+  }
+  if (std::find(children_.begin(), children_.end(), ballot.rank()) == children_.end()) {
+    return Invalid("rank ", ballot.rank(), " does not vote through rank ", rank_, ".");
+  }
+  ballots_.emplace(ballot.rank(), ballot);
+  return absl::OkStatus();
+}
+
+std::vector<int> Committer::Missing() const {
+  std::vector<int> missing = children_;
+  missing.push_back(rank_);
+  std::erase_if(missing, [&](int rank) { return ballots_.contains(rank); });
+  return missing;
+}
+
+v1::Ballot Committer::Merge() const {
+  v1::Ballot merged = ballots_.at(rank_);
+  for (const int child : children_) {
+    if (merged.has_objection()) break;
+    const v1::Ballot& ballot = ballots_.at(child);
+    if (ballot.has_objection()) {
+      *merged.mutable_objection() = ballot.objection();
+    } else if (const absl::Status status = CompareClaims(merged, ballot); !status.ok()) {
+      *merged.mutable_objection() = ToProto(status);
+    }
+  }
+  return merged;
+}
+
+v1::Decision Committer::Decide(const v1::Ballot& merged) {
+  v1::Decision decision;
+  decision.set_number(merged.number());
+  if (merged.has_objection()) *decision.mutable_refusal() = merged.objection();
+  return decision;
+}
+
+absl::Status Committer::Learn(const v1::Decision& decision) {
+  if (decision.number() != number_) {
+    return absl::InternalError(absl::StrCat("a decision on vote ", decision.number(),
+                                            " came while vote ", number_, " is open."));
+  }
+  last_decision_ = decision;
+  ballots_.clear();
+  ++number_;
+  return absl::OkStatus();
+}
+
+std::optional<v1::Decision> Committer::DecisionOn(uint64_t number) const {
+  return number + 1 == number_ ? last_decision_ : std::nullopt;
+}
+
+}  // namespace shardkeep

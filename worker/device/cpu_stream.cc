@@ -1,0 +1,92 @@
+#include "worker/device/cpu_stream.h"
+
+#include <algorithm>
+
+#include "absl/synchronization/notification.h"
+#include "absl/time/clock.h"
+#include "common/clock.h"
+#include "worker/device/cpu_kernels.h"
+
+namespace shardkeep {
+namespace {
+
+struct CpuEvent final : Event {
+  absl::Notification reached;
+};
+
+void AwaitEvent(Event& event) { dynamic_cast<CpuEvent&>(event).reached.WaitForNotification(); }
+
+}  // namespace
+
+CpuStream::CpuStream() : thread_([this] { Run(); }) {}
+
+CpuStream::~CpuStream() {
+  Enqueue(nullptr);
+  thread_.join();
+}
+
+void CpuStream::Enqueue(std::function<void(Span&)> work) {
+  const absl::MutexLock lock(&mutex_);
+  queue_.push_back(std::move(work));
+}
+
+template <typename Task>
+void CpuStream::EnqueueTasks(std::vector<Task> tasks) {
+  Enqueue([tasks = std::move(tasks)](Span&) {
+    for (const Task& task : tasks) RunOnCpu(task);
+  });
+}
+
+void CpuStream::Copy(std::span<const std::byte> source, std::byte* target) {
+  Enqueue([=](Span&) { std::copy(source.begin(), source.end(), target); });
+}
+
+void CpuStream::Accumulate(std::vector<AccumulateTask> tasks) { EnqueueTasks(std::move(tasks)); }
+
+void CpuStream::SumSquares(std::vector<SumSquaresTask> tasks) { EnqueueTasks(std::move(tasks)); }
+
+void CpuStream::Update(std::vector<UpdateTask> tasks) { EnqueueTasks(std::move(tasks)); }
+
+void CpuStream::Idle(absl::Duration duration) {
+  Enqueue([=](Span&) { absl::SleepFor(duration); });
+}
+
+std::shared_ptr<Event> CpuStream::Record() {
+  auto event = std::make_shared<CpuEvent>();
+  Enqueue([event](Span&) { event->reached.Notify(); });
+  return event;
+}
+
+void CpuStream::Wait(std::shared_ptr<Event> event) {
+  Enqueue([event = std::move(event)](Span&) { AwaitEvent(*event); });
+}
+
+void CpuStream::BeginSpan() {
+  Enqueue([](Span& span) { span = {.start_ns = NowNs()}; });
+}
+
+void CpuStream::EndSpan(std::function<void(const Span&)> done) {
+  Enqueue([done = std::move(done)](Span& span) {
+    span.end_ns = NowNs();
+    done(span);
+  });
+}
+
+void CpuStream::Drain() { AwaitEvent(*Record()); }
+
+void CpuStream::Run() {
+  Span span;
+  const auto has_work = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !queue_.empty(); };
+  while (true) {
+    std::function<void(Span&)> work;
+    {
+      const absl::MutexLock lock(&mutex_, absl::Condition(&has_work));
+      work = std::move(queue_.front());
+      queue_.pop_front();
+    }
+    if (!work) return;
+    work(span);
+  }
+}
+
+}  // namespace shardkeep

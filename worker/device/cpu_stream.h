@@ -1,0 +1,41 @@
+#pragma once
+
+#include <deque>
+#include <thread>
+
+#include "absl/synchronization/mutex.h"
+#include "worker/device/stream.h"
+
+namespace shardkeep {
+
+// A thread with a queue.
+class CpuStream final : public Stream {
+ public:
+  CpuStream();
+  ~CpuStream() override;
+
+  // Runs `work` in its turn. It may add to the peer wait of the span that it is part of.
+  void Enqueue(std::function<void(Span&)> work);
+
+  void Copy(std::span<const std::byte> source, std::byte* target) override;
+  void Accumulate(std::vector<AccumulateTask> tasks) override;
+  void SumSquares(std::vector<SumSquaresTask> tasks) override;
+  void Update(std::vector<UpdateTask> tasks) override;
+  void Idle(absl::Duration duration) override;
+  std::shared_ptr<Event> Record() override;
+  void Wait(std::shared_ptr<Event> event) override;
+  void BeginSpan() override;
+  void EndSpan(std::function<void(const Span&)> done) override;
+  void Drain() override;
+
+ private:
+  template <typename Task>
+  void EnqueueTasks(std::vector<Task> tasks);
+  void Run();
+
+  absl::Mutex mutex_;
+  std::deque<std::function<void(Span&)>> queue_ ABSL_GUARDED_BY(mutex_);  // Null ends the thread.
+  std::thread thread_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <span>
+
+#include "worker/lane.h"
+#include "worker/shard_store.h"
+
+namespace shardkeep {
+
+// Brings the owners' weights into every member's arena.
+class Gatherer {
+ public:
+  Gatherer(const ShardStore& store, int self, std::span<Lane> lanes, StageTimer timer)
+      : store_(store), self_(self), lanes_(lanes), timer_(timer) {}
+
+  // Gives all members the first member's weights, and waits for that.
+  absl::Status AdoptFirstMember();
+
+  // Shares the slices of `bucket` once `updated` is reached. Buckets take the lanes in turn.
+  void Broadcast(int bucket, std::shared_ptr<Event> updated, Completion done);
+
+  // Waits for all broadcasts, and returns the first failure of any lane.
+  absl::Status Drain();
+
+ private:
+  const ShardStore& store_;
+  const int self_;
+  const std::span<Lane> lanes_;
+  const StageTimer timer_;
+  size_t turn_ = 0;
+};
+
+}  // namespace shardkeep

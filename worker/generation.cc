@@ -1,0 +1,92 @@
+#include "worker/generation.h"
+
+#include "common/wire.h"
+#include "worker/collectives/topology.h"
+
+namespace shardkeep {
+namespace {
+
+std::vector<Topology::Member> MembersOf(const Negotiation& negotiation) {
+  const auto& workers = negotiation.proposal().workers();
+  const v1::WorkerInfo& own = workers[negotiation.self()];
+  std::vector<Topology::Member> members;
+  members.reserve(workers.size());
+  for (int member = 0; member < workers.size(); ++member) {
+    const v1::WorkerInfo& peer = workers[member];
+    members.push_back({negotiation.ranks()[member], own.host_id() == peer.host_id() &&
+                                                        Allows(own, v1::TRANSPORT_SHM) &&
+                                                        Allows(peer, v1::TRANSPORT_SHM)});
+  }
+  return members;
+}
+
+VoteTree::Options VotingOf(const WorkerOptions& options, const Negotiation& negotiation) {
+  const v1::OfferModelResponse& proposal = negotiation.proposal();
+  VoteTree::Options voting{.job = options.job,
+                           .model = ModelId{proposal.model().id()},
+                           .generation = GenerationId{proposal.model().generation()},
+                           .ranks = negotiation.ranks(),
+                           .addresses = {},
+                           .self = negotiation.self(),
+                           .timeout = options.timeout};
+  for (const v1::WorkerInfo& worker : proposal.workers()) {
+    voting.addresses.push_back(worker.peer_address());
+  }
+  return voting;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Generation>> Generation::Connect(const Surroundings& surroundings,
+                                                                Negotiation& negotiation,
+                                                                ShardStore& store,
+                                                                const Interrupt& interrupt) {
+  const WorkerOptions& options = surroundings.options;
+  Device& device = surroundings.device;
+  const Topology topology{.members = MembersOf(negotiation),
+                          .self = negotiation.self(),
+                          .uses_gloo = negotiation.proposal().transport() == v1::TRANSPORT_GLOO,
+                          .host = options.host,
+                          .connect_timeout = options.connect_timeout,
+                          .collective_timeout = options.timeout,
+                          .device = device,
+                          .arena = store.arena(),
+                          .rendezvous = negotiation,
+                          .interrupt = interrupt};
+  SK_ASSIGN_OR_RETURN(auto communicators,
+                      shardkeep::Connect(topology, negotiation.spec().broadcast_groups));
+
+  std::unique_ptr<Generation> generation(new Generation());
+  std::vector<Lane>& lanes = generation->lanes_;
+  for (auto& communicator : communicators) {
+    lanes.push_back({std::move(communicator), device.NewStream()});
+  }
+  const StageTimer timer(surroundings.telemetry.timeline, options.delays);
+  generation->updater_ = std::make_unique<Updater>(store, device, timer);
+  generation->gatherer_ = std::make_unique<Gatherer>(store, negotiation.self(), lanes, timer);
+  generation->votes_ = std::make_unique<VoteTree>(VotingOf(options, negotiation));
+  SK_ASSIGN_OR_RETURN(generation->reducer_, Reducer::Create(store, device, lanes[0], timer));
+  return generation;
+}
+
+Generation::~Generation() {
+  Abort();
+  Drain();
+}
+
+absl::Status Generation::Poll() const {
+  for (const Lane& lane : lanes_) SK_RETURN_IF_ERROR(lane.communicator->Poll());
+  return absl::OkStatus();
+}
+
+void Generation::Abort() {
+  for (const Lane& lane : lanes_) lane.communicator->Abort();
+  votes_->Abort();
+}
+
+void Generation::Drain() {
+  updater_->Drain();
+  gatherer_->Drain().IgnoreError();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "common/local_socket.h"
+#include "worker/gatherer.h"
+#include "worker/negotiation.h"
+#include "worker/reducer.h"
+#include "worker/updater.h"
+#include "worker/vote_tree.h"
+
+namespace shardkeep {
+
+// All of a model that depends on who its members are, wired together around its ShardStore. A fault
+// ends a generation; nothing in it holds state that the store lacks.
+class Generation {
+ public:
+  // All members call it together.
+  static absl::StatusOr<std::unique_ptr<Generation>> Connect(const Surroundings& surroundings,
+                                                             Negotiation& negotiation,
+                                                             ShardStore& store,
+                                                             const Interrupt& interrupt);
+  ~Generation();
+
+  Reducer& reducer() { return *reducer_; }
+  Updater& updater() { return *updater_; }
+  Gatherer& gatherer() { return *gatherer_; }
+  VoteTree& votes() { return *votes_; }
+
+  // The first failure of any collective so far. Thread-safe.
+  absl::Status Poll() const;
+  // Makes all work in flight, and all later work, fail at once. Thread-safe.
+  void Abort();
+  // Waits until no work is in flight.
+  void Drain();
+
+ private:
+  Generation() = default;
+
+  // Broadcasts use all lanes, and reductions the first: a reduction never starts before the
+  // broadcasts of the step before it have ended.
+  std::vector<Lane> lanes_;
+  std::unique_ptr<Reducer> reducer_;
+  std::unique_ptr<Updater> updater_;
+  std::unique_ptr<Gatherer> gatherer_;
+  std::unique_ptr<VoteTree> votes_;
+};
+
+}  // namespace shardkeep

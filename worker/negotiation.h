@@ -1,0 +1,48 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "worker/collectives/rendezvous.h"
+#include "worker/shard_store.h"
+#include "worker/surroundings.h"
+
+namespace shardkeep {
+
+// A worker's side of agreeing on one model: Offer, then Answer, and then it serves as the
+// rendezvous.
+class Negotiation final : public Rendezvous {
+ public:
+  // `check` fails when the negotiation should be given up.
+  Negotiation(const Surroundings& surroundings, Ticket ticket, std::function<absl::Status()> check)
+      : surroundings_(surroundings), ticket_(ticket), check_(std::move(check)) {}
+
+  // Waits until all members have offered the same model.
+  absl::Status Offer(const v1::Open& open);
+  // Allocates for the proposed plan or refuses it, and waits until all members have accepted.
+  absl::StatusOr<std::unique_ptr<ShardStore>> Answer();
+
+  const ModelSpec& spec() const { return spec_; }
+  const std::vector<int>& ranks() const { return ranks_; }
+  int self() const { return self_; }
+  const v1::OfferModelResponse& proposal() const { return proposal_; }
+
+  absl::Status Put(const std::string& key, const std::string& value) override;
+  absl::StatusOr<std::string> Get(const std::string& key) override;
+
+ private:
+  absl::StatusOr<std::unique_ptr<ShardStore>> Allocate() const;
+  template <typename Request>
+  auto Call(Request request) const;
+
+  const Surroundings surroundings_;
+  const Ticket ticket_;
+  const std::function<absl::Status()> check_;
+  ModelSpec spec_;
+  std::vector<int> ranks_;
+  int self_ = 0;
+  v1::OfferModelResponse proposal_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,48 @@
+// What an optimizer's file builds on.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <string>
+
+#include "absl/status/status.h"
+
+// Marks arithmetic that a device compiles into its own loop. Such a function is a template over a
+// value type V, which is float or a vector of floats, and may use V(float), + - * /, Sqrt and Max.
+#define SK_KERNEL [[gnu::always_inline]] inline
+
+namespace shardkeep {
+
+// The most values that an optimizer may keep for each weight.
+inline constexpr int kMaxMoments = 3;
+
+// What a tensor has been through before the update at hand.
+struct History {
+  int64_t updates = 0;
+  int moments = 0;  // How many hold values.
+};
+
+// Reads a parameter group's options, and remembers the first that is wrong.
+class Options {
+ public:
+  explicit Options(std::map<std::string, double> values) : values_(std::move(values)) {}
+
+  // The result is finite and not negative.
+  double Number(const std::string& name, double fallback);
+  // The result lies in [0, 1).
+  double Fraction(const std::string& name, double fallback);
+  bool Flag(const std::string& name) { return Number(name, 0) != 0; }
+
+  // Also fails for an option that nobody has read, which would otherwise be ignored in silence.
+  absl::Status Check() const;
+
+ private:
+  double Read(const std::string& name, double fallback, double limit, absl::string_view expected);
+
+  std::map<std::string, double> values_;
+  std::set<std::string> read_;
+  absl::Status error_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,129 @@
+#include "worker/reducer.h"
+
+#include <algorithm>
+
+namespace shardkeep {
+
+using OwnedPiece = ShardStore::OwnedPiece;
+
+absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(ShardStore& store, Device& device,
+                                                         Lane& lane, StageTimer timer) {
+  std::unique_ptr<Reducer> reducer(new Reducer(store, lane, timer));
+  const Plan& plan = store.plan();
+  SK_ASSIGN_OR_RETURN(reducer->incoming_, device.Allocate(plan.slot_bytes() / plan.members()));
+  SK_ASSIGN_OR_RETURN(reducer->squares_,
+                      device.Allocate((store.piece_count() + 1) * int64_t{sizeof(double)}));
+  return reducer;
+}
+
+void Reducer::Reduce(int bucket, std::optional<int64_t> offset, Completion done) {
+  const Plan& plan = store_.plan();
+  const int64_t elements = plan.buckets()[bucket].elements;
+  const std::span<const float> send(
+      store_.arena().as<float>() + offset.value_or(plan.zeros_offset()) / sizeof(float), elements);
+  ShardStore::Slice& slice = store_.slice(bucket);
+  const bool adding = std::any_of(slice.pieces.begin(), slice.pieces.end(),
+                                  [](const OwnedPiece& piece) { return piece.scale != 0; });
+  float* sum = (adding ? incoming_ : slice.gradient)->as<float>();
+
+  std::vector<AccumulateTask> additions;
+  std::vector<SumSquaresTask> squares;
+  for (OwnedPiece& piece : slice.pieces) {
+    if (adding) {
+      additions.push_back(
+          {GradientOf(piece), piece.count, static_cast<float>(piece.scale), sum + piece.offset});
+    }
+    piece.scale = 1;
+    squares.push_back(SquaresTaskFor(piece));
+  }
+  Stream& stream = *lane_.stream;
+  Communicator& communicator = *lane_.communicator;
+  const auto enqueue = [&] {
+    communicator.ReduceScatter(send, sum, stream);
+    if (adding) stream.Accumulate(std::move(additions));
+    stream.SumSquares(std::move(squares));  // Now, while the slice is in the cache.
+  };
+  timer_.Time(kReduce, stream, static_cast<int64_t>(send.size_bytes()), enqueue,
+              [&communicator, done = std::move(done)] { done(communicator.Poll()); });
+}
+
+void Reducer::Apply(const v1::Edit& edit, int64_t rounds) {
+  const bool drops = edit.kind() == v1::Edit::KIND_DROP;
+  for (const int index : edit.tensors()) {
+    ShardStore::Tensor& tensor = store_.tensor(index);
+    if (drops) {
+      tensor.has_gradient = false;
+      tensor.edits = Digest();  // Members that had disagreed agree again.
+    }
+    tensor.edits.Add(rounds).Add(edit.kind());
+    tensor.edits.AddReal(edit.factor()).AddReal(edit.low()).AddReal(edit.high());
+    for (OwnedPiece* piece : tensor.pieces) {
+      if (drops || edit.kind() == v1::Edit::KIND_ZERO) piece->scale = 0;
+      if (edit.kind() != v1::Edit::KIND_SCALE || piece->scale == 0) continue;
+      piece->scale *= edit.factor();
+      // Clipping an infinite gradient scales it by zero, and that must not pass for finite.
+      if (piece->scale == 0) piece->scale = std::numeric_limits<double>::min();
+    }
+  }
+  if (edit.kind() == v1::Edit::KIND_CLAMP) Clamp(edit);
+}
+
+void Reducer::Clamp(const v1::Edit& edit) {
+  // The bounds are on the mean of the members' gradients, and their sum is what is stored.
+  const auto low = static_cast<float>(edit.low() * store_.plan().members());
+  const auto high = static_cast<float>(edit.high() * store_.plan().members());
+  std::vector<AccumulateTask> clamps;
+  std::vector<SumSquaresTask> squares;
+  for (const int index : edit.tensors()) {
+    for (OwnedPiece* piece : store_.tensor(index).pieces) {
+      if (!store_.slice(piece->bucket).gradient) continue;
+      clamps.push_back(
+          {GradientOf(*piece), piece->count, static_cast<float>(piece->scale), nullptr, low, high});
+      piece->scale = 1;
+      squares.push_back(SquaresTaskFor(*piece));
+    }
+  }
+  lane_.stream->Accumulate(std::move(clamps));
+  lane_.stream->SumSquares(std::move(squares));
+}
+
+void Reducer::Measure(Agenda& agenda) {
+  std::vector<double> squares(store_.piece_count());
+  const std::span<std::byte> target = std::as_writable_bytes(std::span(squares));
+  lane_.stream->Copy(squares_->bytes().first(target.size()), target.data());
+  lane_.stream->Drain();
+  for (int index = 0; index < store_.plan().tensors(); ++index) {
+    const ShardStore::Tensor& tensor = store_.tensor(index);
+    double sum = 0;
+    for (const OwnedPiece* piece : tensor.pieces) {
+      if (piece->scale != 0) sum += squares[piece->index] * piece->scale * piece->scale;
+    }
+    agenda.squares(index) = sum;
+    agenda.users(index) = tensor.has_gradient ? 1 : 0;
+  }
+}
+
+absl::Status Reducer::Share(Agenda& agenda) {
+  const std::span<std::byte> local = std::as_writable_bytes(agenda.entries());
+  const std::span<std::byte> shared =
+      store_.ArenaBytes(store_.plan().agenda_offset(), std::ssize(local));
+  Stream& stream = *lane_.stream;
+  timer_.Time(kReduce, stream, 0, [&] {
+    stream.Copy(local, shared.data());
+    lane_.communicator->AllReduce(
+        {reinterpret_cast<double*>(shared.data()), agenda.entries().size()}, stream);
+    stream.Copy(shared, local.data());
+  });
+  stream.Drain();
+  return lane_.communicator->Poll();
+}
+
+float* Reducer::GradientOf(const OwnedPiece& piece) const {
+  return store_.slice(piece.bucket).gradient->as<float>() + piece.offset;
+}
+
+SumSquaresTask Reducer::SquaresTaskFor(const OwnedPiece& piece) const {
+  return {GradientOf(piece), piece.count, squares_->as<double>() + piece.index};
+}
+
+}  // namespace shardkeep

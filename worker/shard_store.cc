@@ -1,0 +1,133 @@
+#include "worker/shard_store.h"
+
+#include <numeric>
+
+namespace shardkeep {
+namespace {
+
+constexpr int64_t kFloatBytes = sizeof(float);
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<ShardStore>> ShardStore::Create(Plan plan, int member,
+                                                               Device& device, int64_t memory_limit,
+                                                               Telemetry& telemetry) {
+  std::unique_ptr<ShardStore> store(
+      new ShardStore(std::move(plan), member, device, memory_limit, telemetry));
+  SK_RETURN_IF_ERROR(store->AllocateArena());
+  return store;
+}
+
+ShardStore::ShardStore(Plan plan, int member, Device& device, int64_t memory_limit,
+                       Telemetry& telemetry)
+    : plan_(std::move(plan)),
+      member_(member),
+      device_(device),
+      memory_limit_(memory_limit),
+      telemetry_(telemetry),
+      slices_(plan_.bucket_count()),
+      tensors_(plan_.tensors()),
+      resident_in_use_(plan_.bucket_count()) {
+  for (int bucket = 0; bucket < plan_.bucket_count(); ++bucket) {
+    std::vector<OwnedPiece>& pieces = slices_[bucket].pieces;
+    for (const Piece& piece : plan_.buckets()[bucket].Slice(member)) {
+      pieces.push_back({piece, bucket, piece_count_++});
+    }
+    for (OwnedPiece& piece : pieces) tensors_[piece.tensor].pieces.push_back(&piece);
+  }
+}
+
+ShardStore::~ShardStore() {
+  for (int kind = 0; kind < kMemoryKinds; ++kind) telemetry_.memory[kind] -= held_[kind];
+}
+
+absl::Status ShardStore::AllocateArena() {
+  const bool slotted = plan_.level() == Level::kOsG;
+  const int64_t slots_bytes = slotted ? Plan::kSlots * plan_.slot_bytes() : 0;
+  int64_t needed = plan_.weights_bytes() + slots_bytes;
+  for (int bucket = 0; bucket < plan_.bucket_count(); ++bucket) {
+    if (!plan_.buckets()[bucket].trainable) continue;
+    needed += SliceBytes(bucket) * (slotted ? 1 : 1 + plan_.members());
+  }
+  SK_RETURN_IF_ERROR(CheckRoom(needed, "weights and gradients"));
+  SK_ASSIGN_OR_RETURN(arena_, device_.AllocateShared(plan_.arena_bytes()));
+  // The weights' pages are left to the trainer, which frees its own copy as it fills them.
+  device_.Commit(ArenaBytes(plan_.slot_offset(0), slots_bytes));
+  Account(kWeights, plan_.weights_bytes());
+  Account(kGradientBuffers, slots_bytes);
+  return absl::OkStatus();
+}
+
+std::span<std::byte> ShardStore::BucketWeights(int bucket) const {
+  const Bucket& layout = plan_.buckets()[bucket];
+  return ArenaBytes(layout.weights_offset, layout.weight_bytes());
+}
+
+std::byte* ShardStore::SliceWeights(int bucket) const {
+  const std::span<std::byte> weights = BucketWeights(bucket);
+  return weights.data() + weights.size() / plan_.members() * member_;
+}
+
+absl::Status ShardStore::EnsureGradient(int bucket) {
+  return Ensure(slices_[bucket].gradient, bucket, kGradientShard);
+}
+
+absl::Status ShardStore::EnsureOptimizerState(const std::vector<int>& moments) {
+  struct Lack {
+    std::unique_ptr<Buffer>& buffer;
+    int bucket;
+    MemoryKind kind;
+  };
+  std::vector<Lack> lacks;
+  for (int bucket = 0; bucket < plan_.bucket_count(); ++bucket) {
+    Slice& slice = slices_[bucket];
+    if (slice.gradient && !slice.master && plan_.buckets()[bucket].dtype != DType::kFloat32) {
+      lacks.push_back({slice.master, bucket, kMasters});
+    }
+    for (int m = 0; m < moments[bucket]; ++m) {
+      if (!slice.moments[m]) lacks.push_back({slice.moments[m], bucket, kMoments});
+    }
+  }
+  if (lacks.empty()) return absl::OkStatus();
+  int64_t needed = 0;
+  for (const Lack& lack : lacks) needed += SliceBytes(lack.bucket);
+  SK_RETURN_IF_ERROR(CheckRoom(needed, "optimizer state"));
+  for (const Lack& lack : lacks) SK_RETURN_IF_ERROR(Ensure(lack.buffer, lack.bucket, lack.kind));
+  return absl::OkStatus();
+}
+
+void ShardStore::NoteResidentUse(int bucket) {
+  if (resident_in_use_[bucket]) return;
+  resident_in_use_[bucket] = true;
+  Account(kGradientBuffers, SliceBytes(bucket) * plan_.members());
+}
+
+absl::Status ShardStore::CheckRoom(int64_t bytes, absl::string_view purpose) const {
+  int64_t free = device_.FreeBytes();
+  if (memory_limit_ > 0) {
+    const int64_t held =
+        std::accumulate(telemetry_.memory.begin(), telemetry_.memory.end(), int64_t{0});
+    free = std::min(free, memory_limit_ - held);
+  }
+  if (bytes <= free) return absl::OkStatus();
+  return Exhausted("it needs ", bytes, " bytes for ", purpose, ", and lacks ", bytes - free,
+                   " of them. Use more members, the level os_g, or more memory.");
+}
+
+absl::Status ShardStore::Ensure(std::unique_ptr<Buffer>& buffer, int bucket, MemoryKind kind) {
+  if (buffer) return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(buffer, device_.Allocate(SliceBytes(bucket)));
+  Account(kind, SliceBytes(bucket));
+  return absl::OkStatus();
+}
+
+int64_t ShardStore::SliceBytes(int bucket) const {
+  return plan_.buckets()[bucket].slice_elements * kFloatBytes;
+}
+
+void ShardStore::Account(MemoryKind kind, int64_t bytes) {
+  held_[kind] += bytes;
+  telemetry_.memory[kind] += bytes;
+}
+
+}  // namespace shardkeep

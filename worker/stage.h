@@ -1,0 +1,28 @@
+#pragma once
+
+#include <array>
+
+#include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
+#include "absl/time/time.h"
+
+namespace shardkeep {
+
+// The parts of a step, in order. Not an enum class, since it indexes PerStage.
+enum Stage { kReduce, kVote, kUpdate, kBroadcast };
+
+inline constexpr std::array kStages = {kReduce, kVote, kUpdate, kBroadcast};
+
+template <typename T>
+using PerStage = std::array<T, kStages.size()>;
+
+absl::string_view NameOf(Stage stage);
+
+// Time added to each unit of a stage's work (a bucket, or a vote), to see dashboards and alerts
+// react.
+using Delays = PerStage<absl::Duration>;
+
+// Reads a list such as "reduce=20ms,vote=1s".
+absl::StatusOr<Delays> ParseDelays(absl::string_view text);
+
+}  // namespace shardkeep

@@ -1,0 +1,218 @@
+#include "worker/step_driver.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/time/clock.h"
+#include "common/limits.h"
+#include "common/wire.h"
+#include "worker/claims.h"
+
+namespace shardkeep {
+
+StepDriver::StepDriver(Wiring wiring)
+    : wiring_(std::move(wiring)), plan_(wiring_.store.plan()), order_(plan_.BackwardOrder()) {}
+
+absl::Status StepDriver::Run() {
+  SK_RETURN_IF_ERROR(Start());
+  while (true) {
+    // A trainer may compute for any time; if it dies or freezes, the mailbox is closed.
+    SK_ASSIGN_OR_RETURN(const auto request, wiring_.requests.Pop(absl::InfiniteDuration()));
+    const absl::Status status = Serve(request);
+    if (!status.ok() && request.has_step()) ++wiring_.surroundings.telemetry.steps[kAborted];
+    SK_RETURN_IF_ERROR(status);
+  }
+}
+
+absl::Status StepDriver::Serve(const v1::TrainerMessage& request) {
+  if (request.has_begin_round()) return BeginRound(request.begin_round());
+  if (request.has_edit()) return Edit(request.edit());
+  if (request.has_measure()) return Measure();
+  if (request.has_step()) return Step(request.step());
+  return Invalid("the trainer sent a message out of turn, of kind ", request.kind_case(), ".");
+}
+
+absl::Status StepDriver::Start() {
+  SK_ASSIGN_OR_RETURN(const auto request, wiring_.requests.Pop(absl::InfiniteDuration()));
+  if (!request.has_start()) return Invalid("a model must be started before it is used.");
+  SK_RETURN_IF_ERROR(wiring_.generation.gatherer().AdoptFirstMember());
+  SK_RETURN_IF_ERROR(wiring_.attendance.Settle());
+  step_start_ns_ = NowNs();
+  v1::WorkerMessage message;
+  message.mutable_done();
+  wiring_.reply(std::move(message));
+  return absl::OkStatus();
+}
+
+absl::Status StepDriver::BeginRound(const v1::BeginRound& round) {
+  Agenda own(plan_);
+  own.with_gradients() = 1;
+  for (const int bucket : round.buckets()) {
+    SK_RETURN_IF_ERROR(CheckIndex("a bucket", bucket, plan_.bucket_count()));
+    if (plan_.buckets()[bucket].dtype == DType::kByte) return Invalid("bytes have no gradient.");
+    own.senders(bucket) = 1;
+  }
+  return Meet(std::move(own)).status();
+}
+
+absl::Status StepDriver::Edit(const v1::Edit& edit) {
+  SK_RETURN_IF_ERROR(
+      CheckRange("the kind of an edit", edit.kind(), v1::Edit::KIND_DROP, v1::Edit::Kind_MAX));
+  for (const int tensor : edit.tensors()) {
+    SK_RETURN_IF_ERROR(CheckIndex("a tensor in an edit", tensor, plan_.tensors()));
+  }
+  // An edit is meant for the whole sum, so members with more backward passes finish those first.
+  if (!quiet_) SK_RETURN_IF_ERROR(MeetUntilQuiet(Agenda(plan_), 0).status());
+  wiring_.generation.reducer().Apply(edit, rounds_);
+  return absl::OkStatus();
+}
+
+absl::Status StepDriver::Measure() {
+  SK_ASSIGN_OR_RETURN(Agenda totals, MeetUntilQuiet(Agenda(plan_), 0));
+  v1::WorkerMessage message;
+  for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {
+    message.mutable_norms()->add_norms(std::sqrt(totals.squares(tensor)) / plan_.members());
+  }
+  wiring_.reply(std::move(message));
+  return absl::OkStatus();
+}
+
+absl::Status StepDriver::Step(const v1::Step& step) {
+  Agenda own(plan_);
+  own.at_step() = 1;
+  for (int i = 0; i < step.observed_order_size(); ++i) {
+    SK_RETURN_IF_ERROR(CheckIndex("a bucket", step.observed_order(i), plan_.bucket_count()));
+    own.place(step.observed_order(i)) = i + 1;
+  }
+  SK_ASSIGN_OR_RETURN(Agenda totals, MeetUntilQuiet(own, plan_.members()));
+  const absl::StatusOr<Updater::Prepared> update =
+      wiring_.generation.updater().Prepare(step, totals);
+  SK_ASSIGN_OR_RETURN(const v1::Decision decision, Vote(step, update.status()));
+
+  v1::WorkerMessage message;
+  v1::Stepped& stepped = *message.mutable_stepped();
+  LearnOrder(totals, stepped);
+  Outcome outcome = kCommitted;
+  if (decision.has_refusal()) {
+    outcome = kRefused;
+    *stepped.mutable_refusal() = decision.refusal();
+  } else if (!update.ok()) {
+    return absl::InternalError("the group committed a step that this member voted against.");
+  } else if (!update->finite) {
+    outcome = kSkipped;
+    stepped.set_skipped(true);
+  } else {
+    stepped.mutable_buckets_in_flight()->Add(update->buckets.begin(), update->buckets.end());
+  }
+  const int64_t started_ns = std::exchange(step_start_ns_, NowNs());
+  wiring_.surroundings.telemetry.EndStep(outcome,
+                                         static_cast<double>(step_start_ns_ - started_ns) * 1e-9);
+  wiring_.reply(std::move(message));
+  // If word of a failure has overtaken that reply, the trainer takes its weights to be unchanged.
+  SK_RETURN_IF_ERROR(wiring_.generation.Poll());
+  if (outcome == kCommitted) Commit(*update);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Agenda> StepDriver::Meet(Agenda own) {
+  SK_RETURN_IF_ERROR(wiring_.generation.gatherer().Drain());
+  SK_RETURN_IF_ERROR(wiring_.attendance.Begin());
+  if (own.with_gradients() == 0) wiring_.generation.reducer().Measure(own);
+  Agenda totals = own;
+  SK_RETURN_IF_ERROR(wiring_.generation.reducer().Share(totals));
+  quiet_ = totals.with_gradients() == 0;
+  SK_RETURN_IF_ERROR(quiet_ ? wiring_.attendance.Settle() : RunRound(own, totals));
+  return totals;
+}
+
+absl::StatusOr<Agenda> StepDriver::MeetUntilQuiet(const Agenda& own, int at_step) {
+  while (true) {
+    SK_ASSIGN_OR_RETURN(Agenda totals, Meet(own));
+    if (quiet_ && totals.at_step() >= at_step) return totals;
+  }
+}
+
+absl::Status StepDriver::RunRound(Agenda& own, Agenda& totals) {
+  ++rounds_;
+  std::vector<int> buckets = order_;
+  std::erase_if(buckets, [&](int bucket) { return totals.senders(bucket) == 0; });
+  for (const int bucket : buckets) SK_RETURN_IF_ERROR(wiring_.store.EnsureGradient(bucket));
+  for (const int bucket : buckets) {
+    std::optional<int64_t> offset;
+    std::optional<v1::WorkerMessage> receipt;
+    if (own.senders(bucket) != 0) {
+      SK_ASSIGN_OR_RETURN(offset, AwaitBucket(bucket));
+      receipt.emplace().mutable_buckets_reduced()->set_count(++buckets_received_);
+    }
+    wiring_.generation.reducer().Reduce(bucket, offset, ReplyOnSuccess(std::move(receipt)));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<int64_t>> StepDriver::AwaitBucket(int bucket) {
+  SK_ASSIGN_OR_RETURN(const auto request, wiring_.requests.Pop(absl::InfiniteDuration()));
+  const v1::BucketReady& ready = request.bucket_ready();
+  if (!request.has_bucket_ready() || ready.bucket() != bucket) {
+    return Invalid("the trainer did not send bucket ", bucket, ", which was next in its round.");
+  }
+  for (const int tensor : ready.tensors()) {
+    SK_RETURN_IF_ERROR(CheckIndex("a tensor in a bucket", tensor, plan_.tensors()));
+    const Placement& placement = plan_.placement(tensor);
+    SK_RETURN_IF_ERROR(CheckRange(absl::StrCat("the bucket of tensor ", tensor), bucket,
+                                  placement.first_bucket, placement.end_bucket - 1));
+    wiring_.store.tensor(tensor).has_gradient = true;
+  }
+  if (ready.tensors().empty()) return std::nullopt;
+  if (ready.has_slot()) {
+    SK_RETURN_IF_ERROR(CheckIndex("a slot", ready.slot(), Plan::kSlots));
+    return plan_.slot_offset(ready.slot());
+  }
+  wiring_.store.NoteResidentUse(bucket);
+  return plan_.buckets()[bucket].resident_offset;
+}
+
+absl::StatusOr<v1::Decision> StepDriver::Vote(const v1::Step& step, const absl::Status& objection) {
+  const WorkerOptions& options = wiring_.surroundings.options;
+  Span span{.start_ns = NowNs()};
+  v1::Ballot ballot = ClaimsFor(step, wiring_.store);
+  if (!objection.ok()) {
+    *ballot.mutable_objection() =
+        ToProto(WithContext(absl::StrCat("rank ", options.rank, " refuses the step"), objection));
+  }
+  const auto bytes = static_cast<int64_t>(ballot.ByteSizeLong());
+  absl::SleepFor(options.delays[kVote]);
+  auto decision = wiring_.generation.votes().Vote(std::move(ballot), span);
+  span.end_ns = NowNs();
+  wiring_.surroundings.telemetry.timeline.AddSpan(kVote, span, bytes);
+  return decision;
+}
+
+void StepDriver::LearnOrder(Agenda& totals, v1::Stepped& stepped) {
+  if (totals.place(order_.front()) == 0) return;
+  std::stable_sort(order_.begin(), order_.end(),
+                   [&](int a, int b) { return totals.place(a) < totals.place(b); });
+  stepped.mutable_order()->Add(order_.begin(), order_.end());
+}
+
+void StepDriver::Commit(const Updater::Prepared& update) {
+  Generation& generation = wiring_.generation;
+  std::shared_ptr<Event> updated;
+  for (const int bucket : update.buckets) {
+    updated = generation.updater().Update(update, bucket);
+    v1::WorkerMessage ready;
+    ready.mutable_weights_ready()->set_bucket(bucket);
+    generation.gatherer().Broadcast(bucket, updated, ReplyOnSuccess(std::move(ready)));
+  }
+  if (updated) generation.reducer().HoldUntil(updated);
+  generation.updater().Conclude(update);
+}
+
+Completion StepDriver::ReplyOnSuccess(std::optional<v1::WorkerMessage> message) const {
+  return [reply = wiring_.reply, on_fault = wiring_.on_fault,
+          message = std::move(message)](const absl::Status& status) {
+    if (!status.ok()) return on_fault(status);
+    if (message) reply(*message);
+  };
+}
+
+}  // namespace shardkeep

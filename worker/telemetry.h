@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cmath>
+
+#include "worker/timeline.h"
+
+namespace shardkeep {
+
+// These index arrays, and so are plain enums.
+enum Outcome { kCommitted, kSkipped, kRefused, kAborted, kOutcomes };
+enum MemoryKind { kWeights, kGradientBuffers, kGradientShard, kMasters, kMoments, kMemoryKinds };
+
+// All that a worker measures, summed over its models. Thread-safe.
+struct Telemetry {
+  // Upper bounds, in seconds, of the histogram of step durations.
+  static constexpr std::array kStepBounds = {0.005, 0.01, 0.025, 0.05, 0.1,  0.25, 0.5,
+                                             1.0,   2.5,  5.0,   10.0, 30.0, 60.0, HUGE_VAL};
+
+  void EndStep(Outcome outcome, double seconds) {
+    timeline.EndStep();
+    ++steps[outcome];
+    size_t bin = 0;
+    while (seconds > kStepBounds[bin]) ++bin;
+    ++step_bins[bin];
+    step_seconds += seconds;
+  }
+
+  Timeline timeline;
+  std::array<std::atomic<int64_t>, kOutcomes> steps{};
+  std::array<std::atomic<int64_t>, kStepBounds.size()> step_bins{};
+  std::atomic<double> step_seconds = 0;
+  std::array<std::atomic<int64_t>, kMemoryKinds> memory{};
+  std::atomic<int64_t> samples = 0;
+  std::atomic<int64_t> tokens = 0;
+  std::atomic<double> loss = NAN;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,47 @@
+#include "worker/timeline.h"
+
+#include <algorithm>
+
+namespace shardkeep {
+
+void Timeline::AddSpan(Stage stage, const Span& span, int64_t bytes) {
+  const absl::MutexLock lock(&mutex_);
+  Totals& totals = totals_[stage];
+  totals.bytes += bytes;
+  totals.peer_wait_ns += span.peer_wait_ns;
+  // A collective waits for its peers before it moves anything.
+  for (const Interval& part : busy_[stage].Add({span.start_ns + span.peer_wait_ns, span.end_ns})) {
+    totals.busy_ns += part.end - part.start;
+    totals.exposed_ns += waits_.Overlap(part);
+  }
+}
+
+void Timeline::AddTrainerWait(Interval wait) {
+  const absl::MutexLock lock(&mutex_);
+  for (const Interval& part : waits_.Add(wait)) {
+    for (const Stage stage : kStages) totals_[stage].exposed_ns += busy_[stage].Overlap(part);
+  }
+}
+
+void Timeline::EndStep() {
+  const absl::MutexLock lock(&mutex_);
+  history_.push_back(totals_);
+  if (history_.size() > kRecentSteps + 1) history_.pop_front();
+}
+
+Timeline::Totals Timeline::Read(Stage stage) const {
+  const absl::MutexLock lock(&mutex_);
+  return totals_[stage];
+}
+
+std::optional<double> Timeline::OverlapRatio(Stage stage) const {
+  const absl::MutexLock lock(&mutex_);
+  const Totals& before = history_.front()[stage];
+  const auto busy = static_cast<double>(totals_[stage].busy_ns - before.busy_ns);
+  const auto exposed = static_cast<double>(totals_[stage].exposed_ns - before.exposed_ns);
+  if (busy == 0) return std::nullopt;
+  // A wait that is told late can fall into the window when its busy time does not.
+  return std::max(0.0, 1 - exposed / busy);
+}
+
+}  // namespace shardkeep

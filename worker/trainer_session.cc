@@ -1,0 +1,107 @@
+#include "worker/trainer_session.h"
+
+#include "common/limits.h"
+#include "common/logging.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr absl::string_view kStillNeeded =
+    " while other ranks still need it. Look at its output, and give every rank the same number of "
+    "steps.";
+
+}  // namespace
+
+TrainerSession::~TrainerSession() {
+  if (!pid_) return;
+  const std::string reason = Describe(said_goodbye_ ? "has ended" : "is dead or frozen");
+  LogInfo(reason);
+  for (const auto& [handle, model] : models_) {
+    model->Leave(absl::StrCat(reason, said_goodbye_ ? kStillNeeded : ". Look at its output."));
+  }
+  v1::ReportRequest report;
+  report.mutable_change()->set_state(said_goodbye_ ? v1::MEMBER_STATE_FINISHED
+                                                   : v1::MEMBER_STATE_FAILED);
+  report.mutable_change()->set_reason(reason);
+  surroundings_.membership.Report(std::move(report));
+}
+
+absl::Status TrainerSession::Receive(v1::TrainerMessage message) {
+  if (message.has_hello()) return Greet(message.hello());
+  if (!pid_) return Invalid("a trainer's first message must be Hello.");
+  for (const v1::Interval& wait : message.waits()) {
+    surroundings_.telemetry.timeline.AddTrainerWait({wait.start_ns(), wait.end_ns()});
+  }
+  const uint64_t handle = message.handle();
+  if (message.has_record()) return Record(message.record());
+  if (message.has_open()) return Open(handle, std::move(*message.mutable_open()));
+  if (message.has_goodbye()) {
+    said_goodbye_ = true;
+  } else if (message.has_get_stats()) {
+    SendStats();
+  } else if (!models_.contains(handle)) {
+    return Invalid("no open model has the handle ", handle, ".");
+  } else if (message.has_close()) {
+    models_.extract(handle).mapped()->Leave(
+        absl::StrCat(Describe("has closed its model"), kStillNeeded));
+  } else {
+    models_[handle]->Deliver(std::move(message));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status TrainerSession::Greet(const v1::Hello& hello) {
+  if (pid_) return Invalid("a trainer must send Hello only once.");
+  pid_ = hello.pid();
+  v1::ReportRequest report;
+  report.mutable_change()->set_state(v1::MEMBER_STATE_TRAINING);
+  report.mutable_change()->set_trainer_pid(hello.pid());
+  surroundings_.membership.Report(std::move(report));
+  v1::WorkerMessage message;
+  message.mutable_done();
+  send_(std::move(message));
+  return absl::OkStatus();
+}
+
+absl::Status TrainerSession::Record(const v1::Record& record) const {
+  SK_RETURN_IF_ERROR(CheckRange("samples", record.samples(), 0, kMaxElements));
+  SK_RETURN_IF_ERROR(CheckRange("tokens", record.tokens(), 0, kMaxElements));
+  surroundings_.telemetry.samples += record.samples();
+  surroundings_.telemetry.tokens += record.tokens();
+  if (record.has_loss()) surroundings_.telemetry.loss = record.loss();
+  return absl::OkStatus();
+}
+
+void TrainerSession::SendStats() const {
+  v1::WorkerMessage message;
+  for (const Stage stage : kStages) {
+    const Timeline::Totals totals = surroundings_.telemetry.timeline.Read(stage);
+    v1::Stats::Stage& out = *message.mutable_stats()->add_stages();
+    out.set_name(std::string(NameOf(stage)));
+    out.set_busy_seconds(static_cast<double>(totals.busy_ns) * 1e-9);
+    out.set_exposed_seconds(static_cast<double>(totals.exposed_ns) * 1e-9);
+    out.set_peer_wait_seconds(static_cast<double>(totals.peer_wait_ns) * 1e-9);
+    out.set_bytes(totals.bytes);
+  }
+  send_(std::move(message));
+}
+
+absl::Status TrainerSession::Open(uint64_t handle, v1::Open open) {
+  if (handle == 0 || models_.contains(handle)) return Invalid("Open needs a handle that is new.");
+  if (models_.size() >= kMaxModelsPerTrainer) {
+    return Exhausted("a trainer holds at most ", kMaxModelsPerTrainer, " models. Close some first.");
+  }
+  const Reply reply = [send = send_, handle](v1::WorkerMessage message) {
+    message.set_handle(handle);
+    send(std::move(message));
+  };
+  table_.Add(models_[handle] = std::make_shared<HostedModel>(surroundings_, std::move(open), reply));
+  return absl::OkStatus();
+}
+
+std::string TrainerSession::Describe(absl::string_view fate) const {
+  return absl::StrCat("rank ", surroundings_.options.rank, "'s trainer (process ",
+                      pid_.value_or(0), ") ", fate);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "worker/model_table.h"
+#include "worker/surroundings.h"
+
+namespace shardkeep {
+
+// One attached trainer, as its worker sees it. Routes its messages. Not thread-safe.
+class TrainerSession {
+ public:
+  // `send` may be called from any thread, also after the session has ended.
+  TrainerSession(const Surroundings& surroundings, ModelTable& table, Reply send)
+      : surroundings_(surroundings), table_(table), send_(std::move(send)) {}
+  // Leaves the trainer's models, and tells the coordinator how the trainer ended.
+  ~TrainerSession();
+
+  // A failure is a breach of the protocol, and ends the session.
+  absl::Status Receive(v1::TrainerMessage message);
+  bool said_goodbye() const { return said_goodbye_; }
+
+ private:
+  absl::Status Greet(const v1::Hello& hello);
+  absl::Status Record(const v1::Record& record) const;
+  void SendStats() const;
+  absl::Status Open(uint64_t handle, v1::Open open);
+  std::string Describe(absl::string_view fate) const;
+
+  const Surroundings surroundings_;
+  ModelTable& table_;
+  const Reply send_;
+  std::optional<int> pid_;
+  bool said_goodbye_ = false;
+  std::map<uint64_t, std::shared_ptr<HostedModel>> models_;  // By handle.
+};
+
+}  // namespace shardkeep

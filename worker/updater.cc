@@ -1,0 +1,115 @@
+#include "worker/updater.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "common/limits.h"
+
+namespace shardkeep {
+namespace {
+
+absl::Status CheckMembership(const v1::Step& step, int tensors) {
+  std::vector<bool> taken(tensors);
+  for (const v1::ParameterGroup& group : step.groups()) {
+    for (const int tensor : group.tensors()) {
+      SK_RETURN_IF_ERROR(CheckIndex("a tensor in a parameter group", tensor, tensors));
+      if (taken[tensor]) {
+        return Invalid("tensor ", tensor, " is listed twice. Put it in one parameter group, once.");
+      }
+      taken[tensor] = true;
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Updater::Prepared> Updater::Prepare(const v1::Step& step, Agenda& totals) {
+  const Plan& plan = store_.plan();
+  SK_RETURN_IF_ERROR(CheckMembership(step, plan.tensors()));
+  Prepared prepared;
+  prepared.tensors.resize(plan.tensors());
+  for (int i = 0; i < step.groups_size(); ++i) {
+    SK_RETURN_IF_ERROR(WithContext(absl::StrCat("parameter group ", i),
+                                   PrepareGroup(step.groups(i), totals, prepared)));
+  }
+
+  std::vector<int> moments(plan.bucket_count());
+  std::vector<bool> listed(plan.bucket_count());
+  for (int tensor = 0; tensor < plan.tensors(); ++tensor) {
+    const auto& entry = prepared.tensors[tensor];
+    if (!entry) continue;
+    const Placement& placement = plan.placement(tensor);
+    for (int bucket = placement.first_bucket; bucket < placement.end_bucket; ++bucket) {
+      SK_RETURN_IF_ERROR(store_.EnsureGradient(bucket));
+      moments[bucket] = std::max(moments[bucket], MomentsOf(entry->rule));
+      if (!listed[bucket]) prepared.buckets.push_back(bucket);
+      listed[bucket] = true;
+    }
+  }
+  SK_RETURN_IF_ERROR(store_.EnsureOptimizerState(moments));
+  return prepared;
+}
+
+absl::Status Updater::PrepareGroup(const v1::ParameterGroup& group, Agenda& totals,
+                                   Prepared& prepared) {
+  const Options options({group.options().begin(), group.options().end()});
+  SK_RETURN_IF_ERROR(MakeRule(group.optimizer(), options, History()).status());
+  std::map<std::pair<int64_t, int>, Rule> rules;  // Most tensors have the same history.
+  for (const int index : group.tensors()) {
+    if (totals.users(index) == 0) continue;
+    const ShardStore::Tensor& tensor = store_.tensor(index);
+    if (!tensor.optimizer.empty() && tensor.optimizer != group.optimizer()) {
+      return Refused("tensor ", index, " has state from ", tensor.optimizer, ", which ",
+                     group.optimizer(), " cannot use. Keep a tensor with one optimizer.");
+    }
+    const std::pair key(tensor.history.updates, tensor.history.moments);
+    if (!rules.contains(key)) {
+      rules.emplace(key, *MakeRule(group.optimizer(), options, tensor.history));
+    }
+    prepared.tensors[index] = {rules.at(key), &group.optimizer()};
+    prepared.finite = prepared.finite && std::isfinite(totals.squares(index));
+  }
+  return absl::OkStatus();
+}
+
+std::shared_ptr<Event> Updater::Update(const Prepared& prepared, int bucket) {
+  const DType dtype = store_.plan().buckets()[bucket].dtype;
+  const ShardStore::Slice& slice = store_.slice(bucket);
+  std::vector<UpdateTask> tasks;
+  int64_t bytes = 0;
+  for (const ShardStore::OwnedPiece& piece : slice.pieces) {
+    const auto& entry = prepared.tensors[piece.tensor];
+    if (!entry) continue;
+    const auto within = [&](const std::unique_ptr<Buffer>& buffer) {
+      return buffer ? buffer->as<float>() + piece.offset : nullptr;
+    };
+    UpdateTask task{.rule = entry->rule,
+                    .count = piece.count,
+                    .gradient = within(slice.gradient),
+                    .gradient_scale = static_cast<float>(piece.scale / store_.plan().members()),
+                    .dtype = dtype,
+                    .weights = store_.SliceWeights(bucket) + piece.offset * SizeOf(dtype),
+                    .master = within(slice.master),
+                    .moments = {}};
+    std::transform(slice.moments.begin(), slice.moments.end(), task.moments.begin(), within);
+    tasks.push_back(task);
+    bytes += piece.count * SizeOf(dtype);
+  }
+  timer_.Time(kUpdate, *stream_, bytes, [&] { stream_->Update(std::move(tasks)); });
+  return stream_->Record();
+}
+
+void Updater::Conclude(const Prepared& prepared) {
+  for (int index = 0; index < std::ssize(prepared.tensors); ++index) {
+    const auto& entry = prepared.tensors[index];
+    if (!entry) continue;
+    ShardStore::Tensor& tensor = store_.tensor(index);
+    tensor.optimizer = *entry->optimizer;
+    ++tensor.history.updates;
+    tensor.history.moments = std::max(tensor.history.moments, MomentsOf(entry->rule));
+  }
+}
+
+}  // namespace shardkeep

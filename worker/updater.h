@@ -1,0 +1,49 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "shardkeep/v1/worker.pb.h"
+#include "worker/agenda.h"
+#include "worker/lane.h"
+#include "worker/shard_store.h"
+
+namespace shardkeep {
+
+// Runs the optimizer on this member's slices.
+class Updater {
+ public:
+  // An update that can no longer fail.
+  struct Prepared {
+    struct Entry {
+      Rule rule;
+      const std::string* optimizer;
+    };
+    std::vector<std::optional<Entry>> tensors;  // Nothing for one that stays as it is.
+    std::vector<int> buckets;                   // Those that change, in forward order.
+    bool finite = true;                         // Whether all the gradients to be used are.
+  };
+
+  Updater(ShardStore& store, Device& device, StageTimer timer)
+      : store_(store), stream_(device.NewStream()), timer_(timer) {}
+
+  // Checks `step`, which must outlive the result, and allocates what it needs. No value changes,
+  // so this comes before the vote.
+  absl::StatusOr<Prepared> Prepare(const v1::Step& step, Agenda& totals);
+
+  // Updates one of `prepared.buckets`. The event is reached when its slice has the new weights.
+  std::shared_ptr<Event> Update(const Prepared& prepared, int bucket);
+  // Records the update in the tensors' histories.
+  void Conclude(const Prepared& prepared);
+
+  void Drain() { stream_->Drain(); }
+
+ private:
+  absl::Status PrepareGroup(const v1::ParameterGroup& group, Agenda& totals, Prepared& prepared);
+
+  ShardStore& store_;
+  const std::unique_ptr<Stream> stream_;
+  const StageTimer timer_;
+};
+
+}  // namespace shardkeep

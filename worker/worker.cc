@@ -1,0 +1,93 @@
+#include "worker/worker.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+
+#include "common/rpc.h"
+#include "worker/metrics_server.h"
+#include "worker/registration.h"
+#include "worker/services.h"
+
+namespace shardkeep {
+namespace {
+
+// gRPC replaces whatever socket is at a path, even one that another worker is serving.
+absl::Status CheckSocketIsFree(const std::string& path) {
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  path.copy(address.sun_path, sizeof address.sun_path - 1);
+  const FileDescriptor probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (connect(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
+    return absl::OkStatus();
+  }
+  return Unavailable(path, " is in use by another process. Choose another --socket.");
+}
+
+}  // namespace
+
+// Each part may use those above it.
+struct Worker::Parts {
+  ~Parts() {
+    // Peers should hear that the worker stopped, and not that its trainer did.
+    if (membership) membership->Resign();
+    table.Clear(Aborted("rank ", options.rank, "'s worker was stopped."));
+    trainer_server = nullptr;
+    peer_server = nullptr;
+    table.Clear(absl::CancelledError());  // Any that were opened meanwhile.
+  }
+
+  WorkerOptions options;
+  Telemetry telemetry;
+  std::unique_ptr<Device> device;
+  std::unique_ptr<MetricsServer> metrics;
+  ModelTable table;
+  std::unique_ptr<grpc::Service> peer_service;
+  std::unique_ptr<RpcServer> peer_server;
+  std::unique_ptr<Membership> membership;
+  std::unique_ptr<grpc::Service> trainer_service;
+  std::unique_ptr<RpcServer> trainer_server;
+};
+
+absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
+                                                      const std::function<absl::Status()>& check) {
+  auto parts = std::make_unique<Parts>();
+  SK_ASSIGN_OR_RETURN(parts->device, OpenDevice(options.device));
+  SK_ASSIGN_OR_RETURN(auto registration, DescribeWorker(options, *parts->device));
+  SK_RETURN_IF_ERROR(CheckSocketIsFree(options.socket_path));
+  if (options.host.empty()) {
+    SK_ASSIGN_OR_RETURN(options.host, LocalHostTowards(options.coordinator));
+  }
+  parts->options = options;
+
+  SK_ASSIGN_OR_RETURN(parts->metrics, MetricsServer::Start({options.host, options.metrics_port},
+                                                           parts->telemetry, options.job,
+                                                           options.rank));
+  parts->peer_service = NewPeerService(options.job, parts->table);
+  SK_ASSIGN_OR_RETURN(parts->peer_server,
+                      RpcServer::OnTcp({options.host, options.peer_port}, *parts->peer_service));
+  registration.mutable_worker()->set_metrics_address(parts->metrics->address().ToString());
+  registration.mutable_worker()->set_peer_address(parts->peer_server->address().ToString());
+  SK_ASSIGN_OR_RETURN(parts->membership,
+                      Membership::Join(options.coordinator, std::move(registration),
+                                       {options.connect_timeout, check}, parts->table));
+
+  parts->trainer_service = NewWorkerService(
+      {parts->options, *parts->device, *parts->membership, parts->telemetry}, parts->table);
+  SK_ASSIGN_OR_RETURN(parts->trainer_server,
+                      RpcServer::OnUnixSocket(options.socket_path, parts->membership->lease(),
+                                              *parts->trainer_service));
+  if (chmod(options.socket_path.c_str(), S_IRUSR | S_IWUSR) != 0) {
+    return SystemError("cannot make ", options.socket_path, " private");
+  }
+  return std::unique_ptr<Worker>(new Worker(std::move(parts)));
+}
+
+Worker::Worker(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
+
+Worker::~Worker() = default;
+
+std::string Worker::address() const { return "unix:" + parts_->options.socket_path; }
+
+const Address& Worker::metrics_address() const { return parts_->metrics->address(); }
+
+}  // namespace shardkeep

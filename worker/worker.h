@@ -1,0 +1,30 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "worker/options.h"
+
+namespace shardkeep {
+
+// A registered worker, serving its trainer, its peers and /metrics until it is destroyed.
+class Worker {
+ public:
+  // Waits for the coordinator, until `check` fails or for `options.connect_timeout`.
+  static absl::StatusOr<std::unique_ptr<Worker>> Start(
+      WorkerOptions options, const std::function<absl::Status()>& check = nullptr);
+  ~Worker();
+
+  // What a trainer takes as SHARDKEEP_WORKER.
+  std::string address() const;
+  const Address& metrics_address() const;
+
+ private:
+  struct Parts;
+  explicit Worker(std::unique_ptr<Parts> parts);
+
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace shardkeep
