@@ -1,0 +1,31 @@
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "client/types.h"
+#include "common/plan.h"
+
+namespace shardkeep {
+
+// One bucket's gradients in one round: those that wait to be written, and those that have been.
+class BucketFill {
+ public:
+  explicit BucketFill(const Bucket& bucket) : bucket_(bucket), written_(bucket.pieces.size()) {}
+
+  void Keep(int tensor, const Gradient& gradient);
+  bool has_kept() const { return !kept_.empty(); }
+
+  // Moves the kept gradients into `buffer`, adding to any that were written before.
+  void Write(float* buffer);
+  // Zeroes the pieces that had no gradient, and returns the tensors of the others. If there are no
+  // others, `buffer` is not touched.
+  std::vector<int> Seal(float* buffer) const;
+
+ private:
+  const Bucket& bucket_;
+  std::vector<std::pair<size_t, Gradient>> kept_;  // With the index of their piece.
+  std::vector<bool> written_;                      // By piece.
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/file_descriptor.h"
+
+namespace shardkeep {
+
+struct Command {
+  std::vector<std::string> words;                // The first is a path.
+  std::map<std::string, std::string> variables;  // On top of this process's.
+  pid_t process_group = 0;
+  // A daemon ignores Ctrl-C, reads no input, and is given --ready-fd.
+  bool daemon = false;
+};
+
+// A process that this one started. The kernel kills it if this one dies.
+class Child {
+ public:
+  static absl::StatusOr<Child> Start(std::string name, Command command);
+
+  const std::string& name() const { return name_; }
+  pid_t pid() const { return pid_; }
+  bool running() const { return !wait_status_; }
+  // Of a daemon: readable once it serves, or has ended.
+  int ready_descriptor() const { return ready_.get(); }
+
+  // Takes the result of waitpid.
+  void OnEnded(int wait_status) { wait_status_ = wait_status; }
+  // Also wakes a stopped process, so that it gets the signal.
+  void Signal(int signal) const;
+
+  // Once it has ended: the code that a shell would give, and the same in words.
+  int exit_code() const;
+  std::string Fate() const;
+
+ private:
+  Child(std::string name, pid_t pid, FileDescriptor ready)
+      : name_(std::move(name)), pid_(pid), ready_(std::move(ready)) {}
+
+  std::string name_;
+  pid_t pid_;
+  FileDescriptor ready_;
+  std::optional<int> wait_status_;
+};
+
+// The exit code that a shell gives for a result of waitpid.
+int ExitCodeOf(int wait_status);
+
+}  // namespace shardkeep

@@ -1,0 +1,101 @@
+#include "client/cli/run_options.h"
+
+#include <unistd.h>
+
+#include <filesystem>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
+#include "common/limits.h"
+#include "common/status.h"
+
+namespace shardkeep {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool IsFile(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_regular_file(path, ignored);
+}
+
+bool IsProgram(const fs::path& path) { return IsFile(path) && access(path.c_str(), X_OK) == 0; }
+
+std::optional<std::string> FindOnPath(const std::string& name) {
+  const char* variable = std::getenv("PATH");
+  const std::vector<std::string> folders = absl::StrSplit(variable == nullptr ? "" : variable, ':');
+  for (const std::string& folder : folders) {
+    if (const fs::path path = fs::path(folder) / name; IsProgram(path)) return path;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> FindCompanion(const std::string& name) {
+  std::error_code ignored;
+  const fs::path beside = fs::read_symlink("/proc/self/exe", ignored).parent_path() / name;
+  if (IsProgram(beside)) return beside.string();
+  if (auto path = FindOnPath(name)) return *std::move(path);
+  return Unavailable("cannot find ", name, " at ", beside.string(), " or on PATH. Install it.");
+}
+
+void RunOptions::AddTo(Flags& flags) {
+  flags.Add({"-n,--nproc", "The number of members on this node"}, members, 1, kMaxMembers);
+  flags.Add({"--nnodes", "The number of nodes, each with its own `shardkeep run`"}, nodes, 1,
+            kMaxMembers);
+  flags.Add({"--node-rank", "This node's place among them; by default the order of arrival"},
+            node_rank, 0, kMaxMembers - 1);
+  flags.Add({"--job", "The job's name; by default a new one"}, job);
+  flags.Add({"--coordinator", "HOST:PORT of a running coordinator; by default one is started",
+             "SHARDKEEP_COORDINATOR"},
+            coordinator);
+  AddDeviceFlag(flags, device);
+  AddTransportFlag(flags, transport);
+  flags.Add({"--replicas", "Copies of each shard on other workers; this release takes only 0"},
+            replicas, 0, kMaxMembers);
+  flags.Add({"--min-members", "The fewest members to go on with; this release needs them all"},
+            min_members, 1, kMaxMembers);
+  AddLeaseFlag(flags, lease);
+  AddTimeoutFlag(flags, timeout);
+  flags.Add({"--grace", "Seconds that trainers get to end by themselves after a failure or signal",
+             "SHARDKEEP_GRACE"},
+            grace, 0.0, 1e6);
+  flags.AddCommand({"script", "A .py file or any executable, and its arguments", "", true}, command);
+}
+
+absl::Status RunOptions::Check() const {
+  if (nodes > 1 && (coordinator.empty() || job.empty())) {
+    return Invalid("nodes find each other through a coordinator. Start shardkeep-coordinator, and ",
+                   "give every node the same --coordinator and --job.");
+  }
+  if (device != "cpu" || transport == "nccl") {
+    return Invalid("this release runs on CPUs only. Leave out --device cuda and --transport nccl.");
+  }
+  if (replicas != 0 || (min_members != 0 && min_members != members * nodes)) {
+    return Invalid("this release cannot go on after losing a member. Leave out --replicas and ",
+                   "--min-members.");
+  }
+  return job.empty() ? absl::OkStatus() : CheckName("a job's name", job);
+}
+
+absl::StatusOr<std::vector<std::string>> RunOptions::TrainerWords() const {
+  std::vector<std::string> words = command;
+  const std::string script = words.front();
+  if (absl::EndsWith(script, ".py") && IsFile(script)) {
+    // The interpreter beside this program is the one that has the package.
+    SK_ASSIGN_OR_RETURN(const std::string python, FindCompanion("python3"));
+    words.insert(words.begin(), {python, "-u"});
+    return words;
+  }
+  if (IsProgram(script)) return words;
+  if (const auto path = absl::StrContains(script, '/') ? std::nullopt : FindOnPath(script)) {
+    words.front() = *path;
+    return words;
+  }
+  return Invalid("cannot run \"", script, "\": ",
+                 IsFile(script) ? "it is not executable" : "there is no such file",
+                 ". Give a .py file or an executable.");
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,38 @@
+// The command line of `shardkeep run`, and the commands that follow from it.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/defaults.h"
+#include "common/flags.h"
+
+namespace shardkeep {
+
+struct RunOptions {
+  void AddTo(Flags& flags);
+  // Finds what can be found wrong before anything is started.
+  absl::Status Check() const;
+  // The trainer's program, as a path, and its arguments.
+  absl::StatusOr<std::vector<std::string>> TrainerWords() const;
+
+  int members = 1;  // On this node.
+  int nodes = 1;
+  int node_rank = -1;  // Negative for the next that is free.
+  std::string job;
+  std::string coordinator;
+  std::string device = "cpu";
+  std::string transport = "auto";
+  int replicas = 0;
+  int min_members = 0;
+  double lease = kDefaultLeaseSeconds;
+  double timeout = kDefaultTimeoutSeconds;
+  double grace = 5;
+  std::vector<std::string> command;
+};
+
+// The path of a program that lies beside this one or, failing that, on PATH.
+absl::StatusOr<std::string> FindCompanion(const std::string& name);
+
+}  // namespace shardkeep

@@ -1,0 +1,202 @@
+#include "client/gradient_scheduler.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace shardkeep {
+
+GradientScheduler::GradientScheduler(const Plan& plan, std::vector<bool> trainable,
+                                     std::byte* arena, Worker& worker)
+    : plan_(plan),
+      arena_(arena),
+      worker_(worker),
+      trainable_(std::move(trainable)),
+      place_(plan.bucket_count()),
+      resident_free_at_(plan.bucket_count()) {
+  SetOrder(plan.BackwardOrder());
+}
+
+absl::Status GradientScheduler::Add(int tensor, const Gradient& gradient) {
+  if (late_.contains(tensor)) SK_RETURN_IF_ERROR(EndPass());
+  if (!in_pass_) SK_RETURN_IF_ERROR(BeginPass());
+  Round& round = rounds_.back();
+  if (round.released && !round.expected[tensor]) {
+    late_[tensor] = gradient;
+    return absl::OkStatus();
+  }
+  Keep(round, tensor, gradient);
+  return Pump();
+}
+
+absl::Status GradientScheduler::BeginPass() {
+  // Gradients that an earlier pass had to keep go first, or memory would grow with every pass.
+  patience_ = absl::InfiniteDuration();
+  SK_RETURN_IF_ERROR(Pump());
+  patience_ = kPatience;
+
+  passes_ += no_sync_ ? 0 : 1;
+  const bool slotted = plan_.level() == Level::kOsG && !no_sync_;
+  Round& round = OpenRound(!slotted);
+  round.released = slotted || (!no_sync_ && passes_ == passes_in_last_step_);
+  round.expected = trainable_;
+  for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {
+    if (!trainable_[tensor]) continue;
+    const Placement& placement = plan_.placement(tensor);
+    for (int bucket = placement.first_bucket; bucket < placement.end_bucket; ++bucket) {
+      ++EntryOf(round, bucket).missing;
+    }
+  }
+  if (learning_ == Learning::kNotBegun) learning_ = Learning::kObserving;
+  in_pass_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status GradientScheduler::EndPass() {
+  if (!std::exchange(in_pass_, false)) return absl::OkStatus();
+  if (learning_ == Learning::kObserving) learning_ = Learning::kObserved;
+  Round& round = rounds_.back();
+  round.closed = round.released;
+  for (auto& [place, entry] : round.entries) entry.missing = 0;
+  if (!late_.empty()) {
+    const bool slotted = plan_.level() == Level::kOsG;
+    Round& extra = OpenRound(!slotted);
+    for (const auto& [tensor, gradient] : late_) Keep(extra, tensor, gradient);
+    extra.released = extra.closed = slotted;
+    late_.clear();
+  }
+  return Pump();
+}
+
+absl::Status GradientScheduler::Flush() {
+  SK_RETURN_IF_ERROR(EndPass());
+  if (rounds_.empty()) return absl::OkStatus();
+  rounds_.back().released = rounds_.back().closed = true;
+  patience_ = absl::InfiniteDuration();
+  return Pump();
+}
+
+void GradientScheduler::Abandon() {
+  rounds_.clear();
+  late_.clear();
+  in_pass_ = false;
+}
+
+std::vector<int> GradientScheduler::EndStep() {
+  passes_in_last_step_ = std::exchange(passes_, 0);
+  if (learning_ != Learning::kObserved) return {};
+  learning_ = Learning::kTold;
+  // Buckets with an unused tensor complete only when the pass ends.
+  const std::set<int> completed(observed_.begin(), observed_.end());
+  std::copy_if(order_.begin(), order_.end(), std::back_inserter(observed_),
+               [&](int bucket) { return !completed.contains(bucket); });
+  return std::move(observed_);
+}
+
+void GradientScheduler::SetOrder(std::vector<int> order) {
+  order_ = std::move(order);
+  for (int place = 0; place < std::ssize(order_); ++place) place_[order_[place]] = place;
+}
+
+GradientScheduler::Round& GradientScheduler::OpenRound(bool resident) {
+  if (rounds_.empty() || rounds_.back().closed) {
+    rounds_.push_back({.resident = resident, .expected = std::vector<bool>(plan_.tensors())});
+  }
+  return rounds_.back();
+}
+
+GradientScheduler::Entry& GradientScheduler::EntryOf(Round& round, int bucket) {
+  auto found = round.entries.find(place_[bucket]);
+  if (found == round.entries.end()) {
+    found = round.entries.emplace(place_[bucket], Entry{BucketFill(plan_.buckets()[bucket])}).first;
+  }
+  return found->second;
+}
+
+void GradientScheduler::Keep(Round& round, int tensor, const Gradient& gradient) {
+  const bool expected = round.expected[tensor];
+  round.expected[tensor] = false;
+  const Placement& placement = plan_.placement(tensor);
+  for (int bucket = placement.end_bucket; bucket-- > placement.first_bucket;) {
+    Entry& entry = EntryOf(round, bucket);
+    entry.fill.Keep(tensor, gradient);
+    round.unwritten.insert(place_[bucket]);
+    if (expected && --entry.missing == 0 && learning_ == Learning::kObserving) {
+      observed_.push_back(bucket);
+    }
+  }
+}
+
+absl::Status GradientScheduler::Pump() {
+  while (!rounds_.empty()) {
+    Round& round = rounds_.front();
+    if (round.released && !round.announced) Announce(round);
+    if (round.closed && round.entries.empty()) {
+      rounds_.pop_front();
+      continue;
+    }
+    // Issuing comes first, so that nothing waits while a complete bucket could be on its way.
+    SK_ASSIGN_OR_RETURN(const bool issued, IssueNext(round));
+    if (issued) continue;
+    SK_ASSIGN_OR_RETURN(const bool written, WriteNext(round));
+    if (!written) break;
+  }
+  return absl::OkStatus();
+}
+
+void GradientScheduler::Announce(Round& round) {
+  std::vector<int> buckets;
+  for (auto& [place, entry] : round.entries) {
+    entry.issue_index = issued_ + buckets.size();
+    buckets.push_back(order_[place]);
+  }
+  round.announced = true;
+  worker_.BeginRound(buckets);
+}
+
+absl::StatusOr<bool> GradientScheduler::IssueNext(Round& round) {
+  if (!round.announced || round.entries.empty()) return false;
+  const auto& [place, entry] = *round.entries.begin();
+  if (entry.missing > 0 || entry.fill.has_kept()) return false;
+  const int bucket = order_[place];
+  std::optional<int> slot;
+  if (!round.resident) slot = static_cast<int>(entry.issue_index % Plan::kSlots);
+  worker_.Issue(bucket, slot, entry.fill.Seal(BufferOf(round, bucket, entry)));
+  round.entries.erase(round.entries.begin());
+  ++issued_;
+  if (round.resident) resident_free_at_[bucket] = issued_;
+  if (!overlap_) SK_RETURN_IF_ERROR(AwaitReduced(issued_).status());
+  return true;
+}
+
+absl::StatusOr<bool> GradientScheduler::WriteNext(Round& round) {
+  if (round.unwritten.empty()) return false;
+  const int place = *round.unwritten.begin();
+  const int bucket = order_[place];
+  Entry& entry = round.entries.at(place);
+  // A slot is free once the bucket that had it a lap ago has been reduced.
+  const uint64_t free_at =
+      round.resident ? resident_free_at_[bucket]
+                     : std::max<uint64_t>(entry.issue_index + 1, Plan::kSlots) - Plan::kSlots;
+  if (free_at > issued_) return false;  // That bucket itself awaits a gradient of this pass.
+  SK_ASSIGN_OR_RETURN(const bool free, AwaitReduced(free_at));
+  if (!free) return false;
+  entry.fill.Write(BufferOf(round, bucket, entry));
+  round.unwritten.erase(place);
+  return true;
+}
+
+absl::StatusOr<bool> GradientScheduler::AwaitReduced(uint64_t count) {
+  SK_ASSIGN_OR_RETURN(const bool reduced, worker_.AwaitReduced(count, patience_));
+  if (!reduced) patience_ = absl::ZeroDuration();  // For the rest of this pass.
+  return reduced;
+}
+
+float* GradientScheduler::BufferOf(const Round& round, int bucket, const Entry& entry) const {
+  const int64_t offset = round.resident
+                             ? plan_.buckets()[bucket].resident_offset
+                             : plan_.slot_offset(static_cast<int>(entry.issue_index % Plan::kSlots));
+  return reinterpret_cast<float*>(arena_ + offset);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,243 @@
+#include "client/model.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "client/gradient_scheduler.h"
+#include "client/model_channel.h"
+#include "common/limits.h"
+#include "common/local_socket.h"
+#include "common/mapping.h"
+#include "common/wire.h"
+
+namespace shardkeep {
+namespace {
+
+absl::StatusOr<Mapping> FetchArena(const std::string& socket_name) {
+  SK_ASSIGN_OR_RETURN(const LocalSocket socket, LocalSocket::Connect(socket_name));
+  char carrier = 0;
+  SK_ASSIGN_OR_RETURN(FileDescriptor descriptor,
+                      socket.Receive(BytesOf(carrier), absl::Seconds(30), Interrupt()));
+  return Mapping::Import(std::move(descriptor), Mapping::Access::kReadWrite);
+}
+
+v1::Edit EditOf(v1::Edit::Kind kind) {
+  v1::Edit edit;
+  edit.set_kind(kind);
+  return edit;
+}
+
+}  // namespace
+
+struct Model::State {
+  absl::Status CheckTensor(int tensor) const {
+    return CheckIndex("the tensor's index", tensor, manifest.size());
+  }
+
+  absl::Status CheckStarted() const {
+    return started ? absl::OkStatus() : Refused("call Start before training.");
+  }
+
+  // Passes on what only this call can tell. The model's failure is kept for a later call, so that
+  // a last backward pass that nobody waits for does no harm.
+  absl::Status AfterScheduling(const absl::Status& status) {
+    if (channel->failure().ok()) return status;
+    scheduler->Abandon();
+    return absl::OkStatus();
+  }
+
+  absl::Status Edit(v1::Edit edit, std::span<const int> tensors) {
+    SK_RETURN_IF_ERROR(CheckStarted());
+    for (const int tensor : tensors) SK_RETURN_IF_ERROR(CheckTensor(tensor));
+    SK_RETURN_IF_ERROR(AfterScheduling(scheduler->Flush()));
+    edit.mutable_tensors()->Add(tensors.begin(), tensors.end());
+    channel->Edit(edit);
+    // Known norms follow a scaling without another word with the group.
+    if (edit.kind() != v1::Edit::KIND_SCALE) norms.clear();
+    if (norms.empty()) return absl::OkStatus();
+    for (const int tensor : tensors) norms[tensor] *= std::abs(edit.factor());
+    return absl::OkStatus();
+  }
+
+  Manifest manifest;
+  Plan plan;
+  std::unique_ptr<ModelChannel> channel = nullptr;
+  std::shared_ptr<Mapping> arena = nullptr;
+  std::unique_ptr<GradientScheduler> scheduler = nullptr;
+  bool started = false;
+  bool broadcast_overlap = true;
+  std::vector<double> norms = {};  // Empty unless known.
+  int64_t committed_steps = 0;
+};
+
+absl::StatusOr<std::unique_ptr<Model>> Model::Open(std::shared_ptr<Connection> connection,
+                                                   const ModelSpec& spec,
+                                                   const std::vector<int>& group) {
+  SK_RETURN_IF_ERROR(CheckGroup(group, connection->worker().rank(), connection->worker().world_size()));
+  SK_ASSIGN_OR_RETURN(Plan plan, Plan::Make(spec, static_cast<int>(group.size())));
+  auto state = std::make_unique<State>(State{spec.tensors, std::move(plan)});
+  state->channel = std::make_unique<ModelChannel>(std::move(connection), state->plan.bucket_count());
+
+  v1::TrainerMessage request;
+  *request.mutable_open()->mutable_spec() = ToProto(spec);
+  request.mutable_open()->mutable_group()->Add(group.begin(), group.end());
+  SK_ASSIGN_OR_RETURN(const auto answer, state->channel->Ask(std::move(request)));
+  if (answer.opened().plan_digest() != state->plan.digest()) {
+    return Refused("the trainer derives another plan than its worker. Run one release in both.");
+  }
+  auto arena = FetchArena(answer.opened().arena_socket());
+  SK_RETURN_IF_ERROR(WithContext(
+      "cannot map the arena; a trainer must share its worker's host, network namespace and user",
+      arena.status()));
+  state->arena = std::make_shared<Mapping>(*std::move(arena));
+
+  std::vector<bool> trainable;
+  trainable.reserve(spec.tensors.size());
+  for (const TensorSpec& tensor : spec.tensors) trainable.push_back(tensor.trainable);
+  state->scheduler = std::make_unique<GradientScheduler>(
+      state->plan, std::move(trainable), state->arena->bytes().data(), *state->channel);
+  return std::unique_ptr<Model>(new Model(std::move(state)));
+}
+
+Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+Model::~Model() = default;
+
+absl::StatusOr<std::span<std::byte>> Model::Weights(int tensor) {
+  SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
+  const Placement& placement = state_->plan.placement(tensor);
+  SK_RETURN_IF_ERROR(state_->channel->AwaitWeights(placement.first_bucket, placement.end_bucket));
+  const TensorSpec& spec = state_->manifest[tensor];
+  const std::span<std::byte> bytes =
+      state_->arena->bytes().subspan(placement.offset, spec.elements() * SizeOf(spec.dtype));
+  if (!state_->started) Prefault(bytes);  // They are about to be written for the first time.
+  return bytes;
+}
+
+std::shared_ptr<const void> Model::arena() const { return state_->arena; }
+
+absl::Status Model::Start() {
+  if (state_->started) return Refused("the model has been started already.");
+  v1::TrainerMessage request;
+  request.mutable_start();
+  SK_RETURN_IF_ERROR(state_->channel->Ask(std::move(request)).status());
+  state_->started = true;
+  return absl::OkStatus();
+}
+
+absl::Status Model::Synchronize() {
+  return state_->channel->AwaitWeights(0, state_->plan.bucket_count());
+}
+
+absl::Status Model::AddGradient(int tensor, Gradient gradient) {
+  SK_RETURN_IF_ERROR(state_->CheckStarted());
+  SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
+  const TensorSpec& spec = state_->manifest[tensor];
+  if (spec.dtype == DType::kByte || gradient.dtype == DType::kByte) {
+    return Invalid("\"", spec.name, "\" and its gradient must be of floating-point types.");
+  }
+  if (spec.elements() == 0 || !state_->channel->failure().ok()) return absl::OkStatus();
+  if (gradient.data == nullptr) return Invalid("the gradient of \"", spec.name, "\" is null.");
+  if (!gradient.owner) {
+    const auto* bytes = static_cast<const std::byte*>(gradient.data);
+    auto copy = std::make_shared<std::vector<std::byte>>(
+        bytes, bytes + spec.elements() * SizeOf(gradient.dtype));
+    gradient.data = copy->data();
+    gradient.owner = std::move(copy);
+  }
+  state_->norms.clear();
+  return state_->AfterScheduling(state_->scheduler->Add(tensor, gradient));
+}
+
+absl::Status Model::EndBackward() { return state_->AfterScheduling(state_->scheduler->EndPass()); }
+
+void Model::SetNoSync(bool no_sync) { state_->scheduler->SetNoSync(no_sync); }
+
+absl::Status Model::SetTrainable(int tensor, bool trainable) {
+  SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
+  const bool has_gradients = state_->manifest[tensor].dtype != DType::kByte;
+  state_->scheduler->SetTrainable(tensor, trainable && has_gradients);
+  return absl::OkStatus();
+}
+
+void Model::SetOverlap(Overlap overlap) {
+  state_->scheduler->SetOverlap(overlap.reduce);
+  state_->broadcast_overlap = overlap.broadcast;
+}
+
+absl::StatusOr<double> Model::GradientNorm(std::span<const int> tensors) {
+  SK_RETURN_IF_ERROR(state_->CheckStarted());
+  if (state_->norms.empty()) {
+    SK_RETURN_IF_ERROR(state_->scheduler->Flush());
+    v1::TrainerMessage request;
+    request.mutable_measure();
+    SK_ASSIGN_OR_RETURN(const auto answer, state_->channel->Ask(std::move(request)));
+    state_->norms.assign(answer.norms().norms().begin(), answer.norms().norms().end());
+  }
+  double squares = 0;
+  for (const int tensor : tensors) {
+    SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
+    squares += state_->norms[tensor] * state_->norms[tensor];
+  }
+  return std::sqrt(squares);
+}
+
+absl::StatusOr<double> Model::ClipGradientNorm(std::span<const int> tensors, double max_norm) {
+  if (!(max_norm >= 0)) return Invalid("max_norm is ", max_norm, ", but must not be negative.");
+  SK_ASSIGN_OR_RETURN(const double norm, GradientNorm(tensors));
+  const double factor = max_norm / (norm + 1e-6);  // As in PyTorch.
+  if (factor < 1) SK_RETURN_IF_ERROR(ScaleGradients(tensors, factor));
+  return norm;
+}
+
+absl::Status Model::ScaleGradients(std::span<const int> tensors, double factor) {
+  if (factor == 1) return absl::OkStatus();
+  v1::Edit edit = EditOf(v1::Edit::KIND_SCALE);
+  edit.set_factor(factor);
+  return state_->Edit(std::move(edit), tensors);
+}
+
+absl::Status Model::ClampGradients(std::span<const int> tensors, double low, double high) {
+  v1::Edit edit = EditOf(v1::Edit::KIND_CLAMP);
+  edit.set_low(low);
+  edit.set_high(high);
+  return state_->Edit(std::move(edit), tensors);
+}
+
+absl::Status Model::ZeroGradients(std::span<const int> tensors) {
+  return state_->Edit(EditOf(v1::Edit::KIND_ZERO), tensors);
+}
+
+absl::Status Model::DropGradients(std::span<const int> tensors) {
+  return state_->Edit(EditOf(v1::Edit::KIND_DROP), tensors);
+}
+
+absl::StatusOr<StepOutcome> Model::Step(std::span<const ParameterGroup> groups) {
+  SK_RETURN_IF_ERROR(state_->CheckStarted());
+  SK_RETURN_IF_ERROR(state_->scheduler->Flush());
+  v1::TrainerMessage request;
+  v1::Step& step = *request.mutable_step();
+  for (const ParameterGroup& group : groups) {
+    v1::ParameterGroup& out = *step.add_groups();
+    out.set_optimizer(group.optimizer);
+    out.mutable_options()->insert(group.options.begin(), group.options.end());
+    out.mutable_tensors()->Add(group.tensors.begin(), group.tensors.end());
+  }
+  const std::vector<int> observed = state_->scheduler->EndStep();
+  step.mutable_observed_order()->Add(observed.begin(), observed.end());
+  state_->norms.clear();
+
+  SK_ASSIGN_OR_RETURN(const auto answer, state_->channel->Ask(std::move(request)));
+  const v1::Stepped& stepped = answer.stepped();
+  if (!stepped.order().empty()) {
+    state_->scheduler->SetOrder({stepped.order().begin(), stepped.order().end()});
+  }
+  if (stepped.has_refusal()) return FromProto(stepped.refusal());
+  ++state_->committed_steps;
+  if (!state_->broadcast_overlap) SK_RETURN_IF_ERROR(Synchronize());
+  return stepped.skipped() ? StepOutcome::kSkipped : StepOutcome::kCommitted;
+}
+
+int64_t Model::committed_steps() const { return state_->committed_steps; }
+
+}  // namespace shardkeep

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/types.h"
+
+namespace shardkeep {
+
+class Connection;
+
+// A model whose weights lie in the worker's arena, and whose optimizer runs in the group's workers.
+// Session::Open makes one. Tensors are named by their index in the spec. Not thread-safe.
+//
+// Gradients behave as in one process that sees the whole batch: they are averaged over the group,
+// add up over backward passes, and stay until they are dropped. Members may run different numbers
+// of passes, and use different tensors; all else they must do alike, or Step refuses.
+//
+// When another member dies, freezes or leaves, calls that need it fail with ABORTED, naming it.
+class Model {
+ public:
+  static absl::StatusOr<std::unique_ptr<Model>> Open(std::shared_ptr<Connection> connection,
+                                                     const ModelSpec& spec,
+                                                     const std::vector<int>& group);
+  // Leaves the group. The worker still finishes a step that has committed.
+  ~Model();
+
+  // ---- Weights
+
+  // Waits until the tensor is whole and returns its bytes, which are always at the same address.
+  // They may be read and written until the next Step; writes must be the same on all members.
+  absl::StatusOr<std::span<std::byte>> Weights(int tensor);
+  // Keeps the bytes of all tensors mapped, also after the model is gone.
+  std::shared_ptr<const void> arena() const;
+  // Call once, after writing the initial weights. Gives all members those of the first.
+  absl::Status Start();
+  // Waits until all tensors are whole.
+  absl::Status Synchronize();
+
+  // ---- Backward
+
+  // Adds to a tensor's gradient, and starts reducing the buckets that this completes. A failure of
+  // the group is not reported here, but by the next call that needs a result.
+  absl::Status AddGradient(int tensor, Gradient gradient);
+  // Says that this pass has no more gradients; those that are missing count as zero.
+  absl::Status EndBackward();
+  // While set, passes add up locally, in a full-size buffer, and nothing is sent.
+  void SetNoSync(bool no_sync);
+  // Says whether passes should expect a gradient for the tensor. Only speed depends on it.
+  absl::Status SetTrainable(int tensor, bool trainable);
+  void SetOverlap(Overlap overlap);
+
+  // ---- The averaged gradients
+
+  // The joint 2-norm of these tensors' gradients. The first call after a backward pass waits for
+  // the other members to finish theirs.
+  absl::StatusOr<double> GradientNorm(std::span<const int> tensors);
+  // Scales the gradients so that their joint 2-norm is at most `max_norm`. Returns the norm before.
+  absl::StatusOr<double> ClipGradientNorm(std::span<const int> tensors, double max_norm);
+  absl::Status ScaleGradients(std::span<const int> tensors, double factor);
+  absl::Status ClampGradients(std::span<const int> tensors, double low, double high);
+  absl::Status ZeroGradients(std::span<const int> tensors);
+  // After this, Step leaves the tensors alone until some member has a gradient for them again.
+  absl::Status DropGradients(std::span<const int> tensors);
+
+  // ---- The optimizer
+
+  // Votes on the step and returns; the update and the broadcast go on behind it. If the members
+  // disagree or an option is wrong, all get the same error, nothing changes, and they may try again.
+  absl::StatusOr<StepOutcome> Step(std::span<const ParameterGroup> groups);
+  // Skipped steps count too.
+  int64_t committed_steps() const;
+
+ private:
+  struct State;
+  explicit Model(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,128 @@
+#include "client/model_channel.h"
+
+#include <algorithm>
+
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/wire.h"
+
+namespace shardkeep {
+
+ModelChannel::ModelChannel(std::shared_ptr<Connection> connection, int buckets)
+    : connection_(std::move(connection)),
+      handle_(connection_->NewHandle()),
+      inbox_(connection_->Listen(handle_)),
+      in_flight_(buckets) {}
+
+ModelChannel::~ModelChannel() {
+  if (!opened_) return;
+  v1::TrainerMessage message;
+  message.mutable_close();
+  connection_->Send(handle_, std::move(message));
+}
+
+absl::StatusOr<v1::WorkerMessage> ModelChannel::Ask(v1::TrainerMessage request) {
+  SK_RETURN_IF_ERROR(failure_);
+  // Half the limit leaves room for what the worker adds when it passes a model on.
+  SK_RETURN_IF_ERROR(CheckRange("the size of the request in bytes",
+                                static_cast<int64_t>(request.ByteSizeLong()), 0,
+                                kMaxMessageBytes / 2));
+  answer_.reset();
+  stepping_ = request.has_step();
+  Send(std::move(request));
+  const absl::Status status = Await([&] { return answer_.has_value(); }, connection_->NewDeadline());
+  if (status.ok()) return *std::move(answer_);
+  // The group will carry the request out all the same, and this trainer would be out of step.
+  failure_.Update(absl::IsCancelled(status)
+                      ? Aborted("an earlier call was interrupted, so this model cannot train on.")
+                      : status);
+  return status;
+}
+
+void ModelChannel::Edit(const v1::Edit& edit) {
+  if (held_edit_ && held_edit_->kind() == edit.kind() && held_edit_->factor() == edit.factor() &&
+      held_edit_->low() == edit.low() && held_edit_->high() == edit.high()) {
+    held_edit_->mutable_tensors()->MergeFrom(edit.tensors());
+    return;
+  }
+  SendHeldEdit();
+  held_edit_ = edit;
+}
+
+void ModelChannel::BeginRound(const std::vector<int>& buckets) {
+  v1::TrainerMessage message;
+  message.mutable_begin_round()->mutable_buckets()->Add(buckets.begin(), buckets.end());
+  Send(std::move(message));
+}
+
+void ModelChannel::Issue(int bucket, std::optional<int> slot, const std::vector<int>& tensors) {
+  v1::TrainerMessage message;
+  v1::BucketReady& ready = *message.mutable_bucket_ready();
+  ready.set_bucket(bucket);
+  if (slot) ready.set_slot(*slot);
+  ready.mutable_tensors()->Add(tensors.begin(), tensors.end());
+  Send(std::move(message));
+}
+
+absl::StatusOr<bool> ModelChannel::AwaitReduced(uint64_t count, absl::Duration patience) {
+  const bool patient = patience == absl::InfiniteDuration();
+  const absl::Status status = Await([&] { return reduced_ >= count; },
+                                    patient ? connection_->NewDeadline() : Deadline(patience));
+  if (status.ok()) return true;
+  if (!patient && absl::IsDeadlineExceeded(status) && failure_.ok()) return false;
+  return status;
+}
+
+absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket) {
+  const auto whole = [&] {
+    return !stepping_ && std::none_of(in_flight_.begin() + first_bucket,
+                                      in_flight_.begin() + end_bucket, std::identity());
+  };
+  return Await(whole, connection_->NewDeadline());
+}
+
+void ModelChannel::Send(v1::TrainerMessage message) {
+  SendHeldEdit();
+  opened_ = true;
+  connection_->Send(handle_, std::move(message));
+}
+
+void ModelChannel::SendHeldEdit() {
+  if (!held_edit_) return;
+  v1::TrainerMessage message;
+  *message.mutable_edit() = *std::exchange(held_edit_, std::nullopt);
+  connection_->Send(handle_, std::move(message));
+}
+
+absl::Status ModelChannel::Await(const std::function<bool()>& done, const Deadline& deadline) {
+  while (!done()) {
+    auto message = inbox_->Pop(absl::ZeroDuration());
+    if (absl::IsDeadlineExceeded(message.status())) message = connection_->Receive(*inbox_, deadline);
+    if (!message.ok()) {
+      failure_.Update(inbox_->closed());
+      return message.status();
+    }
+    Take(*std::move(message));
+  }
+  return absl::OkStatus();
+}
+
+void ModelChannel::Take(v1::WorkerMessage message) {
+  if (message.has_failed()) {
+    failure_ = FromProto(message.failed());
+    stepping_ = false;
+    inbox_->Close(failure_);
+    while (inbox_->Pop(absl::ZeroDuration()).ok()) {  // Nothing after a failure counts.
+    }
+  } else if (message.has_buckets_reduced()) {
+    reduced_ = message.buckets_reduced().count();
+  } else if (message.has_weights_ready()) {
+    in_flight_.at(message.weights_ready().bucket()) = false;
+  } else {
+    for (const int bucket : message.stepped().buckets_in_flight()) in_flight_.at(bucket) = true;
+    stepping_ = false;
+    answer_ = std::move(message);
+  }
+}
+
+}  // namespace shardkeep

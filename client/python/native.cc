@@ -1,0 +1,220 @@
+// shardkeep._native: the C++ client for Python. shardkeep/_native.pyi has the signatures.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/unique_ptr.h>
+#include <nanobind/stl/vector.h>
+
+#include <mutex>
+
+#include "absl/synchronization/mutex.h"
+#include "client/session.h"
+#include "common/status.h"
+#include "common/version.h"
+
+namespace shardkeep {
+namespace {
+
+namespace nb = nanobind;
+
+void Check(const absl::Status& status) {
+  if (status.ok()) return;
+  // Otherwise a signal handler has raised, which is what ended the wait.
+  if (PyErr_Occurred() == nullptr) {
+    const nb::object error = nb::module_::import_("shardkeep.errors")
+                                 .attr("from_status")(absl::StatusCodeToString(status.code()),
+                                                      std::string(status.message()));
+    PyErr_SetObject(error.type().ptr(), error.ptr());
+  }
+  throw nb::python_error();
+}
+
+template <typename T>
+T Check(absl::StatusOr<T> result) {
+  Check(result.status());
+  return *std::move(result);
+}
+
+template <typename Call>
+auto WithoutGil(const Call& call) {
+  const nb::gil_scoped_release release;
+  return call();
+}
+
+bool HandleSignals() {
+  const nb::gil_scoped_acquire acquire;
+  return PyErr_CheckSignals() != 0;
+}
+
+// Makes a Model safe for Python's threads, and lets it hold Python's gradients.
+class SharedModel {
+ public:
+  explicit SharedModel(std::unique_ptr<Model> model) : model_(std::move(model)) {}
+  ~SharedModel() {
+    model_ = nullptr;
+    for (PyObject* object : released_) Py_DECREF(object);
+  }
+
+  // The lock is only ever awaited without the GIL, so the two cannot deadlock.
+  template <typename Call>
+  auto With(const Call& call) {
+    std::vector<PyObject*> released;
+    auto result = WithoutGil([&] {
+      const std::lock_guard lock(mutex_);
+      auto value = call(*model_);
+      released.swap(released_);
+      return value;
+    });
+    for (PyObject* object : released) Py_DECREF(object);
+    return Check(std::move(result));
+  }
+
+  // The model lets go of gradients without the GIL, so their release is put off until With returns.
+  std::shared_ptr<const void> Hold(nb::object owner) {
+    return std::shared_ptr<PyObject>(owner.release().ptr(),
+                                     [this](PyObject* object) { released_.push_back(object); });
+  }
+
+ private:
+  std::recursive_mutex mutex_;  // A signal handler may read weights in the middle of a wait.
+  std::vector<PyObject*> released_;
+  std::unique_ptr<Model> model_;
+};
+
+// Binds a method of Model that returns a Status, or a StatusOr of something Python can take.
+template <typename... Arguments, typename Method>
+auto Bind(Method method) {
+  return [method](SharedModel& self, Arguments... arguments) {
+    return self.With([&](Model& model) { return (model.*method)(arguments...); });
+  };
+}
+
+// Binds a call that cannot fail.
+template <typename... Arguments, typename Call>
+auto BindInfallible(Call call) {
+  return [call](SharedModel& self, Arguments... arguments) {
+    self.With([&](Model& model) {
+      call(model, arguments...);
+      return absl::OkStatus();
+    });
+  };
+}
+
+auto WeightsOf(SharedModel& self, int tensor) {
+  using Arena = std::shared_ptr<const void>;
+  auto arena = std::make_unique<Arena>();
+  const std::span<std::byte> bytes = self.With([&](Model& model) {
+    *arena = model.arena();
+    return model.Weights(tensor);
+  });
+  const nb::capsule owner(arena.release(),
+                          [](void* held) noexcept { delete static_cast<Arena*>(held); });
+  return nb::ndarray<uint8_t, nb::ndim<1>>(bytes.data(), {bytes.size()}, owner);
+}
+
+void BindTypes(nb::module_& module) {
+  nb::enum_<DType>(module, "DType")
+      .value("FLOAT32", DType::kFloat32)
+      .value("BFLOAT16", DType::kBFloat16)
+      .value("FLOAT16", DType::kFloat16)
+      .value("BYTE", DType::kByte);
+  using Shape = std::vector<int64_t>;
+  nb::class_<TensorSpec>(module, "TensorSpec")
+      .def(nb::init<std::string, Shape, DType, bool, Shape, std::vector<std::string>>());
+  nb::class_<ParameterGroup>(module, "ParameterGroup")
+      .def(nb::init<std::string, std::map<std::string, double>, std::vector<int>>());
+  nb::class_<StageStats>(module, "StageStats")
+      .def_ro("name", &StageStats::name)
+      .def_ro("busy_seconds", &StageStats::busy_seconds)
+      .def_ro("exposed_seconds", &StageStats::exposed_seconds)
+      .def_ro("peer_wait_seconds", &StageStats::peer_wait_seconds)
+      .def_ro("bytes", &StageStats::bytes);
+}
+
+void BindModel(nb::module_& module) {
+  using Tensors = const std::vector<int>&;
+  nb::class_<SharedModel>(module, "Model")
+      .def("weights", WeightsOf)
+      .def("await_weights",
+           [](SharedModel& self, int tensor) {
+             self.With([&](Model& model) { return model.Weights(tensor).status(); });
+           })
+      .def("start", Bind<>(&Model::Start))
+      .def("synchronize", Bind<>(&Model::Synchronize))
+      .def("add_gradient",
+           [](SharedModel& self, int tensor, uintptr_t address, DType dtype, nb::object owner) {
+             // NOLINTNEXTLINE(performance-no-int-to-ptr)
+             Gradient gradient{reinterpret_cast<void*>(address), dtype, self.Hold(std::move(owner))};
+             self.With([&](Model& model) { return model.AddGradient(tensor, std::move(gradient)); });
+           })
+      .def("end_backward", Bind<>(&Model::EndBackward))
+      .def("set_no_sync", BindInfallible<bool>(std::mem_fn(&Model::SetNoSync)))
+      .def("set_trainable", Bind<int, bool>(&Model::SetTrainable))
+      .def("set_overlap", BindInfallible<bool, bool>([](Model& model, bool reduce, bool broadcast) {
+             model.SetOverlap({reduce, broadcast});
+           }))
+      .def("gradient_norm",
+           [](SharedModel& self, int tensor) {
+             return self.With([&](Model& model) { return model.GradientNorm({&tensor, 1}); });
+           })
+      .def("clip_gradient_norm", Bind<Tensors, double>(&Model::ClipGradientNorm))
+      .def("scale_gradients", Bind<Tensors, double>(&Model::ScaleGradients))
+      .def("clamp_gradients", Bind<Tensors, double, double>(&Model::ClampGradients))
+      .def("zero_gradients", Bind<Tensors>(&Model::ZeroGradients))
+      .def("drop_gradients", Bind<Tensors>(&Model::DropGradients))
+      .def("step",
+           [](SharedModel& self, const std::vector<ParameterGroup>& groups) {
+             return self.With([&](Model& model) { return model.Step(groups); }) ==
+                    StepOutcome::kCommitted;
+           })
+      .def("committed_steps", [](SharedModel& self) {
+        return self.With([](Model& model) { return absl::StatusOr<int64_t>(model.committed_steps()); });
+      });
+}
+
+std::unique_ptr<SharedModel> OpenModel(Session& session, std::string name, Manifest tensors,
+                                       const std::string& level, int64_t bucket_cap,
+                                       int broadcast_groups, const std::vector<int>& group) {
+  const ModelSpec spec{std::move(name), std::move(tensors), Check(ParseLevel(level)), bucket_cap,
+                       broadcast_groups};
+  return std::make_unique<SharedModel>(Check(WithoutGil([&] { return session.Open(spec, group); })));
+}
+
+void BindSession(nb::module_& module) {
+  nb::class_<Session>(module, "Session")
+      .def_static("connect",
+                  [] {
+                    return Check(
+                        WithoutGil([] { return Session::Connect({.interrupted = HandleSignals}); }));
+                  })
+      .def_prop_ro("job", &Session::job)
+      .def_prop_ro("device", &Session::device)
+      .def_prop_ro("rank", &Session::rank)
+      .def_prop_ro("world_size", &Session::world_size)
+      .def("open", OpenModel)
+      .def(
+          "record",
+          [](Session& session, int64_t samples, int64_t tokens, std::optional<double> loss) {
+            Check(WithoutGil([&] { return session.Record(samples, tokens, loss); }));
+          },
+          nb::arg("samples"), nb::arg("tokens"), nb::arg("loss").none())
+      .def("stats", [](Session& session) { return Check(WithoutGil([&] { return session.Stats(); })); })
+      .def("close", &Session::Close, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace
+}  // namespace shardkeep
+
+NB_MODULE(_native, module) {
+  // Models stay referenced from the frameworks' own objects until the process ends.
+  nanobind::set_leak_warnings(false);
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  module.attr("__version__") = shardkeep::kVersion;
+  module.def("check_level",
+             [](const std::string& level) { shardkeep::Check(shardkeep::ParseLevel(level)); });
+  shardkeep::BindTypes(module);
+  shardkeep::BindModel(module);
+  shardkeep::BindSession(module);
+}

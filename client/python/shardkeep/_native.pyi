@@ -1,0 +1,81 @@
+# client/session.h and client/model.h describe these.
+
+import enum
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+__version__: str
+
+def check_level(level: str, /) -> None: ...
+
+class DType(enum.Enum):
+    FLOAT32 = 1
+    BFLOAT16 = 2
+    FLOAT16 = 3
+    BYTE = 4
+
+class TensorSpec:
+    def __init__(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: DType,
+        trainable: bool,
+        strides: Sequence[int],
+        aliases: Sequence[str],
+        /,
+    ) -> None: ...
+
+class ParameterGroup:
+    def __init__(
+        self, optimizer: str, options: Mapping[str, float], tensors: Sequence[int], /
+    ) -> None: ...
+
+class StageStats:
+    name: str
+    busy_seconds: float
+    exposed_seconds: float
+    peer_wait_seconds: float
+    bytes: int
+
+class Model:
+    def weights(self, tensor: int, /) -> Any:
+        """The tensor's bytes in the arena, for DLPack."""
+    def await_weights(self, tensor: int, /) -> None: ...
+    def start(self) -> None: ...
+    def synchronize(self) -> None: ...
+    def add_gradient(self, tensor: int, address: int, dtype: DType, owner: object, /) -> None: ...
+    def end_backward(self) -> None: ...
+    def set_no_sync(self, no_sync: bool, /) -> None: ...
+    def set_trainable(self, tensor: int, trainable: bool, /) -> None: ...
+    def set_overlap(self, reduce: bool, broadcast: bool, /) -> None: ...
+    def gradient_norm(self, tensor: int, /) -> float: ...
+    def clip_gradient_norm(self, tensors: Sequence[int], max_norm: float, /) -> float: ...
+    def scale_gradients(self, tensors: Sequence[int], factor: float, /) -> None: ...
+    def clamp_gradients(self, tensors: Sequence[int], low: float, high: float, /) -> None: ...
+    def zero_gradients(self, tensors: Sequence[int], /) -> None: ...
+    def drop_gradients(self, tensors: Sequence[int], /) -> None: ...
+    def step(self, groups: Sequence[ParameterGroup], /) -> bool:
+        """False if the step was skipped."""
+    def committed_steps(self) -> int: ...
+
+class Session:
+    job: str
+    device: str
+    rank: int
+    world_size: int
+    @staticmethod
+    def connect() -> Session: ...
+    def open(
+        self,
+        name: str,
+        tensors: Sequence[TensorSpec],
+        level: str,
+        bucket_cap: int,
+        broadcast_groups: int,
+        group: Sequence[int],
+        /,
+    ) -> Model: ...
+    def record(self, samples: int, tokens: int, loss: float | None) -> None: ...
+    def stats(self) -> list[StageStats]: ...
+    def close(self) -> None: ...

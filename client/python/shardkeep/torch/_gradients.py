@@ -1,0 +1,134 @@
+"""Connects autograd to the client: takes each gradient as it is made, and leaves a stand-in."""
+
+import weakref
+from collections.abc import Sequence
+
+import torch
+
+from shardkeep import _native
+from shardkeep.errors import UsageError
+from shardkeep.torch._stand_in import StandIn
+
+DTYPES = {
+    torch.float32: _native.DType.FLOAT32,
+    torch.bfloat16: _native.DType.BFLOAT16,
+    torch.float16: _native.DType.FLOAT16,
+}
+
+
+class _Hook:
+    """Does not keep its model alive, since the collector cannot see all of autograd's references."""
+
+    def __init__(self, gradients: "Gradients", index: int) -> None:
+        self.gradients = weakref.ref(gradients)
+        self._index = index
+
+    def __call__(self, parameter: torch.Tensor) -> None:
+        gradients = self.gradients()
+        if gradients is not None:
+            gradients.take(self._index)
+
+
+def is_hooked(parameter: torch.Tensor) -> bool:
+    """Whether the parameter belongs to a sharded model."""
+    hooks = (parameter._post_accumulate_grad_hooks or {}).values()
+    return any(isinstance(hook, _Hook) and hook.gradients() is not None for hook in hooks)
+
+
+class Gradients:
+    """Keeps the workers' gradients in step with what the parameters' `.grad` say.
+
+    A `.grad` that is None, or has been replaced, means that the old gradient was dropped. Nothing
+    tells of that when it happens, so it is looked for when backward starts, and at the step.
+    """
+
+    def __init__(
+        self, native: _native.Model, parameters: Sequence[torch.Tensor], names: Sequence[str]
+    ) -> None:
+        self.native = native
+        self.names = names
+        self._parameters = parameters
+        self._stand_ins = [StandIn.make(p, self, index) for index, p in enumerate(parameters)]
+        self._strides = [parameter.stride() for parameter in parameters]
+        self._trainable = [parameter.requires_grad for parameter in parameters]
+        self._standing: set[int] = set()  # Those whose stand-in was in place when last seen.
+        self._task = -1
+        for index, parameter in enumerate(parameters):
+            # A frozen parameter takes no hook, but keeps one for the day that it thaws.
+            parameter.requires_grad_(True)
+            parameter.register_post_accumulate_grad_hook(_Hook(self, index))
+            parameter.requires_grad_(self._trainable[index])
+
+    def take(self, index: int) -> None:
+        """Takes the gradient that autograd has just put into `.grad`."""
+        gradient = self._parameters[index].grad
+        if gradient is None or self._is_stand_in(index, gradient):
+            return  # Autograd added to the stand-in, which has called accumulate.
+        self.accumulate(index, gradient)
+        self._stand(index)
+
+    def accumulate(self, index: int, gradient: torch.Tensor) -> None:
+        """Adds this rank's `gradient`, which must not change afterwards."""
+        task = torch._C._current_graph_task_id()
+        if task != self._task:
+            self._task = task
+            self._reconcile()
+            if task != -1:
+                torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+        if type(gradient) is not torch.Tensor or gradient.layout != torch.strided:
+            raise UsageError(
+                f'the gradient of "{self.names[index]}" is a {type(gradient).__name__}, '
+                f"{gradient.layout}. Only plain dense gradients can be sharded."
+            )
+        strides = self._strides[index]
+        if gradient.stride() != strides or gradient.dtype not in DTYPES or gradient.is_neg():
+            laid_out = torch.empty_strided(gradient.shape, strides, dtype=torch.float32)
+            gradient = laid_out.copy_(gradient.detach())
+        self.native.add_gradient(index, gradient.data_ptr(), DTYPES[gradient.dtype], gradient)
+
+    def collect(self) -> None:
+        """Brings the workers up to date, also with gradients that were assigned by hand."""
+        self._reconcile()
+        for index, parameter in enumerate(self._parameters):
+            gradient = None if index in self._standing else parameter.grad
+            if gradient is not None:
+                self.accumulate(index, gradient.detach().clone())
+                self._stand(index)
+
+    def stand_in_for_all(self) -> None:
+        """Another rank may have a gradient where this one has none, and all must clip it alike."""
+        for index, parameter in enumerate(self._parameters):
+            if self._trainable[index] and index not in self._standing and parameter.grad is None:
+                self._stand(index)
+
+    def _end_backward(self) -> None:
+        # Under reentrant checkpointing this is an inner backward, and the pass goes on.
+        if torch._C._current_autograd_node() is None:
+            self.native.end_backward()
+        self.stand_in_for_all()
+
+    def _reconcile(self) -> None:
+        dropped = []
+        for index, parameter in enumerate(self._parameters):
+            if parameter.requires_grad != self._trainable[index]:
+                self._trainable[index] = parameter.requires_grad
+                self.native.set_trainable(index, parameter.requires_grad)
+            if index in self._standing and not self._is_stand_in(index, parameter.grad):
+                dropped.append(index)
+        if dropped:
+            self._standing.difference_update(dropped)
+            self.native.drop_gradients(dropped)
+
+    def _stand(self, index: int) -> None:
+        self._parameters[index].grad = self._stand_ins[index]
+        self._standing.add(index)
+
+    def _is_stand_in(self, index: int, gradient: torch.Tensor | None) -> bool:
+        if not isinstance(gradient, StandIn):
+            return False
+        if index not in self._standing or gradient._index != index or gradient.owner is not self:
+            raise UsageError(
+                f'"{self.names[index]}" was given a sharded gradient that is not its present one. '
+                "A gradient cannot be set aside or moved; assign None or a plain tensor."
+            )
+        return True

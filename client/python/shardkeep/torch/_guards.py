@@ -1,0 +1,106 @@
+"""Makes the first use of a parameter after `step()` wait for its new value.
+
+While its value is on its way, a parameter's class is a subclass of its own that sees every
+operation. The first that needs the value waits, and restores the class, so later ones cost nothing.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+from shardkeep import _native
+
+_PROPERTIES = (
+    "device", "dtype", "grad", "grad_fn", "is_cpu", "is_cuda", "is_leaf", "is_meta", "is_sparse",
+    "layout", "ndim", "requires_grad", "shape",
+)  # fmt: skip
+_METHODS = (
+    "dim", "element_size", "is_complex", "is_contiguous", "is_floating_point", "numel",
+    "requires_grad_", "size", "stride",
+)  # fmt: skip
+# What does not need the value.
+_METADATA = frozenset(
+    [getattr(torch.Tensor, name).__get__ for name in _PROPERTIES]
+    + [getattr(torch.Tensor, name).__set__ for name in ("grad", "requires_grad")]
+    + [getattr(torch.Tensor, name) for name in _METHODS]
+)
+
+
+class _Guarded:
+    """The first base of a guarded parameter's class."""
+
+    _guards: ClassVar["Guards"]
+    _unguarded: ClassVar[type[Any]]
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _METADATA:
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
+        found = list(_guarded_in([args, list(kwargs.values())]))
+        if not found:  # It is in some container that is not known here.
+            cls._guards.lift_all()
+        for parameter in found:
+            _lift(parameter)
+        return func(*args, **kwargs)
+
+    # These would otherwise pass the guarded class on to their results.
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return _lift(self).__deepcopy__(memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _lift(self).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(_lift(self))
+
+
+def _lift(parameter: Any) -> Any:
+    kind = type(parameter)
+    if issubclass(kind, _Guarded):
+        kind._guards.await_value(parameter)
+        parameter.__class__ = kind._unguarded
+    return parameter
+
+
+def _guarded_in(values: Sequence[Any]) -> Iterator[_Guarded]:
+    for value in values:
+        if isinstance(value, _Guarded):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _guarded_in(value)
+
+
+class Guards:
+    """The guards of one model."""
+
+    def __init__(self, native: _native.Model, parameters: Sequence[torch.Tensor]) -> None:
+        self._native = native
+        self._parameters = parameters
+        self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self._classes = {
+            kind: type(kind.__name__, (_Guarded, kind), {"_guards": self, "_unguarded": kind})
+            for kind in {type(parameter) for parameter in parameters}
+        }
+
+    def set_all(self) -> None:
+        for parameter in self._parameters:
+            parameter.__class__ = self._classes[type(parameter)]
+
+    def lift_all(self) -> None:
+        self._native.synchronize()
+        for parameter in self._parameters:
+            if isinstance(parameter, _Guarded):
+                parameter.__class__ = parameter._unguarded
+
+    def await_value(self, parameter: torch.Tensor) -> None:
+        self._native.await_weights(self._indices[id(parameter)])

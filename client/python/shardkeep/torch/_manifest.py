@@ -1,0 +1,104 @@
+"""Which tensors a model has, and whether they can be sharded."""
+
+import itertools
+
+import torch
+from torch import nn
+
+from shardkeep import _native
+from shardkeep.errors import UsageError
+from shardkeep.torch._gradients import DTYPES, is_hooked
+
+
+class Manifest:
+    """A model's parameters, then any more that its optimizer has, then its buffers."""
+
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        _check_modules(model)
+        found: dict[int, tuple[torch.Tensor, list[str]]] = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            found.setdefault(id(parameter), (parameter, []))[1].append(name)
+        optimized = [p for group in optimizer.param_groups for p in group["params"]]
+        if not any(id(parameter) in found for parameter in optimized):
+            raise UsageError(
+                "the optimizer has none of the model's parameters. Build it from this model, after "
+                "any change that replaces them."
+            )
+        for position, parameter in enumerate(optimized):
+            found.setdefault(id(parameter), (parameter, [f"<optimizer parameter {position}>"]))
+
+        self.parameters = [parameter for parameter, _ in found.values()]
+        self._all_names = [names for _, names in found.values()]
+        self.names = [names[0] for names in self._all_names]
+        self.buffers = {
+            name: buffer
+            for name, buffer in model.named_buffers()
+            if buffer.layout == torch.strided and buffer.numel() > 0 and id(buffer) not in found
+        }
+        for name, parameter in zip(self.names, self.parameters, strict=True):
+            _check_parameter(name, parameter)
+        self._check_no_overlap()
+        # The parameter's own, unless they leave gaps.
+        self.strides = [torch.empty_like(p, device="meta").stride() for p in self.parameters]
+
+    def specs(self) -> list[_native.TensorSpec]:
+        parameters = [
+            _native.TensorSpec(
+                names[0], p.shape, DTYPES[p.dtype], p.requires_grad, strides, names[1:]
+            )
+            for p, names, strides in zip(
+                self.parameters, self._all_names, self.strides, strict=True
+            )
+        ]
+        buffers = [
+            _native.TensorSpec(
+                name, (*buffer.shape, buffer.element_size()), _native.DType.BYTE, False, (), ()
+            )
+            for name, buffer in self.buffers.items()
+        ]
+        return parameters + buffers
+
+    def _check_no_overlap(self) -> None:
+        extents = sorted(
+            (p.data_ptr(), p.data_ptr() + p.nbytes, name)
+            for name, p in zip(self.names, self.parameters, strict=True)
+            if p.numel() > 0
+        )
+        for (_, end, first), (start, _, second) in itertools.pairwise(extents):
+            if start < end:
+                raise UsageError(
+                    f'"{first}" and "{second}" are two parameters in the same memory. To tie them, '
+                    "assign one Parameter to both places."
+                )
+
+
+def _check_modules(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"the model is a {type(model).__name__}, but must be a torch.nn.Module.")
+    for name, module in model.named_modules():
+        where = f'"{name}"' if name else "the model"
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise UsageError(
+                f"{where} is under {type(module).__name__}. Shardkeep takes its place: pass the "
+                "plain model."
+            )
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
+            raise UsageError(f"{where} has sparse gradients. Build it with sparse=False.")
+
+
+def _check_parameter(name: str, parameter: torch.Tensor) -> None:
+    if is_hooked(parameter):
+        raise UsageError(
+            f'"{name}" is sharded already. Wrap a model once, with one optimizer; parameter groups '
+            "can give its parts different options."
+        )
+    if nn.parameter.is_lazy(parameter):
+        raise UsageError(f'"{name}" has no shape yet. Run the model once before wrapping it.')
+    plain = type(parameter).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    if parameter.dtype not in DTYPES or parameter.layout != torch.strided or not plain:
+        raise UsageError(
+            f'"{name}" is a {type(parameter).__name__} of {parameter.dtype}, {parameter.layout}. '
+            "Parameters must be plain dense tensors of float32, bfloat16 or float16."
+        )
+    if parameter.device.type != "cpu":
+        raise UsageError(f'"{name}" is on {parameter.device}, but this release trains on the CPU.')

@@ -1,0 +1,161 @@
+"""What `.grad` holds after backward.
+
+The gradient itself is spread over the workers. Its stand-in has no memory, and passes on the
+operations that stock training code applies to gradients. Any other raises.
+"""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol
+
+import torch
+
+from shardkeep import _native
+from shardkeep.errors import UsageError
+
+
+class Owner(Protocol):
+    """What a stand-in acts on."""
+
+    native: _native.Model
+    names: Sequence[str]
+
+    def accumulate(self, index: int, gradient: torch.Tensor) -> None: ...
+
+
+class StandIn(torch.Tensor):
+    """The averaged gradient of one parameter."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    _owner: "weakref.ref[Owner]"
+    _index: int
+
+    @staticmethod
+    def make(like: torch.Tensor, owner: Owner, index: int) -> "StandIn":
+        stand_in = torch.Tensor._make_wrapper_subclass(
+            StandIn, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device
+        )
+        stand_in._owner = weakref.ref(owner)
+        stand_in._index = index
+        return stand_in
+
+    @property
+    def owner(self) -> Owner:
+        owner = self._owner()
+        if owner is None:
+            raise UsageError("this gradient's sharded model is gone. Set .grad to None.")
+        return owner
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls,
+        func: Any,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        name = func.overloadpacket.__name__
+        kwargs = kwargs or {}
+        if name == "_amp_foreach_non_finite_check_and_unscale_":
+            return _unscale(*args)
+        if name == "_foreach_norm":
+            return [torch.linalg.vector_norm(tensor, *args[1:], **kwargs) for tensor in args[0]]
+        each = name.removeprefix("_foreach_")
+        if each != name and each in _OPERATIONS:
+            for i, tensor in enumerate(args[0]):
+                rest = [arg[i] if isinstance(arg, list | tuple) else arg for arg in args[1:]]
+                getattr(tensor, each)(*rest, **kwargs)
+            return None
+        if name not in _OPERATIONS or not isinstance(args[0], StandIn):
+            _refuse(name)
+        result = _OPERATIONS[name](*args, **kwargs)
+        return args[0] if name.endswith("_") else result
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f'<sharded gradient of "{self.owner.names[self._index]}", {list(self.shape)}>'
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        _refuse("saving")
+
+    def __deepcopy__(self, memo: Any) -> NoReturn:
+        _refuse("copying")
+
+    def numpy(self, *, force: bool = False) -> NoReturn:
+        _refuse("numpy")
+
+    def tolist(self) -> NoReturn:
+        _refuse("tolist")
+
+
+def _refuse(operation: str) -> NoReturn:
+    raise UsageError(
+        f"a sharded gradient does not support {operation}: it is already averaged, and its values "
+        "are spread over the workers. It supports its 2-norm, mul_ and div_ by a number, clamp_, "
+        "add_ and zero_, and so clip_grad_norm_, clip_grad_value_ and GradScaler."
+    )
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, torch.Tensor) and (isinstance(value, StandIn) or value.numel() != 1):
+        _refuse("an operand that is not a single number")
+    return float(value)
+
+
+def _norm(
+    self: StandIn, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+) -> torch.Tensor:
+    whole = dim is None or len(dim) in (0, self.ndim)
+    if order not in (2, None) or not whole or keepdim:
+        _refuse("this kind of norm")
+    return torch.tensor(self.owner.native.gradient_norm(self._index), dtype=dtype or self.dtype)
+
+
+def _scale(self: StandIn, factor: Any) -> None:
+    self.owner.native.scale_gradients([self._index], _number(factor))
+
+
+def _divide(self: StandIn, divisor: Any, rounding_mode: str | None = None) -> None:
+    if rounding_mode is not None:
+        _refuse("rounded division")
+    number = _number(divisor)
+    _scale(self, 1 / number if number else math.inf)
+
+
+def _clamp(self: StandIn, min: Any = None, max: Any = None) -> None:
+    low = -math.inf if min is None else _number(min)
+    high = math.inf if max is None else _number(max)
+    self.owner.native.clamp_gradients([self._index], low, high)
+
+
+def _add(self: StandIn, other: Any, alpha: Any = 1) -> None:
+    if isinstance(other, StandIn):
+        _refuse("adding another one to it")
+    # Autograd hands over a tensor that nobody will change. Anybody else's is copied by the product.
+    if alpha != 1 or torch._C._current_graph_task_id() == -1:
+        other = torch.as_tensor(other, dtype=torch.float32) * alpha
+    self.owner.accumulate(self._index, other.expand(self.shape))
+
+
+def _unscale(gradients: Sequence[torch.Tensor], found: torch.Tensor, factor: torch.Tensor) -> None:
+    # The norms are the whole group's, so every rank finds the same.
+    if not all(torch.linalg.vector_norm(g, dtype=torch.float64).isfinite() for g in gradients):
+        found.fill_(1)
+    for gradient in gradients:
+        gradient.mul_(factor)
+
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add_": _add,
+    "clamp_": _clamp,
+    "clamp_max_": lambda self, high: _clamp(self, max=high),
+    "clamp_min_": lambda self, low: _clamp(self, min=low),
+    "detach": lambda self: StandIn.make(self, self.owner, self._index),
+    "div_": _divide,
+    "linalg_vector_norm": _norm,
+    "mul_": _scale,
+    "neg_": lambda self: _scale(self, -1),
+    "norm": _norm,
+    "sub_": lambda self, other, alpha=1: _add(self, other, -alpha),
+    "zero_": lambda self: self.owner.native.zero_gradients([self._index]),
+}

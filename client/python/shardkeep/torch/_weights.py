@@ -1,0 +1,73 @@
+"""Parameters that live in the arena."""
+
+import torch
+
+from shardkeep import _native
+from shardkeep.errors import UsageError
+from shardkeep.torch._manifest import Manifest
+
+_FIXED = ("shape", "dtype", "device")
+
+
+def _bytes_in_arena(native: _native.Model, index: int) -> torch.Tensor:
+    # A storage of its own for each tensor: were they views of one, saving any would save them all.
+    return torch.utils.dlpack.from_dlpack(native.weights(index))
+
+
+def _users(storage: torch.UntypedStorage) -> int:
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+class Weights:
+    """Moves a model into the arena, and sees that it stays there."""
+
+    def __init__(self, native: _native.Model, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._homes: dict[int, torch.Tensor] = {}
+        with torch.no_grad():
+            # One at a time, so that there are never two copies of more than one tensor.
+            for index, parameter in enumerate(manifest.parameters):
+                if parameter.numel() > 0:
+                    flat = _bytes_in_arena(native, index).view(parameter.dtype)
+                    self._homes[index] = flat.as_strided(parameter.shape, manifest.strides[index])
+                    self._bring_home(index)
+            buffers = [
+                (buffer, _bytes_in_arena(native, index).view(buffer.dtype).view(buffer.shape))
+                for index, buffer in enumerate(manifest.buffers.values(), len(manifest.parameters))
+            ]
+            for buffer, shared in buffers:
+                shared.copy_(buffer)
+            native.start()
+            for buffer, shared in buffers:
+                if not torch.equal(buffer, shared):
+                    buffer.copy_(shared)
+        self._storages = {index: home.untyped_storage() for index, home in self._homes.items()}
+        self._own_users = {index: _users(storage) for index, storage in self._storages.items()}
+
+    def reclaim(self) -> None:
+        """Takes over the values of parameters that were given other memory, as by `p.data = x`."""
+        for index, home in self._homes.items():
+            parameter = self._manifest.parameters[index]
+            if parameter.is_set_to(home) and parameter.dtype == home.dtype:
+                continue
+            if any(getattr(parameter, key) != getattr(home, key) for key in _FIXED):
+                raise UsageError(
+                    f'"{self._manifest.names[index]}" has changed its shape, dtype or device. '
+                    "Convert and move a model before wrapping it."
+                )
+            self._bring_home(index)
+
+    def aliased(self) -> list[int]:
+        """Returns the parameters whose memory another tensor refers to, out of any guard's sight."""
+        return [
+            index
+            for index, storage in self._storages.items()
+            if _users(storage) > self._own_users[index]
+        ]
+
+    def _bring_home(self, index: int) -> None:
+        parameter, home = self._manifest.parameters[index], self._homes[index]
+        values = parameter.detach()
+        if values.untyped_storage().data_ptr() == home.data_ptr():
+            values = values.clone()
+        parameter.data = home.copy_(values)

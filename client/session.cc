@@ -1,0 +1,82 @@
+#include "client/session.h"
+
+#include <unistd.h>
+
+#include <numeric>
+
+#include "client/connection.h"
+#include "common/limits.h"
+#include "common/status.h"
+
+namespace shardkeep {
+
+struct Session::State {
+  // Sends a request to the worker itself, and waits for its answer.
+  absl::StatusOr<v1::WorkerMessage> Ask(v1::TrainerMessage request) {
+    const absl::MutexLock lock(&mutex);
+    const auto inbox = connection->Listen(0);
+    connection->Send(0, std::move(request));
+    return connection->Receive(*inbox, connection->NewDeadline());
+  }
+
+  std::shared_ptr<Connection> connection;
+  absl::Mutex mutex;
+};
+
+absl::StatusOr<std::unique_ptr<Session>> Session::Connect(const SessionOptions& options) {
+  auto state = std::make_unique<State>();
+  SK_ASSIGN_OR_RETURN(state->connection, Connection::Open(options));
+  v1::TrainerMessage hello;
+  hello.mutable_hello()->set_pid(getpid());
+  SK_RETURN_IF_ERROR(state->Ask(std::move(hello)).status());
+  return std::unique_ptr<Session>(new Session(std::move(state)));
+}
+
+Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
+
+Session::~Session() { Close(); }
+
+const std::string& Session::job() const { return state_->connection->worker().job(); }
+
+const std::string& Session::device() const { return state_->connection->worker().device(); }
+
+int Session::rank() const { return state_->connection->worker().rank(); }
+
+int Session::world_size() const { return state_->connection->worker().world_size(); }
+
+absl::StatusOr<std::unique_ptr<Model>> Session::Open(const ModelSpec& spec,
+                                                     std::vector<int> group) {
+  if (group.empty()) {
+    group.resize(world_size());
+    std::iota(group.begin(), group.end(), 0);
+  }
+  return Model::Open(state_->connection, spec, group);
+}
+
+absl::Status Session::Record(int64_t samples, int64_t tokens, std::optional<double> loss) {
+  SK_RETURN_IF_ERROR(CheckRange("samples", samples, 0, kMaxElements));
+  SK_RETURN_IF_ERROR(CheckRange("tokens", tokens, 0, kMaxElements));
+  v1::TrainerMessage message;
+  v1::Record& record = *message.mutable_record();
+  record.set_samples(samples);
+  record.set_tokens(tokens);
+  if (loss) record.set_loss(*loss);
+  state_->connection->Send(0, std::move(message));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<StageStats>> Session::Stats() {
+  v1::TrainerMessage request;
+  request.mutable_get_stats();
+  SK_ASSIGN_OR_RETURN(const auto answer, state_->Ask(std::move(request)));
+  std::vector<StageStats> stages;
+  for (const v1::Stats::Stage& stage : answer.stats().stages()) {
+    stages.push_back({stage.name(), stage.busy_seconds(), stage.exposed_seconds(),
+                      stage.peer_wait_seconds(), stage.bytes()});
+  }
+  return stages;
+}
+
+void Session::Close() { state_->connection->Close(); }
+
+}  // namespace shardkeep

@@ -1,0 +1,45 @@
+// The C++ client. docs/cpp-client.md is its guide, and examples/linear_regression.cc uses it.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/model.h"
+#include "client/types.h"
+
+namespace shardkeep {
+
+// A trainer's attachment to its worker. A worker takes one at a time. Thread-safe.
+class Session {
+ public:
+  static absl::StatusOr<std::unique_ptr<Session>> Connect(const SessionOptions& options = {});
+  ~Session();
+
+  const std::string& job() const;
+  const std::string& device() const;
+  int rank() const;
+  int world_size() const;
+
+  // Waits until all members of `group` (ranks, ascending; empty for the whole job) have opened the
+  // same model. Each member's nth Open in a group meets the others' nth.
+  absl::StatusOr<std::unique_ptr<Model>> Open(const ModelSpec& spec, std::vector<int> group = {});
+
+  // Feeds the throughput metrics with what this member has processed since its last call.
+  absl::Status Record(int64_t samples, int64_t tokens, std::optional<double> loss = std::nullopt);
+  // The figures behind the worker's /metrics, in the order of a step.
+  absl::StatusOr<std::vector<StageStats>> Stats();
+
+  // Tells the group that this trainer has ended in good order. The destructor does the same.
+  void Close();
+
+ private:
+  struct State;
+  explicit Session(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,63 @@
+// The plain values that the client takes and returns.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "common/manifest.h"
+
+namespace shardkeep {
+
+struct SessionOptions {
+  // The worker's address, "unix:PATH". Empty takes $SHARDKEEP_WORKER, which `shardkeep run` sets.
+  std::string worker;
+  // How long to wait for a worker that is still starting.
+  absl::Duration connect_timeout = absl::Seconds(30);
+  // Asked ten times a second during any wait. If it returns true, the call fails with CANCELLED.
+  std::function<bool()> interrupted;
+};
+
+// A member's own choices about a model. They change when work is done, and never its result.
+struct Overlap {
+  // Whether backward goes on while a bucket is being reduced.
+  bool reduce = true;
+  // Whether Step returns before the new weights have arrived.
+  bool broadcast = true;
+};
+
+// One tensor's gradient, in the memory order of its weights.
+struct Gradient {
+  const void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  // Keeps `data` alive and unchanged until the client lets go of it, which may be in a later call.
+  // Without an owner the client makes a copy.
+  std::shared_ptr<const void> owner = nullptr;
+};
+
+// Tensors that share an optimizer and its options. docs/cpp-client.md lists the options.
+struct ParameterGroup {
+  std::string optimizer;  // "sgd", "adam" or "adamw".
+  std::map<std::string, double> options;
+  std::vector<int> tensors;
+};
+
+enum class StepOutcome {
+  kCommitted,
+  kSkipped,  // Some gradient was not finite, so no member changed anything.
+};
+
+// The totals of one stage, as in /metrics.
+struct StageStats {
+  std::string name;
+  double busy_seconds = 0;
+  double exposed_seconds = 0;
+  double peer_wait_seconds = 0;
+  int64_t bytes = 0;
+};
+
+}  // namespace shardkeep

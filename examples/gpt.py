@@ -1,0 +1,134 @@
+"""Trains a character-level GPT on a text file.
+
+    shardkeep run -n 2 examples/gpt.py [--text FILE] [--steps N]
+    python examples/gpt.py --engine plain    # The same training in one unsharded process.
+
+Only `distribute` knows of Shardkeep. The loop is PyTorch's usual one.
+"""
+
+import argparse
+import os
+import pydoc_data.topics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from gpt_model import GPT, generate, next_token_loss
+from tqdm import tqdm
+
+import shardkeep.torch as sk
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Trains a character-level GPT on a text file.")
+    add = parser.add_argument
+    add("--text", type=Path, help="any text file; by default Python's own reference manual")
+    add("--steps", type=positive, default=500)
+    add("--batch", type=positive, default=12, help="windows in a step, over all ranks")
+    add("--context", type=positive, default=64, help="characters in a window")
+    add("--layers", type=positive, default=4)
+    add("--width", type=positive, default=128, choices=range(64, 4097, 64), metavar="64N")
+    add("--level", default="os_g", help="os or os_g")
+    add("--engine", default="shardkeep", choices=["shardkeep", "ddp", "plain"])
+    add("--losses", type=Path, help="write each step's loss to this file, with the rank appended")
+    return parser.parse_args()
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def read_text(path: Path | None, context: int) -> str:
+    if path is None:
+        return "\n".join(pydoc_data.topics.topics.values())
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        sys.exit(f"cannot read {path}: {error.strerror}. Give --text a text file.")
+    wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").replace("\r\n", "\n")
+    if len(text) <= context:
+        sys.exit(f"{path} has {len(text)} characters. Give a longer text, or a smaller --context.")
+    return text
+
+
+def distribute(arguments: argparse.Namespace, model: GPT, optimizer: Any) -> torch.nn.Module:
+    """Returns the module to call."""
+    if arguments.engine == "shardkeep":
+        model, optimizer, _ = sk.group_sharded_parallel(model, optimizer, arguments.level)
+    if arguments.engine == "ddp":
+        torch.distributed.init_process_group("gloo")
+        return torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return model
+
+
+def print_stages(stages: dict[str, sk.StageStats]) -> None:
+    print(f"{'stage':<10}{'busy':>10}{'exposed':>10}{'overlap':>10}{'waiting for peers':>20}")
+    for name, stage in stages.items():
+        print(
+            f"{name:<10}{stage.busy_seconds:>9.2f}s{stage.exposed_seconds:>9.2f}s"
+            f"{stage.overlap:>10.0%}{stage.peer_wait_seconds:>19.2f}s"
+        )
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+    if arguments.batch % ranks:
+        sys.exit(f"--batch {arguments.batch} does not divide among {ranks} ranks. Change it.")
+    text = read_text(arguments.text, arguments.context)
+    alphabet = sorted(set(text))
+    codes = {character: code for code, character in enumerate(alphabet)}
+    windows = torch.tensor([codes[c] for c in text]).unfold(0, arguments.context + 1, 1)
+
+    torch.manual_seed(0)
+    model = GPT(len(alphabet), arguments.context, arguments.layers, arguments.width)
+    optimizer = torch.optim.AdamW(model.parameters(), 2e-3, betas=(0.9, 0.99), fused=True)
+    # A warm-up, and then a straight descent.
+    scheduler = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / 50, 1 - 0.9 * step / arguments.steps)
+    )
+    module = distribute(arguments, model, optimizer)
+    job = sk.init() if arguments.engine == "shardkeep" else None
+    if rank == 0:
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        print(f"{parameters:,} parameters, {len(text):,} characters, {ranks} rank(s)")
+
+    losses = []
+    tokens = arguments.batch * arguments.context
+    start = time.perf_counter()
+    interval = 0.1 if sys.stderr.isatty() else 5
+    bar = tqdm(range(arguments.steps), unit="step", mininterval=interval, disable=rank != 0)
+    for step in bar:
+        batch = windows[torch.randint(len(windows), (arguments.batch,))[rank::ranks]]
+        loss = next_token_loss(module, batch)
+        loss.backward()  # type: ignore[no-untyped-call]
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+
+        losses.append(loss.item())
+        if job:
+            job.record(samples=len(batch), tokens=tokens // ranks, loss=loss)
+        speed = (step + 1) * tokens / (time.perf_counter() - start)
+        bar.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s", refresh=False)
+
+    if arguments.losses:
+        Path(f"{arguments.losses}.{rank}").write_text("".join(f"{loss}\n" for loss in losses))
+    if rank == 0:
+        sample = generate(model, windows[0, :1].tolist(), 400, temperature=0.7)
+        print(f"\nThe loss went from {losses[0]:.3f} to {losses[-1]:.3f}. The model now writes:\n")
+        print("".join(alphabet[code] for code in sample), end="\n\n")
+        if job:
+            print_stages(job.stage_stats())
+    if arguments.engine == "ddp":
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""A small GPT in plain PyTorch, shared by the demo and the benchmark."""
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width)
+        self.query_key_value = nn.Linear(width, 3 * width)
+        self.attention_out = nn.Linear(width, width)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        batch, length, width = x.shape
+        projected = self.query_key_value(self.attention_norm(x))
+        query, key, value = projected.view(batch, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.attention_out(mixed.transpose(1, 2).reshape(batch, length, width))
+        return x + self.mlp(self.mlp_norm(x))  # type: ignore[no-any-return]
+
+
+class GPT(nn.Module):
+    """Predicts each next token. The output layer is tied to the embedding."""
+
+    def __init__(self, vocabulary: int, context: int, layers: int, width: int) -> None:
+        super().__init__()
+        self.context = context
+        self.tokens = nn.Embedding(vocabulary, width)
+        self.positions = nn.Embedding(context, width)
+        self.blocks = nn.Sequential(*(Block(width, max(1, width // 64)) for _ in range(layers)))
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, vocabulary, bias=False)
+        self.head.weight = self.tokens.weight
+        for parameter in self.parameters():
+            if parameter.ndim > 1:
+                nn.init.normal_(parameter, std=0.02)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1]))
+        return self.head(self.norm(self.blocks(x)))  # type: ignore[no-any-return]
+
+
+def next_token_loss(model: nn.Module, windows: torch.Tensor) -> torch.Tensor:
+    """The loss of predicting all but the first token of each row from those before it."""
+    logits = model(windows[:, :-1])
+    return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+
+@torch.no_grad()
+def generate(model: GPT, prompt: list[int], count: int, temperature: float) -> list[int]:
+    """Returns the prompt and `count` tokens sampled after it."""
+    tokens = list(prompt)
+    for _ in range(count):
+        logits = model(torch.tensor([tokens[-model.context :]]))[0, -1]
+        tokens.append(int(torch.multinomial((logits / temperature).softmax(-1), 1)))
+    return tokens
