@@ -1,0 +1,3 @@
+add_executable(linear_regression linear_regression.cc)
+target_link_libraries(linear_regression PRIVATE shardkeep::client)
+shardkeep_configure(linear_regression)
