@@ -1,0 +1,149 @@
+"""The daemons on their own, spoken to by a gRPC client that learns the protocol by reflection."""
+
+import random
+
+import grpc
+import psutil
+import pytest
+from google.protobuf import descriptor_pool, message_factory
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
+
+from tests.support.processes import DEADLINE, daemon, run, status, taken_port
+
+
+class Client:
+    def __init__(self, address, service):
+        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        self.database = ProtoReflectionDescriptorDatabase(self.channel)
+        pool = descriptor_pool.DescriptorPool(self.database)
+        self.service = pool.FindServiceByName(f"shardkeep.v1.{service}")
+
+    def encode(self, method, **fields):
+        kind = self.service.methods_by_name[method].input_type
+        return message_factory.GetMessageClass(kind)(**fields).SerializeToString()
+
+    def call(self, method, *requests, timeout=DEADLINE):
+        """Sends bytes, and returns the call's status code and message."""
+        call = self.channel.stream_stream(f"/{self.service.full_name}/{method}")
+        try:
+            list(call(iter(requests), timeout=timeout))
+        except grpc.RpcError as error:
+            return error.code(), error.details()
+        return grpc.StatusCode.OK, ""
+
+    def is_serving(self):
+        health = health_pb2_grpc.HealthStub(self.channel)
+        response = health.Check(health_pb2.HealthCheckRequest(), timeout=DEADLINE)
+        return response.status == response.SERVING
+
+
+@pytest.fixture
+def coordinator(tmp_path):
+    flags = ("--listen", "127.0.0.1:0", "--state", tmp_path / "state.db")
+    with daemon("shardkeep-coordinator", *flags) as process:
+        yield process
+
+
+def worker_flags(address, tmp_path, rank=0):
+    job = ("--job", "job", "--rank", rank, "--world-size", 2)
+    return ("--coordinator", address, *job, "--socket", tmp_path / f"{rank}.sock")
+
+
+@pytest.fixture
+def worker(coordinator, tmp_path):
+    with daemon("shardkeep-worker", *worker_flags(coordinator.address, tmp_path)) as process:
+        yield process
+
+
+@pytest.fixture
+def clients(coordinator, worker):
+    peer = status(coordinator.address)["members"][0]["peer_address"]
+    addresses = {"Coordinator": coordinator.address, "Worker": worker.address, "Peer": peer}
+    made = {service: Client(address, service) for service, address in addresses.items()}
+    yield made
+    for client in made.values():
+        assert client.is_serving()
+        client.channel.close()
+
+
+def test_a_worker_listens_on_loopback_only_and_both_stop_cleanly(coordinator, worker):
+    sockets = psutil.Process(worker.pid).net_connections("tcp")
+    hosts = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"}
+    assert hosts == {"127.0.0.1"}
+    assert "127.0.0.1:7470" in run("shardkeep-coordinator", "--help").stdout
+    for process in (worker, coordinator):
+        process.terminate()
+        assert process.wait(DEADLINE) == 0
+
+
+def test_garbage_and_oversized_requests_are_refused(clients):
+    draw = random.Random(0)
+    for client in clients.values():
+        for method in client.service.methods_by_name:
+            for size in (0, 1, 5, 50, 500):
+                client.call(method, draw.randbytes(size))
+            if method != "Attach":
+                code, text = client.call(method, bytes(33 << 20))
+                assert code == grpc.StatusCode.RESOURCE_EXHAUSTED
+                assert str(32 << 20) in text
+
+
+CALLER = {"job": "other", "rank": 0, "incarnation": 1}
+
+
+@pytest.mark.parametrize(
+    ("method", "fields", "text"),
+    [
+        ("Register", {"caller": CALLER, "world_size": 10**6}, "4096"),
+        ("Register", {"caller": {**CALLER, "rank": -1}, "world_size": 1}, "the rank"),
+        ("Register", {"caller": {**CALLER, "job": "x" * 1000}, "world_size": 1}, "128"),
+        ("Register", {"caller": {**CALLER, "job": "job"}, "world_size": 2}, "is held by process"),
+        ("Register", {"caller": {**CALLER, "job": "job"}, "world_size": 3}, "has 2 members"),
+        ("Heartbeat", {"caller": CALLER}, 'no job "other"'),
+        ("OfferModel", {"caller": {**CALLER, "job": "job"}}, "register first"),
+        ("JoinNode", {"job": "other", "nodes": -1, "members_per_node": -1}, "number of nodes"),
+    ],
+)
+def test_the_coordinator_explains_a_wrong_request(coordinator, clients, method, fields, text):
+    client = clients["Coordinator"]
+    assert text in client.call(method, client.encode(method, **fields))[1]
+    assert [job["job"] for job in status(coordinator.address)["jobs"]] == ["job"]
+
+
+@pytest.mark.parametrize(
+    ("messages", "text"),
+    [
+        ([{"step": {}}], "first message must be Hello"),
+        ([{"hello": {}}, {"handle": 9, "step": {}}], "no open model"),
+        ([{"hello": {}}, {"record": {"tokens": -1}}], "tokens"),
+    ],
+)
+def test_a_worker_explains_a_wrong_message_and_takes_the_next_trainer(clients, messages, text):
+    client = clients["Worker"]
+    assert text in client.call("Attach", *(client.encode("Attach", **m) for m in messages))[1]
+    assert client.call("Attach", client.encode("Attach", hello={}))[0] == grpc.StatusCode.OK
+
+
+def test_a_busy_port_is_named(coordinator, tmp_path):
+    with taken_port(listening=True) as address:
+        port = address.split(":")[1]
+        flags = worker_flags(coordinator.address, tmp_path)
+        results = [
+            run("shardkeep-coordinator", "--listen", address, "--state", tmp_path / "other.db"),
+            run("shardkeep-worker", *flags, "--metrics-port", port),
+            run("shardkeep-worker", *flags, "--peer-port", port),
+        ]
+    for result in results:
+        assert result.returncode == 1
+        assert address in result.stderr
+        assert "in use" in result.stderr
+
+
+def test_a_worker_gives_up_on_an_unreachable_coordinator(tmp_path):
+    with taken_port(listening=False) as address:
+        result = run("shardkeep-worker", *worker_flags(address, tmp_path), "--connect-timeout", 1)
+    assert result.returncode == 1
+    assert f"cannot reach the coordinator at {address}" in result.stderr

@@ -1,0 +1,37 @@
+"""The examples, run as their users would."""
+
+import pytest
+import torch
+
+from tests.support.processes import ROOT, run
+
+GPT = ROOT / "examples/gpt.py"
+
+
+def losses_in(path):
+    return torch.tensor([float(line) for line in path.read_text().split()])
+
+
+def test_the_demo_follows_one_process(tmp_path):
+    steps = ("--steps", 100, "--layers", 2, "--width", 64, "--losses")
+    sharded = run("shardkeep", "run", "-n", 2, GPT, *steps, tmp_path / "sharded")
+    assert sharded.returncode == 0, sharded.stderr
+    plain = run("python", GPT, "--engine", "plain", *steps, tmp_path / "plain")
+    assert plain.returncode == 0, plain.stderr
+
+    expected = losses_in(tmp_path / "plain.0")
+    actual = (losses_in(tmp_path / "sharded.0") + losses_in(tmp_path / "sharded.1")) / 2
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-3)
+    assert actual[-1] < 0.7 * actual[0]
+    assert "tokens/s" in sharded.stderr
+    table = [line.split()[0] for line in sharded.stdout.splitlines()[-5:]]
+    assert table == ["stage", "reduce", "vote", "update", "broadcast"]
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_the_cpp_example_learns(ranks):
+    result = run("shardkeep", "run", "-n", ranks, ROOT / "build/python/bin/linear_regression")
+    assert result.returncode == 0, result.stderr
+    losses = [float(line.split()[-1]) for line in result.stdout.splitlines()]
+    assert losses[0] > 1
+    assert losses[-1] < 1e-6

@@ -1,0 +1,229 @@
+"""Loops that do something to `.grad`."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+import shardkeep.torch as sk
+from tests.support.cluster import assert_all_fail
+from tests.support.models import error_of, mlp, weights, wrapped
+from tests.support.runs import Sharded, assert_agrees, run_sharded, sample
+
+
+def between_backward_and_step(run, action, clear=lambda optimizer: optimizer.zero_grad()):
+    model, optimizer = wrapped(run, mlp())
+    seen = []
+    for step in range(4):
+        run.backward(functools.partial(error_of, model, step))
+        seen.append(action(list(model.parameters()), optimizer))
+        optimizer.step()
+        clear(optimizer)
+    return weights(model), seen
+
+
+def clipped_by_value(run):
+    return between_backward_and_step(run, lambda ps, _: nn.utils.clip_grad_value_(ps, 0.01))
+
+
+def clipped_in_parts(run):
+    def clip(parameters, _):
+        return [nn.utils.clip_grad_norm_(part, 0.05) for part in (parameters[:2], parameters[1:])]
+
+    return between_backward_and_step(run, clip)
+
+
+def clipped_by_the_optimizer(run):
+    def clip(parameters, optimizer):
+        if isinstance(run, Sharded):
+            return optimizer.clip_grad_norm_(0.1)
+        return nn.utils.clip_grad_norm_(parameters, 0.1)
+
+    return between_backward_and_step(run, clip)
+
+
+def scaled_and_logged(run):
+    def scale(parameters, _):
+        parameters[0].grad /= 4
+        parameters[1].grad.data.mul_(3)
+        return [parameter.grad.detach().norm() for parameter in parameters]
+
+    return between_backward_and_step(run, scale)
+
+
+def decay_added_by_hand(run):
+    def add(parameters, _):
+        for parameter in parameters:
+            parameter.grad.add_(parameter.detach(), alpha=0.1)
+        return nn.utils.clip_grad_norm_(parameters, 0.2)
+
+    return between_backward_and_step(run, add)
+
+
+def one_dropped(run):
+    return between_backward_and_step(run, lambda ps, _: setattr(ps[0], "grad", None))
+
+
+def zeroed_in_place(run):
+    return between_backward_and_step(run, lambda *_: None, lambda o: o.zero_grad(set_to_none=False))
+
+
+def never_cleared(run):
+    return between_backward_and_step(run, lambda *_: None, lambda _: None)
+
+
+def pass_discarded(run):
+    model, optimizer = wrapped(run, mlp())
+    for step in range(3):
+        run.backward(functools.partial(error_of, model, step, 0))
+        model.zero_grad()
+        run.backward(functools.partial(error_of, model, step, 1))
+        optimizer.step()
+    return weights(model)
+
+
+def assigned_by_hand(run):
+    model, optimizer = wrapped(run, mlp())
+    parameters = list(model.parameters())
+    for step in range(3):
+        loss = run.mean(functools.partial(error_of, model, step))
+        for parameter, grad in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+            parameter.grad = grad
+        nn.utils.clip_grad_norm_(parameters, 0.1)
+        optimizer.step()
+    return weights(model)
+
+
+def added_up_by_hand(run):
+    model, optimizer = wrapped(run, mlp())
+    parameters = list(model.parameters())
+    for step, part in itertools.product(range(3), range(2)):
+        loss = run.mean(functools.partial(error_of, model, step, part))
+        for parameter, grad in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+            if parameter.grad is None:
+                parameter.grad = grad + 0.1 * parameter.detach()
+            else:
+                parameter.grad += grad
+        if part == 1:
+            nn.utils.clip_grad_value_(parameters, 0.02)
+            optimizer.step()
+            optimizer.zero_grad()
+    return weights(model)
+
+
+def made_up(run, clip=False):
+    model, optimizer = wrapped(run, mlp())
+    for parameter in model.parameters():
+        parameter.grad = run.mean(functools.partial(sample, shape=parameter.shape))
+    if clip:
+        nn.utils.clip_grad_norm_(model.parameters(), 1)
+    optimizer.step()
+    return weights(model)
+
+
+def closure(run):
+    model, optimizer = wrapped(run, mlp())
+    for step in range(3):
+        optimizer.zero_grad()
+        optimizer.step(functools.partial(run.backward, functools.partial(error_of, model, step)))
+    return weights(model)
+
+
+def uneven_numbers_of_passes(run):
+    model, optimizer = wrapped(run, mlp())
+    for step in range(3):
+        for index in range(3):
+            loss_of = functools.partial(error_of, model, step, index)
+            run.backward(lambda rank, f=loss_of, i=index: f(rank) if i <= rank else None)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model)
+
+
+def overflow_on_one_rank(run):
+    model, optimizer = wrapped(run, mlp())
+    scaler = torch.amp.GradScaler("cpu", init_scale=1024, growth_interval=2)
+    for step in range(6):
+
+        def loss_of(rank, step=step):
+            loss = error_of(model, step, rank)
+            return scaler.scale(loss * torch.inf if (step, rank) == (2, 1) else loss)
+
+        run.backward(loss_of)
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.2)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return weights(model), scaler.get_scale()
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        clipped_by_value,
+        clipped_in_parts,
+        clipped_by_the_optimizer,
+        scaled_and_logged,
+        decay_added_by_hand,
+        one_dropped,
+        zeroed_in_place,
+        never_cleared,
+        pass_discarded,
+        assigned_by_hand,
+        added_up_by_hand,
+        made_up,
+        closure,
+        uneven_numbers_of_passes,
+        overflow_on_one_rank,
+    ],
+)
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_agrees_with_one_process(cluster_of, ranks, loop, level):
+    assert_agrees(cluster_of(ranks), loop, level=level)
+
+
+def unsupported(run, expression):
+    between_backward_and_step(
+        run, lambda ps, _: eval(expression, {"g": ps[0].grad, "torch": torch})
+    )
+
+
+@pytest.mark.parametrize(
+    "expression",
+    ["g.sum()", "g * 2", "g.clone()", "g[0]", "g.numpy()", "g.norm(1)", "torch.zeros(31, 12) + g"],
+)
+def test_what_a_gradient_cannot_honour_raises(cluster_of, expression):
+    loop = functools.partial(unsupported, expression=expression)
+    outcomes = cluster_of(2).attempt(run_sharded, loop=loop, level="os_g")
+    assert_all_fail(outcomes, sk.UsageError, "a sharded gradient does not support")
+
+
+def test_clipping_one_ranks_own_gradient_raises(cluster_of):
+    loop = functools.partial(made_up, clip=True)
+    outcomes = cluster_of(2).attempt(run_sharded, loop=loop, level="os_g")
+    assert_all_fail(outcomes, sk.UsageError, "clip with optimizer.clip_grad_norm_")
+
+
+def not_finite(run):
+    model, optimizer = wrapped(run, mlp())
+    before = weights(model)
+
+    def step():
+        run.backward(lambda rank: error_of(model, rank) * (torch.nan if rank == 1 else 1))
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for number in range(19):
+        with pytest.warns(RuntimeWarning, match=f"step {number} was skipped"):
+            step()
+    torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+    step()
+
+
+def test_steps_that_are_not_finite_are_skipped_and_a_streak_raises(cluster_of):
+    outcomes = cluster_of(2).attempt(run_sharded, loop=not_finite, level="os_g")
+    assert_all_fail(outcomes, sk.ShardkeepError, "not been finite for 20 steps")

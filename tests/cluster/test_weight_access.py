@@ -1,0 +1,164 @@
+"""Loops that read or write weights right after `step()`, while the new ones are on their way."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.cluster import Cluster
+from tests.support.models import WIDTH, error_of, mlp, train, weights, wrapped
+from tests.support.runs import Sharded, assert_agrees, sample
+
+
+@pytest.fixture(scope="module")
+def slow_cluster():
+    """Its updates come so late that any read which does not wait for them is stale."""
+    with Cluster(2, variables={"SHARDKEEP_INJECT_DELAY": "update=15ms"}) as cluster:
+        yield cluster
+
+
+def after_each_step(run, action, prepare=lambda model: model):
+    model, optimizer = wrapped(run, mlp())
+    prepared = prepare(model)
+    seen = []
+    for step in range(3):
+        train(run, model, optimizer, [step])
+        with torch.no_grad():
+            seen.append(action(prepared))
+    return weights(model), seen
+
+
+def moving_average(run):
+    def prepare(model):
+        return model, torch.optim.swa_utils.AveragedModel(model)
+
+    def update(pair):
+        pair[1].update_parameters(pair[0])
+        return weights(pair[1])
+
+    return after_each_step(run, update, prepare)
+
+
+def clamped(run):
+    def clamp(model):
+        model[4].weight.clamp_(-0.1, 0.1)
+        model[2].weight.data.clamp_(-0.1, 0.1)
+
+    return after_each_step(run, clamp)
+
+
+def data_replaced(run):
+    return after_each_step(run, lambda m: setattr(m[4].weight, "data", m[4].weight.data * 0.5))
+
+
+def state_loaded(run):
+    def load(model):
+        model.load_state_dict({k: sample(1, shape=v.shape) for k, v in mlp().state_dict().items()})
+
+    return after_each_step(run, load)
+
+
+def flattened(run):
+    return after_each_step(run, lambda model: nn.utils.parameters_to_vector(model.parameters()))
+
+
+def as_numbers(run):
+    return after_each_step(run, lambda model: model[4].bias.tolist())
+
+
+def copied(run):
+    return after_each_step(run, lambda model: weights(copy.deepcopy(model)))
+
+
+def pickled(run):
+    return after_each_step(run, lambda model: weights(pickle.loads(pickle.dumps(model))))
+
+
+def saved(run):
+    def save(model):
+        torch.save(model.state_dict(), file := io.BytesIO())
+        assert file.tell() < 10_000
+        return torch.load(io.BytesIO(file.getvalue()))
+
+    return after_each_step(run, save)
+
+
+def through_an_earlier_alias(run):
+    return after_each_step(run, torch.clone, lambda model: model[4].weight.detach()[-1])
+
+
+def through_torchscript(run):
+    scripted = torch.jit._script.script  # Older releases have it as torch.jit.script.
+    return after_each_step(run, lambda script: script(torch.ones(WIDTH)), scripted)
+
+
+def through_compiled_code(run):
+    def compiled(model):
+        function = torch.compile(model, backend="aot_eager", fullgraph=True)
+        function(torch.ones(WIDTH))
+        return function
+
+    return after_each_step(run, lambda function: function(torch.ones(WIDTH)), compiled)
+
+
+def compiled_after_a_step(run):
+    return after_each_step(run, lambda m: torch.compile(m, backend="aot_eager")(torch.ones(WIDTH)))
+
+
+def evaluated_unevenly(run):
+    def evaluate(model):
+        for _ in range(3 * run.ranks[0]):
+            model(torch.ones(WIDTH))
+
+    return after_each_step(run, evaluate)
+
+
+def in_a_forked_loader(run):
+    def load(model):
+        loader = torch.utils.data.DataLoader(
+            [0], num_workers=1, collate_fn=lambda _: model[4].bias.tolist()
+        )
+        return list(loader)
+
+    return after_each_step(run, load)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+@pytest.mark.parametrize(
+    "loop",
+    [
+        moving_average,
+        clamped,
+        data_replaced,
+        state_loaded,
+        flattened,
+        as_numbers,
+        copied,
+        pickled,
+        saved,
+        through_an_earlier_alias,
+        through_torchscript,
+        through_compiled_code,
+        compiled_after_a_step,
+        evaluated_unevenly,
+        in_a_forked_loader,
+    ],
+)
+def test_agrees_with_one_process(slow_cluster, loop):
+    assert_agrees(slow_cluster, loop, level="os_g")
+
+
+def count_guarded(job):
+    run = Sharded(job.rank, {"level": "os_g"})
+    model, optimizer = wrapped(run, mlp())
+    loss = error_of(model, job.rank)
+    loss.backward()
+    optimizer.step()
+    return sum(type(parameter) is not nn.Parameter for parameter in model.parameters())
+
+
+def test_an_ordinary_step_returns_before_any_weight_is_awaited(slow_cluster):
+    assert slow_cluster.run(count_guarded) == [6, 6]

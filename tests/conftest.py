@@ -1,0 +1,29 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.cluster import Cluster  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def cluster_of():
+    """Returns a function that gives a running job. Tests share it, since trainers start slowly."""
+    clusters = {}
+
+    def get(ranks, transport="shm"):
+        key = ranks, transport
+        if key in clusters and not clusters[key].healthy:
+            clusters.pop(key).close()
+        if key not in clusters:
+            clusters[key] = Cluster(ranks, "--transport", transport, "--timeout", 60)
+        return clusters[key]
+
+    yield get
+    for cluster in clusters.values():
+        with cluster:
+            assert not cluster.healthy or cluster.finish() == [0]
+
+
+@pytest.fixture(params=["os", "os_g"])
+def level(request):
+    return request.param

@@ -1,0 +1,186 @@
+#include "server/job_state.h"
+
+#include "common/wire.h"
+#include "tests/support/expect.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr absl::Duration kLease = absl::Seconds(10);
+constexpr int kMembers = 3;
+
+class JobStateTest : public testing::Test {
+ protected:
+  JobStateTest() {
+    state_.emplace(Must(JobState::NewRecord("job", kMembers)), kLease);
+    for (int rank = 0; rank < kMembers; ++rank) Must(Register(rank, rank + 1));
+  }
+
+  template <typename Request>
+  Request From(int rank) {
+    Request request;
+    request.mutable_caller()->set_job("job");
+    request.mutable_caller()->set_rank(rank);
+    request.mutable_caller()->set_incarnation(rank + 1);
+    return request;
+  }
+
+  // Rank 2 is on a host of its own.
+  absl::StatusOr<v1::RegisterResponse> Register(int rank, uint64_t incarnation) {
+    auto request = From<v1::RegisterRequest>(rank);
+    request.mutable_caller()->set_incarnation(incarnation);
+    request.set_world_size(kMembers);
+    request.mutable_worker()->set_host_id(rank < 2 ? "a" : "b");
+    request.mutable_worker()->add_transports(v1::TRANSPORT_SHM);
+    request.mutable_worker()->add_transports(v1::TRANSPORT_GLOO);
+    return state_->Apply(request);
+  }
+
+  absl::StatusOr<v1::OfferModelResponse> Offer(int rank, const std::vector<int>& group,
+                                               int64_t elements = 100) {
+    auto request = From<v1::OfferModelRequest>(rank);
+    request.mutable_group()->Add(group.begin(), group.end());
+    request.set_ticket(group.size());
+    *request.mutable_spec() = ToProto(ModelSpec{.tensors = {{"w", {elements}}}});
+    return state_->Apply(request);
+  }
+
+  absl::Status Answer(int rank, const v1::ModelRef& model, const absl::Status& refusal = {}) {
+    auto request = From<v1::AnswerPlanRequest>(rank);
+    *request.mutable_model() = model;
+    if (!refusal.ok()) *request.mutable_refusal() = ToProto(refusal);
+    return state_->Apply(request).status();
+  }
+
+  v1::OfferModelResponse Propose(const std::vector<int>& group) {
+    for (const int rank : group) Offer(rank, group).IgnoreError();
+    return Must(Offer(group[0], group));
+  }
+
+  v1::ModelRef Start(const std::vector<int>& group) {
+    v1::ModelRef model = Propose(group).model();
+    for (const int rank : group) Answer(rank, model).IgnoreError();
+    return model;
+  }
+
+  v1::ModelNews Beat(int rank, const v1::ModelRef& model) {
+    auto request = From<v1::HeartbeatRequest>(rank);
+    request.add_model_ids(model.id());
+    return Must(state_->Apply(request)).models(0);
+  }
+
+  void Restart() { state_.emplace(v1::Job(state_->record()), kLease); }
+  JobState& state() { return *state_; }
+
+ private:
+  std::optional<JobState> state_;
+};
+
+TEST_F(JobStateTest, APlanNeedsEveryOfferAndEveryAcceptance) {
+  EXPECT_ERROR(Offer(1, {0, 1, 2}), "waiting for ranks 0, 2 to open");
+  const v1::ModelRef model = Propose({0, 1, 2}).model();
+  EXPECT_ERROR(Answer(0, model), "waiting for ranks 1, 2 to accept");
+  EXPECT_ERROR(Answer(2, model), "waiting for rank 1 to accept");
+  EXPECT_OK(Answer(1, model));
+  EXPECT_EQ(state().record().groups(0).models(0).phase(), v1::MODEL_PHASE_RUNNING);
+}
+
+TEST_F(JobStateTest, EachGroupGetsTheBestTransportThatAllItsMembersHave) {
+  EXPECT_EQ(Propose({0, 1}).transport(), v1::TRANSPORT_SHM);
+  EXPECT_EQ(Propose({0, 1, 2}).transport(), v1::TRANSPORT_GLOO);
+}
+
+TEST_F(JobStateTest, EveryMemberHearsOfAMismatch) {
+  Offer(0, {0, 1}).IgnoreError();
+  constexpr const char* kMismatch = "rank 1 disagrees with rank 0 on \"w\": [99] against [100]";
+  EXPECT_ERROR(Offer(1, {0, 1}, 99), kMismatch);
+  EXPECT_ERROR(Offer(0, {0, 1}), kMismatch);
+}
+
+TEST_F(JobStateTest, EveryMemberHearsOfARefusal) {
+  const v1::ModelRef model = Propose({0, 1}).model();
+  EXPECT_ERROR(Answer(1, model, Exhausted("lacks 7 bytes")), "lacks 7 bytes");
+  EXPECT_ERROR(Answer(0, model), "lacks 7 bytes");
+}
+
+TEST_F(JobStateTest, MalformedGroupsAreRefusedAndLeaveNoTrace) {
+  const uint64_t revision = state().record().revision();
+  for (const auto& group : std::vector<std::vector<int>>{{1}, {1, 0}, {0, 0}, {0, 3}, {-1, 0}}) {
+    EXPECT_TRUE(absl::IsInvalidArgument(Offer(0, group).status()));
+  }
+  EXPECT_EQ(state().record().revision(), revision);
+}
+
+TEST_F(JobStateTest, ASilentMemberIsNamedWithinTheLeaseButOnlyToItsOwnGroups) {
+  const v1::ModelRef all = Start({0, 1, 2});
+  const v1::ModelRef pair = Start({0, 1});
+  state().Advance(kLease / 2);
+  EXPECT_FALSE(Beat(0, all).has_error());
+  EXPECT_FALSE(Beat(1, all).has_error());
+  state().Advance(kLease * 0.4);
+  EXPECT_ERROR(FromProto(Beat(0, all).error()), "rank 2's worker is dead, frozen or cut off");
+  EXPECT_FALSE(Beat(0, pair).has_error());
+  EXPECT_GT(state().record().groups(0).generation(), all.generation());
+}
+
+TEST_F(JobStateTest, ARankHasOneHolderAndAnEvictedOneMustRegisterAfresh) {
+  EXPECT_ERROR(Register(0, 77), "is held by");
+  state().Advance(kLease);
+  EXPECT_TRUE(state().over());
+  EXPECT_TRUE(absl::IsPermissionDenied(Register(0, 1).status()));
+  EXPECT_OK(Register(0, 77));
+  EXPECT_TRUE(absl::IsPermissionDenied(state().Apply(From<v1::HeartbeatRequest>(0)).status()));
+}
+
+TEST_F(JobStateTest, AStaleGenerationIsRefused) {
+  v1::ModelRef model = Propose({0, 1}).model();
+  model.set_generation(model.generation() - 1);
+  EXPECT_ERROR(Answer(0, model), "is stale");
+}
+
+TEST_F(JobStateTest, OnlyMembersReadAModelsRendezvous) {
+  const v1::ModelRef model = Start({0, 1});
+  const auto get = [&](int rank) {
+    auto request = From<v1::GetRendezvousRequest>(rank);
+    *request.mutable_model() = model;
+    request.set_key("key");
+    return state().Apply(request);
+  };
+  EXPECT_ERROR(get(1), "waiting for a peer");
+  auto put = From<v1::PutRendezvousRequest>(0);
+  *put.mutable_model() = model;
+  put.set_key("key");
+  put.set_value("value");
+  ASSERT_OK(state().Apply(put));
+  EXPECT_EQ(Must(get(1)).value(), "value");
+  EXPECT_ERROR(get(2), "rank 2 has no model");
+}
+
+TEST_F(JobStateTest, ARestartGrantsFreshLeasesAndKeepsRunningModels) {
+  const v1::ModelRef model = Start({0, 1});
+  Offer(0, {0, 1, 2}).IgnoreError();
+  state().Advance(kLease * 0.7);
+  Restart();
+  state().Advance(kLease * 0.7);
+  const v1::ModelNews news = Beat(1, model);
+  EXPECT_FALSE(news.has_error() || news.closed());
+  EXPECT_EQ(Propose({0, 1, 2}).workers_size(), kMembers);
+}
+
+TEST_F(JobStateTest, PeersHearOfTheEarliestDepartureAndTheLastOneClosesTheModel) {
+  const v1::ModelRef model = Start({0, 1, 2});
+  const auto leave = [&](int rank, uint64_t meetings) {
+    auto request = From<v1::ReportRequest>(rank);
+    request.mutable_leave()->set_ticket(kMembers);
+    request.mutable_leave()->mutable_departure()->set_meetings(meetings);
+    Must(state().Apply(request));
+  };
+  leave(1, 9);
+  leave(2, 8);
+  EXPECT_EQ(Beat(0, model).departure().rank(), 2);
+  leave(0, 8);
+  EXPECT_TRUE(Beat(1, model).closed());
+}
+
+}  // namespace
+}  // namespace shardkeep

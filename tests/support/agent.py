@@ -1,0 +1,34 @@
+"""A trainer that runs the functions that a test sends it, and answers with their outcomes."""
+
+import gc
+import os
+import pickle
+import sys
+import traceback
+from multiprocessing.connection import Client
+
+import torch._dynamo  # noqa: F401 - any optimizer would import it, after the freeze below.
+
+import shardkeep.torch as sk
+from tests.support.cluster import Failure
+
+
+def serve(address):
+    job = sk.init()
+    gc.freeze()  # Or each collection would spend half a second on PyTorch itself.
+    with Client(address) as test:
+        test.send((job.rank, os.getpid()))
+        while request := test.recv():
+            function, arguments = request
+            try:
+                outcome = function(job, **arguments)
+            except BaseException as error:
+                outcome = Failure(type(error), str(error), traceback.format_exc())
+            # By value: PyTorch has taught `send` to pass tensors through shared memory.
+            test.send_bytes(pickle.dumps(outcome))
+            del outcome
+            gc.collect()
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1])

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <functional>
+#include <thread>
+#include <vector>
+
+namespace shardkeep {
+
+// Runs `work` for each member at once, and waits for them all.
+inline void OnEach(int members, const std::function<void(int)>& work) {
+  std::vector<std::jthread> threads;
+  threads.reserve(members);
+  for (int member = 0; member < members; ++member) threads.emplace_back(work, member);
+}
+
+}  // namespace shardkeep

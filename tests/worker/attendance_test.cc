@@ -1,0 +1,31 @@
+#include "worker/attendance.h"
+
+#include "tests/support/expect.h"
+
+namespace shardkeep {
+namespace {
+
+TEST(Attendance, PeersFinishWhatALeaverHasSettledAndNoMore) {
+  Attendance leaver;
+  Attendance peer;
+  ASSERT_OK(leaver.Settle());
+  peer.Limit(leaver.Leave(Aborted("left")), Aborted("left"));
+  EXPECT_OK(leaver.Check());
+  EXPECT_OK(peer.Settle());
+  EXPECT_ERROR(peer.Begin(), "left");
+}
+
+TEST(Attendance, AMeetingThatALeaverHadOnlyBegunIsBrokenOff) {
+  Attendance leaver;
+  Attendance peer;
+  for (Attendance* member : {&leaver, &peer}) {
+    ASSERT_OK(member->Settle());
+    ASSERT_OK(member->Begin());
+  }
+  peer.Limit(leaver.Leave(Aborted("left")), Aborted("left"));
+  EXPECT_ERROR(leaver.Settle(), "left");
+  EXPECT_ERROR(peer.Check(), "left");
+}
+
+}  // namespace
+}  // namespace shardkeep
