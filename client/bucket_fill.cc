@@ -22,8 +22,9 @@ void WritePiece(const Gradient& gradient, const Piece& piece, bool add, float* b
 }  // namespace
 
 void BucketFill::Keep(int tensor, const Gradient& gradient) {
-  const auto piece = std::partition_point(bucket_.pieces.begin(), bucket_.pieces.end(),
-                                          [&](const Piece& other) { return other.tensor < tensor; });
+  const auto piece =
+      std::partition_point(bucket_.pieces.begin(), bucket_.pieces.end(),
+                           [&](const Piece& other) { return other.tensor < tensor; });
   kept_.emplace_back(piece - bucket_.pieces.begin(), gradient);
 }
 

@@ -151,8 +151,9 @@ class GrpcConnection final : public Connection {
         absl::IsResourceExhausted(status)) {
       return status;
     }
-    return Aborted("rank ", worker_.rank(), "'s worker is dead or frozen, or has given this trainer ",
-                   "up as frozen (", status.message(), "). Look at its log.");
+    return Aborted("rank ", worker_.rank(),
+                   "'s worker is dead or frozen, or has given this trainer ", "up as frozen (",
+                   status.message(), "). Look at its log.");
   }
 
   const SessionOptions options_;

@@ -193,9 +193,9 @@ absl::StatusOr<bool> GradientScheduler::AwaitReduced(uint64_t count) {
 }
 
 float* GradientScheduler::BufferOf(const Round& round, int bucket, const Entry& entry) const {
-  const int64_t offset = round.resident
-                             ? plan_.buckets()[bucket].resident_offset
-                             : plan_.slot_offset(static_cast<int>(entry.issue_index % Plan::kSlots));
+  const int64_t offset =
+      round.resident ? plan_.buckets()[bucket].resident_offset
+                     : plan_.slot_offset(static_cast<int>(entry.issue_index % Plan::kSlots));
   return reinterpret_cast<float*>(arena_ + offset);
 }
 

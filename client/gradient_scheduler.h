@@ -32,7 +32,8 @@ class GradientScheduler {
   // waiting for this trainer in some collective of the user's own, and then waiting is deadlock.
   static constexpr absl::Duration kPatience = absl::Seconds(2);
 
-  GradientScheduler(const Plan& plan, std::vector<bool> trainable, std::byte* arena, Worker& worker);
+  GradientScheduler(const Plan& plan, std::vector<bool> trainable, std::byte* arena,
+                    Worker& worker);
 
   // These three take effect with the next backward pass.
   void SetTrainable(int tensor, bool trainable) { trainable_[tensor] = trainable; }

@@ -73,10 +73,12 @@ struct Model::State {
 absl::StatusOr<std::unique_ptr<Model>> Model::Open(std::shared_ptr<Connection> connection,
                                                    const ModelSpec& spec,
                                                    const std::vector<int>& group) {
-  SK_RETURN_IF_ERROR(CheckGroup(group, connection->worker().rank(), connection->worker().world_size()));
+  SK_RETURN_IF_ERROR(
+      CheckGroup(group, connection->worker().rank(), connection->worker().world_size()));
   SK_ASSIGN_OR_RETURN(Plan plan, Plan::Make(spec, static_cast<int>(group.size())));
   auto state = std::make_unique<State>(State{spec.tensors, std::move(plan)});
-  state->channel = std::make_unique<ModelChannel>(std::move(connection), state->plan.bucket_count());
+  state->channel =
+      std::make_unique<ModelChannel>(std::move(connection), state->plan.bucket_count());
 
   v1::TrainerMessage request;
   *request.mutable_open()->mutable_spec() = ToProto(spec);

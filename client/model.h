@@ -69,7 +69,8 @@ class Model {
   // ---- The optimizer
 
   // Votes on the step and returns; the update and the broadcast go on behind it. If the members
-  // disagree or an option is wrong, all get the same error, nothing changes, and they may try again.
+  // disagree or an option is wrong, all get the same error, nothing changes, and they may try
+  // again.
   absl::StatusOr<StepOutcome> Step(std::span<const ParameterGroup> groups);
   // Skipped steps count too.
   int64_t committed_steps() const;

@@ -30,7 +30,8 @@ absl::StatusOr<v1::WorkerMessage> ModelChannel::Ask(v1::TrainerMessage request) 
   answer_.reset();
   stepping_ = request.has_step();
   Send(std::move(request));
-  const absl::Status status = Await([&] { return answer_.has_value(); }, connection_->NewDeadline());
+  const absl::Status status =
+      Await([&] { return answer_.has_value(); }, connection_->NewDeadline());
   if (status.ok()) return *std::move(answer_);
   // The group will carry the request out all the same, and this trainer would be out of step.
   failure_.Update(absl::IsCancelled(status)
@@ -97,7 +98,8 @@ void ModelChannel::SendHeldEdit() {
 absl::Status ModelChannel::Await(const std::function<bool()>& done, const Deadline& deadline) {
   while (!done()) {
     auto message = inbox_->Pop(absl::ZeroDuration());
-    if (absl::IsDeadlineExceeded(message.status())) message = connection_->Receive(*inbox_, deadline);
+    if (absl::IsDeadlineExceeded(message.status()))
+      message = connection_->Receive(*inbox_, deadline);
     if (!message.ok()) {
       failure_.Update(inbox_->closed());
       return message.status();

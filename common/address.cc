@@ -84,4 +84,12 @@ absl::StatusOr<Address> ProbePort(const Address& address) {
   return Address{address.host, bound.port};
 }
 
+void Knock(const Address& address) {
+  const absl::StatusOr<Resolved> resolved = Resolve(address);
+  if (!resolved.ok()) return;
+  const addrinfo& target = **resolved;
+  const FileDescriptor fd(socket(target.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  std::ignore = connect(fd.get(), target.ai_addr, target.ai_addrlen);
+}
+
 }  // namespace shardkeep

@@ -23,4 +23,7 @@ absl::StatusOr<std::string> LocalHostTowards(const Address& remote);
 // the metrics server keep to themselves. Returns the address with port 0 replaced by a free port.
 absl::StatusOr<Address> ProbePort(const Address& address);
 
+// Begins a connection and hangs up, to wake a server.
+void Knock(const Address& address);
+
 }  // namespace shardkeep

@@ -57,10 +57,10 @@ CoordinatorClient::CoordinatorClient(const Address& address)
 
 CoordinatorClient::~CoordinatorClient() = default;
 
-#define SK_DEFINE_CALL(Method)                                               \
-  absl::StatusOr<v1::Method##Response> CoordinatorClient::Call(              \
-      const v1::Method##Request& request, const Patience& patience) const { \
-    return impl_->Call(&Stub::Method, request, patience);                    \
+#define SK_DEFINE_CALL(Method)                                                                     \
+  absl::StatusOr<v1::Method##Response> CoordinatorClient::Call(const v1::Method##Request& request, \
+                                                               const Patience& patience) const {   \
+    return impl_->Call(&Stub::Method, request, patience);                                          \
   }
 
 SK_DEFINE_CALL(JoinNode)

@@ -46,15 +46,13 @@ void Flags::AddSwitch(const Flag& flag, bool& value) {
 }
 
 void Flags::AddCommand(const Flag& flag, std::vector<std::string>& words) {
-  // CLI11 would split an argument such as "[1,2]" if it filled the vector itself, so it is given
-  // only the first word, and leaves the others alone.
-  auto first = std::make_shared<std::string>();
-  CLI::App* app = app_.get();
-  Describe(app->add_option(flag.names, *first, flag.help), flag);
-  app->prefix_command();
-  app->final_callback([app, first, &words] {
+  // As a positional, CLI11 would go on reading flags after it, and split a word such as "[1,2]".
+  app_->prefix_command();
+  app_->footer(flag.names + ": " + flag.help);
+  app_->final_callback([app = app_.get(), flag, &words] {
     words = app->remaining();
-    words.insert(words.begin(), *first);
+    if (words.empty()) throw CLI::RequiredError(flag.names);
+    if (words[0].starts_with('-')) throw CLI::ExtrasError({words[0]});
   });
 }
 

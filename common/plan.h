@@ -74,7 +74,9 @@ class Plan {
   int64_t arena_bytes() const { return arena_bytes_; }
 
   // How many doubles the workers all-reduce when they meet; see worker/agenda.h.
-  int64_t agenda_entries() const { return 2 + 2 * int64_t{tensors()} + 2 * int64_t{bucket_count()}; }
+  int64_t agenda_entries() const {
+    return 2 + 2 * int64_t{tensors()} + 2 * int64_t{bucket_count()};
+  }
 
   uint64_t digest() const;
 

@@ -7,11 +7,11 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 
-#define SK_RETURN_IF_ERROR(expression)                             \
-  do {                                                             \
-    if (absl::Status sk_status = (expression); !sk_status.ok()) {  \
-      return sk_status;                                            \
-    }                                                              \
+#define SK_RETURN_IF_ERROR(expression)                            \
+  do {                                                            \
+    if (absl::Status sk_status = (expression); !sk_status.ok()) { \
+      return sk_status;                                           \
+    }                                                             \
   } while (false)
 
 #define SK_CONCAT_INNER(a, b) a##b

@@ -44,8 +44,9 @@ Pass ForwardAndBackward(const float* weight, float bias, std::mt19937& random) {
 
 absl::Status Train() {
   SK_ASSIGN_OR_RETURN(const auto session, shardkeep::Session::Connect());
-  SK_ASSIGN_OR_RETURN(const auto model,
-                      session->Open({.name = "linear", .tensors = {{"w", {kFeatures}}, {"b", {}}}}));
+  SK_ASSIGN_OR_RETURN(
+      const auto model,
+      session->Open({.name = "linear", .tensors = {{"w", {kFeatures}}, {"b", {}}}}));
   SK_RETURN_IF_ERROR(model->Start());  // The arena starts as zeros, which will do here.
 
   const std::vector<int> all = {kWeight, kBias};

@@ -12,8 +12,8 @@ namespace {
 constexpr double kSilentShareOfLease = 0.8;
 
 absl::Status CheckSize(absl::string_view what, const google::protobuf::Message& message) {
-  return CheckRange(absl::StrCat("the size of ", what), static_cast<int64_t>(message.ByteSizeLong()),
-                    0, 2 * int64_t{kMaxTextBytes});
+  return CheckRange(absl::StrCat("the size of ", what),
+                    static_cast<int64_t>(message.ByteSizeLong()), 0, 2 * int64_t{kMaxTextBytes});
 }
 
 bool IsTrainerEnd(v1::MemberState state) {
@@ -51,7 +51,8 @@ bool JobState::over() const {
 void JobState::Advance(absl::Duration elapsed) {
   for (int rank = 0; rank < record_.members_size(); ++rank) {
     silence_[rank] += elapsed;
-    if (!HasWorker(record_.members(rank)) || silence_[rank] < lease_ * kSilentShareOfLease) continue;
+    if (!HasWorker(record_.members(rank)) || silence_[rank] < lease_ * kSilentShareOfLease)
+      continue;
     End(rank, v1::MEMBER_STATE_LOST,
         absl::StrCat("rank ", rank, "'s worker is dead, frozen or cut off: it let its lease of ",
                      absl::FormatDuration(lease_), " run out"));
@@ -97,7 +98,8 @@ absl::StatusOr<v1::ReportExitResponse> JobState::Apply(const v1::ReportExitReque
     return Invalid("an exit must be reported as finished, failed or lost.");
   }
   End(request.rank(), request.state(), request.reason());
-  if (IsTrainerEnd(request.state())) record_.mutable_members(request.rank())->set_trainer_exited(true);
+  if (IsTrainerEnd(request.state()))
+    record_.mutable_members(request.rank())->set_trainer_exited(true);
   return v1::ReportExitResponse();
 }
 
@@ -112,10 +114,10 @@ absl::StatusOr<v1::RegisterResponse> JobState::Apply(const v1::RegisterRequest& 
   if (holder.incarnation() == caller.incarnation()) {
     SK_RETURN_IF_ERROR(CheckCaller(caller));
   } else if (HasWorker(holder) && holder.state() != v1::MEMBER_STATE_STARTING) {
-    return absl::AlreadyExistsError(absl::StrCat(
-        "rank ", caller.rank(), " of job \"", record_.name(), "\" is held by process ",
-        holder.worker().pid(), " on ", holder.worker().hostname(),
-        ". Choose another rank or job, or wait for that worker's lease to run out."));
+    return absl::AlreadyExistsError(
+        absl::StrCat("rank ", caller.rank(), " of job \"", record_.name(), "\" is held by process ",
+                     holder.worker().pid(), " on ", holder.worker().hostname(),
+                     ". Choose another rank or job, or wait for that worker's lease to run out."));
   } else {
     v1::Member& member = Reset(caller.rank(), v1::MEMBER_STATE_READY);
     member.set_incarnation(caller.incarnation());

@@ -58,8 +58,8 @@ absl::StatusOr<std::vector<v1::Job>> JobStore::LoadAll() {
   std::vector<v1::Job> jobs;
   for (const std::string& record : records) {
     if (!jobs.emplace_back().ParseFromString(record)) {
-      return absl::DataLossError(
-          absl::StrCat(path_, " holds a damaged job. Restore the file, or choose another --state."));
+      return absl::DataLossError(absl::StrCat(
+          path_, " holds a damaged job. Restore the file, or choose another --state."));
     }
   }
   return jobs;

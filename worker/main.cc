@@ -41,9 +41,10 @@ void AddFlags(Flags& flags, WorkerOptions& options, RawFlags& raw) {
   flags.Add({"--failure-domain", "What this worker fails together with; by default its host",
              "SHARDKEEP_FAILURE_DOMAIN"},
             options.failure_domain);
-  flags.Add({"--memory-limit", "Refuse models that need more bytes than this in all; 0 for no limit",
-             "SHARDKEEP_MEMORY_LIMIT"},
-            options.memory_limit, int64_t{0}, std::numeric_limits<int64_t>::max());
+  flags.Add(
+      {"--memory-limit", "Refuse models that need more bytes than this in all; 0 for no limit",
+       "SHARDKEEP_MEMORY_LIMIT"},
+      options.memory_limit, int64_t{0}, std::numeric_limits<int64_t>::max());
   flags.Add({"--connect-timeout", "Seconds to keep trying the coordinator at the start, and peers",
              "SHARDKEEP_CONNECT_TIMEOUT"},
             raw.connect_timeout, 1.0, 1e6);

@@ -42,7 +42,8 @@ void Membership::Resign() {
   stopping_.Notify();
   v1::ReportRequest report;
   report.mutable_change()->set_state(v1::MEMBER_STATE_STOPPED);
-  report.mutable_change()->set_reason(absl::StrCat("rank ", caller().rank(), "'s worker was stopped"));
+  report.mutable_change()->set_reason(
+      absl::StrCat("rank ", caller().rank(), "'s worker was stopped"));
   Report(std::move(report));  // This also ends the heartbeat's wait for news.
   heartbeat_.join();
 }

@@ -4,6 +4,9 @@
 #include <prometheus/exposer.h>
 #include <prometheus/metric_family.h>
 
+#include <thread>
+
+#include "absl/time/clock.h"
 #include "common/status.h"
 #include "common/version.h"
 
@@ -113,7 +116,15 @@ class Collector final : public prometheus::Collectable {
 }  // namespace
 
 MetricsServer::MetricsServer() = default;
-MetricsServer::~MetricsServer() = default;
+
+MetricsServer::~MetricsServer() {
+  if (!exposer_) return;
+  // The HTTP server looks for a request to stop only every two seconds, or when a client calls.
+  const std::jthread knocker([this](const std::stop_token& stopped) {
+    for (; !stopped.stop_requested(); absl::SleepFor(absl::Milliseconds(5))) Knock(address_);
+  });
+  exposer_ = nullptr;
+}
 
 absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const Address& address,
                                                                     const Telemetry& telemetry,

@@ -13,7 +13,8 @@ class Service;
 namespace shardkeep {
 
 // shardkeep.v1.Worker, for one trainer at a time.
-std::unique_ptr<grpc::Service> NewWorkerService(const Surroundings& surroundings, ModelTable& table);
+std::unique_ptr<grpc::Service> NewWorkerService(const Surroundings& surroundings,
+                                                ModelTable& table);
 
 // shardkeep.v1.Peer.
 std::unique_ptr<grpc::Service> NewPeerService(std::string job, ModelTable& table);

@@ -15,7 +15,8 @@ absl::string_view NameOf(Stage stage) {
 absl::StatusOr<Delays> ParseDelays(absl::string_view text) {
   Delays delays{};
   for (const absl::string_view entry : absl::StrSplit(text, ',', absl::SkipEmpty())) {
-    const std::pair<std::string, std::string> parts = absl::StrSplit(entry, absl::MaxSplits('=', 1));
+    const std::pair<std::string, std::string> parts =
+        absl::StrSplit(entry, absl::MaxSplits('=', 1));
     const auto* stage = std::find_if(kStages.begin(), kStages.end(),
                                      [&](Stage known) { return NameOf(known) == parts.first; });
     absl::Duration delay;

@@ -62,13 +62,19 @@ absl::Status StepDriver::Edit(const v1::Edit& edit) {
     SK_RETURN_IF_ERROR(CheckIndex("a tensor in an edit", tensor, plan_.tensors()));
   }
   // An edit is meant for the whole sum, so members with more backward passes finish those first.
-  if (!quiet_) SK_RETURN_IF_ERROR(MeetUntilQuiet(Agenda(plan_), 0).status());
+  // A member that has run none does not know of theirs, and so asks, unless it is only clearing.
+  const bool clears = edit.kind() == v1::Edit::KIND_DROP || edit.kind() == v1::Edit::KIND_ZERO;
+  if (!quiet_ || (!clears && !sum_in_use_)) {
+    SK_RETURN_IF_ERROR(MeetUntilQuiet(Agenda(plan_), 0).status());
+  }
+  sum_in_use_ = !clears;
   wiring_.generation.reducer().Apply(edit, rounds_);
   return absl::OkStatus();
 }
 
 absl::Status StepDriver::Measure() {
   SK_ASSIGN_OR_RETURN(Agenda totals, MeetUntilQuiet(Agenda(plan_), 0));
+  sum_in_use_ = true;
   v1::WorkerMessage message;
   for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {
     message.mutable_norms()->add_norms(std::sqrt(totals.squares(tensor)) / plan_.members());
@@ -85,6 +91,7 @@ absl::Status StepDriver::Step(const v1::Step& step) {
     own.place(step.observed_order(i)) = i + 1;
   }
   SK_ASSIGN_OR_RETURN(Agenda totals, MeetUntilQuiet(own, plan_.members()));
+  sum_in_use_ = false;
   const absl::StatusOr<Updater::Prepared> update =
       wiring_.generation.updater().Prepare(step, totals);
   SK_ASSIGN_OR_RETURN(const v1::Decision decision, Vote(step, update.status()));

@@ -56,7 +56,8 @@ class StepDriver {
   std::vector<int> order_;
   int64_t rounds_ = 0;
   uint64_t buckets_received_ = 0;
-  bool quiet_ = true;  // No round has run since all members last met without gradients.
+  bool quiet_ = true;        // No round has run since all members last met without gradients.
+  bool sum_in_use_ = false;  // The latest request measured, scaled or clamped the gradients.
   int64_t step_start_ns_ = 0;
 };
 

@@ -89,19 +89,21 @@ void TrainerSession::SendStats() const {
 absl::Status TrainerSession::Open(uint64_t handle, v1::Open open) {
   if (handle == 0 || models_.contains(handle)) return Invalid("Open needs a handle that is new.");
   if (models_.size() >= kMaxModelsPerTrainer) {
-    return Exhausted("a trainer holds at most ", kMaxModelsPerTrainer, " models. Close some first.");
+    return Exhausted("a trainer holds at most ", kMaxModelsPerTrainer,
+                     " models. Close some first.");
   }
   const Reply reply = [send = send_, handle](v1::WorkerMessage message) {
     message.set_handle(handle);
     send(std::move(message));
   };
-  table_.Add(models_[handle] = std::make_shared<HostedModel>(surroundings_, std::move(open), reply));
+  table_.Add(models_[handle] =
+                 std::make_shared<HostedModel>(surroundings_, std::move(open), reply));
   return absl::OkStatus();
 }
 
 std::string TrainerSession::Describe(absl::string_view fate) const {
-  return absl::StrCat("rank ", surroundings_.options.rank, "'s trainer (process ",
-                      pid_.value_or(0), ") ", fate);
+  return absl::StrCat("rank ", surroundings_.options.rank, "'s trainer (process ", pid_.value_or(0),
+                      ") ", fate);
 }
 
 }  // namespace shardkeep

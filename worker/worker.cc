@@ -59,9 +59,9 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
   }
   parts->options = options;
 
-  SK_ASSIGN_OR_RETURN(parts->metrics, MetricsServer::Start({options.host, options.metrics_port},
-                                                           parts->telemetry, options.job,
-                                                           options.rank));
+  SK_ASSIGN_OR_RETURN(parts->metrics,
+                      MetricsServer::Start({options.host, options.metrics_port}, parts->telemetry,
+                                           options.job, options.rank));
   parts->peer_service = NewPeerService(options.job, parts->table);
   SK_ASSIGN_OR_RETURN(parts->peer_server,
                       RpcServer::OnTcp({options.host, options.peer_port}, *parts->peer_service));

@@ -69,7 +69,8 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
 }  // namespace
 
 int ExitCodeOf(int wait_status) {
-  return WIFSIGNALED(wait_status) ? kSignalledBase + WTERMSIG(wait_status) : WEXITSTATUS(wait_status);
+  return WIFSIGNALED(wait_status) ? kSignalledBase + WTERMSIG(wait_status)
+                                  : WEXITSTATUS(wait_status);
 }
 
 absl::StatusOr<Child> Child::Start(std::string name, Command command) {
@@ -84,7 +85,8 @@ absl::StatusOr<Child> Child::Start(std::string name, Command command) {
   const pid_t pid = fork();
   if (pid < 0) return SystemError("cannot start ", name);
   if (pid == 0) {
-    Become(command, argv.data(), envp.data(), parent, ready.write_end.get(), failure.write_end.get());
+    Become(command, argv.data(), envp.data(), parent, ready.write_end.get(),
+           failure.write_end.get());
   }
   failure.write_end = FileDescriptor();
   if (int error = 0; read(failure.read_end.get(), &error, sizeof error) > 0) {

@@ -87,9 +87,10 @@ class Launcher {
                            std::vector<Child>& children) {
     SK_ASSIGN_OR_RETURN(words.front(), FindCompanion(words.front()));
     if (std::getenv("SHARDKEEP_LOG_LEVEL") == nullptr) words.emplace_back("--log-level=warning");
-    SK_ASSIGN_OR_RETURN(
-        Child child, Child::Start(std::move(name), {std::move(words), {}, keeper_.process_group(),
-                                                    /*daemon=*/true}));
+    SK_ASSIGN_OR_RETURN(Child child, Child::Start(std::move(name), {std::move(words),
+                                                                    {},
+                                                                    keeper_.process_group(),
+                                                                    /*daemon=*/true}));
     children.push_back(std::move(child));
     return absl::OkStatus();
   }

@@ -61,7 +61,7 @@ void RunOptions::AddTo(Flags& flags) {
   flags.Add({"--grace", "Seconds that trainers get to end by themselves after a failure or signal",
              "SHARDKEEP_GRACE"},
             grace, 0.0, 1e6);
-  flags.AddCommand({"script", "A .py file or any executable, and its arguments", "", true}, command);
+  flags.AddCommand({"SCRIPT ARGS...", "After the options, a .py file or any executable"}, command);
 }
 
 absl::Status RunOptions::Check() const {
@@ -93,8 +93,8 @@ absl::StatusOr<std::vector<std::string>> RunOptions::TrainerWords() const {
     words.front() = *path;
     return words;
   }
-  return Invalid("cannot run \"", script, "\": ",
-                 IsFile(script) ? "it is not executable" : "there is no such file",
+  return Invalid("cannot run \"", script,
+                 "\": ", IsFile(script) ? "it is not executable" : "there is no such file",
                  ". Give a .py file or an executable.");
 }
 

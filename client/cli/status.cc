@@ -110,7 +110,8 @@ absl::StatusOr<v1::GetStatusResponse> Fetch(const StatusOptions& options) {
 }  // namespace
 
 void StatusOptions::AddTo(Flags& flags) {
-  flags.Add({"--coordinator", "HOST:PORT of the coordinator", "SHARDKEEP_COORDINATOR"}, coordinator);
+  flags.Add({"--coordinator", "HOST:PORT of the coordinator", "SHARDKEEP_COORDINATOR"},
+            coordinator);
   flags.Add({"--job", "The job to show; by default all", "SHARDKEEP_JOB"}, job);
   flags.AddSwitch({"--json", "Print JSON, with the newest job at the top level"}, json);
 }

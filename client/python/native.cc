@@ -143,12 +143,13 @@ void BindModel(nb::module_& module) {
            })
       .def("start", Bind<>(&Model::Start))
       .def("synchronize", Bind<>(&Model::Synchronize))
-      .def("add_gradient",
-           [](SharedModel& self, int tensor, uintptr_t address, DType dtype, nb::object owner) {
-             // NOLINTNEXTLINE(performance-no-int-to-ptr)
-             Gradient gradient{reinterpret_cast<void*>(address), dtype, self.Hold(std::move(owner))};
-             self.With([&](Model& model) { return model.AddGradient(tensor, std::move(gradient)); });
-           })
+      .def(
+          "add_gradient",
+          [](SharedModel& self, int tensor, uintptr_t address, DType dtype, nb::object owner) {
+            // NOLINTNEXTLINE(performance-no-int-to-ptr)
+            Gradient gradient{reinterpret_cast<void*>(address), dtype, self.Hold(std::move(owner))};
+            self.With([&](Model& model) { return model.AddGradient(tensor, std::move(gradient)); });
+          })
       .def("end_backward", Bind<>(&Model::EndBackward))
       .def("set_no_sync", BindInfallible<bool>(std::mem_fn(&Model::SetNoSync)))
       .def("set_trainable", Bind<int, bool>(&Model::SetTrainable))
@@ -170,7 +171,8 @@ void BindModel(nb::module_& module) {
                     StepOutcome::kCommitted;
            })
       .def("committed_steps", [](SharedModel& self) {
-        return self.With([](Model& model) { return absl::StatusOr<int64_t>(model.committed_steps()); });
+        return self.With(
+            [](Model& model) { return absl::StatusOr<int64_t>(model.committed_steps()); });
       });
 }
 
@@ -179,15 +181,16 @@ std::unique_ptr<SharedModel> OpenModel(Session& session, std::string name, Manif
                                        int broadcast_groups, const std::vector<int>& group) {
   const ModelSpec spec{std::move(name), std::move(tensors), Check(ParseLevel(level)), bucket_cap,
                        broadcast_groups};
-  return std::make_unique<SharedModel>(Check(WithoutGil([&] { return session.Open(spec, group); })));
+  return std::make_unique<SharedModel>(
+      Check(WithoutGil([&] { return session.Open(spec, group); })));
 }
 
 void BindSession(nb::module_& module) {
   nb::class_<Session>(module, "Session")
       .def_static("connect",
                   [] {
-                    return Check(
-                        WithoutGil([] { return Session::Connect({.interrupted = HandleSignals}); }));
+                    return Check(WithoutGil(
+                        [] { return Session::Connect({.interrupted = HandleSignals}); }));
                   })
       .def_prop_ro("job", &Session::job)
       .def_prop_ro("device", &Session::device)
@@ -200,7 +203,8 @@ void BindSession(nb::module_& module) {
             Check(WithoutGil([&] { return session.Record(samples, tokens, loss); }));
           },
           nb::arg("samples"), nb::arg("tokens"), nb::arg("loss").none())
-      .def("stats", [](Session& session) { return Check(WithoutGil([&] { return session.Stats(); })); })
+      .def("stats",
+           [](Session& session) { return Check(WithoutGil([&] { return session.Stats(); })); })
       .def("close", &Session::Close, nb::call_guard<nb::gil_scoped_release>());
 }
 

@@ -52,7 +52,8 @@ class ShmLink final : public Link {
 
  private:
   static absl::Status CheckInside(const Offer& offer, std::span<const std::byte> arena) {
-    if (offer.offset > arena.size() || offer.greeting.outgoing_bytes > arena.size() - offer.offset) {
+    if (offer.offset > arena.size() ||
+        offer.greeting.outgoing_bytes > arena.size() - offer.offset) {
       return absl::InternalError("bytes to be sent lie outside the arena");
     }
     return absl::OkStatus();
@@ -71,8 +72,9 @@ absl::Status Introduce(const Topology& topology, LocalSocket socket, PeerArenas&
                        Links& links) {
   int member = topology.self;
   SK_RETURN_IF_ERROR(socket.Send(BytesOf(member), topology.arena.Export()));
-  SK_ASSIGN_OR_RETURN(FileDescriptor descriptor,
-                      socket.Receive(BytesOf(member), topology.connect_timeout, topology.interrupt));
+  SK_ASSIGN_OR_RETURN(
+      FileDescriptor descriptor,
+      socket.Receive(BytesOf(member), topology.connect_timeout, topology.interrupt));
   if (member < 0 || member >= std::ssize(links) || member == topology.self || links[member]) {
     return absl::InternalError("a process that is not an awaited member has connected");
   }
@@ -87,7 +89,8 @@ absl::Status Introduce(const Topology& topology, LocalSocket socket, PeerArenas&
 absl::Status ConnectAll(const Topology& topology, const std::string& key, PeerArenas& arenas,
                         Links& links) {
   SK_ASSIGN_OR_RETURN(const LocalListener listener, LocalListener::Create());
-  SK_RETURN_IF_ERROR(topology.rendezvous.Put(absl::StrCat(key, "/", topology.self), listener.name()));
+  SK_RETURN_IF_ERROR(
+      topology.rendezvous.Put(absl::StrCat(key, "/", topology.self), listener.name()));
   // Each member calls those before it, and then answers those after it.
   for (int member = 0; member < std::ssize(topology.members); ++member) {
     if (member == topology.self || !topology.members[member].shares_memory) continue;

@@ -37,10 +37,18 @@ struct Lanes {
   hn::Vec<Tag> vector;
 };
 
-inline Lanes operator+(const Lanes& a, const Lanes& b) { return Lanes(hn::Add(a.vector, b.vector)); }
-inline Lanes operator-(const Lanes& a, const Lanes& b) { return Lanes(hn::Sub(a.vector, b.vector)); }
-inline Lanes operator*(const Lanes& a, const Lanes& b) { return Lanes(hn::Mul(a.vector, b.vector)); }
-inline Lanes operator/(const Lanes& a, const Lanes& b) { return Lanes(hn::Div(a.vector, b.vector)); }
+inline Lanes operator+(const Lanes& a, const Lanes& b) {
+  return Lanes(hn::Add(a.vector, b.vector));
+}
+inline Lanes operator-(const Lanes& a, const Lanes& b) {
+  return Lanes(hn::Sub(a.vector, b.vector));
+}
+inline Lanes operator*(const Lanes& a, const Lanes& b) {
+  return Lanes(hn::Mul(a.vector, b.vector));
+}
+inline Lanes operator/(const Lanes& a, const Lanes& b) {
+  return Lanes(hn::Div(a.vector, b.vector));
+}
 inline Lanes Max(const Lanes& a, const Lanes& b) { return Lanes(hn::Max(a.vector, b.vector)); }
 inline Lanes Sqrt(const Lanes& a) { return Lanes(hn::Sqrt(a.vector)); }
 
@@ -57,7 +65,8 @@ template <typename Chosen>
     for (int m = 0; m < kMaxMoments; ++m) {
       if (m < used) kept[m] = Lanes::Load(moments[m] + i);
     }
-    rule.Apply(weight, scale == 0 ? Lanes() : Lanes::Load(gradient + i) * Lanes(scale), kept.data());
+    rule.Apply(weight, scale == 0 ? Lanes() : Lanes::Load(gradient + i) * Lanes(scale),
+               kept.data());
     for (int m = 0; m < kMaxMoments; ++m) {
       if (m < used) kept[m].Store(moments[m] + i);
     }
@@ -153,7 +162,8 @@ void Sum(std::span<const float* const> sources, float* target, int64_t count) {
   int64_t i = 0;
   for (; i + kLanes <= count; i += kLanes) {
     auto sum = hn::LoadU(Tag(), sources[0] + i);
-    for (size_t s = 1; s < sources.size(); ++s) sum = hn::Add(sum, hn::LoadU(Tag(), sources[s] + i));
+    for (size_t s = 1; s < sources.size(); ++s)
+      sum = hn::Add(sum, hn::LoadU(Tag(), sources[s] + i));
     hn::StoreU(sum, Tag(), target + i);
   }
   for (; i < count; ++i) {

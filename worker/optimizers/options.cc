@@ -28,7 +28,8 @@ double Options::Read(const std::string& name, double fallback, double limit,
 absl::Status Options::Check() const {
   for (const auto& [name, value] : values_) {
     if (!read_.contains(name)) {
-      return Invalid("\"", name, "\" is not an option. There are: ", absl::StrJoin(read_, ", "), ".");
+      return Invalid("\"", name, "\" is not an option. There are: ", absl::StrJoin(read_, ", "),
+                     ".");
     }
   }
   return error_;

@@ -95,9 +95,7 @@ def group_sharded_parallel(
         whole_number("broadcast_groups", broadcast_groups, bits=32),
         _ranks_of(group),
     )
-    # TorchScript reads weights without passing Python, where the guards are.
-    scripted = any(isinstance(module, torch.jit.ScriptModule) for module in model.modules())
-    native.set_overlap(bool(reduce_overlap), bool(broadcast_overlap) and not scripted)
+    native.set_overlap(bool(reduce_overlap), bool(broadcast_overlap))
     Engine(native, manifest).install(model, optimizer)
     return model, optimizer, scaler
 

@@ -15,7 +15,7 @@ import torch
 from shardkeep import _native
 from shardkeep.errors import ShardkeepError
 from shardkeep.torch._gradients import Gradients
-from shardkeep.torch._guards import Guards
+from shardkeep.torch._guards import Guards, lift
 from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._optimizers import ShardedState, indices_of, read_groups, refuse_state_access
 from shardkeep.torch._weights import Weights
@@ -94,10 +94,11 @@ class Engine:
         torch.autograd.graph.increment_version(
             [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
         )
+        unguardable = self._weights.unguardable()
         self._guards.set_all()  # Before the step, in case that is interrupted.
         updated = self._native.step(groups)
-        for index in self._weights.aliased():
-            self._native.await_weights(index)
+        for index in unguardable:
+            lift(self._parameters[index])
         optimizer._opt_called = True
         optimizer.committed_steps = self._native.committed_steps()
         self._skips = 0 if updated else self._skips + 1

@@ -1,13 +1,15 @@
 """Connects autograd to the client: takes each gradient as it is made, and leaves a stand-in."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.torch._stand_in import StandIn
+from shardkeep.torch._watch import Watch, gradient_of, unwatch
 
 DTYPES = {
     torch.float32: _native.DType.FLOAT32,
@@ -19,20 +21,20 @@ DTYPES = {
 class _Hook:
     """Does not keep its model alive, since the collector cannot see all of autograd's references."""
 
-    def __init__(self, gradients: "Gradients", index: int) -> None:
-        self.gradients = weakref.ref(gradients)
+    def __init__(self, method: Callable[[int], None], index: int) -> None:
+        self.method = weakref.WeakMethod(method)
         self._index = index
 
-    def __call__(self, parameter: torch.Tensor) -> None:
-        gradients = self.gradients()
-        if gradients is not None:
-            gradients.take(self._index)
+    def __call__(self, _: torch.Tensor) -> None:
+        method = self.method()
+        if method is not None:
+            method(self._index)
 
 
 def is_hooked(parameter: torch.Tensor) -> bool:
     """Whether the parameter belongs to a sharded model."""
     hooks = (parameter._post_accumulate_grad_hooks or {}).values()
-    return any(isinstance(hook, _Hook) and hook.gradients() is not None for hook in hooks)
+    return any(isinstance(hook, _Hook) and hook.method() is not None for hook in hooks)
 
 
 class Gradients:
@@ -52,15 +54,23 @@ class Gradients:
         self._strides = [parameter.stride() for parameter in parameters]
         self._trainable = [parameter.requires_grad for parameter in parameters]
         self._standing: set[int] = set()  # Those whose stand-in was in place when last seen.
+        self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self._watch = Watch(parameters, self._adopt)
         self._task = -1
         for index, parameter in enumerate(parameters):
             # A frozen parameter takes no hook, but keeps one for the day that it thaws.
             parameter.requires_grad_(True)
-            parameter.register_post_accumulate_grad_hook(_Hook(self, index))
+            parameter.register_hook(torch.utils.hooks.unserializable_hook(_Hook(self._see, index)))
+            parameter.register_post_accumulate_grad_hook(_Hook(self._take, index))
             parameter.requires_grad_(self._trainable[index])
 
-    def take(self, index: int) -> None:
+    def _see(self, index: int) -> None:
+        """Autograd has a gradient. Unless `_take` follows, it goes to `torch.autograd.grad`."""
+        self._watch.begin(self._parameters[index])
+
+    def _take(self, index: int) -> None:
         """Takes the gradient that autograd has just put into `.grad`."""
+        unwatch(self._parameters[index])
         gradient = self._parameters[index].grad
         if gradient is None or self._is_stand_in(index, gradient):
             return  # Autograd added to the stand-in, which has called accumulate.
@@ -88,17 +98,32 @@ class Gradients:
 
     def collect(self) -> None:
         """Brings the workers up to date, also with gradients that were assigned by hand."""
+        watched = [unwatch(parameter) for parameter in self._parameters]
         self._reconcile()
         for index, parameter in enumerate(self._parameters):
             gradient = None if index in self._standing else parameter.grad
-            if gradient is not None:
-                self.accumulate(index, gradient.detach().clone())
-                self._stand(index)
+            if gradient is None:
+                continue
+            if gradient._version > 0 and not watched[index]:
+                raise UsageError(
+                    f'the gradient of "{self.names[index]}" was assigned by hand and changed in '
+                    "place, which this rank did to its own and not to the average. Assign a clone "
+                    "of the finished tensor, and clip with optimizer.clip_grad_norm_."
+                )
+            self._adopt(parameter)
+
+    def _adopt(self, parameter: Any) -> None:
+        index = self._indices[id(parameter)]
+        if index in self._standing:
+            self._reconcile()
+        self.accumulate(index, parameter.grad.detach().clone())
+        self._stand(index)
 
     def stand_in_for_all(self) -> None:
         """Another rank may have a gradient where this one has none, and all must clip it alike."""
         for index, parameter in enumerate(self._parameters):
-            if self._trainable[index] and index not in self._standing and parameter.grad is None:
+            lacking = self._trainable[index] and index not in self._standing
+            if lacking and gradient_of(parameter) is None:
                 self._stand(index)
 
     def _end_backward(self) -> None:
@@ -113,7 +138,7 @@ class Gradients:
             if parameter.requires_grad != self._trainable[index]:
                 self._trainable[index] = parameter.requires_grad
                 self.native.set_trainable(index, parameter.requires_grad)
-            if index in self._standing and not self._is_stand_in(index, parameter.grad):
+            if index in self._standing and not self._is_stand_in(index, gradient_of(parameter)):
                 dropped.append(index)
         if dropped:
             self._standing.difference_update(dropped)

@@ -50,21 +50,22 @@ class _Guarded:
         if not found:  # It is in some container that is not known here.
             cls._guards.lift_all()
         for parameter in found:
-            _lift(parameter)
+            lift(parameter)
         return func(*args, **kwargs)
 
     # These would otherwise pass the guarded class on to their results.
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return _lift(self).__deepcopy__(memo)
+        return lift(self).__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _lift(self).__reduce_ex__(protocol)
+        return lift(self).__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
-        return repr(_lift(self))
+        return repr(lift(self))
 
 
-def _lift(parameter: Any) -> Any:
+def lift(parameter: Any) -> Any:
+    """Waits for a parameter's value if it is guarded, and returns the parameter."""
     kind = type(parameter)
     if issubclass(kind, _Guarded):
         kind._guards.await_value(parameter)

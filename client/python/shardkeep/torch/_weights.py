@@ -7,6 +7,7 @@ from shardkeep.errors import UsageError
 from shardkeep.torch._manifest import Manifest
 
 _FIXED = ("shape", "dtype", "device")
+_OWN_HOLDERS = 2  # A parameter's Python object and its accumulator.
 
 
 def _bytes_in_arena(native: _native.Model, index: int) -> torch.Tensor:
@@ -16,6 +17,13 @@ def _bytes_in_arena(native: _native.Model, index: int) -> torch.Tensor:
 
 def _users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
+
+
+def _accumulator(parameter: torch.Tensor) -> object:
+    trainable = parameter.requires_grad
+    node = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
+    parameter.requires_grad_(trainable)
+    return node
 
 
 class Weights:
@@ -41,6 +49,8 @@ class Weights:
             for buffer, shared in buffers:
                 if not torch.equal(buffer, shared):
                     buffer.copy_(shared)
+        # Autograd would make them afresh for each graph, and the count of holders would vary.
+        self._accumulators = [_accumulator(parameter) for parameter in manifest.parameters]
         self._storages = {index: home.untyped_storage() for index, home in self._homes.items()}
         self._own_users = {index: _users(storage) for index, storage in self._storages.items()}
 
@@ -57,12 +67,19 @@ class Weights:
                 )
             self._bring_home(index)
 
-    def aliased(self) -> list[int]:
-        """Returns the parameters whose memory another tensor refers to, out of any guard's sight."""
+    def unguardable(self) -> list[int]:
+        """Returns the parameters that may be read where no guard can see it.
+
+        That is through another tensor in the same memory, by C++ code that holds the parameter, as
+        TorchScript does, or by compiled code, in which a guard would break the graph.
+        """
+        parameters = self._manifest.parameters
         return [
             index
             for index, storage in self._storages.items()
             if _users(storage) > self._own_users[index]
+            or parameters[index]._use_count() > _OWN_HOLDERS
+            or "_dynamo_static_input_type" in vars(parameters[index])
         ]
 
     def _bring_home(self, index: int) -> None:
