@@ -1,0 +1,37 @@
+"""What the engines race on."""
+
+from dataclasses import dataclass
+
+import torch
+
+from examples.gpt_model import GPT
+
+RANKS = 2
+
+
+@dataclass(frozen=True)
+class Workload:
+    rows: int  # On each rank.
+    length: int
+    steps: int  # That are timed in one run.
+    # By default the model has 50M parameters.
+    vocabulary: int = 16384
+    layers: int = 8
+    width: int = 640
+
+    def model(self) -> GPT:
+        torch.manual_seed(0)
+        return GPT(self.vocabulary, 128, self.layers, self.width)
+
+    def batch(self, step: int, rank: int) -> torch.Tensor:
+        """Tokens of a skewed distribution, so that there is something to learn."""
+        generator = torch.Generator().manual_seed(step * RANKS + rank)
+        uniform = torch.rand(self.rows, self.length + 1, generator=generator)
+        return (uniform**8 * self.vocabulary).long()
+
+
+WORKLOADS = {
+    "sync": Workload(rows=1, length=16, steps=20),  # Mostly communication and update.
+    "train": Workload(rows=2, length=128, steps=8),  # Mostly forward and backward.
+    "demo": Workload(rows=4, length=32, steps=100, vocabulary=65, layers=2, width=384),
+}
