@@ -116,6 +116,12 @@ absl::StatusOr<std::span<std::byte>> Model::Weights(int tensor) {
   return bytes;
 }
 
+absl::StatusOr<std::pair<int, int>> Model::Buckets(int tensor) const {
+  SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
+  const Placement& placement = state_->plan.placement(tensor);
+  return std::pair(placement.first_bucket, placement.end_bucket);
+}
+
 std::shared_ptr<const void> Model::arena() const { return state_->arena; }
 
 absl::Status Model::Start() {

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -33,6 +34,8 @@ class Model {
   // Waits until the tensor is whole and returns its bytes, which are always at the same address.
   // They may be read and written until the next Step; writes must be the same on all members.
   absl::StatusOr<std::span<std::byte>> Weights(int tensor);
+  // The first bucket that holds the tensor, and the one after its last. Weights arrive by bucket.
+  absl::StatusOr<std::pair<int, int>> Buckets(int tensor) const;
   // Keeps the bytes of all tensors mapped, also after the model is gone.
   std::shared_ptr<const void> arena() const;
   // Call once, after writing the initial weights. Gives all members those of the first.

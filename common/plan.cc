@@ -19,12 +19,16 @@ int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit 
 // Overlap needs several buckets, a cache wants a slice to be small, and the cost of a collective
 // wants it large. So buckets grow with the model and with the group, up to the user's cap.
 int64_t ChooseBucketElements(const ModelSpec& spec, int members) {
-  constexpr int64_t kWantedBuckets = 8;
+  constexpr int64_t kWantedBuckets = 4;
   constexpr int64_t kSmallestSlice = 1 << 15;
-  constexpr int64_t kLargestSlice = 1 << 20;
+  constexpr int64_t kLargestSlice = 1 << 19;
   int64_t total = 0;
-  for (const TensorSpec& tensor : spec.tensors) total += tensor.trainable ? tensor.elements() : 0;
-  int64_t slice = std::clamp(total / kWantedBuckets / members, kSmallestSlice, kLargestSlice);
+  for (const TensorSpec& tensor : spec.tensors) {
+    total += tensor.trainable ? RoundUp(tensor.elements(), Plan::kAlignment) : 0;
+  }
+  const int64_t slices = kWantedBuckets * members;
+  int64_t slice =
+      std::clamp(RoundUp(total, slices * Plan::kAlignment) / slices, kSmallestSlice, kLargestSlice);
   if (spec.bucket_cap > 0) slice = std::min(slice, spec.bucket_cap / members);
   return std::max(slice / Plan::kAlignment, int64_t{1}) * Plan::kAlignment * members;
 }

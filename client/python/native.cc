@@ -1,8 +1,10 @@
 // shardkeep._native: the C++ client for Python. shardkeep/_native.pyi has the signatures.
+#include <malloc.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -114,6 +116,14 @@ auto WeightsOf(SharedModel& self, int tensor) {
   return nb::ndarray<uint8_t, nb::ndim<1>>(bytes.data(), {bytes.size()}, owner);
 }
 
+absl::StatusOr<std::vector<double>> NormOfEach(Model& model, const std::vector<int>& tensors) {
+  std::vector<double> norms;
+  for (const int& tensor : tensors) {
+    SK_ASSIGN_OR_RETURN(norms.emplace_back(), model.GradientNorm({&tensor, 1}));
+  }
+  return norms;
+}
+
 void BindTypes(nb::module_& module) {
   nb::enum_<DType>(module, "DType")
       .value("FLOAT32", DType::kFloat32)
@@ -137,11 +147,20 @@ void BindModel(nb::module_& module) {
   using Tensors = const std::vector<int>&;
   nb::class_<SharedModel>(module, "Model")
       .def("weights", WeightsOf)
+      .def("buckets", Bind<int>(&Model::Buckets))
       .def("await_weights",
            [](SharedModel& self, int tensor) {
              self.With([&](Model& model) { return model.Weights(tensor).status(); });
            })
-      .def("start", Bind<>(&Model::Start))
+      .def("start",
+           [](SharedModel& self) {
+             self.With([](Model& model) {
+#ifdef __GLIBC__
+               malloc_trim(0);  // The heap would keep much of what the original weights have left.
+#endif
+               return model.Start();
+             });
+           })
       .def("synchronize", Bind<>(&Model::Synchronize))
       .def(
           "add_gradient",
@@ -156,9 +175,9 @@ void BindModel(nb::module_& module) {
       .def("set_overlap", BindInfallible<bool, bool>([](Model& model, bool reduce, bool broadcast) {
              model.SetOverlap({reduce, broadcast});
            }))
-      .def("gradient_norm",
-           [](SharedModel& self, int tensor) {
-             return self.With([&](Model& model) { return model.GradientNorm({&tensor, 1}); });
+      .def("gradient_norms",
+           [](SharedModel& self, Tensors tensors) {
+             return self.With([&](Model& model) { return NormOfEach(model, tensors); });
            })
       .def("clip_gradient_norm", Bind<Tensors, double>(&Model::ClipGradientNorm))
       .def("scale_gradients", Bind<Tensors, double>(&Model::ScaleGradients))

@@ -62,6 +62,7 @@ void CpuStream::Wait(std::shared_ptr<Event> event) {
 }
 
 void CpuStream::BeginSpan() {
+  Hold(true);
   Enqueue([](Span& span) { span = {.start_ns = NowNs()}; });
 }
 
@@ -70,13 +71,21 @@ void CpuStream::EndSpan(std::function<void(const Span&)> done) {
     span.end_ns = NowNs();
     done(span);
   });
+  Hold(false);
+}
+
+void CpuStream::Hold(bool held) {
+  const absl::MutexLock lock(&mutex_);
+  held_ = held;
 }
 
 void CpuStream::Drain() { AwaitEvent(*Record()); }
 
 void CpuStream::Run() {
   Span span;
-  const auto has_work = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !queue_.empty(); };
+  const auto has_work = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return !held_ && !queue_.empty();
+  };
   while (true) {
     std::function<void(Span&)> work;
     {

@@ -31,10 +31,13 @@ class CpuStream final : public Stream {
  private:
   template <typename Task>
   void EnqueueTasks(std::vector<Task> tasks);
+  // The work of a span is held back until it is complete, so that the thread wakes once for it.
+  void Hold(bool held);
   void Run();
 
   absl::Mutex mutex_;
   std::deque<std::function<void(Span&)>> queue_ ABSL_GUARDED_BY(mutex_);  // Null ends the thread.
+  bool held_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread thread_;
 };
 

@@ -43,7 +43,8 @@ class Stream {
   // Holds later work back until `event`, of a stream of the same device, is reached.
   virtual void Wait(std::shared_ptr<Event> event) = 0;
 
-  // `done` is called, on another thread, once the work between the two calls has run.
+  // `done` is called, on another thread, once the work between the two calls has run. Spans do not
+  // nest, and a stream must not be drained within one.
   virtual void BeginSpan() = 0;
   virtual void EndSpan(std::function<void(const Span&)> done) = 0;
 

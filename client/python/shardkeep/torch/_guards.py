@@ -4,6 +4,7 @@ While its value is on its way, a parameter's class is a subclass of its own that
 operation. The first that needs the value waits, and restores the class, so later ones cost nothing.
 """
 
+import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -11,6 +12,7 @@ import torch
 
 from shardkeep import _native
 
+_GRAD: Any = torch.Tensor.grad
 _PROPERTIES = (
     "device", "dtype", "grad", "grad_fn", "is_cpu", "is_cuda", "is_leaf", "is_meta", "is_sparse",
     "layout", "ndim", "requires_grad", "shape",
@@ -53,6 +55,17 @@ class _Guarded:
             lift(parameter)
         return func(*args, **kwargs)
 
+    # Every step reads and clears this, and the way above costs several times as much.
+    @property
+    def grad(self) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return _GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            _GRAD.__set__(self, value)
+
     # These would otherwise pass the guarded class on to their results.
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return lift(self).__deepcopy__(memo)
@@ -66,11 +79,15 @@ class _Guarded:
 
 def lift(parameter: Any) -> Any:
     """Waits for a parameter's value if it is guarded, and returns the parameter."""
-    kind = type(parameter)
-    if issubclass(kind, _Guarded):
-        kind._guards.await_value(parameter)
-        parameter.__class__ = kind._unguarded
+    if isinstance(parameter, _Guarded):
+        parameter._guards.await_value(parameter)
     return parameter
+
+
+def _restore(parameters: Sequence[Any]) -> None:
+    for parameter in parameters:
+        if isinstance(parameter, _Guarded):
+            parameter.__class__ = parameter._unguarded
 
 
 def _guarded_in(values: Sequence[Any]) -> Iterator[_Guarded]:
@@ -88,6 +105,11 @@ class Guards:
         self._native = native
         self._parameters = parameters
         self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self._buckets = [native.buckets(index) for index in range(len(parameters))]
+        self._within = collections.defaultdict(list)  # By bucket: what lies in no other.
+        for parameter, (first, end) in zip(parameters, self._buckets, strict=True):
+            if end == first + 1:
+                self._within[first].append(parameter)
         self._classes = {
             kind: type(kind.__name__, (_Guarded, kind), {"_guards": self, "_unguarded": kind})
             for kind in {type(parameter) for parameter in parameters}
@@ -99,9 +121,13 @@ class Guards:
 
     def lift_all(self) -> None:
         self._native.synchronize()
-        for parameter in self._parameters:
-            if isinstance(parameter, _Guarded):
-                parameter.__class__ = parameter._unguarded
+        _restore(self._parameters)
 
-    def await_value(self, parameter: torch.Tensor) -> None:
-        self._native.await_weights(self._indices[id(parameter)])
+    def await_value(self, parameter: object) -> None:
+        """Also lifts the guards of the parameters that arrive with this one."""
+        index = self._indices[id(parameter)]
+        self._native.await_weights(index)
+        first, end = self._buckets[index]
+        _restore([parameter])
+        if first < end:
+            _restore(self._within[end - 1])

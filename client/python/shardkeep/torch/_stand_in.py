@@ -59,12 +59,14 @@ class StandIn(torch.Tensor):
         kwargs = kwargs or {}
         if name == "_amp_foreach_non_finite_check_and_unscale_":
             return _unscale(*args)
+        if name in _BATCHED and _of_one_owner(args[0]) and not any(map(_is_list, args[1:])):
+            return _BATCHED[name](*args, **kwargs)
         if name == "_foreach_norm":
             return [torch.linalg.vector_norm(tensor, *args[1:], **kwargs) for tensor in args[0]]
         each = name.removeprefix("_foreach_")
         if each != name and each in _OPERATIONS:
             for i, tensor in enumerate(args[0]):
-                rest = [arg[i] if isinstance(arg, list | tuple) else arg for arg in args[1:]]
+                rest = [arg[i] if _is_list(arg) else arg for arg in args[1:]]
                 getattr(tensor, each)(*rest, **kwargs)
             return None
         if name not in _OPERATIONS or not isinstance(args[0], StandIn):
@@ -88,6 +90,22 @@ class StandIn(torch.Tensor):
         _refuse("tolist")
 
 
+# Stock clipping then makes two calls for all gradients, and not two for each.
+torch.utils._foreach_utils._foreach_supported_types.append(StandIn)
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _of_one_owner(tensors: Sequence[Any]) -> bool:
+    first = tensors[0]
+    return all(
+        isinstance(t, StandIn) and t._owner is first._owner and t.dtype == first.dtype
+        for t in tensors
+    )
+
+
 def _refuse(operation: str) -> NoReturn:
     raise UsageError(
         f"a sharded gradient does not support {operation}: it is already averaged, and its values "
@@ -105,14 +123,28 @@ def _number(value: Any) -> float:
 def _norm(
     self: StandIn, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> torch.Tensor:
-    whole = dim is None or len(dim) in (0, self.ndim)
-    if order not in (2, None) or not whole or keepdim:
+    if keepdim or (dim is not None and len(dim) not in (0, self.ndim)):
         _refuse("this kind of norm")
-    return torch.tensor(self.owner.native.gradient_norm(self._index), dtype=dtype or self.dtype)
+    return _norm_each([self], order, dtype)[0]
+
+
+def _norm_each(
+    stand_ins: Sequence[StandIn], order: Any = 2, dtype: Any = None
+) -> list[torch.Tensor]:
+    if order not in (2, None):
+        _refuse("this kind of norm")
+    norms = stand_ins[0].owner.native.gradient_norms([stand_in._index for stand_in in stand_ins])
+    return list(torch.unbind_copy(torch.tensor(norms, dtype=dtype or stand_ins[0].dtype)))
 
 
 def _scale(self: StandIn, factor: Any) -> None:
-    self.owner.native.scale_gradients([self._index], _number(factor))
+    _scale_each([self], factor)
+
+
+def _scale_each(stand_ins: Sequence[StandIn], factor: Any) -> None:
+    stand_ins[0].owner.native.scale_gradients(
+        [stand_in._index for stand_in in stand_ins], _number(factor)
+    )
 
 
 def _divide(self: StandIn, divisor: Any, rounding_mode: str | None = None) -> None:
@@ -145,6 +177,10 @@ def _unscale(gradients: Sequence[torch.Tensor], found: torch.Tensor, factor: tor
         gradient.mul_(factor)
 
 
+_BATCHED: dict[str, Callable[..., Any]] = {
+    "_foreach_mul_": _scale_each,
+    "_foreach_norm": _norm_each,
+}
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add_": _add,
     "clamp_": _clamp,
