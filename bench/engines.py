@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from gpt_model import GPT
 from torch import nn
 
 from bench.workloads import RANKS
-from examples.gpt_model import GPT
 
 Engine = Callable[[GPT], tuple[nn.Module, torch.optim.Optimizer]]
 ADAMW: dict[str, Any] = {"lr": 3e-4, "weight_decay": 0.1, "fused": True}
@@ -43,10 +43,11 @@ def zero_redundancy(model: GPT) -> tuple[nn.Module, torch.optim.Optimizer]:
 
 
 def fsdp2(model: GPT) -> tuple[nn.Module, torch.optim.Optimizer]:
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     dist.init_process_group("gloo")
-    mesh = dist.init_device_mesh("cpu", (RANKS,))
+    mesh = init_device_mesh("cpu", (RANKS,))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh, reshard_after_forward=False)
     return model, torch.optim.AdamW(model.parameters(), **ADAMW)

@@ -61,7 +61,7 @@ def launch(engine: str, workload: str, transport: str, *, for_memory: bool) -> R
         "GLIBC_TUNABLES": "" if for_memory else TUNED_MALLOC,
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": f"{ROOT}:{ROOT}/examples",
     }
     with tempfile.TemporaryDirectory() as directory, Path(directory, "log").open("w") as log:
         trainer = [str(ROOT / "bench/trainer.py"), engine, workload, directory]

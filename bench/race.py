@@ -48,7 +48,9 @@ def race(arguments: argparse.Namespace, workload: str) -> bool:
         else:
             times[engine].append(statistics.median(runs[-1].seconds))
     print_table(workload, times, peaks)
-    gap = max(max(step) - min(step) for step in zip(*(run.losses for run in runs), strict=True))
+    gap: float = max(
+        max(step) - min(step) for step in zip(*(run.losses for run in runs), strict=True)
+    )
     print(f"The losses of all runs differ by at most {gap:.1e}.\n", flush=True)
     return gap <= LOSS_TOLERANCE
 

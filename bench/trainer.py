@@ -7,10 +7,10 @@ import time
 from pathlib import Path
 
 import torch
+from gpt_model import next_token_loss
 
 from bench.engines import ENGINES
 from bench.workloads import WORKLOADS
-from examples.gpt_model import next_token_loss
 
 WARM_UP_STEPS = 4
 
@@ -23,7 +23,7 @@ def main(engine: str, workload_name: str, directory: str) -> None:
     start = time.perf_counter()
     for step in range(WARM_UP_STEPS + workload.steps):
         loss = next_token_loss(module, workload.batch(step, rank))
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-
-from examples.gpt_model import GPT
+from gpt_model import GPT
 
 RANKS = 2
 

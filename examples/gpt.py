@@ -106,7 +106,7 @@ def main() -> None:
     for step in bar:
         batch = windows[torch.randint(len(windows), (arguments.batch,))[rank::ranks]]
         loss = next_token_loss(module, batch)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()

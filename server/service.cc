@@ -19,8 +19,9 @@ Coordinator::Wait WaitOf(ServerContext* context) {
 
 template <typename Response>
 grpc::Status Reply(absl::StatusOr<Response> result, Response* response) {
-  if (result.ok()) *response = *std::move(result);
-  return ToGrpc(result.status());
+  if (!result.ok()) return ToGrpc(result.status());
+  *response = *std::move(result);
+  return grpc::Status::OK;
 }
 
 class Service final : public v1::Coordinator::Service, public CoordinatorServer {

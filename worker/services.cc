@@ -82,7 +82,7 @@ class PeerService final : public v1::Peer::Service {
     const auto model = request->job() == job_ ? table_.Find(ModelId{request->model_id()}) : nullptr;
     if (!model) return {grpc::StatusCode::NOT_FOUND, "this worker does not hold that model."};
     absl::StatusOr<v1::Decision> decision = model->RelayVote(request->ballot());
-    if (decision.ok()) *response = *std::move(decision);
+    if (decision.ok()) *response = *decision;
     return ToGrpc(decision.status());
   }
 

@@ -80,7 +80,8 @@ def is_gone(process):
 def test_nothing_is_left_behind(script, target, signal_number):
     command = words("shardkeep", "run", "-n", 2, "--grace", 0, script(STUBBORN))
     with started(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as launcher:
-        coordinator, worker = [launcher.stdout.readline() for _ in range(2)][0].split()
+        for _ in range(2):
+            coordinator, worker = launcher.stdout.readline().split()
         family = psutil.Process(launcher.pid).children(recursive=True)
         report = status(coordinator)
         daemons = {report["coordinator"]["pid"], *(m["worker_pid"] for m in report["members"])}

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
@@ -114,7 +115,7 @@ def _ranks_of(group: Any) -> tuple[int, ...]:
     if isinstance(group, list | tuple | range):
         return new_group(group).ranks
     if dist.is_available():
-        if isinstance(group, dist.DeviceMesh) and group.ndim == 1:
+        if isinstance(group, DeviceMesh) and group.ndim == 1:
             return new_group(group.mesh.tolist()).ranks
         if isinstance(group, dist.ProcessGroup):
             return new_group(dist.get_process_group_ranks(group)).ranks

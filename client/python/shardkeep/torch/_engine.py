@@ -108,8 +108,8 @@ class Engine:
     def _report_skip(self, step: int) -> None:
         if self._skips >= _MOST_SKIPS_IN_A_ROW:
             raise ShardkeepError(
-                f"the gradients have not been finite for {self._skips} steps in a row, all of which "
-                "were skipped. Check the data and the loss, or lower the learning rate."
+                f"the gradients have not been finite for {self._skips} steps in a row, all of "
+                "which were skipped. Check the data and the loss, or lower the learning rate."
             )
         warnings.warn(
             f"step {step} was skipped on every rank, as its gradients are not finite.",

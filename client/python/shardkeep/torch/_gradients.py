@@ -19,7 +19,7 @@ DTYPES = {
 
 
 class _Hook:
-    """Does not keep its model alive, since the collector cannot see all of autograd's references."""
+    """Does not keep its model alive, as the collector cannot see all of autograd's references."""
 
     def __init__(self, method: Callable[[int], None], index: int) -> None:
         self.method = weakref.WeakMethod(method)

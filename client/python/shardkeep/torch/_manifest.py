@@ -35,8 +35,8 @@ class Manifest:
             for name, buffer in model.named_buffers()
             if buffer.layout == torch.strided and buffer.numel() > 0 and id(buffer) not in found
         }
-        for name, parameter in zip(self.names, self.parameters, strict=True):
-            _check_parameter(name, parameter)
+        for name, tensor in zip(self.names, self.parameters, strict=True):
+            _check_parameter(name, tensor)
         self._check_no_overlap()
         # The parameter's own, unless they leave gaps.
         self.strides = [torch.empty_like(p, device="meta").stride() for p in self.parameters]

@@ -134,7 +134,7 @@ def _norm_each(
     if order not in (2, None):
         _refuse("this kind of norm")
     norms = stand_ins[0].owner.native.gradient_norms([stand_in._index for stand_in in stand_ins])
-    return list(torch.unbind_copy(torch.tensor(norms, dtype=dtype or stand_ins[0].dtype)))
+    return list(torch.tensor(norms, dtype=dtype or stand_ins[0].dtype).unbind())
 
 
 def _scale(self: StandIn, factor: Any) -> None:
