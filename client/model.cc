@@ -52,10 +52,22 @@ struct Model::State {
     SK_RETURN_IF_ERROR(AfterScheduling(scheduler->Flush()));
     edit.mutable_tensors()->Add(tensors.begin(), tensors.end());
     channel->Edit(edit);
+    if (edit.kind() == v1::Edit::KIND_DROP) used.reset();
     // Known norms follow a scaling without another word with the group.
     if (edit.kind() != v1::Edit::KIND_SCALE) norms.clear();
     if (norms.empty()) return absl::OkStatus();
     for (const int tensor : tensors) norms[tensor] *= std::abs(edit.factor());
+    return absl::OkStatus();
+  }
+
+  absl::Status Measure() {
+    SK_RETURN_IF_ERROR(CheckStarted());
+    SK_RETURN_IF_ERROR(scheduler->Flush());
+    v1::TrainerMessage request;
+    request.mutable_measure();
+    SK_ASSIGN_OR_RETURN(const auto answer, channel->Ask(std::move(request)));
+    norms.assign(answer.norms().norms().begin(), answer.norms().norms().end());
+    used.emplace(answer.norms().used().begin(), answer.norms().used().end());
     return absl::OkStatus();
   }
 
@@ -67,6 +79,7 @@ struct Model::State {
   bool started = false;
   bool broadcast_overlap = true;
   std::vector<double> norms = {};  // Empty unless known.
+  std::optional<std::vector<int>> used = std::nullopt;
   int64_t committed_steps = 0;
 };
 
@@ -154,6 +167,7 @@ absl::Status Model::AddGradient(int tensor, Gradient gradient) {
     gradient.owner = std::move(copy);
   }
   state_->norms.clear();
+  state_->used.reset();
   return state_->AfterScheduling(state_->scheduler->Add(tensor, gradient));
 }
 
@@ -173,15 +187,13 @@ void Model::SetOverlap(Overlap overlap) {
   state_->broadcast_overlap = overlap.broadcast;
 }
 
+absl::StatusOr<std::vector<int>> Model::TensorsWithGradients() {
+  if (!state_->used) SK_RETURN_IF_ERROR(state_->Measure());
+  return *state_->used;
+}
+
 absl::StatusOr<double> Model::GradientNorm(std::span<const int> tensors) {
-  SK_RETURN_IF_ERROR(state_->CheckStarted());
-  if (state_->norms.empty()) {
-    SK_RETURN_IF_ERROR(state_->scheduler->Flush());
-    v1::TrainerMessage request;
-    request.mutable_measure();
-    SK_ASSIGN_OR_RETURN(const auto answer, state_->channel->Ask(std::move(request)));
-    state_->norms.assign(answer.norms().norms().begin(), answer.norms().norms().end());
-  }
+  if (state_->norms.empty()) SK_RETURN_IF_ERROR(state_->Measure());
   double squares = 0;
   for (const int tensor : tensors) {
     SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
@@ -237,6 +249,7 @@ absl::StatusOr<StepOutcome> Model::Step(std::span<const ParameterGroup> groups) 
 
   SK_ASSIGN_OR_RETURN(const auto answer, state_->channel->Ask(std::move(request)));
   const v1::Stepped& stepped = answer.stepped();
+  state_->used.emplace(stepped.used().begin(), stepped.used().end());
   if (!stepped.order().empty()) {
     state_->scheduler->SetOrder({stepped.order().begin(), stepped.order().end()});
   }

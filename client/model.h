@@ -58,8 +58,12 @@ class Model {
 
   // ---- The averaged gradients
 
-  // The joint 2-norm of these tensors' gradients. The first call after a backward pass waits for
-  // the other members to finish theirs.
+  // After a backward pass, the first of these calls waits until every other member has made one of
+  // them too, or has called Step.
+
+  // The tensors for which some member has a gradient.
+  absl::StatusOr<std::vector<int>> TensorsWithGradients();
+  // The joint 2-norm of these tensors' gradients.
   absl::StatusOr<double> GradientNorm(std::span<const int> tensors);
   // Scales the gradients so that their joint 2-norm is at most `max_norm`. Returns the norm before.
   absl::StatusOr<double> ClipGradientNorm(std::span<const int> tensors, double max_norm);

@@ -1,6 +1,7 @@
 #include "common/flags.h"
 
 #include <CLI/CLI.hpp>
+#include <cmath>
 
 #include "common/version.h"
 
@@ -34,6 +35,10 @@ template <typename Number>
 void Flags::Add(const Flag& flag, Number& value, Number low, Number high) {
   CLI::Option* option = Describe(app_->add_option(flag.names, value, flag.help), flag);
   option->check(CLI::Range(low, high).description(""));
+  // No comparison excludes it, so the range lets it through.
+  option->check([](const std::string& text) {
+    return std::isnan(std::strtod(text.c_str(), nullptr)) ? "must be a number" : "";
+  });
   if (!flag.required && value >= low) option->capture_default_str();
 }
 

@@ -78,6 +78,7 @@ absl::Status StepDriver::Measure() {
   v1::WorkerMessage message;
   for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {
     message.mutable_norms()->add_norms(std::sqrt(totals.squares(tensor)) / plan_.members());
+    if (totals.users(tensor) != 0) message.mutable_norms()->add_used(tensor);
   }
   wiring_.reply(std::move(message));
   return absl::OkStatus();
@@ -99,6 +100,9 @@ absl::Status StepDriver::Step(const v1::Step& step) {
   v1::WorkerMessage message;
   v1::Stepped& stepped = *message.mutable_stepped();
   LearnOrder(totals, stepped);
+  for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {
+    if (totals.users(tensor) != 0) stepped.add_used(tensor);
+  }
   Outcome outcome = kCommitted;
   if (decision.has_refusal()) {
     outcome = kRefused;

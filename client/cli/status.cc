@@ -90,7 +90,7 @@ void PrintJob(const v1::Job& job) {
     for (const v1::Model& model : group.models()) {
       absl::PrintF("    \"%s\" is %s", model.name(), NameOf(model.phase()));
       if (IsPlanned(model)) {
-        absl::PrintF(": %d parameters in %d buckets, level %s, over %s", model.parameters(),
+        absl::PrintF(": %d parameters in %d bucket(s), level %s, over %s", model.parameters(),
                      model.buckets(), NameOf(static_cast<Level>(model.level())),
                      NameOf(model.transport()));
       }

@@ -179,6 +179,7 @@ void BindModel(nb::module_& module) {
            [](SharedModel& self, Tensors tensors) {
              return self.With([&](Model& model) { return NormOfEach(model, tensors); });
            })
+      .def("tensors_with_gradients", Bind<>(&Model::TensorsWithGradients))
       .def("clip_gradient_norm", Bind<Tensors, double>(&Model::ClipGradientNorm))
       .def("scale_gradients", Bind<Tensors, double>(&Model::ScaleGradients))
       .def("clamp_gradients", Bind<Tensors, double, double>(&Model::ClampGradients))

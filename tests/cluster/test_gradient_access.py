@@ -123,6 +123,22 @@ def made_up(run, clip=False):
     return weights(model)
 
 
+def only_where_there_is_a_gradient(run):
+    experts, optimizer = wrapped(run, nn.ModuleList(mlp() for _ in range(4)))
+    seen = []
+    for step in range(3):
+        run.backward(lambda rank, step=step: error_of(experts[rank], step, rank))
+        if step > 0:
+            for parameter in experts.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.add_(parameter.detach().sign(), alpha=0.01)
+            experts[0][0].bias.grad.data *= 0.5
+        optimizer.step()
+        seen.append([parameter.grad is None for parameter in experts.parameters()])
+        optimizer.zero_grad()
+    return weights(experts), seen
+
+
 def closure(run):
     model, optimizer = wrapped(run, mlp())
     for step in range(3):
@@ -176,6 +192,7 @@ def overflow_on_one_rank(run):
         assigned_by_hand,
         added_up_by_hand,
         made_up,
+        only_where_there_is_a_gradient,
         closure,
         uneven_numbers_of_passes,
         overflow_on_one_rank,
@@ -206,6 +223,31 @@ def test_clipping_one_ranks_own_gradient_raises(cluster_of):
     loop = functools.partial(made_up, clip=True)
     outcomes = cluster_of(2).attempt(run_sharded, loop=loop, level="os_g")
     assert_all_fail(outcomes, sk.UsageError, "clip with optimizer.clip_grad_norm_")
+
+
+def misuse(run, statement):
+    model, optimizer = wrapped(run, mlp())
+    run.backward(functools.partial(error_of, model))
+    old = model[0].bias.grad
+    optimizer.step()
+    optimizer.zero_grad()
+    run.backward(functools.partial(error_of, model))
+    exec(statement, {"old": old, "p": model[0].bias, "optimizer": optimizer})
+
+
+@pytest.mark.parametrize(
+    ("statement", "text"),
+    [
+        ("old.norm()", "use after zero_grad"),
+        ("p.grad.data = p.detach()", "assigning to .data"),
+        ("optimizer.state_dict()", "state is in the workers"),
+        ("optimizer.state.values()", "state is in the workers"),
+        ("p in optimizer.state", "state is in the workers"),
+    ],
+)
+def test_what_is_not_here_does_not_pass_for_it(cluster_of, statement, text):
+    loop = functools.partial(misuse, statement=statement)
+    assert_all_fail(cluster_of(2).attempt(run_sharded, loop=loop, level="os"), sk.UsageError, text)
 
 
 def not_finite(run):

@@ -101,6 +101,7 @@ def test_nothing_is_left_behind(script, target, signal_number):
         (["-n", "0", "true"], "--nproc"),
         (["--nprocs", "2", "true"], "not expected: --nprocs"),
         ([], "SCRIPT ARGS... is required"),
+        (["--lease", "nan", "true"], "must be a number"),
         (["missing.py"], "there is no such file"),
         (["--transport", "pigeon", "true"], "--transport"),
         (["--nnodes", "2", "true"], "the same --coordinator and --job"),

@@ -1,6 +1,7 @@
 """Loops that read or write weights right after `step()`, while the new ones are on their way."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -8,9 +9,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, assert_all_fail
 from tests.support.models import WIDTH, error_of, mlp, train, weights, wrapped
-from tests.support.runs import Sharded, assert_agrees, sample
+from tests.support.runs import Sharded, assert_agrees, run_sharded, sample
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +150,27 @@ def in_a_forked_loader(run):
 )
 def test_agrees_with_one_process(slow_cluster, loop):
     assert_agrees(slow_cluster, loop, level="os_g")
+
+
+def read_past_the_guard(run, expression):
+    return after_each_step(run, lambda m: eval(expression, {"p": m[4].bias, "torch": torch}))
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "torch.tensor(p)",
+        "torch.as_tensor(p, dtype=torch.float64)",
+        "torch.func.grad(lambda x: x.square().sum())(p)",
+        "torch.vmap(torch.sin)(p)",
+    ],
+)
+def test_a_read_that_cannot_wait_raises_and_its_remedy_works(slow_cluster, expression):
+    loop = functools.partial(read_past_the_guard, expression=expression)
+    outcomes = slow_cluster.attempt(run_sharded, loop=loop, level="os_g")
+    assert_all_fail(outcomes, RuntimeError, "broadcast_overlap=False")
+    assert_agrees(slow_cluster, loop, level="os_g", broadcast_overlap=False)
 
 
 def count_guarded(job):

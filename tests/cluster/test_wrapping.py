@@ -110,6 +110,7 @@ def wrap_wrongly(job, change):
         ("model=nn.Sequential(model, nn.Embedding(3, 3, sparse=True))", "sparse=False"),
         ("model=nn.Sequential(model, nn.Linear(3, 3).double())", "float32, bfloat16 or float16"),
         ("model=sk.group_sharded_parallel(model, sgd(ps), 'os')[0]", "is sharded already"),
+        ("model=nn.Sequential(model, nn.Embedding(3, 3, max_norm=1))", "has max_norm"),
         ("group=[0, 5]", "List ranks from 0 to 1"),
         ("group='all'", "Pass None, or a group"),
         ("buffer_max_size=-1", "the bucket size"),

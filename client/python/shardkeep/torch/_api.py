@@ -97,7 +97,7 @@ def group_sharded_parallel(
         _ranks_of(group),
     )
     native.set_overlap(bool(reduce_overlap), bool(broadcast_overlap))
-    Engine(native, manifest).install(model, optimizer)
+    Engine(native, manifest, bool(broadcast_overlap)).install(model, optimizer)
     return model, optimizer, scaler
 
 

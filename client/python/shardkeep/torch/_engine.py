@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from shardkeep import _native
-from shardkeep.errors import ShardkeepError
+from shardkeep.errors import ShardkeepError, UsageError
 from shardkeep.torch._gradients import Gradients
 from shardkeep.torch._guards import Guards, lift
 from shardkeep.torch._manifest import Manifest
@@ -37,13 +37,14 @@ os.register_at_fork(before=_synchronize_all)
 class Engine:
     """One wrapped model and optimizer. It lives as long as either of them."""
 
-    def __init__(self, native: _native.Model, manifest: Manifest) -> None:
+    def __init__(self, native: _native.Model, manifest: Manifest, overlap: bool) -> None:
         self._native = native
+        self._overlap = overlap
         self._parameters = manifest.parameters
         self._indices = {id(p): index for index, p in enumerate(manifest.parameters)}
         self._weights = Weights(native, manifest)
         self._gradients = Gradients(native, manifest.parameters, manifest.names)
-        self._guards = Guards(native, manifest.parameters)
+        self._guards = Guards(native, manifest.parameters, self._weights.homes, self._weights.traps)
         self._skips = 0
         _engines.add(self)
         atexit.unregister(_synchronize_all)
@@ -61,6 +62,7 @@ class Engine:
         def clip_grad_norm_(max_norm: float) -> torch.Tensor:
             """Clips the optimizer's gradients by their joint 2-norm, and returns that norm."""
             self._gradients.collect()
+            self._gradients.stand_in_for_peers()
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             indices = indices_of(parameters, self._indices)
             return torch.tensor(self._native.clip_gradient_norm(indices, float(max_norm)))
@@ -89,15 +91,19 @@ class Engine:
         self.synchronize()
         self._weights.reclaim()
         self._gradients.collect()
-        self._gradients.stand_in_for_all()
         # As after any change in place, backward through an earlier graph must fail.
         torch.autograd.graph.increment_version(
-            [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+            [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         )
         unguardable = self._weights.unguardable()
         self._guards.set_all()  # Before the step, in case that is interrupted.
-        updated = self._native.step(groups)
-        for index in unguardable:
+        try:
+            updated = self._native.step(groups)
+        except UsageError:
+            self._gradients.stand_in_for_peers()  # The step was refused, and training may go on.
+            raise
+        self._gradients.stand_in_for_peers()
+        for index in unguardable if self._overlap else range(len(self._parameters)):
             lift(self._parameters[index])
         optimizer._opt_called = True
         optimizer.committed_steps = self._native.committed_steps()

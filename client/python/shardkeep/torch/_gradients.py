@@ -54,8 +54,9 @@ class Gradients:
         self._strides = [parameter.stride() for parameter in parameters]
         self._trainable = [parameter.requires_grad for parameter in parameters]
         self._standing: set[int] = set()  # Those whose stand-in was in place when last seen.
+        self._unknown: set[int] = set()  # This rank has no gradient for them, but another may.
         self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
-        self._watch = Watch(parameters, self._adopt)
+        self._watch = Watch(parameters, self._before_access)
         self._task = -1
         for index, parameter in enumerate(parameters):
             # A frozen parameter takes no hook, but keeps one for the day that it thaws.
@@ -71,6 +72,7 @@ class Gradients:
     def _take(self, index: int) -> None:
         """Takes the gradient that autograd has just put into `.grad`."""
         unwatch(self._parameters[index])
+        self._unknown.discard(index)
         gradient = self._parameters[index].grad
         if gradient is None or self._is_stand_in(index, gradient):
             return  # Autograd added to the stand-in, which has called accumulate.
@@ -98,6 +100,7 @@ class Gradients:
 
     def collect(self) -> None:
         """Brings the workers up to date, also with gradients that were assigned by hand."""
+        self._unknown.clear()
         watched = [unwatch(parameter) for parameter in self._parameters]
         self._reconcile()
         for index, parameter in enumerate(self._parameters):
@@ -112,6 +115,14 @@ class Gradients:
                 )
             self._adopt(parameter)
 
+    def _before_access(self, parameter: Any, reading: bool) -> None:
+        if self._indices[id(parameter)] in self._unknown:
+            self.stand_in_for_peers()
+        gradient = gradient_of(parameter)
+        if reading and gradient is not None and not isinstance(gradient, StandIn):
+            unwatch(parameter)
+            self._adopt(parameter)
+
     def _adopt(self, parameter: Any) -> None:
         index = self._indices[id(parameter)]
         if index in self._standing:
@@ -119,18 +130,21 @@ class Gradients:
         self.accumulate(index, parameter.grad.detach().clone())
         self._stand(index)
 
-    def stand_in_for_all(self) -> None:
-        """Another rank may have a gradient where this one has none, and all must clip it alike."""
-        for index, parameter in enumerate(self._parameters):
-            lacking = self._trainable[index] and index not in self._standing
-            if lacking and gradient_of(parameter) is None:
+    def stand_in_for_peers(self) -> None:
+        """Gives a stand-in to each parameter for which only other ranks have a gradient."""
+        self._unknown.clear()
+        for index in self.native.tensors_with_gradients():
+            if index not in self._standing and gradient_of(self._parameters[index]) is None:
                 self._stand(index)
 
     def _end_backward(self) -> None:
         # Under reentrant checkpointing this is an inner backward, and the pass goes on.
         if torch._C._current_autograd_node() is None:
             self.native.end_backward()
-        self.stand_in_for_all()
+        for index, parameter in enumerate(self._parameters):
+            if self._trainable[index] and index not in self._standing:
+                self._unknown.add(index)
+                self._watch.begin(parameter)
 
     def _reconcile(self) -> None:
         dropped = []
@@ -140,11 +154,15 @@ class Gradients:
                 self.native.set_trainable(index, parameter.requires_grad)
             if index in self._standing and not self._is_stand_in(index, gradient_of(parameter)):
                 dropped.append(index)
+        for index in dropped:
+            self._stand_ins[index].retire()
+            self._stand_ins[index] = StandIn.make(self._parameters[index], self, index)
         if dropped:
             self._standing.difference_update(dropped)
             self.native.drop_gradients(dropped)
 
     def _stand(self, index: int) -> None:
+        unwatch(self._parameters[index])
         self._parameters[index].grad = self._stand_ins[index]
         self._standing.add(index)
 

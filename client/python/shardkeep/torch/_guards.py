@@ -2,10 +2,11 @@
 
 While its value is on its way, a parameter's class is a subclass of its own that sees every
 operation. The first that needs the value waits, and restores the class, so later ones cost nothing.
+A few of PyTorch's functions do not ask the class. For those, the parameter's memory is a trap.
 """
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -84,12 +85,6 @@ def lift(parameter: Any) -> Any:
     return parameter
 
 
-def _restore(parameters: Sequence[Any]) -> None:
-    for parameter in parameters:
-        if isinstance(parameter, _Guarded):
-            parameter.__class__ = parameter._unguarded
-
-
 def _guarded_in(values: Sequence[Any]) -> Iterator[_Guarded]:
     for value in values:
         if isinstance(value, _Guarded):
@@ -101,33 +96,47 @@ def _guarded_in(values: Sequence[Any]) -> Iterator[_Guarded]:
 class Guards:
     """The guards of one model."""
 
-    def __init__(self, native: _native.Model, parameters: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self,
+        native: _native.Model,
+        parameters: Sequence[torch.Tensor],
+        homes: Mapping[int, torch.Tensor],
+        traps: Mapping[int, torch.Tensor],
+    ) -> None:
         self._native = native
+        self._homes = homes
+        self._traps = traps
         self._parameters = parameters
         self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._buckets = [native.buckets(index) for index in range(len(parameters))]
         self._within = collections.defaultdict(list)  # By bucket: what lies in no other.
-        for parameter, (first, end) in zip(parameters, self._buckets, strict=True):
+        for index, (first, end) in enumerate(self._buckets):
             if end == first + 1:
-                self._within[first].append(parameter)
+                self._within[first].append(index)
         self._classes = {
             kind: type(kind.__name__, (_Guarded, kind), {"_guards": self, "_unguarded": kind})
             for kind in {type(parameter) for parameter in parameters}
         }
 
     def set_all(self) -> None:
-        for parameter in self._parameters:
+        for index, trap in self._traps.items():
+            parameter = self._parameters[index]
+            parameter.data = trap
             parameter.__class__ = self._classes[type(parameter)]
 
     def lift_all(self) -> None:
         self._native.synchronize()
-        _restore(self._parameters)
+        self._restore(self._traps)
 
     def await_value(self, parameter: object) -> None:
         """Also lifts the guards of the parameters that arrive with this one."""
         index = self._indices[id(parameter)]
         self._native.await_weights(index)
-        first, end = self._buckets[index]
-        _restore([parameter])
-        if first < end:
-            _restore(self._within[end - 1])
+        self._restore([index, *self._within[self._buckets[index][1] - 1]])
+
+    def _restore(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            parameter: Any = self._parameters[index]
+            if isinstance(parameter, _Guarded):
+                parameter.__class__ = parameter._unguarded
+                self._parameters[index].data = self._homes[index]

@@ -84,6 +84,11 @@ def _check_modules(model: nn.Module) -> None:
             )
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             raise UsageError(f"{where} has sparse gradients. Build it with sparse=False.")
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise UsageError(
+                f"{where} has max_norm, with which each rank would rewrite other rows. Leave it "
+                "out, and renormalise the whole weight after each step."
+            )
 
 
 def _check_parameter(name: str, parameter: torch.Tensor) -> None:

@@ -75,4 +75,7 @@ def refuse_state_access(*_: Any) -> NoReturn:
 class ShardedState(dict[Any, Any]):
     """`optimizer.state` of a sharded optimizer: it holds nothing, and says so when asked."""
 
-    __missing__ = __setitem__ = __reduce_ex__ = clear = pop = refuse_state_access
+    __contains__ = __delitem__ = __getitem__ = __iter__ = __len__ = refuse_state_access
+    __reduce_ex__ = __setitem__ = clear = copy = get = items = keys = refuse_state_access
+    pop = popitem = update = values = refuse_state_access
+    setdefault = refuse_state_access  # type: ignore[assignment]

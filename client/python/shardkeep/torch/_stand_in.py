@@ -19,7 +19,6 @@ class Owner(Protocol):
     """What a stand-in acts on."""
 
     native: _native.Model
-    names: Sequence[str]
 
     def accumulate(self, index: int, gradient: torch.Tensor) -> None: ...
 
@@ -30,6 +29,7 @@ class StandIn(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     _owner: "weakref.ref[Owner]"
     _index: int
+    _retired: list[bool]  # Shared with its aliases.
 
     @staticmethod
     def make(like: torch.Tensor, owner: Owner, index: int) -> "StandIn":
@@ -38,13 +38,30 @@ class StandIn(torch.Tensor):
         )
         stand_in._owner = weakref.ref(owner)
         stand_in._index = index
+        stand_in._retired = like._retired if isinstance(like, StandIn) else [False]
         return stand_in
+
+    def retire(self) -> None:
+        """The gradient has been dropped, and this must not pass for the next one."""
+        self._retired[0] = True
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # `grad.data *= 2` assigns the alias back, which does no harm.
+        if not isinstance(value, StandIn) or value._retired is not self._retired:
+            _refuse("assigning to .data")
 
     @property
     def owner(self) -> Owner:
         owner = self._owner()
         if owner is None:
             raise UsageError("this gradient's sharded model is gone. Set .grad to None.")
+        if self._retired[0]:
+            _refuse("use after zero_grad")
         return owner
 
     @classmethod
@@ -75,7 +92,7 @@ class StandIn(torch.Tensor):
         return args[0] if name.endswith("_") else result
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f'<sharded gradient of "{self.owner.names[self._index]}", {list(self.shape)}>'
+        return f"<sharded gradient of shape {list(self.shape)}>"
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         _refuse("saving")
@@ -101,7 +118,7 @@ def _is_list(value: Any) -> bool:
 def _of_one_owner(tensors: Sequence[Any]) -> bool:
     first = tensors[0]
     return all(
-        isinstance(t, StandIn) and t._owner is first._owner and t.dtype == first.dtype
+        isinstance(t, StandIn) and t.owner is first.owner and t.dtype == first.dtype
         for t in tensors
     )
 

@@ -1,8 +1,7 @@
-"""Notices gradients that are assigned by hand.
+"""Notices accesses to `.grad` while it does not hold the group's truth.
 
-Such a gradient is one rank's. Code that reads it back, to clip it for one, must get the stand-in
-for the group's instead. So while an assignment is likely, a parameter's class is a subclass of its
-own in which reading `.grad` first hands the gradient over.
+That is when a gradient may be assigned by hand, and so is one rank's, and when this rank has none
+but another may. For that time a parameter's class is a subclass of its own that tells of accesses.
 """
 
 import copy
@@ -12,30 +11,31 @@ from typing import Any, ClassVar
 
 import torch
 
-from shardkeep.torch._stand_in import StandIn
+from shardkeep.torch._guards import lift
 
 _GRAD: Any = torch.Tensor.grad
 # Reads `.grad` past a watch.
 gradient_of: Callable[[Any], torch.Tensor | None] = _GRAD.__get__
+# Takes the parameter, and whether its gradient is about to be read or replaced.
+Listener = Callable[[Any, bool], None]
 
 
 class _Watched:
     """The first base of a watched parameter's class."""
 
-    _adopt: ClassVar["weakref.WeakMethod[Callable[[Any], None]]"]
+    _listener: ClassVar["weakref.WeakMethod[Listener]"]
     _unwatched: ClassVar[type[Any]]
 
     @property
     def grad(self) -> Any:
-        gradient = gradient_of(self)
-        adopt = self._adopt()
-        if gradient is not None and not isinstance(gradient, StandIn) and adopt is not None:
-            unwatch(self)
-            adopt(self)
+        if listener := self._listener():
+            listener(self, True)
         return gradient_of(self)
 
     @grad.setter
     def grad(self, value: Any) -> None:
+        if listener := self._listener():
+            listener(self, False)
         _GRAD.__set__(self, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -57,17 +57,15 @@ def unwatch(parameter: Any) -> bool:
 
 
 class Watch:
-    """Calls the method `adopt` with a parameter whose plain gradient is about to be read."""
+    """Calls a method before each access to the `.grad` of a watched parameter."""
 
-    def __init__(self, parameters: Sequence[torch.Tensor], adopt: Callable[[Any], None]) -> None:
+    def __init__(self, parameters: Sequence[torch.Tensor], listener: Listener) -> None:
+        shared = {"_listener": weakref.WeakMethod(listener)}
         self._classes = {
-            kind: type(
-                kind.__name__,
-                (_Watched, kind),
-                {"_adopt": weakref.WeakMethod(adopt), "_unwatched": kind},
-            )
+            kind: type(kind.__name__, (_Watched, kind), {**shared, "_unwatched": kind})
             for kind in {type(parameter) for parameter in parameters}
         }
 
     def begin(self, parameter: torch.Tensor) -> None:
-        parameter.__class__ = self._classes.get(type(parameter), type(parameter))
+        if not isinstance(parameter, _Watched):
+            parameter.__class__ = self._classes[type(lift(parameter))]

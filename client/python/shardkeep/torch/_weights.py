@@ -15,6 +15,23 @@ def _bytes_in_arena(native: _native.Model, index: int) -> torch.Tensor:
     return torch.utils.dlpack.from_dlpack(native.weights(index))
 
 
+def _laid_out(native: _native.Model, manifest: Manifest, index: int) -> torch.Tensor:
+    parameter = manifest.parameters[index]
+    flat = _bytes_in_arena(native, index).view(parameter.dtype)
+    return flat.as_strided(parameter.shape, manifest.strides[index])
+
+
+def _trap(tensor: torch.Tensor) -> torch.Tensor:
+    """Makes any access to the tensor's values raise."""
+    torch._C._set_storage_data_ptr_access_error_msg(
+        tensor.untyped_storage()._cdata,
+        "a sharded parameter was read after step() in a way that cannot wait for its new value, as "
+        "by torch.tensor(p), torch.func or a C++ extension. Pass p.detach(), call "
+        "optimizer.synchronize() first, or wrap the model with broadcast_overlap=False.",
+    )
+    return tensor
+
+
 def _users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata)
 
@@ -31,13 +48,15 @@ class Weights:
 
     def __init__(self, native: _native.Model, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._homes: dict[int, torch.Tensor] = {}
+        # By index, of the parameters that are not empty.
+        self.homes: dict[int, torch.Tensor] = {}
+        self.traps: dict[int, torch.Tensor] = {}
         with torch.no_grad():
             # One at a time, so that there are never two copies of more than one tensor.
             for index, parameter in enumerate(manifest.parameters):
                 if parameter.numel() > 0:
-                    flat = _bytes_in_arena(native, index).view(parameter.dtype)
-                    self._homes[index] = flat.as_strided(parameter.shape, manifest.strides[index])
+                    self.homes[index] = _laid_out(native, manifest, index)
+                    self.traps[index] = _trap(_laid_out(native, manifest, index))
                     self._bring_home(index)
             buffers = [
                 (buffer, _bytes_in_arena(native, index).view(buffer.dtype).view(buffer.shape))
@@ -51,12 +70,12 @@ class Weights:
                     buffer.copy_(shared)
         # Autograd would make them afresh for each graph, and the count of holders would vary.
         self._accumulators = [_accumulator(parameter) for parameter in manifest.parameters]
-        self._storages = {index: home.untyped_storage() for index, home in self._homes.items()}
+        self._storages = {index: home.untyped_storage() for index, home in self.homes.items()}
         self._own_users = {index: _users(storage) for index, storage in self._storages.items()}
 
     def reclaim(self) -> None:
         """Takes over the values of parameters that were given other memory, as by `p.data = x`."""
-        for index, home in self._homes.items():
+        for index, home in self.homes.items():
             parameter = self._manifest.parameters[index]
             if parameter.is_set_to(home) and parameter.dtype == home.dtype:
                 continue
@@ -83,7 +102,7 @@ class Weights:
         ]
 
     def _bring_home(self, index: int) -> None:
-        parameter, home = self._manifest.parameters[index], self._homes[index]
+        parameter, home = self._manifest.parameters[index], self.homes[index]
         values = parameter.detach()
         if values.untyped_storage().data_ptr() == home.data_ptr():
             values = values.clone()
