@@ -77,5 +77,5 @@ class ShardedState(dict[Any, Any]):
 
     __contains__ = __delitem__ = __getitem__ = __iter__ = __len__ = refuse_state_access
     __reduce_ex__ = __setitem__ = clear = copy = get = items = keys = refuse_state_access
-    pop = popitem = update = values = refuse_state_access
-    setdefault = refuse_state_access  # type: ignore[assignment]
+    pop = popitem = setdefault = values = refuse_state_access
+    update = refuse_state_access  # type: ignore[assignment]
