@@ -1,25 +1,9 @@
 #include "client/bucket_fill.h"
 
 #include <algorithm>
+#include <set>
 
 namespace shardkeep {
-namespace {
-
-template <typename Element>
-void WritePiece(const Gradient& gradient, const Piece& piece, bool add, float* buffer) {
-  const Element* source = static_cast<const Element*>(gradient.data) + piece.tensor_offset;
-  float* target = buffer + piece.offset;
-  const int64_t count = piece.count;
-  if (add) {
-    for (int64_t i = 0; i < count; ++i) target[i] += static_cast<float>(source[i]);
-  } else if constexpr (std::is_same_v<Element, float>) {
-    std::copy_n(source, count, target);
-  } else {
-    for (int64_t i = 0; i < count; ++i) target[i] = static_cast<float>(source[i]);
-  }
-}
-
-}  // namespace
 
 void BucketFill::Keep(int tensor, const Gradient& gradient) {
   const auto piece =
@@ -28,28 +12,39 @@ void BucketFill::Keep(int tensor, const Gradient& gradient) {
   kept_.emplace_back(piece - bucket_.pieces.begin(), gradient);
 }
 
-void BucketFill::Write(float* buffer) {
+void BucketFill::Write(float* buffer, const Writer& write) {
+  std::vector<AccumulateTask> tasks;
+  std::set<size_t> targets;  // The tasks of one call run side by side, and so must not share one.
   for (const auto& [index, gradient] : kept_) {
-    auto* write = WritePiece<float>;
-    if (gradient.dtype == DType::kBFloat16) write = WritePiece<BFloat16>;
-    if (gradient.dtype == DType::kFloat16) write = WritePiece<Float16>;
-    write(gradient, bucket_.pieces[index], written_[index], buffer);
+    if (!targets.insert(index).second) {
+      write(std::exchange(tasks, {}));
+      targets = {index};
+    }
+    const Piece& piece = bucket_.pieces[index];
+    const auto* source = static_cast<const std::byte*>(gradient.data);
+    tasks.push_back({.target = buffer + piece.offset,
+                     .count = piece.count,
+                     .scale = written_[index] ? 1.0F : 0.0F,
+                     .addend = source + piece.tensor_offset * SizeOf(gradient.dtype),
+                     .addend_dtype = gradient.dtype});
     written_[index] = true;
   }
+  write(std::move(tasks));
   kept_.clear();
 }
 
-std::vector<int> BucketFill::Seal(float* buffer) const {
+std::vector<int> BucketFill::Seal(float* buffer, const Writer& write) const {
   std::vector<int> tensors;
-  if (std::find(written_.begin(), written_.end(), true) == written_.end()) return tensors;
+  std::vector<AccumulateTask> zeros;
   for (size_t index = 0; index < written_.size(); ++index) {
     const Piece& piece = bucket_.pieces[index];
     if (written_[index]) {
       tensors.push_back(piece.tensor);
     } else {
-      std::fill_n(buffer + piece.offset, piece.count, 0.0F);
+      zeros.push_back({buffer + piece.offset, piece.count, 0});
     }
   }
+  if (!tensors.empty() && !zeros.empty()) write(std::move(zeros));
   return tensors;
 }
 

@@ -5,22 +5,25 @@
 
 #include "client/types.h"
 #include "common/plan.h"
+#include "worker/device/tasks.h"
 
 namespace shardkeep {
 
 // One bucket's gradients in one round: those that wait to be written, and those that have been.
 class BucketFill {
  public:
+  using Writer = std::function<void(std::vector<AccumulateTask>)>;
+
   explicit BucketFill(const Bucket& bucket) : bucket_(bucket), written_(bucket.pieces.size()) {}
 
   void Keep(int tensor, const Gradient& gradient);
   bool has_kept() const { return !kept_.empty(); }
 
   // Moves the kept gradients into `buffer`, adding to any that were written before.
-  void Write(float* buffer);
+  void Write(float* buffer, const Writer& write);
   // Zeroes the pieces that had no gradient, and returns the tensors of the others. If there are no
   // others, `buffer` is not touched.
-  std::vector<int> Seal(float* buffer) const;
+  std::vector<int> Seal(float* buffer, const Writer& write) const;
 
  private:
   const Bucket& bucket_;

@@ -12,6 +12,7 @@
 #include "common/rpc.h"
 #include "common/status.h"
 #include "shardkeep/v1/worker.grpc.pb.h"
+#include "worker/device/device.h"
 
 namespace shardkeep {
 namespace {
@@ -28,7 +29,7 @@ absl::StatusOr<std::string> WorkerAddress(const SessionOptions& options) {
   std::string address = options.worker.empty() && variable != nullptr ? variable : options.worker;
   if (address.empty()) {
     return Refused("there is no worker to attach to, as SHARDKEEP_WORKER is not set. Start this ",
-                   "program with `shardkeep run -n 1 PROGRAM`.");
+                   "program with `shardkeep run -n 1 PROGRAM`, or call ConnectEmbedded.");
   }
   return absl::StartsWith(address, "unix:") ? address : "unix:" + address;
 }
@@ -67,6 +68,8 @@ class GrpcConnection final : public Connection {
   }
 
   const v1::DescribeResponse& worker() const override { return worker_; }
+  Device& device() const override { return *options_.device; }
+  Handoff* handoff() const override { return options_.handoff.get(); }
 
   std::shared_ptr<Inbox> Listen(uint64_t handle) override {
     auto inbox = std::make_shared<Inbox>();
@@ -107,23 +110,24 @@ class GrpcConnection final : public Connection {
     }
   }
 
+  void NoteWait(int64_t start_ns, int64_t end_ns) override {
+    const absl::MutexLock lock(&mutex_);
+    v1::Interval& wait = *waits_.Add();
+    wait.set_start_ns(start_ns);
+    wait.set_end_ns(end_ns);
+  }
+
   void Close() override {
     if (forked() || closing_.exchange(true)) return;
     v1::TrainerMessage message;
     message.mutable_goodbye();
     Send(0, std::move(message));
     if (!finished_.WaitForNotificationWithTimeout(lease_)) context_.TryCancel();
+    if (options_.on_closed) options_.on_closed();
   }
 
  private:
   bool forked() const { return getpid() != pid_; }
-
-  void NoteWait(int64_t start_ns, int64_t end_ns) {
-    const absl::MutexLock lock(&mutex_);
-    v1::Interval& wait = *waits_.Add();
-    wait.set_start_ns(start_ns);
-    wait.set_end_ns(end_ns);
-  }
 
   void Read() {
     for (v1::WorkerMessage message; stream_->Read(&message);) {
@@ -179,9 +183,12 @@ class GrpcConnection final : public Connection {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const SessionOptions& options) {
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(SessionOptions options) {
   SK_ASSIGN_OR_RETURN(const std::string address, WorkerAddress(options));
   SK_ASSIGN_OR_RETURN(v1::DescribeResponse worker, Describe(address, options));
+  if (!options.device) {
+    SK_ASSIGN_OR_RETURN(options.device, OpenDevice(worker.device(), 0, worker.device_uuid()));
+  }
   // A forked child has none of the threads that the destructor would wait for.
   const auto destroy = [parent = getpid()](const Connection* connection) {
     if (getpid() == parent) delete connection;

@@ -15,10 +15,14 @@ class Connection {
  public:
   using Inbox = Mailbox<v1::WorkerMessage>;
 
-  static absl::StatusOr<std::shared_ptr<Connection>> Open(const SessionOptions& options);
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(SessionOptions options);
   virtual ~Connection() = default;
 
   virtual const v1::DescribeResponse& worker() const = 0;
+  // The worker's device, as this process has it.
+  virtual Device& device() const = 0;
+  // Null unless the worker is in this process.
+  virtual Handoff* handoff() const = 0;
 
   // Sends messages of this handle to a new mailbox, for as long as the caller holds that. When the
   // stream ends, it is closed with the reason.
@@ -29,6 +33,7 @@ class Connection {
   virtual void Send(uint64_t handle, v1::TrainerMessage message) = 0;
   // Waits for a message, and counts the time as the trainer's being blocked.
   virtual absl::StatusOr<v1::WorkerMessage> Receive(Inbox& inbox, const Deadline& deadline) = 0;
+  virtual void NoteWait(int64_t start_ns, int64_t end_ns) = 0;
   // Long enough for the worker's own deadlines, whose errors say more, to pass first.
   Deadline NewDeadline() const {
     return Deadline(absl::Milliseconds(2 * worker().timeout_ms() + 4 * worker().lease_ms()));

@@ -36,7 +36,7 @@ absl::Status GradientScheduler::BeginPass() {
   patience_ = kPatience;
 
   passes_ += no_sync_ ? 0 : 1;
-  const bool slotted = plan_.level() == Level::kOsG && !no_sync_;
+  const bool slotted = !merges_passes() && !no_sync_;
   Round& round = OpenRound(!slotted);
   round.released = slotted || (!no_sync_ && passes_ == passes_in_last_step_);
   round.expected = trainable_;
@@ -59,7 +59,7 @@ absl::Status GradientScheduler::EndPass() {
   round.closed = round.released;
   for (auto& [place, entry] : round.entries) entry.missing = 0;
   if (!late_.empty()) {
-    const bool slotted = plan_.level() == Level::kOsG;
+    const bool slotted = !merges_passes();
     Round& extra = OpenRound(!slotted);
     for (const auto& [tensor, gradient] : late_) Keep(extra, tensor, gradient);
     extra.released = extra.closed = slotted;
@@ -161,7 +161,7 @@ absl::StatusOr<bool> GradientScheduler::IssueNext(Round& round) {
   const int bucket = order_[place];
   std::optional<int> slot;
   if (!round.resident) slot = static_cast<int>(entry.issue_index % Plan::kSlots);
-  worker_.Issue(bucket, slot, entry.fill.Seal(BufferOf(round, bucket, entry)));
+  worker_.Issue(bucket, slot, entry.fill.Seal(BufferOf(round, bucket, entry), write_));
   round.entries.erase(round.entries.begin());
   ++issued_;
   if (round.resident) resident_free_at_[bucket] = issued_;
@@ -181,7 +181,7 @@ absl::StatusOr<bool> GradientScheduler::WriteNext(Round& round) {
   if (free_at > issued_) return false;  // That bucket itself awaits a gradient of this pass.
   SK_ASSIGN_OR_RETURN(const bool free, AwaitReduced(free_at));
   if (!free) return false;
-  entry.fill.Write(BufferOf(round, bucket, entry));
+  entry.fill.Write(BufferOf(round, bucket, entry), write_);
   round.unwritten.erase(place);
   return true;
 }

@@ -22,6 +22,8 @@ class GradientScheduler {
   class Worker {
    public:
     virtual ~Worker() = default;
+    // Does the tasks, or at least orders them before any bucket that is issued later.
+    virtual void Write(std::vector<AccumulateTask> tasks) = 0;
     virtual void BeginRound(const std::vector<int>& buckets) = 0;
     virtual void Issue(int bucket, std::optional<int> slot, const std::vector<int>& tensors) = 0;
     // Waits until `count` issued buckets have been reduced. False if `patience` runs out first.
@@ -37,7 +39,7 @@ class GradientScheduler {
 
   // These three take effect with the next backward pass.
   void SetTrainable(int tensor, bool trainable) { trainable_[tensor] = trainable; }
-  void SetNoSync(bool no_sync) { no_sync_ = no_sync; }
+  void SetNoSync(bool no_sync) { no_sync_ = no_sync && plan_.has_resident_buffers(); }
   void SetOverlap(bool overlap) { overlap_ = overlap; }
 
   // The first gradient after EndPass begins a backward pass. `gradient` must have an owner.
@@ -70,6 +72,8 @@ class GradientScheduler {
     std::set<int> unwritten;       // The places of entries that keep gradients.
   };
 
+  // Whether passes add up in the buckets' own buffers until the step.
+  bool merges_passes() const { return plan_.has_resident_buffers() && plan_.level() == Level::kOs; }
   absl::Status BeginPass();
   Round& OpenRound(bool resident);
   Entry& EntryOf(Round& round, int bucket);
@@ -87,6 +91,7 @@ class GradientScheduler {
   const Plan& plan_;
   std::byte* const arena_;
   Worker& worker_;
+  const BucketFill::Writer write_ = std::bind_front(&Worker::Write, &worker_);
   std::vector<bool> trainable_;
   bool no_sync_ = false;
   bool overlap_ = true;

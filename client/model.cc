@@ -6,20 +6,10 @@
 #include "client/gradient_scheduler.h"
 #include "client/model_channel.h"
 #include "common/limits.h"
-#include "common/local_socket.h"
-#include "common/mapping.h"
 #include "common/wire.h"
 
 namespace shardkeep {
 namespace {
-
-absl::StatusOr<Mapping> FetchArena(const std::string& socket_name) {
-  SK_ASSIGN_OR_RETURN(const LocalSocket socket, LocalSocket::Connect(socket_name));
-  char carrier = 0;
-  SK_ASSIGN_OR_RETURN(FileDescriptor descriptor,
-                      socket.Receive(BytesOf(carrier), absl::Seconds(30), Interrupt()));
-  return Mapping::Import(std::move(descriptor), Mapping::Access::kReadWrite);
-}
 
 v1::Edit EditOf(v1::Edit::Kind kind) {
   v1::Edit edit;
@@ -32,6 +22,12 @@ v1::Edit EditOf(v1::Edit::Kind kind) {
 struct Model::State {
   absl::Status CheckTensor(int tensor) const {
     return CheckIndex("the tensor's index", tensor, manifest.size());
+  }
+
+  std::span<std::byte> BytesOf(int tensor) const {
+    const TensorSpec& spec = manifest[tensor];
+    return arena->bytes().subspan(plan.placement(tensor).offset,
+                                  spec.elements() * SizeOf(spec.dtype));
   }
 
   absl::Status CheckStarted() const {
@@ -74,7 +70,7 @@ struct Model::State {
   Manifest manifest;
   Plan plan;
   std::unique_ptr<ModelChannel> channel = nullptr;
-  std::shared_ptr<Mapping> arena = nullptr;
+  std::shared_ptr<TrainerArena> arena = nullptr;
   std::unique_ptr<GradientScheduler> scheduler = nullptr;
   bool started = false;
   bool broadcast_overlap = true;
@@ -84,14 +80,14 @@ struct Model::State {
 };
 
 absl::StatusOr<std::unique_ptr<Model>> Model::Open(std::shared_ptr<Connection> connection,
-                                                   const ModelSpec& spec,
-                                                   const std::vector<int>& group) {
+                                                   ModelSpec spec, const std::vector<int>& group,
+                                                   void* stream) {
+  spec.device = connection->device().info().kind;
   SK_RETURN_IF_ERROR(
       CheckGroup(group, connection->worker().rank(), connection->worker().world_size()));
   SK_ASSIGN_OR_RETURN(Plan plan, Plan::Make(spec, static_cast<int>(group.size())));
   auto state = std::make_unique<State>(State{spec.tensors, std::move(plan)});
-  state->channel =
-      std::make_unique<ModelChannel>(std::move(connection), state->plan.bucket_count());
+  state->channel = std::make_unique<ModelChannel>(connection, state->plan.bucket_count());
 
   v1::TrainerMessage request;
   *request.mutable_open()->mutable_spec() = ToProto(spec);
@@ -100,11 +96,9 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Open(std::shared_ptr<Connection> c
   if (answer.opened().plan_digest() != state->plan.digest()) {
     return Refused("the trainer derives another plan than its worker. Run one release in both.");
   }
-  auto arena = FetchArena(answer.opened().arena_socket());
-  SK_RETURN_IF_ERROR(WithContext(
-      "cannot map the arena; a trainer must share its worker's host, network namespace and user",
-      arena.status()));
-  state->arena = std::make_shared<Mapping>(*std::move(arena));
+  SK_ASSIGN_OR_RETURN(state->arena, TrainerArena::Attach(std::move(connection), answer.opened(),
+                                                         state->plan.arena_bytes(), stream));
+  state->channel->Attach(state->arena);
 
   std::vector<bool> trainable;
   trainable.reserve(spec.tensors.size());
@@ -119,14 +113,17 @@ Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Model::~Model() = default;
 
 absl::StatusOr<std::span<std::byte>> Model::Weights(int tensor) {
-  SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
-  const Placement& placement = state_->plan.placement(tensor);
-  SK_RETURN_IF_ERROR(state_->channel->AwaitWeights(placement.first_bucket, placement.end_bucket));
-  const TensorSpec& spec = state_->manifest[tensor];
-  const std::span<std::byte> bytes =
-      state_->arena->bytes().subspan(placement.offset, spec.elements() * SizeOf(spec.dtype));
-  if (!state_->started) Prefault(bytes);  // They are about to be written for the first time.
-  return bytes;
+  SK_ASSIGN_OR_RETURN(const auto buckets, Buckets(tensor));
+  SK_RETURN_IF_ERROR(state_->channel->AwaitWeights(buckets.first, buckets.second));
+  // They are about to be written for the first time.
+  if (!state_->started) state_->arena->device().Commit(state_->BytesOf(tensor));
+  return state_->BytesOf(tensor);
+}
+
+absl::StatusOr<std::span<std::byte>> Model::WeightsOnStream(int tensor) {
+  SK_ASSIGN_OR_RETURN(const auto buckets, Buckets(tensor));
+  SK_RETURN_IF_ERROR(state_->channel->FollowWeights(buckets.first, buckets.second));
+  return state_->BytesOf(tensor);
 }
 
 absl::StatusOr<std::pair<int, int>> Model::Buckets(int tensor) const {
@@ -160,6 +157,9 @@ absl::Status Model::AddGradient(int tensor, Gradient gradient) {
   if (spec.elements() == 0 || !state_->channel->failure().ok()) return absl::OkStatus();
   if (gradient.data == nullptr) return Invalid("the gradient of \"", spec.name, "\" is null.");
   if (!gradient.owner) {
+    if (state_->plan.device() != DeviceKind::kCpu) {
+      return Invalid("the gradient of \"", spec.name, "\" needs an owner, as it is on a GPU.");
+    }
     const auto* bytes = static_cast<const std::byte*>(gradient.data);
     auto copy = std::make_shared<std::vector<std::byte>>(
         bytes, bytes + spec.elements() * SizeOf(gradient.dtype));

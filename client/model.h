@@ -24,8 +24,8 @@ class Connection;
 class Model {
  public:
   static absl::StatusOr<std::unique_ptr<Model>> Open(std::shared_ptr<Connection> connection,
-                                                     const ModelSpec& spec,
-                                                     const std::vector<int>& group);
+                                                     ModelSpec spec, const std::vector<int>& group,
+                                                     void* stream);
   // Leaves the group. The worker still finishes a step that has committed.
   ~Model();
 
@@ -34,6 +34,9 @@ class Model {
   // Waits until the tensor is whole and returns its bytes, which are always at the same address.
   // They may be read and written until the next Step; writes must be the same on all members.
   absl::StatusOr<std::span<std::byte>> Weights(int tensor);
+  // The same, but on a GPU it is the model's stream that waits. If the group fails meanwhile, that
+  // stream gets garbage and the next Step fails, so use it for training and not for saving.
+  absl::StatusOr<std::span<std::byte>> WeightsOnStream(int tensor);
   // The first bucket that holds the tensor, and the one after its last. Weights arrive by bucket.
   absl::StatusOr<std::pair<int, int>> Buckets(int tensor) const;
   // Keeps the bytes of all tensors mapped, also after the model is gone.
@@ -50,7 +53,8 @@ class Model {
   absl::Status AddGradient(int tensor, Gradient gradient);
   // Says that this pass has no more gradients; those that are missing count as zero.
   absl::Status EndBackward();
-  // While set, passes add up locally, in a full-size buffer, and nothing is sent.
+  // While set, passes add up locally, in a full-size buffer, and nothing is sent. A GPU has that
+  // buffer only at level os; without it, passes are reduced as usual.
   void SetNoSync(bool no_sync);
   // Says whether passes should expect a gradient for the tensor. Only speed depends on it.
   absl::Status SetTrainable(int tensor, bool trainable);

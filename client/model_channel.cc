@@ -12,7 +12,7 @@ ModelChannel::ModelChannel(std::shared_ptr<Connection> connection, int buckets)
     : connection_(std::move(connection)),
       handle_(connection_->NewHandle()),
       inbox_(connection_->Listen(handle_)),
-      in_flight_(buckets) {}
+      weights_(buckets, Weights::kWhole) {}
 
 ModelChannel::~ModelChannel() {
   if (!opened_) return;
@@ -28,6 +28,10 @@ absl::StatusOr<v1::WorkerMessage> ModelChannel::Ask(v1::TrainerMessage request) 
                                 static_cast<int64_t>(request.ByteSizeLong()), 0,
                                 kMaxMessageBytes / 2));
   answer_.reset();
+  if (request.has_start() || request.has_step()) {
+    arena_->Publish(Plan::kStepFence);
+    SK_RETURN_IF_ERROR(arena_->device().Poll());  // Gradients may not have been written.
+  }
   stepping_ = request.has_step();
   Send(std::move(request));
   const absl::Status status =
@@ -57,6 +61,7 @@ void ModelChannel::BeginRound(const std::vector<int>& buckets) {
 }
 
 void ModelChannel::Issue(int bucket, std::optional<int> slot, const std::vector<int>& tensors) {
+  if (!tensors.empty()) arena_->Publish(Plan::GradientFence(bucket, slot));
   v1::TrainerMessage message;
   v1::BucketReady& ready = *message.mutable_bucket_ready();
   ready.set_bucket(bucket);
@@ -75,11 +80,27 @@ absl::StatusOr<bool> ModelChannel::AwaitReduced(uint64_t count, absl::Duration p
 }
 
 absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket) {
-  const auto whole = [&] {
-    return !stepping_ && std::none_of(in_flight_.begin() + first_bucket,
-                                      in_flight_.begin() + end_bucket, std::identity());
+  return AwaitWeights(first_bucket, end_bucket, Weights::kWhole);
+}
+
+absl::Status ModelChannel::FollowWeights(int first_bucket, int end_bucket) {
+  // After a failure, weights that were queued may be garbage.
+  SK_RETURN_IF_ERROR(AwaitWeights(first_bucket, end_bucket, Weights::kQueued));
+  if (!failure_.ok()) return AwaitWeights(first_bucket, end_bucket);
+  for (int bucket = first_bucket; bucket < end_bucket; ++bucket) {
+    if (weights_[bucket] != Weights::kQueued) continue;
+    arena_->Follow(Plan::WeightsFence(bucket));
+    weights_[bucket] = Weights::kFollowed;
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket, Weights least) {
+  const auto there = [&] {
+    return !stepping_ && std::all_of(weights_.begin() + first_bucket, weights_.begin() + end_bucket,
+                                     [&](Weights weights) { return weights >= least; });
   };
-  return Await(whole, connection_->NewDeadline());
+  return Await(there, connection_->NewDeadline());
 }
 
 void ModelChannel::Send(v1::TrainerMessage message) {
@@ -119,9 +140,13 @@ void ModelChannel::Take(v1::WorkerMessage message) {
   } else if (message.has_buckets_reduced()) {
     reduced_ = message.buckets_reduced().count();
   } else if (message.has_weights_ready()) {
-    in_flight_.at(message.weights_ready().bucket()) = false;
+    weights_.at(message.weights_ready().bucket()) = Weights::kWhole;
+  } else if (message.has_weights_queued()) {
+    weights_.at(message.weights_queued().bucket()) = Weights::kQueued;
   } else {
-    for (const int bucket : message.stepped().buckets_in_flight()) in_flight_.at(bucket) = true;
+    for (const int bucket : message.stepped().buckets_in_flight()) {
+      weights_.at(bucket) = Weights::kInFlight;
+    }
     stepping_ = false;
     answer_ = std::move(message);
   }

@@ -7,6 +7,7 @@
 #include "client/connection.h"
 #include "common/limits.h"
 #include "common/status.h"
+#include "worker/device/device.h"
 
 namespace shardkeep {
 
@@ -40,17 +41,19 @@ const std::string& Session::job() const { return state_->connection->worker().jo
 
 const std::string& Session::device() const { return state_->connection->worker().device(); }
 
+int Session::device_index() const { return state_->connection->device().info().index; }
+
 int Session::rank() const { return state_->connection->worker().rank(); }
 
 int Session::world_size() const { return state_->connection->worker().world_size(); }
 
-absl::StatusOr<std::unique_ptr<Model>> Session::Open(const ModelSpec& spec,
-                                                     std::vector<int> group) {
+absl::StatusOr<std::unique_ptr<Model>> Session::Open(const ModelSpec& spec, std::vector<int> group,
+                                                     void* stream) {
   if (group.empty()) {
     group.resize(world_size());
     std::iota(group.begin(), group.end(), 0);
   }
-  return Model::Open(state_->connection, spec, group);
+  return Model::Open(state_->connection, spec, group, stream);
 }
 
 absl::Status Session::Record(int64_t samples, int64_t tokens, std::optional<double> loss) {

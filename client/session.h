@@ -19,13 +19,17 @@ class Session {
   ~Session();
 
   const std::string& job() const;
+  // "cpu" or "cuda", and for the second its index among the GPUs that this process sees.
   const std::string& device() const;
+  int device_index() const;
   int rank() const;
   int world_size() const;
 
   // Waits until all members of `group` (ranks, ascending; empty for the whole job) have opened the
-  // same model. Each member's nth Open in a group meets the others' nth.
-  absl::StatusOr<std::unique_ptr<Model>> Open(const ModelSpec& spec, std::vector<int> group = {});
+  // same model. Each member's nth Open in a group meets the others' nth. On a GPU, `stream` is the
+  // cudaStream_t on which this trainer uses the weights and makes the gradients.
+  absl::StatusOr<std::unique_ptr<Model>> Open(const ModelSpec& spec, std::vector<int> group = {},
+                                              void* stream = nullptr);
 
   // Feeds the throughput metrics with what this member has processed since its last call.
   absl::Status Record(int64_t samples, int64_t tokens, std::optional<double> loss = std::nullopt);

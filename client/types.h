@@ -13,6 +13,9 @@
 
 namespace shardkeep {
 
+class Device;
+class Handoff;
+
 struct SessionOptions {
   // The worker's address, "unix:PATH". Empty takes $SHARDKEEP_WORKER, which `shardkeep run` sets.
   std::string worker;
@@ -20,6 +23,11 @@ struct SessionOptions {
   absl::Duration connect_timeout = absl::Seconds(30);
   // Asked ten times a second during any wait. If it returns true, the call fails with CANCELLED.
   std::function<bool()> interrupted;
+
+  // For a worker in this process: its device, how it hands arenas over, and what stops it.
+  std::shared_ptr<Device> device;
+  std::shared_ptr<Handoff> handoff;
+  std::function<void()> on_closed;
 };
 
 // A member's own choices about a model. They change when work is done, and never its result.
@@ -35,7 +43,8 @@ struct Gradient {
   const void* data = nullptr;
   DType dtype = DType::kFloat32;
   // Keeps `data` alive and unchanged until the client lets go of it, which may be in a later call.
-  // Without an owner the client makes a copy.
+  // Without an owner the client makes a copy. On a GPU one is required, and once it is let go of,
+  // only later work on the model's stream may reuse the memory, as PyTorch's allocator does.
   std::shared_ptr<const void> owner = nullptr;
 };
 

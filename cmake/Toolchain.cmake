@@ -24,7 +24,7 @@ if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
 endif()
 
 if(SHARDKEEP_SANITIZERS)
-  add_compile_options(-fsanitize=${SHARDKEEP_SANITIZERS} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer)
+  string(APPEND CMAKE_CXX_FLAGS
+         " -fsanitize=${SHARDKEEP_SANITIZERS} -fno-sanitize-recover=all -fno-omit-frame-pointer")
   add_link_options(-fsanitize=${SHARDKEEP_SANITIZERS})
 endif()

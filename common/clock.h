@@ -5,6 +5,7 @@
 #include <chrono>
 #include <cstdint>
 
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 
 namespace shardkeep {
@@ -27,6 +28,19 @@ class Deadline {
  private:
   absl::Duration length_;
   int64_t start_ns_;
+};
+
+// Spaces out the polls of something that cannot be waited for: closely at first, and never by more
+// than a small part of the time that has passed.
+class Backoff {
+ public:
+  void Pause() const {
+    const absl::Duration passed = absl::Nanoseconds(NowNs() - start_ns_);
+    absl::SleepFor(std::clamp(passed / 64, absl::Microseconds(5), absl::Milliseconds(2)));
+  }
+
+ private:
+  int64_t start_ns_ = NowNs();
 };
 
 }  // namespace shardkeep

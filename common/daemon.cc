@@ -28,10 +28,7 @@ Daemon::Daemon(Flags& flags) {
 }
 
 void Daemon::StartLogging(const std::string& name) const {
-  Severity least = Severity::kInfo;
-  if (log_level_ == "warning") least = Severity::kWarning;
-  if (log_level_ == "error") least = Severity::kError;
-  InitLogging(name, least);
+  InitLogging(name, SeverityNamed(log_level_));
 }
 
 int Daemon::Fail(const absl::Status& status) {

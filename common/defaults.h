@@ -23,9 +23,10 @@ inline void AddTimeoutFlag(Flags& flags, double& seconds) {
 }
 
 inline void AddTransportFlag(Flags& flags, std::string& transport) {
-  flags.Add({"--transport", "auto is shared memory within a host and Gloo between hosts",
-             "SHARDKEEP_TRANSPORT"},
-            transport, {"auto", "shm", "gloo", "nccl"});
+  flags.Add(
+      {"--transport", "auto is NCCL on GPUs, else shared memory within a host and Gloo beyond",
+       "SHARDKEEP_TRANSPORT"},
+      transport, {"auto", "shm", "gloo", "nccl"});
 }
 
 inline void AddDeviceFlag(Flags& flags, std::string& device) {

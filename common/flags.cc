@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <cmath>
 
+#include "common/status.h"
 #include "common/version.h"
 
 namespace shardkeep {
@@ -68,6 +69,16 @@ std::optional<int> Flags::Parse(int argc, char** argv) {
     return app_->exit(error) == 0 ? 0 : 2;
   }
   return std::nullopt;
+}
+
+absl::Status Flags::Parse(std::vector<std::string> words) {
+  try {
+    std::reverse(words.begin(), words.end());  // As CLI11 takes them.
+    app_->parse(words);
+  } catch (const CLI::ParseError& error) {
+    return Invalid(error.what(), ". Check the SHARDKEEP_ variable of that name.");
+  }
+  return absl::OkStatus();
 }
 
 bool Flags::chosen() const { return app_->parsed(); }

@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "absl/status/status.h"
+
 namespace CLI {  // NOLINT(readability-identifier-naming)
 class App;
 }
@@ -37,6 +39,8 @@ class Flags {
 
   // Returns the exit code if the program should end now, after help or an error.
   std::optional<int> Parse(int argc, char** argv);
+  // For a library, which has only these words and the environment.
+  absl::Status Parse(std::vector<std::string> words);
   bool chosen() const;
 
  private:

@@ -50,6 +50,11 @@ Interrupt::Interrupt() : event_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {}
 
 void Interrupt::Raise() const { eventfd_write(event_.get(), 1); }
 
+bool Interrupt::raised() const {
+  pollfd watched{event_.get(), POLLIN, 0};
+  return poll(&watched, 1, 0) > 0;
+}
+
 absl::Status AwaitReadable(int fd, absl::Duration timeout, const Interrupt& interrupt) {
   std::array<pollfd, 2> watched{{{fd, POLLIN, 0}, {interrupt.descriptor(), POLLIN, 0}}};
   const Deadline deadline(timeout);

@@ -19,6 +19,7 @@ class Interrupt {
  public:
   Interrupt();
   void Raise() const;
+  bool raised() const;
   int descriptor() const { return event_.get(); }
 
  private:

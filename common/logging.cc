@@ -14,7 +14,8 @@ spdlog::level::level_enum ToLevel(Severity severity) {
 }  // namespace
 
 void InitLogging(const std::string& name, Severity least) {
-  spdlog::set_default_logger(spdlog::stderr_color_mt(name));
+  spdlog::set_default_logger(std::make_shared<spdlog::logger>(
+      name, std::make_shared<spdlog::sinks::stderr_color_sink_mt>()));
   spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ %n: %v");
   spdlog::set_level(ToLevel(least));
 }

@@ -9,6 +9,12 @@ namespace shardkeep {
 
 enum class Severity { kInfo, kWarning, kError };
 
+// "info", "warning" or "error".
+inline Severity SeverityNamed(absl::string_view name) {
+  if (name == "info") return Severity::kInfo;
+  return name == "warning" ? Severity::kWarning : Severity::kError;
+}
+
 // Names this process in its log lines, and hides those below `least`.
 void InitLogging(const std::string& name, Severity least);
 

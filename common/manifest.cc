@@ -102,6 +102,7 @@ absl::Status Validate(const ModelSpec& spec) {
   if (spec.level != Level::kOs && spec.level != Level::kOsG) {
     return ParseLevel(absl::StrCat(static_cast<int>(spec.level))).status();
   }
+  SK_RETURN_IF_ERROR(CheckRange("the kind of device", static_cast<int>(spec.device), 0, 1));
   SK_RETURN_IF_ERROR(CheckRange("the bucket size", spec.bucket_cap, 0, kMaxElements));
   SK_RETURN_IF_ERROR(CheckRange("broadcast_groups", spec.broadcast_groups, 1, kMaxBroadcastGroups));
   SK_RETURN_IF_ERROR(CheckRange("the number of tensors", std::ssize(spec.tensors), 1, kMaxTensors));
@@ -142,6 +143,8 @@ absl::Status CheckAgreement(int rank, const ModelSpec& spec, int other_rank,
     }
   }
   SK_RETURN_IF_ERROR(compare("the model's name", spec.name, other.name, kSameOptions));
+  SK_RETURN_IF_ERROR(
+      compare("the device", NameOf(spec.device), NameOf(other.device), kSameOptions));
   SK_RETURN_IF_ERROR(compare("the level", NameOf(spec.level), NameOf(other.level), kSameOptions));
   SK_RETURN_IF_ERROR(compare("the bucket size", spec.bucket_cap, other.bucket_cap, kSameOptions));
   return compare("broadcast_groups", spec.broadcast_groups, other.broadcast_groups, kSameOptions);

@@ -39,6 +39,13 @@ enum class Level {
 absl::string_view NameOf(Level level);
 absl::StatusOr<Level> ParseLevel(absl::string_view name);
 
+// The values are those of shardkeep.v1.DeviceKind.
+enum class DeviceKind { kCpu = 0, kCuda = 1 };
+
+constexpr absl::string_view NameOf(DeviceKind kind) {
+  return kind == DeviceKind::kCpu ? "cpu" : "cuda";
+}
+
 // All that the members of a group must agree on.
 struct ModelSpec {
   std::string name = "model";
@@ -48,6 +55,8 @@ struct ModelSpec {
   int64_t bucket_cap = int64_t{1} << 23;
   // How many communicators share the broadcast.
   int broadcast_groups = 1;
+  // Session::Open sets it to the worker's.
+  DeviceKind device = DeviceKind::kCpu;
 };
 
 absl::Status Validate(const ModelSpec& spec);

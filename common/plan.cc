@@ -21,14 +21,14 @@ int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit 
 int64_t ChooseBucketElements(const ModelSpec& spec, int members) {
   constexpr int64_t kWantedBuckets = 4;
   constexpr int64_t kSmallestSlice = 1 << 15;
-  constexpr int64_t kLargestSlice = 1 << 19;
+  const int64_t largest_slice = spec.device == DeviceKind::kCpu ? 1 << 19 : 1 << 23;
   int64_t total = 0;
   for (const TensorSpec& tensor : spec.tensors) {
     total += tensor.trainable ? RoundUp(tensor.elements(), Plan::kAlignment) : 0;
   }
   const int64_t slices = kWantedBuckets * members;
   int64_t slice =
-      std::clamp(RoundUp(total, slices * Plan::kAlignment) / slices, kSmallestSlice, kLargestSlice);
+      std::clamp(RoundUp(total, slices * Plan::kAlignment) / slices, kSmallestSlice, largest_slice);
   if (spec.bucket_cap > 0) slice = std::min(slice, spec.bucket_cap / members);
   return std::max(slice / Plan::kAlignment, int64_t{1}) * Plan::kAlignment * members;
 }
@@ -64,7 +64,7 @@ std::vector<Piece> Bucket::Slice(int member) const {
 absl::StatusOr<Plan> Plan::Make(const ModelSpec& spec, int members) {
   SK_RETURN_IF_ERROR(Validate(spec));
   SK_RETURN_IF_ERROR(CheckRange("the size of a group", members, 1, kMaxMembers));
-  Plan plan(members, spec.level);
+  Plan plan(members, spec.level, spec.device);
   plan.placements_.resize(spec.tensors.size());
   const int64_t bucket_elements = ChooseBucketElements(spec, members);
   for (const std::vector<int>& run : SortIntoRuns(spec)) {
@@ -78,7 +78,14 @@ absl::StatusOr<Plan> Plan::Make(const ModelSpec& spec, int members) {
   }
   int64_t end =
       RoundUp(plan.agenda_offset() + plan.agenda_entries() * int64_t{sizeof(double)}, kPageBytes);
+  if (spec.device != DeviceKind::kCpu) {
+    plan.has_resident_buffers_ =
+        spec.level == Level::kOs && std::ranges::all_of(plan.buckets_, [](const Bucket& bucket) {
+          return bucket.trainable || bucket.dtype == DType::kByte;
+        });
+  }
   for (Bucket& bucket : plan.buckets_) {
+    if (!plan.has_resident_buffers_) break;
     bucket.resident_offset = end;
     if (bucket.dtype != DType::kByte) end += bucket.elements * kGradientBytes;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -46,6 +47,7 @@ struct Placement {
 // The arena holds, in this order: weights; a ring of gradient slots; a bucket of zeros; the
 // workers' agenda; a resident gradient buffer for every bucket. Pages that are never touched cost
 // nothing, so level os pays for no slots, and os_g for resident buffers only under no_sync.
+// A GPU has no such pages, so there a plan has resident buffers only if it is sure to use them all.
 class Plan {
  public:
   // Tensors and slices start at multiples of this many elements.
@@ -57,6 +59,9 @@ class Plan {
 
   int members() const { return members_; }
   Level level() const { return level_; }
+  DeviceKind device() const { return device_; }
+  // Without them every backward pass is reduced, whatever the level, and also under no_sync.
+  bool has_resident_buffers() const { return has_resident_buffers_; }
   int tensors() const { return static_cast<int>(placements_.size()); }
   const Placement& placement(int tensor) const { return placements_[tensor]; }
   const std::vector<Bucket>& buckets() const { return buckets_; }
@@ -78,16 +83,28 @@ class Plan {
     return 2 + 2 * int64_t{tensors()} + 2 * int64_t{bucket_count()};
   }
 
+  // The numbers of the fences on a GPU. At the first the trainer has finished with the weights; at
+  // the next it has filled a gradient buffer; at the last a bucket's new weights have arrived.
+  static constexpr int kStepFence = 0;
+  static int GradientFence(int bucket, std::optional<int> slot) {
+    return 1 + slot.value_or(kSlots + 2 * bucket);
+  }
+  static int WeightsFence(int bucket) { return 2 + kSlots + 2 * bucket; }
+  int fence_count() const { return 1 + kSlots + 2 * bucket_count(); }
+
   uint64_t digest() const;
 
  private:
-  Plan(int members, Level level) : members_(members), level_(level) {}
+  Plan(int members, Level level, DeviceKind device)
+      : members_(members), level_(level), device_(device) {}
 
   // Lays out tensors of one dtype one after another, and cuts the run into buckets.
   absl::Status Pack(const Manifest& manifest, const std::vector<int>& run, int64_t bucket_elements);
 
   int members_;
   Level level_;
+  DeviceKind device_;
+  bool has_resident_buffers_ = true;
   std::vector<Placement> placements_;
   std::vector<Bucket> buckets_;
   int64_t slots_offset_ = 0;

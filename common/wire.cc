@@ -24,6 +24,7 @@ v1::ModelSpec ToProto(const ModelSpec& spec) {
   proto.set_level(static_cast<v1::Level>(spec.level));
   proto.set_bucket_cap(spec.bucket_cap);
   proto.set_broadcast_groups(spec.broadcast_groups);
+  proto.set_device(static_cast<v1::DeviceKind>(spec.device));
   for (const TensorSpec& tensor : spec.tensors) {
     v1::TensorSpec& out = *proto.add_tensors();
     out.set_name(tensor.name);
@@ -41,7 +42,8 @@ ModelSpec FromProto(const v1::ModelSpec& proto) {
                  .tensors = {},
                  .level = static_cast<Level>(proto.level()),
                  .bucket_cap = proto.bucket_cap(),
-                 .broadcast_groups = proto.broadcast_groups()};
+                 .broadcast_groups = proto.broadcast_groups(),
+                 .device = static_cast<DeviceKind>(proto.device())};
   for (const v1::TensorSpec& tensor : proto.tensors()) {
     spec.tensors.push_back({.name = tensor.name(),
                             .shape = {tensor.shape().begin(), tensor.shape().end()},

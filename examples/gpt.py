@@ -1,6 +1,7 @@
 """Trains a character-level GPT on a text file.
 
     shardkeep run -n 2 examples/gpt.py [--text FILE] [--steps N]
+    torchrun --nproc-per-node 2 examples/gpt.py    # With the workers embedded.
     python examples/gpt.py --engine plain    # The same training in one unsharded process.
 
 Only `distribute` knows of Shardkeep. The loop is PyTorch's usual one.
@@ -85,15 +86,16 @@ def main() -> None:
     codes = {character: code for code, character in enumerate(alphabet)}
     windows = torch.tensor([codes[c] for c in text]).unfold(0, arguments.context + 1, 1)
 
+    job = sk.init() if arguments.engine == "shardkeep" else None
+    device = job.device if job else torch.device("cpu")
     torch.manual_seed(0)
-    model = GPT(len(alphabet), arguments.context, arguments.layers, arguments.width)
+    model = GPT(len(alphabet), arguments.context, arguments.layers, arguments.width).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3, betas=(0.9, 0.99), fused=True)
     # A warm-up, and then a straight descent.
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 50, 1 - 0.9 * step / arguments.steps)
     )
     module = distribute(arguments, model, optimizer)
-    job = sk.init() if arguments.engine == "shardkeep" else None
     if rank == 0:
         parameters = sum(parameter.numel() for parameter in model.parameters())
         print(f"{parameters:,} parameters, {len(text):,} characters, {ranks} rank(s)")
@@ -104,7 +106,7 @@ def main() -> None:
     interval = 0.1 if sys.stderr.isatty() else 5
     bar = tqdm(range(arguments.steps), unit="step", mininterval=interval, disable=rank != 0)
     for step in bar:
-        batch = windows[torch.randint(len(windows), (arguments.batch,))[rank::ranks]]
+        batch = windows[torch.randint(len(windows), (arguments.batch,))[rank::ranks]].to(device)
         loss = next_token_loss(module, batch)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

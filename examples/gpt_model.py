@@ -43,7 +43,9 @@ class GPT(nn.Module):
                 nn.init.normal_(parameter, std=0.02)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = self.tokens(tokens) + self.positions(torch.arange(tokens.shape[1]))
+        x = self.tokens(tokens) + self.positions(
+            torch.arange(tokens.shape[1], device=tokens.device)
+        )
         return self.head(self.norm(self.blocks(x)))  # type: ignore[no-any-return]
 
 
@@ -58,6 +60,8 @@ def generate(model: GPT, prompt: list[int], count: int, temperature: float) -> l
     """Returns the prompt and `count` tokens sampled after it."""
     tokens = list(prompt)
     for _ in range(count):
-        logits = model(torch.tensor([tokens[-model.context :]]))[0, -1]
+        logits = model(torch.tensor([tokens[-model.context :]], device=model.norm.weight.device))[
+            0, -1
+        ]
         tokens.append(int(torch.multinomial((logits / temperature).softmax(-1), 1)))
     return tokens

@@ -44,6 +44,7 @@ Pass ForwardAndBackward(const float* weight, float bias, std::mt19937& random) {
 
 absl::Status Train() {
   SK_ASSIGN_OR_RETURN(const auto session, shardkeep::Session::Connect());
+  if (session->device() != "cpu") return shardkeep::Refused("this example computes on the CPU.");
   SK_ASSIGN_OR_RETURN(
       const auto model,
       session->Open({.name = "linear", .tensors = {{"w", {kFeatures}}, {"b", {}}}}));

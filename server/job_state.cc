@@ -84,7 +84,10 @@ absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& 
   } else if (is_free(0)) {
     return TimedOut("waiting for node 0 to join job \"", record_.name(), "\".");
   }
-  for (int i = 0; i < count; ++i) Reset(node * count + i, v1::MEMBER_STATE_STARTING);
+  for (int rank = node * count; rank < (node + 1) * count; ++rank) {
+    Reset(rank, v1::MEMBER_STATE_STARTING);
+    silence_[rank] -= absl::Milliseconds(std::max<int64_t>(request.start_allowance_ms(), 0));
+  }
   v1::JoinNodeResponse response;
   response.set_first_rank(node * count);
   response.set_master_address(record_.master_address());

@@ -16,7 +16,8 @@ void JobStore::Closer::operator()(sqlite3* database) const { sqlite3_close(datab
 
 absl::StatusOr<JobStore> JobStore::Open(const std::string& path) {
   // SQLite would make the file readable by all.
-  if (!FileDescriptor(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600)).valid()) {
+  if (path != kInMemory &&
+      !FileDescriptor(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600)).valid()) {
     return Unavailable(SystemError("cannot open ", path).message(), ". Choose another --state.");
   }
   sqlite3* database = nullptr;

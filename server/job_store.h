@@ -15,6 +15,8 @@ namespace shardkeep {
 class JobStore {
  public:
   static constexpr int kFormatVersion = 1;
+  // The path of a store that keeps nothing.
+  static constexpr const char* kInMemory = ":memory:";
 
   // Creates the file if need be, and locks it against other coordinators. Refuses, and leaves
   // alone, a file of another program or of a later release.

@@ -35,6 +35,9 @@ absl::StatusOr<v1::Transport> ChooseTransport(const v1::Job& job, const v1::Grou
     return std::all_of(group.ranks().begin(), group.ranks().end(),
                        [&](int rank) { return predicate(job.members(rank).worker()); });
   };
+  if (all([](const v1::WorkerInfo& worker) { return Allows(worker, v1::TRANSPORT_NCCL); })) {
+    return v1::TRANSPORT_NCCL;
+  }
   if (all([&](const v1::WorkerInfo& worker) {
         return Allows(worker, v1::TRANSPORT_SHM) &&
                worker.host_id() == job.members(first).worker().host_id();

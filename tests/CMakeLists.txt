@@ -1,17 +1,44 @@
 find_package(GTest CONFIG REQUIRED)
 include(GoogleTest)
 
-add_executable(shardkeep_tests
-  client/gradient_scheduler_test.cc client/model_test.cc
+function(shardkeep_test_objects name)
+  add_library(${name} OBJECT ${ARGN})
+  target_link_libraries(${name} PUBLIC shardkeep_client shardkeep_server shardkeep_worker
+                        GTest::gtest PkgConfig::highway)
+  shardkeep_configure(${name})
+  # Unoptimised, the tests compile in half the time. They test the optimised libraries all the same.
+  target_compile_options(${name} PRIVATE -O0 -Wno-sign-compare -ffp-contract=off)
+endfunction()
+
+shardkeep_test_objects(test_support
+  support/fake_gpu/cuda.cc support/fake_gpu/kernels.cc support/fake_gpu/nccl.cc
+  support/fake_gpu/world.cc support/platform.cc)
+set_source_files_properties(support/fake_gpu/kernels.cc PROPERTIES COMPILE_OPTIONS -O1)
+
+shardkeep_test_objects(test_cases
+  client/gradient_scheduler_test.cc client/mode_test.cc client/model_test.cc client/story_test.cc
   common/dtype_test.cc common/manifest_test.cc common/plan_test.cc
   server/job_state_test.cc server/job_store_test.cc
   worker/attendance_test.cc worker/committer_test.cc worker/communicator_test.cc
-  worker/cpu_kernels_test.cc worker/timeline_test.cc
+  worker/cpu_kernels_test.cc worker/device_test.cc worker/timeline_test.cc
   support/main.cc)
-target_link_libraries(shardkeep_tests PRIVATE shardkeep_client shardkeep_server shardkeep_worker
-                      GTest::gtest PkgConfig::highway)
-shardkeep_configure(shardkeep_tests)
-# Unoptimised, the tests compile in half the time. They test the optimised libraries all the same.
-target_compile_options(shardkeep_tests PRIVATE -O0 -Wno-sign-compare)
+
+add_executable(shardkeep_tests)
+target_link_libraries(shardkeep_tests PRIVATE test_cases test_support)
+find_path(NCCL_HEADER nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DIR})
+if(SHARDKEEP_HAS_CUDA AND NCCL_HEADER AND NCCL_LIBRARY)
+  target_compile_definitions(shardkeep_tests PRIVATE NCCL_LIBRARY="${NCCL_LIBRARY}")
+  target_sources(shardkeep_tests PRIVATE worker/nccl_api_test.cc)
+  target_include_directories(shardkeep_tests SYSTEM PRIVATE ${NCCL_HEADER} ${CUDAToolkit_INCLUDE_DIRS})
+endif()
 gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
                      WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR} PROPERTIES TIMEOUT 120)
+
+add_executable(gpu_probes gpu/probes.cc)
+target_link_libraries(gpu_probes PRIVATE test_support)
+shardkeep_configure(gpu_probes)
+
+if(NOT SHARDKEEP_SANITIZERS)
+  include(Mutants.cmake)
+endif()

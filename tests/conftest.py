@@ -3,6 +3,7 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.cluster import Cluster  # noqa: E402
+from tests.support.hosts import two_hosts  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -27,3 +28,9 @@ def cluster_of():
 @pytest.fixture(params=["os", "os_g"])
 def level(request):
     return request.param
+
+
+@pytest.fixture
+def hosts():
+    with two_hosts() as made:
+        yield made

@@ -1,6 +1,6 @@
 """Runs clang-tidy on the sources of a build, but not on those that have passed as they are now.
 
-    python tools/tidy.py BUILD_DIRECTORY
+    python -m tools.tidy BUILD_DIRECTORY
 
 A pass is remembered under the digest of all that it depends on: the tool, its settings, the compile
 command, and every file that the compiler read for the source.
@@ -15,7 +15,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from tools.build_record import ROOT, inputs_by_source, output_of
+
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardkeep-tidy"
 # The commands are GCC's, with options that Clang does not know.
 TIDY = [
@@ -27,23 +28,9 @@ TIDY = [
 ]
 
 
-def output_of(*command: str | Path) -> str:
-    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
-
-
 @functools.cache
 def digest_of(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def inputs_by_source(build: Path) -> dict[Path, list[Path]]:
-    """Returns what the compiler read for each source, as Ninja has recorded it."""
-    inputs = {}
-    for record in output_of("ninja", "-C", build, "-t", "deps").split("\n\n"):
-        paths = [build / line.strip() for line in record.splitlines() if line.startswith(" ")]
-        if paths:
-            inputs[paths[0].resolve()] = paths
-    return inputs
 
 
 def check(build: Path, source: Path, conditions: str, inputs: list[Path]) -> bool:
@@ -70,7 +57,12 @@ def main() -> int:
         for entry in json.loads((build / "compile_commands.json").read_text())
     }
     foreign = (build, ROOT / ".venv")
-    sources = [path for path in commands if not any(map(path.is_relative_to, foreign))]
+    # Clang cannot read nvcc's commands. The kernels' own code is in a header, which the tests use.
+    sources = [
+        path
+        for path in commands
+        if path.suffix != ".cu" and not any(map(path.is_relative_to, foreign))
+    ]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(
             pool.map(lambda path: check(build, path, tool + commands[path], inputs[path]), sources)

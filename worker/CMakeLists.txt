@@ -1,24 +1,39 @@
 shardkeep_library(shardkeep_device
   SOURCES device/cpu_device.cc device/cpu_kernels.cc device/cpu_stream.cc device/device.cc
-          optimizers/options.cc optimizers/rule.cc
+          device/cuda/cuda_device.cc device/cuda/cuda_stream.cc optimizers/options.cc
+          optimizers/rule.cc
   PUBLIC shardkeep_common
   PRIVATE PkgConfig::highway)
 # A fused multiply-add rounds differently, and only some of the instruction sets have one.
 set_source_files_properties(device/cpu_kernels.cc PROPERTIES COMPILE_OPTIONS
   "-ffp-contract=off;-fno-trapping-math;$<$<CONFIG:Release>:-O3>")
 
+if(SHARDKEEP_HAS_CUDA)
+  add_library(shardkeep_kernels STATIC device/cuda/launch.cu)
+  target_include_directories(shardkeep_kernels PRIVATE ${PROJECT_SOURCE_DIR})
+  # Without fused multiply-adds, as on the CPU. A kernel that spills registers fails the build.
+  target_compile_options(shardkeep_kernels PRIVATE --expt-relaxed-constexpr --fmad=false
+    -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+  target_link_libraries(shardkeep_kernels PUBLIC CUDA::cudart_static)
+  target_sources(shardkeep_device PRIVATE device/cuda/real_api.cc)
+  target_link_libraries(shardkeep_device PRIVATE shardkeep_kernels)
+else()
+  target_sources(shardkeep_device PRIVATE device/cuda/no_toolkit.cc)
+endif()
+
 shardkeep_library(shardkeep_collectives
   SOURCES collectives/gloo_link.cc collectives/host_communicator.cc collectives/shm_link.cc
-          collectives/topology.cc
+          collectives/nccl/clique.cc collectives/nccl/nccl_communicator.cc
+          collectives/nccl/real_api.cc collectives/topology.cc
   PUBLIC shardkeep_device
-  PRIVATE gloo)
+  PRIVATE gloo ${CMAKE_DL_LIBS})
 
 shardkeep_library(shardkeep_worker
-  SOURCES claims.cc committer.cc gatherer.cc generation.cc hosted_model.cc interval_set.cc
+  SOURCES claims.cc committer.cc flags.cc gatherer.cc generation.cc hosted_model.cc interval_set.cc
           membership.cc metrics_server.cc model_table.cc negotiation.cc reducer.cc registration.cc
           services.cc shard_store.cc stage.cc step_driver.cc timeline.cc trainer_session.cc
           updater.cc vote_tree.cc worker.cc
   PUBLIC shardkeep_collectives
-  PRIVATE shardkeep_rpc absl::cleanup prometheus-cpp::pull)
+  PRIVATE shardkeep_program shardkeep_rpc absl::cleanup prometheus-cpp::pull)
 
 shardkeep_program(shardkeep-worker SOURCES main.cc PRIVATE shardkeep_worker grpc_reflection)

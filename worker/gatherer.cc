@@ -25,11 +25,15 @@ void Gatherer::Broadcast(int bucket, std::shared_ptr<Event> updated, Completion 
   const Lane& lane = lanes_[turn_++ % lanes_.size()];
   Communicator& communicator = *lane.communicator;
   const std::span<std::byte> weights = store_.BucketWeights(bucket);
+  const auto enqueue = [&] {
+    communicator.AllGather(weights, *lane.stream);
+    if (Fences* fences = store_.shared().fences.get()) {
+      fences->Record(Plan::WeightsFence(bucket), *lane.stream);
+    }
+  };
   lane.stream->Wait(std::move(updated));
-  timer_.Time(
-      kBroadcast, *lane.stream, std::ssize(weights),
-      [&] { communicator.AllGather(weights, *lane.stream); },
-      [&communicator, done = std::move(done)] { done(communicator.Poll()); });
+  timer_.Time(kBroadcast, *lane.stream, std::ssize(weights), enqueue,
+              [&communicator, done = std::move(done)] { done(communicator.Poll()); });
 }
 
 absl::Status Gatherer::Drain() {

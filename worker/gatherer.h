@@ -16,7 +16,8 @@ class Gatherer {
   // Gives all members the first member's weights, and waits for that.
   absl::Status AdoptFirstMember();
 
-  // Shares the slices of `bucket` once `updated` is reached. Buckets take the lanes in turn.
+  // Shares the slices of `bucket` once `updated` is reached, and records its fence. Buckets take
+  // the lanes in turn.
   void Broadcast(int bucket, std::shared_ptr<Event> updated, Completion done);
 
   // Waits for all broadcasts, and returns the first failure of any lane.

@@ -52,7 +52,8 @@ absl::StatusOr<std::unique_ptr<Generation>> Generation::Connect(const Surroundin
                           .device = device,
                           .arena = store.arena(),
                           .rendezvous = negotiation,
-                          .interrupt = interrupt};
+                          .interrupt = interrupt,
+                          .nccl = options.backend.nccl};
   SK_ASSIGN_OR_RETURN(auto communicators,
                       shardkeep::Connect(topology, negotiation.spec().broadcast_groups));
 

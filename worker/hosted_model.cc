@@ -73,6 +73,7 @@ bool HostedModel::spent() const {
 
 void HostedModel::Run(const v1::Open& open) {
   const absl::Status status = Live(open);
+  if (generation_ && surroundings_.options.backend.nccl) AwaitCulprit();
   if (!attendance_.Check().ok()) {
     Fail(attendance_.Check());  // A member has left. Its peers hear that for themselves.
   } else if (!trainer_knows_) {
@@ -85,6 +86,12 @@ void HostedModel::Run(const v1::Open& open) {
     ReportDeparture();  // The first report may have overtaken the offer that it withdraws.
   }
   thread_done_ = true;
+}
+
+void HostedModel::AwaitCulprit() const {
+  if (!absl::IsUnavailable(generation_->Poll())) return;
+  const Deadline deadline(surroundings_.membership.lease());
+  for (Backoff backoff; !trainer_knows_ && !deadline.passed();) backoff.Pause();
 }
 
 absl::Status HostedModel::Live(const v1::Open& open) {
@@ -116,10 +123,19 @@ absl::Status HostedModel::Live(const v1::Open& open) {
 }
 
 absl::Status HostedModel::HandOverArena() {
-  SK_ASSIGN_OR_RETURN(const LocalListener listener, LocalListener::Create());
   v1::WorkerMessage message;
-  message.mutable_opened()->set_arena_socket(listener.name());
-  message.mutable_opened()->set_plan_digest(store_->plan().digest());
+  v1::Opened& opened = *message.mutable_opened();
+  opened.set_plan_digest(store_->plan().digest());
+  if (const auto& handoff = surroundings_.options.backend.handoff) {
+    opened.set_handoff_key(handoff->Put(store_->shared()));
+    reply_(std::move(message));
+    return absl::OkStatus();
+  }
+  if (const auto& fences = store_->shared().fences) {
+    SK_ASSIGN_OR_RETURN(*opened.mutable_fences(), fences->Export());
+  }
+  SK_ASSIGN_OR_RETURN(const LocalListener listener, LocalListener::Create());
+  opened.set_arena_socket(listener.name());
   reply_(std::move(message));
   SK_ASSIGN_OR_RETURN(const LocalSocket socket,
                       listener.Accept(surroundings_.options.connect_timeout, interrupt_));

@@ -31,12 +31,15 @@ class HostedModel {
   // Takes a child's ballot; see VoteTree::Relay.
   absl::StatusOr<v1::Decision> RelayVote(const v1::Ballot& ballot);
 
+  bool at_work() const { return !thread_done_; }
   // Whether neither the trainer nor any peer needs the model any more. Until then its connections
   // stay open, since closing one can discard what a slower peer has not read yet.
   bool spent() const;
 
  private:
   void Run(const v1::Open& open);
+  // NCCL does not say which peer has failed. If one has, the coordinator will within a lease.
+  void AwaitCulprit() const;
   absl::Status Live(const v1::Open& open);
   absl::Status HandOverArena();
   // Breaks off all work. The first status is kept as what this worker saw.

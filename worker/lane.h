@@ -24,10 +24,11 @@ class StageTimer {
   void Time(Stage stage, Stream& stream, int64_t bytes, const std::function<void()>& enqueue,
             std::function<void()> done = nullptr) const {
     stream.BeginSpan();
-    // An agenda moves no bytes of the model, and is not a unit of work to be delayed.
+    // An agenda moves no bytes of the model, and is all waiting.
     if (bytes > 0 && delays_[stage] > absl::ZeroDuration()) stream.Idle(delays_[stage]);
     enqueue();
-    stream.EndSpan([&timeline = timeline_, stage, bytes, done = std::move(done)](const Span& span) {
+    stream.EndSpan([&timeline = timeline_, stage, bytes, done = std::move(done)](Span span) {
+      if (bytes == 0) span.peer_wait_ns = span.end_ns - span.start_ns;
       timeline.AddSpan(stage, span, bytes);
       if (done) done();
     });

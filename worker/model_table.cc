@@ -16,6 +16,11 @@ std::shared_ptr<HostedModel> ModelTable::Find(ModelId id) {
   return found == models_.end() ? nullptr : *found;
 }
 
+bool ModelTable::AnyAtWork() {
+  const absl::MutexLock lock(&mutex_);
+  return std::ranges::any_of(models_, &HostedModel::at_work);
+}
+
 void ModelTable::Clear(const absl::Status& reason) {
   Models dropped;
   {

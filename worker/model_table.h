@@ -16,6 +16,8 @@ class ModelTable final : public Membership::Observer {
   void Add(std::shared_ptr<HostedModel> model);
   // Null if there is none.
   std::shared_ptr<HostedModel> Find(ModelId id);
+  // Whether any may still have work to do.
+  bool AnyAtWork();
   // Fails and drops them all.
   void Clear(const absl::Status& reason);
 

@@ -41,8 +41,10 @@ absl::StatusOr<std::unique_ptr<ShardStore>> Negotiation::Allocate() const {
   if (plan.digest() != proposal_.plan_digest()) {
     return Refused("it derives another plan than the coordinator. Run one release everywhere.");
   }
-  return ShardStore::Create(std::move(plan), self_, surroundings_.device,
-                            surroundings_.options.memory_limit, surroundings_.telemetry);
+  if (plan.device() != surroundings_.device.info().kind) {
+    return Refused("the model is for the device ", NameOf(plan.device()), ", which it lacks.");
+  }
+  return ShardStore::Create(std::move(plan), self_, surroundings_.options, surroundings_.telemetry);
 }
 
 absl::Status Negotiation::Put(const std::string& key, const std::string& value) {

@@ -13,6 +13,8 @@ absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(ShardStore& store, Devi
   SK_ASSIGN_OR_RETURN(reducer->incoming_, device.Allocate(plan.slot_bytes() / plan.members()));
   SK_ASSIGN_OR_RETURN(reducer->squares_,
                       device.Allocate((store.piece_count() + 1) * int64_t{sizeof(double)}));
+  const int64_t staged = std::max<int64_t>(store.piece_count(), plan.agenda_entries());
+  SK_ASSIGN_OR_RETURN(reducer->staging_, device.AllocateStaging(staged * int64_t{sizeof(double)}));
   return reducer;
 }
 
@@ -88,9 +90,9 @@ void Reducer::Clamp(const v1::Edit& edit) {
 }
 
 void Reducer::Measure(Agenda& agenda) {
-  std::vector<double> squares(store_.piece_count());
-  const std::span<std::byte> target = std::as_writable_bytes(std::span(squares));
-  lane_.stream->Copy(squares_->bytes().first(target.size()), target.data());
+  const double* squares = staging_->as<double>();
+  lane_.stream->Copy(squares_->bytes().first(store_.piece_count() * sizeof(double)),
+                     staging_->bytes().data());
   lane_.stream->Drain();
   for (int index = 0; index < store_.plan().tensors(); ++index) {
     const ShardStore::Tensor& tensor = store_.tensor(index);
@@ -104,7 +106,9 @@ void Reducer::Measure(Agenda& agenda) {
 }
 
 absl::Status Reducer::Share(Agenda& agenda) {
-  const std::span<std::byte> local = std::as_writable_bytes(agenda.entries());
+  const std::span<double> staged(staging_->as<double>(), agenda.entries().size());
+  std::ranges::copy(agenda.entries(), staged.begin());
+  const std::span<std::byte> local = std::as_writable_bytes(staged);
   const std::span<std::byte> shared =
       store_.ArenaBytes(store_.plan().agenda_offset(), std::ssize(local));
   Stream& stream = *lane_.stream;
@@ -115,6 +119,7 @@ absl::Status Reducer::Share(Agenda& agenda) {
     stream.Copy(shared, local.data());
   });
   stream.Drain();
+  std::ranges::copy(staged, agenda.entries().begin());
   return lane_.communicator->Poll();
 }
 

@@ -43,6 +43,7 @@ class Reducer {
   const StageTimer timer_;
   std::unique_ptr<Buffer> incoming_;  // One slice, for a sum that must be added to an earlier one.
   std::unique_ptr<Buffer> squares_;   // By piece: of the values stored, before their scale.
+  std::unique_ptr<Buffer> staging_;
 };
 
 }  // namespace shardkeep

@@ -5,6 +5,8 @@
 
 #include <fstream>
 
+#include "common/wire.h"
+
 namespace shardkeep {
 namespace {
 
@@ -35,14 +37,17 @@ absl::StatusOr<v1::RegisterRequest> DescribeWorker(const WorkerOptions& options,
   worker.set_host_id(HostId(system.nodename));
   worker.set_failure_domain(options.failure_domain.empty() ? system.nodename
                                                            : options.failure_domain);
-  worker.set_device(options.device);
+  worker.set_device(std::string(NameOf(device.info().kind)));
   worker.set_free_bytes(device.FreeBytes());
-  const bool any = options.transport == "auto";
-  if (any || options.transport == "shm") worker.add_transports(v1::TRANSPORT_SHM);
-  if (any || options.transport == "gloo") worker.add_transports(v1::TRANSPORT_GLOO);
+  const bool gpu = device.info().kind == DeviceKind::kCuda;
+  for (const v1::Transport transport :
+       {v1::TRANSPORT_SHM, v1::TRANSPORT_GLOO, v1::TRANSPORT_NCCL}) {
+    const bool wanted = options.transport == "auto" || options.transport == NameOf(transport);
+    if (wanted && gpu == (transport == v1::TRANSPORT_NCCL)) worker.add_transports(transport);
+  }
   if (worker.transports().empty()) {
-    return Invalid("this release has no transport \"", options.transport,
-                   "\". Use --transport auto, shm or gloo.");
+    return Invalid("the transport ", options.transport, " does not work on the device ",
+                   worker.device(), ". Use nccl on cuda, and shm or gloo on cpu.");
   }
   return request;
 }

@@ -41,7 +41,8 @@ class WorkerService final : public v1::Worker::Service {
     response->set_job(options.job);
     response->set_rank(options.rank);
     response->set_world_size(options.world_size);
-    response->set_device(options.device);
+    response->set_device(std::string(NameOf(surroundings_.device.info().kind)));
+    response->set_device_uuid(surroundings_.device.info().uuid);
     response->set_lease_ms(absl::ToInt64Milliseconds(surroundings_.membership.lease()));
     response->set_timeout_ms(absl::ToInt64Milliseconds(options.timeout));
     return grpc::Status::OK;

@@ -10,11 +10,11 @@ constexpr int64_t kFloatBytes = sizeof(float);
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<ShardStore>> ShardStore::Create(Plan plan, int member,
-                                                               Device& device, int64_t memory_limit,
+                                                               const WorkerOptions& options,
                                                                Telemetry& telemetry) {
-  std::unique_ptr<ShardStore> store(
-      new ShardStore(std::move(plan), member, device, memory_limit, telemetry));
-  SK_RETURN_IF_ERROR(store->AllocateArena());
+  std::unique_ptr<ShardStore> store(new ShardStore(std::move(plan), member, *options.backend.device,
+                                                   options.memory_limit, telemetry));
+  SK_RETURN_IF_ERROR(store->AllocateArena(/*exported=*/!options.backend.handoff));
   return store;
 }
 
@@ -41,16 +41,23 @@ ShardStore::~ShardStore() {
   for (int kind = 0; kind < kMemoryKinds; ++kind) telemetry_.memory[kind] -= held_[kind];
 }
 
-absl::Status ShardStore::AllocateArena() {
-  const bool slotted = plan_.level() == Level::kOsG;
-  const int64_t slots_bytes = slotted ? Plan::kSlots * plan_.slot_bytes() : 0;
+absl::Status ShardStore::AllocateArena(bool exported) {
+  // On a CPU only what is touched costs memory.
+  const bool lazy = plan_.device() == DeviceKind::kCpu;
+  const bool lazily_resident = lazy && plan_.level() == Level::kOs;
+  int64_t slots_bytes = lazily_resident ? 0 : Plan::kSlots * plan_.slot_bytes();
+  if (!lazy) {
+    slots_bytes = plan_.arena_bytes() - plan_.weights_bytes();
+    resident_in_use_.assign(resident_in_use_.size(), true);
+  }
   int64_t needed = plan_.weights_bytes() + slots_bytes;
   for (int bucket = 0; bucket < plan_.bucket_count(); ++bucket) {
     if (!plan_.buckets()[bucket].trainable) continue;
-    needed += SliceBytes(bucket) * (slotted ? 1 : 1 + plan_.members());
+    needed += SliceBytes(bucket) * (lazily_resident ? 1 + plan_.members() : 1);
   }
   SK_RETURN_IF_ERROR(CheckRoom(needed, "weights and gradients"));
-  SK_ASSIGN_OR_RETURN(arena_, device_.AllocateShared(plan_.arena_bytes()));
+  SK_ASSIGN_OR_RETURN(shared_.buffer, device_.AllocateShared(plan_.arena_bytes()));
+  SK_ASSIGN_OR_RETURN(shared_.fences, device_.NewFences(plan_.fence_count(), exported));
   // The weights' pages are left to the trainer, which frees its own copy as it fills them.
   device_.Commit(ArenaBytes(plan_.slot_offset(0), slots_bytes));
   Account(kWeights, plan_.weights_bytes());

@@ -7,7 +7,7 @@
 
 #include "common/digest.h"
 #include "common/plan.h"
-#include "worker/device/device.h"
+#include "worker/options.h"
 #include "worker/telemetry.h"
 
 namespace shardkeep {
@@ -43,17 +43,17 @@ class ShardStore {
     History history;
   };
 
-  // Refuses, with the bytes that it lacks, before it allocates anything. A `memory_limit` of zero
-  // leaves the limit to the device.
-  static absl::StatusOr<std::unique_ptr<ShardStore>> Create(Plan plan, int member, Device& device,
-                                                            int64_t memory_limit,
+  // Refuses, with the bytes that it lacks, before it allocates anything.
+  static absl::StatusOr<std::unique_ptr<ShardStore>> Create(Plan plan, int member,
+                                                            const WorkerOptions& options,
                                                             Telemetry& telemetry);
   ~ShardStore();
 
   const Plan& plan() const { return plan_; }
-  const Buffer& arena() const { return *arena_; }
+  const Buffer& arena() const { return *shared_.buffer; }
+  const SharedArena& shared() const { return shared_; }
   std::span<std::byte> ArenaBytes(int64_t offset, int64_t size) const {
-    return arena_->bytes().subspan(offset, size);
+    return arena().bytes().subspan(offset, size);
   }
   std::span<std::byte> BucketWeights(int bucket) const;
   std::byte* SliceWeights(int bucket) const;
@@ -71,7 +71,7 @@ class ShardStore {
  private:
   ShardStore(Plan plan, int member, Device& device, int64_t memory_limit, Telemetry& telemetry);
 
-  absl::Status AllocateArena();
+  absl::Status AllocateArena(bool exported);
   absl::Status CheckRoom(int64_t bytes, absl::string_view purpose) const;
   absl::Status Ensure(std::unique_ptr<Buffer>& buffer, int bucket, MemoryKind kind);
   int64_t SliceBytes(int bucket) const;
@@ -80,10 +80,10 @@ class ShardStore {
   const Plan plan_;
   const int member_;
   Device& device_;
-  const int64_t memory_limit_;
+  const int64_t memory_limit_;  // Zero leaves it to the device.
   Telemetry& telemetry_;
   std::array<int64_t, kMemoryKinds> held_{};
-  std::unique_ptr<Buffer> arena_;
+  SharedArena shared_;
   std::vector<Slice> slices_;
   std::vector<Tensor> tensors_;
   std::vector<bool> resident_in_use_;

@@ -35,7 +35,9 @@ absl::Status StepDriver::Serve(const v1::TrainerMessage& request) {
 absl::Status StepDriver::Start() {
   SK_ASSIGN_OR_RETURN(const auto request, wiring_.requests.Pop(absl::InfiniteDuration()));
   if (!request.has_start()) return Invalid("a model must be started before it is used.");
+  SK_RETURN_IF_ERROR(AwaitTrainer(Plan::kStepFence));
   SK_RETURN_IF_ERROR(wiring_.generation.gatherer().AdoptFirstMember());
+  if (on_gpu()) SK_RETURN_IF_ERROR(Confirm());
   SK_RETURN_IF_ERROR(wiring_.attendance.Settle());
   step_start_ns_ = NowNs();
   v1::WorkerMessage message;
@@ -91,6 +93,7 @@ absl::Status StepDriver::Step(const v1::Step& step) {
     SK_RETURN_IF_ERROR(CheckIndex("a bucket", step.observed_order(i), plan_.bucket_count()));
     own.place(step.observed_order(i)) = i + 1;
   }
+  SK_RETURN_IF_ERROR(AwaitTrainer(Plan::kStepFence));
   SK_ASSIGN_OR_RETURN(Agenda totals, MeetUntilQuiet(own, plan_.members()));
   sum_in_use_ = false;
   const absl::StatusOr<Updater::Prepared> update =
@@ -121,8 +124,7 @@ absl::Status StepDriver::Step(const v1::Step& step) {
   wiring_.reply(std::move(message));
   // If word of a failure has overtaken that reply, the trainer takes its weights to be unchanged.
   SK_RETURN_IF_ERROR(wiring_.generation.Poll());
-  if (outcome == kCommitted) Commit(*update);
-  return absl::OkStatus();
+  return outcome == kCommitted ? Commit(*update) : absl::OkStatus();
 }
 
 absl::StatusOr<Agenda> StepDriver::Meet(Agenda own) {
@@ -176,8 +178,11 @@ absl::StatusOr<std::optional<int64_t>> StepDriver::AwaitBucket(int bucket) {
   if (ready.tensors().empty()) return std::nullopt;
   if (ready.has_slot()) {
     SK_RETURN_IF_ERROR(CheckIndex("a slot", ready.slot(), Plan::kSlots));
+    SK_RETURN_IF_ERROR(AwaitTrainer(Plan::GradientFence(bucket, ready.slot())));
     return plan_.slot_offset(ready.slot());
   }
+  if (!plan_.has_resident_buffers()) return Invalid("this plan's buckets need a slot.");
+  SK_RETURN_IF_ERROR(AwaitTrainer(Plan::GradientFence(bucket, std::nullopt)));
   wiring_.store.NoteResidentUse(bucket);
   return plan_.buckets()[bucket].resident_offset;
 }
@@ -205,17 +210,50 @@ void StepDriver::LearnOrder(Agenda& totals, v1::Stepped& stepped) {
   stepped.mutable_order()->Add(order_.begin(), order_.end());
 }
 
-void StepDriver::Commit(const Updater::Prepared& update) {
+absl::Status StepDriver::Commit(const Updater::Prepared& update) {
   Generation& generation = wiring_.generation;
+  const auto ready = [](int bucket) {
+    v1::WorkerMessage message;
+    message.mutable_weights_ready()->set_bucket(bucket);
+    return message;
+  };
   std::shared_ptr<Event> updated;
   for (const int bucket : update.buckets) {
     updated = generation.updater().Update(update, bucket);
-    v1::WorkerMessage ready;
-    ready.mutable_weights_ready()->set_bucket(bucket);
-    generation.gatherer().Broadcast(bucket, updated, ReplyOnSuccess(std::move(ready)));
+    generation.gatherer().Broadcast(
+        bucket, updated, ReplyOnSuccess(on_gpu() ? std::nullopt : std::optional(ready(bucket))));
+    if (!on_gpu() || !generation.Poll().ok()) continue;
+    v1::WorkerMessage queued;
+    queued.mutable_weights_queued()->set_bucket(bucket);
+    wiring_.reply(std::move(queued));
   }
   if (updated) generation.reducer().HoldUntil(updated);
   generation.updater().Conclude(update);
+  if (!on_gpu()) return absl::OkStatus();
+  SK_RETURN_IF_ERROR(Confirm());
+  for (const int bucket : update.buckets) wiring_.reply(ready(bucket));
+  return absl::OkStatus();
+}
+
+absl::Status StepDriver::Confirm() {
+  SK_RETURN_IF_ERROR(wiring_.generation.gatherer().Drain());
+  Span unused;
+  return wiring_.generation.votes().Vote({}, unused).status();
+}
+
+absl::Status StepDriver::AwaitTrainer(int fence) const {
+  const Deadline deadline(wiring_.surroundings.options.timeout);
+  // On the host: a stream that waited for a trainer which then died might never go on.
+  for (Backoff backoff; on_gpu() && !wiring_.store.shared().fences->Reached(fence);
+       backoff.Pause()) {
+    SK_RETURN_IF_ERROR(wiring_.requests.closed());
+    if (deadline.passed()) {
+      return Aborted("rank ", wiring_.surroundings.options.rank, "'s trainer has not finished its ",
+                     "work on the GPU within ", absl::FormatDuration(deadline.length()),
+                     ". Look for a kernel or a collective of its own that hangs.");
+    }
+  }
+  return wiring_.surroundings.device.Poll();
 }
 
 Completion StepDriver::ReplyOnSuccess(std::optional<v1::WorkerMessage> message) const {

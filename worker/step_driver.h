@@ -47,7 +47,13 @@ class StepDriver {
 
   absl::StatusOr<v1::Decision> Vote(const v1::Step& step, const absl::Status& objection);
   void LearnOrder(Agenda& totals, v1::Stepped& stepped);
-  void Commit(const Updater::Prepared& update);
+  absl::Status Commit(const Updater::Prepared& update);
+  // Waits until the broadcasts have ended well on every member. NCCL can give one member garbage,
+  // and no error, when another fails.
+  absl::Status Confirm();
+  // Waits until the GPU has done what the trainer gave it before the fence.
+  absl::Status AwaitTrainer(int fence) const;
+  bool on_gpu() const { return plan_.device() != DeviceKind::kCpu; }
   // Sends `message` if the collective has succeeded.
   Completion ReplyOnSuccess(std::optional<v1::WorkerMessage> message) const;
 

@@ -97,7 +97,8 @@ std::shared_ptr<Event> Updater::Update(const Prepared& prepared, int bucket) {
     tasks.push_back(task);
     bytes += piece.count * SizeOf(dtype);
   }
-  timer_.Time(kUpdate, *stream_, bytes, [&] { stream_->Update(std::move(tasks)); });
+  if (!tasks.empty())
+    timer_.Time(kUpdate, *stream_, bytes, [&] { stream_->Update(std::move(tasks)); });
   return stream_->Record();
 }
 

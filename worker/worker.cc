@@ -4,7 +4,9 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 
+#include "common/logging.h"
 #include "common/rpc.h"
+#include "worker/collectives/nccl/nccl_api.h"
 #include "worker/metrics_server.h"
 #include "worker/registration.h"
 #include "worker/services.h"
@@ -23,6 +25,24 @@ absl::Status CheckSocketIsFree(const std::string& path) {
   return Unavailable(path, " is in use by another process. Choose another --socket.");
 }
 
+absl::Status CompleteBackend(WorkerOptions& options) {
+  Backend& backend = options.backend;
+  if (!backend.device) {
+    SK_ASSIGN_OR_RETURN(backend.device, OpenDevice(options.device, options.local_rank));
+  }
+  const DeviceInfo& device = backend.device->info();
+  if (device.kind == DeviceKind::kCuda && !backend.nccl) {
+    if (options.share_gpu) PoseAsOwnHost(options.rank);
+    SK_ASSIGN_OR_RETURN(backend.nccl, LoadNccl());
+  }
+  if (!device.shareable && !backend.handoff) {
+    LogWarning("GPU ", device.index,
+               " does not run under MPS, so this worker and its trainer will ",
+               "take turns on it, and nothing overlaps. Start MPS, or use embedded mode.");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 // Each part may use those above it.
@@ -38,7 +58,6 @@ struct Worker::Parts {
 
   WorkerOptions options;
   Telemetry telemetry;
-  std::unique_ptr<Device> device;
   std::unique_ptr<MetricsServer> metrics;
   ModelTable table;
   std::unique_ptr<grpc::Service> peer_service;
@@ -51,8 +70,8 @@ struct Worker::Parts {
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
                                                       const std::function<absl::Status()>& check) {
   auto parts = std::make_unique<Parts>();
-  SK_ASSIGN_OR_RETURN(parts->device, OpenDevice(options.device));
-  SK_ASSIGN_OR_RETURN(auto registration, DescribeWorker(options, *parts->device));
+  SK_RETURN_IF_ERROR(CompleteBackend(options));
+  SK_ASSIGN_OR_RETURN(auto registration, DescribeWorker(options, *options.backend.device));
   SK_RETURN_IF_ERROR(CheckSocketIsFree(options.socket_path));
   if (options.host.empty()) {
     SK_ASSIGN_OR_RETURN(options.host, LocalHostTowards(options.coordinator));
@@ -72,7 +91,8 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
                                        {options.connect_timeout, check}, parts->table));
 
   parts->trainer_service = NewWorkerService(
-      {parts->options, *parts->device, *parts->membership, parts->telemetry}, parts->table);
+      {parts->options, *options.backend.device, *parts->membership, parts->telemetry},
+      parts->table);
   SK_ASSIGN_OR_RETURN(parts->trainer_server,
                       RpcServer::OnUnixSocket(options.socket_path, parts->membership->lease(),
                                               *parts->trainer_service));
@@ -85,6 +105,14 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
 Worker::Worker(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 
 Worker::~Worker() = default;
+
+void Worker::FinishWork() {
+  const Deadline own_work(parts_->options.timeout);
+  for (Backoff backoff; parts_->table.AnyAtWork() && !own_work.passed();) backoff.Pause();
+  // A peer may not have read all of it yet. But it may also be stuck until this process ends.
+  const Deadline peers(parts_->membership->lease());
+  for (Backoff backoff; !parts_->table.HeldModels().empty() && !peers.passed();) backoff.Pause();
+}
 
 std::string Worker::address() const { return "unix:" + parts_->options.socket_path; }
 

@@ -16,6 +16,9 @@ class Worker {
       WorkerOptions options, const std::function<absl::Status()>& check = nullptr);
   ~Worker();
 
+  // Once the trainer has gone: waits until the steps that it committed have reached the peers.
+  void FinishWork();
+
   // What a trainer takes as SHARDKEEP_WORKER.
   std::string address() const;
   const Address& metrics_address() const;

@@ -10,6 +10,7 @@
 
 #include "absl/strings/numbers.h"
 #include "client/cli/child.h"
+#include "common/temporary_directory.h"
 
 namespace shardkeep {
 namespace {
@@ -48,15 +49,14 @@ std::vector<pid_t> OwnChildren() {
   return children;
 }
 
-void CleanUp(const fs::path& directory) {
+void CleanUp(const TemporaryDirectory& directory) {
   // The children of each process that dies become ours, and go in the next turn.
   for (auto children = OwnChildren(); !children.empty(); children = OwnChildren()) {
     std::erase_if(children, [](pid_t child) { return kill(child, SIGKILL) != 0; });
     if (children.empty()) break;
     for (const pid_t child : children) waitpid(child, nullptr, 0);
   }
-  std::error_code ignored;
-  fs::remove_all(directory, ignored);
+  directory.Remove();
 }
 
 // Passes signals on to the keeper until it ends.
@@ -70,16 +70,6 @@ int Relay(pid_t keeper) {
     sigqueue(keeper, signal, {.sival_int = info.si_code == SI_KERNEL ? 1 : 0});
   }
   return ExitCodeOf(status);
-}
-
-std::string MakeDirectory() {
-  // The path of a Unix socket is limited to 107 bytes.
-  constexpr size_t kLongestBase = 64;
-  std::error_code error;
-  const fs::path base = fs::temp_directory_path(error);
-  const bool usable = !error && base.is_absolute() && base.string().size() <= kLongestBase;
-  std::string pattern = (usable ? base : "/tmp") / "shardkeep-XXXXXX";
-  return mkdtemp(pattern.data()) == nullptr ? "" : pattern;
 }
 
 }  // namespace
@@ -106,14 +96,16 @@ int RunKept(const std::function<int(Keeper&)>& work) {
   std::signal(SIGPIPE, SIG_IGN);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
 
-  const fs::path directory = MakeDirectory();
-  Keeper keeper(getpgrp(), directory);
+  const absl::StatusOr<TemporaryDirectory> made = TemporaryDirectory::Make();
   const pid_t parent = getpid();
-  const pid_t pid = directory.empty() ? -1 : fork();
+  const pid_t pid = made.ok() ? fork() : -1;
   if (pid < 0) {
-    std::cerr << "shardkeep: " << SystemError("cannot prepare a launch").message() << "\n";
+    const absl::Status failure = made.ok() ? SystemError("cannot fork") : made.status();
+    std::cerr << "shardkeep: " << failure.message() << "\n";
     return 1;
   }
+  const TemporaryDirectory& directory = *made;
+  Keeper keeper(getpgrp(), directory.path());
   if (pid > 0) {
     const int exit_code = Relay(pid);
     CleanUp(directory);

@@ -9,6 +9,7 @@
 
 #include "client/cli/child.h"
 #include "client/cli/keeper.h"
+#include "client/cli/mode.h"
 #include "common/clock.h"
 #include "common/coordinator_client.h"
 #include "common/ids.h"
@@ -60,15 +61,21 @@ class Launcher {
 
  private:
   absl::Status Start(const std::vector<std::string>& trainer_words) {
+    SK_ASSIGN_OR_RETURN(const auto device, OpenDevice(options_.device, 0));
+    const Mode mode = ChooseMode(options_.mode, device->info());
+    if (!mode.reason.empty()) Say(mode.reason);
+    embedded_ = mode.embedded;
     if (options_.job.empty()) options_.job = absl::StrCat("run-", absl::Hex(RandomId() >> 32));
     if (options_.coordinator.empty()) SK_RETURN_IF_ERROR(StartCoordinator());
     SK_ASSIGN_OR_RETURN(const Address coordinator, Address::Parse(options_.coordinator));
     client_ = std::make_unique<CoordinatorClient>(coordinator);
     SK_ASSIGN_OR_RETURN(const Address master, JoinJob(coordinator));
-    for (int local = 0; local < options_.members; ++local) SK_RETURN_IF_ERROR(StartWorker(local));
-    std::vector<std::string> sockets;
-    for (const Child& worker : workers_) {
-      SK_ASSIGN_OR_RETURN(sockets.emplace_back(), AwaitReady(worker));
+    for (int local = 0; local < options_.members && !embedded_; ++local) {
+      SK_RETURN_IF_ERROR(StartWorker(local));
+    }
+    std::vector<std::string> sockets(options_.members);
+    for (size_t local = 0; local < workers_.size(); ++local) {
+      SK_ASSIGN_OR_RETURN(sockets[local], AwaitReady(workers_[local]));
     }
     Say(absl::StrCat("job ", options_.job, " has started. See it with: shardkeep status ",
                      "--coordinator ", options_.coordinator));
@@ -117,6 +124,8 @@ class Launcher {
     request.set_members_per_node(options_.members);
     if (options_.node_rank >= 0) request.set_node_rank(options_.node_rank);
     request.set_master_address(master.ToString());
+    // An embedded worker starts only when its trainer gets that far.
+    if (embedded_) request.set_start_allowance_ms(static_cast<int64_t>(options_.timeout * 1000));
     SK_ASSIGN_OR_RETURN(const auto response,
                         client_->Call(request, {absl::Seconds(options_.timeout), check}));
     first_rank_ = response.first_rank();
@@ -128,7 +137,8 @@ class Launcher {
     return StartDaemon(
         absl::StrCat("rank ", rank, "'s worker"),
         {"shardkeep-worker", "--coordinator=" + options_.coordinator, "--job=" + options_.job,
-         absl::StrCat("--rank=", rank), absl::StrCat("--world-size=", world_size()),
+         absl::StrCat("--rank=", rank), absl::StrCat("--local-rank=", local),
+         absl::StrCat("--world-size=", world_size()),
          "--socket=" + (keeper_.directory() / absl::StrCat("worker-", rank, ".sock")).string(),
          "--device=" + options_.device, "--transport=" + options_.transport,
          absl::StrCat("--timeout=", options_.timeout)},
@@ -165,6 +175,11 @@ class Launcher {
         {"SHARDKEEP_COORDINATOR", options_.coordinator},
         {"SHARDKEEP_WORKER", socket},
         {"SHARDKEEP_JOB", options_.job}};
+    if (embedded_) {
+      variables["SHARDKEEP_DEVICE"] = options_.device;
+      variables["SHARDKEEP_TRANSPORT"] = options_.transport;
+      variables["SHARDKEEP_TIMEOUT"] = absl::StrCat(options_.timeout);
+    }
     // Left alone, every trainer would start a thread for every core.
     if (std::getenv("OMP_NUM_THREADS") == nullptr) {
       variables["OMP_NUM_THREADS"] = absl::StrCat(CoresPerTrainer(options_.members));
@@ -217,10 +232,10 @@ class Launcher {
       const int local = rank - first_rank_;
       const bool is_local = local >= 0 && local < options_.members;
       std::optional<Failure> failure;
-      if (is_local && !workers_[local].running()) {
+      if (is_local && !embedded_ && !workers_[local].running()) {
         failure = {workers_[local].Fate(), 1, order};
       } else if (is_local && !trainers_[local].running() &&
-                 member.state() != v1::MEMBER_STATE_LOST) {
+                 (embedded_ || member.state() != v1::MEMBER_STATE_LOST)) {
         const Child& trainer = trainers_[local];
         if (trainer.exit_code() != 0) failure = {trainer.Fate(), trainer.exit_code(), order};
       } else if (member.state() == v1::MEMBER_STATE_FAILED ||
@@ -269,9 +284,18 @@ class Launcher {
     request.set_job(options_.job);
     request.set_rank(first_rank_ + local);
     request.set_state(child.exit_code() == 0 ? v1::MEMBER_STATE_FINISHED : v1::MEMBER_STATE_FAILED);
-    if (&children == &workers_) request.set_state(v1::MEMBER_STATE_LOST);
+    // An embedded worker that ended in good order has told the coordinator so itself.
+    if (&children == &workers_ || (embedded_ && HadWorker(local))) {
+      request.set_state(v1::MEMBER_STATE_LOST);
+    }
     request.set_reason(child.Fate());
     client_->Call(request, Briefly()).IgnoreError();  // The lease would tell in the end.
+  }
+
+  bool HadWorker(int local) {
+    RefreshJob();
+    const int rank = first_rank_ + local;
+    return rank < job_.members_size() && job_.members(rank).has_worker();
   }
 
   void AwaitEnd(const std::vector<Child>& children, absl::Duration timeout) {
@@ -298,6 +322,7 @@ class Launcher {
   RunOptions options_;
   Keeper& keeper_;
   std::unique_ptr<CoordinatorClient> client_;
+  bool embedded_ = false;
   int first_rank_ = 0;
   std::vector<Child> coordinator_;  // One, unless the user has given us another.
   std::vector<Child> workers_;

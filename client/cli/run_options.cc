@@ -52,6 +52,9 @@ void RunOptions::AddTo(Flags& flags) {
             coordinator);
   AddDeviceFlag(flags, device);
   AddTransportFlag(flags, transport);
+  flags.Add(
+      {"--mode", "Where workers run; auto is embedded only on a GPU without MPS", "SHARDKEEP_MODE"},
+      mode, {"auto", "daemon", "embedded"});
   flags.Add({"--replicas", "Copies of each shard on other workers; this release takes only 0"},
             replicas, 0, kMaxMembers);
   flags.Add({"--min-members", "The fewest members to go on with; this release needs them all"},
@@ -69,8 +72,9 @@ absl::Status RunOptions::Check() const {
     return Invalid("nodes find each other through a coordinator. Start shardkeep-coordinator, and ",
                    "give every node the same --coordinator and --job.");
   }
-  if (device != "cpu" || transport == "nccl") {
-    return Invalid("this release runs on CPUs only. Leave out --device cuda and --transport nccl.");
+  if (transport != "auto" && (device == "cuda") != (transport == "nccl")) {
+    return Invalid("the transport ", transport, " does not work on the device ", device,
+                   ". Use nccl on cuda, and shm or gloo on cpu.");
   }
   if (replicas != 0 || (min_members != 0 && min_members != members * nodes)) {
     return Invalid("this release cannot go on after losing a member. Leave out --replicas and ",

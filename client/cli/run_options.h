@@ -24,6 +24,7 @@ struct RunOptions {
   std::string coordinator;
   std::string device = "cpu";
   std::string transport = "auto";
+  std::string mode = "auto";
   int replicas = 0;
   int min_members = 0;
   double lease = kDefaultLeaseSeconds;

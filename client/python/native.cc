@@ -12,7 +12,7 @@
 #include <mutex>
 
 #include "absl/synchronization/mutex.h"
-#include "client/session.h"
+#include "client/embedded/embedded.h"
 #include "common/status.h"
 #include "common/version.h"
 
@@ -53,7 +53,11 @@ bool HandleSignals() {
 // Makes a Model safe for Python's threads, and lets it hold Python's gradients.
 class SharedModel {
  public:
-  explicit SharedModel(std::unique_ptr<Model> model) : model_(std::move(model)) {}
+  SharedModel(std::unique_ptr<Model> model, const Session& session)
+      : dlpack_device(session.device() == "cuda" ? nb::device::cuda::value
+                                                 : nb::device::cpu::value),
+        device_index(session.device_index()),
+        model_(std::move(model)) {}
   ~SharedModel() {
     model_ = nullptr;
     for (PyObject* object : released_) Py_DECREF(object);
@@ -78,6 +82,9 @@ class SharedModel {
     return std::shared_ptr<PyObject>(owner.release().ptr(),
                                      [this](PyObject* object) { released_.push_back(object); });
   }
+
+  const int dlpack_device;
+  const int device_index;
 
  private:
   std::recursive_mutex mutex_;  // A signal handler may read weights in the middle of a wait.
@@ -113,7 +120,9 @@ auto WeightsOf(SharedModel& self, int tensor) {
   });
   const nb::capsule owner(arena.release(),
                           [](void* held) noexcept { delete static_cast<Arena*>(held); });
-  return nb::ndarray<uint8_t, nb::ndim<1>>(bytes.data(), {bytes.size()}, owner);
+  return nb::ndarray<uint8_t, nb::ndim<1>>(bytes.data(), {bytes.size()}, owner, {},
+                                           nb::dtype<uint8_t>(), self.dlpack_device,
+                                           self.device_index);
 }
 
 absl::StatusOr<std::vector<double>> NormOfEach(Model& model, const std::vector<int>& tensors) {
@@ -151,6 +160,10 @@ void BindModel(nb::module_& module) {
       .def("await_weights",
            [](SharedModel& self, int tensor) {
              self.With([&](Model& model) { return model.Weights(tensor).status(); });
+           })
+      .def("follow_weights",
+           [](SharedModel& self, int tensor) {
+             self.With([&](Model& model) { return model.WeightsOnStream(tensor).status(); });
            })
       .def("start",
            [](SharedModel& self) {
@@ -198,11 +211,36 @@ void BindModel(nb::module_& module) {
 
 std::unique_ptr<SharedModel> OpenModel(Session& session, std::string name, Manifest tensors,
                                        const std::string& level, int64_t bucket_cap,
-                                       int broadcast_groups, const std::vector<int>& group) {
+                                       int broadcast_groups, const std::vector<int>& group,
+                                       uintptr_t stream) {
   const ModelSpec spec{std::move(name), std::move(tensors), Check(ParseLevel(level)), bucket_cap,
                        broadcast_groups};
+  void* const handle = reinterpret_cast<void*>(stream);  // NOLINT(performance-no-int-to-ptr)
   return std::make_unique<SharedModel>(
-      Check(WithoutGil([&] { return session.Open(spec, group); })));
+      Check(WithoutGil([&] { return session.Open(spec, group, handle); })), session);
+}
+
+std::unique_ptr<Session> Embed(int rank, int world_size, std::string job, std::string device,
+                               std::string coordinator, std::string first_host,
+                               const nb::callable& share) {
+  const auto share_address = [&](const std::string& address) -> absl::StatusOr<std::string> {
+    const nb::gil_scoped_acquire acquire;
+    try {
+      return nb::cast<std::string>(share(address));
+    } catch (nb::python_error& error) {
+      error.restore();  // For Check to raise.
+      return absl::CancelledError();
+    }
+  };
+  const EmbeddedOptions options{rank,
+                                world_size,
+                                std::move(job),
+                                std::move(device),
+                                std::move(coordinator),
+                                std::move(first_host),
+                                share_address,
+                                HandleSignals};
+  return Check(WithoutGil([&] { return ConnectEmbedded(options); }));
 }
 
 void BindSession(nb::module_& module) {
@@ -212,6 +250,8 @@ void BindSession(nb::module_& module) {
                     return Check(WithoutGil(
                         [] { return Session::Connect({.interrupted = HandleSignals}); }));
                   })
+      .def_static("embed", Embed)
+      .def_prop_ro("device_index", &Session::device_index)
       .def_prop_ro("job", &Session::job)
       .def_prop_ro("device", &Session::device)
       .def_prop_ro("rank", &Session::rank)

@@ -5,6 +5,7 @@
 
 #include "tests/support/draw.h"
 #include "tests/support/expect.h"
+#include "worker/device/cpu_kernels.h"
 
 namespace shardkeep {
 namespace {
@@ -25,6 +26,14 @@ class LateWorker final : public GradientScheduler::Worker {
         arena(plan.arena_bytes() / sizeof(float)),
         sums(ZerosFor(spec)),
         stalls_(std::move(stalls)) {}
+
+  void Write(std::vector<AccumulateTask> tasks) override {
+    std::set<float*> targets;
+    for (const AccumulateTask& task : tasks) {
+      EXPECT_TRUE(targets.insert(task.target).second);
+      RunOnCpu(task);
+    }
+  }
 
   void BeginRound(const std::vector<int>& buckets) override {
     EXPECT_TRUE(announced_.empty());
@@ -80,7 +89,8 @@ absl::Status Add(GradientScheduler& scheduler, int tensor, std::vector<float> va
 std::vector<std::vector<int>> RunDrawnSteps(int seed, bool disturbed) {
   Draw draw(seed);
   Draw timing(seed);
-  const ModelSpec spec = draw.Spec({DType::kFloat32});
+  ModelSpec spec = draw.Spec({DType::kFloat32});
+  spec.device = draw.OneIn(3) ? DeviceKind::kCuda : DeviceKind::kCpu;
   LateWorker worker(spec, [&] { return disturbed && timing.OneIn(3); });
   GradientScheduler scheduler = worker.NewScheduler(spec);
   scheduler.SetOverlap(!disturbed || timing.OneIn(2));

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.loops import two_models
 from tests.support.models import WIDTH, adamw, error_of, mlp, sgd, train, weights, wrapped
 from tests.support.runs import assert_agrees
 
@@ -85,19 +86,6 @@ def fused_modules(run):
     model, optimizer = wrapped(run, modules)
     train(run, lambda x: model[1](model[0](x)[0], x, x)[0], optimizer)
     return weights(model)
-
-
-def two_models(run):
-    maker, maker_optimizer = wrapped(run, mlp())
-    critic, critic_optimizer = wrapped(run, mlp(), adamw)
-    for step in range(4):
-        critic_optimizer.zero_grad()
-        run.backward(functools.partial(error_of, lambda x: critic(maker(x).detach()), step, 0))
-        critic_optimizer.step()
-        maker_optimizer.zero_grad()
-        run.backward(functools.partial(error_of, lambda x: critic(maker(x)), step, 1))
-        maker_optimizer.step()
-    return weights(maker), weights(critic)
 
 
 def group_added_later(run):

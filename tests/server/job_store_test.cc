@@ -3,9 +3,9 @@
 #include <fstream>
 #include <sstream>
 
+#include "common/temporary_directory.h"
 #include "server/job_state.h"
 #include "tests/support/expect.h"
-#include "tests/support/scratch.h"
 
 namespace shardkeep {
 namespace {
@@ -19,15 +19,15 @@ std::string Contents(const std::string& path) {
 }
 
 // A copy, since opening a database writes beside it.
-std::string CopyOfFixture(const Scratch& scratch) {
-  std::string path = scratch.File("state.db");
+std::string CopyOfFixture(const TemporaryDirectory& scratch) {
+  std::string path = scratch.path() / "state.db";
   std::ofstream(path, std::ios::binary) << Contents("fixtures/coordinator-v1.db");
   return path;
 }
 
 TEST(JobStore, KeepsTheLatestRecordOfEachJobInAPrivateFile) {
-  const Scratch scratch;
-  const std::string path = scratch.File("state.db");
+  const TemporaryDirectory scratch = Must(TemporaryDirectory::Make());
+  const std::string path = scratch.path() / "state.db";
   const v1::Job kept = Must(JobState::NewRecord("it's \"kept\"", 3));
   {
     JobStore store = Must(JobStore::Open(path));
@@ -44,7 +44,7 @@ TEST(JobStore, KeepsTheLatestRecordOfEachJobInAPrivateFile) {
 }
 
 TEST(JobStore, OpensFormatVersion1Whole) {
-  const Scratch scratch;
+  const TemporaryDirectory scratch = Must(TemporaryDirectory::Make());
   const std::vector<v1::Job> jobs = Must(Must(JobStore::Open(CopyOfFixture(scratch))).LoadAll());
   ASSERT_EQ(jobs.size(), 1);
   EXPECT_EQ(jobs[0].DebugString(), Contents("fixtures/coordinator-v1.txt"));
@@ -55,7 +55,7 @@ TEST(JobStore, LeavesAloneWhatItCannotRead) {
   const std::vector<std::pair<int, std::string>> cases = {
       {0, "not a database"}, {63, "has format version 99"}, {71, "not a Shardkeep database"}};
   for (const auto& [offset, text] : cases) {
-    const Scratch scratch;
+    const TemporaryDirectory scratch = Must(TemporaryDirectory::Make());
     const std::string path = CopyOfFixture(scratch);
     std::fstream(path, std::ios::in | std::ios::out | std::ios::binary).seekp(offset).put(99);
     const std::string before = Contents(path);

@@ -27,6 +27,16 @@ T Must(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
+// On a thread or in a process that GoogleTest does not watch, makes an exception a failure.
+template <typename Work>
+void Catching(const Work& work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    ADD_FAILURE() << error.what();
+  }
+}
+
 }  // namespace shardkeep
 
 #define ASSERT_OK(result) ASSERT_EQ(::shardkeep::StatusOf(result), absl::OkStatus())

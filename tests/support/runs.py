@@ -13,7 +13,8 @@ import shardkeep.torch as sk
 
 def sample(*key, shape):
     """Values that depend only on the key, which is of integers."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(hash(key) % 2**32))
+    generator = torch.Generator().manual_seed(hash(key) % 2**32)
+    return torch.randn(shape, generator=generator, device="cpu").to(torch.get_default_device())
 
 
 class Unsharded:

@@ -1,171 +1,194 @@
-// The contract of Communicator, on every transport.
-#include <cstring>
-#include <map>
+// The contract of Communicator, on every implementation.
+#include <cmath>
 
-#include "absl/synchronization/mutex.h"
 #include "tests/support/draw.h"
-#include "tests/support/expect.h"
-#include "tests/support/threads.h"
-#include "worker/collectives/topology.h"
-#include "worker/device/cpu_device.h"
+#include "tests/support/platform.h"
+#include "tests/support/workbench.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr int kMembers = 3;
-constexpr int kFirstRank = 10;
-constexpr absl::Duration kLong = absl::Seconds(60);
 
-class LocalRendezvous final : public Rendezvous {
- public:
-  absl::Status Put(const std::string& key, const std::string& value) override {
-    const absl::MutexLock lock(&mutex_);
-    values_[key] = value;
-    return absl::OkStatus();
-  }
-  absl::StatusOr<std::string> Get(const std::string& key) override {
-    const auto present = [&] { return values_.contains(key); };
-    const absl::MutexLock lock(&mutex_);
-    if (!mutex_.AwaitWithTimeout(absl::Condition(&present), kLong)) return TimedOut(key);
-    return values_[key];
+// A member with one communicator, and a stream for it.
+struct Party {
+  explicit Party(Member& own, absl::Duration timeout = absl::Seconds(60))
+      : member(own), self(own.self), communicator(std::move(own.Connect(1, timeout)[0])) {}
+  // Closing a communicator can break what a slower peer has not finished.
+  ~Party() {
+    bench.stream().Drain();
+    Catching([&] { member.Barrier(); });
   }
 
- private:
-  absl::Mutex mutex_;
-  std::map<std::string, std::string> values_;
-};
-
-struct Member {
   template <typename T>
-  std::span<T> Fill(const std::vector<T>& values) const {
-    std::copy(values.begin(), values.end(), arena->as<T>());
-    return {arena->as<T>(), values.size()};
+  std::span<T> Put(const std::vector<T>& values) {
+    return bench.Write(values, member.arena->bytes().data());
+  }
+  std::span<double> BeginAllReduce(double value) {
+    const std::span<double> values = Put(std::vector{value});
+    communicator->AllReduce(values, bench.stream());
+    return values;
   }
   absl::Status Finish() const {
-    stream->Drain();
+    bench.stream().Drain();
     return communicator->Poll();
   }
 
-  std::unique_ptr<Buffer> arena;
+  Member& member;
+  const int self;
   std::unique_ptr<Communicator> communicator;
-  std::unique_ptr<Stream> stream;
+  Workbench bench{*member.device};
 };
 
-// The parameter has a letter for each member. Members with the same letter share memory.
-class CommunicatorTest : public testing::TestWithParam<std::string> {
+class CommunicatorTest : public testing::TestWithParam<Platform> {
  protected:
-  std::vector<Member> Connect(absl::Duration timeout = kLong) {
-    const std::string& hosts = GetParam();
-    std::vector<Member> members(kMembers);
-    LocalRendezvous rendezvous;
-    const Interrupt never;
-    OnEach(kMembers, [&](int self) {
-      Member& member = members[self];
-      member.arena = Must(device_.AllocateShared(16 << 20));
-      member.stream = device_.NewStream();
-      Topology topology{{},      self,    hosts != "aaa", "127.0.0.1", kLong,
-                        timeout, device_, *member.arena,  rendezvous,  never};
-      for (int peer = 0; peer < kMembers; ++peer) {
-        topology.members.push_back({kFirstRank + peer, hosts[peer] == hosts[self]});
-      }
-      member.communicator = std::move(Must(shardkeep::Connect(topology, 1))[0]);
+  static void Run(const std::function<void(Party&)>& work,
+                  absl::Duration timeout = absl::Seconds(60)) {
+    RunOn(GetParam(), kMembers, [&](Member& member) {
+      Party party(member, timeout);
+      work(party);
     });
-    return members;
   }
-
-  static void BeginAllReduce(const Member& member, size_t count = 1) {
-    member.communicator->AllReduce({member.arena->as<double>(), count}, *member.stream);
-  }
-
- private:
-  CpuDevice device_;
 };
 
-TEST_P(CommunicatorTest, ReduceScatterSumsInTheMembersOrder) {
-  const std::vector<Member> members = Connect();
-  for (const int count : {1, 33, 300'000}) {
-    std::vector<std::vector<float>> sent;
-    std::vector<std::vector<float>> sums(kMembers, std::vector<float>(count));
-    for (int m = 0; m < kMembers; ++m) {
-      sent.push_back(Draw(m).Normals(int64_t{count} * kMembers));
-      members[m].communicator->ReduceScatter(members[m].Fill(sent[m]), sums[m].data(),
-                                             *members[m].stream);
+TEST_P(CommunicatorTest, ReduceScatterGivesEachTheSumOfItsSlice) {
+  Run([](Party& party) {
+    for (const int count : {1, 33, 300'000}) {
+      std::vector<std::vector<float>> sent;
+      std::vector<float> expected(count);
+      for (int member = 0; member < kMembers; ++member) {
+        sent.push_back(Draw(member).Wholes(int64_t{count} * kMembers));
+        for (int i = 0; i < count; ++i) expected[i] += sent[member][party.self * count + i];
+      }
+      const std::span<float> sums = party.bench.Upload(std::vector<float>(count));
+      party.communicator->ReduceScatter(party.Put(sent[party.self]), sums.data(),
+                                        party.bench.stream());
+      EXPECT_TRUE(party.bench.Read(sums) == expected);
     }
-    for (const Member& member : members) ASSERT_OK(member.Finish());
-    for (int i = 0; i < count * kMembers; ++i) {
-      ASSERT_EQ(sums[i / count][i % count], sent[0][i] + sent[1][i] + sent[2][i]);
-    }
-  }
-}
-
-TEST_P(CommunicatorTest, AllGatherFillsEverySlice) {
-  const std::vector<Member> members = Connect();
-  for (int m = 0; m < kMembers; ++m) {
-    const std::span<int> slices = members[m].Fill(std::vector<int>(kMembers, m + 1));
-    members[m].communicator->AllGather(std::as_writable_bytes(slices), *members[m].stream);
-  }
-  for (const Member& member : members) {
-    ASSERT_OK(member.Finish());
-    EXPECT_EQ(std::vector(member.arena->as<int>(), member.arena->as<int>() + kMembers),
-              std::vector({1, 2, 3}));
-  }
+    EXPECT_OK(party.Finish());
+  });
 }
 
 TEST_P(CommunicatorTest, CollectivesInARowSeeEachOthersResults) {
-  const std::vector<Member> members = Connect();
-  for (int m = 0; m < kMembers; ++m) {
-    members[m].Fill(std::vector<double>{m + 1.0});
-    for (int round = 0; round < 20; ++round) BeginAllReduce(members[m]);
-  }
-  for (const Member& member : members) {
-    ASSERT_OK(member.Finish());
-    EXPECT_EQ(*member.arena->as<double>(), 6 * std::pow(3, 19));
-  }
+  Run([](Party& party) {
+    const std::span<double> values = party.BeginAllReduce(party.self + 1);
+    for (int i = 0; i < 19; ++i) party.communicator->AllReduce(values, party.bench.stream());
+    EXPECT_EQ(party.bench.Read(values)[0], 6 * std::pow(3, 19));
+    EXPECT_OK(party.Finish());
+  });
 }
 
-TEST_P(CommunicatorTest, ExchangeNeedsOnlyTheMembersNamed) {
-  const std::vector<Member> members = Connect();
-  const auto outgoing = std::as_bytes(members[0].Fill(std::vector<int>{42}));
-  const auto incoming = std::as_writable_bytes(members[2].Fill(std::vector<int>{0}));
-  members[0].communicator->Exchange({{2, outgoing, {}}}, *members[0].stream);
-  members[2].communicator->Exchange({{0, {}, incoming}}, *members[2].stream);
-  ASSERT_OK(members[0].Finish());
-  ASSERT_OK(members[2].Finish());
-  EXPECT_EQ(*members[2].arena->as<int>(), 42);
+TEST_P(CommunicatorTest, AllGatherFillsEverySliceOnSeveralCommunicatorsAtOnce) {
+  RunOn(GetParam(), kMembers, [](Member& member) {
+    const auto communicators = member.Connect(2);
+    std::array<Workbench, 2> lanes{Workbench(*member.device), Workbench(*member.device)};
+    std::array<std::span<int>, 2> slices;
+    for (int lane = 0; lane < 2; ++lane) {
+      slices[lane] = lanes[lane].Write(std::vector<int>(kMembers, 10 * lane + member.self),
+                                       member.arena->as<int>() + ptrdiff_t{64} * lane);
+      communicators[lane]->AllGather(std::as_writable_bytes(slices[lane]), lanes[lane].stream());
+    }
+    EXPECT_EQ(lanes[1].Read(slices[1]), std::vector({10, 11, 12}));
+    EXPECT_EQ(lanes[0].Read(slices[0]), std::vector({0, 1, 2}));
+    member.Barrier();
+  });
 }
 
-TEST_P(CommunicatorTest, AbortEndsAWaitAndFailsAllThatFollows) {
-  const std::vector<Member> members = Connect();
-  BeginAllReduce(members[0]);
-  members[0].communicator->Abort();
-  BeginAllReduce(members[0]);
-  EXPECT_TRUE(absl::IsCancelled(members[0].Finish()));
+TEST_P(CommunicatorTest, ExchangeGoesBothWaysAndNeedsOnlyTheMembersNamed) {
+  Run([](Party& party) {
+    if (party.self == 1) return;
+    const std::span<int> pair = party.Put(std::vector{party.self, -1});
+    party.communicator->Exchange(
+        {{2 - party.self, std::as_bytes(pair.first(1)), std::as_writable_bytes(pair.last(1))}},
+        party.bench.stream());
+    EXPECT_EQ(party.bench.Read(pair), std::vector({party.self, 2 - party.self}));
+    EXPECT_OK(party.Finish());
+  });
 }
 
-TEST_P(CommunicatorTest, AFrozenPeerIsNamedAtTheDeadline) {
-  const std::vector<Member> members = Connect(absl::Milliseconds(200));
-  members[0].communicator->Exchange({{2, members[0].arena->bytes().first(8), {}}},
-                                    *members[0].stream);
-  EXPECT_ERROR(members[0].Finish(), "rank 10 gave up waiting for rank 12");
+TEST_P(CommunicatorTest, AnAbortedCollectiveEndsButIsNotToBeTrustedAndAFreshGroupWorks) {
+  RunOn(GetParam(), kMembers, [](Member& member) {
+    if (Party first(member); member.self == 0) {
+      first.BeginAllReduce(1);
+      first.communicator->Abort();
+      first.BeginAllReduce(1);
+      EXPECT_TRUE(absl::IsCancelled(first.Finish()));
+    }
+    Party second(member);
+    EXPECT_EQ(second.bench.Read(second.BeginAllReduce(1))[0], kMembers);
+    EXPECT_OK(second.Finish());
+  });
 }
 
-TEST_P(CommunicatorTest, ADeadPeerIsNamed) {
-  std::vector<Member> members = Connect();
-  members[1].communicator = nullptr;
-  BeginAllReduce(members[0]);
-  EXPECT_ERROR(members[0].Finish(), "rank 11's worker is gone");
+TEST_P(CommunicatorTest, APeerThatNeverComesFailsTheCollectiveAtTheDeadline) {
+  const auto work = [](Party& party) {
+    if (party.self != 0) return;
+    party.BeginAllReduce(1);
+    EXPECT_ERROR(party.Finish(), "rank 10 gave up waiting for");
+  };
+  Run(work, absl::Milliseconds(300));
 }
 
-TEST_P(CommunicatorTest, MembersThatAreOutOfStepFindOut) {
-  const std::vector<Member> members = Connect();
-  for (const int m : {0, 1}) BeginAllReduce(members[m]);
-  members[2].communicator->AllGather(members[2].arena->bytes().first(kMembers * sizeof(double)),
-                                     *members[2].stream);
-  EXPECT_ERROR(members[0].Finish(), "different collectives");
+INSTANTIATE_TEST_SUITE_P(Contract, CommunicatorTest, testing::ValuesIn(AllPlatforms()),
+                         testing::PrintToStringParamName());
+
+// What the host's collectives promise beyond the contract.
+class HostCommunicatorTest : public CommunicatorTest {};
+
+TEST_P(HostCommunicatorTest, SumsAreTakenInTheMembersOrder) {
+  Run([](Party& party) {
+    const std::array values = {1e8F, -1e8F, 1.0F};
+    float sum = 0;
+    party.communicator->ReduceScatter(party.Put(std::vector(kMembers, values[party.self])), &sum,
+                                      party.bench.stream());
+    EXPECT_OK(party.Finish());
+    EXPECT_EQ(sum, 1);
+  });
 }
 
-INSTANTIATE_TEST_SUITE_P(Hosts, CommunicatorTest, testing::Values("aaa", "abc", "aab"),
-                         [](const auto& test) { return test.param; });
+TEST_P(HostCommunicatorTest, ADeadPeerIsNamed) {
+  Run([](Party& party) {
+    if (party.self == 1) party.communicator = nullptr;
+    if (party.self != 0) return;
+    party.BeginAllReduce(1);
+    EXPECT_ERROR(party.Finish(), "rank 11's worker is gone");
+  });
+}
+
+TEST_P(HostCommunicatorTest, MembersThatAreOutOfStepFindOut) {
+  Run([](Party& party) {
+    if (party.self == 2) {
+      party.communicator->AllGather(party.member.arena->bytes().first(kMembers * sizeof(double)),
+                                    party.bench.stream());
+    } else {
+      party.BeginAllReduce(1);
+    }
+    EXPECT_ERROR(party.Finish(), "different collectives");
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, HostCommunicatorTest, testing::ValuesIn(CpuPlatforms()),
+                         testing::PrintToStringParamName());
+
+class NcclCommunicatorTest : public CommunicatorTest {};
+
+TEST_P(NcclCommunicatorTest, APeerThatDiesSilentlyAfterIssuingFailsTheCollectiveAtTheDeadline) {
+  const auto work = [](Party& party) {
+    if (party.self == 1) party.member.SetDead(true);
+    if (party.self != 2) {
+      party.communicator->AllReduce({party.member.arena->as<double>(), 1}, party.bench.stream());
+    }
+    if (party.self == 0) {
+      EXPECT_ERROR(party.Finish(), "gave up waiting");
+    }
+    party.member.Barrier();
+    party.member.SetDead(false);
+  };
+  Run(work, absl::Milliseconds(300));
+}
+
+INSTANTIATE_TEST_SUITE_P(Fake, NcclCommunicatorTest, testing::ValuesIn(FakeGpuPlatforms()),
+                         testing::PrintToStringParamName());
 
 }  // namespace
 }  // namespace shardkeep

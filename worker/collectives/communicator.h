@@ -23,7 +23,9 @@ struct Transfer {
 // that the communicator was made for.
 //
 // A collective that fails still completes, with garbage in its outputs, and so do all after it.
-// Only Poll tells the difference, so nothing may trust an output without asking.
+// Only Poll tells the difference, so nothing may trust an output without asking. Under NCCL even
+// that is not enough: the peers of a member that fails may get garbage and no error. An output is
+// certain only once every member has polled.
 class Communicator {
  public:
   virtual ~Communicator() = default;
@@ -39,7 +41,7 @@ class Communicator {
 
   // The first failure so far. Thread-safe.
   virtual absl::Status Poll() const = 0;
-  // Fails all collectives, running and future, and tells no peer. Thread-safe.
+  // Fails all collectives, running and future. Thread-safe.
   virtual void Abort() = 0;
 };
 

@@ -79,7 +79,9 @@ absl::Status Introduce(const Topology& topology, LocalSocket socket, PeerArenas&
     return absl::InternalError("a process that is not an awaited member has connected");
   }
   if (!arenas[member]) {
-    SK_ASSIGN_OR_RETURN(arenas[member], topology.device.Import(std::move(descriptor)));
+    SK_ASSIGN_OR_RETURN(arenas[member], topology.device.Import(std::move(descriptor),
+                                                               std::ssize(topology.arena.bytes()),
+                                                               Mapping::Access::kRead));
   }
   links[member] = std::make_unique<ShmLink>(std::move(socket), topology.arena.bytes(),
                                             arenas[member], topology.collective_timeout);

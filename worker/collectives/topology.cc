@@ -2,12 +2,14 @@
 
 #include "worker/collectives/gloo_link.h"
 #include "worker/collectives/host_communicator.h"
+#include "worker/collectives/nccl/nccl_communicator.h"
 #include "worker/collectives/shm_link.h"
 
 namespace shardkeep {
 
 absl::StatusOr<std::vector<std::unique_ptr<Communicator>>> Connect(const Topology& topology,
                                                                    int count) {
+  if (topology.nccl) return ConnectNccl(topology, count);
   std::vector<int> ranks;
   ranks.reserve(topology.members.size());
   for (const Topology::Member& member : topology.members) ranks.push_back(member.rank);

@@ -12,6 +12,8 @@
 
 namespace shardkeep {
 
+class NcclApi;
+
 // All that is needed to connect a group.
 struct Topology {
   struct Member {
@@ -30,7 +32,8 @@ struct Topology {
   Device& device;
   const Buffer& arena;  // Must outlive the communicators.
   Rendezvous& rendezvous;
-  const Interrupt& interrupt;  // Gives up connecting.
+  const Interrupt& interrupt;               // Gives up connecting. Must outlive the communicators.
+  std::shared_ptr<NcclApi> nccl = nullptr;  // If set, it carries everything.
 };
 
 // Connects `count` independent communicators. All members call it together.

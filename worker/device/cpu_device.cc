@@ -59,8 +59,15 @@ absl::StatusOr<std::unique_ptr<Buffer>> CpuDevice::AllocateShared(int64_t bytes)
 
 void CpuDevice::Commit(std::span<std::byte> bytes) { Prefault(bytes); }
 
-absl::StatusOr<std::unique_ptr<Buffer>> CpuDevice::Import(FileDescriptor descriptor) {
-  return Own(Mapping::Import(std::move(descriptor), Mapping::Access::kRead));
+absl::StatusOr<std::unique_ptr<Buffer>> CpuDevice::Import(FileDescriptor descriptor, int64_t bytes,
+                                                          Mapping::Access access) {
+  SK_ASSIGN_OR_RETURN(auto buffer, Own(Mapping::Import(std::move(descriptor), access)));
+  if (std::ssize(buffer->bytes()) != bytes) return Invalid("the shared memory has another size.");
+  return buffer;
+}
+
+std::unique_ptr<Stream> CpuDevice::BorrowStream(void* /*handle*/) {
+  return std::make_unique<CpuStream>(/*own_thread=*/false);
 }
 
 std::unique_ptr<Stream> CpuDevice::NewStream() { return std::make_unique<CpuStream>(); }

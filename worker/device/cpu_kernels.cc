@@ -110,10 +110,7 @@ void ApplyThroughMaster(const Chosen& rule, const UpdateTask& task) {
     const int64_t count = std::min(kBlock, task.count - start);
     Half* weights = static_cast<Half*>(task.weights) + start;
     float* master = task.master + start;
-    for (int64_t i = 0; i < count; ++i) {
-      const auto edited = static_cast<float>(weights[i]);
-      master[i] = Half::From(master[i]).bits == weights[i].bits ? master[i] : edited;
-    }
+    for (int64_t i = 0; i < count; ++i) master[i] = MasterOf(weights[i], master[i]);
     Apply(rule, task, start, count, master);
     for (int64_t i = 0; i < count; ++i) weights[i].bits = Half::From(master[i]).bits;
   }
@@ -126,6 +123,15 @@ void UpdateWith(const Chosen& rule, const UpdateTask& task) {
   Apply(rule, task, 0, task.count, static_cast<float*>(task.weights));
 }
 
+template <typename Addend>
+void AccumulateFrom(const AccumulateTask task) {
+  float* const target = task.target;
+  const auto* const addend = static_cast<const Addend*>(task.addend);
+  for (int64_t i = 0; i < task.count; ++i) {
+    target[i] = task.Combine(target[i], addend == nullptr ? 0 : static_cast<float>(addend[i]));
+  }
+}
+
 }  // namespace
 
 void Update(const UpdateTask& task) {
@@ -133,12 +139,12 @@ void Update(const UpdateTask& task) {
 }
 
 void Accumulate(const AccumulateTask& task) {
-  const auto [target, count, scale, addend, low, high] = task;
-  for (int64_t i = 0; i < count; ++i) {
-    float value = (scale == 0 ? 0 : target[i] * scale) + (addend == nullptr ? 0 : addend[i]);
-    value = value < low ? low : value;
-    target[i] = value > high ? high : value;
-  }
+  if (task.addend_dtype == DType::kBFloat16) return AccumulateFrom<BFloat16>(task);
+  if (task.addend_dtype == DType::kFloat16) return AccumulateFrom<Float16>(task);
+  const bool copies =
+      task.scale == 0 && task.addend != nullptr && task.low == -INFINITY && task.high == INFINITY;
+  if (!copies) return AccumulateFrom<float>(task);
+  std::copy_n(static_cast<const float*>(task.addend), task.count, task.target);
 }
 
 void SumSquares(const SumSquaresTask& task) {

@@ -11,6 +11,8 @@ namespace shardkeep {
 namespace {
 
 struct CpuEvent final : Event {
+  bool Reached() const override { return reached.HasBeenNotified(); }
+
   absl::Notification reached;
 };
 
@@ -18,14 +20,18 @@ void AwaitEvent(Event& event) { dynamic_cast<CpuEvent&>(event).reached.WaitForNo
 
 }  // namespace
 
-CpuStream::CpuStream() : thread_([this] { Run(); }) {}
+CpuStream::CpuStream(bool own_thread) {
+  if (own_thread) thread_ = std::thread([this] { Run(); });
+}
 
 CpuStream::~CpuStream() {
+  if (!thread_.joinable()) return;
   Enqueue(nullptr);
   thread_.join();
 }
 
 void CpuStream::Enqueue(std::function<void(Span&)> work) {
+  if (!thread_.joinable()) return work(span_);
   const absl::MutexLock lock(&mutex_);
   queue_.push_back(std::move(work));
 }
@@ -82,7 +88,6 @@ void CpuStream::Hold(bool held) {
 void CpuStream::Drain() { AwaitEvent(*Record()); }
 
 void CpuStream::Run() {
-  Span span;
   const auto has_work = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return !held_ && !queue_.empty();
   };
@@ -94,7 +99,7 @@ void CpuStream::Run() {
       queue_.pop_front();
     }
     if (!work) return;
-    work(span);
+    work(span_);
   }
 }
 

@@ -8,10 +8,10 @@
 
 namespace shardkeep {
 
-// A thread with a queue.
+// A thread with a queue, or else the caller's own thread, on which all work is done at once.
 class CpuStream final : public Stream {
  public:
-  CpuStream();
+  explicit CpuStream(bool own_thread = true);
   ~CpuStream() override;
 
   // Runs `work` in its turn. It may add to the peer wait of the span that it is part of.
@@ -38,6 +38,7 @@ class CpuStream final : public Stream {
   absl::Mutex mutex_;
   std::deque<std::function<void(Span&)>> queue_ ABSL_GUARDED_BY(mutex_);  // Null ends the thread.
   bool held_ ABSL_GUARDED_BY(mutex_) = false;
+  Span span_;
   std::thread thread_;
 };
 

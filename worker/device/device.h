@@ -7,11 +7,15 @@
 
 #include "absl/status/statusor.h"
 #include "common/file_descriptor.h"
+#include "common/manifest.h"
+#include "common/mapping.h"
+#include "worker/device/fences.h"
 #include "worker/device/stream.h"
 
 namespace shardkeep {
 
-// Owns a device's memory. Only streams and communicators may touch the bytes.
+// Owns a device's memory. Only streams and communicators may touch the bytes, and their work on it
+// must have run before it is destroyed. It may outlive its device.
 class Buffer {
  public:
   virtual ~Buffer() = default;
@@ -26,24 +30,47 @@ class Buffer {
   }
 };
 
+struct DeviceInfo {
+  DeviceKind kind = DeviceKind::kCpu;
+  int index = 0;          // Among the GPUs that this process sees.
+  std::string uuid = {};  // Of a GPU; the same in every process.
+  // Whether the work of two processes runs side by side. On a GPU that takes MPS.
+  bool shareable = true;
+};
+
 // The processor and memory that hold a model. Thread-safe.
 class Device {
  public:
   virtual ~Device() = default;
 
+  virtual const DeviceInfo& info() const = 0;
   virtual int64_t FreeBytes() const = 0;
+  // The first failure of any work so far. After one, work ends without having been done.
+  virtual absl::Status Poll() const = 0;
 
-  // Both give zeros, which may cost nothing until they are touched or committed.
+  // Both give zeros, which on a CPU cost nothing until they are touched or committed.
   virtual absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes) = 0;
   virtual absl::StatusOr<std::unique_ptr<Buffer>> AllocateShared(int64_t bytes) = 0;
   virtual void Commit(std::span<std::byte> bytes) = 0;
-  // Maps what another process exported, for reading.
-  virtual absl::StatusOr<std::unique_ptr<Buffer>> Import(FileDescriptor descriptor) = 0;
+  // Maps what another process allocated with this size, and exported.
+  virtual absl::StatusOr<std::unique_ptr<Buffer>> Import(FileDescriptor descriptor, int64_t bytes,
+                                                         Mapping::Access access) = 0;
+  // Memory that the host may touch too, and that Stream::Copy reaches without blocking.
+  virtual absl::StatusOr<std::unique_ptr<Buffer>> AllocateStaging(int64_t bytes) = 0;
 
   virtual std::unique_ptr<Stream> NewStream() = 0;
+  // The stream on which a trainer computes: a cudaStream_t, or on a CPU the calling thread.
+  virtual std::unique_ptr<Stream> BorrowStream(void* handle) = 0;
+
+  // Null on a CPU, where a trainer's work is done by the time that it speaks of it. Only fences
+  // that are `exported` can be, and only another process can import them.
+  virtual absl::StatusOr<std::unique_ptr<Fences>> NewFences(int count, bool exported) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Fences>> ImportFences(const std::string& exported) = 0;
 };
 
-// `kind` is the value of --device.
-absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const std::string& kind);
+// `name` is "cpu" or "cuda". The GPU is that with the `uuid` if one is given, and otherwise the
+// `local_rank`th, counting round if there are fewer.
+absl::StatusOr<std::shared_ptr<Device>> OpenDevice(const std::string& name, int local_rank,
+                                                   const std::string& uuid = "");
 
 }  // namespace shardkeep

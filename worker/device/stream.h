@@ -22,6 +22,8 @@ struct Span {
 class Event {
  public:
   virtual ~Event() = default;
+  // Thread-safe.
+  virtual bool Reached() const = 0;
 };
 
 // Runs work in the order given, asynchronously. All methods but Drain return at once, and the
@@ -31,7 +33,7 @@ class Stream {
  public:
   virtual ~Stream() = default;
 
-  // Either side may be ordinary host memory.
+  // Either side may be staging memory.
   virtual void Copy(std::span<const std::byte> source, std::byte* target) = 0;
   virtual void Accumulate(std::vector<AccumulateTask> tasks) = 0;
   virtual void SumSquares(std::vector<SumSquaresTask> tasks) = 0;
@@ -43,8 +45,8 @@ class Stream {
   // Holds later work back until `event`, of a stream of the same device, is reached.
   virtual void Wait(std::shared_ptr<Event> event) = 0;
 
-  // `done` is called, on another thread, once the work between the two calls has run. Spans do not
-  // nest, and a stream must not be drained within one.
+  // `done` is called, perhaps on another thread, once the work between the two calls has run. Spans
+  // do not nest, and a stream must not be drained within one.
   virtual void BeginSpan() = 0;
   virtual void EndSpan(std::function<void(const Span&)> done) = 0;
 

@@ -1,4 +1,5 @@
-// Units of arithmetic that a Stream runs in batches. Pointers are into the device's memory.
+// Units of arithmetic that a Stream runs in batches. Pointers are into the device's memory. The
+// tasks of a batch may run side by side, so none may write what another touches.
 #pragma once
 
 #include <array>
@@ -13,12 +14,19 @@ namespace shardkeep {
 // target = clamp(target * scale + addend, low, high). A scale of zero does not read the target,
 // and a null addend is zeros. NaN stays NaN.
 struct AccumulateTask {
+  SK_KERNEL float Combine(float old, float added) const {
+    float value = (scale == 0 ? 0 : old * scale) + added;
+    value = value < low ? low : value;
+    return value > high ? high : value;
+  }
+
   float* target;
   int64_t count;
   float scale;
-  const float* addend = nullptr;
+  const void* addend = nullptr;
   float low = -std::numeric_limits<float>::infinity();
   float high = std::numeric_limits<float>::infinity();
+  DType addend_dtype = DType::kFloat32;
 };
 
 // *result = the sum of the squares of the values.
@@ -36,10 +44,15 @@ struct UpdateTask {
   float gradient_scale;  // Zero does not read the gradient.
   DType dtype;
   void* weights;
-  // Half-precision weights are updated in `master`. A weight that is not its master's rounding has
-  // been set by the trainer, and replaces it. Null for float32.
-  float* master;
+  float* master;  // In which half-precision weights are updated. Null for float32.
   std::array<float*, kMaxMoments> moments;
 };
+
+// A weight that is not its master's rounding has been set by the trainer, and replaces it.
+template <typename Half>
+SK_KERNEL float MasterOf(Half weight, float master) {
+  const auto edited = static_cast<float>(weight);
+  return Half::From(master).bits == weight.bits ? master : edited;
+}
 
 }  // namespace shardkeep

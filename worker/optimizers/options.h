@@ -1,6 +1,7 @@
 // What an optimizer's file builds on.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <map>
 #include <set>
@@ -10,9 +11,16 @@
 
 // Marks arithmetic that a device compiles into its own loop. Such a function is a template over a
 // value type V, which is float or a vector of floats, and may use V(float), + - * /, Sqrt and Max.
+#ifdef __CUDACC__
+#define SK_KERNEL __host__ __device__ __forceinline__
+#else
 #define SK_KERNEL [[gnu::always_inline]] inline
+#endif
 
 namespace shardkeep {
+
+SK_KERNEL float Sqrt(float value) { return sqrtf(value); }
+SK_KERNEL float Max(float a, float b) { return a > b ? a : b; }
 
 // The most values that an optimizer may keep for each weight.
 inline constexpr int kMaxMoments = 3;

@@ -1,7 +1,7 @@
 # client/session.h and client/model.h describe these.
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 __version__: str
@@ -43,6 +43,8 @@ class Model:
         """The tensor's bytes in the arena, for DLPack."""
     def buckets(self, tensor: int, /) -> tuple[int, int]: ...
     def await_weights(self, tensor: int, /) -> None: ...
+    def follow_weights(self, tensor: int, /) -> None:
+        """On a GPU, makes the model's stream wait in place of the host."""
     def start(self) -> None: ...
     def synchronize(self) -> None: ...
     def add_gradient(self, tensor: int, address: int, dtype: DType, owner: object, /) -> None: ...
@@ -64,10 +66,22 @@ class Model:
 class Session:
     job: str
     device: str
+    device_index: int
     rank: int
     world_size: int
     @staticmethod
     def connect() -> Session: ...
+    @staticmethod
+    def embed(
+        rank: int,
+        world_size: int,
+        job: str,
+        device: str,
+        coordinator: str,
+        first_host: str,
+        share: Callable[[str], str],
+        /,
+    ) -> Session: ...
     def open(
         self,
         name: str,
@@ -76,6 +90,7 @@ class Session:
         bucket_cap: int,
         broadcast_groups: int,
         group: Sequence[int],
+        stream: int,
         /,
     ) -> Model: ...
     def record(self, samples: int, tokens: int, loss: float | None) -> None: ...

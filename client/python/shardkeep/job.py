@@ -1,24 +1,14 @@
 """This process's place in a job. It knows no framework."""
 
-import atexit
-import functools
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, SupportsFloat, TypeVar
 
-from shardkeep import _native
 from shardkeep.errors import UsageError
+from shardkeep.session import place_in_job, session
 
 Device = TypeVar("Device")
-
-
-@functools.cache
-def session() -> _native.Session:
-    """Attaches to the worker on first use, and says goodbye when the process exits."""
-    attached = _native.Session.connect()
-    atexit.register(attached.close)
-    return attached
 
 
 def whole_number(name: str, value: Any, bits: int = 64) -> int:
@@ -51,7 +41,7 @@ def new_group(ranks: Iterable[int]) -> Group:
     Any rank may call this, alone. The group forms when its members wrap a model with it.
     """
     ordered = sorted(whole_number("a rank", rank) for rank in ranks)
-    size = session().world_size
+    _, size = place_in_job()
     if not ordered or len(set(ordered)) < len(ordered) or ordered[0] < 0 or ordered[-1] >= size:
         raise UsageError(f"{ordered} is not a group. List ranks from 0 to {size - 1}, each once.")
     return Group(tuple(ordered))

@@ -1,6 +1,5 @@
 """The adapter's entry points."""
 
-import functools
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -11,20 +10,24 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
-from shardkeep.job import Group, Job, new_group, session, whole_number
+from shardkeep.job import Group, Job, new_group, whole_number
+from shardkeep.session import session
 from shardkeep.torch._engine import Engine
+from shardkeep.torch._job import join
 from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._optimizers import check_optimizer
+from shardkeep.torch._stream import HomeStream
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Scaler = TypeVar("Scaler")
 
 
-@functools.cache
 def init() -> Job[torch.device]:
-    """Attaches to this trainer's worker, if that has not happened yet, and returns the job."""
-    worker = session()
-    return Job(worker.job, worker.rank, worker.world_size, torch.device(worker.device))
+    """Joins the job, if that has not happened yet, and returns it.
+
+    On a GPU this also makes `job.device` the current device.
+    """
+    return join()
 
 
 def group_sharded_parallel(
@@ -63,7 +66,7 @@ def group_sharded_parallel(
         level: "os" shards the optimizer's state, and "os_g" the gradients too.
         scaler: a stock `GradScaler`, which needs no change.
         group: None for all ranks, or from `new_group`, or a process group or 1-D device mesh.
-        offload: keeps the optimizer's state on the host, where it already is for a CPU model.
+        offload: has no effect on a CPU, and is not supported on a GPU.
         buffer_max_size: the most elements in a bucket. 0 turns fusion off.
         segment_size, sync_comm, exclude_layer: concern stage 3, and so have no effect here.
         reduce_overlap: whether backward goes on while gradients are being reduced.
@@ -88,6 +91,11 @@ def group_sharded_parallel(
     )
     check_optimizer(optimizer)
     manifest = Manifest(model, optimizer)
+    device = join(manifest.parameters[0].device.type).device
+    manifest.check_device(device)
+    if offload and device.type != "cpu":
+        _refuse_unsupported(offload=True)
+    stream = HomeStream(device)
     native = session().open(
         type(model).__name__ if name is None else str(name),
         manifest.specs(),
@@ -95,9 +103,10 @@ def group_sharded_parallel(
         whole_number("buffer_max_size", buffer_max_size),
         whole_number("broadcast_groups", broadcast_groups, bits=32),
         _ranks_of(group),
+        stream.handle,
     )
     native.set_overlap(bool(reduce_overlap), bool(broadcast_overlap))
-    Engine(native, manifest, bool(broadcast_overlap)).install(model, optimizer)
+    Engine(native, manifest, stream, bool(broadcast_overlap)).install(model, optimizer)
     return model, optimizer, scaler
 
 

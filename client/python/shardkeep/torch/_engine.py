@@ -18,6 +18,7 @@ from shardkeep.torch._gradients import Gradients
 from shardkeep.torch._guards import Guards, lift
 from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._optimizers import ShardedState, indices_of, read_groups, refuse_state_access
+from shardkeep.torch._stream import HomeStream
 from shardkeep.torch._weights import Weights
 
 _MOST_SKIPS_IN_A_ROW = 20
@@ -37,14 +38,17 @@ os.register_at_fork(before=_synchronize_all)
 class Engine:
     """One wrapped model and optimizer. It lives as long as either of them."""
 
-    def __init__(self, native: _native.Model, manifest: Manifest, overlap: bool) -> None:
+    def __init__(
+        self, native: _native.Model, manifest: Manifest, stream: HomeStream, overlap: bool
+    ) -> None:
+        self._stream = stream
         self._native = native
         self._overlap = overlap
         self._parameters = manifest.parameters
         self._indices = {id(p): index for index, p in enumerate(manifest.parameters)}
         self._weights = Weights(native, manifest)
-        self._gradients = Gradients(native, manifest.parameters, manifest.names)
-        self._guards = Guards(native, manifest.parameters, self._weights.homes, self._weights.traps)
+        self._gradients = Gradients(native, manifest.parameters, manifest.names, stream)
+        self._guards = Guards(native, manifest.parameters, self._weights, stream)
         self._skips = 0
         _engines.add(self)
         atexit.unregister(_synchronize_all)
@@ -65,7 +69,8 @@ class Engine:
             self._gradients.stand_in_for_peers()
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
             indices = indices_of(parameters, self._indices)
-            return torch.tensor(self._native.clip_gradient_norm(indices, float(max_norm)))
+            norm = self._native.clip_gradient_norm(indices, float(max_norm))
+            return torch.tensor(norm, device=self._parameters[0].device)
 
         hooked: Any = torch.compiler.disable(torch.optim.Optimizer.profile_hook_step(step))
         hooked._wrapped_by_lr_sched = True  # _step does what the schedulers' wrapper would.
@@ -97,6 +102,7 @@ class Engine:
         )
         unguardable = self._weights.unguardable()
         self._guards.set_all()  # Before the step, in case that is interrupted.
+        self._stream.catch_up()
         try:
             updated = self._native.step(groups)
         except UsageError:

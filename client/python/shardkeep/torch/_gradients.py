@@ -9,6 +9,7 @@ import torch
 from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.torch._stand_in import StandIn
+from shardkeep.torch._stream import HomeStream
 from shardkeep.torch._watch import Watch, gradient_of, unwatch
 
 DTYPES = {
@@ -45,10 +46,15 @@ class Gradients:
     """
 
     def __init__(
-        self, native: _native.Model, parameters: Sequence[torch.Tensor], names: Sequence[str]
+        self,
+        native: _native.Model,
+        parameters: Sequence[torch.Tensor],
+        names: Sequence[str],
+        stream: HomeStream,
     ) -> None:
         self.native = native
         self.names = names
+        self._stream = stream
         self._parameters = parameters
         self._stand_ins = [StandIn.make(p, self, index) for index, p in enumerate(parameters)]
         self._strides = [parameter.stride() for parameter in parameters]
@@ -93,9 +99,12 @@ class Gradients:
                 f"{gradient.layout}. Only plain dense gradients can be sharded."
             )
         strides = self._strides[index]
-        if gradient.stride() != strides or gradient.dtype not in DTYPES or gradient.is_neg():
-            laid_out = torch.empty_strided(gradient.shape, strides, dtype=torch.float32)
-            gradient = laid_out.copy_(gradient.detach())
+        device = self._stand_ins[index].device
+        usable = gradient.dtype in DTYPES and gradient.device == device and not gradient.is_neg()
+        if not usable or gradient.stride() != strides:
+            copy = torch.empty_strided(gradient.shape, strides, dtype=torch.float32, device=device)
+            gradient = copy.copy_(gradient.detach())
+        self._stream.catch_up(gradient)
         self.native.add_gradient(index, gradient.data_ptr(), DTYPES[gradient.dtype], gradient)
 
     def collect(self) -> None:

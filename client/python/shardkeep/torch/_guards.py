@@ -6,12 +6,16 @@ A few of PyTorch's functions do not ask the class. For those, the parameter's me
 """
 
 import collections
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
 from shardkeep import _native
+from shardkeep.torch._stream import HomeStream
+
+if TYPE_CHECKING:
+    from shardkeep.torch._weights import Weights
 
 _GRAD: Any = torch.Tensor.grad
 _PROPERTIES = (
@@ -27,6 +31,12 @@ _METADATA = frozenset(
     [getattr(torch.Tensor, name).__get__ for name in _PROPERTIES]
     + [getattr(torch.Tensor, name).__set__ for name in ("grad", "requires_grad")]
     + [getattr(torch.Tensor, name) for name in _METHODS]
+)
+
+# What hands the value out as it is.
+_EXPORTS = frozenset(
+    [torch.Tensor.data.__get__, torch.detach]  # type: ignore[attr-defined]
+    + [getattr(torch.Tensor, name) for name in ("clone", "cpu", "detach", "item", "tolist")]
 )
 
 
@@ -52,8 +62,10 @@ class _Guarded:
         found = list(_guarded_in([args, list(kwargs.values())]))
         if not found:  # It is in some container that is not known here.
             cls._guards.lift_all()
+        # What is computed for a backward pass is checked by the next vote, and other reads are not.
+        checked = torch.is_grad_enabled() and func not in _EXPORTS
         for parameter in found:
-            lift(parameter)
+            lift(parameter, checked)
         return func(*args, **kwargs)
 
     # Every step reads and clears this, and the way above costs several times as much.
@@ -78,10 +90,10 @@ class _Guarded:
         return repr(lift(self))
 
 
-def lift(parameter: Any) -> Any:
+def lift(parameter: Any, checked: bool = False) -> Any:
     """Waits for a parameter's value if it is guarded, and returns the parameter."""
     if isinstance(parameter, _Guarded):
-        parameter._guards.await_value(parameter)
+        parameter._guards.await_value(parameter, checked)
     return parameter
 
 
@@ -100,12 +112,13 @@ class Guards:
         self,
         native: _native.Model,
         parameters: Sequence[torch.Tensor],
-        homes: Mapping[int, torch.Tensor],
-        traps: Mapping[int, torch.Tensor],
+        weights: "Weights",
+        stream: HomeStream,
     ) -> None:
         self._native = native
-        self._homes = homes
-        self._traps = traps
+        self._homes = weights.homes
+        self._traps = weights.traps
+        self._stream = stream
         self._parameters = parameters
         self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
         self._buckets = [native.buckets(index) for index in range(len(parameters))]
@@ -128,10 +141,16 @@ class Guards:
         self._native.synchronize()
         self._restore(self._traps)
 
-    def await_value(self, parameter: object) -> None:
-        """Also lifts the guards of the parameters that arrive with this one."""
+    def await_value(self, parameter: object, checked: bool) -> None:
+        """Also lifts the guards of the parameters that arrive with this one.
+
+        If the use is `checked`, only the GPU's stream waits, and may get garbage after a fault.
+        """
         index = self._indices[id(parameter)]
-        self._native.await_weights(index)
+        if checked and self._stream.is_current():
+            self._native.follow_weights(index)
+        else:
+            self._native.await_weights(index)
         self._restore([index, *self._within[self._buckets[index][1] - 1]])
 
     def _restore(self, indices: Iterable[int]) -> None:

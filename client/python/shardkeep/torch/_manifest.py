@@ -58,6 +58,15 @@ class Manifest:
         ]
         return parameters + buffers
 
+    def check_device(self, device: torch.device) -> None:
+        for name, parameter in zip(self.names, self.parameters, strict=True):
+            if parameter.device != device:
+                raise UsageError(
+                    f'"{name}" is on {parameter.device}, but this rank\'s worker is on {device}. '
+                    "Call model.to(sk.init().device), or choose the worker's with --device "
+                    "(SHARDKEEP_DEVICE)."
+                )
+
     def _check_no_overlap(self) -> None:
         extents = sorted(
             (p.data_ptr(), p.data_ptr() + p.nbytes, name)
@@ -105,5 +114,5 @@ def _check_parameter(name: str, parameter: torch.Tensor) -> None:
             f'"{name}" is a {type(parameter).__name__} of {parameter.dtype}, {parameter.layout}. '
             "Parameters must be plain dense tensors of float32, bfloat16 or float16."
         )
-    if parameter.device.type != "cpu":
-        raise UsageError(f'"{name}" is on {parameter.device}, but this release trains on the CPU.')
+    if parameter.device.type not in ("cpu", "cuda"):
+        raise UsageError(f'"{name}" is on {parameter.device}. Put it on the CPU or on a CUDA GPU.')

@@ -151,7 +151,8 @@ def _norm_each(
     if order not in (2, None):
         _refuse("this kind of norm")
     norms = stand_ins[0].owner.native.gradient_norms([stand_in._index for stand_in in stand_ins])
-    return list(torch.tensor(norms, dtype=dtype or stand_ins[0].dtype).unbind())
+    first = stand_ins[0]
+    return list(torch.tensor(norms, dtype=dtype or first.dtype, device=first.device).unbind())
 
 
 def _scale(self: StandIn, factor: Any) -> None:
@@ -188,10 +189,10 @@ def _add(self: StandIn, other: Any, alpha: Any = 1) -> None:
 
 def _unscale(gradients: Sequence[torch.Tensor], found: torch.Tensor, factor: torch.Tensor) -> None:
     # The norms are the whole group's, so every rank finds the same.
-    if not all(torch.linalg.vector_norm(g, dtype=torch.float64).isfinite() for g in gradients):
+    norms = torch._foreach_norm(list(gradients), 2, dtype=torch.float64)
+    if not torch.stack(norms).isfinite().all():
         found.fill_(1)
-    for gradient in gradients:
-        gradient.mul_(factor)
+    torch._foreach_mul_(list(gradients), factor.item())
 
 
 _BATCHED: dict[str, Callable[..., Any]] = {

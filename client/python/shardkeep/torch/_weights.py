@@ -66,8 +66,10 @@ class Weights:
                 shared.copy_(buffer)
             native.start()
             for buffer, shared in buffers:
-                if not torch.equal(buffer, shared):
+                if not torch.equal(buffer, shared.to(buffer.device)):
                     buffer.copy_(shared)
+        if manifest.parameters[0].is_cuda:
+            torch.cuda.empty_cache()  # The optimizer's state needs the room that they have left.
         # Autograd would make them afresh for each graph, and the count of holders would vary.
         self._accumulators = [_accumulator(parameter) for parameter in manifest.parameters]
         self._storages = {index: home.untyped_storage() for index, home in self.homes.items()}

@@ -1,0 +1,3 @@
+add_executable(update_kernel update_kernel.cc)
+target_link_libraries(update_kernel PRIVATE shardkeep_device)
+shardkeep_configure(update_kernel)

@@ -1,0 +1,122 @@
+#include "client/embedded/embedded.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "common/clock.h"
+#include "common/coordinator_client.h"
+#include "common/defaults.h"
+#include "common/logging.h"
+#include "common/temporary_directory.h"
+#include "common/wire.h"
+#include "server/job_store.h"
+#include "server/service.h"
+#include "worker/flags.h"
+#include "worker/worker.h"
+
+namespace shardkeep {
+namespace {
+
+class Daemons {
+ public:
+  absl::StatusOr<SessionOptions> Start(const EmbeddedOptions& options, const std::string& socket) {
+    SK_RETURN_IF_ERROR(ReadSettings(options, socket));
+    std::string address = options.coordinator;
+    if (address.empty()) {
+      SK_ASSIGN_OR_RETURN(address, FindCoordinator(options));
+    }
+    SK_ASSIGN_OR_RETURN(settings_.coordinator, Address::Parse(address));
+    // The ranks of a host have one environment, and need a port each.
+    for (int* port : {&settings_.metrics_port, &settings_.peer_port}) {
+      if (*port != 0) *port += settings_.local_rank;
+    }
+    SK_ASSIGN_OR_RETURN(settings_.backend.device,
+                        OpenDevice(settings_.device, settings_.local_rank));
+    settings_.backend.handoff = std::make_shared<Handoff>();
+    SK_ASSIGN_OR_RETURN(worker_, Worker::Start(settings_, [&] {
+                          const bool stop = options.interrupted && options.interrupted();
+                          return stop ? absl::CancelledError("interrupted") : absl::OkStatus();
+                        }));
+    return SessionOptions{.worker = worker_->address(),
+                          .interrupted = options.interrupted,
+                          .device = settings_.backend.device,
+                          .handoff = settings_.backend.handoff};
+  }
+
+  void Stop() {
+    worker_->FinishWork();
+    worker_ = nullptr;
+    // The other ranks hear through the coordinator that they may stop.
+    const Deadline deadline(absl::Seconds(lease_));
+    while (coordinator_ && OthersAreLeft() && !deadline.passed()) {
+      absl::SleepFor(absl::Milliseconds(10));
+    }
+    coordinator_ = nullptr;
+  }
+
+ private:
+  absl::Status ReadSettings(const EmbeddedOptions& options, const std::string& socket) {
+    Flags flags("shardkeep", "");
+    WorkerFlags worker(flags);
+    AddLeaseFlag(flags, lease_);
+    SK_RETURN_IF_ERROR(flags.Parse(
+        {absl::StrCat("--rank=", options.rank), absl::StrCat("--world-size=", options.world_size),
+         "--job=" + options.job, "--device=" + options.device, "--socket=" + socket}));
+    SK_ASSIGN_OR_RETURN(settings_, worker.Options());
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::string> FindCoordinator(const EmbeddedOptions& options) {
+    std::string address;
+    if (options.rank == 0) {
+      std::string host = settings_.host;
+      if (host.empty()) {
+        SK_ASSIGN_OR_RETURN(host, LocalHostTowards({options.first_host, 1}));
+      }
+      SK_ASSIGN_OR_RETURN(
+          coordinator_,
+          CoordinatorServer::Start({{host, 0}, JobStore::kInMemory, absl::Seconds(lease_)}));
+      address = coordinator_->address().ToString();
+    }
+    if (options.world_size == 1) return address;
+    if (!options.share_address) {
+      return Invalid("several ranks need a coordinator, or a way to share rank 0's address.");
+    }
+    return options.share_address(address);
+  }
+
+  bool OthersAreLeft() const {
+    const auto status = CoordinatorClient(settings_.coordinator)
+                            .Call(v1::GetStatusRequest(), {.timeout = absl::Seconds(1)});
+    return status.ok() && std::ranges::any_of(status->jobs(), [](const v1::Job& job) {
+             return std::ranges::any_of(job.members(), HasWorker);
+           });
+  }
+
+  WorkerOptions settings_;
+  double lease_ = kDefaultLeaseSeconds;
+  std::unique_ptr<CoordinatorServer> coordinator_;
+  std::unique_ptr<Worker> worker_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Session>> ConnectEmbedded(const EmbeddedOptions& options) {
+  // What matters reaches the trainer as an error.
+  const char* level = std::getenv("SHARDKEEP_LOG_LEVEL");
+  InitLogging(absl::StrCat("rank ", options.rank),
+              SeverityNamed(level == nullptr ? "error" : level));
+  // The socket is needed only until the session is attached, so not even a kill leaves it behind.
+  SK_ASSIGN_OR_RETURN(const TemporaryDirectory directory, TemporaryDirectory::Make());
+  auto daemons = std::make_unique<Daemons>();
+  SK_ASSIGN_OR_RETURN(SessionOptions session,
+                      daemons->Start(options, directory.path() / "worker.sock"));
+  // A forked child has none of the threads that the destructor would wait for.
+  const std::shared_ptr<Daemons> shared(daemons.release(), [parent = getpid()](Daemons* held) {
+    if (getpid() == parent) delete held;
+  });
+  session.on_closed = [shared] { shared->Stop(); };
+  return Session::Connect(session);
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,33 @@
+// A worker, and if need be the coordinator, inside the trainer's own process.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "client/session.h"
+
+namespace shardkeep {
+
+struct EmbeddedOptions {
+  int rank = 0;
+  int world_size = 1;
+  std::string job = "embedded";
+  std::string device = "cpu";
+  // HOST:PORT of a running coordinator. Without one, rank 0 runs it.
+  std::string coordinator;
+  // The host of rank 0, as the other ranks know it.
+  std::string first_host = "127.0.0.1";
+  // Takes the address of rank 0's coordinator, which is empty on other ranks, and returns it on
+  // all. It is needed only with several ranks and no `coordinator`.
+  std::function<absl::StatusOr<std::string>(const std::string&)> share_address;
+  // As in SessionOptions.
+  std::function<bool()> interrupted;
+};
+
+// The worker takes its further settings from the variables that shardkeep-worker reads, and the
+// coordinator its lease from $SHARDKEEP_LEASE. Closing the session stops both, once the other ranks
+// have finished too or a lease has passed.
+absl::StatusOr<std::unique_ptr<Session>> ConnectEmbedded(const EmbeddedOptions& options);
+
+}  // namespace shardkeep

@@ -1,0 +1,135 @@
+"""Scripts that start no daemon, and machines without a GPU."""
+
+import contextlib
+import subprocess
+
+import pytest
+import torch
+
+from tests.support.processes import DEADLINE, ROOT, run, started, taken_port, words
+
+LOOPS = ROOT / "tests/support/loops_script.py"
+CPU = {"SHARDKEEP_DEVICE": "cpu"}
+ON_LOOPBACK = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+LAUNCHERS = {
+    "torchrun": ("torchrun", "--nproc-per-node=2", *ON_LOOPBACK),
+    "run": ("shardkeep", "run", "-n", 2, "--mode", "embedded", "--grace", 60),
+}
+
+
+def agreeing(ranks):
+    return [f"rank {rank} of {ranks} agrees on cpu" for rank in range(ranks)]
+
+
+@pytest.mark.parametrize(
+    ("command", "ranks"), [(("python",), 1), (LAUNCHERS["torchrun"], 2), (LAUNCHERS["run"], 2)]
+)
+def test_the_basic_loops_agree(command, ranks, tmp_path):
+    result = run(*command, LOOPS, TMPDIR=str(tmp_path), **CPU)
+    assert result.returncode == 0, result.stderr
+    assert sorted(result.stdout.splitlines()) == agreeing(ranks)
+    assert not list(tmp_path.glob("shardkeep-*"))
+
+
+def test_two_nodes_of_torchrun_on_two_hosts(hosts):
+    with contextlib.ExitStack() as stack:
+        nodes = []
+        for index, host in enumerate(hosts):
+            meeting = (f"--master-addr={hosts[0].address}", "--master-port=29500")
+            flags = ("--nnodes=2", f"--node-rank={index}", "--nproc-per-node=2", *meeting)
+            command = [*host.prefix, *words("torchrun", *flags, LOOPS)]
+            nodes.append(stack.enter_context(started(command, CPU, stdout=subprocess.PIPE)))
+        output = "".join(node.communicate(timeout=DEADLINE)[0].decode() for node in nodes)
+        assert [node.returncode for node in nodes] == [0, 0]
+    assert sorted(output.splitlines()) == agreeing(4)
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(source):
+        path = tmp_path / "script.py"
+        path.write_text(f"{PRELUDE}\n{source}\n")
+        return path
+
+    return write
+
+
+PRELUDE = """
+import os, sys, torch
+import shardkeep.torch as sk
+rank = int(os.environ.get("RANK", 0))
+model = torch.nn.Linear(1, 1, bias=False)
+model.weight.data.zero_()
+optimizer = torch.optim.SGD(model.parameters(), 1)
+
+def step():
+    model(torch.ones(1) * (1 + 2 * rank)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+def test_a_process_group_and_a_forked_loader_work_beside_the_worker(script):
+    path = script("""
+torch.distributed.init_process_group("gloo")
+sk.group_sharded_parallel(model, optimizer, "os")
+for _ in torch.utils.data.DataLoader(range(3), num_workers=1):
+    step()
+    torch.distributed.barrier()
+assert model.weight.item() == -6
+torch.distributed.destroy_process_group()
+""")
+    result = run(*LAUNCHERS["torchrun"], path)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_rank_may_exit_right_after_its_last_step(script):
+    path = script("""
+sk.group_sharded_parallel(model, optimizer, "os_g")
+step()
+assert rank == 0 or model.weight.item() == -2
+""")
+    result = run(*LAUNCHERS["torchrun"], path, SHARDKEEP_INJECT_DELAY="update=1s")
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(("action", "code"), [("sys.exit(3)", 3), ("os.kill(os.getpid(), 9)", 137)])
+def test_a_rank_that_ends_early_is_named(script, action, code):
+    path = script(f"""
+sk.group_sharded_parallel(model, optimizer, "os_g")
+step()
+{action} if rank == 1 else step()
+""")
+    result = run(*LAUNCHERS["run"], path)
+    assert result.returncode == code
+    assert "StepAborted: rank 1's" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("variables", "text"),
+    [
+        ({"RANK": "2", "WORLD_SIZE": "2"}, "RANK is 2 and WORLD_SIZE is 2"),
+        ({"RANK": "0", "WORLD_SIZE": "2"}, "Start them with torchrun"),
+        ({"SHARDKEEP_TRANSPORT": "nccl", **CPU}, "Use nccl on cuda"),
+        ({"SHARDKEEP_LEASE": "soon"}, "Check the SHARDKEEP_ variable"),
+    ],
+)
+def test_wrong_settings_are_explained(script, variables, text):
+    result = run("python", script("sk.init()"), **variables)
+    assert "UsageError" in result.stderr
+    assert text in result.stderr
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
+def test_asking_for_a_gpu_that_is_not_there_is_explained(script, tmp_path):
+    with taken_port(listening=False) as address:
+        worker = ("--job=j", "--rank=0", "--world-size=1", f"--socket={tmp_path}/s")
+        results = [
+            run("shardkeep", "run", "--device", "cuda", "true"),
+            run("shardkeep-worker", "--device=cuda", f"--coordinator={address}", *worker),
+            run("python", script("sk.init()"), SHARDKEEP_DEVICE="cuda"),
+        ]
+    for result in results:
+        assert result.returncode == 1
+        assert "GPU" in result.stderr
+        assert "--device cpu" in result.stderr

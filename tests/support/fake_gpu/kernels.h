@@ -1,0 +1,13 @@
+// Runs the kernels' own code on the host, one thread after another. Each function returns the work
+// of a launch, and checks, both now and when that runs, that the process holds the memory.
+#pragma once
+
+#include "tests/support/fake_gpu/world.h"
+
+namespace shardkeep::fake {
+
+Queue::Operation Kernel(Process& process, std::span<const AccumulateTask> tasks);
+Queue::Operation Kernel(Process& process, std::span<const UpdateTask> tasks);
+Queue::Operation Kernel(Process& process, std::span<const SumSquaresTask> tasks);
+
+}  // namespace shardkeep::fake

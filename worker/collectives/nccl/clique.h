@@ -1,0 +1,70 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
+#include "common/clock.h"
+#include "worker/collectives/nccl/nccl_api.h"
+#include "worker/collectives/topology.h"
+#include "worker/device/cuda/cuda_device.h"
+
+namespace shardkeep {
+
+// One member's NCCL communicators for one group. They fail, and are aborted, together.
+//
+// NCCL does not always report a peer's death, and an aborted collective looks complete. So a
+// watchdog gives each collective a deadline, and the failure is set before anything is aborted.
+class NcclClique {
+ public:
+  using Call = std::function<NcclResult(NcclApi&, NcclComm)>;
+
+  // Makes `count` communicators from fresh ids. All members call it together.
+  static absl::StatusOr<std::shared_ptr<NcclClique>> Connect(const Topology& topology, int count);
+  ~NcclClique();
+
+  // Makes `call` with a communicator, and returns once its work is on `stream`, or never will be.
+  // One thread does so.
+  void Issue(int index, Stream& stream, const Call& call);
+  // For the collectives issued from now on.
+  void SetTimeout(absl::Duration timeout) { timeout_ = timeout; }
+
+  // These two are thread-safe.
+  absl::Status Poll() const;
+  void Fail(const absl::Status& status);
+
+ private:
+  struct InFlight {
+    std::shared_ptr<Event> end;
+    Deadline deadline;
+  };
+
+  NcclClique(const Topology& topology, int count);
+
+  absl::Status Join(const Topology& topology, int index);
+  // Calls NCCL unless something has failed, and polls until the call is no longer in progress.
+  void Complete(int index, const std::function<NcclResult(NcclComm&)>& call);
+  absl::Status Explain(NcclResult result) const;
+  absl::Status Overdue(const Deadline& deadline) const;
+  void Watch();
+  absl::Status Inspect();
+  void AbortAll();
+
+  const std::shared_ptr<NcclApi> api_;
+  const CudaDevice& device_;
+  const Interrupt& interrupt_;
+  const int rank_;
+  absl::Duration timeout_;
+  std::vector<NcclComm> comms_;  // Guarded by the lock around all calls to NCCL.
+
+  mutable absl::Mutex mutex_;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  std::deque<InFlight> in_flight_ ABSL_GUARDED_BY(mutex_);
+  absl::Notification aborted_;
+  std::thread watchdog_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+
+#include "common/defaults.h"
+#include "common/flags.h"
+#include "worker/options.h"
+
+namespace shardkeep {
+
+// A worker's flags and environment variables.
+class WorkerFlags {
+ public:
+  // Must outlive the parsing of `flags`.
+  explicit WorkerFlags(Flags& flags);
+
+  absl::StatusOr<WorkerOptions> Options() const;
+
+ private:
+  WorkerOptions options_;
+  // These are in another form there.
+  std::string coordinator_ = kDefaultCoordinator;
+  std::string delays_;
+  double connect_timeout_ = absl::ToDoubleSeconds(options_.connect_timeout);
+  double timeout_ = kDefaultTimeoutSeconds;
+};
+
+}  // namespace shardkeep
