@@ -29,7 +29,7 @@ class CpuDevice final : public Device {
   }
 
  private:
-  const DeviceInfo info_;
+  const DeviceInfo info_{};
 };
 
 }  // namespace shardkeep
