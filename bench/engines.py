@@ -42,19 +42,25 @@ def zero_redundancy(model: GPT) -> tuple[nn.Module, torch.optim.Optimizer]:
     )
 
 
-def fsdp2(model: GPT) -> tuple[nn.Module, torch.optim.Optimizer]:
+def fsdp2(model: GPT, stage: int) -> tuple[nn.Module, torch.optim.Optimizer]:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (RANKS,))
-    for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh, reshard_after_forward=False)
+    for block in model.blocks:
+        fully_shard(block, mesh=mesh, reshard_after_forward=stage == 3)
+    fully_shard(model, mesh=mesh, reshard_after_forward=False)  # Backward needs these at once.
     return model, torch.optim.AdamW(model.parameters(), **ADAMW)
 
 
 OURS: dict[str, Engine] = {
-    level: functools.partial(shardkeep, level=level) for level in ("os_g", "os")
+    level: functools.partial(shardkeep, level=level) for level in ("p_g_os", "os_g", "os")
 }
-PEERS: dict[str, Engine] = {"ddp": ddp, "zero": zero_redundancy, "fsdp2": fsdp2}
+PEERS: dict[str, Engine] = {
+    "ddp": ddp,
+    "zero": zero_redundancy,
+    "fsdp2": functools.partial(fsdp2, stage=2),
+    "fsdp2_3": functools.partial(fsdp2, stage=3),
+}
 ENGINES = OURS | PEERS

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 
 from tqdm import tqdm
 
+from bench import large
 from bench.engines import ENGINES, OURS, PEERS
 from bench.launch import Run, launch
 from bench.workloads import WORKLOADS
@@ -19,8 +20,8 @@ LOSS_TOLERANCE = 1e-3
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("./dev bench", description=__doc__)
-    add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add, workloads = parser.add_argument, [*WORKLOADS, "large"]
+    add("--workloads", nargs="+", choices=workloads, default=workloads)
     add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     add("--rounds", type=int, choices=range(1, 101), metavar="N", default=3)
     add("--transport", choices=["shm", "gloo"], default="shm", help="Shardkeep's")
@@ -63,10 +64,10 @@ def print_table(workload: str, times: dict[str, list[float]], peaks: dict[str, R
 
     def row(name: str, rounds: list[float], memory: Iterable[float], digits: int) -> None:
         spread = f"{min(rounds):.{digits}f} to {max(rounds):.{digits}f}"
-        start = f"{name:<14}{statistics.median(rounds):>10.{digits}f}{spread:>16}"
+        start = f"{name:<18}{statistics.median(rounds):>10.{digits}f}{spread:>16}"
         print(start + "".join(f"{size:>18.{digits}f}" for size in memory))
 
-    header = f"{workload:<14}{'ms a step':>10}{'by round':>16}"
+    header = f"{workload:<18}{'ms a step':>10}{'by round':>16}"
     print(header + (f"{'peak MiB':>18}{'without launcher':>18}" if sizes else ""))
     for engine, rounds in times.items():
         row(engine, [seconds * 1e3 for seconds in rounds], sizes.get(engine, ()), 0)
@@ -80,7 +81,10 @@ def print_table(workload: str, times: dict[str, list[float]], peaks: dict[str, R
 
 def main() -> None:
     arguments = parse_arguments()
-    disagreeing = [workload for workload in arguments.workloads if not race(arguments, workload)]
+    raced = [workload for workload in arguments.workloads if workload in WORKLOADS]
+    disagreeing = [workload for workload in raced if not race(arguments, workload)]
+    if "large" in arguments.workloads:
+        large.measure()
     if disagreeing:
         sys.exit(f"the engines do not train the same model on {', '.join(disagreeing)}.")
 

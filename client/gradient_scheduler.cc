@@ -68,12 +68,16 @@ absl::Status GradientScheduler::EndPass() {
   return Pump();
 }
 
-absl::Status GradientScheduler::Flush() {
+absl::Status GradientScheduler::CatchUp() {
   SK_RETURN_IF_ERROR(EndPass());
-  if (rounds_.empty()) return absl::OkStatus();
-  rounds_.back().released = rounds_.back().closed = true;
   patience_ = absl::InfiniteDuration();
   return Pump();
+}
+
+absl::Status GradientScheduler::Flush() {
+  SK_RETURN_IF_ERROR(EndPass());
+  if (!rounds_.empty()) rounds_.back().released = rounds_.back().closed = true;
+  return CatchUp();
 }
 
 void GradientScheduler::Abandon() {

@@ -45,6 +45,8 @@ class GradientScheduler {
   // The first gradient after EndPass begins a backward pass. `gradient` must have an owner.
   absl::Status Add(int tensor, const Gradient& gradient);
   absl::Status EndPass();
+  // Finishes the rounds that have been announced, and keeps what merges with later passes.
+  absl::Status CatchUp();
   // Issues every gradient that has been added.
   absl::Status Flush();
   // Drops all that have not been issued.

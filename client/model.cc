@@ -5,6 +5,7 @@
 
 #include "client/gradient_scheduler.h"
 #include "client/model_channel.h"
+#include "client/shard_access.h"
 #include "common/limits.h"
 #include "common/wire.h"
 
@@ -22,6 +23,25 @@ v1::Edit EditOf(v1::Edit::Kind kind) {
 struct Model::State {
   absl::Status CheckTensor(int tensor) const {
     return CheckIndex("the tensor's index", tensor, manifest.size());
+  }
+
+  absl::Status CheckSharded(int tensor, bool wanted) const {
+    SK_RETURN_IF_ERROR(CheckTensor(tensor));
+    if (plan.placement(tensor).sharded == wanted) return absl::OkStatus();
+    return Refused("\"", manifest[tensor].name,
+                   wanted ? "\" is not sharded. Use Weights."
+                          : "\" is sharded. Use ReadWeights and WriteWeights.");
+  }
+
+  absl::Status CheckArray(int tensor, int array, size_t size) const {
+    SK_RETURN_IF_ERROR(CheckTensor(tensor));
+    const TensorSpec& spec = manifest[tensor];
+    if (spec.dtype == DType::kByte || (array == kMasterWeights && spec.dtype == DType::kFloat32)) {
+      return Invalid("\"", spec.name, "\" is of ", NameOf(spec.dtype), ", and has no such state.");
+    }
+    SK_RETURN_IF_ERROR(CheckRange("the array", array, kMasterWeights, kMaxMoments - 1));
+    return CheckRange("the number of values", static_cast<int64_t>(size), spec.elements(),
+                      spec.elements());
   }
 
   std::span<std::byte> BytesOf(int tensor) const {
@@ -72,6 +92,7 @@ struct Model::State {
   std::unique_ptr<ModelChannel> channel = nullptr;
   std::shared_ptr<TrainerArena> arena = nullptr;
   std::unique_ptr<GradientScheduler> scheduler = nullptr;
+  std::unique_ptr<ShardAccess> shards = nullptr;
   bool started = false;
   bool broadcast_overlap = true;
   std::vector<double> norms = {};  // Empty unless known.
@@ -87,7 +108,9 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Open(std::shared_ptr<Connection> c
       CheckGroup(group, connection->worker().rank(), connection->worker().world_size()));
   SK_ASSIGN_OR_RETURN(Plan plan, Plan::Make(spec, static_cast<int>(group.size())));
   auto state = std::make_unique<State>(State{spec.tensors, std::move(plan)});
-  state->channel = std::make_unique<ModelChannel>(connection, state->plan.bucket_count());
+  state->channel = std::make_unique<ModelChannel>(connection, state->plan);
+  const auto member =
+      static_cast<int>(std::ranges::find(group, connection->worker().rank()) - group.begin());
 
   v1::TrainerMessage request;
   *request.mutable_open()->mutable_spec() = ToProto(spec);
@@ -105,6 +128,8 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Open(std::shared_ptr<Connection> c
   for (const TensorSpec& tensor : spec.tensors) trainable.push_back(tensor.trainable);
   state->scheduler = std::make_unique<GradientScheduler>(
       state->plan, std::move(trainable), state->arena->bytes().data(), *state->channel);
+  state->shards =
+      std::make_unique<ShardAccess>(state->plan, member, *state->channel, *state->arena);
   return std::unique_ptr<Model>(new Model(std::move(state)));
 }
 
@@ -113,6 +138,7 @@ Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Model::~Model() = default;
 
 absl::StatusOr<std::span<std::byte>> Model::Weights(int tensor) {
+  SK_RETURN_IF_ERROR(state_->CheckSharded(tensor, false));
   SK_ASSIGN_OR_RETURN(const auto buckets, Buckets(tensor));
   SK_RETURN_IF_ERROR(state_->channel->AwaitWeights(buckets.first, buckets.second));
   // They are about to be written for the first time.
@@ -121,6 +147,7 @@ absl::StatusOr<std::span<std::byte>> Model::Weights(int tensor) {
 }
 
 absl::StatusOr<std::span<std::byte>> Model::WeightsOnStream(int tensor) {
+  SK_RETURN_IF_ERROR(state_->CheckSharded(tensor, false));
   SK_ASSIGN_OR_RETURN(const auto buckets, Buckets(tensor));
   SK_RETURN_IF_ERROR(state_->channel->FollowWeights(buckets.first, buckets.second));
   return state_->BytesOf(tensor);
@@ -145,6 +172,69 @@ absl::Status Model::Start() {
 
 absl::Status Model::Synchronize() {
   return state_->channel->AwaitWeights(0, state_->plan.bucket_count());
+}
+
+absl::Status Model::ShareBytes() {
+  SK_RETURN_IF_ERROR(state_->CheckStarted());
+  SK_RETURN_IF_ERROR(state_->scheduler->CatchUp());
+  state_->norms.clear();  // Other members' passes may be joined meanwhile.
+  v1::TrainerMessage request;
+  request.mutable_share_bytes();
+  return state_->channel->Ask(std::move(request)).status();
+}
+
+absl::StatusOr<bool> Model::IsSharded(int tensor) const {
+  SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
+  return state_->plan.placement(tensor).sharded;
+}
+
+absl::Status Model::ReadWeights(int tensor, void* target, Purpose purpose) {
+  SK_RETURN_IF_ERROR(state_->CheckSharded(tensor, true));
+  SK_RETURN_IF_ERROR(state_->channel->AwaitStep());
+  return state_->shards->ReadWeights(tensor, static_cast<std::byte*>(target),
+                                     state_->started ? purpose : Purpose::kOther);
+}
+
+absl::Status Model::WriteWeights(int tensor, const void* values) {
+  SK_RETURN_IF_ERROR(state_->CheckSharded(tensor, true));
+  const auto* bytes = static_cast<const std::byte*>(values);
+  return state_->started ? state_->shards->WriteWeights(tensor, bytes)
+                         : state_->shards->Seed(tensor, bytes, /*masters=*/false);
+}
+
+void Model::SetPrefetch(bool prefetch) { state_->shards->fetches().SetPrefetch(prefetch); }
+
+absl::StatusOr<std::vector<TensorHistory>> Model::Histories() {
+  return state_->shards->Histories();
+}
+
+absl::Status Model::ReadState(int tensor, int array, std::span<float> target) {
+  SK_RETURN_IF_ERROR(state_->CheckArray(tensor, array, target.size()));
+  return state_->shards->ReadState(tensor, array, target);
+}
+
+absl::Status Model::ResetState(int tensor, const TensorHistory& history, bool on_all_members) {
+  SK_RETURN_IF_ERROR(state_->CheckStarted());
+  SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
+  SK_RETURN_IF_ERROR(CheckRange("the number of updates", history.updates, 0, kMaxElements));
+  SK_RETURN_IF_ERROR(CheckRange("the number of moments", history.moments, 0, kMaxMoments));
+  state_->shards->ResetState(tensor, history, on_all_members);
+  return absl::OkStatus();
+}
+
+absl::Status Model::WriteState(int tensor, int array, std::span<const float> values) {
+  SK_RETURN_IF_ERROR(state_->CheckStarted());
+  SK_RETURN_IF_ERROR(state_->CheckArray(tensor, array, values.size()));
+  state_->shards->WriteState(tensor, array, values);
+  return absl::OkStatus();
+}
+
+absl::Status Model::SetInitialMasters(int tensor, const float* values) {
+  if (state_->started) return Refused("the model has been started already. Use WriteState.");
+  SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
+  SK_RETURN_IF_ERROR(
+      state_->CheckArray(tensor, kMasterWeights, state_->manifest[tensor].elements()));
+  return state_->shards->Seed(tensor, reinterpret_cast<const std::byte*>(values), /*masters=*/true);
 }
 
 absl::Status Model::AddGradient(int tensor, Gradient gradient) {
@@ -246,6 +336,7 @@ absl::StatusOr<StepOutcome> Model::Step(std::span<const ParameterGroup> groups) 
   const std::vector<int> observed = state_->scheduler->EndStep();
   step.mutable_observed_order()->Add(observed.begin(), observed.end());
   state_->norms.clear();
+  state_->shards->fetches().EndStep();
 
   SK_ASSIGN_OR_RETURN(const auto answer, state_->channel->Ask(std::move(request)));
   const v1::Stepped& stepped = answer.stepped();

@@ -33,6 +33,7 @@ class Model {
 
   // Waits until the tensor is whole and returns its bytes, which are always at the same address.
   // They may be read and written until the next Step; writes must be the same on all members.
+  // Refused for a tensor that is sharded.
   absl::StatusOr<std::span<std::byte>> Weights(int tensor);
   // The same, but on a GPU it is the model's stream that waits. If the group fails meanwhile, that
   // stream gets garbage and the next Step fails, so use it for training and not for saving.
@@ -45,6 +46,35 @@ class Model {
   absl::Status Start();
   // Waits until all tensors are whole.
   absl::Status Synchronize();
+
+  // Gives all members the first member's tensors of bytes. It waits until every other member makes
+  // this call too, or gets to a backward pass, a norm or a step.
+  absl::Status ShareBytes();
+
+  // ---- Sharded weights, at level p_g_os. Pointers are into the device's memory.
+
+  absl::StatusOr<bool> IsSharded(int tensor) const;
+  // Copies the tensor to `target`, on the model's stream. It needs no other trainer. On a GPU, a
+  // read for training may get garbage if the group fails meanwhile; the next Step then fails.
+  absl::Status ReadWeights(int tensor, void* target, Purpose purpose = Purpose::kOther);
+  // Before Start, all members call it together, and the first's values count. Later it takes effect
+  // with the next Step, before the update, and each element gets what its owner wrote.
+  absl::Status WriteWeights(int tensor, const void* values);
+  // Whether reads are anticipated.
+  void SetPrefetch(bool prefetch);
+
+  // ---- The optimizer's state, in the host's memory and in the memory order of the weights
+
+  // Reading needs no other trainer, and works after a failure as long as all workers are there.
+  absl::StatusOr<std::vector<TensorHistory>> Histories();
+  absl::Status ReadState(int tensor, int array, std::span<float> target);
+  // These two take effect with the next Step, before the update. The first zeroes the moments. With
+  // `on_all_members`, Step is refused unless every member has made such a call.
+  absl::Status ResetState(int tensor, const TensorHistory& history, bool on_all_members = true);
+  absl::Status WriteState(int tensor, int array, std::span<const float> values);
+  // Before Start, on all members together: the unrounded values of half-precision weights, in the
+  // device's memory. The first member's count.
+  absl::Status SetInitialMasters(int tensor, const float* values);
 
   // ---- Backward
 

@@ -8,11 +8,13 @@
 
 namespace shardkeep {
 
-ModelChannel::ModelChannel(std::shared_ptr<Connection> connection, int buckets)
+ModelChannel::ModelChannel(std::shared_ptr<Connection> connection, const Plan& plan)
     : connection_(std::move(connection)),
+      plan_(plan),
       handle_(connection_->NewHandle()),
       inbox_(connection_->Listen(handle_)),
-      weights_(buckets, Weights::kWhole) {}
+      weights_(plan.bucket_count(), Weights::kWhole),
+      fetches_(plan.fetch_slots(), absl::OkStatus()) {}
 
 ModelChannel::~ModelChannel() {
   if (!opened_) return;
@@ -28,7 +30,7 @@ absl::StatusOr<v1::WorkerMessage> ModelChannel::Ask(v1::TrainerMessage request) 
                                 static_cast<int64_t>(request.ByteSizeLong()), 0,
                                 kMaxMessageBytes / 2));
   answer_.reset();
-  if (request.has_start() || request.has_step()) {
+  if (request.has_start() || request.has_step() || request.has_share_bytes()) {
     arena_->Publish(Plan::kStepFence);
     SK_RETURN_IF_ERROR(arena_->device().Poll());  // Gradients may not have been written.
   }
@@ -103,6 +105,51 @@ absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket, Weight
   return Await(there, connection_->NewDeadline());
 }
 
+void ModelChannel::Fetch(int bucket, int slot, bool together) {
+  arena_->Publish(plan_.FetchFence(slot));
+  fetches_[slot].reset();
+  v1::TrainerMessage message;
+  v1::Fetch& fetch = *message.mutable_fetch();
+  fetch.set_bucket(bucket);
+  fetch.set_slot(slot);
+  fetch.set_version(version_);
+  fetch.set_together(together && !ended_);
+  Send(std::move(message));
+}
+
+absl::StatusOr<std::optional<absl::Status>> ModelChannel::AwaitFetch(int slot,
+                                                                     absl::Duration patience) {
+  const bool patient = patience == absl::InfiniteDuration();
+  const absl::Status status =
+      ReceiveUntil([&] { return fetches_[slot].has_value(); },
+                   patient ? connection_->NewDeadline() : Deadline(patience));
+  if (status.ok() || (!patient && absl::IsDeadlineExceeded(status))) return fetches_[slot];
+  return status;
+}
+
+absl::StatusOr<v1::Values> ModelChannel::Read(v1::Read read) {
+  SK_RETURN_IF_ERROR(AwaitStep());
+  v1::TrainerMessage message;
+  read.set_version(version_);
+  *message.mutable_read() = std::move(read);
+  Send(std::move(message));
+  ++unanswered_reads_;  // Any others were interrupted.
+  SK_RETURN_IF_ERROR(
+      ReceiveUntil([&] { return unanswered_reads_ == 0; }, connection_->NewDeadline()));
+  if (values_.has_error()) return FromProto(values_.error());
+  return std::exchange(values_, {});
+}
+
+void ModelChannel::Change(v1::Write write) {
+  v1::TrainerMessage message;
+  *message.mutable_write() = std::move(write);
+  Send(std::move(message));
+}
+
+absl::Status ModelChannel::AwaitStep() {
+  return ReceiveUntil([&] { return !stepping_; }, connection_->NewDeadline());
+}
+
 void ModelChannel::Send(v1::TrainerMessage message) {
   SendHeldEdit();
   opened_ = true;
@@ -117,6 +164,12 @@ void ModelChannel::SendHeldEdit() {
 }
 
 absl::Status ModelChannel::Await(const std::function<bool()>& done, const Deadline& deadline) {
+  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return ended_ || done(); }, deadline));
+  return done() ? absl::OkStatus() : failure_;
+}
+
+absl::Status ModelChannel::ReceiveUntil(const std::function<bool()>& done,
+                                        const Deadline& deadline) {
   while (!done()) {
     auto message = inbox_->Pop(absl::ZeroDuration());
     if (absl::IsDeadlineExceeded(message.status()))
@@ -131,12 +184,19 @@ absl::Status ModelChannel::Await(const std::function<bool()>& done, const Deadli
 }
 
 void ModelChannel::Take(v1::WorkerMessage message) {
-  if (message.has_failed()) {
+  if (message.has_fetched()) {
+    const v1::Fetched& fetched = message.fetched();
+    fetches_.at(fetched.slot()) =
+        fetched.has_error() ? FromProto(fetched.error()) : absl::OkStatus();
+  } else if (message.has_values()) {
+    values_ = std::move(*message.mutable_values());
+    --unanswered_reads_;
+  } else if (ended_) {
+    return;  // Nothing else counts after a failure.
+  } else if (message.has_failed()) {
     failure_ = FromProto(message.failed());
     stepping_ = false;
-    inbox_->Close(failure_);
-    while (inbox_->Pop(absl::ZeroDuration()).ok()) {  // Nothing after a failure counts.
-    }
+    ended_ = true;
   } else if (message.has_buckets_reduced()) {
     reduced_ = message.buckets_reduced().count();
   } else if (message.has_weights_ready()) {
@@ -147,6 +207,7 @@ void ModelChannel::Take(v1::WorkerMessage message) {
     for (const int bucket : message.stepped().buckets_in_flight()) {
       weights_.at(bucket) = Weights::kInFlight;
     }
+    version_ += message.has_stepped() ? 1 : 0;
     stepping_ = false;
     answer_ = std::move(message);
   }

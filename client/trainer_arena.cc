@@ -33,8 +33,11 @@ absl::StatusOr<std::shared_ptr<TrainerArena>> TrainerArena::Attach(
   const auto destroy = [parent = getpid()](const TrainerArena* arena) {
     if (getpid() == parent) delete arena;
   };
-  return std::shared_ptr<TrainerArena>(
+  std::shared_ptr<TrainerArena> arena(
       new TrainerArena(std::move(connection), *std::move(shared), stream), destroy);
+  SK_ASSIGN_OR_RETURN(HostBridge bridge, HostBridge::Create(arena->device(), *arena->stream_));
+  arena->bridge_.emplace(std::move(bridge));
+  return arena;
 }
 
 TrainerArena::TrainerArena(std::shared_ptr<Connection> connection, SharedArena shared, void* stream)

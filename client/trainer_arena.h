@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "client/connection.h"
 #include "worker/device/handoff.h"
+#include "worker/device/host_bridge.h"
 
 namespace shardkeep {
 
@@ -19,6 +21,10 @@ class TrainerArena {
   Device& device() const { return connection_->device(); }
 
   void Write(std::vector<AccumulateTask> tasks) { stream_->Accumulate(std::move(tasks)); }
+  void Copy(std::span<const std::byte> source, std::byte* target) { stream_->Copy(source, target); }
+  absl::Status Download(std::span<const std::byte> source, std::byte* host) {
+    return bridge_->Download(source, host);
+  }
   // Marks the trainer's work so far, for the worker to wait for. Call it before telling the worker.
   void Publish(int fence);
   // Makes the trainer's later work wait, and counts that as the trainer's being blocked.
@@ -27,6 +33,7 @@ class TrainerArena {
  private:
   const std::shared_ptr<Connection> connection_;
   const SharedArena shared_;
+  std::optional<HostBridge> bridge_;
   std::unique_ptr<Stream> stream_;  // Destroyed first, which finishes the work on the memory.
 };
 

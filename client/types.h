@@ -50,10 +50,24 @@ struct Gradient {
 
 // Tensors that share an optimizer and its options. docs/cpp-client.md lists the options.
 struct ParameterGroup {
-  std::string optimizer;  // "sgd", "adam" or "adamw".
+  std::string optimizer;  // Such as "adamw".
   std::map<std::string, double> options;
   std::vector<int> tensors;
 };
+
+// Why weights are read. The first two are training: such reads are prefetched as in the step
+// before, and may wait a little for the other members to want the same.
+enum class Purpose { kForward, kBackward, kOther };
+
+// What the optimizer has done to a tensor.
+struct TensorHistory {
+  std::string optimizer;  // Empty before the first update.
+  int64_t updates = 0;
+  int moments = 0;  // How many of its arrays hold values. docs/cpp-client.md lists them.
+};
+
+// Names the float32 masters of half-precision weights, where 0 to 2 name the optimizer's moments.
+inline constexpr int kMasterWeights = -1;
 
 enum class StepOutcome {
   kCommitted,

@@ -21,6 +21,7 @@ inline constexpr int kMaxTensorNameBytes = 1024;
 inline constexpr int kMaxDimensions = 16;
 inline constexpr int64_t kMaxElements = int64_t{1} << 42;
 inline constexpr int kMaxBuckets = 200'000;
+inline constexpr int64_t kMaxRangeElements = 1 << 20;
 inline constexpr int kMaxBroadcastGroups = 16;
 inline constexpr int kMaxRendezvousBytes = 64 << 20;
 

@@ -69,11 +69,13 @@ absl::Status ValidateTensor(const TensorSpec& tensor) {
   return ValidateLayout(tensor);
 }
 
-std::array<std::string, 5> Traits(const TensorSpec& tensor) {
-  return {Bracketed(tensor.shape), std::string(NameOf(tensor.dtype)),
+std::array<std::string, 6> Traits(const TensorSpec& tensor) {
+  return {Bracketed(tensor.shape),
+          std::string(NameOf(tensor.dtype)),
           tensor.trainable ? "trainable" : "frozen",
           absl::StrCat("axes in memory order ", Bracketed(AxisOrder(tensor))),
-          absl::StrCat("tied to ", Bracketed(tensor.aliases))};
+          absl::StrCat("tied to ", Bracketed(tensor.aliases)),
+          tensor.whole ? "kept whole" : "sharded"};
 }
 
 std::string QuotedName(const Manifest& tensors, size_t index) {
@@ -86,23 +88,28 @@ int64_t TensorSpec::elements() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
 }
 
-absl::string_view NameOf(Level level) { return level == Level::kOs ? "os" : "os_g"; }
+absl::string_view NameOf(Level level) {
+  if (level == Level::kOs) return "os";
+  return level == Level::kOsG ? "os_g" : "p_g_os";
+}
 
 absl::StatusOr<Level> ParseLevel(absl::string_view name) {
-  for (const Level level : {Level::kOs, Level::kOsG}) {
+  for (const Level level : {Level::kOs, Level::kOsG, Level::kPGOs}) {
     if (name == NameOf(level)) return level;
   }
-  return Invalid("the level \"", name, "\" is ",
-                 name == "p_g_os" ? "not supported in this release" : "unknown",
-                 R"(. Use "os" (stage 1) or "os_g" (stage 2).)");
+  return Invalid("the level \"", name,
+                 R"(" is unknown. Use "os" (stage 1), "os_g" (stage 2) or "p_g_os" (stage 3).)");
 }
 
 absl::Status Validate(const ModelSpec& spec) {
   SK_RETURN_IF_ERROR(CheckName("a model's name", spec.name));
-  if (spec.level != Level::kOs && spec.level != Level::kOsG) {
+  if (spec.level < Level::kOs || spec.level > Level::kPGOs) {
     return ParseLevel(absl::StrCat(static_cast<int>(spec.level))).status();
   }
   SK_RETURN_IF_ERROR(CheckRange("the kind of device", static_cast<int>(spec.device), 0, 1));
+  if (spec.reduce_dtype < DType::kFloat32 || spec.reduce_dtype > DType::kFloat16) {
+    return Invalid("reduce_dtype must be float32, bfloat16 or float16.");
+  }
   SK_RETURN_IF_ERROR(CheckRange("the bucket size", spec.bucket_cap, 0, kMaxElements));
   SK_RETURN_IF_ERROR(CheckRange("broadcast_groups", spec.broadcast_groups, 1, kMaxBroadcastGroups));
   SK_RETURN_IF_ERROR(CheckRange("the number of tensors", std::ssize(spec.tensors), 1, kMaxTensors));
@@ -132,6 +139,7 @@ absl::Status CheckAgreement(int rank, const ModelSpec& spec, int other_rank,
                    " against ", theirs, ". ", remedy);
   };
 
+  SK_RETURN_IF_ERROR(compare("the level", NameOf(spec.level), NameOf(other.level), kSameOptions));
   for (size_t i = 0; i < std::max(spec.tensors.size(), other.tensors.size()); ++i) {
     const std::string name = QuotedName(spec.tensors, i);
     SK_RETURN_IF_ERROR(
@@ -145,7 +153,9 @@ absl::Status CheckAgreement(int rank, const ModelSpec& spec, int other_rank,
   SK_RETURN_IF_ERROR(compare("the model's name", spec.name, other.name, kSameOptions));
   SK_RETURN_IF_ERROR(
       compare("the device", NameOf(spec.device), NameOf(other.device), kSameOptions));
-  SK_RETURN_IF_ERROR(compare("the level", NameOf(spec.level), NameOf(other.level), kSameOptions));
+  SK_RETURN_IF_ERROR(
+      compare("reduce_dtype", NameOf(spec.reduce_dtype), NameOf(other.reduce_dtype), kSameOptions));
+  SK_RETURN_IF_ERROR(compare("offload", spec.offload, other.offload, kSameOptions));
   SK_RETURN_IF_ERROR(compare("the bucket size", spec.bucket_cap, other.bucket_cap, kSameOptions));
   return compare("broadcast_groups", spec.broadcast_groups, other.broadcast_groups, kSameOptions);
 }

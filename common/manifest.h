@@ -23,6 +23,8 @@ struct TensorSpec {
   std::vector<int64_t> strides = {};
   // Further names of a tied tensor.
   std::vector<std::string> aliases = {};
+  // Whether every member keeps all its weights also at level p_g_os.
+  bool whole = false;
 
   int64_t elements() const;
 };
@@ -32,8 +34,9 @@ using Manifest = std::vector<TensorSpec>;
 
 // The values are those of shardkeep.v1.Level.
 enum class Level {
-  kOs = 1,  // Optimizer state is sharded.
-  kOsG = 2  // Gradients are too.
+  kOs = 1,   // Optimizer state is sharded.
+  kOsG = 2,  // Gradients are too.
+  kPGOs = 3  // And so are weights.
 };
 
 absl::string_view NameOf(Level level);
@@ -57,6 +60,10 @@ struct ModelSpec {
   int broadcast_groups = 1;
   // Session::Open sets it to the worker's.
   DeviceKind device = DeviceKind::kCpu;
+  // The type in which gradients travel. They are always summed in float32.
+  DType reduce_dtype = DType::kFloat32;
+  // Whether a GPU's optimizer state and update are on the host.
+  bool offload = false;
 };
 
 absl::Status Validate(const ModelSpec& spec);

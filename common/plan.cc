@@ -33,12 +33,19 @@ int64_t ChooseBucketElements(const ModelSpec& spec, int members) {
   return std::max(slice / Plan::kAlignment, int64_t{1}) * Plan::kAlignment * members;
 }
 
+bool IsSharded(const ModelSpec& spec, const TensorSpec& tensor) {
+  return spec.level == Level::kPGOs && !tensor.whole && tensor.dtype != DType::kByte &&
+         tensor.elements() > 0;
+}
+
 // The runs of tensors that may share buckets, each in forward order.
 std::vector<std::vector<int>> SortIntoRuns(const ModelSpec& spec) {
-  std::map<std::tuple<DType, bool, int>, std::vector<int>> by_kind;
+  std::map<std::tuple<DType, bool, bool, int>, std::vector<int>> by_kind;
   for (int i = 0; i < std::ssize(spec.tensors); ++i) {
     const TensorSpec& tensor = spec.tensors[i];
-    by_kind[{tensor.dtype, !tensor.trainable, spec.bucket_cap == 0 ? i : 0}].push_back(i);
+    by_kind[{tensor.dtype, !tensor.trainable, IsSharded(spec, tensor),
+             spec.bucket_cap == 0 ? i : 0}]
+        .push_back(i);
   }
   std::vector<std::vector<int>> runs;
   runs.reserve(by_kind.size());
@@ -47,6 +54,10 @@ std::vector<std::vector<int>> SortIntoRuns(const ModelSpec& spec) {
 }
 
 }  // namespace
+
+const Piece& Bucket::PieceOf(int tensor) const {
+  return *std::ranges::lower_bound(pieces, tensor, {}, &Piece::tensor);
+}
 
 std::vector<Piece> Bucket::Slice(int member) const {
   const int64_t start = member * slice_elements;
@@ -64,18 +75,15 @@ std::vector<Piece> Bucket::Slice(int member) const {
 absl::StatusOr<Plan> Plan::Make(const ModelSpec& spec, int members) {
   SK_RETURN_IF_ERROR(Validate(spec));
   SK_RETURN_IF_ERROR(CheckRange("the size of a group", members, 1, kMaxMembers));
-  Plan plan(members, spec.level, spec.device);
+  Plan plan(members, spec);
   plan.placements_.resize(spec.tensors.size());
   const int64_t bucket_elements = ChooseBucketElements(spec, members);
   for (const std::vector<int>& run : SortIntoRuns(spec)) {
-    SK_RETURN_IF_ERROR(plan.Pack(spec.tensors, run, bucket_elements));
+    SK_RETURN_IF_ERROR(plan.Pack(spec, run, bucket_elements));
   }
 
   plan.slots_offset_ = RoundUp(plan.slots_offset_, kPageBytes);
-  for (const Bucket& bucket : plan.buckets_) {
-    plan.slot_bytes_ =
-        std::max(plan.slot_bytes_, RoundUp(bucket.elements * kGradientBytes, kPageBytes));
-  }
+  plan.SizeSlots();
   int64_t end =
       RoundUp(plan.agenda_offset() + plan.agenda_entries() * int64_t{sizeof(double)}, kPageBytes);
   if (spec.device != DeviceKind::kCpu) {
@@ -93,9 +101,29 @@ absl::StatusOr<Plan> Plan::Make(const ModelSpec& spec, int members) {
   return plan;
 }
 
-absl::Status Plan::Pack(const Manifest& manifest, const std::vector<int>& run,
+void Plan::SizeSlots() {
+  for (const Bucket& bucket : buckets_) {
+    slot_bytes_ = std::max(slot_bytes_, RoundUp(bucket.elements * kGradientBytes, kPageBytes));
+    if (!bucket.sharded) continue;
+    fetch_slot_bytes_ = std::max(fetch_slot_bytes_, RoundUp(bucket.weight_bytes(), kPageBytes));
+  }
+  // A GPU should have its next tensor whole by the time that it is done with the present one. A
+  // CPU gains more from slots that stay in its cache.
+  constexpr int kFewest = 4;
+  const int most = device_ == DeviceKind::kCpu ? kFewest : 16;
+  for (const Placement& placement : placements_) {
+    if (!placement.sharded) continue;
+    const int wanted = placement.end_bucket - placement.first_bucket + 2;
+    fetch_slots_ = std::max(fetch_slots_, std::clamp(wanted, kFewest, most));
+  }
+}
+
+absl::Status Plan::Pack(const ModelSpec& spec, const std::vector<int>& run,
                         int64_t bucket_elements) {
+  const Manifest& manifest = spec.tensors;
   const TensorSpec& first = manifest[run.front()];
+  const bool sharded = IsSharded(spec, first);
+  const int64_t sharers = sharded ? members_ : 1;
   const int64_t run_offset = RoundUp(slots_offset_, kAlignment * kGradientBytes);
   const int first_bucket = bucket_count();
   int64_t run_elements = 0;
@@ -109,9 +137,10 @@ absl::Status Plan::Pack(const Manifest& manifest, const std::vector<int>& run,
     const int64_t elements = std::min(bucket_elements, run_elements - start);
     buckets_.push_back({.dtype = first.dtype,
                         .trainable = first.trainable,
+                        .sharded = sharded,
                         .elements = elements,
                         .slice_elements = elements / members_,
-                        .weights_offset = run_offset + start * SizeOf(first.dtype),
+                        .weights_offset = run_offset + start / sharers * SizeOf(first.dtype),
                         .resident_offset = 0,
                         .pieces = {}});
   }
@@ -119,7 +148,7 @@ absl::Status Plan::Pack(const Manifest& manifest, const std::vector<int>& run,
   for (const int tensor : run) {
     const int64_t elements = manifest[tensor].elements();
     int bucket = first_bucket + static_cast<int>(position / bucket_elements);
-    placements_[tensor] = {run_offset + position * SizeOf(first.dtype), bucket, bucket};
+    placements_[tensor] = {run_offset + position * SizeOf(first.dtype), bucket, bucket, sharded};
     for (int64_t done = 0; done < elements; ++bucket) {
       const int64_t offset = (position + done) % bucket_elements;
       const int64_t count = std::min(elements - done, bucket_elements - offset);
@@ -129,8 +158,25 @@ absl::Status Plan::Pack(const Manifest& manifest, const std::vector<int>& run,
     placements_[tensor].end_bucket = bucket;
     position += RoundUp(elements, kAlignment);
   }
-  slots_offset_ = run_offset + run_elements * SizeOf(first.dtype);
+  slots_offset_ = run_offset + run_elements / sharers * SizeOf(first.dtype);
   return absl::OkStatus();
+}
+
+std::vector<Extent> Plan::Extents(int tensor) const {
+  std::vector<Extent> extents;
+  const Placement& placement = placements_[tensor];
+  for (int bucket = placement.first_bucket; bucket < placement.end_bucket; ++bucket) {
+    const Piece& piece = buckets_[bucket].PieceOf(tensor);
+    const int64_t slice = buckets_[bucket].slice_elements;
+    for (int64_t done = 0; done < piece.count; done += extents.back().count) {
+      const int64_t at = piece.offset + done;
+      const int64_t count = std::min(piece.count - done, slice - at % slice);
+      extents.push_back({{tensor, piece.tensor_offset + done, at % slice, count},
+                         bucket,
+                         static_cast<int>(at / slice)});
+    }
+  }
+  return extents;
 }
 
 std::vector<int> Plan::BackwardOrder() const {

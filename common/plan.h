@@ -23,6 +23,7 @@ struct Piece {
 struct Bucket {
   DType dtype;
   bool trainable;
+  bool sharded;      // A member keeps only the weights of its own slice.
   int64_t elements;  // Padding included.
   int64_t slice_elements;
   int64_t weights_offset;   // In the arena, in bytes.
@@ -30,24 +31,36 @@ struct Bucket {
   std::vector<Piece> pieces;
 
   int64_t weight_bytes() const { return elements * SizeOf(dtype); }
+  int64_t slice_bytes() const { return slice_elements * SizeOf(dtype); }
+  // The piece of a tensor that has one here.
+  const Piece& PieceOf(int tensor) const;
   // The pieces of `member`'s slice.
   std::vector<Piece> Slice(int member) const;
 };
 
-// Where a tensor lies. It is contiguous in the arena, also when it spans several buckets.
+// Where a tensor lies. One that is not sharded is contiguous in the arena, also when it spans
+// several buckets.
 struct Placement {
-  int64_t offset;  // In the arena, in bytes.
+  int64_t offset;  // In the arena, in bytes, unless it is sharded.
   int first_bucket;
   int end_bucket;
+  bool sharded;
+};
+
+// The part of a tensor that one member owns in one bucket. Its offset is into the slice.
+struct Extent : Piece {
+  int bucket;
+  int member;
 };
 
 // A pure function of a spec and the size of its group: coordinator, workers and trainers each
 // derive it, and compare digests.
 //
-// The arena holds, in this order: weights; a ring of gradient slots; a bucket of zeros; the
-// workers' agenda; a resident gradient buffer for every bucket. Pages that are never touched cost
-// nothing, so level os pays for no slots, and os_g for resident buffers only under no_sync.
-// A GPU has no such pages, so there a plan has resident buffers only if it is sure to use them all.
+// The arena holds, in this order: weights; a ring of gradient slots; a bucket of zeros; a
+// bucket of gradients in half precision; slots for fetched weights; the workers' agenda; a resident
+// gradient buffer for every bucket. Pages that are never touched cost nothing, so level os pays for
+// no slots, and os_g for resident buffers only under no_sync. A GPU has no such pages, so there a
+// plan has resident buffers only if it is sure to use them all.
 class Plan {
  public:
   // Tensors and slices start at multiples of this many elements.
@@ -60,6 +73,8 @@ class Plan {
   int members() const { return members_; }
   Level level() const { return level_; }
   DeviceKind device() const { return device_; }
+  DType reduce_dtype() const { return reduce_dtype_; }
+  bool offloaded() const { return offloaded_; }
   // Without them every backward pass is reduced, whatever the level, and also under no_sync.
   bool has_resident_buffers() const { return has_resident_buffers_; }
   int tensors() const { return static_cast<int>(placements_.size()); }
@@ -67,6 +82,8 @@ class Plan {
   const std::vector<Bucket>& buckets() const { return buckets_; }
   int bucket_count() const { return static_cast<int>(buckets_.size()); }
 
+  // In the order of the tensor's elements.
+  std::vector<Extent> Extents(int tensor) const;
   // The order in which buckets are reduced until a better one is learnt.
   std::vector<int> BackwardOrder() const;
 
@@ -75,40 +92,60 @@ class Plan {
   int64_t slot_bytes() const { return slot_bytes_; }
   int64_t slot_offset(int slot) const { return slots_offset_ + slot * slot_bytes_; }
   int64_t zeros_offset() const { return slot_offset(kSlots); }
-  int64_t agenda_offset() const { return zeros_offset() + slot_bytes_; }
+  int64_t halves_offset() const { return zeros_offset() + slot_bytes_; }
+  // The trainer's, or zero if no bucket is sharded. After them comes one that the worker gathers
+  // into when only other trainers want the bucket.
+  int fetch_slots() const { return fetch_slots_; }
+  int64_t fetch_bytes() const { return (fetch_slots_ + 1) * fetch_slot_bytes_; }
+  int64_t fetch_offset(int slot) const {
+    const int64_t halves = reduce_dtype_ == DType::kFloat32 ? 0 : slot_bytes_;
+    return halves_offset() + halves + slot * fetch_slot_bytes_;
+  }
+  int64_t agenda_offset() const { return fetch_offset(0) + fetch_bytes(); }
   int64_t arena_bytes() const { return arena_bytes_; }
 
   // How many doubles the workers all-reduce when they meet; see worker/agenda.h.
   int64_t agenda_entries() const {
-    return 2 + 2 * int64_t{tensors()} + 2 * int64_t{bucket_count()};
+    return 3 + 2 * int64_t{tensors()} + 2 * int64_t{bucket_count()};
   }
 
   // The numbers of the fences on a GPU. At the first the trainer has finished with the weights; at
-  // the next it has filled a gradient buffer; at the last a bucket's new weights have arrived.
+  // the next it has filled a gradient buffer; at the third a bucket's new weights have arrived; at
+  // the last the trainer has emptied a fetch slot.
   static constexpr int kStepFence = 0;
   static int GradientFence(int bucket, std::optional<int> slot) {
     return 1 + slot.value_or(kSlots + 2 * bucket);
   }
   static int WeightsFence(int bucket) { return 2 + kSlots + 2 * bucket; }
-  int fence_count() const { return 1 + kSlots + 2 * bucket_count(); }
+  int FetchFence(int slot) const { return 1 + kSlots + 2 * bucket_count() + slot; }
+  int fence_count() const { return FetchFence(fetch_slots_); }
 
   uint64_t digest() const;
 
  private:
-  Plan(int members, Level level, DeviceKind device)
-      : members_(members), level_(level), device_(device) {}
+  Plan(int members, const ModelSpec& spec)
+      : members_(members),
+        level_(spec.level),
+        device_(spec.device),
+        reduce_dtype_(spec.reduce_dtype),
+        offloaded_(spec.offload && spec.device != DeviceKind::kCpu) {}
 
   // Lays out tensors of one dtype one after another, and cuts the run into buckets.
-  absl::Status Pack(const Manifest& manifest, const std::vector<int>& run, int64_t bucket_elements);
+  absl::Status Pack(const ModelSpec& spec, const std::vector<int>& run, int64_t bucket_elements);
+  void SizeSlots();
 
   int members_;
   Level level_;
   DeviceKind device_;
+  DType reduce_dtype_;
+  bool offloaded_;
   bool has_resident_buffers_ = true;
   std::vector<Placement> placements_;
   std::vector<Bucket> buckets_;
   int64_t slots_offset_ = 0;
   int64_t slot_bytes_ = 0;
+  int fetch_slots_ = 0;
+  int64_t fetch_slot_bytes_ = 0;
   int64_t arena_bytes_ = 0;
 };
 

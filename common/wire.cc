@@ -25,6 +25,8 @@ v1::ModelSpec ToProto(const ModelSpec& spec) {
   proto.set_bucket_cap(spec.bucket_cap);
   proto.set_broadcast_groups(spec.broadcast_groups);
   proto.set_device(static_cast<v1::DeviceKind>(spec.device));
+  proto.set_reduce_dtype(static_cast<v1::DType>(spec.reduce_dtype));
+  proto.set_offload(spec.offload);
   for (const TensorSpec& tensor : spec.tensors) {
     v1::TensorSpec& out = *proto.add_tensors();
     out.set_name(tensor.name);
@@ -33,6 +35,7 @@ v1::ModelSpec ToProto(const ModelSpec& spec) {
     out.mutable_strides()->Add(tensor.strides.begin(), tensor.strides.end());
     out.set_dtype(static_cast<v1::DType>(tensor.dtype));
     out.set_trainable(tensor.trainable);
+    out.set_whole(tensor.whole);
   }
   return proto;
 }
@@ -43,14 +46,19 @@ ModelSpec FromProto(const v1::ModelSpec& proto) {
                  .level = static_cast<Level>(proto.level()),
                  .bucket_cap = proto.bucket_cap(),
                  .broadcast_groups = proto.broadcast_groups(),
-                 .device = static_cast<DeviceKind>(proto.device())};
+                 .device = static_cast<DeviceKind>(proto.device()),
+                 .offload = proto.offload()};
+  if (proto.reduce_dtype() != v1::DTYPE_UNSPECIFIED) {
+    spec.reduce_dtype = static_cast<DType>(proto.reduce_dtype());
+  }
   for (const v1::TensorSpec& tensor : proto.tensors()) {
     spec.tensors.push_back({.name = tensor.name(),
                             .shape = {tensor.shape().begin(), tensor.shape().end()},
                             .dtype = static_cast<DType>(tensor.dtype()),
                             .trainable = tensor.trainable(),
                             .strides = {tensor.strides().begin(), tensor.strides().end()},
-                            .aliases = {tensor.aliases().begin(), tensor.aliases().end()}});
+                            .aliases = {tensor.aliases().begin(), tensor.aliases().end()},
+                            .whole = tensor.whole()});
   }
   return spec;
 }

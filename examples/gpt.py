@@ -31,7 +31,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--context", type=positive, default=32, help="characters in a window")
     add("--layers", type=positive, default=2)
     add("--width", type=positive, default=384, choices=range(64, 4097, 64), metavar="64N")
-    add("--level", default="os_g", help="os or os_g")
+    add("--level", default="os_g", help="os, os_g or p_g_os")
     add("--engine", default="shardkeep", choices=["shardkeep", "ddp", "plain"])
     add("--losses", type=Path, help="write each step's loss to this file, with the rank appended")
     return parser.parse_args()

@@ -24,8 +24,8 @@ set(story "*/StoryTest.*/fake_late")
 shardkeep_mutant(stream_ignores_event worker/device/cuda/cuda_stream.cc
   "context_->Note(api_.StreamWaitEvent(" "if (false) context_->Note(api_.StreamWaitEvent("
   "*/DeviceTest.AStreamWaitsForAnothersEvent/fake_late")
-shardkeep_mutant(worker_ignores_trainers_fence worker/step_driver.cc
-  "!wiring_.store.shared().fences->Reached(fence)" "false" ${story})
+shardkeep_mutant(worker_ignores_trainers_fence worker/fence_wait.cc
+  "!fences->Reached(fence)" "false" ${story})
 shardkeep_mutant(trainer_ignores_workers_fence client/trainer_arena.cc
   "shared_.fences->Wait(fence, *stream_)" "" ${story})
 shardkeep_mutant(collectives_in_swapped_order worker/gatherer.cc
@@ -34,5 +34,5 @@ shardkeep_mutant(own_abort_is_trusted worker/collectives/nccl/nccl_communicator.
   "return clique_->Poll()" "return absl::OkStatus()"
   "*/CommunicatorTest.AnAbortedCollective*/fake_late")
 shardkeep_mutant(peers_abort_is_trusted worker/step_driver.cc
-  "return wiring_.generation.votes().Vote({}, unused).status()" "return absl::OkStatus()"
+  "SK_RETURN_IF_ERROR(context_.Confirm())" "context_.generation.Drain()"
   "GpuPairTest.WeightsThatAPeersAbortHasSpoiltAreNotHandedOut")

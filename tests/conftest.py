@@ -4,6 +4,7 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.cluster import Cluster  # noqa: E402
 from tests.support.hosts import two_hosts  # noqa: E402
+from tests.support.runs import LEVELS  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -25,7 +26,7 @@ def cluster_of():
             assert not cluster.healthy or cluster.finish() == [0]
 
 
-@pytest.fixture(params=["os", "os_g"])
+@pytest.fixture(params=LEVELS)
 def level(request):
     return request.param
 

@@ -71,6 +71,8 @@ def main(build: Path, archive: Path) -> None:
         shutil.copytree(ROOT / "client/python/shardkeep", bundle / "shardkeep")
         for script in (path for pattern in SCRIPTS for path in ROOT.glob(pattern)):
             copy(script, bundle / script.relative_to(ROOT))
+        for folder in ("bench", "tests", "tools"):  # Or an installed package of that name wins.
+            (bundle / folder / "__init__.py").touch()
         add_extension_parts(build, bundle)
         add_programs(build, bundle)
         with tarfile.open(archive, "w:gz") as tar:

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-BUDGET_SECONDS = 280
+BUDGET_SECONDS = 255  # The bundle first builds its extension.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 shardkeep_library(shardkeep_device
   SOURCES device/cpu_device.cc device/cpu_kernels.cc device/cpu_stream.cc device/device.cc
-          device/cuda/cuda_device.cc device/cuda/cuda_stream.cc optimizers/options.cc
-          optimizers/rule.cc
+          device/cuda/cuda_device.cc device/cuda/cuda_stream.cc device/host_bridge.cc
+          optimizers/options.cc optimizers/rule.cc
   PUBLIC shardkeep_common
   PRIVATE PkgConfig::highway)
 # A fused multiply-add rounds differently, and only some of the instruction sets have one.
@@ -24,15 +24,16 @@ endif()
 shardkeep_library(shardkeep_collectives
   SOURCES collectives/gloo_link.cc collectives/host_communicator.cc collectives/shm_link.cc
           collectives/nccl/clique.cc collectives/nccl/nccl_communicator.cc
-          collectives/nccl/real_api.cc collectives/topology.cc
+          collectives/nccl/real_api.cc collectives/neighbours.cc collectives/topology.cc
   PUBLIC shardkeep_device
   PRIVATE gloo ${CMAKE_DL_LIBS})
 
 shardkeep_library(shardkeep_worker
-  SOURCES claims.cc committer.cc flags.cc gatherer.cc generation.cc hosted_model.cc interval_set.cc
-          membership.cc metrics_server.cc model_table.cc negotiation.cc reducer.cc registration.cc
-          services.cc shard_store.cc stage.cc step_driver.cc timeline.cc trainer_session.cc
-          updater.cc vote_tree.cc worker.cc
+  SOURCES claims.cc committer.cc fence_wait.cc fetcher.cc flags.cc gatherer.cc generation.cc
+          hosted_model.cc interval_set.cc membership.cc metrics_server.cc model_table.cc
+          negotiation.cc peer_reader.cc reducer.cc registration.cc services.cc shard_edits.cc
+          shard_gate.cc shard_store.cc stage.cc start.cc step_context.cc step_driver.cc timeline.cc
+          trainer_session.cc updater.cc vote_tree.cc worker.cc
   PUBLIC shardkeep_collectives
   PRIVATE shardkeep_program shardkeep_rpc absl::cleanup prometheus-cpp::pull)
 

@@ -19,16 +19,18 @@ class Agenda {
   double& with_gradients() { return entries_[0]; }
   // How many members have reached the optimizer's step.
   double& at_step() { return entries_[1]; }
+  // How many members want the first member's tensors of bytes. If any does, all get them.
+  double& wanting_bytes() { return entries_[2]; }
 
   // The square of the norm of a tensor's summed gradient.
-  double& squares(int tensor) { return entries_[2 + tensor]; }
+  double& squares(int tensor) { return entries_[3 + tensor]; }
   // How many members have had a gradient for it.
-  double& users(int tensor) { return entries_[2 + tensors_ + tensor]; }
+  double& users(int tensor) { return entries_[3 + tensors_ + tensor]; }
 
   // How many members may have gradients for a bucket in this round.
-  double& senders(int bucket) { return entries_[2 + 2 * tensors_ + bucket]; }
+  double& senders(int bucket) { return entries_[3 + 2 * tensors_ + bucket]; }
   // Its place, from 1, in the order that a trainer saw backward complete the buckets in.
-  double& place(int bucket) { return entries_[2 + 2 * tensors_ + buckets_ + bucket]; }
+  double& place(int bucket) { return entries_[3 + 2 * tensors_ + buckets_ + bucket]; }
 
   std::span<double> entries() { return entries_; }
 

@@ -19,7 +19,7 @@ std::string Fingerprint(const Digest& digest) {
 
 }  // namespace
 
-v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store) {
+v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state) {
   v1::Ballot ballot;
   const auto claim = [&](std::string topic, std::string value, const char* remedy) {
     v1::Claim& added = *ballot.add_claims();
@@ -43,11 +43,16 @@ v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store) {
     }
   }
   Digest edits;
+  Digest histories;
   for (int tensor = 0; tensor < store.plan().tensors(); ++tensor) {
+    histories.Add(store.tensor(tensor).history.updates).Add(store.tensor(tensor).history.moments);
     edits.Add(static_cast<int64_t>(store.tensor(tensor).edits.value()));
   }
   claim("what was done to the gradients", Fingerprint(edits),
         "Clip, scale and zero them alike on every rank, and let every rank run backward.");
+  constexpr const char* kSameState = "Load or reset it alike on every rank.";
+  claim("the optimizer's state", loaded_state ? "loaded" : "kept", kSameState);
+  claim("the counts in the optimizer's state", Fingerprint(histories), kSameState);
   return ballot;
 }
 

@@ -7,7 +7,8 @@
 namespace shardkeep {
 
 // A ballot with all that must be equal on every member for `step` to be the same step: the
-// parameter groups, their options, and the edits that the gradients have been through.
-v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store);
+// parameter groups, their options, the edits that the gradients have been through, and
+// what has been done to the optimizer's state.
+v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state);
 
 }  // namespace shardkeep

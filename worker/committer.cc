@@ -78,6 +78,7 @@ v1::Decision Committer::Decide(const v1::Ballot& merged) {
   v1::Decision decision;
   decision.set_number(merged.number());
   if (merged.has_objection()) *decision.mutable_refusal() = merged.objection();
+  *decision.mutable_gathers() = merged.gathers();
   return decision;
 }
 

@@ -1,24 +1,44 @@
 #include "worker/gatherer.h"
 
+#include <algorithm>
+
 namespace shardkeep {
 
-absl::Status Gatherer::AdoptFirstMember() {
-  for (int bucket = 0; bucket < store_.plan().bucket_count(); ++bucket) {
-    // The first member hands out the slices, and their owners spread them, so that its link
-    // carries the model twice and not once for each member.
-    const std::span<std::byte> weights = store_.BucketWeights(bucket);
-    const int members = store_.plan().members();
-    const size_t bytes = weights.size() / members;
-    std::vector<Transfer> transfers;
-    for (int member = 1; member < members; ++member) {
-      const std::span<std::byte> slice = weights.subspan(member * bytes, bytes);
-      if (self_ == 0) transfers.push_back({member, slice, {}});
-      if (self_ == member) transfers.push_back({0, {}, slice});
-    }
-    lanes_[0].communicator->Exchange(std::move(transfers), *lanes_[0].stream);
-    lanes_[0].communicator->AllGather(weights, *lanes_[0].stream);
+void Gatherer::AdoptFirstMember(int bucket) {
+  // The first member hands out the slices, and their owners spread them, so that its link carries
+  // the bucket twice and not once for each member.
+  const std::span<std::byte> weights = store_.BucketWeights(bucket);
+  Scatter(weights, weights);
+  lanes_[0].communicator->AllGather(weights, *lanes_[0].stream);
+}
+
+void Gatherer::Scatter(std::span<std::byte> slices, std::span<const std::byte> part) {
+  const int members = store_.plan().members();
+  const int64_t bytes = std::ssize(slices) / members;
+  const int64_t first = part.data() - slices.data();
+  std::vector<Transfer> transfers;
+  for (int member = 1; member < members; ++member) {
+    const int64_t begin = std::max<int64_t>(first, member * bytes);
+    const int64_t end = std::min<int64_t>(first + std::ssize(part), (member + 1) * bytes);
+    if (begin >= end) continue;
+    const std::span<std::byte> run = slices.subspan(begin, end - begin);
+    if (self_ == 0) transfers.push_back({member, run, {}});
+    if (self_ == member) transfers.push_back({0, {}, run});
   }
-  return Drain();
+  lanes_[0].communicator->Exchange(std::move(transfers), *lanes_[0].stream);
+}
+
+void Gatherer::Gather(int bucket, int slot, Completion done) {
+  Communicator& communicator = *lanes_[0].communicator;
+  Stream& stream = *lanes_[0].stream;
+  const std::span<std::byte> weights = store_.FetchSlot(slot, bucket);
+  const size_t bytes = store_.plan().buckets()[bucket].slice_bytes();
+  const auto enqueue = [&] {
+    stream.Copy({store_.SliceWeights(bucket), bytes}, &weights[self_ * bytes]);
+    communicator.AllGather(weights, stream);
+  };
+  timer_.Time(kGather, stream, std::ssize(weights), enqueue,
+              [&communicator, done = std::move(done)] { done(communicator.Poll()); });
 }
 
 void Gatherer::Broadcast(int bucket, std::shared_ptr<Event> updated, Completion done) {

@@ -13,8 +13,14 @@ class Gatherer {
   Gatherer(const ShardStore& store, int self, std::span<Lane> lanes, StageTimer timer)
       : store_(store), self_(self), lanes_(lanes), timer_(timer) {}
 
-  // Gives all members the first member's weights, and waits for that.
-  absl::Status AdoptFirstMember();
+  // Gives all members the first member's values of a bucket that is not sharded.
+  void AdoptFirstMember(int bucket);
+  // `slices` has one equal slice for each member. Gives each the first member's values of its own,
+  // as far as they lie within `part`.
+  void Scatter(std::span<std::byte> slices, std::span<const std::byte> part);
+
+  // Fills a fetch slot with a sharded bucket, behind the update and any reduction.
+  void Gather(int bucket, int slot, Completion done);
 
   // Shares the slices of `bucket` once `updated` is reached, and records its fence. Buckets take
   // the lanes in turn.

@@ -1,6 +1,7 @@
 #include "worker/generation.h"
 
 #include "common/wire.h"
+#include "worker/collectives/nccl/nccl_api.h"
 #include "worker/collectives/topology.h"
 
 namespace shardkeep {
@@ -13,9 +14,9 @@ std::vector<Topology::Member> MembersOf(const Negotiation& negotiation) {
   members.reserve(workers.size());
   for (int member = 0; member < workers.size(); ++member) {
     const v1::WorkerInfo& peer = workers[member];
-    members.push_back({negotiation.ranks()[member], own.host_id() == peer.host_id() &&
-                                                        Allows(own, v1::TRANSPORT_SHM) &&
-                                                        Allows(peer, v1::TRANSPORT_SHM)});
+    const bool willing = Allows(own, v1::TRANSPORT_NCCL) ||
+                         (Allows(own, v1::TRANSPORT_SHM) && Allows(peer, v1::TRANSPORT_SHM));
+    members.push_back({negotiation.ranks()[member], willing && own.host_id() == peer.host_id()});
   }
   return members;
 }
@@ -43,17 +44,22 @@ absl::StatusOr<std::unique_ptr<Generation>> Generation::Connect(const Surroundin
                                                                 const Interrupt& interrupt) {
   const WorkerOptions& options = surroundings.options;
   Device& device = surroundings.device;
-  const Topology topology{.members = MembersOf(negotiation),
-                          .self = negotiation.self(),
-                          .uses_gloo = negotiation.proposal().transport() == v1::TRANSPORT_GLOO,
-                          .host = options.host,
-                          .connect_timeout = options.connect_timeout,
-                          .collective_timeout = options.timeout,
-                          .device = device,
-                          .arena = store.arena(),
-                          .rendezvous = negotiation,
-                          .interrupt = interrupt,
-                          .nccl = options.backend.nccl};
+  const Topology topology{
+      .members = MembersOf(negotiation),
+      .self = negotiation.self(),
+      .uses_gloo = negotiation.proposal().transport() == v1::TRANSPORT_GLOO,
+      .host = options.host,
+      .connect_timeout = options.connect_timeout,
+      .collective_timeout = options.timeout,
+      .device = device,
+      .arena = store.arena(),
+      .rendezvous = negotiation,
+      .interrupt = interrupt,
+      .nccl = options.backend.nccl,
+      .slice_floats = store.plan().slot_bytes() / store.plan().members() / int64_t{sizeof(float)}};
+  if (topology.nccl && negotiation.spec().broadcast_groups > 1 && !options.backend.handoff) {
+    OrderLaunches();
+  }
   SK_ASSIGN_OR_RETURN(auto communicators,
                       shardkeep::Connect(topology, negotiation.spec().broadcast_groups));
 
@@ -63,16 +69,27 @@ absl::StatusOr<std::unique_ptr<Generation>> Generation::Connect(const Surroundin
     lanes.push_back({std::move(communicator), device.NewStream()});
   }
   const StageTimer timer(surroundings.telemetry.timeline, options.delays);
-  generation->updater_ = std::make_unique<Updater>(store, device, timer);
   generation->gatherer_ = std::make_unique<Gatherer>(store, negotiation.self(), lanes, timer);
   generation->votes_ = std::make_unique<VoteTree>(VotingOf(options, negotiation));
   SK_ASSIGN_OR_RETURN(generation->reducer_, Reducer::Create(store, device, lanes[0], timer));
+  SK_ASSIGN_OR_RETURN(generation->updater_, Updater::Create(store, device, timer));
+  SK_ASSIGN_OR_RETURN(generation->gate_, ShardGate::Create(store, device));
+  PeerArenas arenas;
+  if (store.plan().fetch_slots() > 0) {
+    SK_ASSIGN_OR_RETURN(arenas, MapNeighbours(topology));
+    generation->gathers_together_ = negotiation.proposal().transport() != v1::TRANSPORT_SHM;
+  }
+  SK_ASSIGN_OR_RETURN(generation->fetcher_,
+                      Fetcher::Create(surroundings, store, *generation->gate_,
+                                      VotingOf(options, negotiation), std::move(arenas)));
   return generation;
 }
 
 Generation::~Generation() {
+  if (!fetcher_) return;  // It was never complete, and so has no work.
   Abort();
   Drain();
+  gate_->Seal();
 }
 
 absl::Status Generation::Poll() const {
@@ -83,6 +100,7 @@ absl::Status Generation::Poll() const {
 void Generation::Abort() {
   for (const Lane& lane : lanes_) lane.communicator->Abort();
   votes_->Abort();
+  fetcher_->Hurry();
 }
 
 void Generation::Drain() {

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/local_socket.h"
+#include "worker/fetcher.h"
 #include "worker/gatherer.h"
 #include "worker/negotiation.h"
 #include "worker/reducer.h"
@@ -27,6 +28,11 @@ class Generation {
   Updater& updater() { return *updater_; }
   Gatherer& gatherer() { return *gatherer_; }
   VoteTree& votes() { return *votes_; }
+  ShardGate& gate() { return *gate_; }
+  Fetcher& fetcher() { return *fetcher_; }
+  // Whether training gathers sharded buckets in collectives. Over shared memory nothing is faster
+  // than that each member reads what it wants.
+  bool gathers_together() const { return gathers_together_; }
 
   // The first failure of any collective so far. Thread-safe.
   absl::Status Poll() const;
@@ -41,6 +47,9 @@ class Generation {
   // Broadcasts use all lanes, and reductions the first: a reduction never starts before the
   // broadcasts of the step before it have ended.
   std::vector<Lane> lanes_;
+  bool gathers_together_ = false;
+  std::unique_ptr<ShardGate> gate_;
+  std::unique_ptr<Fetcher> fetcher_;
   std::unique_ptr<Reducer> reducer_;
   std::unique_ptr<Updater> updater_;
   std::unique_ptr<Gatherer> gatherer_;

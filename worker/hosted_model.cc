@@ -2,6 +2,7 @@
 
 #include "common/logging.h"
 #include "common/wire.h"
+#include "worker/start.h"
 #include "worker/step_driver.h"
 
 namespace shardkeep {
@@ -17,8 +18,17 @@ HostedModel::~HostedModel() {
   thread_.join();
 }
 
+void HostedModel::Deliver(v1::TrainerMessage request) {
+  Generation* const live = request.has_fetch() || request.has_read() ? generation() : nullptr;
+  if (live == nullptr || (request.fetch().together() && live->gathers_together())) {
+    return requests_.Push(std::move(request));
+  }
+  live->fetcher().Serve(std::move(request), reply_);
+}
+
 void HostedModel::Leave(const std::string& reason) {
   trainer_knows_ = true;
+  if (Generation* const live = generation()) live->fetcher().Abandon();
   const absl::Status status = Aborted(reason);
   {
     const absl::MutexLock lock(&mutex_);
@@ -57,13 +67,21 @@ void HostedModel::OnNews(const v1::ModelNews& news) {
 }
 
 absl::StatusOr<v1::Decision> HostedModel::RelayVote(const v1::Ballot& ballot) {
-  Generation* generation = nullptr;
-  {
-    const absl::MutexLock lock(&mutex_);
-    generation = generation_.get();
-  }
-  if (generation == nullptr) return Refused("the model has not started.");
-  return generation->votes().Relay(ballot);
+  Generation* const live = generation();
+  if (live == nullptr) return Refused("the model has not started.");
+  return live->votes().Relay(ballot);
+}
+
+absl::StatusOr<std::string> HostedModel::ReadForPeer(const v1::ReadRequest& request) {
+  Generation* const live = generation();
+  if (live == nullptr) return Refused("the model has not started.");
+  return live->gate().Read(request.version(), request.range(),
+                           surroundings_.membership.lease() / 2);
+}
+
+Generation* HostedModel::generation() const {
+  const absl::MutexLock lock(&mutex_);
+  return generation_.get();
 }
 
 bool HostedModel::spent() const {
@@ -82,6 +100,7 @@ void HostedModel::Run(const v1::Open& open) {
   }
   if (generation_) {
     generation_->Drain();
+    generation_->gate().Seal();
   } else {
     ReportDeparture();  // The first report may have overtaken the offer that it withdraws.
   }
@@ -112,14 +131,15 @@ absl::Status HostedModel::Live(const v1::Open& open) {
   SK_RETURN_IF_ERROR(WithContext("cannot hand the arena to the trainer", HandOverArena()));
   LogInfo("model \"", negotiation.spec().name, "\" runs on ", NameRanks(negotiation.ranks()),
           " over ", NameOf(negotiation.proposal().transport()));
-  return StepDriver({.surroundings = surroundings_,
-                     .store = *store_,
-                     .generation = *generation_,
-                     .attendance = attendance_,
-                     .requests = requests_,
-                     .reply = reply_,
-                     .on_fault = [this](const absl::Status& status) { Halt(status); }})
-      .Run();
+  const StepContext context{.surroundings = surroundings_,
+                            .store = *store_,
+                            .generation = *generation_,
+                            .attendance = attendance_,
+                            .requests = requests_,
+                            .reply = reply_,
+                            .on_fault = [this](const absl::Status& status) { Halt(status); }};
+  SK_RETURN_IF_ERROR(StartModel(context));
+  return StepDriver(context).Run();
 }
 
 absl::Status HostedModel::HandOverArena() {

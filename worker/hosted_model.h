@@ -19,7 +19,7 @@ class HostedModel {
   HostedModel(const Surroundings& surroundings, v1::Open open, Reply reply);
   ~HostedModel();
 
-  void Deliver(v1::TrainerMessage request) { requests_.Push(std::move(request)); }
+  void Deliver(v1::TrainerMessage request);
   // The trainer has finished with the model, or is gone. Peers that still need it hear `reason`.
   void Leave(const std::string& reason);
   // Breaks off all work, and tells the trainer.
@@ -30,6 +30,7 @@ class HostedModel {
   void OnNews(const v1::ModelNews& news);
   // Takes a child's ballot; see VoteTree::Relay.
   absl::StatusOr<v1::Decision> RelayVote(const v1::Ballot& ballot);
+  absl::StatusOr<std::string> ReadForPeer(const v1::ReadRequest& request);
 
   bool at_work() const { return !thread_done_; }
   // Whether neither the trainer nor any peer needs the model any more. Until then its connections
@@ -37,6 +38,8 @@ class HostedModel {
   bool spent() const;
 
  private:
+  // Null until it is connected.
+  Generation* generation() const;
   void Run(const v1::Open& open);
   // NCCL does not say which peer has failed. If one has, the coordinator will within a lease.
   void AwaitCulprit() const;

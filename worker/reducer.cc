@@ -11,6 +11,9 @@ absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(ShardStore& store, Devi
   std::unique_ptr<Reducer> reducer(new Reducer(store, lane, timer));
   const Plan& plan = store.plan();
   SK_ASSIGN_OR_RETURN(reducer->incoming_, device.Allocate(plan.slot_bytes() / plan.members()));
+  if (plan.reduce_dtype() != DType::kFloat32) {
+    SK_ASSIGN_OR_RETURN(reducer->halves_, device.Allocate(plan.slot_bytes() / 2));
+  }
   SK_ASSIGN_OR_RETURN(reducer->squares_,
                       device.Allocate((store.piece_count() + 1) * int64_t{sizeof(double)}));
   const int64_t staged = std::max<int64_t>(store.piece_count(), plan.agenda_entries());
@@ -41,12 +44,38 @@ void Reducer::Reduce(int bucket, std::optional<int64_t> offset, Completion done)
   Stream& stream = *lane_.stream;
   Communicator& communicator = *lane_.communicator;
   const auto enqueue = [&] {
-    communicator.ReduceScatter(send, sum, stream);
+    halves_ ? SumHalves(send, sum) : communicator.ReduceScatter(send, sum, stream);
     if (adding) stream.Accumulate(std::move(additions));
     stream.SumSquares(std::move(squares));  // Now, while the slice is in the cache.
   };
-  timer_.Time(kReduce, stream, static_cast<int64_t>(send.size_bytes()), enqueue,
+  timer_.Time(kReduce, stream, elements * SizeOf(plan.reduce_dtype()), enqueue,
               [&communicator, done = std::move(done)] { done(communicator.Poll()); });
+}
+
+void Reducer::SumHalves(std::span<const float> send, float* sum) {
+  const Plan& plan = store_.plan();
+  const DType dtype = plan.reduce_dtype();
+  const int64_t count = std::ssize(send) / plan.members();
+  const int64_t bytes = count * SizeOf(dtype);
+  const std::span<std::byte> own = store_.ArenaBytes(plan.halves_offset(), bytes * plan.members());
+  const auto received_from = [&](int member) {
+    return (member == store_.member() ? own : halves_->bytes()).subspan(member * bytes, bytes);
+  };
+  std::vector<Transfer> transfers;
+  for (int member = 0; member < plan.members(); ++member) {
+    if (member == store_.member()) continue;
+    transfers.push_back({member, own.subspan(member * bytes, bytes), received_from(member)});
+  }
+  Stream& stream = *lane_.stream;
+  stream.Cast({send.data(), std::ssize(send), own.data(), dtype});
+  lane_.communicator->Exchange(std::move(transfers), stream);
+  for (int member = 0; member < plan.members(); ++member) {
+    stream.Accumulate({{.target = sum,
+                        .count = count,
+                        .scale = member == 0 ? 0.0F : 1.0F,
+                        .addend = received_from(member).data(),
+                        .addend_dtype = dtype}});
+  }
 }
 
 void Reducer::Apply(const v1::Edit& edit, int64_t rounds) {

@@ -34,6 +34,8 @@ class Reducer {
   Reducer(ShardStore& store, Lane& lane, StageTimer timer)
       : store_(store), lane_(lane), timer_(timer) {}
 
+  // A reduce-scatter that moves half-precision values, and sums them in float32.
+  void SumHalves(std::span<const float> send, float* sum);
   float* GradientOf(const ShardStore::OwnedPiece& piece) const;
   SumSquaresTask SquaresTaskFor(const ShardStore::OwnedPiece& piece) const;
   void Clamp(const v1::Edit& edit);
@@ -42,6 +44,7 @@ class Reducer {
   Lane& lane_;
   const StageTimer timer_;
   std::unique_ptr<Buffer> incoming_;  // One slice, for a sum that must be added to an earlier one.
+  std::unique_ptr<Buffer> halves_;    // Every member's slice, under a reduce_dtype.
   std::unique_ptr<Buffer> squares_;   // By piece: of the values stored, before their scale.
   std::unique_ptr<Buffer> staging_;
 };

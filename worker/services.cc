@@ -80,14 +80,28 @@ class PeerService final : public v1::Peer::Service {
 
   grpc::Status Vote(grpc::ServerContext* /*context*/, const v1::VoteRequest* request,
                     v1::Decision* response) override {
-    const auto model = request->job() == job_ ? table_.Find(ModelId{request->model_id()}) : nullptr;
-    if (!model) return {grpc::StatusCode::NOT_FOUND, "this worker does not hold that model."};
-    absl::StatusOr<v1::Decision> decision = model->RelayVote(request->ballot());
-    if (decision.ok()) *response = *decision;
-    return ToGrpc(decision.status());
+    return With(*request, [&](HostedModel& model) -> absl::Status {
+      SK_ASSIGN_OR_RETURN(*response, model.RelayVote(request->ballot()));
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Read(grpc::ServerContext* /*context*/, const v1::ReadRequest* request,
+                    v1::ReadResponse* response) override {
+    return With(*request, [&](HostedModel& model) -> absl::Status {
+      SK_ASSIGN_OR_RETURN(*response->mutable_values(), model.ReadForPeer(*request));
+      return absl::OkStatus();
+    });
   }
 
  private:
+  template <typename Request>
+  grpc::Status With(const Request& request, const std::function<absl::Status(HostedModel&)>& call) {
+    const auto model = request.job() == job_ ? table_.Find(ModelId{request.model_id()}) : nullptr;
+    if (!model) return {grpc::StatusCode::NOT_FOUND, "this worker does not hold that model."};
+    return ToGrpc(call(*model));
+  }
+
   const std::string job_;
   ModelTable& table_;
 };

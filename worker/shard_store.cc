@@ -2,6 +2,8 @@
 
 #include <numeric>
 
+#include "common/limits.h"
+
 namespace shardkeep {
 namespace {
 
@@ -47,20 +49,21 @@ absl::Status ShardStore::AllocateArena(bool exported) {
   const bool lazily_resident = lazy && plan_.level() == Level::kOs;
   int64_t slots_bytes = lazily_resident ? 0 : Plan::kSlots * plan_.slot_bytes();
   if (!lazy) {
-    slots_bytes = plan_.arena_bytes() - plan_.weights_bytes();
+    slots_bytes = plan_.arena_bytes() - plan_.weights_bytes() - plan_.fetch_bytes();
     resident_in_use_.assign(resident_in_use_.size(), true);
   }
-  int64_t needed = plan_.weights_bytes() + slots_bytes;
+  const int64_t weights_bytes = plan_.weights_bytes() + plan_.fetch_bytes();
+  int64_t needed = weights_bytes + slots_bytes;
   for (int bucket = 0; bucket < plan_.bucket_count(); ++bucket) {
     if (!plan_.buckets()[bucket].trainable) continue;
     needed += SliceBytes(bucket) * (lazily_resident ? 1 + plan_.members() : 1);
   }
-  SK_RETURN_IF_ERROR(CheckRoom(needed, "weights and gradients"));
+  SK_RETURN_IF_ERROR(CheckRoom(needed, kWeights));
   SK_ASSIGN_OR_RETURN(shared_.buffer, device_.AllocateShared(plan_.arena_bytes()));
   SK_ASSIGN_OR_RETURN(shared_.fences, device_.NewFences(plan_.fence_count(), exported));
   // The weights' pages are left to the trainer, which frees its own copy as it fills them.
   device_.Commit(ArenaBytes(plan_.slot_offset(0), slots_bytes));
-  Account(kWeights, plan_.weights_bytes());
+  Account(kWeights, weights_bytes);
   Account(kGradientBuffers, slots_bytes);
   return absl::OkStatus();
 }
@@ -71,8 +74,45 @@ std::span<std::byte> ShardStore::BucketWeights(int bucket) const {
 }
 
 std::byte* ShardStore::SliceWeights(int bucket) const {
-  const std::span<std::byte> weights = BucketWeights(bucket);
-  return weights.data() + weights.size() / plan_.members() * member_;
+  const Bucket& layout = plan_.buckets()[bucket];
+  return arena().as<std::byte>() + layout.weights_offset +
+         (layout.sharded ? 0 : member_ * layout.slice_bytes());
+}
+
+absl::StatusOr<ShardStore::Place> ShardStore::Locate(const v1::Range& range) {
+  SK_RETURN_IF_ERROR(CheckRange("the array", range.array(), 0, v1::Range::Array_MAX));
+  SK_RETURN_IF_ERROR(CheckIndex("a bucket", range.bucket(), plan_.bucket_count()));
+  const Bucket& bucket = plan_.buckets()[range.bucket()];
+  SK_RETURN_IF_ERROR(CheckRange("an offset in a slice", range.offset(), 0, bucket.slice_elements));
+  SK_RETURN_IF_ERROR(CheckRange("the length of a range", range.count(), 0,
+                                bucket.slice_elements - range.offset()));
+  const bool weights = range.array() == v1::Range::ARRAY_WEIGHTS;
+  const int64_t width = weights ? SizeOf(bucket.dtype) : kFloatBytes;
+  Place place{nullptr, static_cast<size_t>(range.count() * width), !weights && plan_.offloaded()};
+  if (weights) {
+    place.data = SliceWeights(range.bucket()) + range.offset() * width;
+  } else if (const auto& buffer = ArrayOf(range)) {
+    place.data = buffer->as<std::byte>() + range.offset() * width;
+  }
+  return place;
+}
+
+absl::Status ShardStore::EnsureArray(const v1::Range& range) {
+  SK_ASSIGN_OR_RETURN(const Place place, Locate(range));
+  if (place.data != nullptr) return absl::OkStatus();
+  const MemoryKind kind = range.array() == v1::Range::ARRAY_MASTERS ? kMasters : kMoments;
+  SK_RETURN_IF_ERROR(CheckRoom(SliceBytes(range.bucket()), kind));
+  return Ensure(ArrayOf(range), range.bucket(), kind);
+}
+
+std::unique_ptr<Buffer>& ShardStore::ArrayOf(const v1::Range& range) {
+  Slice& slice = slices_[range.bucket()];
+  if (range.array() == v1::Range::ARRAY_MASTERS) return slice.master;
+  return slice.moments[range.array() - v1::Range::ARRAY_MOMENT_0];
+}
+
+Device& ShardStore::DeviceFor(MemoryKind kind) {
+  return plan_.offloaded() && (kind == kMasters || kind == kMoments) ? host_ : device_;
 }
 
 absl::Status ShardStore::EnsureGradient(int bucket) {
@@ -98,7 +138,7 @@ absl::Status ShardStore::EnsureOptimizerState(const std::vector<int>& moments) {
   if (lacks.empty()) return absl::OkStatus();
   int64_t needed = 0;
   for (const Lack& lack : lacks) needed += SliceBytes(lack.bucket);
-  SK_RETURN_IF_ERROR(CheckRoom(needed, "optimizer state"));
+  SK_RETURN_IF_ERROR(CheckRoom(needed, kMoments));
   for (const Lack& lack : lacks) SK_RETURN_IF_ERROR(Ensure(lack.buffer, lack.bucket, lack.kind));
   return absl::OkStatus();
 }
@@ -109,21 +149,22 @@ void ShardStore::NoteResidentUse(int bucket) {
   Account(kGradientBuffers, SliceBytes(bucket) * plan_.members());
 }
 
-absl::Status ShardStore::CheckRoom(int64_t bytes, absl::string_view purpose) const {
-  int64_t free = device_.FreeBytes();
+absl::Status ShardStore::CheckRoom(int64_t bytes, MemoryKind kind) {
+  int64_t free = DeviceFor(kind).FreeBytes();
   if (memory_limit_ > 0) {
     const int64_t held =
         std::accumulate(telemetry_.memory.begin(), telemetry_.memory.end(), int64_t{0});
     free = std::min(free, memory_limit_ - held);
   }
   if (bytes <= free) return absl::OkStatus();
-  return Exhausted("it needs ", bytes, " bytes for ", purpose, ", and lacks ", bytes - free,
-                   " of them. Use more members, the level os_g, or more memory.");
+  return Exhausted("it needs ", bytes, " bytes for ",
+                   kind == kWeights ? "weights and gradients" : "optimizer state", ", and lacks ",
+                   bytes - free, " of them. Use more members, a higher level, or more memory.");
 }
 
 absl::Status ShardStore::Ensure(std::unique_ptr<Buffer>& buffer, int bucket, MemoryKind kind) {
   if (buffer) return absl::OkStatus();
-  SK_ASSIGN_OR_RETURN(buffer, device_.Allocate(SliceBytes(bucket)));
+  SK_ASSIGN_OR_RETURN(buffer, DeviceFor(kind).Allocate(SliceBytes(bucket)));
   Account(kind, SliceBytes(bucket));
   return absl::OkStatus();
 }

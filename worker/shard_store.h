@@ -7,6 +7,8 @@
 
 #include "common/digest.h"
 #include "common/plan.h"
+#include "shardkeep/v1/model.pb.h"
+#include "worker/device/cpu_device.h"
 #include "worker/options.h"
 #include "worker/telemetry.h"
 
@@ -55,8 +57,22 @@ class ShardStore {
   std::span<std::byte> ArenaBytes(int64_t offset, int64_t size) const {
     return arena().bytes().subspan(offset, size);
   }
+  int member() const { return member_; }
+  // Of a bucket that is not sharded.
   std::span<std::byte> BucketWeights(int bucket) const;
   std::byte* SliceWeights(int bucket) const;
+  std::span<std::byte> FetchSlot(int slot, int bucket) const {
+    return ArenaBytes(plan_.fetch_offset(slot), plan_.buckets()[bucket].weight_bytes());
+  }
+
+  // Where a range of this member's slices lies.
+  struct Place {
+    std::byte* data;  // Null if its array has not been allocated.
+    size_t size;
+    bool offloaded;
+  };
+  absl::StatusOr<Place> Locate(const v1::Range& range);
+  absl::Status EnsureArray(const v1::Range& range);
 
   Slice& slice(int bucket) { return slices_[bucket]; }
   Tensor& tensor(int index) { return tensors_[index]; }
@@ -72,7 +88,9 @@ class ShardStore {
   ShardStore(Plan plan, int member, Device& device, int64_t memory_limit, Telemetry& telemetry);
 
   absl::Status AllocateArena(bool exported);
-  absl::Status CheckRoom(int64_t bytes, absl::string_view purpose) const;
+  std::unique_ptr<Buffer>& ArrayOf(const v1::Range& range);
+  Device& DeviceFor(MemoryKind kind);
+  absl::Status CheckRoom(int64_t bytes, MemoryKind kind);
   absl::Status Ensure(std::unique_ptr<Buffer>& buffer, int bucket, MemoryKind kind);
   int64_t SliceBytes(int bucket) const;
   void Account(MemoryKind kind, int64_t bytes);
@@ -80,6 +98,7 @@ class ShardStore {
   const Plan plan_;
   const int member_;
   Device& device_;
+  CpuDevice host_;
   const int64_t memory_limit_;  // Zero leaves it to the device.
   Telemetry& telemetry_;
   std::array<int64_t, kMemoryKinds> held_{};

@@ -9,9 +9,9 @@
 namespace shardkeep {
 
 // The parts of a step, in order. Not an enum class, since it indexes PerStage.
-enum Stage { kReduce, kVote, kUpdate, kBroadcast };
+enum Stage { kReduce, kVote, kUpdate, kBroadcast, kGather };
 
-inline constexpr std::array kStages = {kReduce, kVote, kUpdate, kBroadcast};
+inline constexpr std::array kStages = {kReduce, kVote, kUpdate, kBroadcast, kGather};
 
 template <typename T>
 using PerStage = std::array<T, kStages.size()>;

@@ -25,6 +25,16 @@ absl::Status CheckMembership(const v1::Step& step, int tensors) {
 
 }  // namespace
 
+absl::StatusOr<std::unique_ptr<Updater>> Updater::Create(ShardStore& store, Device& device,
+                                                         StageTimer timer) {
+  std::unique_ptr<Updater> updater(new Updater(store, device, timer));
+  if (const Plan& plan = store.plan(); plan.offloaded()) {
+    SK_ASSIGN_OR_RETURN(updater->staging_,
+                        device.AllocateStaging(2 * plan.slot_bytes() / plan.members()));
+  }
+  return updater;
+}
+
 absl::StatusOr<Updater::Prepared> Updater::Prepare(const v1::Step& step, Agenda& totals) {
   const Plan& plan = store_.plan();
   SK_RETURN_IF_ERROR(CheckMembership(step, plan.tensors()));
@@ -74,11 +84,11 @@ absl::Status Updater::PrepareGroup(const v1::ParameterGroup& group, Agenda& tota
   return absl::OkStatus();
 }
 
-std::shared_ptr<Event> Updater::Update(const Prepared& prepared, int bucket) {
+std::vector<UpdateTask> Updater::TasksFor(const Prepared& prepared, int bucket,
+                                          const float* gradient, std::byte* weights) const {
   const DType dtype = store_.plan().buckets()[bucket].dtype;
   const ShardStore::Slice& slice = store_.slice(bucket);
   std::vector<UpdateTask> tasks;
-  int64_t bytes = 0;
   for (const ShardStore::OwnedPiece& piece : slice.pieces) {
     const auto& entry = prepared.tensors[piece.tensor];
     if (!entry) continue;
@@ -87,22 +97,44 @@ std::shared_ptr<Event> Updater::Update(const Prepared& prepared, int bucket) {
     };
     UpdateTask task{.rule = entry->rule,
                     .count = piece.count,
-                    .gradient = within(slice.gradient),
+                    .gradient = gradient + piece.offset,
                     .gradient_scale = static_cast<float>(piece.scale / store_.plan().members()),
                     .dtype = dtype,
-                    .weights = store_.SliceWeights(bucket) + piece.offset * SizeOf(dtype),
+                    .weights = weights + piece.offset * SizeOf(dtype),
                     .master = within(slice.master),
                     .moments = {}};
     std::transform(slice.moments.begin(), slice.moments.end(), task.moments.begin(), within);
     tasks.push_back(task);
-    bytes += piece.count * SizeOf(dtype);
   }
-  if (!tasks.empty())
+  return tasks;
+}
+
+std::shared_ptr<Event> Updater::Update(const Prepared& prepared, int bucket) {
+  const Bucket& layout = store_.plan().buckets()[bucket];
+  const Buffer& gradient = *store_.slice(bucket).gradient;
+  const std::span<std::byte> weights(store_.SliceWeights(bucket), layout.slice_bytes());
+  const std::span<std::byte> updated =
+      staging_ ? staging_->bytes().subspan(gradient.bytes().size(), weights.size()) : weights;
+  std::vector<UpdateTask> tasks =
+      TasksFor(prepared, bucket, (staging_ ? *staging_ : gradient).as<float>(), updated.data());
+  if (tasks.empty()) return stream_->Record();
+  int64_t bytes = 0;
+  for (const UpdateTask& task : tasks) bytes += task.count * SizeOf(layout.dtype);
+  if (!staging_) {
     timer_.Time(kUpdate, *stream_, bytes, [&] { stream_->Update(std::move(tasks)); });
+    return stream_->Record();
+  }
+  timer_.Time(kUpdate, host_, bytes, [&] {
+    stream_->Copy(gradient.bytes(), staging_->as<std::byte>());
+    stream_->Copy(weights, updated.data());  // The trainer may have changed them.
+    stream_->Drain();
+    host_.Update(std::move(tasks));
+    stream_->Copy(updated, weights.data());
+  });
   return stream_->Record();
 }
 
-void Updater::Conclude(const Prepared& prepared) {
+void Updater::Conclude(const Prepared& prepared, std::function<void()> done) {
   for (int index = 0; index < std::ssize(prepared.tensors); ++index) {
     const auto& entry = prepared.tensors[index];
     if (!entry) continue;
@@ -111,6 +143,8 @@ void Updater::Conclude(const Prepared& prepared) {
     ++tensor.history.updates;
     tensor.history.moments = std::max(tensor.history.moments, MomentsOf(entry->rule));
   }
+  stream_->BeginSpan();
+  stream_->EndSpan([done = std::move(done)](const Span&) { done(); });
 }
 
 }  // namespace shardkeep

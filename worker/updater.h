@@ -5,6 +5,7 @@
 
 #include "shardkeep/v1/worker.pb.h"
 #include "worker/agenda.h"
+#include "worker/device/cpu_stream.h"
 #include "worker/lane.h"
 #include "worker/shard_store.h"
 
@@ -24,8 +25,8 @@ class Updater {
     bool finite = true;                         // Whether all the gradients to be used are.
   };
 
-  Updater(ShardStore& store, Device& device, StageTimer timer)
-      : store_(store), stream_(device.NewStream()), timer_(timer) {}
+  static absl::StatusOr<std::unique_ptr<Updater>> Create(ShardStore& store, Device& device,
+                                                         StageTimer timer);
 
   // Checks `step`, which must outlive the result, and allocates what it needs. No value changes,
   // so this comes before the vote.
@@ -33,15 +34,24 @@ class Updater {
 
   // Updates one of `prepared.buckets`. The event is reached when its slice has the new weights.
   std::shared_ptr<Event> Update(const Prepared& prepared, int bucket);
-  // Records the update in the tensors' histories.
-  void Conclude(const Prepared& prepared);
+  // Records the update in the tensors' histories. `done` is called, on another thread, once all
+  // slices have their new values.
+  void Conclude(const Prepared& prepared, std::function<void()> done);
 
   void Drain() { stream_->Drain(); }
 
  private:
+  Updater(ShardStore& store, Device& device, StageTimer timer)
+      : store_(store), stream_(device.NewStream()), timer_(timer) {}
+
+  std::vector<UpdateTask> TasksFor(const Prepared& prepared, int bucket, const float* gradient,
+                                   std::byte* weights) const;
   absl::Status PrepareGroup(const v1::ParameterGroup& group, Agenda& totals, Prepared& prepared);
 
   ShardStore& store_;
+  // Under offload: a slice's gradients and weights on the host, and the thread that waits for them.
+  std::unique_ptr<Buffer> staging_;
+  CpuStream host_{/*own_thread=*/false};
   const std::unique_ptr<Stream> stream_;
   const StageTimer timer_;
 };

@@ -106,12 +106,16 @@ Worker::Worker(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 
 Worker::~Worker() = default;
 
-void Worker::FinishWork() {
+void Worker::FinishWork(const std::function<bool()>& keep_serving) {
   const Deadline own_work(parts_->options.timeout);
   for (Backoff backoff; parts_->table.AnyAtWork() && !own_work.passed();) backoff.Pause();
   // A peer may not have read all of it yet. But it may also be stuck until this process ends.
   const Deadline peers(parts_->membership->lease());
   for (Backoff backoff; !parts_->table.HeldModels().empty() && !peers.passed();) backoff.Pause();
+  const Deadline readers(parts_->options.timeout);
+  while (!parts_->table.HeldModels().empty() && !readers.passed() && keep_serving()) {
+    absl::SleepFor(absl::Milliseconds(100));
+  }
 }
 
 std::string Worker::address() const { return "unix:" + parts_->options.socket_path; }

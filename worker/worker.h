@@ -16,8 +16,10 @@ class Worker {
       WorkerOptions options, const std::function<absl::Status()>& check = nullptr);
   ~Worker();
 
-  // Once the trainer has gone: waits until the steps that it committed have reached the peers.
-  void FinishWork();
+  // Once the trainer has gone: waits until the steps that it committed have reached the peers. They
+  // may go on reading its shards for a lease, and beyond that, up to the timeout, for as long as
+  // `keep_serving` says so.
+  void FinishWork(const std::function<bool()>& keep_serving);
 
   // What a trainer takes as SHARDKEEP_WORKER.
   std::string address() const;

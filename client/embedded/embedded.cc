@@ -31,7 +31,7 @@ class Daemons {
       if (*port != 0) *port += settings_.local_rank;
     }
     SK_ASSIGN_OR_RETURN(settings_.backend.device,
-                        OpenDevice(settings_.device, settings_.local_rank));
+                        OpenDevice(settings_.device, options.gpu.value_or(settings_.local_rank)));
     settings_.backend.handoff = std::make_shared<Handoff>();
     SK_ASSIGN_OR_RETURN(worker_, Worker::Start(settings_, [&] {
                           const bool stop = options.interrupted && options.interrupted();
@@ -43,8 +43,9 @@ class Daemons {
                           .handoff = settings_.backend.handoff};
   }
 
-  void Stop() {
-    worker_->FinishWork();
+  void Stop(const std::function<bool()>& keep_serving) {
+    // Without a coordinator, nothing would say that the others have finished.
+    worker_->FinishWork([&] { return (!keep_serving || keep_serving()) && OthersAreLeft(); });
     worker_ = nullptr;
     // The other ranks hear through the coordinator that they may stop.
     const Deadline deadline(absl::Seconds(lease_));
@@ -115,7 +116,7 @@ absl::StatusOr<std::unique_ptr<Session>> ConnectEmbedded(const EmbeddedOptions& 
   const std::shared_ptr<Daemons> shared(daemons.release(), [parent = getpid()](Daemons* held) {
     if (getpid() == parent) delete held;
   });
-  session.on_closed = [shared] { shared->Stop(); };
+  session.on_closed = [shared, keep_serving = options.keep_serving] { shared->Stop(keep_serving); };
   return Session::Connect(session);
 }
 

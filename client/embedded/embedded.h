@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "client/session.h"
@@ -14,6 +15,8 @@ struct EmbeddedOptions {
   int world_size = 1;
   std::string job = "embedded";
   std::string device = "cpu";
+  // Its index among the GPUs. By default it is the local rank.
+  std::optional<int> gpu;
   // HOST:PORT of a running coordinator. Without one, rank 0 runs it.
   std::string coordinator;
   // The host of rank 0, as the other ranks know it.
@@ -23,11 +26,14 @@ struct EmbeddedOptions {
   std::function<absl::StatusOr<std::string>(const std::string&)> share_address;
   // As in SessionOptions.
   std::function<bool()> interrupted;
+  // A lease after the session has closed, other ranks may still be at work, and may yet read this
+  // one's shards. It is then asked ten times a second whether to stay for them; without it, yes.
+  std::function<bool()> keep_serving;
 };
 
 // The worker takes its further settings from the variables that shardkeep-worker reads, and the
 // coordinator its lease from $SHARDKEEP_LEASE. Closing the session stops both, once the other ranks
-// have finished too or a lease has passed.
+// have finished too, or at the timeout.
 absl::StatusOr<std::unique_ptr<Session>> ConnectEmbedded(const EmbeddedOptions& options);
 
 }  // namespace shardkeep

@@ -125,6 +125,12 @@ auto WeightsOf(SharedModel& self, int tensor) {
                                            self.device_index);
 }
 
+// Tensors come by address, since DLPack would cost more than many of these calls do.
+template <typename T = void>
+T* At(uintptr_t address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
 absl::StatusOr<std::vector<double>> NormOfEach(Model& model, const std::vector<int>& tensors) {
   std::vector<double> norms;
   for (const int& tensor : tensors) {
@@ -141,7 +147,29 @@ void BindTypes(nb::module_& module) {
       .value("BYTE", DType::kByte);
   using Shape = std::vector<int64_t>;
   nb::class_<TensorSpec>(module, "TensorSpec")
-      .def(nb::init<std::string, Shape, DType, bool, Shape, std::vector<std::string>>());
+      .def(nb::init<std::string, Shape, DType, bool, Shape, std::vector<std::string>, bool>());
+  nb::class_<ModelSpec>(module, "ModelSpec")
+      .def("__init__",
+           [](ModelSpec* self, std::string name, Manifest tensors, const std::string& level,
+              int64_t bucket_cap, int broadcast_groups, DType reduce_dtype, bool offload) {
+             new (self) ModelSpec{.name = std::move(name),
+                                  .tensors = std::move(tensors),
+                                  .level = Check(ParseLevel(level)),
+                                  .bucket_cap = bucket_cap,
+                                  .broadcast_groups = broadcast_groups,
+                                  .reduce_dtype = reduce_dtype,
+                                  .offload = offload};
+           });
+  nb::enum_<Purpose>(module, "Purpose")
+      .value("FORWARD", Purpose::kForward)
+      .value("BACKWARD", Purpose::kBackward)
+      .value("OTHER", Purpose::kOther);
+  nb::class_<TensorHistory>(module, "TensorHistory")
+      .def(nb::init<std::string, int64_t, int>())
+      .def_ro("optimizer", &TensorHistory::optimizer)
+      .def_ro("updates", &TensorHistory::updates)
+      .def_ro("moments", &TensorHistory::moments);
+  module.attr("MASTER_WEIGHTS") = kMasterWeights;
   nb::class_<ParameterGroup>(module, "ParameterGroup")
       .def(nb::init<std::string, std::map<std::string, double>, std::vector<int>>());
   nb::class_<StageStats>(module, "StageStats")
@@ -152,10 +180,45 @@ void BindTypes(nb::module_& module) {
       .def_ro("bytes", &StageStats::bytes);
 }
 
+void BindShards(nb::class_<SharedModel>& bound) {
+  bound
+      .def("read_weights",
+           [](SharedModel& self, int tensor, uintptr_t address, Purpose purpose) {
+             self.With(
+                 [&](Model& model) { return model.ReadWeights(tensor, At(address), purpose); });
+           })
+      .def("write_weights",
+           [](SharedModel& self, int tensor, uintptr_t address) {
+             self.With([&](Model& model) { return model.WriteWeights(tensor, At(address)); });
+           })
+      .def("set_initial_masters",
+           [](SharedModel& self, int tensor, uintptr_t address) {
+             self.With(
+                 [&](Model& model) { return model.SetInitialMasters(tensor, At<float>(address)); });
+           })
+      .def("set_prefetch", BindInfallible<bool>(std::mem_fn(&Model::SetPrefetch)))
+      .def("share_bytes", Bind<>(&Model::ShareBytes))
+      .def("histories", Bind<>(&Model::Histories))
+      .def("reset_state", Bind<int, const TensorHistory&, bool>(&Model::ResetState))
+      .def("read_state",
+           [](SharedModel& self, int tensor, int array, uintptr_t address, size_t count) {
+             self.With([&](Model& model) {
+               return model.ReadState(tensor, array, {At<float>(address), count});
+             });
+           })
+      .def("write_state",
+           [](SharedModel& self, int tensor, int array, uintptr_t address, size_t count) {
+             self.With([&](Model& model) {
+               return model.WriteState(tensor, array, {At<float>(address), count});
+             });
+           });
+}
+
 void BindModel(nb::module_& module) {
   using Tensors = const std::vector<int>&;
-  nb::class_<SharedModel>(module, "Model")
-      .def("weights", WeightsOf)
+  nb::class_<SharedModel> bound(module, "Model");
+  BindShards(bound);
+  bound.def("weights", WeightsOf)
       .def("buckets", Bind<int>(&Model::Buckets))
       .def("await_weights",
            [](SharedModel& self, int tensor) {
@@ -178,8 +241,7 @@ void BindModel(nb::module_& module) {
       .def(
           "add_gradient",
           [](SharedModel& self, int tensor, uintptr_t address, DType dtype, nb::object owner) {
-            // NOLINTNEXTLINE(performance-no-int-to-ptr)
-            Gradient gradient{reinterpret_cast<void*>(address), dtype, self.Hold(std::move(owner))};
+            Gradient gradient{At(address), dtype, self.Hold(std::move(owner))};
             self.With([&](Model& model) { return model.AddGradient(tensor, std::move(gradient)); });
           })
       .def("end_backward", Bind<>(&Model::EndBackward))
@@ -209,19 +271,23 @@ void BindModel(nb::module_& module) {
       });
 }
 
-std::unique_ptr<SharedModel> OpenModel(Session& session, std::string name, Manifest tensors,
-                                       const std::string& level, int64_t bucket_cap,
-                                       int broadcast_groups, const std::vector<int>& group,
-                                       uintptr_t stream) {
-  const ModelSpec spec{std::move(name), std::move(tensors), Check(ParseLevel(level)), bucket_cap,
-                       broadcast_groups};
-  void* const handle = reinterpret_cast<void*>(stream);  // NOLINT(performance-no-int-to-ptr)
+std::unique_ptr<SharedModel> OpenModel(Session& session, const ModelSpec& spec,
+                                       const std::vector<int>& group, uintptr_t stream) {
   return std::make_unique<SharedModel>(
-      Check(WithoutGil([&] { return session.Open(spec, group, handle); })), session);
+      Check(WithoutGil([&] { return session.Open(spec, group, At(stream)); })), session);
+}
+
+bool KeepServing() {
+  const nb::gil_scoped_acquire acquire;
+  try {
+    return nb::cast<bool>(nb::module_::import_("shardkeep.session").attr("keep_serving")());
+  } catch (const nb::python_error&) {
+    return false;  // As for Ctrl-C.
+  }
 }
 
 std::unique_ptr<Session> Embed(int rank, int world_size, std::string job, std::string device,
-                               std::string coordinator, std::string first_host,
+                               int gpu, std::string coordinator, std::string first_host,
                                const nb::callable& share) {
   const auto share_address = [&](const std::string& address) -> absl::StatusOr<std::string> {
     const nb::gil_scoped_acquire acquire;
@@ -236,10 +302,12 @@ std::unique_ptr<Session> Embed(int rank, int world_size, std::string job, std::s
                                 world_size,
                                 std::move(job),
                                 std::move(device),
+                                gpu < 0 ? std::nullopt : std::optional(gpu),
                                 std::move(coordinator),
                                 std::move(first_host),
                                 share_address,
-                                HandleSignals};
+                                HandleSignals,
+                                KeepServing};
   return Check(WithoutGil([&] { return ConnectEmbedded(options); }));
 }
 

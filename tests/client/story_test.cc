@@ -45,7 +45,9 @@ class Story {
       : session_(session),
         bench_(device, device.BorrowStream(nullptr)),
         draw_(seed),
-        spec_(draw_.Spec({DType::kFloat32})) {}
+        spec_(draw_.Spec({DType::kFloat32})) {
+    spec_.level = static_cast<Level>(3 - seed % 3);
+  }
 
   // Returns all the final weights.
   std::vector<float> Play() {
@@ -54,7 +56,7 @@ class Story {
       const std::vector<float> initial = draw_.Normals(spec_.tensors[tensor].elements());
       std::vector<float> own = initial;
       for (float& value : own) value += session_.rank();
-      bench_.Write(own, Must(model_->Weights(tensor)).data());
+      Write(tensor, own);
       const std::vector<double> zeros(initial.size());
       reference_.tensors.push_back({{initial.begin(), initial.end()}, zeros, zeros});
       all_.push_back(tensor);
@@ -64,14 +66,64 @@ class Story {
     for (int step = 0; step < 5; ++step) {
       for (int member = 0; member < session_.world_size(); ++member) Backward(member);
       Edit();
+      if (draw_.OneIn(3)) Overwrite();
       Step(0.1 / (step + 1));
-      weights = ReadAndCheck();
+      if (draw_.Between(0, session_.world_size()) == session_.rank()) CheckVelocities();
+      weights = ReadAndCheck(Purpose::kForward);
     }
+    EXPECT_EQ(ReadAndCheck(Purpose::kOther), weights);
     EXPECT_OK(model_->Synchronize());
     return weights;
   }
 
  private:
+  void Write(int tensor, const std::vector<float>& values) {
+    if (Must(model_->IsSharded(tensor))) {
+      EXPECT_OK(model_->WriteWeights(tensor, bench_.Upload(values).data()));
+    } else {
+      bench_.Write(values, Must(model_->Weights(tensor)).data());
+    }
+  }
+
+  // Does not wait for the GPU.
+  std::span<float> Find(int tensor, Purpose purpose) {
+    const auto count = static_cast<size_t>(spec_.tensors[tensor].elements());
+    if (!Must(model_->IsSharded(tensor))) {
+      return {reinterpret_cast<float*>(Must(model_->WeightsOnStream(tensor)).data()), count};
+    }
+    const std::span<float> copy = bench_.Upload(std::vector<float>(count));
+    EXPECT_OK(model_->ReadWeights(tensor, copy.data(), purpose));
+    return copy;
+  }
+
+  void Overwrite() {
+    const int tensor = draw_.Between(0, static_cast<int>(all_.size()) - 1);
+    const std::vector<float> weights = draw_.Normals(spec_.tensors[tensor].elements());
+    const std::vector<float> velocity = draw_.Normals(spec_.tensors[tensor].elements());
+    Write(tensor, weights);
+    EXPECT_OK(model_->ResetState(tensor, {"sgd", 1, 1}));
+    EXPECT_OK(model_->WriteState(tensor, 0, velocity));
+    reference_.tensors[tensor].weights.assign(weights.begin(), weights.end());
+    reference_.tensors[tensor].velocity.assign(velocity.begin(), velocity.end());
+  }
+
+  void CheckVelocities() {
+    for (const int tensor : all_) {
+      std::vector<float> velocity(spec_.tensors[tensor].elements());
+      EXPECT_OK(model_->ReadState(tensor, 0, velocity));
+      EXPECT_LT(Gap(velocity, reference_.tensors[tensor].velocity), 1e-5);
+    }
+  }
+
+  static double Gap(const std::vector<float>& actual, const std::vector<double>& expected) {
+    double gap = 0;
+    for (size_t i = 0; i < actual.size(); ++i) {
+      const double error = std::abs(actual[i] - expected[i]);
+      if (!(error <= gap) && !std::isnan(gap)) gap = error;
+    }
+    return gap;
+  }
+
   void Backward(int member) {
     const bool own = member == session_.rank();
     const Overlap overlap{draw_.OneIn(2), draw_.OneIn(2)};
@@ -84,6 +136,10 @@ class Story {
         const std::vector<float> values = draw_.Normals(spec_.tensors[tensor].elements());
         reference_.Add(tensor, values, session_.world_size());
         if (!own) continue;
+        if (Must(model_->IsSharded(tensor))) {
+          const std::vector<float> weights = bench_.Read(Find(tensor, Purpose::kBackward));
+          EXPECT_LT(Gap(weights, reference_.tensors[tensor].weights), 1e-5);
+        }
         const auto owner = std::make_shared<int>();  // It is the workbench that keeps the memory.
         EXPECT_OK(
             model_->AddGradient(tensor, {bench_.Upload(values).data(), DType::kFloat32, owner}));
@@ -120,27 +176,22 @@ class Story {
     }
   }
 
-  std::vector<float> ReadAndCheck() {
+  std::vector<float> ReadAndCheck(Purpose purpose) {
+    std::vector<std::span<float>> found;
+    for (const int tensor : all_) found.push_back(Find(tensor, purpose));
     std::vector<float> all;
-    double gap = 0;
     for (const int tensor : all_) {
-      const std::span<std::byte> bytes = Must(model_->WeightsOnStream(tensor));
-      const auto weights =
-          bench_.Read<float>({reinterpret_cast<float*>(bytes.data()), bytes.size() / 4});
-      for (size_t i = 0; i < weights.size(); ++i) {
-        const double error = std::abs(weights[i] - reference_.tensors[tensor].weights[i]);
-        if (!(error <= gap) && !std::isnan(gap)) gap = error;
-      }
+      const std::vector<float> weights = bench_.Read(found[tensor]);
+      EXPECT_LT(Gap(weights, reference_.tensors[tensor].weights), 1e-5);
       all.insert(all.end(), weights.begin(), weights.end());
     }
-    EXPECT_LT(gap, 1e-5);
     return all;
   }
 
   Session& session_;
   Workbench bench_;
   Draw draw_;
-  const ModelSpec spec_;
+  ModelSpec spec_;
   std::unique_ptr<Model> model_;
   std::vector<int> all_;
   Reference reference_;

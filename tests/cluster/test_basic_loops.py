@@ -3,9 +3,8 @@
 import functools
 
 import pytest
-import torch
 
-from tests.support.loops import LOOPS, stock_clipping, with_optimizer
+from tests.support.loops import LOOPS, OPTIMIZERS, stock_clipping, with_optimizer
 from tests.support.runs import assert_agrees, assert_identical, run_sharded
 
 
@@ -24,7 +23,7 @@ def test_overlap_broadcast_groups_and_transport_change_no_bit(cluster_of, loop, 
             {"reduce_overlap": False},
             {"broadcast_overlap": False},
             {"reduce_overlap": False, "broadcast_overlap": False},
-            {"broadcast_groups": 3},
+            {"broadcast_groups": 3, "sync_comm": True},
         ):
             actual = cluster_of(3, transport).run(run_sharded, loop=loop, level=level, **options)
             assert_identical(actual, expected)
@@ -35,19 +34,7 @@ def test_any_bucket_size_agrees(cluster_of, size, level):
     assert_agrees(cluster_of(2), stock_clipping, level=level, buffer_max_size=size)
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        (torch.optim.SGD, {}),
-        (torch.optim.SGD, {"momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1}),
-        (torch.optim.SGD, {"momentum": 0.5, "maximize": True, "weight_decay": 0.1}),
-        (torch.optim.Adam, {"eps": 1e-2, "weight_decay": 0.1, "betas": (0.7, 0.9)}),
-        (torch.optim.Adam, {"eps": 1e-2, "amsgrad": True, "betas": (0.9, 0.1)}),
-        (torch.optim.Adam, {"eps": 1e-2, "weight_decay": 0.1, "decoupled_weight_decay": True}),
-        (torch.optim.AdamW, {"eps": 1e-2, "amsgrad": True, "maximize": True, "betas": (0.9, 0.1)}),
-        (torch.optim.AdamW, {"eps": 1e-2, "fused": True}),
-    ],
-)
+@pytest.mark.parametrize(("kind", "options"), OPTIMIZERS)
 def test_optimizer_options(cluster_of, kind, options):
     loop = functools.partial(with_optimizer, kind=kind, lr=0.03, **options)
     assert_agrees(cluster_of(2), loop, level="os_g")

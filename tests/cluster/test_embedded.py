@@ -93,6 +93,65 @@ assert rank == 0 or model.weight.item() == -2
     assert result.returncode == 0, result.stderr
 
 
+def test_a_rank_that_has_ended_stays_for_those_that_read_and_holds_up_no_collective(script):
+    path = script("""
+torch.distributed.init_process_group("gloo")
+sk.group_sharded_parallel(model, optimizer, "p_g_os", segment_size=0)
+step()
+if rank == 1:
+    try:
+        torch.distributed.barrier()  # It fails once rank 0 has waited for a lease.
+    except RuntimeError:
+        print(model.weight.item())
+""")
+    result = run(*LAUNCHERS["torchrun"], path, SHARDKEEP_LEASE="3", SHARDKEEP_TRANSPORT="gloo")
+    assert (result.returncode, result.stdout) == (0, "-2.0\n"), result.stderr
+
+
+def test_spawned_ranks_take_their_place_from_the_process_group(script, tmp_path):
+    path = script(f"""
+def main(own):
+    global rank
+    rank = own
+    torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", rank=own, world_size=2)
+    sk.group_sharded_parallel(model, optimizer, "os")
+    step()
+    assert model.weight.item() == -2
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main, nprocs=2)
+""")
+    result = run("python", path, **CPU)
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_spawned_loader_may_import_a_script_that_joins_the_job(script):
+    path = script("""
+job = sk.init()
+
+def name_of_job(_):
+    return job.name
+
+if __name__ == "__main__":
+    options = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": name_of_job}
+    assert list(torch.utils.data.DataLoader([0], **options)) == [job.name]
+""")
+    result = run("shardkeep", "run", "-n", 1, "--mode", "embedded", path)
+    assert result.returncode == 0, result.stderr
+
+
+def test_ranks_that_torchrun_restarts_find_the_new_coordinator(script):
+    path = script("""
+sk.group_sharded_parallel(model, optimizer, "os")
+step()
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    os._exit(1)
+assert model.weight.item() == -2
+""")
+    result = run(*LAUNCHERS["torchrun"], "--max-restarts=1", path)
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.parametrize(("action", "code"), [("sys.exit(3)", 3), ("os.kill(os.getpid(), 9)", 137)])
 def test_a_rank_that_ends_early_is_named(script, action, code):
     path = script(f"""
@@ -110,6 +169,7 @@ step()
     [
         ({"RANK": "2", "WORLD_SIZE": "2"}, "RANK is 2 and WORLD_SIZE is 2"),
         ({"RANK": "0", "WORLD_SIZE": "2"}, "Start them with torchrun"),
+        ({"SLURM_STEP_NUM_TASKS": "2"}, "each process would train alone"),
         ({"SHARDKEEP_TRANSPORT": "nccl", **CPU}, "Use nccl on cuda"),
         ({"SHARDKEEP_LEASE": "soon"}, "Check the SHARDKEEP_ variable"),
     ],

@@ -11,15 +11,15 @@ import shardkeep.torch as sk
 from tests.support.cluster import Cluster, assert_all_fail
 from tests.support.models import mlp, train, weights, wrapped
 from tests.support.processes import daemon, eventually
-from tests.support.runs import Sharded, run_unsharded
+from tests.support.runs import Sharded, assert_identical, run_unsharded
 
 LEASE = 4
 kept = {}  # On each trainer, between a test's calls.
 
 
-def begin(job):
+def begin(job, level="os_g"):
     torch.manual_seed(0)
-    run = Sharded(job.rank, {"level": "os_g", "buffer_max_size": 256})
+    run = Sharded(job.rank, {"level": level, "buffer_max_size": 256, "segment_size": 0})
     kept["training"] = run, *wrapped(run, mlp())
     train(*kept["training"], range(2))
 
@@ -36,19 +36,22 @@ def strike_in_backward(job, pid, signal_number):
 
 
 @pytest.mark.parametrize(
-    ("victim", "signal_number", "transport"),
+    ("victim", "signal_number", "transport", "level"),
     [
-        ("trainer", signal.SIGKILL, "shm"),
-        ("trainer", signal.SIGSTOP, "gloo"),
-        ("worker", signal.SIGKILL, "shm"),
-        ("worker", signal.SIGKILL, "gloo"),
-        ("worker", signal.SIGSTOP, "shm"),
-        ("worker", signal.SIGSTOP, "gloo"),
+        ("trainer", signal.SIGKILL, "shm", "os_g"),
+        ("trainer", signal.SIGSTOP, "gloo", "os_g"),
+        ("worker", signal.SIGKILL, "shm", "os_g"),
+        ("worker", signal.SIGKILL, "gloo", "os_g"),
+        ("worker", signal.SIGSTOP, "shm", "os_g"),
+        ("worker", signal.SIGSTOP, "gloo", "os_g"),
+        ("trainer", signal.SIGKILL, "gloo", "p_g_os"),
+        ("worker", signal.SIGKILL, "shm", "p_g_os"),
+        ("worker", signal.SIGSTOP, "gloo", "p_g_os"),
     ],
 )
-def test_every_rank_is_told_who_is_dead_or_frozen(victim, signal_number, transport, capfd):
+def test_every_rank_is_told_who_is_dead_or_frozen(victim, signal_number, transport, level, capfd):
     with Cluster(3, "--transport", transport, "--lease", LEASE) as cluster:
-        cluster.run(begin)
+        cluster.run(begin, level=level)
         pid = cluster.status()["members"][1][f"{victim}_pid"]
         start = time.monotonic()
         outcomes = cluster.attempt(
@@ -64,12 +67,21 @@ def test_every_rank_is_told_who_is_dead_or_frozen(victim, signal_number, transpo
     assert f"shardkeep: rank 1's {victim}" in capfd.readouterr().err
 
 
-def test_a_rank_that_runs_out_of_batches_is_named():
-    with Cluster(3) as cluster:
-        cluster.run(begin)
+def state(job):
+    _, model, optimizer = kept["training"]
+    return weights(model), optimizer.state_dict()["state"]
+
+
+@pytest.mark.parametrize(("ranks", "transport"), [(2, "shm"), (3, "gloo")])
+def test_a_rank_that_runs_out_of_batches_is_named_and_all_can_be_saved(ranks, transport, level):
+    others = [rank for rank in range(ranks) if rank != 1]
+    with Cluster(ranks, "--transport", transport) as cluster:
+        cluster.run(begin, level=level)
+        expected = cluster.run(state)[0]
         cluster.dismiss(1)
-        outcomes = cluster.attempt(go_on, answering=[0, 2], steps=range(2, 4))
+        outcomes = cluster.attempt(go_on, answering=others, steps=range(2, 4))
         assert_all_fail(outcomes, sk.StepAborted, "rank 1's trainer")
+        assert_identical(cluster.attempt(state, answering=others), [expected] * len(others))
 
 
 def wait_for_rank_zero(job):

@@ -240,9 +240,6 @@ def misuse(run, statement):
     [
         ("old.norm()", "use after zero_grad"),
         ("p.grad.data = p.detach()", "assigning to .data"),
-        ("optimizer.state_dict()", "state is in the workers"),
-        ("optimizer.state.values()", "state is in the workers"),
-        ("p in optimizer.state", "state is in the workers"),
     ],
 )
 def test_what_is_not_here_does_not_pass_for_it(cluster_of, statement, text):
@@ -266,6 +263,7 @@ def not_finite(run):
     step()
 
 
-def test_steps_that_are_not_finite_are_skipped_and_a_streak_raises(cluster_of):
-    outcomes = cluster_of(2).attempt(run_sharded, loop=not_finite, level="os_g")
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_steps_that_are_not_finite_are_skipped_and_a_streak_raises(cluster_of, ranks, level):
+    outcomes = cluster_of(ranks).attempt(run_sharded, loop=not_finite, level=level)
     assert_all_fail(outcomes, sk.ShardkeepError, "not been finite for 20 steps")

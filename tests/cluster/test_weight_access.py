@@ -14,10 +14,10 @@ from tests.support.models import WIDTH, error_of, mlp, train, weights, wrapped
 from tests.support.runs import Sharded, assert_agrees, run_sharded, sample
 
 
-@pytest.fixture(scope="module")
-def slow_cluster():
+@pytest.fixture(scope="module", params=[2, 3])
+def slow_cluster(request):
     """Its updates come so late that any read which does not wait for them is stale."""
-    with Cluster(2, variables={"SHARDKEEP_INJECT_DELAY": "update=15ms"}) as cluster:
+    with Cluster(request.param, variables={"SHARDKEEP_INJECT_DELAY": "update=15ms"}) as cluster:
         yield cluster
 
 
@@ -60,6 +60,43 @@ def state_loaded(run):
         model.load_state_dict({k: sample(1, shape=v.shape) for k, v in mlp().state_dict().items()})
 
     return after_each_step(run, load)
+
+
+def swapped_for_an_average_and_back(run):
+    def evaluate(model):
+        own = [parameter.data for parameter in model.parameters()]
+        for parameter in model.parameters():
+            parameter.data = parameter.data * 0.5
+        output = model(torch.ones(WIDTH))
+        for parameter, values in zip(model.parameters(), own, strict=True):
+            parameter.data = values
+        return output
+
+    return after_each_step(run, evaluate)
+
+
+def written_through_numpy_and_the_state_dict(run):
+    def write(model):
+        model[0].weight.detach().numpy()[0] = 0.25
+        model.state_dict()["2.weight"].mul_(0.5)
+        model[4].weight /= model[4].weight.norm()
+
+    return after_each_step(run, write)
+
+
+def all_detached(run):
+    def collect(model):
+        return [alias.clone() for alias in [p.detach() for p in model.parameters()]]
+
+    return after_each_step(run, collect)
+
+
+def under_inference_mode(run):
+    def infer(model):
+        with torch.inference_mode():
+            return [model(torch.ones(WIDTH)).tolist(), model[0].weight.T.reshape(-1).tolist()]
+
+    return after_each_step(run, infer)
 
 
 def flattened(run):
@@ -117,6 +154,10 @@ def evaluated_unevenly(run):
     return after_each_step(run, evaluate)
 
 
+def beside_a_forked_loader(run):
+    return after_each_step(run, lambda _: list(torch.utils.data.DataLoader([1, 2], num_workers=1)))
+
+
 def in_a_forked_loader(run):
     def load(model):
         loader = torch.utils.data.DataLoader(
@@ -135,6 +176,10 @@ def in_a_forked_loader(run):
         clamped,
         data_replaced,
         state_loaded,
+        swapped_for_an_average_and_back,
+        written_through_numpy_and_the_state_dict,
+        all_detached,
+        under_inference_mode,
         flattened,
         as_numbers,
         copied,
@@ -142,14 +187,21 @@ def in_a_forked_loader(run):
         saved,
         through_an_earlier_alias,
         through_torchscript,
-        through_compiled_code,
         compiled_after_a_step,
         evaluated_unevenly,
-        in_a_forked_loader,
+        beside_a_forked_loader,
     ],
 )
-def test_agrees_with_one_process(slow_cluster, loop):
-    assert_agrees(slow_cluster, loop, level="os_g")
+def test_agrees_with_one_process(slow_cluster, loop, level):
+    assert_agrees(slow_cluster, loop, level=level)
+
+
+def test_one_graph_takes_weights_that_are_whole(slow_cluster, level):
+    assert_agrees(slow_cluster, through_compiled_code, level=level, exclude_layer=["Linear"])
+
+
+def test_a_forked_process_reads_whole_weights(slow_cluster):
+    assert_agrees(slow_cluster, in_a_forked_loader, level="os_g")
 
 
 def read_past_the_guard(run, expression):
@@ -171,6 +223,7 @@ def test_a_read_that_cannot_wait_raises_and_its_remedy_works(slow_cluster, expre
     outcomes = slow_cluster.attempt(run_sharded, loop=loop, level="os_g")
     assert_all_fail(outcomes, RuntimeError, "broadcast_overlap=False")
     assert_agrees(slow_cluster, loop, level="os_g", broadcast_overlap=False)
+    assert_agrees(slow_cluster, loop, level="p_g_os")
 
 
 def count_guarded(job):
@@ -183,4 +236,4 @@ def count_guarded(job):
 
 
 def test_an_ordinary_step_returns_before_any_weight_is_awaited(slow_cluster):
-    assert slow_cluster.run(count_guarded) == [6, 6]
+    assert slow_cluster.run(count_guarded) == [6] * slow_cluster.ranks

@@ -26,6 +26,7 @@ class DrawnPlan : public testing::TestWithParam<int> {
 TEST_P(DrawnPlan, EveryElementHasOneOwnerAndLiesWhereItsTensorDoes) {
   ForEach([](const ModelSpec& spec, const Plan& plan) {
     std::vector<int64_t> covered(plan.tensors());
+    std::vector<int> extents(plan.tensors());
     for (int index = 0; index < plan.bucket_count(); ++index) {
       const Bucket& bucket = plan.buckets()[index];
       ASSERT_EQ(bucket.slice_elements * plan.members(), bucket.elements);
@@ -39,8 +40,15 @@ TEST_P(DrawnPlan, EveryElementHasOneOwnerAndLiesWhereItsTensorDoes) {
           ASSERT_TRUE(placement.first_bucket <= index && index < placement.end_bucket);
           ASSERT_LE(piece.offset + piece.count, bucket.slice_elements);
           ASSERT_EQ(piece.tensor_offset, covered[piece.tensor]);
-          ASSERT_EQ(bucket.weights_offset + (member * bucket.slice_elements + piece.offset) * size,
-                    placement.offset + piece.tensor_offset * size);
+          ASSERT_EQ(bucket.sharded, placement.sharded);
+          ASSERT_TRUE(bucket.sharded ||
+                      bucket.weights_offset +
+                              (member * bucket.slice_elements + piece.offset) * size ==
+                          placement.offset + piece.tensor_offset * size);
+          const Extent extent = plan.Extents(piece.tensor).at(extents[piece.tensor]++);
+          ASSERT_EQ(std::tie(extent.bucket, extent.member, extent.tensor_offset, extent.offset,
+                             extent.count),
+                    std::tie(index, member, piece.tensor_offset, piece.offset, piece.count));
           covered[piece.tensor] += piece.count;
         }
       }
@@ -56,11 +64,15 @@ TEST_P(DrawnPlan, RegionsOfTheArenaDoNotOverlap) {
     std::vector<std::pair<int64_t, int64_t>> regions = {
         {plan.slot_offset(0), Plan::kSlots * plan.slot_bytes()},
         {plan.zeros_offset(), plan.slot_bytes()},
+        {plan.fetch_offset(0), plan.fetch_bytes()},
         {plan.agenda_offset(), plan.agenda_entries() * 8},
         {plan.arena_bytes(), 0}};
     for (const Bucket& bucket : plan.buckets()) {
       ASSERT_LE(bucket.elements * 4, plan.slot_bytes());
-      regions.emplace_back(bucket.weights_offset, bucket.weight_bytes());
+      regions.emplace_back(bucket.weights_offset,
+                           bucket.sharded ? bucket.slice_bytes() : bucket.weight_bytes());
+      ASSERT_TRUE(!bucket.sharded ||
+                  plan.fetch_offset(0) + bucket.weight_bytes() <= plan.fetch_offset(1));
       if (bucket.dtype == DType::kByte) continue;
       regions.emplace_back(bucket.resident_offset, bucket.elements * 4);
     }

@@ -42,8 +42,11 @@ void WaitOnADeadProcess(Member& member) {
 void NeighbourOfAnAbort(Member& member) {
   const auto communicator = std::move(member.Connect(1, kPatience)[0]);
   Workbench bench(*member.device);
-  const std::span<double> values =
-      bench.Write(std::vector(400'000, 1.0), member.arena->as<double>());
+  const std::span<double> values(member.arena->as<double>(), 400'000);
+  communicator->AllReduce(values, bench.stream());  // NCCL connects what this size takes.
+  bench.Write(std::vector(values.size(), 1.0), values.data());
+  bench.stream().Drain();
+  member.Barrier();
   // The last member comes late, so that the first aborts in the middle of the collective.
   if (member.self == 2) member.Barrier();
   communicator->AllReduce(values, bench.stream());

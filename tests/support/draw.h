@@ -33,15 +33,17 @@ class Draw {
 
   // Scalars, empty tensors and frozen ones, in buckets so small that many tensors span several.
   ModelSpec Spec(const std::vector<DType>& dtypes) {
-    ModelSpec spec{.level = OneIn(2) ? Level::kOs : Level::kOsG,
+    ModelSpec spec{.level = static_cast<Level>(Between(1, 3)),
                    .bucket_cap = OneIn(5) ? 0 : Between(1, 600),
-                   .broadcast_groups = Between(1, 3)};
+                   .broadcast_groups = Between(1, 3),
+                   .offload = OneIn(3)};
     for (int i = 0, count = Between(1, 12); i < count; ++i) {
       TensorSpec tensor{.name = absl::StrCat("t", i),
                         .shape = std::vector<int64_t>(Between(0, 2)),
                         .dtype = dtypes[Between(0, static_cast<int>(dtypes.size()) - 1)]};
       for (int64_t& extent : tensor.shape) extent = Between(i == 0 ? 1 : 0, 30);
       tensor.trainable = tensor.dtype != DType::kByte && !OneIn(6);
+      tensor.whole = OneIn(4);
       spec.tensors.push_back(tensor);
     }
     return spec;

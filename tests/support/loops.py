@@ -7,6 +7,25 @@ from torch import nn
 
 from tests.support.models import WIDTH, adamw, error_of, mlp, train, weights, wrapped
 
+OPTIMIZERS = [
+    (torch.optim.SGD, {}),
+    (torch.optim.SGD, {"momentum": 0.8, "dampening": 0.3, "weight_decay": 0.1}),
+    (torch.optim.SGD, {"momentum": 0.5, "maximize": True, "weight_decay": 0.1}),
+    (torch.optim.Adam, {"eps": 1e-2, "weight_decay": 0.1, "betas": (0.7, 0.9)}),
+    (torch.optim.Adam, {"eps": 1e-2, "amsgrad": True, "betas": (0.9, 0.1)}),
+    (torch.optim.Adam, {"eps": 1e-2, "weight_decay": 0.1, "decoupled_weight_decay": True}),
+    (torch.optim.AdamW, {"eps": 1e-2, "amsgrad": True, "maximize": True, "betas": (0.9, 0.1)}),
+    (torch.optim.AdamW, {"eps": 1e-2, "fused": True}),
+    (torch.optim.Adamax, {"eps": 1e-2}),
+    (torch.optim.Adamax, {"eps": 1e-2, "betas": (0.7, 0.8), "weight_decay": 0.1, "maximize": True}),
+    (torch.optim.Adagrad, {"eps": 1e-2}),
+    (torch.optim.Adagrad, {"lr_decay": 0.2, "initial_accumulator_value": 0.1, "weight_decay": 0.1}),
+    (torch.optim.RMSprop, {"eps": 1e-1, "weight_decay": 0.1, "maximize": True}),
+    (torch.optim.RMSprop, {"eps": 1e-1, "momentum": 0.5, "alpha": 0.9}),
+    (torch.optim.RMSprop, {"eps": 1e-1, "centered": True}),
+    (torch.optim.RMSprop, {"eps": 1e-1, "centered": True, "momentum": 0.5}),
+]
+
 
 def with_optimizer(run, kind, **options):
     model, optimizer = wrapped(run, mlp(), lambda parameters: kind(parameters, **options))

@@ -6,14 +6,15 @@ import torch
 
 import shardkeep.torch as sk
 from tests.support.loops import LOOPS, two_models
-from tests.support.runs import run_sharded, run_unsharded
+from tests.support.runs import LEVELS, run_sharded, run_unsharded
 
 job = sk.init()
 torch.set_default_device(job.device)
-cases = [(loop, level) for loop in LOOPS for level in ("os", "os_g")] + [(two_models, "os_g")]
+cases = [(loop, level) for loop in LOOPS for level in LEVELS] + [(two_models, "os_g")]
 for index, (loop, level) in enumerate(cases):
+    options = {"broadcast_groups": 1 + (index % 4 == 1), "offload": index % 5 == 1}
     torch.testing.assert_close(
-        run_sharded(job, loop, level, broadcast_groups=1 + (index % 3 == 0)),
+        run_sharded(job, loop, level, **options),
         run_unsharded(loop, job.world_size),
         rtol=1e-4,
         atol=1e-6,

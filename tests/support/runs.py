@@ -10,6 +10,8 @@ import torch
 
 import shardkeep.torch as sk
 
+LEVELS = ["os", "os_g", "p_g_os"]
+
 
 def sample(*key, shape):
     """Values that depend only on the key, which is of integers."""
@@ -19,9 +21,10 @@ def sample(*key, shape):
 
 class Unsharded:
     def __init__(self, ranks):
-        self.ranks = range(ranks)
+        self.ranks = range(ranks)  # Those that this process stands for.
+        self.size = ranks
 
-    def wrap(self, model, optimizer):
+    def wrap(self, model, optimizer, **options):
         pass
 
     def no_sync(self, model):
@@ -41,10 +44,12 @@ class Unsharded:
 class Sharded(Unsharded):
     def __init__(self, rank, options):
         self.ranks = [rank]
+        self.size = sk.init().world_size
+        self.level = options["level"]
         self._options = options
 
-    def wrap(self, model, optimizer):
-        sk.group_sharded_parallel(model, optimizer, **self._options)
+    def wrap(self, model, optimizer, **options):
+        sk.group_sharded_parallel(model, optimizer, **self._options | options)
 
     def no_sync(self, model):
         return model.no_sync()
@@ -53,7 +58,8 @@ class Sharded(Unsharded):
 def run_sharded(job, loop, level, **options):
     torch.manual_seed(0)
     # Buckets so small that these small models have several, and tensors that span them.
-    return loop(Sharded(job.rank, {"level": level, "buffer_max_size": 256, **options}))
+    sizes = {"buffer_max_size": 256, "segment_size": 0}
+    return loop(Sharded(job.rank, {"level": level, **sizes, **options}))
 
 
 @functools.cache

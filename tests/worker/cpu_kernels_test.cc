@@ -127,7 +127,7 @@ TEST(CpuKernels, ANormIsFiniteExactlyWhenItsValuesAre) {
 }
 
 TEST(Rules, WrongOptionsAreNamed) {
-  EXPECT_ERROR(MakeRule("lamb", Options({}), {}), "Use sgd, adam or adamw");
+  EXPECT_ERROR(MakeRule("lamb", Options({}), {}), "Use sgd, adam, adamw,");
   EXPECT_ERROR(MakeRule("sgd", Options({{"rate", 1}}), {}), "\"rate\" is not an option");
   EXPECT_ERROR(MakeRule("sgd", Options({{"lr", NAN}}), {}), "\"lr\" is nan");
   EXPECT_ERROR(MakeRule("adam", Options({{"beta1", 1}}), {}), "less than 1");

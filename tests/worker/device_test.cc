@@ -107,12 +107,36 @@ TEST_P(DeviceTest, AccumulateHasTheBitsOfTheCpu) {
   });
 }
 
+TEST_P(DeviceTest, CastRoundsEachValue) {
+  Run([](Device& device) {
+    for (const DType dtype : {DType::kBFloat16, DType::kFloat16}) {
+      for (const int start : {0, 3}) {
+        Workbench bench(device);
+        const std::vector<float> values = Draw(start).Normals(9'001);
+        const auto source = bench.Upload(values).subspan(start);
+        const auto target = bench.Upload(std::vector<uint16_t>(values.size())).subspan(start);
+        bench.stream().Cast({source.data(), std::ssize(source), target.data(), dtype});
+        std::vector<uint16_t> expected;
+        for (const float value : std::span(values).subspan(start)) {
+          expected.push_back(dtype == DType::kFloat16 ? Float16::From(value).bits
+                                                      : BFloat16::From(value).bits);
+        }
+        EXPECT_TRUE(bench.Read(target) == expected);
+      }
+    }
+  });
+}
+
 TEST_P(DeviceTest, UpdateHasTheBitsOfTheCpu) {
   const std::vector<Rule> rules = {
       Must(MakeRule("sgd", Options({{"lr", 0.1}}), {})),
       Must(MakeRule("sgd", Options({{"momentum", 0.9}, {"nesterov", 1}, {"weight_decay", 1}}), {})),
       Must(MakeRule("adamw", Options({{"lr", 0.1}}), {})),
-      Must(MakeRule("adam", Options({{"amsgrad", 1}, {"maximize", 1}, {"weight_decay", 1}}), {}))};
+      Must(MakeRule("adam", Options({{"amsgrad", 1}, {"maximize", 1}, {"weight_decay", 1}}), {})),
+      Must(MakeRule("adamax", Options({{"weight_decay", 1}}), {})),
+      Must(MakeRule("adagrad", Options({{"initial_accumulator_value", 1}}), {})),
+      Must(MakeRule("rmsprop", Options({{"momentum", 0.5}}), {})),
+      Must(MakeRule("rmsprop", Options({{"momentum", 0.5}, {"centered", 1}}), {}))};
   Run([&](Device& device) {
     for (const DType dtype : kFloatTypes) {
       Draw draw(2);
@@ -123,7 +147,7 @@ TEST_P(DeviceTest, UpdateHasTheBitsOfTheCpu) {
         arrays.Add(std::vector<std::byte>(kElements * size_t{4}));
       std::array<std::vector<UpdateTask>, 2> tasks;
       for (const auto& [start, count] : DrawPieces(draw)) {
-        const Rule& rule = rules[start == 0 ? 2 : draw.Between(0, 3)];
+        const Rule& rule = rules[start == 0 ? 2 : draw.Between(0, 7)];
         const float scale = draw.OneIn(5) ? 0 : 0.3F;
         for (const Mirrors::Side side : {Mirrors::kHost, Mirrors::kDevice}) {
           float* master = dtype == DType::kFloat32 ? nullptr : arrays.At(side, 2, start);

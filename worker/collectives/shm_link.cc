@@ -67,56 +67,22 @@ class ShmLink final : public Link {
   Offer peer_offer_;
 };
 
-// Both sides send their number and their arena, and make a link of what they get.
-absl::Status Introduce(const Topology& topology, LocalSocket socket, PeerArenas& arenas,
-                       Links& links) {
-  int member = topology.self;
-  SK_RETURN_IF_ERROR(socket.Send(BytesOf(member), topology.arena.Export()));
-  SK_ASSIGN_OR_RETURN(
-      FileDescriptor descriptor,
-      socket.Receive(BytesOf(member), topology.connect_timeout, topology.interrupt));
-  if (member < 0 || member >= std::ssize(links) || member == topology.self || links[member]) {
-    return absl::InternalError("a process that is not an awaited member has connected");
-  }
-  if (!arenas[member]) {
-    SK_ASSIGN_OR_RETURN(arenas[member], topology.device.Import(std::move(descriptor),
-                                                               std::ssize(topology.arena.bytes()),
-                                                               Mapping::Access::kRead));
-  }
-  links[member] = std::make_unique<ShmLink>(std::move(socket), topology.arena.bytes(),
-                                            arenas[member], topology.collective_timeout);
-  return absl::OkStatus();
-}
-
-absl::Status ConnectAll(const Topology& topology, const std::string& key, PeerArenas& arenas,
-                        Links& links) {
-  SK_ASSIGN_OR_RETURN(const LocalListener listener, LocalListener::Create());
-  SK_RETURN_IF_ERROR(
-      topology.rendezvous.Put(absl::StrCat(key, "/", topology.self), listener.name()));
-  // Each member calls those before it, and then answers those after it.
-  for (int member = 0; member < std::ssize(topology.members); ++member) {
-    if (member == topology.self || !topology.members[member].shares_memory) continue;
-    if (member < topology.self) {
-      SK_ASSIGN_OR_RETURN(const std::string name,
-                          topology.rendezvous.Get(absl::StrCat(key, "/", member)));
-      SK_ASSIGN_OR_RETURN(LocalSocket socket, LocalSocket::Connect(name));
-      SK_RETURN_IF_ERROR(Introduce(topology, std::move(socket), arenas, links));
-    } else {
-      SK_ASSIGN_OR_RETURN(LocalSocket socket,
-                          listener.Accept(topology.connect_timeout, topology.interrupt));
-      SK_RETURN_IF_ERROR(Introduce(topology, std::move(socket), arenas, links));
-    }
-  }
-  return absl::OkStatus();
-}
-
 }  // namespace
 
 absl::Status ConnectShm(const Topology& topology, const std::string& key, PeerArenas& arenas,
                         Links& links) {
-  return WithContext(absl::StrCat("rank ", topology.members[topology.self].rank,
-                                  " cannot share memory with its peers"),
-                     ConnectAll(topology, key, arenas, links));
+  const std::span<const std::byte> own = topology.arena.bytes();
+  return MeetNeighbours(
+      topology, key, [&](int member, LocalSocket socket, FileDescriptor arena) -> absl::Status {
+        if (!arenas[member]) {
+          SK_ASSIGN_OR_RETURN(
+              arenas[member],
+              topology.device.Import(std::move(arena), std::ssize(own), Mapping::Access::kRead));
+        }
+        links[member] = std::make_unique<ShmLink>(std::move(socket), own, arenas[member],
+                                                  topology.collective_timeout);
+        return absl::OkStatus();
+      });
 }
 
 }  // namespace shardkeep

@@ -5,14 +5,12 @@
 #include <string>
 
 #include "worker/collectives/link.h"
-#include "worker/collectives/topology.h"
+#include "worker/collectives/neighbours.h"
 
 namespace shardkeep {
 
-// By member. The links of several communicators share one mapping of each arena.
-using PeerArenas = std::vector<std::shared_ptr<const Buffer>>;
-
-// Fills in the links to the members that share memory with this one.
+// Fills in the links to the members that share memory with this one. The links of several
+// communicators share the mappings in `arenas`.
 absl::Status ConnectShm(const Topology& topology, const std::string& key, PeerArenas& arenas,
                         Links& links);
 

@@ -34,6 +34,7 @@ struct Topology {
   Rendezvous& rendezvous;
   const Interrupt& interrupt;               // Gives up connecting. Must outlive the communicators.
   std::shared_ptr<NcclApi> nccl = nullptr;  // If set, it carries everything.
+  int64_t slice_floats = 32;  // Of the largest reduction to come, which NCCL prepares for.
 };
 
 // Connects `count` independent communicators. All members call it together.

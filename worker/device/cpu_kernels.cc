@@ -132,7 +132,17 @@ void AccumulateFrom(const AccumulateTask task) {
   }
 }
 
+template <typename Half>
+void CastTo(const CastTask task) {
+  auto* const target = static_cast<Half*>(task.target);
+  for (int64_t i = 0; i < task.count; ++i) target[i].bits = Half::From(task.source[i]).bits;
+}
+
 }  // namespace
+
+void Cast(const CastTask& task) {
+  task.dtype == DType::kBFloat16 ? CastTo<BFloat16>(task) : CastTo<Float16>(task);
+}
 
 void Update(const UpdateTask& task) {
   std::visit([&](const auto& rule) { UpdateWith(rule, task); }, task.rule);
@@ -186,11 +196,13 @@ HWY_AFTER_NAMESPACE();
 namespace shardkeep {
 
 HWY_EXPORT(Accumulate);
+HWY_EXPORT(Cast);
 HWY_EXPORT(SumSquares);
 HWY_EXPORT(Update);
 HWY_EXPORT(Sum);
 
 void RunOnCpu(const AccumulateTask& task) { HWY_DYNAMIC_DISPATCH(Accumulate)(task); }
+void RunOnCpu(const CastTask& task) { HWY_DYNAMIC_DISPATCH(Cast)(task); }
 void RunOnCpu(const SumSquaresTask& task) { HWY_DYNAMIC_DISPATCH(SumSquares)(task); }
 void RunOnCpu(const UpdateTask& task) { HWY_DYNAMIC_DISPATCH(Update)(task); }
 

@@ -9,6 +9,7 @@
 namespace shardkeep {
 
 void RunOnCpu(const AccumulateTask& task);
+void RunOnCpu(const CastTask& task);
 void RunOnCpu(const SumSquaresTask& task);
 void RunOnCpu(const UpdateTask& task);
 

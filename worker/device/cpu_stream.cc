@@ -49,6 +49,8 @@ void CpuStream::Copy(std::span<const std::byte> source, std::byte* target) {
 
 void CpuStream::Accumulate(std::vector<AccumulateTask> tasks) { EnqueueTasks(std::move(tasks)); }
 
+void CpuStream::Cast(const CastTask& task) { EnqueueTasks(std::vector{task}); }
+
 void CpuStream::SumSquares(std::vector<SumSquaresTask> tasks) { EnqueueTasks(std::move(tasks)); }
 
 void CpuStream::Update(std::vector<UpdateTask> tasks) { EnqueueTasks(std::move(tasks)); }

@@ -29,6 +29,14 @@ struct AccumulateTask {
   DType addend_dtype = DType::kFloat32;
 };
 
+// Rounds to a half-precision type.
+struct CastTask {
+  const float* source;
+  int64_t count;
+  void* target;
+  DType dtype;
+};
+
 // *result = the sum of the squares of the values.
 struct SumSquaresTask {
   const float* values;

@@ -53,4 +53,22 @@ class Options {
   absl::Status error_;
 };
 
+// A gradient under the options "maximize" and "weight_decay".
+class Slope {
+ public:
+  explicit Slope(Options& options)
+      : sign_(options.Flag("maximize") ? -1 : 1),
+        decay_(static_cast<float>(options.Number("weight_decay", 0))) {}
+
+  template <typename V>
+  SK_KERNEL V Of(const V& weight, const V& gradient) const {
+    const V slope = gradient * V(sign_);
+    return decay_ != 0 ? slope + weight * V(decay_) : slope;
+  }
+
+ private:
+  float sign_;
+  float decay_;
+};
+
 }  // namespace shardkeep

@@ -5,13 +5,16 @@
 #include <variant>
 
 #include "absl/status/statusor.h"
+#include "worker/optimizers/adagrad.h"
 #include "worker/optimizers/adam.h"
+#include "worker/optimizers/adamax.h"
+#include "worker/optimizers/rmsprop.h"
 #include "worker/optimizers/sgd.h"
 
 namespace shardkeep {
 
 // The arithmetic of one update of one tensor. Small and trivially copyable.
-using Rule = std::variant<SgdRule, AdamRule>;
+using Rule = std::variant<SgdRule, AdamRule, AdamaxRule, AdagradRule, RmspropRule>;
 
 absl::StatusOr<Rule> MakeRule(const std::string& optimizer, Options options,
                               const History& history);

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 __version__: str
+MASTER_WEIGHTS: int
 
 def check_level(level: str, /) -> None: ...
 
@@ -23,8 +24,33 @@ class TensorSpec:
         trainable: bool,
         strides: Sequence[int],
         aliases: Sequence[str],
+        whole: bool,
         /,
     ) -> None: ...
+
+class ModelSpec:
+    def __init__(
+        self,
+        name: str,
+        tensors: Sequence[TensorSpec],
+        level: str,
+        bucket_cap: int,
+        broadcast_groups: int,
+        reduce_dtype: DType,
+        offload: bool,
+        /,
+    ) -> None: ...
+
+class Purpose(enum.Enum):
+    FORWARD = 0
+    BACKWARD = 1
+    OTHER = 2
+
+class TensorHistory:
+    optimizer: str
+    updates: int
+    moments: int
+    def __init__(self, optimizer: str, updates: int, moments: int, /) -> None: ...
 
 class ParameterGroup:
     def __init__(
@@ -45,6 +71,15 @@ class Model:
     def await_weights(self, tensor: int, /) -> None: ...
     def follow_weights(self, tensor: int, /) -> None:
         """On a GPU, makes the model's stream wait in place of the host."""
+    def read_weights(self, tensor: int, address: int, purpose: Purpose, /) -> None: ...
+    def write_weights(self, tensor: int, address: int, /) -> None: ...
+    def set_initial_masters(self, tensor: int, address: int, /) -> None: ...
+    def set_prefetch(self, prefetch: bool, /) -> None: ...
+    def share_bytes(self) -> None: ...
+    def histories(self) -> list[TensorHistory]: ...
+    def reset_state(self, tensor: int, history: TensorHistory, on_all: bool, /) -> None: ...
+    def read_state(self, tensor: int, array: int, address: int, count: int, /) -> None: ...
+    def write_state(self, tensor: int, array: int, address: int, count: int, /) -> None: ...
     def start(self) -> None: ...
     def synchronize(self) -> None: ...
     def add_gradient(self, tensor: int, address: int, dtype: DType, owner: object, /) -> None: ...
@@ -77,22 +112,13 @@ class Session:
         world_size: int,
         job: str,
         device: str,
+        gpu: int,
         coordinator: str,
         first_host: str,
         share: Callable[[str], str],
         /,
     ) -> Session: ...
-    def open(
-        self,
-        name: str,
-        tensors: Sequence[TensorSpec],
-        level: str,
-        bucket_cap: int,
-        broadcast_groups: int,
-        group: Sequence[int],
-        stream: int,
-        /,
-    ) -> Model: ...
+    def open(self, spec: ModelSpec, group: Sequence[int], stream: int, /) -> Model: ...
     def record(self, samples: int, tokens: int, loss: float | None) -> None: ...
     def stats(self) -> list[StageStats]: ...
     def close(self) -> None: ...

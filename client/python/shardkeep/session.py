@@ -2,36 +2,54 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
 
-_attached: list[_native.Session] = []
+# With these, srun and mpirun say how many processes they have started.
+_OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 @dataclass(frozen=True)
 class Framework:
     """What an embedded worker needs to know of the framework around it."""
 
-    # "cpu" or "cuda", unless $SHARDKEEP_DEVICE says.
-    default_device: Callable[[], str]
-    # Takes rank 0's text, which is empty on other ranks, and returns it on all.
-    share: Callable[[str], str]
+    # The rank and the world size of its own process group, if it has one.
+    place: Callable[[], tuple[int, int] | None]
+    # "cpu" or "cuda", unless $SHARDKEEP_DEVICE says; and a GPU's index, or -1 for the local rank.
+    default_device: Callable[[], tuple[str, int]]
+    # Takes the rank, the world size and rank 0's text, and returns that text on all ranks.
+    share: Callable[[int, int, str], str]
+    # Ends the framework's own connections, so that no rank waits for this one in its collectives.
+    hang_up: Callable[[], None]
+
+
+_attached: list[_native.Session] = []
+_embedded_in: list[Framework] = []
 
 
 def attach(framework: Framework) -> _native.Session:
     """Attaches on first use, and says goodbye when the process exits."""
+    daemon = os.environ.get("SHARDKEEP_WORKER")
+    place = None if daemon or os.environ.get("RANK") else framework.place()
     if not _attached:
-        daemon = os.environ.get("SHARDKEEP_WORKER")
-        _attached.append(_native.Session.connect() if daemon else _embed(framework))
+        _attached.append(_native.Session.connect() if daemon else _embed(framework, place))
         atexit.register(_attached[0].close)
+    if place not in (None, place_in_job()):
+        raise UsageError(
+            f"this process has joined its job alone, but its process group is of {place[1]}. "
+            "Make the process group before the first call to Shardkeep, or set RANK and WORLD_SIZE."
+        )
     return _attached[0]
 
 
 def session() -> _native.Session:
     """Returns the attachment that an adapter has made."""
+    if not _attached:
+        raise UsageError("this process is not a trainer, or has not called init().")
     return _attached[0]
 
 
@@ -39,6 +57,12 @@ def place_in_job() -> tuple[int, int]:
     """Returns the rank and the world size, from the session or else from torchrun's variables."""
     if _attached:
         return _attached[0].rank, _attached[0].world_size
+    for name in () if os.environ.get("RANK") else _OTHER_LAUNCHERS:
+        if os.environ.get(name, "1") != "1":
+            raise UsageError(
+                f"{name} is {os.environ[name]}, but RANK is not set, so each process would train "
+                "alone. Set RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT."
+            )
     rank, size = os.environ.get("RANK") or "0", os.environ.get("WORLD_SIZE") or "1"
     if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size) < 2**31):
         raise UsageError(
@@ -47,15 +71,27 @@ def place_in_job() -> tuple[int, int]:
     return int(rank), int(size)
 
 
-def _embed(framework: Framework) -> _native.Session:
-    rank, size = place_in_job()
+def keep_serving() -> bool:
+    """Asked by an embedded worker, for as long as other ranks outlast this one's script."""
+    if hasattr(sys, "last_value"):  # The script has ended with an exception.
+        return False
+    while _embedded_in:
+        _embedded_in.pop().hang_up()
+    return True
+
+
+def _embed(framework: Framework, place: tuple[int, int] | None) -> _native.Session:
+    _embedded_in[:] = [framework]
+    rank, size = place or place_in_job()
     one_host = os.environ.get("LOCAL_WORLD_SIZE", "1" if size == 1 else "") == str(size)
+    device, gpu = framework.default_device()
     return _native.Session.embed(
         rank,
         size,
         os.environ.get("SHARDKEEP_JOB") or "embedded",
-        os.environ.get("SHARDKEEP_DEVICE") or framework.default_device(),
+        os.environ.get("SHARDKEEP_DEVICE") or device,
+        gpu,
         os.environ.get("SHARDKEEP_COORDINATOR", ""),
         "127.0.0.1" if one_host else os.environ.get("MASTER_ADDR", "127.0.0.1"),
-        framework.share,
+        lambda text: framework.share(rank, size, text),
     )

@@ -188,6 +188,9 @@ class FakeCuda final : public CudaApi {
   absl::Status Launch(std::span<const AccumulateTask> tasks, StreamHandle stream) override {
     return LaunchKernel(tasks, stream);
   }
+  absl::Status Launch(std::span<const CastTask> tasks, StreamHandle stream) override {
+    return LaunchKernel(tasks, stream);
+  }
   absl::Status Launch(std::span<const UpdateTask> tasks, StreamHandle stream) override {
     return LaunchKernel(tasks, stream);
   }

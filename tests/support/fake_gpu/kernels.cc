@@ -13,6 +13,10 @@ bool Holds(const Process& process, const AccumulateTask& task) {
           process.Holds(task.addend, task.count * SizeOf(task.addend_dtype)));
 }
 
+bool Holds(const Process& process, const CastTask& task) {
+  return process.Holds(task.source, task.count * 4) && process.Holds(task.target, task.count * 2);
+}
+
 bool Holds(const Process& process, const SumSquaresTask& task) {
   return process.Holds(task.values, task.count * 4) && process.Holds(task.result, 8);
 }
@@ -57,6 +61,10 @@ void SumSquares(const kernels::Batch<SumSquaresTask>& batch) {
 }  // namespace
 
 Queue::Operation Kernel(Process& process, std::span<const AccumulateTask> tasks) {
+  return Checked(process, tasks, [](auto all) { kernels::ForEachBatch(all, kElementwise); });
+}
+
+Queue::Operation Kernel(Process& process, std::span<const CastTask> tasks) {
   return Checked(process, tasks, [](auto all) { kernels::ForEachBatch(all, kElementwise); });
 }
 

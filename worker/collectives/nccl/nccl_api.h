@@ -76,6 +76,11 @@ class NcclApi {
 // $SHARDKEEP_NCCL; that of the Python environment which this program is installed in; the system's.
 absl::StatusOr<std::shared_ptr<NcclApi>> LoadNccl();
 
+// Called before NCCL is first used, this makes collectives on several streams start in the order of
+// their calls. That holds for the whole process, and deadlocks if ranks differ in that order, as
+// they do when a second model or the trainer calls from another thread.
+void OrderLaunches();
+
 // NCCL refuses two ranks on one GPU. Called before it is first used, this makes the process pass
 // for a host of its own, which talks over loopback. That is for checking results, and is slow.
 void PoseAsOwnHost(int rank);

@@ -66,20 +66,23 @@ class NcclCommunicator final : public Communicator {
   const size_t members_;
 };
 
-// NCCL connects, allocates and loads kernels at the first use of each collective. That should
-// happen while all members are here, and while nothing else is running.
+// NCCL connects, allocates and loads kernels at the first use of each algorithm, which it chooses
+// by size. That should happen while all members are here, and while nothing else is running.
 absl::Status WarmUp(const Topology& topology,
                     const std::vector<std::unique_ptr<Communicator>>& communicators) {
-  constexpr size_t kSliceFloats = 32;
-  const size_t floats = kSliceFloats * topology.members.size();
-  SK_ASSIGN_OR_RETURN(const auto buffer,
-                      topology.device.Allocate(static_cast<int64_t>(floats * sizeof(float))));
+  const size_t members = topology.members.size();
+  const auto largest = static_cast<size_t>(std::max<int64_t>(topology.slice_floats, 2));
+  SK_ASSIGN_OR_RETURN(
+      const auto buffer,
+      topology.device.Allocate(static_cast<int64_t>(largest * members * sizeof(float))));
   const std::unique_ptr<Stream> stream = topology.device.NewStream();
   for (const auto& communicator : communicators) {
-    communicator->ReduceScatter({buffer->as<float>(), floats},
-                                buffer->as<float>() + kSliceFloats * topology.self, *stream);
-    communicator->AllGather(buffer->bytes(), *stream);
-    communicator->AllReduce({buffer->as<double>(), 1}, *stream);
+    for (const size_t slice : {size_t{2}, largest}) {
+      const std::span<float> floats(buffer->as<float>(), slice * members);
+      communicator->ReduceScatter(floats, &floats[slice * topology.self], *stream);
+      communicator->AllGather(std::as_writable_bytes(floats), *stream);
+      communicator->AllReduce({buffer->as<double>(), slice / 2}, *stream);
+    }
     stream->Drain();
     SK_RETURN_IF_ERROR(communicator->Poll());
   }

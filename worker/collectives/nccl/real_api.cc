@@ -113,8 +113,6 @@ std::string FindLibrary() {
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<NcclApi>> LoadNccl() {
-  // Without it, collectives on several streams may start in different orders on different ranks.
-  setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0);
   void* library = dlopen(kLibrary, RTLD_NOW | RTLD_NOLOAD);
   if (library == nullptr) library = dlopen(FindLibrary().c_str(), RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) {
@@ -125,6 +123,8 @@ absl::StatusOr<std::shared_ptr<NcclApi>> LoadNccl() {
   SK_RETURN_IF_ERROR(api->Bind(library));
   return api;
 }
+
+void OrderLaunches() { setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0); }
 
 void PoseAsOwnHost(int rank) {
   setenv("NCCL_HOSTID", absl::StrCat("shardkeep-", rank).c_str(), 1);

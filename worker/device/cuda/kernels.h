@@ -137,6 +137,29 @@ SK_KERNEL void Run(const AccumulateTask& task, const Share& share) {
   Accumulate<float>(task, share);
 }
 
+template <typename Half>
+struct Casting {
+  template <int Width>
+  SK_KERNEL void At(int64_t index) const {
+    const Pack<float, Width> values = PackAt<Width>(task.source, index);
+    Pack<Half, Width> halves{};
+    for (int i = 0; i < Width; ++i) halves.at[i] = Half::From(values.at[i]);
+    PackAt<Width>(static_cast<Half*>(task.target), index) = halves;
+  }
+
+  const CastTask task;
+};
+
+template <typename Half>
+SK_KERNEL void Cast(const CastTask& task, const Share& share) {
+  const Casting<Half> work{task};
+  share.Visit<8>(Aligned(task.source, task.target), work);
+}
+
+SK_KERNEL void Run(const CastTask& task, const Share& share) {
+  task.dtype == DType::kBFloat16 ? Cast<BFloat16>(task, share) : Cast<Float16>(task, share);
+}
+
 struct Squaring {
   template <int Width>
   SK_KERNEL void At(int64_t index) {

@@ -93,6 +93,10 @@ void Launch(std::span<const AccumulateTask> tasks, cudaStream_t stream) {
   ForEachBatch(tasks, LaunchElementwise{stream});
 }
 
+void Launch(std::span<const CastTask> tasks, cudaStream_t stream) {
+  ForEachBatch(tasks, LaunchElementwise{stream});
+}
+
 void Launch(std::span<const UpdateTask> tasks, cudaStream_t stream) {
   ForEachUpdate(tasks, LaunchElementwise{stream});
 }
@@ -109,7 +113,7 @@ void LaunchIdle(int64_t nanoseconds, cudaStream_t stream) {
 }
 
 void LoadAll() {
-  Load(Elementwise<AccumulateTask>, SumSquares, Idle);
+  Load(Elementwise<AccumulateTask>, Elementwise<CastTask>, SumSquares, Idle);
   LoadUpdates(std::type_identity<Rule>());
 }
 

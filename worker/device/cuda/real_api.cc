@@ -58,6 +58,10 @@ class RealApi final : public CudaApi {
   }
 
   absl::StatusOr<int64_t> MemGetFree() override {
+    // The pool gives freed memory back by itself only when something synchronises.
+    cudaMemPool_t pool = nullptr;
+    SK_RETURN_IF_ERROR(SK_CUDA(cudaDeviceGetMemPool, &pool, info_.index));
+    SK_RETURN_IF_ERROR(SK_CUDA(cudaMemPoolTrimTo, pool, 0));
     size_t free = 0;
     size_t total = 0;
     SK_RETURN_IF_ERROR(SK_CUDA(cudaMemGetInfo, &free, &total));
@@ -180,7 +184,11 @@ class RealApi final : public CudaApi {
 
   absl::StatusOr<bool> EventQuery(EventHandle event) override {
     SK_RETURN_IF_ERROR(SetDevice());
+    // Otherwise the query would fail, and spoil a graph that the trainer is capturing.
+    cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+    cudaThreadExchangeStreamCaptureMode(&mode);
     const cudaError_t result = cudaEventQuery(AsEvent(event));
+    cudaThreadExchangeStreamCaptureMode(&mode);
     const absl::Status status = Check(result, "cudaEventQuery");
     if (result != cudaErrorNotReady) SK_RETURN_IF_ERROR(status);
     return result == cudaSuccess;
@@ -207,6 +215,10 @@ class RealApi final : public CudaApi {
   }
 
   absl::Status Launch(std::span<const AccumulateTask> tasks, StreamHandle stream) override {
+    return Launching([&] { kernels::Launch(tasks, AsStream(stream)); });
+  }
+
+  absl::Status Launch(std::span<const CastTask> tasks, StreamHandle stream) override {
     return Launching([&] { kernels::Launch(tasks, AsStream(stream)); });
   }
 

@@ -2,7 +2,7 @@
 
 from shardkeep.errors import ShardkeepError, StepAborted, UsageError
 from shardkeep.job import Group, Job, StageStats, new_group
-from shardkeep.torch._api import group_sharded_parallel, init
+from shardkeep.torch._api import group_sharded_parallel, init, save_group_sharded_model
 
 __all__ = [
     "Group",
@@ -14,4 +14,5 @@ __all__ = [
     "group_sharded_parallel",
     "init",
     "new_group",
+    "save_group_sharded_model",
 ]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -12,10 +13,14 @@ from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.job import Group, Job, new_group, whole_number
 from shardkeep.session import session
-from shardkeep.torch._engine import Engine
+from shardkeep.torch._engine import Engine, Setup, engine_of
+from shardkeep.torch._filling import Filling
 from shardkeep.torch._job import join
 from shardkeep.torch._manifest import Manifest
-from shardkeep.torch._optimizers import check_optimizer
+from shardkeep.torch._optimizers import kind_of
+from shardkeep.torch._precision import cast_at_borders, check_dtype
+from shardkeep.torch._selection import excluded_parameters
+from shardkeep.torch._state_dicts import save_whole
 from shardkeep.torch._stream import HomeStream
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -39,7 +44,7 @@ def group_sharded_parallel(
     offload: bool = False,
     sync_buffers: bool = False,
     buffer_max_size: int = 2**23,
-    segment_size: int = 2**20,
+    segment_size: int = 2**16,
     sync_comm: bool = False,
     dp_group: Any = None,
     exclude_layer: Iterable[Any] | None = None,
@@ -63,51 +68,88 @@ def group_sharded_parallel(
     model `no_sync`.
 
     Args:
-        level: "os" shards the optimizer's state, and "os_g" the gradients too.
+        level: "os" shards the optimizer's state, "os_g" the gradients too, and "p_g_os" also
+            the parameters.
         scaler: a stock `GradScaler`, which needs no change.
         group: None for all ranks, or from `new_group`, or a process group or 1-D device mesh.
-        offload: has no effect on a CPU, and is not supported on a GPU.
+        offload: whether a GPU's optimizer state and update are on the host.
+        sync_buffers: whether all ranks get the first's buffers before each training forward, and
+            at each step.
         buffer_max_size: the most elements in a bucket. 0 turns fusion off.
-        segment_size, sync_comm, exclude_layer: concern stage 3, and so have no effect here.
+        segment_size: at "p_g_os", parameters of at most this many elements stay whole.
+        sync_comm: at "p_g_os", turns prefetching off.
+        exclude_layer: classes, their names, modules or their ids, whose own parameters stay whole.
         reduce_overlap: whether backward goes on while gradients are being reduced.
         broadcast_overlap: whether `step()` returns before the new weights have arrived.
         broadcast_groups: how many communicators share the broadcast.
+        param_dtype: what float32 parameters are cast to. Their masters stay in float32.
+        reduce_dtype: the type in which gradients travel. They are always summed in float32.
         name: what status and errors call the model; by default its class.
+        init_fn: is applied to each module, children first, to fill a model on the meta device.
+        weights: a safetensors file, index or folder that fills the model, after `init_fn`.
 
     Raises:
         UsageError: for what is not supported, which includes the remaining arguments, and when the
-            ranks disagree. The model and the optimizer are then as they were.
+            ranks disagree. The model and the optimizer are then as they were, unless it is
+            `init_fn` that has failed.
     """
     _native.check_level(str(level))
     _refuse_unsupported(
-        sync_buffers=sync_buffers,
         dp_group=dp_group is not None,
-        param_dtype=param_dtype is not None,
-        reduce_dtype=reduce_dtype not in (None, torch.float32),
         replicas=replicas not in (None, 0),
-        init_fn=init_fn is not None,
-        weights=weights is not None,
         step_group=step_group is not None,
     )
-    check_optimizer(optimizer)
-    manifest = Manifest(model, optimizer)
-    device = join(manifest.parameters[0].device.type).device
-    manifest.check_device(device)
-    if offload and device.type != "cpu":
-        _refuse_unsupported(offload=True)
-    stream = HomeStream(device)
-    native = session().open(
+    kind = kind_of(optimizer)
+    check_dtype("param_dtype", param_dtype)
+    manifest = Manifest(model, optimizer, param_dtype)
+    excluded = excluded_parameters(model, exclude_layer)
+    largest_whole = max(whole_number("segment_size", segment_size), 0)
+    sharded = {
+        index
+        for index, parameter in enumerate(manifest.parameters)
+        if level == "p_g_os" and parameter.numel() > largest_whole and id(parameter) not in excluded
+    }
+    filling = Filling(model, manifest, init_fn, weights)
+    spec = _native.ModelSpec(
         type(model).__name__ if name is None else str(name),
-        manifest.specs(),
+        manifest.specs(sharded),
         level,
         whole_number("buffer_max_size", buffer_max_size),
         whole_number("broadcast_groups", broadcast_groups, bits=32),
-        _ranks_of(group),
-        stream.handle,
+        check_dtype("reduce_dtype", reduce_dtype),
+        bool(offload),
     )
+    device = join(manifest.device()).device
+    manifest.check_device(device)
+    stream = HomeStream(device)
+    native = session().open(spec, _ranks_of(group), stream.handle)
     native.set_overlap(bool(reduce_overlap), bool(broadcast_overlap))
-    Engine(native, manifest, stream, bool(broadcast_overlap)).install(model, optimizer)
+    native.set_prefetch(not sync_comm)
+    choices = bool(broadcast_overlap), bool(sync_buffers)
+    setup = Setup(model, optimizer, kind, manifest, sharded, filling, stream, *choices)
+    Engine(native, setup).install(model, optimizer)
+    if param_dtype is not None and manifest.cast:
+        cast_at_borders(model, {id(manifest.parameters[i]) for i in manifest.cast}, param_dtype)
     return model, optimizer, scaler
+
+
+def save_group_sharded_model(
+    model: torch.nn.Module,
+    output: str | os.PathLike[str],
+    optimizer: torch.optim.Optimizer | None = None,
+) -> None:
+    """Writes `model.pt`, and `optimizer.pt` if one is given, into the folder `output`.
+
+    They are whole state dicts that plain PyTorch loads. Weights that `param_dtype` has cast are
+    saved in float32. One rank is enough, and every rank that calls this writes the same files.
+    """
+    state_dicts, folder = engine_of(model).state_dicts, Path(output)
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file. Give a folder to save the model in.")
+    folder.mkdir(parents=True, exist_ok=True)
+    save_whole(state_dicts.weights_as_built(model), folder / "model.pt")
+    if optimizer is not None:
+        save_whole(optimizer.state_dict(), folder / "optimizer.pt")
 
 
 def _refuse_unsupported(**used: bool) -> None:

@@ -8,16 +8,22 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from shardkeep import _native
 from shardkeep.errors import ShardkeepError, UsageError
+from shardkeep.torch._buffers import Buffers
+from shardkeep.torch._copies import Copies
+from shardkeep.torch._filling import Filling
 from shardkeep.torch._gradients import Gradients
 from shardkeep.torch._guards import Guards, lift
 from shardkeep.torch._manifest import Manifest
-from shardkeep.torch._optimizers import ShardedState, indices_of, read_groups, refuse_state_access
+from shardkeep.torch._optimizers import Kind, indices_of, read_groups
+from shardkeep.torch._state import State
+from shardkeep.torch._state_dicts import StateDicts
 from shardkeep.torch._stream import HomeStream
 from shardkeep.torch._weights import Weights
 
@@ -35,18 +41,43 @@ def _synchronize_all() -> None:
 os.register_at_fork(before=_synchronize_all)
 
 
+@dataclass(frozen=True)
+class Setup:
+    """What wrapping has been given, checked."""
+
+    model: Any
+    optimizer: Any
+    kind: Kind
+    manifest: Manifest
+    sharded: set[int]  # By index.
+    filling: Filling
+    stream: HomeStream
+    broadcast_overlap: bool
+    sync_buffers: bool
+
+
 class Engine:
     """One wrapped model and optimizer. It lives as long as either of them."""
 
-    def __init__(
-        self, native: _native.Model, manifest: Manifest, stream: HomeStream, overlap: bool
-    ) -> None:
+    def __init__(self, native: _native.Model, setup: Setup) -> None:
+        manifest, stream = setup.manifest, setup.stream
         self._stream = stream
         self._native = native
-        self._overlap = overlap
+        self._kind = setup.kind
+        self._overlap = setup.broadcast_overlap
         self._parameters = manifest.parameters
-        self._indices = {id(p): index for index, p in enumerate(manifest.parameters)}
-        self._weights = Weights(native, manifest)
+        self._indices = manifest.indices
+        self._state = State(native, manifest, setup.optimizer, setup.kind)
+        self.state_dicts = StateDicts(manifest, setup.optimizer, setup.kind, self._state)
+        self._copies = Copies(native, {i: manifest.layouts[i] for i in setup.sharded}, stream)
+        with torch.no_grad():
+            self._weights = Weights(native, manifest, self._copies)
+            setup.filling.run(self._weights)
+            buffers = Buffers(native, setup.model, manifest, stream)
+            buffers.share(native.start)
+        self._weights.settle()
+        self._buffers = buffers if setup.sync_buffers and manifest.buffers else None
+        self._casts = bool(manifest.cast)
         self._gradients = Gradients(native, manifest.parameters, manifest.names, stream)
         self._guards = Guards(native, manifest.parameters, self._weights, stream)
         self._skips = 0
@@ -78,24 +109,39 @@ class Engine:
         optimizer.clip_grad_norm_ = clip_grad_norm_
         optimizer.synchronize = self.synchronize
         optimizer.committed_steps = 0
-        optimizer.state = ShardedState()
-        optimizer.register_state_dict_pre_hook(refuse_state_access)
-        optimizer.register_load_state_dict_pre_hook(refuse_state_access)
+        optimizer.state = self._state
+        optimizer.state_dict = self.state_dicts.state_dict
+        optimizer.load_state_dict = self.state_dicts.load_state_dict
         # Or GradScaler would leave the unscaling to a fused optimizer's own kernel.
         optimizer._step_supports_amp_scaling = False
         vars(model)["no_sync"] = _NoSync(self, self._native)
+        if self._buffers:
+            model.register_forward_pre_hook(_ModelHook(self._before_forward), prepend=True)
+        if self._casts:
+            model.register_load_state_dict_pre_hook(_ModelHook(self.state_dicts.load_masters))
 
     def synchronize(self) -> None:
         """Waits until all the new weights have arrived."""
         self._guards.lift_all()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _before_forward(self, model: torch.nn.Module, _: Any) -> None:
+        # An evaluation may be one rank's alone, and a forward within backward is a repetition.
+        if model.training and torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+            self._share_buffers()
+
+    def _share_buffers(self) -> None:
+        if self._buffers:
+            self._buffers.share(self._native.share_bytes)
+
     def _step(self, optimizer: Any) -> None:
-        if not isinstance(optimizer.state, ShardedState):
-            refuse_state_access()
-        groups = read_groups(optimizer, self._indices)
+        self.state_dicts.adopt_assigned()
+        groups = read_groups(optimizer, self._kind, self._indices)
         self.synchronize()
         self._weights.reclaim()
         self._gradients.collect()
+        self._state.begin_step()
+        self._copies.begin_step()
         # As after any change in place, backward through an earlier graph must fail.
         torch.autograd.graph.increment_version(
             [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
@@ -106,16 +152,22 @@ class Engine:
         try:
             updated = self._native.step(groups)
         except UsageError:
-            self._gradients.stand_in_for_peers()  # The step was refused, and training may go on.
+            self._end_step()  # The step was refused, and training may go on.
             raise
-        self._gradients.stand_in_for_peers()
+        self._end_step()
         for index in unguardable if self._overlap else range(len(self._parameters)):
             lift(self._parameters[index])
         optimizer._opt_called = True
         optimizer.committed_steps = self._native.committed_steps()
+        self._share_buffers()
         self._skips = 0 if updated else self._skips + 1
         if not updated:
             self._report_skip(optimizer.committed_steps - 1)
+
+    def _end_step(self) -> None:
+        self._gradients.stand_in_for_peers()
+        self._copies.end_step()
+        self._state.end_step()
 
     def _report_skip(self, step: int) -> None:
         if self._skips >= _MOST_SKIPS_IN_A_ROW:
@@ -130,11 +182,32 @@ class Engine:
         )
 
 
+def engine_of(model: torch.nn.Module) -> Engine:
+    no_sync = getattr(model, "no_sync", None)
+    if not isinstance(no_sync, _NoSync):
+        raise UsageError("the model is not sharded. Pass the one given to group_sharded_parallel.")
+    return no_sync.engine
+
+
+class _ModelHook:
+    """In a copy of the model, which is not sharded, it does nothing."""
+
+    def __init__(self, method: Callable[..., None] | None = None) -> None:
+        self._method = method
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._method is not None:
+            self._method(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ModelHook, ()
+
+
 class _NoSync:
     """`model.no_sync`. In a copy of the model, which is not sharded, it does nothing."""
 
     def __init__(self, engine: Engine, native: _native.Model) -> None:
-        self._engine = engine  # The model keeps it alive.
+        self.engine = engine  # The model keeps it alive.
         self._native = native
         self._depth = 0
 

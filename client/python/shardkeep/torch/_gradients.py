@@ -65,6 +65,8 @@ class Gradients:
         self._watch = Watch(parameters, self._before_access)
         self._task = -1
         for index, parameter in enumerate(parameters):
+            if parameter.dtype != self._stand_ins[index].dtype:
+                parameter.grad_dtype = None
             # A frozen parameter takes no hook, but keeps one for the day that it thaws.
             parameter.requires_grad_(True)
             parameter.register_hook(torch.utils.hooks.unserializable_hook(_Hook(self._see, index)))

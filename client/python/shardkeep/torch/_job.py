@@ -1,41 +1,45 @@
 """Joins the job."""
 
-import datetime
 import functools
+import json
+import multiprocessing
 import os
 
 import torch
 import torch.distributed as dist
-from torch.distributed.rendezvous import rendezvous
 
-from shardkeep.errors import UsageError
 from shardkeep.job import Job
 from shardkeep.session import Framework, attach, session
+from shardkeep.torch._rendezvous import share
 
-# Rank 0 may be the store's server, which must outlive the other ranks' reads.
-_stores: list[object] = []
-
-
-def _share(text: str) -> str:
-    """Through the store at MASTER_ADDR, which a process group can use as well."""
-    timeout = datetime.timedelta(seconds=float(os.environ.get("SHARDKEEP_TIMEOUT") or 1800))
-    try:
-        store, _, _ = next(rendezvous("env://", timeout=timeout))
-        _stores.append(store)
-        # torchrun's store outlives a restart of its trainers.
-        key = f"shardkeep/coordinator/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        if text:
-            store.set(key, text)
-        return bytes(store.get(key)).decode()
-    except (ValueError, dist.DistError) as error:
-        raise UsageError(
-            f"the ranks cannot find each other: {error}. Start them with torchrun or shardkeep run."
-        ) from error
+_PARENTS_JOB = "SHARDKEEP_PARENTS_JOB"
 
 
-def join(device: str | None = None) -> Job[torch.device]:
+def _place() -> tuple[int, int] | None:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
+
+
+def _hang_up() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def join(device: torch.device | None = None) -> Job[torch.device]:
     """`device` is that of a worker which has to be embedded; by default a GPU if there is one."""
-    attach(Framework(lambda: device or ("cuda" if torch.cuda.is_available() else "cpu"), _share))
+    # A DataLoader's spawned process imports the trainer's script again, and is no trainer.
+    importing = getattr(multiprocessing.current_process(), "_inheriting", False)
+    if importing and _PARENTS_JOB in os.environ:
+        name, rank, size, where = json.loads(os.environ[_PARENTS_JOB])
+        return Job(name, rank, size, torch.device(where))
+
+    def default_device() -> tuple[str, int]:
+        if device is not None:
+            return device.type, -1 if device.index is None else device.index
+        if not torch.cuda.is_available():
+            return "cpu", -1
+        return "cuda", -1 if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
+
+    attach(Framework(_place, default_device, share, _hang_up))
     return _job()
 
 
@@ -46,4 +50,5 @@ def _job() -> Job[torch.device]:
     if worker.device == "cuda":
         device = torch.device("cuda", worker.device_index)
         torch.cuda.set_device(device)
+    os.environ[_PARENTS_JOB] = json.dumps([worker.job, worker.rank, worker.world_size, str(device)])
     return Job(worker.job, worker.rank, worker.world_size, device)

@@ -1,6 +1,7 @@
 """Which tensors a model has, and whether they can be sharded."""
 
 import itertools
+from collections.abc import Container
 
 import torch
 from torch import nn
@@ -8,12 +9,16 @@ from torch import nn
 from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.torch._gradients import DTYPES, is_hooked
+from shardkeep.torch._precision import parameters_to_cast
+from shardkeep.torch._sharded import Sharded
 
 
 class Manifest:
     """A model's parameters, then any more that its optimizer has, then its buffers."""
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, param_dtype: torch.dtype | None
+    ) -> None:
         _check_modules(model)
         found: dict[int, tuple[torch.Tensor, list[str]]] = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -28,8 +33,8 @@ class Manifest:
             found.setdefault(id(parameter), (parameter, [f"<optimizer parameter {position}>"]))
 
         self.parameters = [parameter for parameter, _ in found.values()]
-        self._all_names = [names for _, names in found.values()]
-        self.names = [names[0] for names in self._all_names]
+        self.all_names = [names for _, names in found.values()]
+        self.names = [names[0] for names in self.all_names]
         self.buffers = {
             name: buffer
             for name, buffer in model.named_buffers()
@@ -38,29 +43,47 @@ class Manifest:
         for name, tensor in zip(self.names, self.parameters, strict=True):
             _check_parameter(name, tensor)
         self._check_no_overlap()
-        # The parameter's own, unless they leave gaps.
-        self.strides = [torch.empty_like(p, device="meta").stride() for p in self.parameters]
+        self.indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+        self.cast = {self.indices[key] for key in parameters_to_cast(model, param_dtype)}
+        # Meta tensors with the working dtype, and the parameter's strides unless they leave gaps.
+        self.layouts = [
+            torch.empty_like(p, device="meta", dtype=param_dtype if index in self.cast else None)
+            for index, p in enumerate(self.parameters)
+        ]
 
-    def specs(self) -> list[_native.TensorSpec]:
+    def specs(self, sharded: Container[int]) -> list[_native.TensorSpec]:
         parameters = [
             _native.TensorSpec(
-                names[0], p.shape, DTYPES[p.dtype], p.requires_grad, strides, names[1:]
+                names[0],
+                layout.shape,
+                DTYPES[layout.dtype],
+                self.parameters[index].requires_grad,
+                layout.stride(),
+                names[1:],
+                index not in sharded,
             )
-            for p, names, strides in zip(
-                self.parameters, self._all_names, self.strides, strict=True
-            )
+            for index, (names, layout) in enumerate(zip(self.all_names, self.layouts, strict=True))
         ]
         buffers = [
             _native.TensorSpec(
-                name, (*buffer.shape, buffer.element_size()), _native.DType.BYTE, False, (), ()
+                name,
+                (*buffer.shape, buffer.element_size()),
+                _native.DType.BYTE,
+                False,
+                (),
+                (),
+                True,
             )
             for name, buffer in self.buffers.items()
         ]
         return parameters + buffers
 
+    def device(self) -> torch.device | None:
+        return next((p.device for p in self.parameters if not p.is_meta), None)
+
     def check_device(self, device: torch.device) -> None:
         for name, parameter in zip(self.names, self.parameters, strict=True):
-            if parameter.device != device:
+            if parameter.device != device and not parameter.is_meta:
                 raise UsageError(
                     f'"{name}" is on {parameter.device}, but this rank\'s worker is on {device}. '
                     "Call model.to(sk.init().device), or choose the worker's with --device "
@@ -71,7 +94,7 @@ class Manifest:
         extents = sorted(
             (p.data_ptr(), p.data_ptr() + p.nbytes, name)
             for name, p in zip(self.names, self.parameters, strict=True)
-            if p.numel() > 0
+            if p.numel() > 0 and not p.is_meta
         )
         for (_, end, first), (start, _, second) in itertools.pairwise(extents):
             if start < end:
@@ -101,7 +124,7 @@ def _check_modules(model: nn.Module) -> None:
 
 
 def _check_parameter(name: str, parameter: torch.Tensor) -> None:
-    if is_hooked(parameter):
+    if is_hooked(parameter) or isinstance(parameter, Sharded):
         raise UsageError(
             f'"{name}" is sharded already. Wrap a model once, with one optimizer; parameter groups '
             "can give its parts different options."
@@ -114,5 +137,5 @@ def _check_parameter(name: str, parameter: torch.Tensor) -> None:
             f'"{name}" is a {type(parameter).__name__} of {parameter.dtype}, {parameter.layout}. '
             "Parameters must be plain dense tensors of float32, bfloat16 or float16."
         )
-    if parameter.device.type not in ("cpu", "cuda"):
+    if parameter.device.type not in ("cpu", "cuda", "meta"):
         raise UsageError(f'"{name}" is on {parameter.device}. Put it on the CPU or on a CUDA GPU.')

@@ -2,54 +2,88 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
 
-_SUPPORTED = "Use torch.optim.SGD, Adam or AdamW."
-_SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
-_ADAM_OPTIONS = ("lr", "eps", "weight_decay", "amsgrad", "maximize")
+Group = Mapping[str, Any]
 
 
-def check_optimizer(optimizer: Any) -> None:
+@dataclass(frozen=True)
+class Kind:
+    """An optimizer that the workers implement."""
+
+    name: str
+    options: tuple[str, ...]  # Beside lr, weight_decay, maximize and betas.
+    # The keys of its state in the order of the workers' moments, each with any option it needs.
+    moments: Mapping[str, str | None]
+    counts_steps: bool = True
+
+    def name_for(self, group: Group) -> str:
+        return "adamw" if group.get("decoupled_weight_decay") else self.name
+
+    def moments_for(self, group: Group) -> list[str]:
+        return [key for key, option in self.moments.items() if option is None or group[option]]
+
+
+_KINDS: dict[type[torch.optim.Optimizer], Kind] = {
+    torch.optim.SGD: Kind(
+        "sgd", ("momentum", "dampening", "nesterov"), {"momentum_buffer": None}, counts_steps=False
+    ),
+    torch.optim.Adam: Kind(
+        "adam", ("eps", "amsgrad"), dict.fromkeys(["exp_avg", "exp_avg_sq", "max_exp_avg_sq"])
+    ),
+    torch.optim.Adamax: Kind("adamax", ("eps",), dict.fromkeys(["exp_avg", "exp_inf"])),
+    torch.optim.Adagrad: Kind(
+        "adagrad", ("eps", "lr_decay", "initial_accumulator_value"), {"sum": None}
+    ),
+    torch.optim.RMSprop: Kind(
+        "rmsprop",
+        ("eps", "alpha", "momentum", "centered"),
+        {"square_avg": None, "grad_avg": "centered", "momentum_buffer": None},
+    ),
+}
+_SUPPORTED = "Use torch.optim.SGD, Adam, AdamW, Adamax, Adagrad or RMSprop."
+
+
+def kind_of(optimizer: Any) -> Kind:
     """Refuses an optimizer whose step the workers would not reproduce."""
-    kind = type(optimizer)
-    if not isinstance(optimizer, torch.optim.SGD | torch.optim.Adam):
-        raise UsageError(f"the optimizer {kind.__name__} is not supported. {_SUPPORTED}")
-    if isinstance(optimizer.state, ShardedState):
+    name = type(optimizer).__name__
+    stock = next((stock for stock in _KINDS if isinstance(optimizer, stock)), None)
+    if stock is None:
+        raise UsageError(f"the optimizer {name} is not supported. {_SUPPORTED}")
+    if hasattr(optimizer, "committed_steps"):
         raise UsageError("the optimizer is sharded already. Wrap a model and its optimizer once.")
     # A scheduler wraps the instance's step, only to note that it was called.
-    stock = torch.optim.SGD if isinstance(optimizer, torch.optim.SGD) else torch.optim.Adam
     if inspect.unwrap(optimizer.step) is not inspect.unwrap(stock.step):
         raise UsageError(
-            f"{kind.__name__} has a step() of its own, which the workers cannot run. {_SUPPORTED}"
+            f"{name} has a step() of its own, which the workers cannot run. {_SUPPORTED}"
         )
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise UsageError("a differentiable optimizer is not supported. Leave that option out.")
-    if any(optimizer.state.values()):
-        raise UsageError(
-            "the optimizer has state, which this release cannot take over. Wrap it before its "
-            "first step, and load no state into it."
-        )
+    return _KINDS[stock]
 
 
 def read_groups(
-    optimizer: torch.optim.Optimizer, indices: Mapping[int, int]
+    optimizer: torch.optim.Optimizer, kind: Kind, indices: Mapping[int, int]
 ) -> list[_native.ParameterGroup]:
     """Returns the groups with their options as they are now. `indices` is by `id` of parameter."""
     groups = []
     for group in optimizer.param_groups:
-        if isinstance(optimizer, torch.optim.SGD):
-            name = "sgd"
-            options = {key: float(group[key]) for key in _SGD_OPTIONS}
-        else:
-            name = "adamw" if group["decoupled_weight_decay"] else "adam"
-            options = {key: float(group[key]) for key in _ADAM_OPTIONS}
+        keys = ("lr", "weight_decay", "maximize", *kind.options)
+        # PyTorch takes this one from the defaults alone.
+        options = {
+            key: float((optimizer.defaults if key == "initial_accumulator_value" else group)[key])
+            for key in keys
+        }
+        if "betas" in optimizer.defaults:
             options["beta1"], options["beta2"] = map(float, group["betas"])
-        groups.append(_native.ParameterGroup(name, options, indices_of(group["params"], indices)))
+        tensors = indices_of(group["params"], indices)
+        groups.append(_native.ParameterGroup(kind.name_for(group), options, tensors))
     return groups
 
 
@@ -62,20 +96,3 @@ def indices_of(parameters: list[torch.Tensor], indices: Mapping[int, int]) -> li
             "the optimizer has a parameter that the model lacked when it was wrapped. Create all "
             "parameters before wrapping; they may be frozen, and join the optimizer later."
         ) from None
-
-
-def refuse_state_access(*_: Any) -> NoReturn:
-    """Raises, in place of handing out or taking state that is not the real one."""
-    raise UsageError(
-        "the optimizer's state is in the workers, and this release cannot read, save or replace "
-        "it. model.state_dict() gives the weights."
-    )
-
-
-class ShardedState(dict[Any, Any]):
-    """`optimizer.state` of a sharded optimizer: it holds nothing, and says so when asked."""
-
-    __contains__ = __delitem__ = __getitem__ = __iter__ = __len__ = refuse_state_access
-    __reduce_ex__ = __setitem__ = clear = copy = get = items = keys = refuse_state_access
-    pop = popitem = setdefault = values = refuse_state_access
-    update = refuse_state_access  # type: ignore[assignment]

@@ -33,8 +33,10 @@ class StandIn(torch.Tensor):
 
     @staticmethod
     def make(like: torch.Tensor, owner: Owner, index: int) -> "StandIn":
+        # The workers hold float32, and GradScaler refuses what calls itself float16.
+        dtype = torch.float32 if like.dtype == torch.float16 else like.dtype
         stand_in = torch.Tensor._make_wrapper_subclass(
-            StandIn, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device
+            StandIn, like.shape, strides=like.stride(), dtype=dtype, device=like.device
         )
         stand_in._owner = weakref.ref(owner)
         stand_in._index = index

@@ -1,24 +1,28 @@
-"""Parameters that live in the arena."""
+"""Moves parameters into the arena."""
+
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
+from shardkeep.torch._copies import Copies, laid_out
 from shardkeep.torch._manifest import Manifest
+from shardkeep.torch._sharded import become, shard
 
 _FIXED = ("shape", "dtype", "device")
 _OWN_HOLDERS = 2  # A parameter's Python object and its accumulator.
 
 
-def _bytes_in_arena(native: _native.Model, index: int) -> torch.Tensor:
+def bytes_in_arena(native: _native.Model, index: int) -> torch.Tensor:
     # A storage of its own for each tensor: were they views of one, saving any would save them all.
     return torch.utils.dlpack.from_dlpack(native.weights(index))
 
 
-def _laid_out(native: _native.Model, manifest: Manifest, index: int) -> torch.Tensor:
-    parameter = manifest.parameters[index]
-    flat = _bytes_in_arena(native, index).view(parameter.dtype)
-    return flat.as_strided(parameter.shape, manifest.strides[index])
+def _in_arena(native: _native.Model, index: int, layout: torch.Tensor) -> torch.Tensor:
+    flat = bytes_in_arena(native, index).view(layout.dtype)
+    return flat.as_strided(layout.shape, layout.stride())
 
 
 def _trap(tensor: torch.Tensor) -> torch.Tensor:
@@ -44,34 +48,64 @@ def _accumulator(parameter: torch.Tensor) -> object:
 
 
 class Weights:
-    """Moves a model into the arena, and sees that it stays there."""
+    """Moves a model into the arena or to its owners, and sees that it stays there."""
 
-    def __init__(self, native: _native.Model, manifest: Manifest) -> None:
-        self._manifest = manifest
-        # By index, of the parameters that are not empty.
+    def __init__(self, native: _native.Model, manifest: Manifest, copies: Copies) -> None:
+        self.device = copies.device
+        # By index, of the parameters that are neither empty nor sharded.
         self.homes: dict[int, torch.Tensor] = {}
         self.traps: dict[int, torch.Tensor] = {}
-        with torch.no_grad():
-            # One at a time, so that there are never two copies of more than one tensor.
-            for index, parameter in enumerate(manifest.parameters):
-                if parameter.numel() > 0:
-                    self.homes[index] = _laid_out(native, manifest, index)
-                    self.traps[index] = _trap(_laid_out(native, manifest, index))
-                    self._bring_home(index)
-            buffers = [
-                (buffer, _bytes_in_arena(native, index).view(buffer.dtype).view(buffer.shape))
-                for index, buffer in enumerate(manifest.buffers.values(), len(manifest.parameters))
-            ]
-            for buffer, shared in buffers:
-                shared.copy_(buffer)
-            native.start()
-            for buffer, shared in buffers:
-                if not torch.equal(buffer, shared.to(buffer.device)):
-                    buffer.copy_(shared)
-        if manifest.parameters[0].is_cuda:
+        self._native = native
+        self._manifest = manifest
+        self._copies = copies
+        # One at a time, so that there are never two copies of more than one tensor.
+        for index in range(len(manifest.parameters)):
+            self._move(index)
+
+    def _move(self, index: int) -> None:
+        parameter: Any = self._manifest.parameters[index]
+        layout, values = self._manifest.layouts[index], parameter.detach()
+        if index in self._copies.layouts:
+            shard(parameter, self._copies, index)
+        else:
+            home = torch.empty_like(layout, device=self.device) if layout.numel() == 0 else None
+            if home is None:
+                self.homes[index] = home = _in_arena(self._native, index, layout)
+                self.traps[index] = _trap(_in_arena(self._native, index, layout))
+            if parameter.is_meta:
+                become(parameter, home.fill_(torch.nan).detach())
+            else:
+                gradient, parameter.data = parameter.grad, home
+                parameter.grad = None if gradient is None else gradient.to(home.dtype)
+        if not values.is_meta:
+            self.fill(index, values)
+
+    def fill(self, index: int, values: torch.Tensor) -> None:
+        """Sets initial values. All ranks call it together, and the first's count."""
+        if index in self._copies.layouts:
+            self._copies.seed(index, values)
+        elif index in self.homes:
+            self.homes[index].copy_(values)
+        if index in self._manifest.cast and self._manifest.parameters[index].requires_grad:
+            masters = laid_out(values, self._manifest.layouts[index].float(), self.device)
+            self._native.set_initial_masters(index, masters.data_ptr())
+
+    def unfilled(self, indices: Iterable[int]) -> list[int]:
+        """Ends the filling, and returns those of the parameters that have not got all values."""
+        self._copies.start()
+        return [
+            index
+            for index in indices
+            if index in self._copies.unfilled
+            or (index in self.homes and self.homes[index].isnan().any())
+        ]
+
+    def settle(self) -> None:
+        """Call once the model has started."""
+        if self.device.type == "cuda":
             torch.cuda.empty_cache()  # The optimizer's state needs the room that they have left.
         # Autograd would make them afresh for each graph, and the count of holders would vary.
-        self._accumulators = [_accumulator(parameter) for parameter in manifest.parameters]
+        self._accumulators = [_accumulator(parameter) for parameter in self._manifest.parameters]
         self._storages = {index: home.untyped_storage() for index, home in self.homes.items()}
         self._own_users = {index: _users(storage) for index, storage in self._storages.items()}
 

@@ -1,0 +1,45 @@
+"""Gives all ranks the first rank's buffers."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from shardkeep import _native
+from shardkeep.errors import UsageError
+from shardkeep.torch._manifest import Manifest
+from shardkeep.torch._stream import HomeStream
+from shardkeep.torch._weights import bytes_in_arena
+
+
+class Buffers:
+    """Each has a place in the arena, which it is copied through."""
+
+    def __init__(
+        self, native: _native.Model, model: nn.Module, manifest: Manifest, stream: HomeStream
+    ) -> None:
+        self._stream = stream
+        # By module and key, since a module may assign a new tensor.
+        self._places = []
+        modules = dict(model.named_modules())
+        for index, (name, buffer) in enumerate(manifest.buffers.items(), len(manifest.parameters)):
+            path, _, key = name.rpartition(".")
+            shared = bytes_in_arena(native, index).view(buffer.dtype).view(buffer.shape)
+            self._places.append((name, modules[path]._buffers, key, shared))
+
+    def share(self, collective: Callable[[], None]) -> None:
+        """`collective` gives all ranks' arenas the first rank's bytes."""
+        pairs = []
+        for name, buffers, key, shared in self._places:
+            buffer = buffers[key]
+            if buffer is None or (buffer.shape, buffer.dtype) != (shared.shape, shared.dtype):
+                raise UsageError(
+                    f'the buffer "{name}" has changed its shape or dtype, and so cannot be shared. '
+                    "Keep it as it was when wrapped, or leave sync_buffers out."
+                )
+            pairs.append((buffer.data, shared.copy_(buffer.data)))
+        self._stream.catch_up()
+        collective()
+        for buffer, shared in pairs:
+            if not torch.equal(buffer, shared.to(buffer.device)):
+                buffer.copy_(shared)

@@ -1,0 +1,190 @@
+"""Whole copies of sharded parameters: gathered on use, and released soon after.
+
+A copy is an ordinary tensor. One that has been changed is kept until the next step, since the
+other ranks may still be reading the owners' values. One that somebody holds an alias of is kept
+for as long as that lives, and is refreshed after each step.
+"""
+
+import collections
+import contextlib
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from shardkeep import _native
+from shardkeep._native import Purpose
+from shardkeep.errors import UsageError
+from shardkeep.torch._pool import Pool
+from shardkeep.torch._stream import HomeStream
+
+_BITS = {2: torch.int16, 4: torch.int32}
+_OWN_USERS = 2  # Of a storage: the copy, and the storage's Python object.
+_MOST_IDLE_BYTES = 2**28
+
+
+@dataclass
+class _Copy:
+    values: torch.Tensor
+    purpose: Purpose = Purpose.OTHER
+    exposed: bool = False  # It may have been changed through an alias.
+    changed: bool = False
+
+    @property
+    def held(self) -> bool:
+        return torch._C._storage_Use_Count(self.values.untyped_storage()._cdata) > _OWN_USERS
+
+
+def laid_out(values: torch.Tensor, layout: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Returns the values with the dtype and strides of `layout`. It copies only if it must."""
+    if (values.dtype, values.stride(), values.device) == (layout.dtype, layout.stride(), device):
+        return values.resolve_neg()
+    return torch.empty_like(layout, device=device).copy_(values)
+
+
+class Copies:
+    """Of one model. `layouts` has a meta tensor for each sharded parameter, by index."""
+
+    def __init__(
+        self, native: _native.Model, layouts: Mapping[int, torch.Tensor], stream: HomeStream
+    ) -> None:
+        self.layouts = layouts
+        self.device = stream.device
+        self.warned_of_autocast = False
+        # Until the model has started: the parameters that have no values, or not everywhere.
+        self.unfilled = set(layouts)
+        self._unwritten = set(layouts)
+        self._native = native
+        self._stream = stream
+        self._pid = os.getpid()
+        self._started = False
+        self._idle: collections.OrderedDict[int, _Copy] = collections.OrderedDict()  # Oldest first.
+        self._kept: collections.OrderedDict[int, _Copy] = collections.OrderedDict()
+        # Enough that a loop over a cell, or over a shared layer, does not gather it at every turn.
+        self._room = min(sum(layout.nbytes for layout in layouts.values()) // 16, _MOST_IDLE_BYTES)
+        self._memory = Pool(self._room) if self.device.type == "cpu" else stream
+
+    def use(self, index: int, purpose: Purpose, changing: bool = False) -> torch.Tensor:
+        """Returns the values, for one operation."""
+        copy = self._find(index, purpose)
+        copy.changed |= changing
+        self._stream.lend(copy.values)
+        return copy.values
+
+    def expose(self, index: int, lasting: bool = False) -> torch.Tensor:
+        """Returns an alias. With `lasting`, its memory stays until the step even without one."""
+        self.make_room([index])
+        copy = self._find(index, Purpose.OTHER)
+        copy.exposed = True
+        copy.changed |= lasting
+        self._stream.lend(copy.values)
+        return copy.values.detach()
+
+    def replace(self, index: int, values: torch.Tensor) -> None:
+        """Makes `values` the parameter's memory. Earlier aliases keep the old."""
+        values = laid_out(values.detach(), self.layouts[index], self.device)
+        self._idle.pop(index, None)
+        self._kept[index] = _Copy(
+            values.clone() if values.storage_offset() else values, changed=True
+        )
+
+    def make_room(self, wanted: Collection[int]) -> None:
+        """Releases copies, other than those wanted."""
+        # A few at a time, or going through all parameters would take quadratic time.
+        for _ in range(min(len(self._kept), 2)):
+            index, copy = self._kept.popitem(last=False)
+            (self._kept if self._must_keep(copy) else self._idle)[index] = copy
+        excess = sum(self.layouts[index].nbytes for index in {*self._idle, *wanted}) - self._room
+        for index in [index for index in self._idle if index not in wanted]:
+            if excess <= 0:
+                break
+            excess -= self.layouts[index].nbytes
+            self._release(index)
+
+    def seed(self, index: int, values: torch.Tensor) -> None:
+        """Before the model has started, on all ranks together: gives the owners the first's."""
+        self._idle.pop(index, None)
+        self._kept.pop(index, None)
+        self._write(index, laid_out(values, self.layouts[index], self.device))
+        self.unfilled.discard(index)
+
+    def start(self) -> None:
+        """Gives the owners all that has been written so far."""
+        for index, copy in sorted((self._idle | self._kept).items()):
+            self._write_initial(index, copy)
+        self._idle.clear()
+        self._kept.clear()
+        self._started = True
+
+    def begin_step(self) -> None:
+        """Sends the changes, which take effect when all ranks are at the step."""
+        for index, copy in self._idle.items():
+            if copy.changed or copy.exposed or copy.held:
+                self._kept[index] = copy
+        self._idle.clear()
+        for index, copy in self._kept.items():
+            self._write(index, copy.values)
+
+    def end_step(self) -> None:
+        held = {index: copy.values for index, copy in self._kept.items() if copy.held}
+        self._kept.clear()
+        for index, values in held.items():
+            self._read(index, Purpose.OTHER, values)
+            self._stream.lend(values)
+            self._kept[index] = _Copy(values, exposed=True)
+
+    def _must_keep(self, copy: _Copy) -> bool:
+        return (copy.changed and self._started) or copy.held
+
+    def _find(self, index: int, purpose: Purpose) -> _Copy:
+        if index in self._kept:
+            return self._kept[index]
+        copy = self._idle.pop(index, None)
+        # What NCCL has gathered for training is checked only by the next vote.
+        if copy and purpose is Purpose.OTHER is not copy.purpose and self.device.type == "cuda":
+            copy = copy if copy.changed or copy.exposed else None
+        self._idle[index] = copy = copy or _Copy(self._gather(index, purpose), purpose)
+        return copy
+
+    def _release(self, index: int) -> None:
+        copy = self._idle[index]
+        if not self._started:
+            self._write_initial(index, copy)
+        elif copy.exposed and not self._must_keep(copy):
+            current = self._gather(index, Purpose.OTHER)
+            self._stream.lend(current)
+            bits = _BITS[current.element_size()]
+            copy.changed = not torch.equal(copy.values.view(bits), current.view(bits))
+        if self._must_keep(copy):
+            copy.exposed = True
+            self._kept[index] = copy
+        del self._idle[index]
+
+    def _gather(self, index: int, purpose: Purpose) -> torch.Tensor:
+        # The copy may outlast the mode.
+        inferring = torch.is_inference_mode_enabled()
+        with torch.inference_mode(False) if inferring else contextlib.nullcontext():
+            values = self._memory.empty_like(self.layouts[index])
+        if index in self._unwritten:
+            return values.fill_(torch.nan)
+        self._read(index, purpose, values)
+        return values
+
+    def _read(self, index: int, purpose: Purpose, values: torch.Tensor) -> None:
+        if os.getpid() != self._pid:
+            raise UsageError(
+                "a forked process cannot gather its parent's sharded weights. Give it a "
+                "copy.deepcopy of the model."
+            )
+        self._native.read_weights(index, values.data_ptr(), purpose)
+
+    def _write(self, index: int, values: torch.Tensor) -> None:
+        self._stream.catch_up(values)
+        self._native.write_weights(index, values.data_ptr())
+        self._unwritten.discard(index)
+
+    def _write_initial(self, index: int, copy: _Copy) -> None:
+        if copy.changed or copy.exposed:
+            self._write(index, copy.values)
+            (self.unfilled.add if copy.values.isnan().any() else self.unfilled.discard)(index)

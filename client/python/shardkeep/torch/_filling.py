@@ -1,0 +1,154 @@
+"""Fills a model that was built on the meta device, a few tensors at a time."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardkeep.errors import UsageError
+from shardkeep.torch._manifest import Manifest
+from shardkeep.torch._weights import Weights
+
+InitFn = Callable[[nn.Module], Any]
+
+
+def _open(path: Path) -> Any:
+    try:
+        import safetensors
+    except ImportError:
+        raise UsageError("weights= needs the package safetensors. Install it.") from None
+    try:
+        return safetensors.safe_open(path, "pt")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(f"cannot read {path} as safetensors: {error}. Check weights=.") from None
+
+
+def _files_at(path: Path) -> list[Path]:
+    if path.is_dir():
+        indices = list(path.glob("*.safetensors.index.json"))
+        return _files_at(indices[0]) if len(indices) == 1 else sorted(path.glob("*.safetensors"))
+    if path.suffix != ".json":
+        return [path]
+    try:
+        names = set(json.loads(path.read_text())["weight_map"].values())
+        return [path.parent / name for name in sorted(names)]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(f"cannot read the index {path}: {error!r}. Check weights=.") from None
+
+
+def _listed(names: Iterable[str]) -> str:
+    first, *others = names
+    return f'"{first}"' + (f" and {len(others)} more" if others else "")
+
+
+def _blank(dtype: torch.dtype) -> float:
+    """A value by which an element that was never filled is known afterwards."""
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.nan
+    return torch.iinfo(dtype).max if dtype.itemsize > 1 else 0
+
+
+class Filling:
+    """Checks all that it can before the model is touched."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        manifest: Manifest,
+        init_fn: InitFn | None,
+        weights: str | os.PathLike[str] | None,
+    ) -> None:
+        if init_fn is not None and not callable(init_fn):
+            raise UsageError(f"init_fn is {init_fn!r}. Pass a function that takes a module.")
+        self._model = model
+        self._manifest = manifest
+        self._init_fn = init_fn
+        self._meta_parameters = [i for i, p in enumerate(manifest.parameters) if p.is_meta]
+        self._meta_buffers = [name for name, buffer in self._buffers() if buffer.is_meta]
+        self._files: dict[str, Path] = {}  # By name.
+        if weights is not None:
+            self._survey(Path(weights))
+        lacking = [
+            manifest.names[index]
+            for index in self._meta_parameters
+            if self._files.keys().isdisjoint(manifest.all_names[index])
+        ] + [name for name in self._meta_buffers if name not in self._files]
+        if lacking and init_fn is None:
+            remedy = "Pass init_fn or weights" if weights is None else f"Add it to {weights}"
+            raise UsageError(f"{_listed(lacking)} is on the meta device, unfilled. {remedy}.")
+
+    def run(self, weights: Weights) -> None:
+        blanks: dict[int, torch.Tensor] = {}  # So that tied buffers stay tied.
+        for name, buffer in list(self._buffers()):
+            if buffer.is_meta:
+                blank = torch.full_like(buffer, _blank(buffer.dtype), device=weights.device)
+                module, _, key = name.rpartition(".")
+                setattr(
+                    self._model.get_submodule(module), key, blanks.setdefault(id(buffer), blank)
+                )
+        if self._init_fn is not None:
+            before = [id(parameter) for parameter in self._model.parameters()]
+            self._model.apply(self._init_fn)
+            if before != [id(parameter) for parameter in self._model.parameters()]:
+                raise UsageError("init_fn has replaced a parameter. It must fill them in place.")
+            weights.reclaim()
+        for index, names in enumerate(self._manifest.all_names):
+            if stored := [name for name in names if name in self._files]:
+                weights.fill(index, self._load(stored[0]))
+        for name, buffer in self._buffers():
+            if name in self._files:
+                buffer.copy_(self._load(name))
+        self._check_filled(weights)
+
+    def _buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+        return self._model.named_buffers(remove_duplicate=False)
+
+    def _survey(self, path: Path) -> None:
+        shapes = {name: buffer.shape for name, buffer in self._buffers()}
+        for parameter, names in zip(
+            self._manifest.parameters, self._manifest.all_names, strict=True
+        ):
+            shapes.update(dict.fromkeys(names, parameter.shape))
+        unused = []
+        for file in _files_at(path):
+            with _open(file) as stored:
+                for name in stored.keys():  # noqa: SIM118 - it is no dict.
+                    shape = stored.get_slice(name).get_shape()
+                    if name not in shapes:
+                        unused.append(name)
+                    elif list(shapes[name]) == shape:
+                        self._files[name] = file
+                    else:
+                        raise UsageError(
+                            f'"{name}" is {list(shapes[name])} in the model, but {shape} in '
+                            f"{file}. Build the model that the weights are for."
+                        )
+        if not self._files:
+            raise UsageError(f"{path} has none of the model's tensors. Check weights=.")
+        if unused:
+            warnings.warn(f"the model has no use for {_listed(unused)} in {path}.", stacklevel=4)
+
+    def _load(self, name: str) -> Any:
+        # Afresh for each tensor: what has been read of an open file stays in memory.
+        with _open(self._files[name]) as stored:
+            return stored.get_tensor(name)
+
+    def _check_filled(self, weights: Weights) -> None:
+        unfilled = [
+            self._manifest.names[index] for index in weights.unfilled(self._meta_parameters)
+        ]
+        for name in self._meta_buffers:
+            buffer = self._model.get_buffer(name)
+            blank = _blank(buffer.dtype)
+            if buffer.is_meta or buffer.isnan().any() or (blank and (buffer == blank).any()):
+                unfilled.append(name)
+        if unfilled:
+            raise UsageError(
+                f"init_fn has not filled {_listed(unfilled)}, or has left NaN there. It is called "
+                "on each module, and must fill its parameters and buffers."
+            )

@@ -1,0 +1,139 @@
+"""State in and out, in PyTorch's own format."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardkeep.errors import UsageError
+from shardkeep.torch._manifest import Manifest
+from shardkeep.torch._optimizers import Kind, indices_of
+from shardkeep.torch._state import HOST, State, check_entry
+
+# Beside "state" and "param_groups". A plain optimizer ignores it.
+_MASTERS = "master_weights"
+
+
+def _parameters_by_key(saved_groups: Any, groups: Any) -> dict[Any, tuple[torch.Tensor, Any]]:
+    """Each with its saved group. Groups that do not match are PyTorch's to refuse."""
+    return {
+        key: (parameter, saved)
+        for saved, group in zip(saved_groups, groups, strict=False)
+        for key, parameter in zip(saved["params"], group["params"], strict=False)
+    }
+
+
+class StateDicts:
+    """Stock loading would move all moments to the parameters' device, and round them to theirs."""
+
+    def __init__(self, manifest: Manifest, optimizer: Any, kind: Kind, state: State) -> None:
+        self._manifest = manifest
+        self._optimizer = optimizer
+        self._kind = kind
+        self._state = state
+
+    def adopt_assigned(self) -> None:
+        """Takes over a mapping that was assigned to `optimizer.state`."""
+        if self._optimizer.state is not self._state:
+            self._state.replace(self._optimizer.state)
+            self._optimizer.state = self._state
+
+    def state_dict(self) -> Any:
+        """Returns a copy of the whole state, on the host. It needs no other rank."""
+        optimizer = self._optimizer
+        self.adopt_assigned()
+        optimizer.state = self._state.snapshot()
+        try:
+            result = type(optimizer).state_dict(optimizer)
+        finally:
+            optimizer.state = self._state
+        keyed = _parameters_by_key(result.get("param_groups", ()), optimizer.param_groups)
+        for key, (parameter, _) in keyed.items():
+            if (masters := self._state.masters_of(self._index_of(parameter))) is not None:
+                result.setdefault(_MASTERS, {})[key] = masters
+        return result
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        """Every rank passes the whole state, and keeps its shard at the next step."""
+        optimizer = self._optimizer
+        entries: dict[torch.Tensor, dict[str, Any]] = {}
+        masters: dict[int, torch.Tensor] = {}
+
+        def take(_: Any, given: Any) -> Any:
+            keyed = _parameters_by_key(given["param_groups"], optimizer.param_groups)
+            for key, (parameter, group) in keyed.items():
+                index = self._index_of(parameter)
+                if lacking := [option for option in self._kind.options if option not in group]:
+                    raise UsageError(
+                        f"the saved groups lack {lacking[0]}, and so are not {self._kind.name}'s. "
+                        "Use state that the same kind of optimizer has saved."
+                    )
+                if entry := given["state"].get(key):
+                    name = self._manifest.names[index]
+                    check_entry(self._kind, group, name, parameter.shape, entry)
+                    entries[parameter] = entry
+                saved = given.get(_MASTERS, {}).get(key)
+                if self._is_master_of(index, saved):
+                    masters[index] = saved
+            return {**given, "state": {}}
+
+        def keep(_: Any) -> None:
+            optimizer.state = self._state
+            self._state.replace(entries)
+            self._state.masters.update(masters)
+
+        with (
+            optimizer.register_load_state_dict_pre_hook(take),
+            optimizer.register_load_state_dict_post_hook(keep, prepend=True),
+        ):
+            type(optimizer).load_state_dict(optimizer, state_dict)
+
+    def load_masters(self, model: nn.Module, state_dict: Any, prefix: str, *_: Any) -> None:
+        """A hook that keeps what rounding takes from float32 weights as the model loads them."""
+        for index, names in enumerate(self._manifest.all_names):
+            values = state_dict.get(prefix + names[-1])
+            if self._manifest.parameters[index].requires_grad and self._is_master_of(index, values):
+                self._state.masters[index] = values
+
+    def weights_as_built(self, model: nn.Module) -> dict[str, Any]:
+        """The model's state on the host, with what `param_dtype` has cast in float32 again."""
+        result = model.state_dict(keep_vars=True)
+        found: dict[int, torch.Tensor | None] = {}  # So that tied weights are stored once.
+        for name, value in result.items():
+            if not isinstance(value, torch.Tensor):
+                continue
+            if id(value) not in found:
+                index = self._manifest.indices.get(id(value))
+                cast = index is not None and index in self._manifest.cast
+                found[id(value)] = (
+                    self._state.masters_of(index) if cast else value.detach().to(HOST, copy=True)  # type: ignore[arg-type]
+                )
+            result[name] = found[id(value)]
+        return result
+
+    def _index_of(self, parameter: torch.Tensor) -> int:
+        return indices_of([parameter], self._manifest.indices)[0]
+
+    def _is_master_of(self, index: int, values: Any) -> bool:
+        layout = self._manifest.layouts[index]
+        fits = isinstance(values, torch.Tensor) and values.shape == layout.shape
+        return fits and values.dtype == torch.float32 != layout.dtype
+
+
+def save_whole(content: Any, path: Path) -> None:
+    """Replaces the file in one move, so that a crash or another rank never leaves half of one."""
+    descriptor, part = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with open(descriptor, "wb") as file:
+            torch.save(content, file)
+            file.flush()
+            os.fchmod(descriptor, path.parent.stat().st_mode & 0o666)
+            os.fsync(descriptor)
+        os.replace(part, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(part)

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <utility>
+#include <vector>
+
+#include "shardkeep/v1/peer.pb.h"
+
+namespace shardkeep {
+
+// The gathers that all members do together in a step: those that the first member's trainer asked
+// for in the step before. It knows no network, clock or thread.
+//
+// Each is tied to a tick, which is a meeting or the reduction of a bucket. All members go through
+// the same ticks, and finish a tick's gathers before it, so they issue all collectives in one order
+// whatever their trainers ask for.
+class GatherSchedule {
+ public:
+  using Gathers = google::protobuf::RepeatedPtrField<v1::Gather>;
+  static constexpr int kMostGathers = 1 << 18;
+
+  // The trainer wants `bucket`. Returns the buckets to gather now, of which it is the last, or
+  // nothing if it is not due before the next tick.
+  std::vector<int> Want(int bucket) {
+    if (wanted_.size() < kMostGathers) {
+      v1::Gather& gather = *wanted_.Add();
+      gather.set_tick(tick_);
+      gather.set_bucket(bucket);
+    }
+    const auto end = EndOfTick();
+    const auto found = std::find_if(
+        due_.begin(), end, [&](const v1::Gather& gather) { return gather.bucket() == bucket; });
+    return TakeUntil(found == end ? due_.begin() : found + 1);
+  }
+
+  // Returns the buckets that must be gathered before the tick.
+  std::vector<int> Tick() {
+    const auto end = EndOfTick();
+    ++tick_;
+    return TakeUntil(end);
+  }
+
+  // What this trainer has wanted in the step.
+  Gathers TakeWanted() { return std::exchange(wanted_, {}); }
+  void BeginStep(const Gathers& agreed) {
+    due_.assign(agreed.begin(), agreed.end());
+    tick_ = 0;
+  }
+
+ private:
+  using Due = std::deque<v1::Gather>;
+
+  Due::iterator EndOfTick() {
+    return std::partition_point(due_.begin(), due_.end(),
+                                [&](const v1::Gather& gather) { return gather.tick() <= tick_; });
+  }
+  std::vector<int> TakeUntil(const Due::iterator& end) {
+    std::vector<int> buckets;
+    for (auto gather = due_.begin(); gather != end; ++gather) buckets.push_back(gather->bucket());
+    due_.erase(due_.begin(), end);
+    return buckets;
+  }
+
+  int64_t tick_ = 0;
+  Due due_;
+  Gathers wanted_;
+};
+
+}  // namespace shardkeep

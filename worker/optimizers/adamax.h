@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cmath>
+
+#include "worker/optimizers/options.h"
+
+namespace shardkeep {
+
+// Adamax, as in torch.optim. Its moments are the mean and the largest gradient.
+class AdamaxRule {
+ public:
+  AdamaxRule(Options& options, const History& history) : slope_(options) {
+    const double beta1 = options.Fraction("beta1", 0.9);
+    const auto count = static_cast<double>(history.updates + 1);
+    rate_ = static_cast<float>(options.Number("lr", 2e-3) / (1 - std::pow(beta1, count)));
+    mean_intake_ = static_cast<float>(1 - beta1);
+    peak_keep_ = static_cast<float>(options.Fraction("beta2", 0.999));
+    epsilon_ = static_cast<float>(options.Number("eps", 1e-8));
+  }
+
+  SK_KERNEL static int moments() { return 2; }
+
+  template <typename V>
+  SK_KERNEL void Apply(V& weight, const V& gradient, V* moments) const {
+    V& mean = moments[0];
+    V& peak = moments[1];
+    const V slope = slope_.Of(weight, gradient);
+    mean = mean + (slope - mean) * V(mean_intake_);
+    peak = Max(peak * V(peak_keep_), Max(slope, slope * V(-1.0F)) + V(epsilon_));
+    weight = weight - mean * V(rate_) / peak;
+  }
+
+ private:
+  Slope slope_;
+  float rate_;
+  float mean_intake_;
+  float peak_keep_;
+  float epsilon_;
+};
+
+}  // namespace shardkeep
