@@ -1,5 +1,4 @@
 // shardkeep._native: the C++ client for Python. shardkeep/_native.pyi has the signatures.
-#include <malloc.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/map.h>
@@ -13,6 +12,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "client/embedded/embedded.h"
+#include "client/python/heap.h"
 #include "common/status.h"
 #include "common/version.h"
 
@@ -85,6 +85,7 @@ class SharedModel {
 
   const int dlpack_device;
   const int device_index;
+  HeapWatch heap;  // Only within With.
 
  private:
   std::recursive_mutex mutex_;  // A signal handler may read weights in the middle of a wait.
@@ -231,19 +232,19 @@ void BindModel(nb::module_& module) {
       .def("start",
            [](SharedModel& self) {
              self.With([](Model& model) {
-#ifdef __GLIBC__
-               malloc_trim(0);  // The heap would keep much of what the original weights have left.
-#endif
+               TrimHeap();  // It would keep much of what the original weights have left.
                return model.Start();
              });
            })
       .def("synchronize", Bind<>(&Model::Synchronize))
-      .def(
-          "add_gradient",
-          [](SharedModel& self, int tensor, uintptr_t address, DType dtype, nb::object owner) {
-            Gradient gradient{At(address), dtype, self.Hold(std::move(owner))};
-            self.With([&](Model& model) { return model.AddGradient(tensor, std::move(gradient)); });
-          })
+      .def("add_gradient",
+           [](SharedModel& self, int tensor, uintptr_t address, DType dtype, nb::object owner) {
+             Gradient gradient{At(address), dtype, self.Hold(std::move(owner))};
+             self.With([&](Model& model) {
+               self.heap.TrimIfGrown();
+               return model.AddGradient(tensor, std::move(gradient));
+             });
+           })
       .def("end_backward", Bind<>(&Model::EndBackward))
       .def("set_no_sync", BindInfallible<bool>(std::mem_fn(&Model::SetNoSync)))
       .def("set_trainable", Bind<int, bool>(&Model::SetTrainable))

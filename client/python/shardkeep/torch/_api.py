@@ -22,6 +22,7 @@ from shardkeep.torch._precision import cast_at_borders, check_dtype
 from shardkeep.torch._selection import excluded_parameters
 from shardkeep.torch._state_dicts import save_whole
 from shardkeep.torch._stream import HomeStream
+from shardkeep.torch._tying import add_tied_gradients_in_place
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Scaler = TypeVar("Scaler")
@@ -128,6 +129,7 @@ def group_sharded_parallel(
     choices = bool(broadcast_overlap), bool(sync_buffers)
     setup = Setup(model, optimizer, kind, manifest, sharded, filling, stream, *choices)
     Engine(native, setup).install(model, optimizer)
+    add_tied_gradients_in_place(model, manifest)
     if param_dtype is not None and manifest.cast:
         cast_at_borders(model, {id(manifest.parameters[i]) for i in manifest.cast}, param_dtype)
     return model, optimizer, scaler

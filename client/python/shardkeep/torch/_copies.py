@@ -61,9 +61,10 @@ class Copies:
         self._started = False
         self._idle: collections.OrderedDict[int, _Copy] = collections.OrderedDict()  # Oldest first.
         self._kept: collections.OrderedDict[int, _Copy] = collections.OrderedDict()
-        # Enough that a loop over a cell, or over a shared layer, does not gather it at every turn.
-        self._room = min(sum(layout.nbytes for layout in layouts.values()) // 16, _MOST_IDLE_BYTES)
-        self._memory = Pool(self._room) if self.device.type == "cpu" else stream
+        sizes = [layout.nbytes for layout in layouts.values()]
+        # So that a loop over a small cell, or a shared layer, does not gather it at each turn.
+        self._room = min(sum(sizes) // 64, _MOST_IDLE_BYTES)
+        self._memory = Pool(sizes) if self.device.type == "cpu" else stream
 
     def use(self, index: int, purpose: Purpose, changing: bool = False) -> torch.Tensor:
         """Returns the values, for one operation."""

@@ -4,9 +4,11 @@ From malloc they would leave holes between autograd's small allocations, until t
 by the whole model. A fresh mapping for each would cost more in page faults than the gather does.
 """
 
+import collections
 import contextlib
 import mmap
 import weakref
+from collections.abc import Iterable
 
 import torch
 
@@ -14,33 +16,28 @@ _SMALLEST = 2**17  # Below it, malloc does well.
 
 
 class Pool:
-    """Keeps the mappings that were last let go of, up to `room` bytes."""
+    """Keeps a spare mapping of each size that recurs, as those of a model's repeated layers do."""
 
-    def __init__(self, room: int) -> None:
-        self._room = room
-        self._spare: list[mmap.mmap] = []
+    def __init__(self, sizes: Iterable[int]) -> None:
+        self._recurring = {size for size, count in collections.Counter(sizes).items() if count > 2}
+        self._spare: dict[int, mmap.mmap] = {}
 
     def empty_like(self, layout: torch.Tensor) -> torch.Tensor:
         if layout.nbytes < _SMALLEST:
             return torch.empty_like(layout, device="cpu")
-        mapping = self._take(layout.nbytes)
+        mapping = self._spare.pop(layout.nbytes, None) or _new_mapping(layout.nbytes)
         lent = memoryview(mapping)  # The tensor's storage holds it for as long as it lives.
         weakref.finalize(lent, self._keep, mapping).atexit = False
         flat = torch.frombuffer(lent, dtype=layout.dtype)
         return flat.as_strided(layout.shape, layout.stride()).data
 
-    def _take(self, size: int) -> mmap.mmap:
-        for mapping in reversed(self._spare):
-            if len(mapping) == size:
-                self._spare.remove(mapping)
-                return mapping
-        mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-        with contextlib.suppress(OSError):  # Only a hint.
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        return mapping
-
     def _keep(self, mapping: mmap.mmap) -> None:
-        if len(mapping) <= self._room:
-            self._spare.append(mapping)
-        while sum(map(len, self._spare)) > self._room:
-            del self._spare[0]
+        if len(mapping) in self._recurring:
+            self._spare[len(mapping)] = mapping
+
+
+def _new_mapping(size: int) -> mmap.mmap:
+    mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # Only a hint.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
