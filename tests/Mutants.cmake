@@ -20,6 +20,7 @@ function(shardkeep_mutant name source original changed tests)
 endfunction()
 
 set(story "*/StoryTest.*/fake_late")
+set(gathers "*/GatherTest.*/fake_late")
 
 shardkeep_mutant(stream_ignores_event worker/device/cuda/cuda_stream.cc
   "context_->Note(api_.StreamWaitEvent(" "if (false) context_->Note(api_.StreamWaitEvent("
@@ -28,6 +29,10 @@ shardkeep_mutant(worker_ignores_trainers_fence worker/fence_wait.cc
   "!fences->Reached(fence)" "false" ${story})
 shardkeep_mutant(trainer_ignores_workers_fence client/trainer_arena.cc
   "shared_.fences->Wait(fence, *stream_)" "" ${story})
+shardkeep_mutant(fetch_overwrites_a_slot_in_use client/model_channel.cc
+  "arena_->Publish(plan_.FetchFence(slot))" "" ${gathers})
+shardkeep_mutant(skipped_gather_is_not_joined worker/step_driver.cc
+  "JoinGathers(gathers_.Tick())" "gathers_.Tick()" ${gathers})
 shardkeep_mutant(collectives_in_swapped_order worker/gatherer.cc
   "turn_++ %" "(turn_++ + self_) %" ${story})
 shardkeep_mutant(own_abort_is_trusted worker/collectives/nccl/nccl_communicator.cc
