@@ -97,6 +97,7 @@ def test_weights_stream_from_safetensors(cluster_of, tmp_path, form, level):
             lambda tensors: tensors.update(gain=torch.ones(3)),
             '"gain" is [12] in the model, but [3]',
         ),
+        (lambda tensors: tensors.update(other=tensors.pop("last.bias")), 'lacks "last.bias", and'),
         (None, "cannot read"),
     ],
 )
@@ -115,6 +116,10 @@ def only_weights(module):
         nn.init.normal_(module.weight)
 
 
+def only_emptied(module):
+    module.to_empty(device="cpu", recurse=False)
+
+
 def only_layers(module):
     if isinstance(module, nn.Linear):
         module.reset_parameters()
@@ -125,9 +130,40 @@ def only_layers(module):
     [
         (None, "Pass init_fn or weights"),
         (only_weights, 'init_fn has not filled "first.bias"'),
+        (only_emptied, 'init_fn has not filled "first.weight"'),
         (only_layers, 'init_fn has not filled "gain"'),
     ],
 )
 def test_what_is_left_unfilled_is_named(cluster_of, init_fn, text, level):
     loop = functools.partial(from_init_fn, init_fn=init_fn)
     assert_all_fail(cluster_of(2).attempt(run_sharded, loop=loop, level=level), sk.UsageError, text)
+
+
+def with_a_buffer(run, dtype):
+    with torch.device("meta"):
+        model = mlp()
+        model.register_buffer("mask", torch.ones(3, dtype=dtype))
+    run.wrap(model, adamw(model.parameters()), init_fn=reset)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int64])
+def test_an_unfilled_buffer_of_any_type_is_named(cluster_of, dtype):
+    loop = functools.partial(with_a_buffer, dtype=dtype)
+    outcomes = cluster_of(2).attempt(run_sharded, loop=loop, level="p_g_os")
+    assert_all_fail(outcomes, sk.UsageError, 'init_fn has not filled "mask"')
+
+
+def with_a_new_head(run, path):
+    model = Net()
+    with pytest.warns(UserWarning, match='lacks "last.bias"'):
+        run.wrap(model, adamw(model.parameters()), weights=path)
+    return model.first.bias.detach().clone()
+
+
+def test_a_parameter_that_the_files_lack_draws_a_warning(cluster_of, tmp_path):
+    tensors = stored()
+    del tensors["last.bias"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    loop = functools.partial(with_a_new_head, path=tmp_path)
+    results = cluster_of(2).run(run_sharded, loop=loop, level="p_g_os")
+    torch.testing.assert_close(results, [tensors["first.bias"]] * 2)

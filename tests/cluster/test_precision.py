@@ -82,7 +82,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(cluster_of, ranks, level)
     torch.testing.assert_close(results, [(expected, 2048.0)] * ranks, rtol=2**-10, atol=1e-5)
 
 
-def tiny_updates(run):
+def tiny_updates(run, swapping):
     model = nn.Linear(1, 64, bias=False)
     nn.init.constant_(model.weight, 1 + 2**-9)
     model, optimizer = wrapped(run, model, lambda ps: torch.optim.SGD(ps, 2**-10))
@@ -92,14 +92,47 @@ def tiny_updates(run):
         optimizer.step()
         optimizer.zero_grad()
         seen.append(model.weight[0].item())
+        if swapping:
+            own = weights(model)
+            model.load_state_dict({"weight": torch.ones(64, 1)})
+            model.load_state_dict(own)
     return seen
 
 
-def test_masters_keep_what_rounding_would_lose_from_the_start(cluster_of, level):
-    results = cluster_of(2).run(
-        run_sharded, loop=tiny_updates, level=level, param_dtype=torch.bfloat16
-    )
+@pytest.mark.parametrize("swapping", [False, True])
+def test_masters_keep_what_rounding_would_lose_from_the_start(cluster_of, swapping, level):
+    loop = functools.partial(tiny_updates, swapping=swapping)
+    results = cluster_of(2).run(run_sharded, loop=loop, level=level, param_dtype=torch.bfloat16)
     assert results == [[1, 1, 1 + 2**-7]] * 2
+
+
+class Noting(nn.Linear):
+    def forward(self, x, notes):
+        notes.append(x.dtype)
+        return super().forward(x)
+
+
+class Timed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = Noting(1, 1)
+
+    def forward(self, time, notes):
+        notes.append(time.item())
+        return self.layer(time, notes)
+
+
+def inputs_seen(run):
+    model, _ = wrapped(run, Timed())
+    model(torch.tensor([997.0]), notes := [])
+    return notes
+
+
+def test_param_dtype_casts_only_what_goes_into_a_layer(cluster_of):
+    results = cluster_of(2).run(
+        run_sharded, loop=inputs_seen, level="os", param_dtype=torch.bfloat16
+    )
+    assert results == [[997, torch.bfloat16]] * 2
 
 
 def clamped_in_bfloat16(run):

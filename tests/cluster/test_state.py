@@ -92,6 +92,18 @@ def test_state_behaves_as_in_one_process(cluster_of, statement, level):
     assert_agrees(cluster_of(2), functools.partial(between_steps, statement=statement), level=level)
 
 
+def peeked_at_before_the_first_step(run):
+    model, optimizer = wrapped(run, mlp(), lambda ps: torch.optim.Adagrad(ps, eps=1e-2))
+    if run.ranks[0] == 0:
+        assert not optimizer.state[model[0].bias]["sum"].any()
+    train(run, model, optimizer)
+    return weights(model)
+
+
+def test_one_rank_may_read_state_that_exists_from_the_start(cluster_of):
+    assert_agrees(cluster_of(2), peeked_at_before_the_first_step, level="os_g")
+
+
 def resumed_in_half_precision(run, pause):
     model, optimizer = wrapped(run, mlp(), adamw)
     train(run, model, optimizer, range(3))

@@ -88,6 +88,31 @@ def fused_modules(run):
     return weights(model)
 
 
+def parametrized_after_wrapping(run):
+    model, optimizer = wrapped(run, mlp())
+    nn.utils.parametrize.register_parametrization(model[2], "weight", nn.Tanh())
+    train(run, model, optimizer)
+    return weights(model)
+
+
+def tied_embedding(run):
+    model = nn.Sequential(nn.Embedding(WIDTH, 9), nn.Tanh(), nn.Linear(9, WIDTH))
+    model[2].weight = model[0].weight
+    model, optimizer = wrapped(run, model)
+    train(run, lambda x: model(x.argmax(1)[None])[0], optimizer)
+    return weights(model)
+
+
+def gradient_penalty(run):
+    model, optimizer = wrapped(run, mlp())
+
+    def slope(x):
+        return torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)[0]
+
+    train(run, slope, optimizer)
+    return weights(model)
+
+
 def group_added_later(run):
     model = mlp()
     optimizer = sgd(model[0].parameters())
@@ -117,6 +142,9 @@ def compiled_block(run):
         fewer_elements_than_ranks,
         fused_modules,
         two_models,
+        parametrized_after_wrapping,
+        tied_embedding,
+        gradient_penalty,
         group_added_later,
         compiled_block,
     ],

@@ -1,5 +1,6 @@
 """Loops that read or write weights right after `step()`, while the new ones are on their way."""
 
+import concurrent.futures
 import copy
 import functools
 import io
@@ -9,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 
+import shardkeep.torch as sk
 from tests.support.cluster import Cluster, assert_all_fail
 from tests.support.models import WIDTH, error_of, mlp, train, weights, wrapped
 from tests.support.runs import Sharded, assert_agrees, run_sharded, sample
@@ -84,6 +86,30 @@ def written_through_numpy_and_the_state_dict(run):
     return after_each_step(run, write)
 
 
+def exchanged(run):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+    model, optimizer = wrapped(run, model)
+    model[0].weight.data, model[1].weight.data = model[1].weight.data, model[0].weight.data
+    train(run, model, optimizer, range(2))
+    return weights(model)
+
+
+def from_several_threads(run):
+    def evaluate(model):
+        with concurrent.futures.ThreadPoolExecutor(4) as pool:
+            return list(pool.map(torch.no_grad()(model), [torch.ones(WIDTH)] * 24))
+
+    return after_each_step(run, evaluate)
+
+
+def formatted_and_rebuilt(run):
+    def rebuild(model):
+        bias = model[4].bias
+        return type(bias)(torch.ones(2)) + float(f"{bias[0]:.9f}")
+
+    return after_each_step(run, rebuild)
+
+
 def all_detached(run):
     def collect(model):
         return [alias.clone() for alias in [p.detach() for p in model.parameters()]]
@@ -94,6 +120,7 @@ def all_detached(run):
 def under_inference_mode(run):
     def infer(model):
         with torch.inference_mode():
+            model[2].bias.type_as(torch.ones(1)).add_(0.1)
             return [model(torch.ones(WIDTH)).tolist(), model[0].weight.T.reshape(-1).tolist()]
 
     return after_each_step(run, infer)
@@ -178,6 +205,9 @@ def in_a_forked_loader(run):
         state_loaded,
         swapped_for_an_average_and_back,
         written_through_numpy_and_the_state_dict,
+        exchanged,
+        from_several_threads,
+        formatted_and_rebuilt,
         all_detached,
         under_inference_mode,
         flattened,
@@ -194,6 +224,18 @@ def in_a_forked_loader(run):
 )
 def test_agrees_with_one_process(slow_cluster, loop, level):
     assert_agrees(slow_cluster, loop, level=level)
+
+
+def tied_through_data(run):
+    model = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+    model, optimizer = wrapped(run, model)
+    model[1].weight.data = model[0].weight.data
+    train(run, model, optimizer)
+
+
+def test_tying_after_wrapping_raises(slow_cluster, level):
+    outcomes = slow_cluster.attempt(run_sharded, loop=tied_through_data, level=level)
+    assert_all_fail(outcomes, sk.UsageError, "have been given the same memory")
 
 
 def test_one_graph_takes_weights_that_are_whole(slow_cluster, level):

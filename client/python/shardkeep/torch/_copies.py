@@ -8,6 +8,7 @@ for as long as that lives, and is refreshed after each step.
 import collections
 import contextlib
 import os
+import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -51,6 +52,7 @@ class Copies:
     ) -> None:
         self.layouts = layouts
         self.device = stream.device
+        self.lock = threading.RLock()  # Held around any use, and through a whole step.
         self.warned_of_autocast = False
         # Until the model has started: the parameters that have no values, or not everywhere.
         self.unfilled = set(layouts)
@@ -117,6 +119,11 @@ class Copies:
         self._idle.clear()
         self._kept.clear()
         self._started = True
+
+    def addresses(self) -> dict[int, int]:
+        """Of the copies, by index."""
+        copies = self._idle | self._kept
+        return {index: copy.values.data_ptr() for index, copy in copies.items()}
 
     def begin_step(self) -> None:
         """Sends the changes, which take effect when all ranks are at the step."""

@@ -91,7 +91,8 @@ class Engine:
         def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
             with torch.enable_grad():
                 loss = None if closure is None else closure()
-            self._step(optimizer)
+            with self._copies.lock:
+                self._step(optimizer)
             return loss
 
         def clip_grad_norm_(max_norm: float) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Fills a model that was built on the meta device, a few tensors at a time."""
 
+import contextlib
 import json
 import os
 import warnings
@@ -15,6 +16,7 @@ from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._weights import Weights
 
 InitFn = Callable[[nn.Module], Any]
+_BLANK_BYTE = 0xA5
 
 
 def _open(path: Path) -> Any:
@@ -46,11 +48,36 @@ def _listed(names: Iterable[str]) -> str:
     return f'"{first}"' + (f" and {len(others)} more" if others else "")
 
 
-def _blank(dtype: torch.dtype) -> float:
-    """A value by which an element that was never filled is known afterwards."""
-    if dtype.is_floating_point or dtype.is_complex:
-        return torch.nan
-    return torch.iinfo(dtype).max if dtype.itemsize > 1 else 0
+def _blank_like(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """With a value by which an element that was never filled is known afterwards."""
+    blank = torch.empty_like(buffer, device=device)
+    if blank.is_floating_point() or blank.is_complex():
+        return blank.fill_(torch.nan)
+    if blank.itemsize > 1:
+        return blank.fill_(torch.iinfo(blank.dtype).max)
+    blank.view(torch.uint8).fill_(_BLANK_BYTE)
+    return blank
+
+
+def _is_blank(buffer: torch.Tensor) -> bool:
+    if buffer.is_meta or buffer.is_floating_point() or buffer.is_complex():
+        return buffer.is_meta or bool(buffer.isnan().any())
+    if buffer.itemsize > 1:
+        return bool((buffer == torch.iinfo(buffer.dtype).max).any())
+    blanks = buffer.view(torch.uint8) == _BLANK_BYTE
+    return bool(blanks.any() and (buffer.dtype == torch.bool or blanks.all()))
+
+
+@contextlib.contextmanager
+def _blank_memory() -> Iterator[None]:
+    """Makes `torch.empty`, and so `to_empty`, give blanks too."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch._C._set_deterministic_algorithms(True, warn_only=only_warns or not enabled)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(enabled, warn_only=only_warns)
 
 
 class Filling:
@@ -79,21 +106,26 @@ class Filling:
             if self._files.keys().isdisjoint(manifest.all_names[index])
         ] + [name for name in self._meta_buffers if name not in self._files]
         if lacking and init_fn is None:
-            remedy = "Pass init_fn or weights" if weights is None else f"Add it to {weights}"
+            remedy = (
+                "Pass init_fn or weights"
+                if weights is None
+                else f"Pass an init_fn for what {weights} lacks"
+            )
             raise UsageError(f"{_listed(lacking)} is on the meta device, unfilled. {remedy}.")
 
     def run(self, weights: Weights) -> None:
         blanks: dict[int, torch.Tensor] = {}  # So that tied buffers stay tied.
         for name, buffer in list(self._buffers()):
             if buffer.is_meta:
-                blank = torch.full_like(buffer, _blank(buffer.dtype), device=weights.device)
+                blank = _blank_like(buffer, weights.device)
                 module, _, key = name.rpartition(".")
                 setattr(
                     self._model.get_submodule(module), key, blanks.setdefault(id(buffer), blank)
                 )
         if self._init_fn is not None:
             before = [id(parameter) for parameter in self._model.parameters()]
-            self._model.apply(self._init_fn)
+            with _blank_memory():
+                self._model.apply(self._init_fn)
             if before != [id(parameter) for parameter in self._model.parameters()]:
                 raise UsageError("init_fn has replaced a parameter. It must fill them in place.")
             weights.reclaim()
@@ -130,6 +162,16 @@ class Filling:
                         )
         if not self._files:
             raise UsageError(f"{path} has none of the model's tensors. Check weights=.")
+        absent = [
+            names[0] for names in self._manifest.all_names if self._files.keys().isdisjoint(names)
+        ]
+        if absent and unused:
+            raise UsageError(
+                f"{path} lacks {_listed(absent)}, and has {_listed(unused)}, which the model "
+                "lacks. Give the tensors the model's names, or leave the others out of the file."
+            )
+        if absent:
+            warnings.warn(f"{path} lacks {_listed(absent)}, which is not loaded.", stacklevel=4)
         if unused:
             warnings.warn(f"the model has no use for {_listed(unused)} in {path}.", stacklevel=4)
 
@@ -142,11 +184,7 @@ class Filling:
         unfilled = [
             self._manifest.names[index] for index in weights.unfilled(self._meta_parameters)
         ]
-        for name in self._meta_buffers:
-            buffer = self._model.get_buffer(name)
-            blank = _blank(buffer.dtype)
-            if buffer.is_meta or buffer.isnan().any() or (blank and (buffer == blank).any()):
-                unfilled.append(name)
+        unfilled += [name for name in self._meta_buffers if _is_blank(self._model.get_buffer(name))]
         if unfilled:
             raise UsageError(
                 f"init_fn has not filled {_listed(unfilled)}, or has left NaN there. It is called "

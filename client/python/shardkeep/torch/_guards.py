@@ -46,6 +46,9 @@ class _Guarded:
     _guards: ClassVar["Guards"]
     _unguarded: ClassVar[type[Any]]
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls._unguarded(*args, **kwargs)
+
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(

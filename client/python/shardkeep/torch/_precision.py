@@ -30,16 +30,20 @@ def parameters_to_cast(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
     return {id(p) for p in model.parameters() if p.dtype == torch.float32} - kept
 
 
-def _cast(values: Any, source: torch.dtype, target: torch.dtype) -> Any:
-    return tree_map_only(torch.Tensor, lambda t: t.to(target) if t.dtype == source else t, values)
-
-
 @dataclass
 class _CastInputs:
+    """Lists and dicts are left alone, since a layer may change them for its caller."""
+
     dtype: torch.dtype
 
     def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return _cast((args, kwargs), torch.float32, self.dtype)
+        return self._cast(args), {name: self._cast(value) for name, value in kwargs.items()}
+
+    def _cast(self, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(self._cast, value))
+        single = isinstance(value, torch.Tensor) and value.dtype == torch.float32
+        return value.to(self.dtype) if single else value
 
 
 @dataclass
@@ -47,12 +51,19 @@ class _CastOutputs:
     dtype: torch.dtype
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return _cast(output, self.dtype, torch.float32)
+        return tree_map_only(
+            torch.Tensor, lambda t: t.float() if t.dtype == self.dtype else t, output
+        )
 
 
 def cast_at_borders(model: nn.Module, cast: set[int], dtype: torch.dtype) -> None:
-    """Lets the loop go on passing float32 to the model, and getting float32 back."""
+    """Lets the loop go on passing float32 to the model, and getting float32 back.
+
+    Only the innermost layers cast. Further out an input may be a time step or a target.
+    """
     for module in model.modules():
-        if module is model or any(id(p) in cast for p in module.parameters(recurse=False)):
+        children = [name for name, _ in module.named_children() if name != "parametrizations"]
+        innermost = not children or isinstance(module, nn.MultiheadAttention)
+        if innermost and any(id(parameter) in cast for parameter in module.parameters()):
             module.register_forward_pre_hook(_CastInputs(dtype), with_kwargs=True)
     model.register_forward_hook(_CastOutputs(dtype))

@@ -19,6 +19,7 @@ from shardkeep._native import Purpose
 from shardkeep.errors import UsageError
 from shardkeep.torch._copies import Copies
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _HALVES = (torch.bfloat16, torch.float16)
 # What needs only the shape of its first argument.
 _BLIND = frozenset(
@@ -41,7 +42,8 @@ class _Source:
         return values.new_empty(0, dtype=layout.dtype).set_(values.untyped_storage(), *geometry)
 
     def expose(self, lasting: bool = False) -> torch.Tensor:
-        return self.within(self.copies.expose(self.index, lasting))
+        with self.copies.lock:
+            return self.within(self.copies.expose(self.index, lasting))
 
 
 def _through_alias(name: str, lasting: bool = False) -> Callable[..., Any]:
@@ -59,6 +61,9 @@ class Sharded:
     _plain: type[Any]  # The class that it had.
     __torch_function__ = torch._C._disabled_torch_function_impl
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls._plain(*args, **kwargs)
+
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(
@@ -69,7 +74,10 @@ class Sharded:
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
+        # Under inference_mode, reshape and its like arrive whole, and may or may not copy.
         traits = _traits_of(func)
+        if traits.composite:
+            return func._op_dk(_COMPOSITE, *args, **kwargs)
         if args and isinstance(args[0], Sharded):
             source = args[0]._source
             if traits.views:
@@ -77,6 +85,9 @@ class Sharded:
             if traits.blind:
                 kwargs = {**kwargs, "device": kwargs.get("device") or source.copies.device}
                 return func(source.layout, *args[1:], **kwargs)
+            if func is torch.ops.aten.set_.source_Tensor:
+                args[0].data = args[1]
+                return args[0]
             if traits.reshapes:
                 raise UsageError(
                     f"a sharded parameter does not support {func.__name__}, which would change its "
@@ -103,7 +114,8 @@ class Sharded:
                 "a sharded parameter cannot change its shape, dtype or device. Convert and move a "
                 "model before wrapping it."
             )
-        source.copies.replace(source.index, values.data)
+        with source.copies.lock:
+            source.copies.replace(source.index, values.data)
 
     def detach(self) -> torch.Tensor:
         # In backward it is activation checkpointing that asks, and that needs no memory.
@@ -129,6 +141,9 @@ class Sharded:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._as_plain(self.data).__reduce_ex__(protocol)
+
+    def __format__(self, specification: str) -> str:
+        return format(self._as_plain(self.data), specification)
 
     def __repr__(self) -> str:
         return repr(self._as_plain(self.data))
@@ -192,6 +207,7 @@ def shard(parameter: nn.Parameter, copies: Copies, index: int) -> None:
 
 @dataclass(frozen=True)
 class _Traits:
+    composite: bool
     views: bool
     blind: bool
     reshapes: bool
@@ -207,6 +223,7 @@ def _traits_of(func: Any) -> _Traits:
         for key in (place, argument.name)
     ]
     return _Traits(
+        torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE),
         func.is_view,
         func.overloadpacket.__name__ in _BLIND,
         torch.Tag.inplace_view in func.tags,
@@ -215,9 +232,6 @@ def _traits_of(func: Any) -> _Traits:
 
 
 def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    # Under inference_mode, reshape and its like arrive whole, and may or may not copy.
-    if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
-        return result
     source = args[0]._source
     if func.namespace != "aten" or func is torch.ops.aten._conj.default:
         return func(source.expose(), *args[1:], **kwargs)
@@ -247,7 +261,8 @@ def _run(
             if isinstance(item, Sharded):
                 wanted.setdefault(item._source.copies, []).append(item._source.index)
     for copies, indices in wanted.items():
-        copies.make_room(set(indices))
+        with copies.lock:
+            copies.make_room(set(indices))
     purpose = _purpose()
 
     def whole(argument: Any, changing: bool) -> Any:
@@ -256,7 +271,8 @@ def _run(
         if not isinstance(argument, Sharded):
             return argument
         source = argument._source
-        return source.within(source.copies.use(source.index, purpose, changing))
+        with source.copies.lock:
+            return source.within(source.copies.use(source.index, purpose, changing))
 
     result = func(
         *[whole(argument, place in changes) for place, argument in enumerate(args)],
@@ -264,7 +280,8 @@ def _run(
     )
     for copies, indices in wanted.items():
         if len(indices) > 1:
-            copies.make_room(indices[-1:])
+            with copies.lock:
+                copies.make_room(indices[-1:])
     return args[0] if 0 in changes and isinstance(result, torch.Tensor) else result
 
 

@@ -53,8 +53,9 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
     def __init__(
         self, native: _native.Model, manifest: Manifest, optimizer: Any, kind: Kind
     ) -> None:
-        # By index, of half-precision weights: masters that are yet to be written.
-        self.masters: dict[int, torch.Tensor] = {}
+        # By index: masters that are yet to be written, from the optimizer's and the model's loads.
+        self.loaded_masters: dict[int, torch.Tensor] = {}
+        self.loaded_weights: dict[int, torch.Tensor] = {}
         self._native = native
         self._manifest = manifest
         self._optimizer = optimizer
@@ -120,8 +121,8 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
     def masters_of(self, index: int) -> torch.Tensor | None:
         """Returns a half-precision parameter's unrounded values, if the workers keep any."""
         parameter = self._manifest.parameters[index]
-        if index in self.masters:
-            masters = self.masters[index].to(HOST, torch.float32)
+        if index in (loaded := self.loaded_masters | self.loaded_weights):
+            masters = loaded[index].to(HOST, torch.float32)
         elif parameter.dtype != torch.float32 and (
             self._history(index).updates or index in self._manifest.cast
         ):
@@ -143,14 +144,15 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
         self._groups.clear()
         keys = {index: self._keys_of(index, entry or {}) for index, entry in self._entries.items()}
         for index, entry in self._entries.items():
-            self._write(index, entry or {}, keys[index])
-        for index, masters in self.masters.items():
+            if self._loaded or index not in self._eager or not self._is_new(entry or {}):
+                self._write(index, entry or {}, keys[index])
+        for index, masters in (self.loaded_masters | self.loaded_weights).items():
             self._write_array(index, _native.MASTER_WEIGHTS, masters)
 
     def end_step(self) -> None:
         """Entries and tensors that somebody still holds get their new values."""
         self._histories, self._loaded = None, False
-        self.masters.clear()
+        self.loaded_masters, self.loaded_weights = {}, {}
         traces = {
             index: (
                 weakref.ref(entry),

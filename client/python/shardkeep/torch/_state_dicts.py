@@ -84,7 +84,7 @@ class StateDicts:
         def keep(_: Any) -> None:
             optimizer.state = self._state
             self._state.replace(entries)
-            self._state.masters.update(masters)
+            self._state.loaded_masters = masters
 
         with (
             optimizer.register_load_state_dict_pre_hook(take),
@@ -97,7 +97,9 @@ class StateDicts:
         for index, names in enumerate(self._manifest.all_names):
             values = state_dict.get(prefix + names[-1])
             if self._manifest.parameters[index].requires_grad and self._is_master_of(index, values):
-                self._state.masters[index] = values
+                self._state.loaded_weights[index] = values
+            elif values is not None:
+                self._state.loaded_weights.pop(index, None)
 
     def weights_as_built(self, model: nn.Module) -> dict[str, Any]:
         """The model's state on the host, with what `param_dtype` has cast in float32 again."""

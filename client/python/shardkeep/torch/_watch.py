@@ -26,6 +26,9 @@ class _Watched:
     _listener: ClassVar["weakref.WeakMethod[Listener]"]
     _unwatched: ClassVar[type[Any]]
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return cls._unwatched(*args, **kwargs)
+
     @property
     def grad(self) -> Any:
         if listener := self._listener():

@@ -111,16 +111,36 @@ class Weights:
 
     def reclaim(self) -> None:
         """Takes over the values of parameters that were given other memory, as by `p.data = x`."""
+        parameters, names = self._manifest.parameters, self._manifest.names
+        moved = {}
         for index, home in self.homes.items():
-            parameter = self._manifest.parameters[index]
+            parameter = parameters[index]
             if parameter.is_set_to(home) and parameter.dtype == home.dtype:
                 continue
             if any(getattr(parameter, key) != getattr(home, key) for key in _FIXED):
                 raise UsageError(
-                    f'"{self._manifest.names[index]}" has changed its shape, dtype or device. '
+                    f'"{names[index]}" has changed its shape, dtype or device. '
                     "Convert and move a model before wrapping it."
                 )
-            self._bring_home(index)
+            moved[index] = parameter.detach()
+        addresses = self._copies.addresses()
+        if not moved and not addresses:
+            return
+        addresses |= {index: parameters[index].data_ptr() for index in self.homes}
+        users: dict[int, int] = {}
+        for index, address in addresses.items():
+            if (other := users.setdefault(address, index)) != index:
+                raise UsageError(
+                    f'"{names[other]}" and "{names[index]}" have been given the same memory. To '
+                    "tie them, assign one Parameter to both places before wrapping."
+                )
+        # First out of any home, which may be about to be written.
+        homes = {home.data_ptr() for home in self.homes.values()}
+        for index, values in moved.items():
+            if values.untyped_storage().data_ptr() in homes:
+                moved[index] = values.clone()
+        for index, values in moved.items():
+            parameters[index].data = self.homes[index].copy_(values)
 
     def unguardable(self) -> list[int]:
         """Returns the parameters that may be read where no guard can see it.
@@ -136,10 +156,3 @@ class Weights:
             or parameters[index]._use_count() > _OWN_HOLDERS
             or "_dynamo_static_input_type" in vars(parameters[index])
         ]
-
-    def _bring_home(self, index: int) -> None:
-        parameter, home = self._manifest.parameters[index], self.homes[index]
-        values = parameter.detach()
-        if values.untyped_storage().data_ptr() == home.data_ptr():
-            values = values.clone()
-        parameter.data = home.copy_(values)
