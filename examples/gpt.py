@@ -127,7 +127,7 @@ def main() -> None:
         print(f"\nThe loss went from {losses[0]:.3f} to {losses[-1]:.3f}. The model now writes:\n")
         print("".join(alphabet[code] for code in sample), end="\n\n")
         if job:
-            print_stages(job.stage_stats())
+            print_stages({name: stage for name, stage in job.stage_stats().items() if stage.bytes})
     if arguments.engine == "ddp":
         torch.distributed.destroy_process_group()
 
