@@ -1,6 +1,6 @@
 shardkeep_library(shardkeep_client
   SOURCES bucket_fill.cc connection.cc fetch_scheduler.cc gradient_scheduler.cc model.cc
-          model_channel.cc session.cc shard_access.cc trainer_arena.cc
+          model_channel.cc model_commits.cc session.cc shard_access.cc trainer_arena.cc
   PUBLIC shardkeep_common
   PRIVATE shardkeep_device shardkeep_rpc)
 add_library(shardkeep::client ALIAS shardkeep_client)
@@ -12,8 +12,9 @@ shardkeep_library(shardkeep_embedded
 add_library(shardkeep::embedded ALIAS shardkeep_embedded)
 
 shardkeep_program(shardkeep
-  SOURCES cli/child.cc cli/keeper.cc cli/launcher.cc cli/main.cc cli/run_options.cc cli/status.cc
-  PRIVATE shardkeep_device shardkeep_rpc nlohmann_json::nlohmann_json)
+  SOURCES cli/checkpoint.cc cli/child.cc cli/drain.cc cli/keeper.cc cli/launching.cc cli/launcher.cc
+          cli/local_member.cc cli/main.cc cli/run_options.cc cli/status.cc
+  PRIVATE shardkeep_checkpoint shardkeep_device shardkeep_rpc nlohmann_json::nlohmann_json)
 
 if(SKBUILD)
   add_subdirectory(python)

@@ -68,6 +68,17 @@ class GrpcConnection final : public Connection {
   }
 
   const v1::DescribeResponse& worker() const override { return worker_; }
+  Place place() const override {
+    const absl::MutexLock lock(&mutex_);
+    return place_;
+  }
+  void SetPlace(const Place& place) override {
+    const absl::MutexLock lock(&mutex_);
+    place_ = place;
+  }
+  std::string obstacle() const override {
+    return last_handle_ > 1 ? "its trainer has wrapped more than one model" : options_.obstacle;
+  }
   Device& device() const override { return *options_.device; }
   Handoff* handoff() const override { return options_.handoff.get(); }
 
@@ -117,10 +128,10 @@ class GrpcConnection final : public Connection {
     wait.set_end_ns(end_ns);
   }
 
-  void Close() override {
+  void Close(bool failed) override {
     if (forked() || closing_.exchange(true)) return;
     v1::TrainerMessage message;
-    message.mutable_goodbye();
+    message.mutable_goodbye()->set_failed(failed);
     Send(0, std::move(message));
     if (!finished_.WaitForNotificationWithTimeout(lease_)) context_.TryCancel();
     if (options_.on_closed) options_.on_closed();
@@ -168,7 +179,8 @@ class GrpcConnection final : public Connection {
   std::atomic<bool> closing_ = false;
   absl::Notification finished_;
 
-  absl::Mutex mutex_;
+  mutable absl::Mutex mutex_;
+  Place place_ ABSL_GUARDED_BY(mutex_){worker_.rank(), worker_.world_size()};
   std::map<uint64_t, std::weak_ptr<Inbox>> inboxes_ ABSL_GUARDED_BY(mutex_);
   google::protobuf::RepeatedPtrField<v1::Interval> waits_ ABSL_GUARDED_BY(mutex_);
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);

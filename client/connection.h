@@ -18,7 +18,18 @@ class Connection {
   static absl::StatusOr<std::shared_ptr<Connection>> Open(SessionOptions options);
   virtual ~Connection() = default;
 
+  // The trainer's place in the job, which a kept model may change.
+  struct Place {
+    int rank;
+    int world_size;
+    uint64_t generation = 0;
+  };
+
   virtual const v1::DescribeResponse& worker() const = 0;
+  virtual Place place() const = 0;
+  virtual void SetPlace(const Place& place) = 0;
+  // Why a model of this trainer could not outlive a fault, or nothing.
+  virtual std::string obstacle() const = 0;
   // The worker's device, as this process has it.
   virtual Device& device() const = 0;
   // Null unless the worker is in this process.
@@ -40,7 +51,7 @@ class Connection {
   }
 
   // Says goodbye, and waits for the stream to end.
-  virtual void Close() = 0;
+  virtual void Close(bool failed) = 0;
 };
 
 }  // namespace shardkeep

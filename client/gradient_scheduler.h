@@ -54,7 +54,9 @@ class GradientScheduler {
 
   // Call after Flush. Returns, once, the order in which backward completed the buckets.
   std::vector<int> EndStep();
-  // Only between steps.
+  // Only between steps. The number of passes in the last decides which gradients share a round.
+  int passes_in_last_step() const { return passes_in_last_step_; }
+  void SetPassesInLastStep(int passes) { passes_in_last_step_ = passes; }
   void SetOrder(std::vector<int> order);
 
  private:

@@ -3,10 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "client/gradient_scheduler.h"
-#include "client/model_channel.h"
-#include "client/shard_access.h"
-#include "common/limits.h"
+#include "client/model_state.h"
 #include "common/wire.h"
 
 namespace shardkeep {
@@ -20,117 +17,53 @@ v1::Edit EditOf(v1::Edit::Kind kind) {
 
 }  // namespace
 
-struct Model::State {
-  absl::Status CheckTensor(int tensor) const {
-    return CheckIndex("the tensor's index", tensor, manifest.size());
-  }
-
-  absl::Status CheckSharded(int tensor, bool wanted) const {
-    SK_RETURN_IF_ERROR(CheckTensor(tensor));
-    if (plan.placement(tensor).sharded == wanted) return absl::OkStatus();
-    return Refused("\"", manifest[tensor].name,
-                   wanted ? "\" is not sharded. Use Weights."
-                          : "\" is sharded. Use ReadWeights and WriteWeights.");
-  }
-
-  absl::Status CheckArray(int tensor, int array, size_t size) const {
-    SK_RETURN_IF_ERROR(CheckTensor(tensor));
-    const TensorSpec& spec = manifest[tensor];
-    if (spec.dtype == DType::kByte || (array == kMasterWeights && spec.dtype == DType::kFloat32)) {
-      return Invalid("\"", spec.name, "\" is of ", NameOf(spec.dtype), ", and has no such state.");
-    }
-    SK_RETURN_IF_ERROR(CheckRange("the array", array, kMasterWeights, kMaxMoments - 1));
-    return CheckRange("the number of values", static_cast<int64_t>(size), spec.elements(),
-                      spec.elements());
-  }
-
-  std::span<std::byte> BytesOf(int tensor) const {
-    const TensorSpec& spec = manifest[tensor];
-    return arena->bytes().subspan(plan.placement(tensor).offset,
-                                  spec.elements() * SizeOf(spec.dtype));
-  }
-
-  absl::Status CheckStarted() const {
-    return started ? absl::OkStatus() : Refused("call Start before training.");
-  }
-
-  // Passes on what only this call can tell. The model's failure is kept for a later call, so that
-  // a last backward pass that nobody waits for does no harm.
-  absl::Status AfterScheduling(const absl::Status& status) {
-    if (channel->failure().ok()) return status;
-    scheduler->Abandon();
-    return absl::OkStatus();
-  }
-
-  absl::Status Edit(v1::Edit edit, std::span<const int> tensors) {
-    SK_RETURN_IF_ERROR(CheckStarted());
-    for (const int tensor : tensors) SK_RETURN_IF_ERROR(CheckTensor(tensor));
-    SK_RETURN_IF_ERROR(AfterScheduling(scheduler->Flush()));
-    edit.mutable_tensors()->Add(tensors.begin(), tensors.end());
-    channel->Edit(edit);
-    if (edit.kind() == v1::Edit::KIND_DROP) used.reset();
-    // Known norms follow a scaling without another word with the group.
-    if (edit.kind() != v1::Edit::KIND_SCALE) norms.clear();
-    if (norms.empty()) return absl::OkStatus();
-    for (const int tensor : tensors) norms[tensor] *= std::abs(edit.factor());
-    return absl::OkStatus();
-  }
-
-  absl::Status Measure() {
-    SK_RETURN_IF_ERROR(CheckStarted());
-    SK_RETURN_IF_ERROR(scheduler->Flush());
-    v1::TrainerMessage request;
-    request.mutable_measure();
-    SK_ASSIGN_OR_RETURN(const auto answer, channel->Ask(std::move(request)));
-    norms.assign(answer.norms().norms().begin(), answer.norms().norms().end());
-    used.emplace(answer.norms().used().begin(), answer.norms().used().end());
-    return absl::OkStatus();
-  }
-
-  Manifest manifest;
-  Plan plan;
-  std::unique_ptr<ModelChannel> channel = nullptr;
-  std::shared_ptr<TrainerArena> arena = nullptr;
-  std::unique_ptr<GradientScheduler> scheduler = nullptr;
-  std::unique_ptr<ShardAccess> shards = nullptr;
-  bool started = false;
-  bool broadcast_overlap = true;
-  std::vector<double> norms = {};  // Empty unless known.
-  std::optional<std::vector<int>> used = std::nullopt;
-  int64_t committed_steps = 0;
-};
-
 absl::StatusOr<std::unique_ptr<Model>> Model::Open(std::shared_ptr<Connection> connection,
                                                    ModelSpec spec, const std::vector<int>& group,
                                                    void* stream) {
   spec.device = connection->device().info().kind;
-  SK_RETURN_IF_ERROR(
-      CheckGroup(group, connection->worker().rank(), connection->worker().world_size()));
+  const Connection::Place place = connection->place();
+  SK_RETURN_IF_ERROR(CheckGroup(group, place.rank, place.world_size));
   SK_ASSIGN_OR_RETURN(Plan plan, Plan::Make(spec, static_cast<int>(group.size())));
-  auto state = std::make_unique<State>(State{spec.tensors, std::move(plan)});
-  state->channel = std::make_unique<ModelChannel>(connection, state->plan);
-  const auto member =
-      static_cast<int>(std::ranges::find(group, connection->worker().rank()) - group.begin());
-
   v1::TrainerMessage request;
   *request.mutable_open()->mutable_spec() = ToProto(spec);
   request.mutable_open()->mutable_group()->Add(group.begin(), group.end());
+  const bool whole_job = std::ssize(group) == place.world_size;
+  auto state = std::make_unique<State>(
+      State{std::move(connection), std::move(spec), whole_job, stream, std::move(plan)});
+  for (const TensorSpec& tensor : state->spec.tensors) state->trainable.push_back(tensor.trainable);
+  state->channel = std::make_unique<ModelChannel>(state->connection, state->plan);
+
   SK_ASSIGN_OR_RETURN(const auto answer, state->channel->Ask(std::move(request)));
-  if (answer.opened().plan_digest() != state->plan.digest()) {
+  const v1::Opened& opened = answer.opened();
+  state->inherited = state->awaits_resume = state->kept = opened.inherited();
+  if (opened.inherited()) state->connection->SetPlace({opened.member(), opened.members()});
+  SK_RETURN_IF_ERROR(state->Attach(opened));
+  return std::unique_ptr<Model>(new Model(std::move(state)));
+}
+
+absl::Status Model::State::Attach(const v1::Opened& opened) {
+  SK_ASSIGN_OR_RETURN(
+      Plan next, plan.members() == opened.members() ? plan : Plan::Make(spec, opened.members()));
+  if (opened.plan_digest() != next.digest()) {
     return Refused("the trainer derives another plan than its worker. Run one release in both.");
   }
-  SK_ASSIGN_OR_RETURN(state->arena, TrainerArena::Attach(std::move(connection), answer.opened(),
-                                                         state->plan.arena_bytes(), stream));
-  state->channel->Attach(state->arena);
-
-  std::vector<bool> trainable;
-  trainable.reserve(spec.tensors.size());
-  for (const TensorSpec& tensor : spec.tensors) trainable.push_back(tensor.trainable);
-  state->scheduler = std::make_unique<GradientScheduler>(
-      state->plan, std::move(trainable), state->arena->bytes().data(), *state->channel);
-  state->shards =
-      std::make_unique<ShardAccess>(state->plan, member, *state->channel, *state->arena);
-  return std::unique_ptr<Model>(new Model(std::move(state)));
+  if (!opened.arena_socket().empty() || opened.handoff_key() != 0) {
+    SK_ASSIGN_OR_RETURN(arena,
+                        TrainerArena::Attach(connection, opened, next.arena_bytes(), stream));
+  }
+  plan = std::move(next);
+  channel->Attach(arena, opened.version());
+  const int passes = scheduler ? scheduler->passes_in_last_step() : 0;
+  scheduler = std::make_unique<GradientScheduler>(plan, trainable, arena->bytes().data(), *channel);
+  scheduler->SetPassesInLastStep(passes);
+  scheduler->SetNoSync(no_sync);
+  scheduler->SetOverlap(overlap.reduce);
+  shards = std::make_unique<ShardAccess>(plan, opened.member(), *channel, *arena);
+  shards->fetches().SetPrefetch(prefetch);
+  norms.clear();
+  used.reset();
+  committed_steps = opened.steps();
+  return absl::OkStatus();
 }
 
 Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -165,7 +98,7 @@ absl::Status Model::Start() {
   if (state_->started) return Refused("the model has been started already.");
   v1::TrainerMessage request;
   request.mutable_start();
-  SK_RETURN_IF_ERROR(state_->channel->Ask(std::move(request)).status());
+  if (!state_->inherited) SK_RETURN_IF_ERROR(state_->channel->Ask(std::move(request)).status());
   state_->started = true;
   return absl::OkStatus();
 }
@@ -197,12 +130,16 @@ absl::Status Model::ReadWeights(int tensor, void* target, Purpose purpose) {
 
 absl::Status Model::WriteWeights(int tensor, const void* values) {
   SK_RETURN_IF_ERROR(state_->CheckSharded(tensor, true));
+  if (state_->awaits_resume) return absl::OkStatus();
+  if (state_->started) SK_RETURN_IF_ERROR(state_->CheckStarted());
   const auto* bytes = static_cast<const std::byte*>(values);
   return state_->started ? state_->shards->WriteWeights(tensor, bytes)
                          : state_->shards->Seed(tensor, bytes, /*masters=*/false);
 }
 
-void Model::SetPrefetch(bool prefetch) { state_->shards->fetches().SetPrefetch(prefetch); }
+void Model::SetPrefetch(bool prefetch) {
+  state_->shards->fetches().SetPrefetch(state_->prefetch = prefetch);
+}
 
 absl::StatusOr<std::vector<TensorHistory>> Model::Histories() {
   return state_->shards->Histories();
@@ -233,14 +170,15 @@ absl::Status Model::SetInitialMasters(int tensor, const float* values) {
   if (state_->started) return Refused("the model has been started already. Use WriteState.");
   SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
   SK_RETURN_IF_ERROR(
-      state_->CheckArray(tensor, kMasterWeights, state_->manifest[tensor].elements()));
+      state_->CheckArray(tensor, kMasterWeights, state_->spec.tensors[tensor].elements()));
+  if (state_->inherited) return absl::OkStatus();
   return state_->shards->Seed(tensor, reinterpret_cast<const std::byte*>(values), /*masters=*/true);
 }
 
 absl::Status Model::AddGradient(int tensor, Gradient gradient) {
   SK_RETURN_IF_ERROR(state_->CheckStarted());
   SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
-  const TensorSpec& spec = state_->manifest[tensor];
+  const TensorSpec& spec = state_->spec.tensors[tensor];
   if (spec.dtype == DType::kByte || gradient.dtype == DType::kByte) {
     return Invalid("\"", spec.name, "\" and its gradient must be of floating-point types.");
   }
@@ -263,18 +201,19 @@ absl::Status Model::AddGradient(int tensor, Gradient gradient) {
 
 absl::Status Model::EndBackward() { return state_->AfterScheduling(state_->scheduler->EndPass()); }
 
-void Model::SetNoSync(bool no_sync) { state_->scheduler->SetNoSync(no_sync); }
+void Model::SetNoSync(bool no_sync) { state_->scheduler->SetNoSync(state_->no_sync = no_sync); }
 
 absl::Status Model::SetTrainable(int tensor, bool trainable) {
   SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
-  const bool has_gradients = state_->manifest[tensor].dtype != DType::kByte;
-  state_->scheduler->SetTrainable(tensor, trainable && has_gradients);
+  const bool has_gradients = state_->spec.tensors[tensor].dtype != DType::kByte;
+  state_->trainable[tensor] = trainable && has_gradients;
+  state_->scheduler->SetTrainable(tensor, state_->trainable[tensor]);
   return absl::OkStatus();
 }
 
 void Model::SetOverlap(Overlap overlap) {
   state_->scheduler->SetOverlap(overlap.reduce);
-  state_->broadcast_overlap = overlap.broadcast;
+  state_->overlap = overlap;
 }
 
 absl::StatusOr<std::vector<int>> Model::TensorsWithGradients() {
@@ -321,35 +260,5 @@ absl::Status Model::ZeroGradients(std::span<const int> tensors) {
 absl::Status Model::DropGradients(std::span<const int> tensors) {
   return state_->Edit(EditOf(v1::Edit::KIND_DROP), tensors);
 }
-
-absl::StatusOr<StepOutcome> Model::Step(std::span<const ParameterGroup> groups) {
-  SK_RETURN_IF_ERROR(state_->CheckStarted());
-  SK_RETURN_IF_ERROR(state_->scheduler->Flush());
-  v1::TrainerMessage request;
-  v1::Step& step = *request.mutable_step();
-  for (const ParameterGroup& group : groups) {
-    v1::ParameterGroup& out = *step.add_groups();
-    out.set_optimizer(group.optimizer);
-    out.mutable_options()->insert(group.options.begin(), group.options.end());
-    out.mutable_tensors()->Add(group.tensors.begin(), group.tensors.end());
-  }
-  const std::vector<int> observed = state_->scheduler->EndStep();
-  step.mutable_observed_order()->Add(observed.begin(), observed.end());
-  state_->norms.clear();
-  state_->shards->fetches().EndStep();
-
-  SK_ASSIGN_OR_RETURN(const auto answer, state_->channel->Ask(std::move(request)));
-  const v1::Stepped& stepped = answer.stepped();
-  state_->used.emplace(stepped.used().begin(), stepped.used().end());
-  if (!stepped.order().empty()) {
-    state_->scheduler->SetOrder({stepped.order().begin(), stepped.order().end()});
-  }
-  if (stepped.has_refusal()) return FromProto(stepped.refusal());
-  ++state_->committed_steps;
-  if (!state_->broadcast_overlap) SK_RETURN_IF_ERROR(Synchronize());
-  return stepped.skipped() ? StepOutcome::kSkipped : StepOutcome::kCommitted;
-}
-
-int64_t Model::committed_steps() const { return state_->committed_steps; }
 
 }  // namespace shardkeep

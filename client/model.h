@@ -21,6 +21,7 @@ class Connection;
 // of passes, and use different tensors; all else they must do alike, or Step refuses.
 //
 // When another member dies, freezes or leaves, calls that need it fail with ABORTED, naming it.
+// After Keep the model then goes on with Resume.
 class Model {
  public:
   static absl::StatusOr<std::unique_ptr<Model>> Open(std::shared_ptr<Connection> connection,
@@ -31,7 +32,7 @@ class Model {
 
   // ---- Weights
 
-  // Waits until the tensor is whole and returns its bytes, which are always at the same address.
+  // Waits until the tensor is whole and returns its bytes, which only Resume can move.
   // They may be read and written until the next Step; writes must be the same on all members.
   // Refused for a tensor that is sharded.
   absl::StatusOr<std::span<std::byte>> Weights(int tensor);
@@ -115,6 +116,53 @@ class Model {
   absl::StatusOr<StepOutcome> Step(std::span<const ParameterGroup> groups);
   // Skipped steps count too.
   int64_t committed_steps() const;
+
+  // ---- Tracked state, which is this trainer's own. It commits with the next vote.
+
+  absl::Status Track(absl::string_view state);
+  // Step in two halves, between which only Track may be called, so that state which changes after
+  // the step commits with it. `early` says that there is more of that to come. If any member says
+  // so, the vote waits for none, and all must Flush once they have tracked the rest.
+  absl::Status BeginStep(std::span<const ParameterGroup> groups);
+  absl::StatusOr<StepOutcome> FinishStep(bool early = false);
+  // On all members: commits writes and tracked state. It is no step, and leaves the gradients.
+  absl::Status Flush(bool early = false);
+  // Whether the last commit was early.
+  bool owes_flush() const;
+  // At level os this decides which gradients are summed first. Track it to resume bit for bit.
+  int passes_in_last_step() const;
+  void SetPassesInLastStep(int passes);
+
+  // ---- Checkpoints. All members make these calls together, but for AwaitSave.
+
+  // Starts writing the last commit into a new folder in `directory`, and returns the save's id.
+  absl::StatusOr<uint64_t> Save(const std::string& directory, const SaveOptions& options = {});
+  // Returns the checkpoint's path once, when it is whole, or nothing if `patience` runs out first.
+  absl::StatusOr<std::optional<std::string>> AwaitSave(
+      uint64_t id, absl::Duration patience = absl::InfiniteDuration());
+  // Reads the newest whole one at `path`, or fails with NOT_FOUND. Nothing changes until Load,
+  // which must be the next commit.
+  absl::StatusOr<Resumption> ReadCheckpoint(const std::string& path);
+  absl::Status Load();
+
+  // ---- Outliving faults. docs/cpp-client.md has a loop that does.
+
+  // On all members: flushes, and from then on keeps the last commit through faults. Resume must
+  // follow. Refused, with the reason, unless this is the trainers' only model, and all ranks share
+  // it.
+  absl::Status Keep(const KeepOptions& options);
+  // Whether all members had said, by the last step, that they could resume.
+  void SetResumable(bool resumable);
+  bool all_resumable() const;
+  // Whether Open has found the model running, as for a trainer that is restarted or joins. Start
+  // then does nothing, and Resume must follow.
+  bool inherited() const;
+  // Whether a call has failed in a way that Resume ends. The second waits until that is so.
+  bool interrupted() const;
+  absl::Status AwaitInterruption();
+  // Returns to the last commit: drops the gradients, and writes since then. With `keep_edits` those
+  // to the arena stay, if they can. It needs no other trainer. Session's rank and size may change.
+  absl::StatusOr<Resumption> Resume(bool keep_edits = false);
 
  private:
   struct State;

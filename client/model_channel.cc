@@ -12,9 +12,7 @@ ModelChannel::ModelChannel(std::shared_ptr<Connection> connection, const Plan& p
     : connection_(std::move(connection)),
       plan_(plan),
       handle_(connection_->NewHandle()),
-      inbox_(connection_->Listen(handle_)),
-      weights_(plan.bucket_count(), Weights::kWhole),
-      fetches_(plan.fetch_slots(), absl::OkStatus()) {}
+      inbox_(connection_->Listen(handle_)) {}
 
 ModelChannel::~ModelChannel() {
   if (!opened_) return;
@@ -23,19 +21,49 @@ ModelChannel::~ModelChannel() {
   connection_->Send(handle_, std::move(message));
 }
 
+void ModelChannel::Attach(std::shared_ptr<TrainerArena> arena, uint64_t version) {
+  arena_ = std::move(arena);
+  version_ = version;
+  reduced_ = 0;
+  unanswered_reads_ = 0;
+  weights_.assign(plan_.bucket_count(), Weights::kWhole);
+  fetches_.assign(plan_.fetch_slots(), absl::OkStatus());
+}
+
 absl::StatusOr<v1::WorkerMessage> ModelChannel::Ask(v1::TrainerMessage request) {
+  SK_RETURN_IF_ERROR(Post(std::move(request)));
+  return AwaitAnswer();
+}
+
+absl::Status ModelChannel::Post(v1::TrainerMessage request) {
   SK_RETURN_IF_ERROR(failure_);
   // Half the limit leaves room for what the worker adds when it passes a model on.
   SK_RETURN_IF_ERROR(CheckRange("the size of the request in bytes",
                                 static_cast<int64_t>(request.ByteSizeLong()), 0,
                                 kMaxMessageBytes / 2));
   answer_.reset();
-  if (request.has_start() || request.has_step() || request.has_share_bytes()) {
+  if (request.has_start() || request.has_step() || request.has_share_bytes() ||
+      request.has_keep() || request.has_save() || request.has_load()) {
     arena_->Publish(Plan::kStepFence);
     SK_RETURN_IF_ERROR(arena_->device().Poll());  // Gradients may not have been written.
   }
   stepping_ = request.has_step();
+  deferred_ = request.step().deferred();
+  changing_ = stepping_ && request.step().kind() != v1::Step::KIND_FLUSH;
   Send(std::move(request));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::WorkerMessage> ModelChannel::Conclude(bool early) {
+  deferred_ = false;
+  v1::TrainerMessage message;
+  message.mutable_conclude()->set_version(version_);
+  message.mutable_conclude()->set_early(early);
+  if (!answer_) Send(std::move(message));
+  return AwaitAnswer();
+}
+
+absl::StatusOr<v1::WorkerMessage> ModelChannel::AwaitAnswer() {
   const absl::Status status =
       Await([&] { return answer_.has_value(); }, connection_->NewDeadline());
   if (status.ok()) return *std::move(answer_);
@@ -102,7 +130,10 @@ absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket, Weight
     return !stepping_ && std::all_of(weights_.begin() + first_bucket, weights_.begin() + end_bucket,
                                      [&](Weights weights) { return weights >= least; });
   };
-  return Await(there, connection_->NewDeadline());
+  if (deferred_) return Refused("call FinishStep first.");
+  SK_RETURN_IF_ERROR(Await(there, connection_->NewDeadline()));
+  // Whether the last step has committed is settled only by now, and may have changed the arena.
+  return unheard() ? failure_ : absl::OkStatus();
 }
 
 void ModelChannel::Fetch(int bucket, int slot, bool together) {
@@ -121,8 +152,9 @@ absl::StatusOr<std::optional<absl::Status>> ModelChannel::AwaitFetch(int slot,
                                                                      absl::Duration patience) {
   const bool patient = patience == absl::InfiniteDuration();
   const absl::Status status =
-      ReceiveUntil([&] { return fetches_[slot].has_value(); },
+      ReceiveUntil([&] { return unheard() || fetches_[slot].has_value(); },
                    patient ? connection_->NewDeadline() : Deadline(patience));
+  if (unheard()) return failure_;
   if (status.ok() || (!patient && absl::IsDeadlineExceeded(status))) return fetches_[slot];
   return status;
 }
@@ -134,8 +166,9 @@ absl::StatusOr<v1::Values> ModelChannel::Read(v1::Read read) {
   *message.mutable_read() = std::move(read);
   Send(std::move(message));
   ++unanswered_reads_;  // Any others were interrupted.
-  SK_RETURN_IF_ERROR(
-      ReceiveUntil([&] { return unanswered_reads_ == 0; }, connection_->NewDeadline()));
+  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return unheard() || unanswered_reads_ == 0; },
+                                  connection_->NewDeadline()));
+  if (unheard()) return failure_;
   if (values_.has_error()) return FromProto(values_.error());
   return std::exchange(values_, {});
 }
@@ -147,7 +180,64 @@ void ModelChannel::Change(v1::Write write) {
 }
 
 absl::Status ModelChannel::AwaitStep() {
-  return ReceiveUntil([&] { return !stepping_; }, connection_->NewDeadline());
+  if (deferred_) return Refused("call FinishStep first.");
+  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return !stepping_; }, connection_->NewDeadline()));
+  return unheard() ? failure_ : absl::OkStatus();
+}
+
+absl::Status ModelChannel::Track(absl::string_view state) {
+  TrackedState next = sent_;
+  SK_RETURN_IF_ERROR(next.Assign(state));
+  for (v1::Chunk& chunk : next.ChangesSince(sent_)) {
+    v1::TrainerMessage message;
+    *message.mutable_track() = std::move(chunk);
+    Send(std::move(message));
+  }
+  sent_ = std::move(next);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<v1::Saved>> ModelChannel::AwaitSave(uint64_t id,
+                                                                 absl::Duration patience) {
+  if (!saves_.contains(id)) return Invalid("no save with the id ", id, " is under way.");
+  const bool patient = patience == absl::InfiniteDuration();
+  const absl::Status status =
+      ReceiveUntil([&] { return saves_[id].has_value(); },
+                   patient ? connection_->NewDeadline() : Deadline(patience));
+  if (!patient && absl::IsDeadlineExceeded(status)) return std::nullopt;
+  SK_RETURN_IF_ERROR(status);
+  return std::move(saves_.extract(id).mapped());
+}
+
+absl::Status ModelChannel::AwaitInterruption() {
+  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return ended_ && !pausing_; }, connection_->NewDeadline()));
+  return interrupted_ ? absl::OkStatus() : failure_;
+}
+
+absl::StatusOr<v1::Resumed> ModelChannel::Resume(bool keep_edits) {
+  if (!failure_.ok() && !interrupted_) return failure_;
+  if (pausing_) SK_RETURN_IF_ERROR(AwaitInterruption());
+  if (!std::exchange(resuming_, true)) {
+    const bool whole =
+        !changing_ && std::ranges::count(weights_, Weights::kWhole) == std::ssize(weights_);
+    v1::TrainerMessage request;
+    request.mutable_resume()->set_has_weights(whole && (keep_edits || just_kept_));
+    request.mutable_resume()->set_has_gradients(std::exchange(just_kept_, false));
+    held_edit_.reset();
+    answer_.reset();
+    arena_->Publish(Plan::kStepFence);
+    Send(std::move(request));
+    End(Aborted("the model is being resumed."), /*for_good=*/false);
+  }
+  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return !resuming_; }, connection_->NewDeadline()));
+  SK_RETURN_IF_ERROR(failure_);
+  if (answer_->resumed().dismissed()) {
+    interrupted_ = true;
+    End(Aborted("this member has left the job."), /*for_good=*/true);
+  }
+  sent_ = received_;
+  changing_ = false;
+  return answer_->resumed();
 }
 
 void ModelChannel::Send(v1::TrainerMessage message) {
@@ -175,7 +265,7 @@ absl::Status ModelChannel::ReceiveUntil(const std::function<bool()>& done,
     if (absl::IsDeadlineExceeded(message.status()))
       message = connection_->Receive(*inbox_, deadline);
     if (!message.ok()) {
-      failure_.Update(inbox_->closed());
+      if (!inbox_->closed().ok()) End(inbox_->closed(), /*for_good=*/true);
       return message.status();
     }
     Take(*std::move(message));
@@ -191,13 +281,25 @@ void ModelChannel::Take(v1::WorkerMessage message) {
   } else if (message.has_values()) {
     values_ = std::move(*message.mutable_values());
     --unanswered_reads_;
-  } else if (ended_) {
-    return;  // Nothing else counts after a failure.
+  } else if (message.has_saved()) {
+    if (saves_.contains(message.saved().id())) saves_[message.saved().id()] = message.saved();
+  } else if (message.has_tracked()) {
+    received_.Apply(message.tracked()).IgnoreError();  // The worker has made it from a valid one.
   } else if (message.has_failed()) {
-    failure_ = FromProto(message.failed());
-    stepping_ = false;
-    ended_ = true;
-  } else if (message.has_buckets_reduced()) {
+    End(FromProto(message.failed()), /*for_good=*/true);
+  } else if (message.has_interrupted()) {
+    End(Aborted(message.interrupted().cause()), /*for_good=*/false);
+  } else if (message.has_resumed() && resuming_) {
+    failure_ = absl::OkStatus();
+    ended_ = interrupted_ = resuming_ = false;
+    answer_ = std::move(message);
+  } else if (!ended_) {  // Nothing else counts after a failure.
+    TakeAnswer(std::move(message));
+  }
+}
+
+void ModelChannel::TakeAnswer(v1::WorkerMessage message) {
+  if (message.has_buckets_reduced()) {
     reduced_ = message.buckets_reduced().count();
   } else if (message.has_weights_ready()) {
     weights_.at(message.weights_ready().bucket()) = Weights::kWhole;
@@ -208,8 +310,28 @@ void ModelChannel::Take(v1::WorkerMessage message) {
       weights_.at(bucket) = Weights::kInFlight;
     }
     version_ += message.has_stepped() ? 1 : 0;
-    stepping_ = false;
+    stepping_ = changing_ = false;
+    just_kept_ = message.has_kept() && !message.kept().has_refusal();
+    if (message.stepped().pause() || just_kept_) {
+      failure_ = Aborted("the model goes on in another generation. Resume it.");
+      ended_ = interrupted_ = pausing_ = true;
+    }
     answer_ = std::move(message);
+  }
+}
+
+void ModelChannel::End(const absl::Status& status, bool for_good) {
+  if (ended_ && !interrupted_) return;
+  cut_off_ = for_good && interrupted_;
+  if (for_good || !resuming_ || failure_.ok()) failure_ = status;
+  ended_ = true;
+  interrupted_ = !for_good;
+  stepping_ = deferred_ = pausing_ = false;
+  resuming_ = resuming_ && !for_good;
+  for (auto& [id, saved] : saves_) {
+    if (saved) continue;
+    *saved.emplace().mutable_error() =
+        ToProto(WithContext("the checkpoint was broken off", status));
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -9,6 +10,7 @@
 #include "client/fetch_scheduler.h"
 #include "client/gradient_scheduler.h"
 #include "client/trainer_arena.h"
+#include "common/tracked_state.h"
 
 namespace shardkeep {
 
@@ -20,11 +22,16 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   // Leaves the model.
   ~ModelChannel() override;
 
-  // Before any gradient or step.
-  void Attach(std::shared_ptr<TrainerArena> arena) { arena_ = std::move(arena); }
+  // Before any gradient or step, and again after Resume. The plan may have changed.
+  void Attach(std::shared_ptr<TrainerArena> arena, uint64_t version);
 
   // Sends a request and waits for its answer.
   absl::StatusOr<v1::WorkerMessage> Ask(v1::TrainerMessage request);
+  // The same in two halves. A deferred step's second is Conclude.
+  absl::Status Post(v1::TrainerMessage request);
+  absl::StatusOr<v1::WorkerMessage> AwaitAnswer();
+  absl::StatusOr<v1::WorkerMessage> Conclude(bool early);
+  bool deferred() const { return deferred_; }
   // Held back, and merged with like edits, until something else is sent.
   void Edit(const v1::Edit& edit);
 
@@ -47,12 +54,28 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   // Waits for the answer to a step that was interrupted, after which the version is known.
   absl::Status AwaitStep();
 
+  absl::Status Track(absl::string_view state);
+  // What came before the last answer to Resume or Load.
+  const TrackedState& received() const { return received_; }
+  // Waits for the Saved with this id, which it then forgets. Nothing if `patience` runs out.
+  absl::StatusOr<std::optional<v1::Saved>> AwaitSave(uint64_t id, absl::Duration patience);
+  void ExpectSave(uint64_t id) { saves_[id]; }
+
+  // Whether the failure is one that Resume ends.
+  bool interrupted() const { return interrupted_; }
+  // Waits until the worker has said that it is, or that the model has failed for good.
+  absl::Status AwaitInterruption();
+  // With `keep_edits`, the arena's weights stay as they are if they are whole.
+  absl::StatusOr<v1::Resumed> Resume(bool keep_edits);
+
   // Why the model cannot go on, as far as is known.
   const absl::Status& failure() const { return failure_; }
 
  private:
   enum class Weights { kInFlight, kQueued, kFollowed, kWhole };
 
+  // Whether the worker ignores this trainer, whose weights may be of no step at all.
+  bool unheard() const { return interrupted_ || cut_off_; }
   void Send(v1::TrainerMessage message);
   void SendHeldEdit();
   // Waits until the weights of these buckets have come at least as far as `least`.
@@ -61,6 +84,8 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   absl::Status Await(const std::function<bool()>& done, const Deadline& deadline);
   absl::Status ReceiveUntil(const std::function<bool()>& done, const Deadline& deadline);
   void Take(v1::WorkerMessage message);
+  void TakeAnswer(v1::WorkerMessage message);
+  void End(const absl::Status& status, bool for_good);
 
   const std::shared_ptr<Connection> connection_;
   const Plan& plan_;
@@ -70,7 +95,15 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   bool opened_ = false;
   std::optional<v1::Edit> held_edit_;
   absl::Status failure_;
-  bool ended_ = false;  // The worker has said so, and from then on answers only reads.
+  bool ended_ = false;        // The worker has said so, and from then on answers only reads.
+  bool interrupted_ = false;  // It answers nothing until Resume.
+  bool cut_off_ = false;      // It has failed for good since, and so never will.
+  bool pausing_ = false;      // It has announced that, and will still answer a save first.
+  bool just_kept_ = false;    // That was for Keep.
+  bool resuming_ = false;
+  bool deferred_ = false;
+  bool changing_ =
+      false;  // The step that was last asked for may change weights, and has no answer.
   std::optional<v1::WorkerMessage> answer_;
   bool stepping_ = false;  // The worker may begin an update at any moment.
   uint64_t reduced_ = 0;
@@ -79,6 +112,9 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   std::vector<std::optional<absl::Status>> fetches_;  // By slot. Nothing while one is under way.
   int unanswered_reads_ = 0;
   v1::Values values_;
+  TrackedState sent_;
+  TrackedState received_;
+  std::map<uint64_t, std::optional<v1::Saved>> saves_;
 };
 
 }  // namespace shardkeep

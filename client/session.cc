@@ -7,6 +7,7 @@
 #include "client/connection.h"
 #include "common/limits.h"
 #include "common/status.h"
+#include "common/wire.h"
 #include "worker/device/device.h"
 
 namespace shardkeep {
@@ -15,13 +16,27 @@ struct Session::State {
   // Sends a request to the worker itself, and waits for its answer.
   absl::StatusOr<v1::WorkerMessage> Ask(v1::TrainerMessage request) {
     const absl::MutexLock lock(&mutex);
+    std::optional<uint64_t> number;
+    if (request.has_collect()) {
+      v1::Collect& collect = *request.mutable_collect();
+      number = (collect.in_step() ? in_steps[collect.generation()] : in_script)++;
+      collect.set_number(*number);
+    }
     const auto inbox = connection->Listen(0);
     connection->Send(0, std::move(request));
-    return connection->Receive(*inbox, connection->NewDeadline());
+    const Deadline deadline = connection->NewDeadline();
+    while (true) {
+      SK_ASSIGN_OR_RETURN(auto answer, connection->Receive(*inbox, deadline));
+      // Another would be the answer to a call that was interrupted.
+      if (answer.has_collected() ? answer.collected().number() == number : !number) return answer;
+    }
   }
 
   std::shared_ptr<Connection> connection;
   absl::Mutex mutex;
+  // How many collectives there have been: outside steps, and in those of each generation.
+  uint64_t in_script ABSL_GUARDED_BY(mutex) = 0;
+  std::map<uint64_t, uint64_t> in_steps ABSL_GUARDED_BY(mutex);
 };
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Connect(const SessionOptions& options) {
@@ -43,9 +58,9 @@ const std::string& Session::device() const { return state_->connection->worker()
 
 int Session::device_index() const { return state_->connection->device().info().index; }
 
-int Session::rank() const { return state_->connection->worker().rank(); }
+int Session::rank() const { return state_->connection->place().rank; }
 
-int Session::world_size() const { return state_->connection->worker().world_size(); }
+int Session::world_size() const { return state_->connection->place().world_size; }
 
 absl::StatusOr<std::unique_ptr<Model>> Session::Open(const ModelSpec& spec, std::vector<int> group,
                                                      void* stream) {
@@ -80,6 +95,22 @@ absl::StatusOr<std::vector<StageStats>> Session::Stats() {
   return stages;
 }
 
-void Session::Close() { state_->connection->Close(); }
+absl::StatusOr<std::vector<std::string>> Session::AllGather(std::string value, bool in_step) {
+  const Connection::Place place = state_->connection->place();
+  SK_RETURN_IF_ERROR(CheckRange("the bytes of a rank's part in a collective", std::ssize(value), 0,
+                                kMaxCollectiveBytes / place.world_size));
+  v1::TrainerMessage request;
+  v1::Collect& collect = *request.mutable_collect();
+  collect.set_value(std::move(value));
+  collect.set_in_step(in_step);
+  if (in_step) collect.set_generation(place.generation);
+  SK_ASSIGN_OR_RETURN(const auto answer, state_->Ask(std::move(request)));
+  if (answer.collected().has_error()) return FromProto(answer.collected().error());
+  return std::vector(answer.collected().values().begin(), answer.collected().values().end());
+}
+
+void Session::Close() { state_->connection->Close(/*failed=*/false); }
+
+void Session::Abandon() { state_->connection->Close(/*failed=*/true); }
 
 }  // namespace shardkeep

@@ -22,6 +22,7 @@ class Session {
   // "cpu" or "cuda", and for the second its index among the GPUs that this process sees.
   const std::string& device() const;
   int device_index() const;
+  // These two change when a kept model resumes on other members.
   int rank() const;
   int world_size() const;
 
@@ -36,8 +37,15 @@ class Session {
   // The figures behind the worker's /metrics, in the order of a step.
   absl::StatusOr<std::vector<StageStats>> Stats();
 
+  // Returns every member's `value`, by rank. All make the same calls. One that is `in_step` ends
+  // with a kept model's generation, and then returns no values. Others outlast a fault, and give a
+  // restarted trainer the result that its predecessor had.
+  absl::StatusOr<std::vector<std::string>> AllGather(std::string value, bool in_step = false);
+
   // Tells the group that this trainer has ended in good order. The destructor does the same.
   void Close();
+  // Tells it that this trainer ends with an error. A kept model then waits for the next.
+  void Abandon();
 
  private:
   struct State;

@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,8 @@ struct SessionOptions {
   std::shared_ptr<Device> device;
   std::shared_ptr<Handoff> handoff;
   std::function<void()> on_closed;
+  // If not empty, why no model of this trainer can outlive a fault.
+  std::string obstacle;
 };
 
 // A member's own choices about a model. They change when work is done, and never its result.
@@ -72,6 +75,42 @@ inline constexpr int kMasterWeights = -1;
 enum class StepOutcome {
   kCommitted,
   kSkipped,  // Some gradient was not finite, so no member changed anything.
+};
+
+// For Model::Keep.
+struct KeepOptions {
+  // 0 or 1. Without it the worker's --replicas counts.
+  std::optional<int> replicas;
+  // Whether the loop can follow a change in the number of members.
+  bool elastic = false;
+  // Whether the trainers have connections of their own, and so must be restarted together.
+  bool joint = false;
+  // Whether trainers that start afresh load a checkpoint, so that the job can fall back to one.
+  bool checkpoints = false;
+  // Where the workers save before they give a crash loop up. Empty for nowhere.
+  std::string rescue_directory;
+};
+
+// Where a trainer goes on from, after a fault or from a checkpoint.
+struct Resumption {
+  int64_t steps = 0;
+  std::string tracked;
+  bool exact = true;      // Every member's tracked state is that of the end of an iteration.
+  bool borrowed = false;  // This one's is the first member's, as it is new.
+
+  // After a fault.
+  bool dismissed = false;   // This member has left the job, and nothing else is set.
+  bool moved = false;       // The weights are at other addresses.
+  int64_t saved_steps = 0;  // Of the last scheduled checkpoint that was seen through.
+
+  // From a checkpoint.
+  std::string path;
+  std::vector<std::string> passed_over;  // What is wrong with each newer one.
+};
+
+struct SaveOptions {
+  int keep_last = 0;       // If not zero, all but the newest so many checkpoints are removed.
+  bool scheduled = false;  // Whether it counts for Resumption::saved_steps.
 };
 
 // The totals of one stage, as in /metrics.

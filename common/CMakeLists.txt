@@ -1,9 +1,15 @@
 shardkeep_library(shardkeep_common
-  SOURCES address.cc digest.cc ids.cc limits.cc local_socket.cc logging.cc manifest.cc mapping.cc
-          plan.cc temporary_directory.cc wire.cc
+  SOURCES address.cc digest.cc ids.cc layout.cc limits.cc local_socket.cc logging.cc manifest.cc mapping.cc
+          plan.cc temporary_directory.cc tracked_state.cc wire.cc
   PUBLIC shardkeep_messages absl::status absl::statusor absl::strings absl::str_format
          absl::synchronization absl::time
   PRIVATE PkgConfig::xxhash spdlog::spdlog)
+
+shardkeep_library(shardkeep_checkpoint
+  SOURCES checkpoint/directory.cc checkpoint/export.cc checkpoint/files.cc checkpoint/index.cc
+          checkpoint/reader.cc checkpoint/safetensors.cc
+  PUBLIC shardkeep_common
+  PRIVATE absl::cleanup nlohmann_json::nlohmann_json PkgConfig::xxhash)
 
 shardkeep_library(shardkeep_rpc
   SOURCES coordinator_client.cc rpc.cc

@@ -72,6 +72,8 @@ SK_DEFINE_CALL(OfferModel)
 SK_DEFINE_CALL(AnswerPlan)
 SK_DEFINE_CALL(PutRendezvous)
 SK_DEFINE_CALL(GetRendezvous)
+SK_DEFINE_CALL(Recover)
+SK_DEFINE_CALL(Drain)
 SK_DEFINE_CALL(GetStatus)
 
 }  // namespace shardkeep

@@ -38,6 +38,8 @@ class CoordinatorClient {
   Result<v1::AnswerPlanResponse> Call(const v1::AnswerPlanRequest&, const Patience&) const;
   Result<v1::PutRendezvousResponse> Call(const v1::PutRendezvousRequest&, const Patience&) const;
   Result<v1::GetRendezvousResponse> Call(const v1::GetRendezvousRequest&, const Patience&) const;
+  Result<v1::RecoverResponse> Call(const v1::RecoverRequest&, const Patience&) const;
+  Result<v1::DrainResponse> Call(const v1::DrainRequest&, const Patience&) const;
   Result<v1::GetStatusResponse> Call(const v1::GetStatusRequest&, const Patience&) const;
 
  private:

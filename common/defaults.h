@@ -4,6 +4,7 @@
 #include <string>
 
 #include "common/flags.h"
+#include "common/limits.h"
 
 namespace shardkeep {
 
@@ -20,6 +21,26 @@ inline void AddTimeoutFlag(Flags& flags, double& seconds) {
   flags.Add({"--timeout", "Seconds to wait for a member that is alive but does not arrive",
              "SHARDKEEP_TIMEOUT"},
             seconds, 1.0, 1e6);
+}
+
+// What a job does about faults. A launcher passes it on to its workers.
+struct FaultPolicy {
+  int replicas = -1;  // Negative for 1 across several failure domains, and else 0.
+  int min_members = 0;
+  int max_restarts = 3;
+};
+
+inline void AddFaultFlags(Flags& flags, FaultPolicy& policy) {
+  flags.Add(
+      {"--replicas", "Copies of each shard on another worker, 0 or 1; by default 1 across hosts",
+       "SHARDKEEP_REPLICAS"},
+      policy.replicas, 0, 1);
+  flags.Add({"--min-members", "Go on with the survivors of a loss, down to so many members",
+             "SHARDKEEP_MIN_MEMBERS"},
+            policy.min_members, 1, kMaxMembers);
+  flags.Add({"--max-restarts", "How often a member is restarted without a step in between",
+             "SHARDKEEP_MAX_RESTARTS"},
+            policy.max_restarts, 0, 1000);
 }
 
 inline void AddTransportFlag(Flags& flags, std::string& transport) {

@@ -22,6 +22,9 @@ inline constexpr int kMaxDimensions = 16;
 inline constexpr int64_t kMaxElements = int64_t{1} << 42;
 inline constexpr int kMaxBuckets = 200'000;
 inline constexpr int64_t kMaxRangeElements = 1 << 20;
+inline constexpr int kChunkBytes = 1 << 18;
+inline constexpr int kMaxChunks = 1 << 14;
+inline constexpr int kMaxCollectiveBytes = 16 << 20;
 inline constexpr int kMaxBroadcastGroups = 16;
 inline constexpr int kMaxRendezvousBytes = 64 << 20;
 

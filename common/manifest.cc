@@ -128,6 +128,16 @@ absl::Status Validate(const ModelSpec& spec) {
   return CheckRange("the number of elements in the model", elements, 1, kMaxElements);
 }
 
+std::optional<std::pair<std::string, std::string>> StoredDifference(const TensorSpec& first,
+                                                                    const TensorSpec& second) {
+  const auto ours = Traits(first);
+  const auto theirs = Traits(second);
+  for (const size_t trait : {0, 1, 3}) {  // Shape, dtype and memory order.
+    if (ours[trait] != theirs[trait]) return std::pair(ours[trait], theirs[trait]);
+  }
+  return std::nullopt;
+}
+
 absl::Status CheckAgreement(int rank, const ModelSpec& spec, int other_rank,
                             const ModelSpec& other) {
   constexpr absl::string_view kSameModel = "Build the same model on every rank.";

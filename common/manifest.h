@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -67,6 +68,10 @@ struct ModelSpec {
 };
 
 absl::Status Validate(const ModelSpec& spec);
+
+// The first thing that keeps one tensor's stored elements from being the other's, as each has it.
+std::optional<std::pair<std::string, std::string>> StoredDifference(const TensorSpec& first,
+                                                                    const TensorSpec& second);
 
 // Fails with the first difference between two members' valid specs.
 absl::Status CheckAgreement(int rank, const ModelSpec& spec, int other_rank,

@@ -104,9 +104,10 @@ class Plan {
   int64_t agenda_offset() const { return fetch_offset(0) + fetch_bytes(); }
   int64_t arena_bytes() const { return arena_bytes_; }
 
+  static constexpr int kAgendaCounts = 9;
   // How many doubles the workers all-reduce when they meet; see worker/agenda.h.
   int64_t agenda_entries() const {
-    return 3 + 2 * int64_t{tensors()} + 2 * int64_t{bucket_count()};
+    return kAgendaCounts + 2 * int64_t{tensors()} + 2 * int64_t{bucket_count()};
   }
 
   // The numbers of the fences on a GPU. At the first the trainer has finished with the weights; at

@@ -1,5 +1,5 @@
 shardkeep_library(shardkeep_server
-  SOURCES coordinator.cc job_state.cc job_store.cc negotiations.cc service.cc
+  SOURCES coordinator.cc job_state.cc job_store.cc negotiations.cc recovery.cc service.cc
   PUBLIC shardkeep_common
   PRIVATE shardkeep_rpc SQLite::SQLite3)
 

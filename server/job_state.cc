@@ -1,6 +1,7 @@
 #include "server/job_state.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "common/limits.h"
 #include "common/status.h"
@@ -18,6 +19,13 @@ absl::Status CheckSize(absl::string_view what, const google::protobuf::Message& 
 
 bool IsTrainerEnd(v1::MemberState state) {
   return state == v1::MEMBER_STATE_FINISHED || state == v1::MEMBER_STATE_FAILED;
+}
+
+void Reopen(v1::Member& member, v1::MemberState state) {
+  member.set_state(state);
+  member.clear_reason();
+  member.clear_ended_revision();
+  member.clear_trainer_exited();
 }
 
 }  // namespace
@@ -40,7 +48,8 @@ JobState::JobState(v1::Job record, absl::Duration lease)
     : record_(std::move(record)),
       lease_(lease),
       silence_(record_.members_size()),
-      negotiations_(record_) {}
+      negotiations_(record_),
+      recovery_(record_, negotiations_, lease) {}
 
 bool JobState::over() const {
   const auto& members = record_.members();
@@ -57,11 +66,38 @@ void JobState::Advance(absl::Duration elapsed) {
         absl::StrCat("rank ", rank, "'s worker is dead, frozen or cut off: it let its lease of ",
                      absl::FormatDuration(lease_), " run out"));
   }
+  recovery_.Advance(elapsed);
 }
 
 absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& request) {
   SK_RETURN_IF_ERROR(CheckSize("a request", request));
   SK_RETURN_IF_ERROR(CheckRange("the number of nodes", request.nodes(), 1, kMaxMembers));
+  std::vector<int> ranks;
+  for (const v1::Member& member : record_.members()) {
+    if (request.launcher() != 0 && member.launcher() == request.launcher()) {
+      ranks.push_back(member.rank());
+    }
+  }
+  if (ranks.empty()) {
+    const bool running = record_.has_keeping() || record_.downfall().falls_back();
+    SK_ASSIGN_OR_RETURN(
+        ranks, running ? RanksOfLatecomer(request.members_per_node()) : RanksOfNode(request));
+    for (const int rank : ranks) {
+      v1::Member& member = Reset(rank, v1::MEMBER_STATE_STARTING, request.start_allowance_ms());
+      member.set_launcher(request.launcher());
+      member.set_cohort(record_.cohort());
+      member.set_master_address(request.master_address());
+    }
+  }
+  v1::JoinNodeResponse response;
+  response.set_first_rank(ranks.front());
+  response.mutable_ranks()->Add(ranks.begin(), ranks.end());
+  response.set_master_address(record_.master_address());
+  response.set_cohort(record_.cohort());
+  return response;
+}
+
+absl::StatusOr<std::vector<int>> JobState::RanksOfNode(const v1::JoinNodeRequest& request) {
   const int count = request.members_per_node();
   SK_RETURN_IF_ERROR(CheckWorldSize(int64_t{request.nodes()} * count));
   const auto is_free = [&](int node) {
@@ -84,14 +120,37 @@ absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& 
   } else if (is_free(0)) {
     return TimedOut("waiting for node 0 to join job \"", record_.name(), "\".");
   }
-  for (int rank = node * count; rank < (node + 1) * count; ++rank) {
-    Reset(rank, v1::MEMBER_STATE_STARTING);
-    silence_[rank] -= absl::Milliseconds(std::max<int64_t>(request.start_allowance_ms(), 0));
+  std::vector<int> ranks(count);
+  std::iota(ranks.begin(), ranks.end(), node * count);
+  return ranks;
+}
+
+absl::StatusOr<std::vector<int>> JobState::RanksOfLatecomer(int count) {
+  SK_RETURN_IF_ERROR(CheckRange("the number of members", count, 1, kMaxMembers));
+  std::vector<int> ranks;
+  for (const v1::Member& member : record_.members()) {
+    if (member.tenure() == v1::TENURE_HELD && !HasWorker(member) && std::ssize(ranks) < count) {
+      ranks.push_back(member.rank());
+    }
   }
-  v1::JoinNodeResponse response;
-  response.set_first_rank(node * count);
-  response.set_master_address(record_.master_address());
-  return response;
+  const int64_t extra = count - std::ssize(ranks);
+  if (extra > 0 && !record_.keeping().terms().elastic()) {
+    return absl::AlreadyExistsError(absl::StrCat(
+        "job \"", record_.name(), "\" is running, and has room for ", ranks.size(),
+        " more member(s). Only a loop under optimizer.steps() grows. Choose another --job."));
+  }
+  SK_RETURN_IF_ERROR(
+      CheckRange("the number of members", record_.members_size() + extra, 1, kMaxMembers));
+  while (std::ssize(ranks) < count) ranks.push_back(AddSpare());
+  return ranks;
+}
+
+int JobState::AddSpare() {
+  v1::Member& member = *record_.add_members();
+  member.set_rank(record_.members_size() - 1);
+  member.set_tenure(v1::TENURE_SPARE);
+  silence_.emplace_back();
+  return member.rank();
 }
 
 absl::StatusOr<v1::ReportExitResponse> JobState::Apply(const v1::ReportExitRequest& request) {
@@ -100,16 +159,64 @@ absl::StatusOr<v1::ReportExitResponse> JobState::Apply(const v1::ReportExitReque
   if (!IsTrainerEnd(request.state()) && request.state() != v1::MEMBER_STATE_LOST) {
     return Invalid("an exit must be reported as finished, failed or lost.");
   }
-  End(request.rank(), request.state(), request.reason());
-  if (IsTrainerEnd(request.state()))
-    record_.mutable_members(request.rank())->set_trainer_exited(true);
-  return v1::ReportExitResponse();
+  v1::ReportExitResponse response;
+  SK_ASSIGN_OR_RETURN(const auto fate, Judge(request));
+  response.set_fate(fate);
+  response.set_cohort(record_.cohort());
+  if (fate != v1::ReportExitResponse::FATE_RESTART) return response;
+
+  v1::Member& member = *record_.mutable_members(request.rank());
+  if (!IsTrainerEnd(request.state())) {
+    Reset(request.rank(), v1::MEMBER_STATE_STARTING, request.start_allowance_ms());
+  } else if (HasWorker(member)) {
+    Reopen(member, member.has_worker() ? v1::MEMBER_STATE_READY : v1::MEMBER_STATE_STARTING);
+    member.clear_trainer_pid();
+  }
+  member.set_cohort(record_.cohort());
+  Touch();
+  return response;
+}
+
+absl::StatusOr<v1::ReportExitResponse::Fate> JobState::Judge(const v1::ReportExitRequest& request) {
+  using Response = v1::ReportExitResponse;
+  const int rank = request.rank();
+  v1::Member& member = *record_.mutable_members(rank);
+  const bool supervised = request.launcher() != 0;
+  if (supervised && request.launcher() != member.launcher()) return Response::FATE_DISMISSED;
+  const bool news = !member.trainer_exited();
+  const bool of_trainer = IsTrainerEnd(request.state());
+  End(rank, request.state(), request.reason());
+  if (of_trainer) member.set_trainer_exited(true);
+  if (!supervised) return Response::FATE_FINAL;
+  if (member.tenure() == v1::TENURE_LEAVING || member.tenure() == v1::TENURE_ENDED) {
+    return Response::FATE_DISMISSED;
+  }
+  if (request.cohort() != record_.cohort()) {
+    const bool goes_on = record_.has_keeping() || record_.downfall().falls_back();
+    return goes_on ? Response::FATE_RESTART : Response::FATE_FINAL;
+  }
+  if (!record_.has_keeping() || request.state() == v1::MEMBER_STATE_FINISHED ||
+      member.tenure() != v1::TENURE_HELD || recovery_.HasDeparted(rank)) {
+    return Response::FATE_FINAL;
+  }
+  // Only the survivors know whether a step was committed since the last crash.
+  if (of_trainer && news) recovery_.Raise(request.reason() + ".");
+  if (!record_.has_keeping()) return Response::FATE_FINAL;
+  if (!recovery_.settled()) return TimedOut("waiting for the survivors to report.");
+  if (!recovery_.MayRestart(rank)) return Response::FATE_FINAL;
+  if (record_.keeping().terms().joint()) record_.set_cohort(record_.cohort() + 1);
+  return Response::FATE_RESTART;
 }
 
 absl::StatusOr<v1::RegisterResponse> JobState::Apply(const v1::RegisterRequest& request) {
   const v1::Caller& caller = request.caller();
   SK_RETURN_IF_ERROR(CheckSize("a request", request));
-  SK_RETURN_IF_ERROR(CheckWorldSize(request.world_size()));
+  // Such a job may have changed its size.
+  if (!record_.has_downfall()) SK_RETURN_IF_ERROR(CheckWorldSize(request.world_size()));
+  if (caller.rank() == record_.members_size() && caller.incarnation() != 0 &&
+      caller.rank() < kMaxMembers && record_.keeping().terms().elastic()) {
+    AddSpare();
+  }
   SK_RETURN_IF_ERROR(CheckIndex("the rank", caller.rank(), record_.members_size()));
   if (caller.incarnation() == 0) return Invalid("a worker's incarnation must not be zero.");
 
@@ -128,6 +235,7 @@ absl::StatusOr<v1::RegisterResponse> JobState::Apply(const v1::RegisterRequest& 
   }
   v1::RegisterResponse response;
   response.set_lease_ms(absl::ToInt64Milliseconds(lease_));
+  *response.mutable_job() = recovery_.News(caller.rank());
   return response;
 }
 
@@ -137,6 +245,7 @@ absl::StatusOr<v1::HeartbeatResponse> JobState::Apply(const v1::HeartbeatRequest
   silence_[request.caller().rank()] = absl::ZeroDuration();
   v1::HeartbeatResponse response;
   response.set_revision(record_.revision());
+  *response.mutable_job() = recovery_.News(request.caller().rank());
   for (const uint64_t id : request.model_ids()) *response.add_models() = negotiations_.News(id);
   return response;
 }
@@ -153,11 +262,16 @@ absl::StatusOr<v1::ReportResponse> JobState::Apply(const v1::ReportRequest& requ
   } else {
     SK_RETURN_IF_ERROR(Change(rank, request.change()));
   }
+  recovery_.Review();
   return response;
 }
 
 absl::StatusOr<v1::OfferModelResponse> JobState::Apply(const v1::OfferModelRequest& request) {
   SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
+  if (record_.has_keeping()) {
+    SK_RETURN_IF_ERROR(Validate(FromProto(request.spec())));
+    recovery_.OnOtherModel(request.spec().name());
+  }
   return negotiations_.Offer(request);
 }
 
@@ -174,6 +288,17 @@ absl::StatusOr<v1::PutRendezvousResponse> JobState::Apply(const v1::PutRendezvou
 absl::StatusOr<v1::GetRendezvousResponse> JobState::Apply(const v1::GetRendezvousRequest& request) {
   SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
   return negotiations_.Get(request);
+}
+
+absl::StatusOr<v1::RecoverResponse> JobState::Apply(const v1::RecoverRequest& request) {
+  SK_RETURN_IF_ERROR(CheckSize("a request", request));
+  SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
+  return recovery_.Recover(request);
+}
+
+absl::StatusOr<v1::DrainResponse> JobState::Apply(const v1::DrainRequest& request) {
+  SK_RETURN_IF_ERROR(recovery_.Drain(request));
+  return v1::DrainResponse();
 }
 
 absl::Status JobState::CheckWorldSize(int64_t world_size) const {
@@ -196,7 +321,10 @@ absl::Status JobState::Change(int rank, const v1::ReportRequest::Change& change)
   if (change.state() == v1::MEMBER_STATE_TRAINING) {
     AttachTrainer(rank, change.trainer_pid());
   } else if (IsTrainerEnd(change.state()) || change.state() == v1::MEMBER_STATE_STOPPED) {
-    End(rank, change.state(), change.reason());
+    // Its launcher may have been quicker to tell, and be starting the next trainer.
+    const bool late = record_.members(rank).state() == v1::MEMBER_STATE_READY &&
+                      record_.has_downfall() && IsTrainerEnd(change.state());
+    if (!late) End(rank, change.state(), change.reason());
   } else {
     return Invalid("a report must hold a leave, a fault or a change of state.");
   }
@@ -204,34 +332,30 @@ absl::Status JobState::Change(int rank, const v1::ReportRequest::Change& change)
 }
 
 void JobState::AttachTrainer(int rank, int pid) {
-  const auto reopen = [](v1::Member& member, v1::MemberState state) {
-    member.set_state(state);
-    member.clear_reason();
-    member.clear_ended_revision();
-    member.clear_trainer_exited();
-  };
   auto& members = *record_.mutable_members();
   const auto is_training = [](const v1::Member& member) {
     return member.state() == v1::MEMBER_STATE_TRAINING;
   };
   // Daemons outlive trainers. The first trainer of another run must wait for its peers, and not
   // take the end of their predecessors for theirs.
-  if (HasEnded(members[rank]) && std::none_of(members.begin(), members.end(), is_training)) {
+  if (HasEnded(members[rank]) && !record_.has_keeping() &&
+      std::none_of(members.begin(), members.end(), is_training)) {
     for (v1::Member& member : members) {
-      if (IsTrainerEnd(member.state())) reopen(member, v1::MEMBER_STATE_READY);
+      if (IsTrainerEnd(member.state())) Reopen(member, v1::MEMBER_STATE_READY);
     }
   }
-  reopen(members[rank], v1::MEMBER_STATE_TRAINING);
+  Reopen(members[rank], v1::MEMBER_STATE_TRAINING);
   members[rank].set_trainer_pid(pid);
   Touch();
 }
 
-v1::Member& JobState::Reset(int rank, v1::MemberState state) {
+v1::Member& JobState::Reset(int rank, v1::MemberState state, int64_t allowance_ms) {
   v1::Member& member = *record_.mutable_members(rank);
-  member.Clear();
-  member.set_rank(rank);
-  member.set_state(state);
-  silence_[rank] = absl::ZeroDuration();
+  Reopen(member, state);
+  member.clear_incarnation();
+  member.clear_worker();
+  member.clear_trainer_pid();
+  silence_[rank] = -absl::Milliseconds(std::max<int64_t>(allowance_ms, 0));
   Touch();
   return member;
 }
@@ -246,9 +370,10 @@ void JobState::End(int rank, v1::MemberState state, absl::string_view reason) {
   member.set_reason(std::string(reason));
   if (IsTrainerEnd(state)) {
     negotiations_.OnTrainerEnded(rank);
-  } else {
-    negotiations_.OnWorkerEnded(rank);
+    return;
   }
+  if (record_.has_keeping()) recovery_.OnWorkerEnded(rank);
+  if (!record_.has_keeping()) negotiations_.OnWorkerEnded(rank);
 }
 
 }  // namespace shardkeep

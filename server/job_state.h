@@ -6,6 +6,7 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "server/negotiations.h"
+#include "server/recovery.h"
 #include "shardkeep/v1/coordinator.pb.h"
 
 namespace shardkeep {
@@ -42,14 +43,21 @@ class JobState {
   absl::StatusOr<v1::AnswerPlanResponse> Apply(const v1::AnswerPlanRequest& request);
   absl::StatusOr<v1::PutRendezvousResponse> Apply(const v1::PutRendezvousRequest& request);
   absl::StatusOr<v1::GetRendezvousResponse> Apply(const v1::GetRendezvousRequest& request);
+  absl::StatusOr<v1::RecoverResponse> Apply(const v1::RecoverRequest& request);
+  absl::StatusOr<v1::DrainResponse> Apply(const v1::DrainRequest& request);
 
  private:
+  // The ranks for a launcher of a job that is starting, and of one that is running.
+  absl::StatusOr<std::vector<int>> RanksOfNode(const v1::JoinNodeRequest& request);
+  absl::StatusOr<std::vector<int>> RanksOfLatecomer(int count);
+  int AddSpare();
+  absl::StatusOr<v1::ReportExitResponse::Fate> Judge(const v1::ReportExitRequest& request);
   absl::Status CheckWorldSize(int64_t world_size) const;
   absl::Status CheckCaller(const v1::Caller& caller) const;
   absl::Status Change(int rank, const v1::ReportRequest::Change& change);
   void AttachTrainer(int rank, int pid);
-  // Starts a member afresh in `state`, with a full lease.
-  v1::Member& Reset(int rank, v1::MemberState state);
+  // Starts a member afresh in `state`, with a full lease and this much more.
+  v1::Member& Reset(int rank, v1::MemberState state, int64_t allowance_ms = 0);
   void End(int rank, v1::MemberState state, absl::string_view reason);
   void Touch() { record_.set_revision(record_.revision() + 1); }
 
@@ -57,6 +65,7 @@ class JobState {
   const absl::Duration lease_;
   std::vector<absl::Duration> silence_;  // By rank: the time since its last heartbeat.
   Negotiations negotiations_;
+  Recovery recovery_;
 };
 
 }  // namespace shardkeep

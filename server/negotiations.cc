@@ -10,6 +10,9 @@
 namespace shardkeep {
 namespace {
 
+// What a member whose trainer has left sees through of a new generation: its opening.
+constexpr uint64_t kMeetingsAtStart = 1;
+
 template <typename Predicate>
 std::vector<int> RanksWhere(const v1::Group& group, const v1::Model& model, Predicate predicate) {
   std::vector<int> ranks;
@@ -29,29 +32,8 @@ void RemoveModelsWhere(v1::Job& job, Predicate predicate) {
   }
 }
 
-absl::StatusOr<v1::Transport> ChooseTransport(const v1::Job& job, const v1::Group& group) {
-  const int first = group.ranks(0);
-  const auto all = [&](auto predicate) {
-    return std::all_of(group.ranks().begin(), group.ranks().end(),
-                       [&](int rank) { return predicate(job.members(rank).worker()); });
-  };
-  if (all([](const v1::WorkerInfo& worker) { return Allows(worker, v1::TRANSPORT_NCCL); })) {
-    return v1::TRANSPORT_NCCL;
-  }
-  if (all([&](const v1::WorkerInfo& worker) {
-        return Allows(worker, v1::TRANSPORT_SHM) &&
-               worker.host_id() == job.members(first).worker().host_id();
-      })) {
-    return v1::TRANSPORT_SHM;
-  }
-  for (const int rank : group.ranks()) {
-    if (!Allows(job.members(rank).worker(), v1::TRANSPORT_GLOO)) {
-      return Refused("rank ", rank, " may only use shared memory, but not all of ",
-                     NameRanks(std::vector(group.ranks().begin(), group.ranks().end())),
-                     " can share it. Start every worker with --transport auto.");
-    }
-  }
-  return v1::TRANSPORT_GLOO;
+std::vector<int> RanksOf(const v1::Group& group) {
+  return {group.ranks().begin(), group.ranks().end()};
 }
 
 absl::Status EndedBeforeStart(const v1::Member& member) {
@@ -141,7 +123,7 @@ absl::Status Negotiations::ProposeIfComplete(const v1::Group& group, v1::Model& 
     SK_RETURN_IF_ERROR(CheckAgreement(group.ranks(seat), *offer, group.ranks(0), *spec));
   }
   SK_ASSIGN_OR_RETURN(const Plan plan, Plan::Make(*spec, group.ranks_size()));
-  SK_ASSIGN_OR_RETURN(const v1::Transport transport, ChooseTransport(job_, group));
+  SK_ASSIGN_OR_RETURN(const v1::Transport transport, TransportFor(RanksOf(group)));
   int64_t parameters = 0;
   for (const TensorSpec& tensor : spec->tensors) {
     parameters += tensor.dtype == DType::kByte ? 0 : tensor.elements();
@@ -213,6 +195,9 @@ void Negotiations::Leave(int rank, const v1::ReportRequest::Leave& leave) {
   } else {
     *seat.mutable_departure() = leave.departure();
     seat.mutable_departure()->set_rank(rank);
+    if (leave.generation() != 0 && leave.generation() != place.model->generation()) {
+      seat.mutable_departure()->set_meetings(kMeetingsAtStart);
+    }
     if (place.model->phase() == v1::MODEL_PHASE_PROPOSED) {
       Fail(place, Aborted(leave.departure().reason()));
     }
@@ -258,6 +243,7 @@ v1::ModelNews Negotiations::News(uint64_t model_id) const {
   for (const v1::Group& group : job_.groups()) {
     for (const v1::Model& model : group.models()) {
       if (model.id() != model_id) continue;
+      news.set_generation(model.generation());
       if (model.has_error()) *news.mutable_error() = model.error();
       for (const v1::Seat& seat : model.seats()) {
         if (seat.has_departure() &&
@@ -268,8 +254,86 @@ v1::ModelNews Negotiations::News(uint64_t model_id) const {
       return news;
     }
   }
+  if (job_.downfall().model_id() == model_id && job_.downfall().has_error()) {
+    *news.mutable_error() = job_.downfall().error();
+  }
   news.set_closed(true);
   return news;
+}
+
+absl::StatusOr<v1::Transport> Negotiations::TransportFor(const std::vector<int>& ranks) const {
+  const auto all = [&](auto predicate) {
+    return std::ranges::all_of(ranks,
+                               [&](int rank) { return predicate(job_.members(rank).worker()); });
+  };
+  if (all([](const v1::WorkerInfo& worker) { return Allows(worker, v1::TRANSPORT_NCCL); })) {
+    return v1::TRANSPORT_NCCL;
+  }
+  if (all([&](const v1::WorkerInfo& worker) {
+        return Allows(worker, v1::TRANSPORT_SHM) &&
+               worker.host_id() == job_.members(ranks.front()).worker().host_id();
+      })) {
+    return v1::TRANSPORT_SHM;
+  }
+  for (const int rank : ranks) {
+    if (!Allows(job_.members(rank).worker(), v1::TRANSPORT_GLOO)) {
+      return Refused("rank ", rank, " may only use shared memory, but not all of ",
+                     NameRanks(ranks), " can share it. Start every worker with --transport auto.");
+    }
+  }
+  return v1::TRANSPORT_GLOO;
+}
+
+const v1::Model* Negotiations::FindInDefaultGroup(uint64_t model_id) const {
+  const auto& models = job_.groups(0).models();
+  const auto found = std::ranges::find(models, model_id, &v1::Model::id);
+  return found == models.end() ? nullptr : &*found;
+}
+
+v1::Model& Negotiations::KeptModel(uint64_t model_id) {
+  return *std::ranges::find(*job_.mutable_groups(0)->mutable_models(), model_id, &v1::Model::id);
+}
+
+bool Negotiations::HasDeparted(uint64_t model_id, int rank) const {
+  return std::ranges::any_of(FindInDefaultGroup(model_id)->seats(), [&](const v1::Seat& seat) {
+    return seat.has_departure() && seat.departure().rank() == rank;
+  });
+}
+
+uint64_t Negotiations::Renew(uint64_t model_id) {
+  v1::Group& group = *job_.mutable_groups(0);
+  v1::Model& model = KeptModel(model_id);
+  group.set_generation(group.generation() + 1);
+  model.set_generation(group.generation());
+  for (v1::Seat& seat : *model.mutable_seats()) {
+    if (seat.has_departure()) seat.mutable_departure()->set_meetings(kMeetingsAtStart);
+  }
+  transient_.erase(model_id);
+  return model.generation();
+}
+
+absl::Status Negotiations::Reseat(uint64_t model_id, const std::vector<int>& ranks,
+                                  const std::vector<uint64_t>& tickets) {
+  SK_ASSIGN_OR_RETURN(const v1::Transport transport, TransportFor(ranks));
+  v1::Model& model = KeptModel(model_id);
+  const auto old_seats = std::exchange(*model.mutable_seats(), {});
+  for (const uint64_t ticket : tickets) {
+    const auto old = std::ranges::find(old_seats, ticket, &v1::Seat::ticket);
+    v1::Seat& seat = *model.add_seats();
+    if (old != old_seats.end()) seat = *old;
+    seat.set_ticket(ticket);
+    seat.set_accepted(true);
+  }
+  model.set_transport(transport);
+  *job_.mutable_groups(0)->mutable_ranks() = {ranks.begin(), ranks.end()};
+  return absl::OkStatus();
+}
+
+void Negotiations::Retire(uint64_t model_id, const std::vector<int>& ranks) {
+  RemoveModelsWhere(job_, [&](const v1::Model& model) { return model.id() == model_id; });
+  transient_.erase(model_id);
+  v1::Group& group = *job_.mutable_groups(0);
+  if (group.models().empty()) *group.mutable_ranks() = {ranks.begin(), ranks.end()};
 }
 
 std::vector<Negotiations::Place> Negotiations::PlacesOf(int rank) {

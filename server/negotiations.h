@@ -34,6 +34,18 @@ class Negotiations {
 
   v1::ModelNews News(uint64_t model_id) const;
 
+  // For a kept model, which is in the default group.
+  const v1::Model* FindInDefaultGroup(uint64_t model_id) const;
+  bool HasDeparted(uint64_t model_id, int rank) const;
+  absl::StatusOr<v1::Transport> TransportFor(const std::vector<int>& ranks) const;
+  // Begins a generation, and returns it.
+  uint64_t Renew(uint64_t model_id);
+  // Makes the default group of these members, each with its ticket.
+  absl::Status Reseat(uint64_t model_id, const std::vector<int>& ranks,
+                      const std::vector<uint64_t>& tickets);
+  // Forgets the model, and leaves the default group to these members.
+  void Retire(uint64_t model_id, const std::vector<int>& ranks);
+
  private:
   // A member's seat in a model. Empty if `model` is null.
   struct Place {
@@ -48,6 +60,7 @@ class Negotiations {
     size_t rendezvous_bytes = 0;
   };
 
+  v1::Model& KeptModel(uint64_t model_id);
   std::vector<Place> PlacesOf(int rank);
   Place FindByTicket(int rank, uint64_t ticket);
   absl::StatusOr<Place> FindCurrent(int rank, const v1::ModelRef& ref);

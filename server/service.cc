@@ -76,6 +76,14 @@ class Service final : public v1::Coordinator::Service, public CoordinatorServer 
                              v1::GetRendezvousResponse* response) override {
     return FromMember(context, *request, response);
   }
+  grpc::Status Recover(ServerContext* context, const v1::RecoverRequest* request,
+                       v1::RecoverResponse* response) override {
+    return FromMember(context, *request, response);
+  }
+  grpc::Status Drain(ServerContext* context, const v1::DrainRequest* request,
+                     v1::DrainResponse* response) override {
+    return Reply(coordinator_->Handle(request->job(), *request, WaitOf(context)), response);
+  }
   grpc::Status GetStatus(ServerContext* /*context*/, const v1::GetStatusRequest* request,
                          v1::GetStatusResponse* response) override {
     return Reply(coordinator_->GetStatus(*request), response);

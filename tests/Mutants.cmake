@@ -38,6 +38,6 @@ shardkeep_mutant(collectives_in_swapped_order worker/gatherer.cc
 shardkeep_mutant(own_abort_is_trusted worker/collectives/nccl/nccl_communicator.cc
   "return clique_->Poll()" "return absl::OkStatus()"
   "*/CommunicatorTest.AnAbortedCollective*/fake_late")
-shardkeep_mutant(peers_abort_is_trusted worker/step_driver.cc
+shardkeep_mutant(peers_abort_is_trusted worker/commit.cc
   "SK_RETURN_IF_ERROR(context_.Confirm())" "context_.generation.Drain()"
   "GpuPairTest.WeightsThatAPeersAbortHasSpoiltAreNotHandedOut")

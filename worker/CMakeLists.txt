@@ -29,12 +29,15 @@ shardkeep_library(shardkeep_collectives
   PRIVATE gloo ${CMAKE_DL_LIBS})
 
 shardkeep_library(shardkeep_worker
-  SOURCES claims.cc committer.cc fence_wait.cc fetcher.cc flags.cc gatherer.cc generation.cc
-          hosted_model.cc interval_set.cc membership.cc metrics_server.cc model_table.cc
-          negotiation.cc peer_reader.cc reducer.cc registration.cc services.cc shard_edits.cc
-          shard_gate.cc shard_store.cc stage.cc start.cc step_context.cc step_driver.cc timeline.cc
+  SOURCES attachment.cc checkpoint/loader.cc checkpoint/saver.cc checkpoint/snapshot.cc
+          checkpoint/writer.cc claims.cc collector.cc commit.cc committer.cc custody.cc
+          fence_wait.cc fetcher.cc flags.cc gatherer.cc generation.cc hosted_model.cc
+          interval_set.cc layout_source.cc membership.cc metrics_server.cc model_table.cc
+          negotiation.cc peer_client.cc peer_reader.cc pools.cc reducer.cc registration.cc rejoin.cc
+          replicator.cc services.cc shard.cc shard_edits.cc shard_gate.cc shard_store.cc stage.cc
+          start.cc state_runs.cc step_context.cc step_driver.cc timeline.cc trainer_line.cc
           trainer_session.cc updater.cc vote_tree.cc worker.cc
   PUBLIC shardkeep_collectives
-  PRIVATE shardkeep_program shardkeep_rpc absl::cleanup prometheus-cpp::pull)
+  PRIVATE shardkeep_checkpoint shardkeep_program shardkeep_rpc absl::cleanup prometheus-cpp::pull)
 
 shardkeep_program(shardkeep-worker SOURCES main.cc PRIVATE shardkeep_worker grpc_reflection)

@@ -28,6 +28,8 @@ v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state)
     added.set_remedy(remedy);
   };
   constexpr const char* kSameOptimizer = "Build the same optimizer on every rank.";
+  constexpr std::array kKinds = {"a step", "a save", "a load"};
+  claim("what comes next", kKinds.at(step.kind()), "Save, load and step alike on every rank.");
   claim("the number of parameter groups", absl::StrCat(step.groups_size()), kSameOptimizer);
   for (int i = 0; i < step.groups_size(); ++i) {
     const v1::ParameterGroup& group = step.groups(i);
@@ -45,7 +47,8 @@ v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state)
   Digest edits;
   Digest histories;
   for (int tensor = 0; tensor < store.plan().tensors(); ++tensor) {
-    histories.Add(store.tensor(tensor).history.updates).Add(store.tensor(tensor).history.moments);
+    const History& history = store.tensor(tensor).next().history;
+    histories.Add(history.updates).Add(history.moments);
     edits.Add(static_cast<int64_t>(store.tensor(tensor).edits.value()));
   }
   claim("what was done to the gradients", Fingerprint(edits),

@@ -27,8 +27,11 @@ absl::Status CompareClaims(const v1::Ballot& ours, const v1::Ballot& theirs) {
 
 }  // namespace
 
-Committer::Committer(GenerationId generation, int rank, std::vector<int> children)
-    : generation_(generation), rank_(rank), children_(std::move(children)) {}
+Committer::Committer(GenerationId generation, int rank, std::vector<int> children, bool has_witness)
+    : generation_(generation),
+      rank_(rank),
+      children_(std::move(children)),
+      has_witness_(has_witness) {}
 
 void Committer::Cast(v1::Ballot ballot) {
   ballot.set_generation(ToWire(generation_));
@@ -77,9 +80,33 @@ v1::Ballot Committer::Merge() const {
 v1::Decision Committer::Decide(const v1::Ballot& merged) {
   v1::Decision decision;
   decision.set_number(merged.number());
-  if (merged.has_objection()) *decision.mutable_refusal() = merged.objection();
+  decision.set_generation(merged.generation());
+  if (merged.has_objection()) {
+    *decision.mutable_refusal() = merged.objection();
+  } else {
+    decision.set_version(merged.version());
+  }
+  decision.set_announcement(merged.announcement());
   *decision.mutable_gathers() = merged.gathers();
   return decision;
+}
+
+bool Committer::NeedsWitness(const v1::Decision& decision) const {
+  return has_witness_ && decision.version() > witnessed_;
+}
+
+absl::Status Committer::Witness(const v1::Decision& decision) {
+  if (fenced_) return absl::CancelledError("the vote was aborted");
+  if (decision.version() != 0 && decision.generation() != ToWire(generation_)) {
+    return Aborted("a decision of generation ", decision.generation(), " is stale.");
+  }
+  seen_ = std::max(seen_, decision.version());
+  return absl::OkStatus();
+}
+
+uint64_t Committer::Fence() {
+  fenced_ = true;
+  return seen_;
 }
 
 absl::Status Committer::Learn(const v1::Decision& decision) {
@@ -87,6 +114,8 @@ absl::Status Committer::Learn(const v1::Decision& decision) {
     return absl::InternalError(absl::StrCat("a decision on vote ", decision.number(),
                                             " came while vote ", number_, " is open."));
   }
+  if (NeedsWitness(decision)) return absl::InternalError("a commit has not reached its witness.");
+  SK_RETURN_IF_ERROR(Witness(decision));
   last_decision_ = decision;
   ballots_.clear();
   ++number_;

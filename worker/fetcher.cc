@@ -15,8 +15,7 @@ absl::Status CheckFetch(const Plan& plan, const v1::Fetch& fetch) {
 
 absl::StatusOr<std::unique_ptr<Fetcher>> Fetcher::Create(const Surroundings& surroundings,
                                                          ShardStore& store, ShardGate& gate,
-                                                         VoteTree::Options group,
-                                                         PeerArenas arenas) {
+                                                         PeerGroup group, PeerArenas arenas) {
   std::unique_ptr<Fetcher> fetcher(
       new Fetcher(surroundings, store, gate, std::move(group), std::move(arenas)));
   SK_ASSIGN_OR_RETURN(HostBridge bridge,
@@ -26,7 +25,7 @@ absl::StatusOr<std::unique_ptr<Fetcher>> Fetcher::Create(const Surroundings& sur
 }
 
 Fetcher::Fetcher(const Surroundings& surroundings, ShardStore& store, ShardGate& gate,
-                 VoteTree::Options group, PeerArenas arenas)
+                 PeerGroup group, PeerArenas arenas)
     : surroundings_(surroundings),
       store_(store),
       gate_(gate),
@@ -59,6 +58,7 @@ void Fetcher::Pause() {
 void Fetcher::Abandon() {
   abandoned_ = true;
   Hurry();
+  reader_.Abort();
 }
 
 absl::Status Fetcher::Fetch(const v1::Fetch& fetch) {

@@ -15,8 +15,7 @@ class Fetcher {
  public:
   static absl::StatusOr<std::unique_ptr<Fetcher>> Create(const Surroundings& surroundings,
                                                          ShardStore& store, ShardGate& gate,
-                                                         VoteTree::Options group,
-                                                         PeerArenas arenas);
+                                                         PeerGroup group, PeerArenas arenas);
   ~Fetcher() { Abandon(); }
 
   // Takes a Fetch or a Read.
@@ -28,8 +27,8 @@ class Fetcher {
   void Abandon();
 
  private:
-  Fetcher(const Surroundings& surroundings, ShardStore& store, ShardGate& gate,
-          VoteTree::Options group, PeerArenas arenas);
+  Fetcher(const Surroundings& surroundings, ShardStore& store, ShardGate& gate, PeerGroup group,
+          PeerArenas arenas);
 
   absl::Status Fetch(const v1::Fetch& fetch);
   absl::Status FetchSlice(const v1::Fetch& fetch, int member);

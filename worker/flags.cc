@@ -43,6 +43,7 @@ WorkerFlags::WorkerFlags(Flags& flags) {
              "SHARDKEEP_CONNECT_TIMEOUT"},
             connect_timeout_, 1.0, 1e6);
   AddTimeoutFlag(flags, timeout_);
+  AddFaultFlags(flags, options_.faults);
   flags.Add({"--inject-delay", "Slow stages down to try out dashboards, as in reduce=20ms,vote=1s",
              "SHARDKEEP_INJECT_DELAY"},
             delays_);

@@ -21,29 +21,15 @@ std::vector<Topology::Member> MembersOf(const Negotiation& negotiation) {
   return members;
 }
 
-VoteTree::Options VotingOf(const WorkerOptions& options, const Negotiation& negotiation) {
-  const v1::OfferModelResponse& proposal = negotiation.proposal();
-  VoteTree::Options voting{.job = options.job,
-                           .model = ModelId{proposal.model().id()},
-                           .generation = GenerationId{proposal.model().generation()},
-                           .ranks = negotiation.ranks(),
-                           .addresses = {},
-                           .self = negotiation.self(),
-                           .timeout = options.timeout};
-  for (const v1::WorkerInfo& worker : proposal.workers()) {
-    voting.addresses.push_back(worker.peer_address());
-  }
-  return voting;
-}
-
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Generation>> Generation::Connect(const Surroundings& surroundings,
                                                                 Negotiation& negotiation,
-                                                                ShardStore& store,
+                                                                std::shared_ptr<Holding> holding,
                                                                 const Interrupt& interrupt) {
   const WorkerOptions& options = surroundings.options;
   Device& device = surroundings.device;
+  ShardStore& store = holding->own->store();
   const Topology topology{
       .members = MembersOf(negotiation),
       .self = negotiation.self(),
@@ -63,33 +49,32 @@ absl::StatusOr<std::unique_ptr<Generation>> Generation::Connect(const Surroundin
   SK_ASSIGN_OR_RETURN(auto communicators,
                       shardkeep::Connect(topology, negotiation.spec().broadcast_groups));
 
-  std::unique_ptr<Generation> generation(new Generation());
+  std::unique_ptr<Generation> generation(new Generation(negotiation.group(), std::move(holding)));
+  const PeerGroup& group = generation->group_;
   std::vector<Lane>& lanes = generation->lanes_;
   for (auto& communicator : communicators) {
     lanes.push_back({std::move(communicator), device.NewStream()});
   }
   const StageTimer timer(surroundings.telemetry.timeline, options.delays);
   generation->gatherer_ = std::make_unique<Gatherer>(store, negotiation.self(), lanes, timer);
-  generation->votes_ = std::make_unique<VoteTree>(VotingOf(options, negotiation));
+  generation->votes_ = std::make_unique<VoteTree>(group);
   SK_ASSIGN_OR_RETURN(generation->reducer_, Reducer::Create(store, device, lanes[0], timer));
-  SK_ASSIGN_OR_RETURN(generation->updater_, Updater::Create(store, device, timer));
-  SK_ASSIGN_OR_RETURN(generation->gate_, ShardGate::Create(store, device));
+  generation->replicator_ =
+      std::make_unique<Replicator>(generation->holding(), group, lanes[0], timer);
   PeerArenas arenas;
   if (store.plan().fetch_slots() > 0) {
     SK_ASSIGN_OR_RETURN(arenas, MapNeighbours(topology));
     generation->gathers_together_ = negotiation.proposal().transport() != v1::TRANSPORT_SHM;
   }
-  SK_ASSIGN_OR_RETURN(generation->fetcher_,
-                      Fetcher::Create(surroundings, store, *generation->gate_,
-                                      VotingOf(options, negotiation), std::move(arenas)));
+  SK_ASSIGN_OR_RETURN(generation->fetcher_, Fetcher::Create(surroundings, store, generation->gate(),
+                                                            group, std::move(arenas)));
   return generation;
 }
 
 Generation::~Generation() {
   if (!fetcher_) return;  // It was never complete, and so has no work.
   Abort();
-  Drain();
-  gate_->Seal();
+  gatherer_->Drain().IgnoreError();
 }
 
 absl::Status Generation::Poll() const {
@@ -100,11 +85,12 @@ absl::Status Generation::Poll() const {
 void Generation::Abort() {
   for (const Lane& lane : lanes_) lane.communicator->Abort();
   votes_->Abort();
+  replicator_->Abort();
   fetcher_->Hurry();
 }
 
 void Generation::Drain() {
-  updater_->Drain();
+  for (Shard* shard : holding_->shards()) shard->Drain();
   gatherer_->Drain().IgnoreError();
 }
 

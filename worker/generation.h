@@ -8,27 +8,29 @@
 #include "worker/gatherer.h"
 #include "worker/negotiation.h"
 #include "worker/reducer.h"
-#include "worker/updater.h"
+#include "worker/replicator.h"
 #include "worker/vote_tree.h"
 
 namespace shardkeep {
 
-// All of a model that depends on who its members are, wired together around its ShardStore. A fault
-// ends a generation; nothing in it holds state that the store lacks.
+// All of a model that depends on who its members are, wired together around its shards. A fault
+// ends a generation; nothing in it holds state that they lack.
 class Generation {
  public:
   // All members call it together.
   static absl::StatusOr<std::unique_ptr<Generation>> Connect(const Surroundings& surroundings,
                                                              Negotiation& negotiation,
-                                                             ShardStore& store,
+                                                             std::shared_ptr<Holding> holding,
                                                              const Interrupt& interrupt);
   ~Generation();
 
+  const PeerGroup& group() const { return group_; }
+  Holding& holding() { return *holding_; }
   Reducer& reducer() { return *reducer_; }
-  Updater& updater() { return *updater_; }
+  Replicator& replicator() { return *replicator_; }
   Gatherer& gatherer() { return *gatherer_; }
   VoteTree& votes() { return *votes_; }
-  ShardGate& gate() { return *gate_; }
+  ShardGate& gate() { return holding_->own->gate(); }
   Fetcher& fetcher() { return *fetcher_; }
   // Whether training gathers sharded buckets in collectives. Over shared memory nothing is faster
   // than that each member reads what it wants.
@@ -42,16 +44,18 @@ class Generation {
   void Drain();
 
  private:
-  Generation() = default;
+  Generation(PeerGroup group, std::shared_ptr<Holding> holding)
+      : group_(std::move(group)), holding_(std::move(holding)) {}
 
+  const PeerGroup group_;
+  const std::shared_ptr<Holding> holding_;
   // Broadcasts use all lanes, and reductions the first: a reduction never starts before the
   // broadcasts of the step before it have ended.
   std::vector<Lane> lanes_;
   bool gathers_together_ = false;
-  std::unique_ptr<ShardGate> gate_;
   std::unique_ptr<Fetcher> fetcher_;
   std::unique_ptr<Reducer> reducer_;
-  std::unique_ptr<Updater> updater_;
+  std::unique_ptr<Replicator> replicator_;
   std::unique_ptr<Gatherer> gatherer_;
   std::unique_ptr<VoteTree> votes_;
 };

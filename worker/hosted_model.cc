@@ -1,53 +1,99 @@
 #include "worker/hosted_model.h"
 
+#include "common/layout.h"
 #include "common/logging.h"
 #include "common/wire.h"
+#include "worker/attachment.h"
 #include "worker/start.h"
 #include "worker/step_driver.h"
 
 namespace shardkeep {
 
 HostedModel::HostedModel(const Surroundings& surroundings, v1::Open open, Reply reply)
-    : surroundings_(surroundings),
-      reply_(std::move(reply)),
-      thread_([this, open = std::move(open)] { Run(open); }) {}
+    : surroundings_(surroundings), term_(std::make_shared<Term>()) {
+  line_.Attach(std::move(reply), /*inherits=*/false);
+  thread_ = std::thread(
+      [this, open = std::move(open), answer = line_.Connect(term())] { Run(Open(open, answer)); });
+}
+
+HostedModel::HostedModel(const Surroundings& surroundings, ModelId id)
+    : surroundings_(surroundings), id_(id) {
+  estate_.kept = true;
+  thread_ = std::thread([this] { Run(Inherit()); });
+}
 
 HostedModel::~HostedModel() {
-  trainer_knows_ = true;
-  Halt(Aborted("rank ", surroundings_.options.rank, "'s worker was stopped."));
+  line_.Detach();
+  Fail(Aborted("rank ", surroundings_.options.rank, "'s worker was stopped."));
   thread_.join();
 }
 
-void HostedModel::Deliver(v1::TrainerMessage request) {
-  Generation* const live = request.has_fetch() || request.has_read() ? generation() : nullptr;
-  if (live == nullptr || (request.fetch().together() && live->gathers_together())) {
-    return requests_.Push(std::move(request));
-  }
-  live->fetcher().Serve(std::move(request), reply_);
+// ---- On other threads
+
+bool HostedModel::orphaned() const {
+  const absl::MutexLock lock(&mutex_);
+  return estate_.kept && failure_.ok() && !departure_ && !line_.attached();
 }
 
-void HostedModel::Leave(const std::string& reason) {
-  trainer_knows_ = true;
-  if (Generation* const live = generation()) live->fetcher().Abandon();
+absl::Status HostedModel::Adopt(const v1::Open& open, Reply reply) {
+  {
+    const auto known = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return has_spec_ || !failure_.ok();
+    };
+    const absl::MutexLock lock(&mutex_, absl::Condition(&known));  // RecallSpec has a deadline.
+    SK_RETURN_IF_ERROR(failure_);
+  }
+  const ModelSpec offered = FromProto(open.spec());
+  SK_RETURN_IF_ERROR(Validate(offered));
+  SK_RETURN_IF_ERROR(
+      WithContext("the job is training another model",
+                  CheckAgreement(surroundings_.options.rank, offered, 0, estate_.spec)));
+  dismissed_ = false;
+  line_.Attach(std::move(reply), /*inherits=*/true);
+  const absl::Status failure = Check();  // It may have come too early to be told.
+  if (!failure.ok()) line_.Detach();
+  return failure;
+}
+
+void HostedModel::Leave(const std::string& reason, bool crashed) {
+  const bool took_part = line_.Detach();
   const absl::Status status = Aborted(reason);
+  std::shared_ptr<Term> term = this->term();
+  if (kept() && (crashed || !took_part)) {
+    // A term that no trainer has been in can take the next.
+    if (term && took_part) term->Halt(status);
+    return;
+  }
   {
     const absl::MutexLock lock(&mutex_);
-    departure_.emplace().set_reason(reason);
-    departure_->set_meetings(attendance_.Leave(status));
+    term = term_;
+    departure_.emplace().set_ticket(ToWire(ticket_));
+    departure_->mutable_departure()->set_reason(reason);
+    departure_->mutable_departure()->set_meetings(term ? term->attendance.Leave(status) : 1);
+    if (term && kept()) departure_->set_generation(term->number);
   }
-  requests_.Close(status);
-  if (!attendance_.Check().ok()) Halt(status);
+  if (term) {
+    if (Generation* const live = term->generation()) live->fetcher().Abandon();
+    term->requests.Close(status);
+    if (!term->attendance.Check().ok()) term->Halt(status);
+  }
   ReportDeparture();
 }
 
 void HostedModel::Fail(const absl::Status& status) {
-  const bool tell = !trainer_knows_.exchange(true);
-  Halt(status);
-  if (!tell) return;
+  std::shared_ptr<Term> term;
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (!failure_.ok()) return;
+    failure_ = status;
+    term = term_;
+  }
+  if (term) term->Halt(status);
+  if (!line_.attached()) return;
   LogInfo("a model has failed: ", status.message());
   v1::WorkerMessage message;
   *message.mutable_failed() = ToProto(status);
-  reply_(std::move(message));
+  line_.Tell(std::move(message));
 }
 
 std::optional<ModelId> HostedModel::id() const {
@@ -58,123 +104,237 @@ std::optional<ModelId> HostedModel::id() const {
 void HostedModel::OnNews(const v1::ModelNews& news) {
   if (news.has_error() || news.closed()) {
     peers_done_ = true;
-    Fail(news.has_error() ? FromProto(news.error())
-                          : Aborted("the coordinator has no record of the model any more."));
+    return Fail(news.has_error() ? FromProto(news.error())
+                                 : Aborted("the coordinator has no record of the model any more."));
+  }
+  const std::shared_ptr<Term> term = this->term();
+  if (!term || news.generation() < term->number) return;
+  if (estate_.kept && news.generation() > term->number) {
+    term->Halt(Aborted("another member has ended the generation."));
   } else if (news.has_departure()) {
-    attendance_.Limit(news.departure().meetings(), Aborted(news.departure().reason()));
-    if (const absl::Status status = attendance_.Check(); !status.ok()) Fail(status);
+    term->attendance.Limit(news.departure().meetings(), Aborted(news.departure().reason()));
+    if (const absl::Status status = term->attendance.Check(); !status.ok()) term->Halt(status);
   }
 }
 
-absl::StatusOr<v1::Decision> HostedModel::RelayVote(const v1::Ballot& ballot) {
-  Generation* const live = generation();
-  if (live == nullptr) return Refused("the model has not started.");
-  return live->votes().Relay(ballot);
-}
-
-absl::StatusOr<std::string> HostedModel::ReadForPeer(const v1::ReadRequest& request) {
-  Generation* const live = generation();
-  if (live == nullptr) return Refused("the model has not started.");
-  return live->gate().Read(request.version(), request.range(),
-                           surroundings_.membership.lease() / 2);
-}
-
-Generation* HostedModel::generation() const {
+std::shared_ptr<Term> HostedModel::term() const {
   const absl::MutexLock lock(&mutex_);
-  return generation_.get();
+  return term_;
+}
+
+absl::StatusOr<std::shared_ptr<Shard>> HostedModel::FindShare(const v1::Share& share) const {
+  for (const auto& state : estate_.custody.Held()) {
+    const auto holding = std::static_pointer_cast<Holding>(state);
+    Shard* const shard =
+        share.members() == 0 ? holding->own.get() : holding->Find(share.members(), share.member());
+    if (shard != nullptr) return std::shared_ptr<Shard>(holding, shard);
+  }
+  return Refused("this worker does not hold that shard.");
+}
+
+absl::StatusOr<std::string> HostedModel::ReadForPeer(const v1::ReadRequest& request) const {
+  // Until it has heard that a new layout is stored, this worker holds two.
+  const std::shared_ptr<Term> term = request.has_share() ? nullptr : this->term();
+  Generation* const live = term ? term->generation() : nullptr;
+  SK_ASSIGN_OR_RETURN(const auto shard,
+                      live != nullptr ? live->holding().own : FindShare(request.share()));
+  return shard->gate().Read(request.version(), request.range(),
+                            surroundings_.membership.lease() / 2);
+}
+
+absl::StatusOr<v1::RecallResponse> HostedModel::RecallForPeer(
+    const v1::RecallRequest& request) const {
+  SK_ASSIGN_OR_RETURN(const auto shard, FindShare(request.share()));
+  if (request.has_share()) {
+    return shard->gate().Recall(request.version(), request.chunk(),
+                                surroundings_.membership.lease() / 2);
+  }
+  v1::RecallResponse response;
+  *response.mutable_spec() = ToProto(estate_.spec);
+  return response;
 }
 
 bool HostedModel::spent() const {
-  const absl::MutexLock lock(&mutex_);
-  return thread_done_ && departure_ && (peers_done_ || !id_);
+  return thread_done_ && !line_.attached() && (peers_done_ || !id());
 }
 
-void HostedModel::Run(const v1::Open& open) {
-  const absl::Status status = Live(open);
-  if (generation_ && surroundings_.options.backend.nccl) AwaitCulprit();
-  if (!attendance_.Check().ok()) {
-    Fail(attendance_.Check());  // A member has left. Its peers hear that for themselves.
-  } else if (!trainer_knows_) {
-    Halt(status);
-    Fail(surroundings_.membership.Blame(ticket_, halted()));
-  }
-  if (generation_) {
-    generation_->Drain();
-    generation_->gate().Seal();
-  } else {
-    ReportDeparture();  // The first report may have overtaken the offer that it withdraws.
-  }
-  thread_done_ = true;
-}
+// ---- On its own thread
 
-void HostedModel::AwaitCulprit() const {
-  if (!absl::IsUnavailable(generation_->Poll())) return;
-  const Deadline deadline(surroundings_.membership.lease());
-  for (Backoff backoff; !trainer_knows_ && !deadline.passed();) backoff.Pause();
-}
-
-absl::Status HostedModel::Live(const v1::Open& open) {
-  Negotiation negotiation(surroundings_, ticket_, [this] { return halted(); });
+absl::Status HostedModel::Open(const v1::Open& open, Reply reply) {
+  const std::shared_ptr<Term> term = this->term();
+  Negotiation negotiation(surroundings_, ticket_, [&] { return term->halted(); });
   SK_RETURN_IF_ERROR(negotiation.Offer(open));
+  SetSpec(negotiation.spec());
+  term->number = negotiation.proposal().model().generation();
   {
     const absl::MutexLock lock(&mutex_);
     id_ = ModelId{negotiation.proposal().model().id()};
   }
-  SK_ASSIGN_OR_RETURN(store_, negotiation.Answer());
-  SK_ASSIGN_OR_RETURN(auto generation,
-                      Generation::Connect(surroundings_, negotiation, *store_, interrupt_));
-  {
-    const absl::MutexLock lock(&mutex_);
-    generation_ = std::move(generation);
-    SK_RETURN_IF_ERROR(halted_);
-  }
-  SK_RETURN_IF_ERROR(WithContext("cannot hand the arena to the trainer", HandOverArena()));
+  SK_ASSIGN_OR_RETURN(auto shard, negotiation.Answer());
+  estate_.custody.Begin(std::make_shared<Holding>(std::move(shard), nullptr), term->number);
+  SK_ASSIGN_OR_RETURN(auto generation, Generation::Connect(surroundings_, negotiation,
+                                                           estate_.holding(), term->interrupt));
+  SK_RETURN_IF_ERROR(term->Install(std::move(generation)));
+  const StepContext context = ContextOf(*term, std::move(reply));
+  SK_RETURN_IF_ERROR(AnswerOpen(context, /*inherited=*/false, 0));
   LogInfo("model \"", negotiation.spec().name, "\" runs on ", NameRanks(negotiation.ranks()),
           " over ", NameOf(negotiation.proposal().transport()));
-  const StepContext context{.surroundings = surroundings_,
-                            .store = *store_,
-                            .generation = *generation_,
-                            .attendance = attendance_,
-                            .requests = requests_,
-                            .reply = reply_,
-                            .on_fault = [this](const absl::Status& status) { Halt(status); }};
   SK_RETURN_IF_ERROR(StartModel(context));
-  return StepDriver(context).Run();
+  return StepDriver(context, 0).Run();
 }
 
-absl::Status HostedModel::HandOverArena() {
-  v1::WorkerMessage message;
-  v1::Opened& opened = *message.mutable_opened();
-  opened.set_plan_digest(store_->plan().digest());
-  if (const auto& handoff = surroundings_.options.backend.handoff) {
-    opened.set_handoff_key(handoff->Put(store_->shared()));
-    reply_(std::move(message));
-    return absl::OkStatus();
-  }
-  if (const auto& fences = store_->shared().fences) {
-    SK_ASSIGN_OR_RETURN(*opened.mutable_fences(), fences->Export());
-  }
-  SK_ASSIGN_OR_RETURN(const LocalListener listener, LocalListener::Create());
-  opened.set_arena_socket(listener.name());
-  reply_(std::move(message));
-  SK_ASSIGN_OR_RETURN(const LocalSocket socket,
-                      listener.Accept(surroundings_.options.connect_timeout, interrupt_));
-  char carrier = 0;
-  return socket.Send(BytesOf(carrier), store_->arena().Export());
+absl::Status HostedModel::Inherit() {
+  SK_ASSIGN_OR_RETURN(ModelSpec spec, RecallSpec(surroundings_, *id(), [this] { return Check(); }));
+  SetSpec(std::move(spec));
+  return absl::OkStatus();
 }
 
-void HostedModel::Halt(const absl::Status& status) {
+void HostedModel::SetSpec(ModelSpec spec) {
   const absl::MutexLock lock(&mutex_);
-  if (!halted_.ok()) return;
-  halted_ = status;
-  requests_.Close(status);
-  interrupt_.Raise();
-  if (generation_) generation_->Abort();
+  estate_.spec = std::move(spec);
+  has_spec_ = true;
 }
 
-absl::Status HostedModel::halted() const {
+StepContext HostedModel::ContextOf(Term& term, Reply reply) {
+  Generation& generation = *term.generation();
+  return {surroundings_,   estate_, term, generation, generation.holding().own->store(),
+          std::move(reply)};
+}
+
+void HostedModel::Run(absl::Status ending) {
+  while (CanOutlive(ending)) {
+    const auto fault = EndTerm(ending);
+    if (!(ending = Check()).ok()) break;
+    const uint64_t ended = fault ? term()->number.load() : 0;
+    const auto keeping = Rejoin(surroundings_, estate_, *this, *id(), ticket_).Run(ended, fault);
+    if (!(ending = keeping.status()).ok()) break;
+    const std::shared_ptr<Term> term = this->term();
+    if (!keeping->surrender().empty()) {
+      if (!(ending = Rescue(*term, *keeping)).ok() && term->halted().ok()) break;
+      continue;
+    }
+    LogInfo("generation ", keeping->generation(), " runs on ",
+            NameRanks(RanksOf(keeping->layout())), ", after: ", keeping->cause());
+    if (!fault || !fault->has_terms()) ++surroundings_.telemetry.recoveries;
+    estate_.saved_steps = keeping->saved_steps();
+    const StepContext context = ContextOf(*term, line_.Connect(term));
+    ending = StepDriver(context, ShardGate::FirstVersionOf(term->number)).Run();
+  }
+  Finish(ending);
+}
+
+absl::Status HostedModel::Check() const {
   const absl::MutexLock lock(&mutex_);
-  return halted_;
+  return failure_;
+}
+
+bool HostedModel::CanOutlive(const absl::Status& ending) const {
+  const absl::MutexLock lock(&mutex_);
+  if (!estate_.kept || !failure_.ok()) return false;
+  if (!term_) return ending.ok();
+  // A peer whose trainer has finished will not come back.
+  if (!departure_ && !term_->attendance.Check().ok()) return false;
+  return absl::IsAborted(ending) || absl::IsCancelled(ending) || absl::IsUnavailable(ending);
+}
+
+std::optional<v1::RecoverRequest::Fault> HostedModel::EndTerm(const absl::Status& ending) {
+  const std::shared_ptr<Term> term = this->term();
+  if (!term) return std::nullopt;
+  Generation& generation = *term->generation();
+  if (!estate_.planned && ending == term->requests.closed() && term->halted().ok()) {
+    // The trainer has finished, and the other members may yet need this one's state.
+    generation.Drain();
+    resting_ = true;
+    term->AwaitHalt();
+  }
+  // What is being written has all its members yet, and is worth the wait.
+  if (estate_.planned) estate_.saver.Await();
+  term->Halt(ending);
+  if (!Check().ok()) return std::nullopt;
+  line_.Interrupt(term->halted());
+  estate_.saver.Abandon();
+  generation.fetcher().Abandon();
+  generation.fetcher().Pause();
+  generation.Drain();
+  estate_.custody.Fence(generation.votes().Abort());
+  if (const absl::Status broken = surroundings_.device.Poll(); !broken.ok()) {
+    LogError("the device has failed, so this worker ends and leaves its shards to their twin: ",
+             broken.message());
+    std::_Exit(1);
+  }
+  const bool planned = estate_.planned.has_value();
+  auto fault = std::exchange(estate_.planned, std::nullopt).value_or(v1::RecoverRequest::Fault());
+  fault.set_planned(planned);
+  fault.set_cause(ToProto(term->halted()).message());
+  return fault;
+}
+
+std::shared_ptr<Term> HostedModel::NextTerm(uint64_t generation) {
+  std::shared_ptr<Term> last;  // Destroyed after the lock.
+  const absl::MutexLock lock(&mutex_);
+  last = std::exchange(term_, generation == 0 ? nullptr : std::make_shared<Term>());
+  if (!term_) return nullptr;
+  term_->number = generation;
+  term_->attendance.Settle().IgnoreError();
+  if (!failure_.ok()) term_->Halt(failure_);
+  if (departure_) {
+    const absl::Status reason = Aborted(departure_->departure().reason());
+    term_->attendance.Leave(reason);
+    term_->requests.Close(reason);
+  }
+  return term_;
+}
+
+void HostedModel::OnDismissed() {
+  LogInfo("this member has handed its state over, and has left the job");
+  dismissed_ = true;
+  line_.Dismiss();
+}
+
+absl::Status HostedModel::Rescue(Term& term, const v1::Keeping& keeping) {
+  v1::Saved saved;
+  const StepContext context = ContextOf(term, [&](const v1::WorkerMessage& message) {
+    if (message.has_saved()) saved = message.saved();
+  });
+  v1::Save save;
+  save.set_directory(keeping.terms().rescue_directory());
+  if (save.directory().empty()) return Aborted(keeping.surrender());
+  SK_RETURN_IF_ERROR(estate_.saver.Begin(context, save, ShardGate::FirstVersionOf(term.number)));
+  estate_.saver.Await();
+  return Aborted(keeping.surrender(), " The job stops. Its state after ",
+                 context.store.progress().steps,
+                 saved.has_error() ? " steps could not be saved: " + saved.error().message()
+                                   : " steps is saved in " + saved.path());
+}
+
+void HostedModel::AwaitCulprit(const Term& term) const {
+  if (!absl::IsUnavailable(term.generation()->Poll())) return;
+  const Deadline deadline(surroundings_.membership.lease());
+  for (Backoff backoff; Check().ok() && line_.attached() && !deadline.passed();) backoff.Pause();
+}
+
+void HostedModel::Finish(const absl::Status& ending) {
+  const std::shared_ptr<Term> term = this->term();
+  Generation* const generation = term ? term->generation() : nullptr;
+  if (generation != nullptr && surroundings_.options.backend.nccl) AwaitCulprit(*term);
+  if (term && !term->attendance.Check().ok()) {
+    // A member has left. Its peers hear that for themselves, but must not be restarted.
+    if (estate_.kept)
+      surroundings_.membership.Blame(ticket_, term->attendance.Check()).IgnoreError();
+    Fail(term->attendance.Check());
+  } else if (Check().ok() && (line_.attached() || estate_.kept)) {
+    const bool own_words = !term || estate_.kept;
+    if (term) term->Halt(ending);
+    Fail(surroundings_.membership.Blame(ticket_, own_words ? ending : term->halted()));
+  }
+  if (generation != nullptr) {
+    generation->Drain();
+    generation->gate().Seal();
+  } else {
+    ReportDeparture();  // The first report may have overtaken the offer that it withdraws.
+  }
+  estate_.saver.Await();
+  thread_done_ = true;
 }
 
 void HostedModel::ReportDeparture() {
@@ -182,9 +342,8 @@ void HostedModel::ReportDeparture() {
   {
     const absl::MutexLock lock(&mutex_);
     if (!departure_) return;
-    *report.mutable_leave()->mutable_departure() = *departure_;
+    *report.mutable_leave() = *departure_;
   }
-  report.mutable_leave()->set_ticket(ToWire(ticket_));
   surroundings_.membership.Report(std::move(report));
 }
 

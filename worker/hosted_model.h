@@ -5,68 +5,81 @@
 #include <optional>
 #include <thread>
 
-#include "common/local_socket.h"
-#include "common/mailbox.h"
-#include "worker/attendance.h"
-#include "worker/generation.h"
+#include "worker/rejoin.h"
+#include "worker/step_context.h"
+#include "worker/trainer_line.h"
 
 namespace shardkeep {
 
-// The life of one model on a worker, on a thread of its own: negotiation, handing over the arena,
-// steps, and then failure or leaving. Thread-safe.
-class HostedModel {
+// The life of one model on a worker, on a thread of its own: negotiation, one generation or, if it
+// is kept, many, and then failure or leaving. Thread-safe.
+class HostedModel final : private Rejoin::Host {
  public:
   HostedModel(const Surroundings& surroundings, v1::Open open, Reply reply);
-  ~HostedModel();
+  // One that the job keeps already, and that this worker is new to. It has no trainer yet.
+  HostedModel(const Surroundings& surroundings, ModelId id);
+  ~HostedModel() override;
 
-  void Deliver(v1::TrainerMessage request);
-  // The trainer has finished with the model, or is gone. Peers that still need it hear `reason`.
-  void Leave(const std::string& reason);
-  // Breaks off all work, and tells the trainer.
+  // Whether it is kept, and waits for a trainer.
+  bool orphaned() const;
+  // Gives it one, unless that has another model.
+  absl::Status Adopt(const v1::Open& open, Reply reply);
+  void Deliver(v1::TrainerMessage request) { line_.Deliver(std::move(request)); }
+  // The trainer has finished with the model, or has `crashed`. Peers that need it hear `reason`.
+  void Leave(const std::string& reason, bool crashed = false);
+  // Breaks off all work for good, and tells the trainer.
   void Fail(const absl::Status& status);
 
   // Known once the coordinator has proposed a plan.
   std::optional<ModelId> id() const;
   void OnNews(const v1::ModelNews& news);
-  // Takes a child's ballot; see VoteTree::Relay.
-  absl::StatusOr<v1::Decision> RelayVote(const v1::Ballot& ballot);
-  absl::StatusOr<std::string> ReadForPeer(const v1::ReadRequest& request);
+  // For the Peer service. Null between generations, and then without a generation until connected.
+  std::shared_ptr<Term> term() const;
+  absl::StatusOr<std::string> ReadForPeer(const v1::ReadRequest& request) const;
+  absl::StatusOr<v1::RecallResponse> RecallForPeer(const v1::RecallRequest& request) const;
 
-  bool at_work() const { return !thread_done_; }
+  bool kept() const { return estate_.kept && !thread_done_; }
+  bool has_trainer() const { return line_.attached(); }
+  bool at_work() const { return !thread_done_ && !resting_; }
   // Whether neither the trainer nor any peer needs the model any more. Until then its connections
   // stay open, since closing one can discard what a slower peer has not read yet.
   bool spent() const;
 
  private:
-  // Null until it is connected.
-  Generation* generation() const;
-  void Run(const v1::Open& open);
+  absl::Status Check() const override;
+  bool HasTrainer() const override { return line_.attached() && !dismissed_; }
+  std::shared_ptr<Term> NextTerm(uint64_t generation) override;
+  void OnDismissed() override;
+
+  void Run(absl::Status ending);
+  absl::Status Open(const v1::Open& open, Reply reply);
+  absl::Status Inherit();
+  void SetSpec(ModelSpec spec);
+  StepContext ContextOf(Term& term, Reply reply);
+  bool CanOutlive(const absl::Status& ending) const;
+  std::optional<v1::RecoverRequest::Fault> EndTerm(const absl::Status& ending);
+  absl::Status Rescue(Term& term, const v1::Keeping& keeping);
   // NCCL does not say which peer has failed. If one has, the coordinator will within a lease.
-  void AwaitCulprit() const;
-  absl::Status Live(const v1::Open& open);
-  absl::Status HandOverArena();
-  // Breaks off all work. The first status is kept as what this worker saw.
-  void Halt(const absl::Status& status);
-  absl::Status halted() const;
+  void AwaitCulprit(const Term& term) const;
+  void Finish(const absl::Status& ending);
   void ReportDeparture();
+  absl::StatusOr<std::shared_ptr<Shard>> FindShare(const v1::Share& share) const;
 
   const Surroundings surroundings_;
-  const Reply reply_;
   const Ticket ticket_{RandomId()};
-  Mailbox<v1::TrainerMessage> requests_;
-  Attendance attendance_;
-  const Interrupt interrupt_;
-  std::atomic<bool> trainer_knows_ = false;  // That the model is over, or it no longer cares.
+  TrainerLine line_;
+  Estate estate_{surroundings_};
   std::atomic<bool> peers_done_ = false;
+  std::atomic<bool> dismissed_ = false;
+  std::atomic<bool> resting_ = false;  // Its trainer has left, and its work is done.
   std::atomic<bool> thread_done_ = false;
 
   mutable absl::Mutex mutex_;
-  absl::Status halted_ ABSL_GUARDED_BY(mutex_);
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  bool has_spec_ ABSL_GUARDED_BY(mutex_) = false;  // The estate's never changes after that.
   std::optional<ModelId> id_ ABSL_GUARDED_BY(mutex_);
-  std::optional<v1::Departure> departure_ ABSL_GUARDED_BY(mutex_);
-  // Set once by the model's thread: the generation under the lock, which other threads read it by.
-  std::unique_ptr<ShardStore> store_;
-  std::unique_ptr<Generation> generation_;
+  std::optional<v1::ReportRequest::Leave> departure_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<Term> term_ ABSL_GUARDED_BY(mutex_);
 
   std::thread thread_;
 };

@@ -16,5 +16,6 @@ int main(int argc, char** argv) {
   const auto worker = Worker::Start(*options, [&] { return daemon.CheckNotStopped(); });
   if (!worker.ok()) return Daemon::Fail(worker.status());
   daemon.Serve((*worker)->address());
+  (*worker)->Drain([&] { return daemon.CheckNotStopped(); });
   return 0;
 }

@@ -69,6 +69,26 @@ absl::Status Membership::Blame(Ticket ticket, const absl::Status& seen) {
   return seen;
 }
 
+v1::JobNews Membership::job_news() const {
+  const absl::MutexLock lock(&mutex_);
+  return job_news_;
+}
+
+absl::StatusOr<v1::Job> Membership::FetchJob() const {
+  v1::GetStatusRequest request;
+  request.set_job(caller().job());
+  SK_ASSIGN_OR_RETURN(const auto response, client_.Call(request, Briefly()));
+  return response.jobs(0);
+}
+
+absl::Status Membership::AskToLeave() const {
+  v1::DrainRequest request;
+  request.set_job(caller().job());
+  request.add_ranks(caller().rank());
+  request.set_if_spare(true);
+  return client_.Call(request, Briefly()).status();
+}
+
 v1::Caller Membership::caller() const {
   const absl::MutexLock lock(&mutex_);
   return registration_.caller();
@@ -82,6 +102,8 @@ absl::Status Membership::Register(const Patience& patience) {
   }
   SK_ASSIGN_OR_RETURN(const auto response, client_.Call(request, patience));
   if (lease_ == absl::ZeroDuration()) lease_ = absl::Milliseconds(response.lease_ms());
+  const absl::MutexLock lock(&mutex_);
+  job_news_ = response.job();
   return absl::OkStatus();
 }
 
@@ -138,6 +160,7 @@ absl::Status Membership::Beat(uint64_t& seen_revision) {
   {
     const absl::MutexLock lock(&mutex_);
     last_contact_ns_ = NowNs();
+    job_news_ = response.job();
   }
   seen_revision = response.revision();
   observer_.OnNews(response);

@@ -39,6 +39,12 @@ class Membership {
 
   absl::Duration lease() const { return lease_; }
 
+  // As last heard.
+  v1::JobNews job_news() const;
+  // These two ask once, briefly.
+  absl::StatusOr<v1::Job> FetchJob() const;
+  absl::Status AskToLeave() const;
+
   // Calls the coordinator in this worker's name, after all earlier reports. `check` may end the
   // wait, and so does a coordinator that has been away for several leases.
   template <typename Request>
@@ -70,6 +76,7 @@ class Membership {
 
   mutable absl::Mutex mutex_;
   v1::RegisterRequest registration_ ABSL_GUARDED_BY(mutex_);
+  v1::JobNews job_news_ ABSL_GUARDED_BY(mutex_);
   int64_t last_contact_ns_ ABSL_GUARDED_BY(mutex_) = NowNs();
   absl::Mutex reports_mutex_;
   std::deque<v1::ReportRequest> reports_ ABSL_GUARDED_BY(reports_mutex_);

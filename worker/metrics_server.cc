@@ -20,7 +20,8 @@ using prometheus::MetricType;
 constexpr std::array<const char*, kOutcomes> kOutcomeNames = {"committed", "skipped", "refused",
                                                               "aborted"};
 constexpr std::array<const char*, kMemoryKinds> kMemoryNames = {
-    "parameters", "gradient_buffers", "gradient_shard", "master_weights", "optimizer_state"};
+    "parameters",     "gradient_buffers", "gradient_shard",
+    "master_weights", "optimizer_state",  "twin"};
 
 class Families {
  public:
@@ -80,6 +81,13 @@ void AddSteps(const Telemetry& telemetry, Families& out) {
   }
   histogram.sample_sum = telemetry.step_seconds;
 
+  out.Begin("recoveries_total", MetricType::Counter, "Faults and changes of members outlived.");
+  out.Add(telemetry.recoveries.load());
+  out.Begin("checkpoint_step", MetricType::Gauge, "The step of the last checkpoint written.");
+  out.Add(telemetry.checkpoint_step.load());
+  out.Begin("checkpoint_failures_total", MetricType::Counter, "Checkpoints that were not written.");
+  out.Add(telemetry.checkpoint_failures.load());
+
   out.Begin("samples_total", MetricType::Counter, "Samples that the trainer has recorded.");
   out.Add(telemetry.samples.load());
   out.Begin("tokens_total", MetricType::Counter, "Tokens that the trainer has recorded.");
@@ -88,9 +96,9 @@ void AddSteps(const Telemetry& telemetry, Families& out) {
   out.Add(telemetry.loss.load());
 }
 
-class Collector final : public prometheus::Collectable {
+class Exporter final : public prometheus::Collectable {
  public:
-  Collector(const Telemetry& telemetry, std::string job, int rank)
+  Exporter(const Telemetry& telemetry, std::string job, int rank)
       : telemetry_(telemetry), job_(std::move(job)), rank_(rank) {}
 
   std::vector<MetricFamily> Collect() const override {
@@ -138,7 +146,7 @@ absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const Addres
     return Unavailable("cannot serve metrics on ", address.ToString(), ": ", error.what());
   }
   server->address_ = {address.host, server->exposer_->GetListeningPorts().front()};
-  server->collector_ = std::make_shared<Collector>(telemetry, job, rank);
+  server->collector_ = std::make_shared<Exporter>(telemetry, job, rank);
   server->exposer_->RegisterCollectable(server->collector_);
   return server;
 }

@@ -4,6 +4,25 @@
 
 namespace shardkeep {
 
+void ModelTable::Serve(const Surroundings& surroundings) {
+  const absl::MutexLock lock(&mutex_);
+  surroundings_.emplace(surroundings);
+  Inherit();
+}
+
+void ModelTable::Inherit() {
+  const uint64_t id = surroundings_ ? surroundings_->membership.job_news().kept_model() : 0;
+  if (id == 0 || id == std::exchange(last_kept_, id)) return;
+  if (std::ranges::count(models_, ModelId{id}, &HostedModel::id) > 0) return;
+  models_.push_back(std::make_shared<HostedModel>(*surroundings_, ModelId{id}));
+}
+
+std::shared_ptr<HostedModel> ModelTable::Kept() {
+  const absl::MutexLock lock(&mutex_);
+  const auto found = std::ranges::find_if(models_, &HostedModel::kept);
+  return found == models_.end() ? nullptr : *found;
+}
+
 void ModelTable::Add(std::shared_ptr<HostedModel> model) {
   const absl::MutexLock lock(&mutex_);
   models_.push_back(std::move(model));
@@ -22,10 +41,19 @@ bool ModelTable::AnyAtWork() {
 }
 
 void ModelTable::Clear(const absl::Status& reason) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    surroundings_.reset();
+  }
+  Drop(reason);
+}
+
+void ModelTable::Drop(const absl::Status& reason) {
   Models dropped;
   {
     const absl::MutexLock lock(&mutex_);
     dropped.swap(models_);
+    last_kept_ = 0;
   }
   for (const auto& model : dropped) model->Fail(reason);
 }
@@ -45,6 +73,7 @@ void ModelTable::OnNews(const v1::HeartbeatResponse& news) {
   }
   Models spent;  // Destroyed outside the lock.
   const absl::MutexLock lock(&mutex_);
+  Inherit();
   std::erase_if(models_, [&](const auto& model) {
     return model->spent() && spent.emplace_back(model) != nullptr;
   });

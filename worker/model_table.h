@@ -13,22 +13,31 @@ namespace shardkeep {
 // to them, and drops them when they are spent. Thread-safe.
 class ModelTable final : public Membership::Observer {
  public:
+  // From now on it also hosts the model that the job keeps, should this worker be new to that.
+  void Serve(const Surroundings& surroundings);
   void Add(std::shared_ptr<HostedModel> model);
+  // The one that outlives faults, or null.
+  std::shared_ptr<HostedModel> Kept();
   // Null if there is none.
   std::shared_ptr<HostedModel> Find(ModelId id);
   // Whether any may still have work to do.
   bool AnyAtWork();
-  // Fails and drops them all.
+  // Fails and drops them all, and hosts no more.
   void Clear(const absl::Status& reason);
 
   std::vector<ModelId> HeldModels() override;
   void OnNews(const v1::HeartbeatResponse& news) override;
-  void OnEvicted(const absl::Status& reason) override { Clear(reason); }
+  void OnEvicted(const absl::Status& reason) override { Drop(reason); }
 
  private:
   using Models = std::vector<std::shared_ptr<HostedModel>>;
 
+  void Drop(const absl::Status& reason);
+  void Inherit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   absl::Mutex mutex_;
+  std::optional<Surroundings> surroundings_ ABSL_GUARDED_BY(mutex_);
+  uint64_t last_kept_ ABSL_GUARDED_BY(mutex_) = 0;  // The id of one that has been hosted.
   Models models_ ABSL_GUARDED_BY(mutex_);
 };
 

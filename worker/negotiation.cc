@@ -2,9 +2,28 @@
 
 #include <algorithm>
 
+#include "common/layout.h"
 #include "common/wire.h"
 
 namespace shardkeep {
+
+PeerGroup GroupOf(const v1::Layout& layout, const v1::RecoverResponse& response,
+                  const WorkerOptions& options) {
+  PeerGroup group{.job = options.job,
+                  .model = ModelId{response.keeping().model_id()},
+                  .generation = GenerationId{response.keeping().generation()},
+                  .ranks = RanksOf(layout),
+                  .twins = std::vector(layout.holders_size(), -1),
+                  .self = PlaceOf(layout, options.rank).value_or(-1),
+                  .timeout = options.timeout};
+  for (int place = 0; place < layout.holders_size(); ++place) {
+    const v1::Layout::Holder& holder = layout.holders(place);
+    const bool lost = holder.incarnation() == 0;
+    group.addresses.push_back(lost ? "" : response.workers().at(holder.rank()).peer_address());
+    if (holder.has_ward()) group.twins.at(holder.ward()) = place;
+  }
+  return group;
+}
 
 template <typename Request>
 auto Negotiation::Call(Request request) const {
@@ -16,6 +35,7 @@ absl::Status Negotiation::Offer(const v1::Open& open) {
   ranks_.assign(open.group().begin(), open.group().end());
   self_ = static_cast<int>(std::find(ranks_.begin(), ranks_.end(), surroundings_.options.rank) -
                            ranks_.begin());
+  twins_.assign(ranks_.size(), -1);
   v1::OfferModelRequest request;  // The coordinator checks it.
   *request.mutable_group() = open.group();
   request.set_ticket(ToWire(ticket_));
@@ -24,8 +44,8 @@ absl::Status Negotiation::Offer(const v1::Open& open) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<ShardStore>> Negotiation::Answer() {
-  absl::StatusOr<std::unique_ptr<ShardStore>> store = Allocate();
+absl::StatusOr<std::shared_ptr<Shard>> Negotiation::Answer() {
+  absl::StatusOr<std::shared_ptr<Shard>> store = Allocate();
   v1::AnswerPlanRequest request;
   *request.mutable_model() = proposal_.model();
   if (!store.ok()) {
@@ -36,7 +56,7 @@ absl::StatusOr<std::unique_ptr<ShardStore>> Negotiation::Answer() {
   return store;
 }
 
-absl::StatusOr<std::unique_ptr<ShardStore>> Negotiation::Allocate() const {
+absl::StatusOr<std::shared_ptr<Shard>> Negotiation::Allocate() const {
   SK_ASSIGN_OR_RETURN(Plan plan, Plan::Make(spec_, static_cast<int>(ranks_.size())));
   if (plan.digest() != proposal_.plan_digest()) {
     return Refused("it derives another plan than the coordinator. Run one release everywhere.");
@@ -44,7 +64,33 @@ absl::StatusOr<std::unique_ptr<ShardStore>> Negotiation::Allocate() const {
   if (plan.device() != surroundings_.device.info().kind) {
     return Refused("the model is for the device ", NameOf(plan.device()), ", which it lacks.");
   }
-  return ShardStore::Create(std::move(plan), self_, surroundings_.options, surroundings_.telemetry);
+  return Shard::Create(std::move(plan), self_, ShardStore::Role::kOwner, surroundings_);
+}
+
+void Negotiation::Adopt(const ModelSpec& spec, const v1::RecoverResponse& response) {
+  const PeerGroup group = GroupOf(response.keeping().proposal(), response, surroundings_.options);
+  spec_ = spec;
+  ranks_ = group.ranks;
+  twins_ = group.twins;
+  self_ = group.self;
+  proposal_.mutable_model()->set_id(ToWire(group.model));
+  proposal_.mutable_model()->set_generation(ToWire(group.generation));
+  proposal_.set_transport(response.transport());
+  for (const int rank : ranks_) *proposal_.add_workers() = response.workers().at(rank);
+}
+
+PeerGroup Negotiation::group() const {
+  PeerGroup group{.job = surroundings_.options.job,
+                  .model = ModelId{proposal_.model().id()},
+                  .generation = GenerationId{proposal_.model().generation()},
+                  .ranks = ranks_,
+                  .twins = twins_,
+                  .self = self_,
+                  .timeout = surroundings_.options.timeout};
+  for (const v1::WorkerInfo& worker : proposal_.workers()) {
+    group.addresses.push_back(worker.peer_address());
+  }
+  return group;
 }
 
 absl::Status Negotiation::Put(const std::string& key, const std::string& value) {

@@ -5,10 +5,15 @@
 #include <vector>
 
 #include "worker/collectives/rendezvous.h"
-#include "worker/shard_store.h"
+#include "worker/peer_client.h"
+#include "worker/shard.h"
 #include "worker/surroundings.h"
 
 namespace shardkeep {
+
+// The holders of one of the response's two layouts.
+PeerGroup GroupOf(const v1::Layout& layout, const v1::RecoverResponse& response,
+                  const WorkerOptions& options);
 
 // A worker's side of agreeing on one model: Offer, then Answer, and then it serves as the
 // rendezvous.
@@ -21,8 +26,11 @@ class Negotiation final : public Rendezvous {
   // Waits until all members have offered the same model.
   absl::Status Offer(const v1::Open& open);
   // Allocates for the proposed plan or refuses it, and waits until all members have accepted.
-  absl::StatusOr<std::unique_ptr<ShardStore>> Answer();
+  absl::StatusOr<std::shared_ptr<Shard>> Answer();
+  // In place of those two, for a kept model: takes the proposal for a later generation.
+  void Adopt(const ModelSpec& spec, const v1::RecoverResponse& response);
 
+  PeerGroup group() const;
   const ModelSpec& spec() const { return spec_; }
   const std::vector<int>& ranks() const { return ranks_; }
   int self() const { return self_; }
@@ -32,7 +40,7 @@ class Negotiation final : public Rendezvous {
   absl::StatusOr<std::string> Get(const std::string& key) override;
 
  private:
-  absl::StatusOr<std::unique_ptr<ShardStore>> Allocate() const;
+  absl::StatusOr<std::shared_ptr<Shard>> Allocate() const;
   template <typename Request>
   auto Call(Request request) const;
 
@@ -41,6 +49,7 @@ class Negotiation final : public Rendezvous {
   const std::function<absl::Status()> check_;
   ModelSpec spec_;
   std::vector<int> ranks_;
+  std::vector<int> twins_;
   int self_ = 0;
   v1::OfferModelResponse proposal_;
 };

@@ -4,6 +4,7 @@
 
 #include "absl/time/time.h"
 #include "common/address.h"
+#include "common/defaults.h"
 #include "worker/device/handoff.h"
 #include "worker/stage.h"
 
@@ -38,6 +39,7 @@ struct WorkerOptions {
   absl::Duration timeout = absl::Minutes(30);
   Delays delays{};
   Backend backend;
+  FaultPolicy faults{};
 };
 
 }  // namespace shardkeep

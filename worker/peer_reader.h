@@ -1,11 +1,11 @@
 #pragma once
 
 #include <atomic>
-#include <memory>
+#include <optional>
 #include <vector>
 
+#include "worker/peer_client.h"
 #include "worker/shard_gate.h"
-#include "worker/vote_tree.h"
 
 namespace shardkeep {
 
@@ -13,8 +13,8 @@ namespace shardkeep {
 class PeerReader {
  public:
   // A member that is frozen is given up within `lease` of a call to Hurry.
-  PeerReader(VoteTree::Options group, absl::Duration lease, ShardGate& own);
-  ~PeerReader();
+  PeerReader(PeerGroup group, absl::Duration lease, ShardGate& own)
+      : group_(std::move(group)), lease_(lease), own_(own), versions_(group_.ranks.size()) {}
 
   absl::StatusOr<std::string> Read(int member, uint64_t version, const v1::Range& range);
   // Waits until the member's slices are at the version, which they stay at until this one votes.
@@ -24,15 +24,17 @@ class PeerReader {
 
   // The group has failed, so a member that does not answer is not asked again. Thread-safe.
   void Hurry() { hurried_ = true; }
+  // Nobody wants an answer any more. Thread-safe.
+  void Abort() { peers_.Abort(); }
 
  private:
-  struct Peer;
   absl::StatusOr<std::string> Ask(int member, uint64_t version, const v1::Range& range);
 
-  const VoteTree::Options group_;
+  const PeerGroup group_;
   const absl::Duration lease_;
   ShardGate& own_;
-  std::vector<Peer> peers_;
+  PeerClient peers_;
+  std::vector<std::optional<uint64_t>> versions_;  // By member.
   std::atomic<bool> hurried_ = false;
 };
 

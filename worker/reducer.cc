@@ -18,6 +18,13 @@ absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(ShardStore& store, Devi
                       device.Allocate((store.piece_count() + 1) * int64_t{sizeof(double)}));
   const int64_t staged = std::max<int64_t>(store.piece_count(), plan.agenda_entries());
   SK_ASSIGN_OR_RETURN(reducer->staging_, device.AllocateStaging(staged * int64_t{sizeof(double)}));
+  std::vector<SumSquaresTask> squares;  // Of gradients from an earlier generation.
+  for (int bucket = 0; bucket < plan.bucket_count(); ++bucket) {
+    for (const OwnedPiece& piece : store.slice(bucket).pieces) {
+      if (piece.scale != 0) squares.push_back(reducer->SquaresTaskFor(piece));
+    }
+  }
+  lane.stream->SumSquares(std::move(squares));
   return reducer;
 }
 

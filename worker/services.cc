@@ -1,5 +1,7 @@
 #include "worker/services.h"
 
+#include <csignal>
+
 #include "absl/cleanup/cleanup.h"
 #include "common/rpc.h"
 #include "shardkeep/v1/peer.grpc.pb.h"
@@ -39,8 +41,9 @@ class WorkerService final : public v1::Worker::Service {
                         v1::DescribeResponse* response) override {
     const WorkerOptions& options = surroundings_.options;
     response->set_job(options.job);
-    response->set_rank(options.rank);
-    response->set_world_size(options.world_size);
+    const std::vector<int> roster = RosterFor(surroundings_);
+    response->set_rank(static_cast<int>(std::ranges::find(roster, options.rank) - roster.begin()));
+    response->set_world_size(static_cast<int>(roster.size()));
     response->set_device(std::string(NameOf(surroundings_.device.info().kind)));
     response->set_device_uuid(surroundings_.device.info().uuid);
     response->set_lease_ms(absl::ToInt64Milliseconds(surroundings_.membership.lease()));
@@ -48,20 +51,22 @@ class WorkerService final : public v1::Worker::Service {
     return grpc::Status::OK;
   }
 
-  grpc::Status Attach(grpc::ServerContext* /*context*/, TrainerStream* stream) override {
-    if (attached_.exchange(true)) {
+  grpc::Status Attach(grpc::ServerContext* context, TrainerStream* stream) override {
+    if (!TakeSeat(context)) {
       return ToGrpc(Refused("rank ", surroundings_.options.rank,
                             "'s worker already has a trainer. Give each trainer its own worker."));
     }
     const auto outlet = std::make_shared<Outlet>(stream);
     const absl::Cleanup detach = [&] {
       outlet->Close();
-      attached_ = false;
+      const absl::MutexLock lock(&mutex_);
+      attached_ = nullptr;
     };
     TrainerSession session(surroundings_, table_,
                            [outlet](const v1::WorkerMessage& message) { outlet->Send(message); });
     v1::TrainerMessage message;
     while (!session.said_goodbye() && stream->Read(&message)) {
+      if (message.has_hello()) pid_ = message.hello().pid();
       const absl::Status status = session.Receive(std::exchange(message, {}));
       if (!status.ok()) return ToGrpc(status);
     }
@@ -69,21 +74,71 @@ class WorkerService final : public v1::Worker::Service {
   }
 
  private:
+  bool TakeSeat(grpc::ServerContext* context) {
+    const bool kept = table_.Kept() != nullptr;
+    const absl::MutexLock lock(&mutex_);
+    // A dead trainer's stream stays open for as long as a child that it has forked lives.
+    if (attached_ != nullptr && kept && pid_ > 0 && kill(pid_, 0) != 0 && errno == ESRCH) {
+      attached_->TryCancel();
+      const auto free = [this]()
+                            ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return attached_ == nullptr; };
+      mutex_.AwaitWithTimeout(absl::Condition(&free), surroundings_.membership.lease());
+    }
+    if (attached_ != nullptr) return false;
+    attached_ = context;
+    pid_ = 0;
+    return true;
+  }
+
   const Surroundings surroundings_;
   ModelTable& table_;
-  std::atomic<bool> attached_ = false;
+  absl::Mutex mutex_;
+  grpc::ServerContext* attached_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  std::atomic<pid_t> pid_ = 0;
 };
 
 class PeerService final : public v1::Peer::Service {
  public:
-  PeerService(std::string job, ModelTable& table) : job_(std::move(job)), table_(table) {}
+  PeerService(std::string job, ModelTable& table, Pools& pools)
+      : job_(std::move(job)), table_(table), pools_(pools) {}
 
   grpc::Status Vote(grpc::ServerContext* /*context*/, const v1::VoteRequest* request,
                     v1::Decision* response) override {
-    return With(*request, [&](HostedModel& model) -> absl::Status {
-      SK_ASSIGN_OR_RETURN(*response, model.RelayVote(request->ballot()));
+    return InGeneration(*request, [&](Generation& generation) -> absl::Status {
+      SK_ASSIGN_OR_RETURN(*response, generation.votes().Relay(request->ballot()));
       return absl::OkStatus();
     });
+  }
+
+  grpc::Status Witness(grpc::ServerContext* /*context*/, const v1::WitnessRequest* request,
+                       v1::WitnessResponse* /*response*/) override {
+    return InGeneration(*request, [&](Generation& generation) {
+      return generation.votes().Witness(request->decision());
+    });
+  }
+
+  grpc::Status Mirror(grpc::ServerContext* /*context*/, const v1::MirrorRequest* request,
+                      v1::MirrorResponse* /*response*/) override {
+    return InGeneration(*request, [&](Generation& generation) {
+      return generation.replicator().Receive(*request);
+    });
+  }
+
+  grpc::Status Recall(grpc::ServerContext* /*context*/, const v1::RecallRequest* request,
+                      v1::RecallResponse* response) override {
+    return With(*request, [&](HostedModel& model) -> absl::Status {
+      SK_ASSIGN_OR_RETURN(*response, model.RecallForPeer(*request));
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Pool(grpc::ServerContext* /*context*/, const v1::PoolRequest* request,
+                    v1::PoolResponse* response) override {
+    if (request->job() != job_)
+      return {grpc::StatusCode::NOT_FOUND, "this is another job's worker."};
+    absl::StatusOr<v1::PoolResponse> result = pools_.Take(*request);
+    if (result.ok()) *response = *std::move(result);
+    return ToGrpc(result.status());
   }
 
   grpc::Status Read(grpc::ServerContext* /*context*/, const v1::ReadRequest* request,
@@ -102,8 +157,19 @@ class PeerService final : public v1::Peer::Service {
     return ToGrpc(call(*model));
   }
 
+  template <typename Request>
+  grpc::Status InGeneration(const Request& request,
+                            const std::function<absl::Status(Generation&)>& call) {
+    return With(request, [&](HostedModel& model) {
+      const std::shared_ptr<Term> term = model.term();
+      Generation* const generation = term ? term->generation() : nullptr;
+      return generation == nullptr ? Refused("the model is not running.") : call(*generation);
+    });
+  }
+
   const std::string job_;
   ModelTable& table_;
+  Pools& pools_;
 };
 
 }  // namespace
@@ -113,8 +179,8 @@ std::unique_ptr<grpc::Service> NewWorkerService(const Surroundings& surroundings
   return std::make_unique<WorkerService>(surroundings, table);
 }
 
-std::unique_ptr<grpc::Service> NewPeerService(std::string job, ModelTable& table) {
-  return std::make_unique<PeerService>(std::move(job), table);
+std::unique_ptr<grpc::Service> NewPeerService(std::string job, ModelTable& table, Pools& pools) {
+  return std::make_unique<PeerService>(std::move(job), table, pools);
 }
 
 }  // namespace shardkeep

@@ -17,6 +17,6 @@ std::unique_ptr<grpc::Service> NewWorkerService(const Surroundings& surroundings
                                                 ModelTable& table);
 
 // shardkeep.v1.Peer.
-std::unique_ptr<grpc::Service> NewPeerService(std::string job, ModelTable& table);
+std::unique_ptr<grpc::Service> NewPeerService(std::string job, ModelTable& table, Pools& pools);
 
 }  // namespace shardkeep

@@ -1,37 +1,77 @@
 #include "worker/shard_edits.h"
 
+#include <algorithm>
+
 #include "common/limits.h"
 
 namespace shardkeep {
 
+absl::Status ShardEdits::Check(const v1::Write& write) {
+  if (!write.has_history()) return store_.Locate(write.range()).status();
+  SK_RETURN_IF_ERROR(CheckIndex("a tensor", write.tensor(), store_.plan().tensors()));
+  SK_RETURN_IF_ERROR(
+      CheckRange("the number of updates", write.history().updates(), 0, kMaxElements));
+  return CheckRange("the number of moments", write.history().moments(), 0, kMaxMoments);
+}
+
 absl::Status ShardEdits::Hold(v1::Write write) {
-  if (write.has_history()) {
-    SK_RETURN_IF_ERROR(CheckIndex("a tensor", write.tensor(), store_.plan().tensors()));
-    SK_RETURN_IF_ERROR(
-        CheckRange("the number of updates", write.history().updates(), 0, kMaxElements));
-    SK_RETURN_IF_ERROR(
-        CheckRange("the number of moments", write.history().moments(), 0, kMaxMoments));
-  } else {
-    SK_RETURN_IF_ERROR(store_.Locate(write.range()).status());
-  }
+  SK_RETURN_IF_ERROR(Check(write));
   held_.push_back(std::move(write));
   return absl::OkStatus();
 }
 
-absl::Status ShardEdits::Apply() {
-  for (; !held_.empty(); held_.pop_front()) {
-    const v1::Write& write = held_.front();
-    SK_RETURN_IF_ERROR(write.has_history() ? Restart(write.tensor(), write.history())
-                                           : gate_.Write(write.range(), write.values()));
-    need_matching_ = need_matching_ || write.on_all_members();
+absl::Status ShardEdits::Propose(v1::Write write) {
+  SK_RETURN_IF_ERROR(Check(write));
+  proposed_.push_back(std::move(write));
+  return absl::OkStatus();
+}
+
+absl::Status ShardEdits::Reserve() {
+  for (const Writes* kind : writes()) {
+    for (const v1::Write& write : *kind) {
+      if (write.has_history()) {
+        store_.tensor(write.tensor()).written = ShardStore::Past::From(write.history());
+      } else {
+        SK_RETURN_IF_ERROR(gate_.Reserve(write.range(), std::as_bytes(std::span(write.values()))));
+      }
+    }
   }
   return absl::OkStatus();
 }
 
+absl::Status ShardEdits::Apply() {
+  for (Writes* kind : {&held_, &proposed_}) {
+    for (; !kind->empty(); kind->pop_front()) {
+      const v1::Write& write = kind->front();
+      SK_RETURN_IF_ERROR(
+          write.has_history()
+              ? Restart(write.tensor(), write.history())
+              : gate_.Write(write.range(), std::as_bytes(std::span(write.values()))));
+    }
+  }
+  return absl::OkStatus();
+}
+
+void ShardEdits::Withdraw() {
+  proposed_.clear();
+  for (int tensor = 0; tensor < store_.plan().tensors(); ++tensor) {
+    store_.tensor(tensor).written.reset();
+  }
+}
+
+void ShardEdits::Clear() {
+  held_.clear();
+  Withdraw();
+}
+
+bool ShardEdits::need_matching() const {
+  return std::ranges::any_of(held_, &v1::Write::on_all_members);
+}
+
 absl::Status ShardEdits::Restart(int tensor, const v1::History& history) {
   ShardStore::Tensor& kept = store_.tensor(tensor);
-  kept.optimizer = history.optimizer();
-  kept.history = {history.updates(), history.moments()};
+  kept.past = ShardStore::Past::From(history);
+  kept.written.reset();
   for (const ShardStore::OwnedPiece* piece : kept.pieces) {
     v1::Range range;
     range.set_bucket(piece->bucket);
@@ -40,7 +80,7 @@ absl::Status ShardEdits::Restart(int tensor, const v1::History& history) {
     for (int moment = 0; moment < kMaxMoments; ++moment) {
       if (!store_.slice(piece->bucket).moments[moment]) continue;
       range.set_array(static_cast<v1::Range::Array>(v1::Range::ARRAY_MOMENT_0 + moment));
-      SK_RETURN_IF_ERROR(gate_.Write(range, std::string(piece->count * sizeof(float), '\0')));
+      SK_RETURN_IF_ERROR(gate_.Write(range, std::vector<std::byte>(piece->count * sizeof(float))));
     }
   }
   return absl::OkStatus();

@@ -6,27 +6,38 @@
 
 namespace shardkeep {
 
-// A trainer's writes to its member's slices, held until no member reads any more.
+// Writes to a member's slices. Other members may be reading, and the step may yet be lost, so none
+// takes effect before a commit.
 class ShardEdits {
  public:
+  using Writes = std::deque<v1::Write>;
+
   ShardEdits(ShardStore& store, ShardGate& gate) : store_(store), gate_(gate) {}
 
-  // Fails if the write is not valid.
+  // Keeps a write until a commit. Fails if it is not valid.
   absl::Status Hold(v1::Write write);
-  // Those that fail, for lack of memory, are kept for the next call.
+  // The same, for one vote only.
+  absl::Status Propose(v1::Write write);
+  // Allocates for them all, and lets the tensors' next() see them.
+  absl::Status Reserve();
   absl::Status Apply();
+  // The vote has not committed.
+  void Withdraw();
+  void Clear();
 
-  // Whether one has been applied that all members must match, since Conclude.
-  bool need_matching() const { return need_matching_; }
-  void Conclude() { need_matching_ = false; }
+  // The two kinds, in the order in which they are applied.
+  std::array<const Writes*, 2> writes() const { return {&held_, &proposed_}; }
+  // Whether there is one that all members must match.
+  bool need_matching() const;
 
  private:
+  absl::Status Check(const v1::Write& write);
   absl::Status Restart(int tensor, const v1::History& history);
 
   ShardStore& store_;
   ShardGate& gate_;
-  std::deque<v1::Write> held_;
-  bool need_matching_ = false;
+  Writes held_;
+  Writes proposed_;
 };
 
 }  // namespace shardkeep

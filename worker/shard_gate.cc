@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/limits.h"
+#include "common/range_source.h"
 
 namespace shardkeep {
 
@@ -41,18 +42,28 @@ absl::Status ShardGate::Await(uint64_t version, absl::Duration patience) {
 absl::StatusOr<std::string> ShardGate::Read(uint64_t version, const v1::Range& range,
                                             absl::Duration patience) {
   SK_RETURN_IF_ERROR(CheckRange("the length of a range", range.count(), 0, kMaxRangeElements));
+  const Plan& plan = store_.plan();
+  SK_RETURN_IF_ERROR(CheckIndex("a bucket", range.bucket(), plan.bucket_count()));
+  const DType dtype = DTypeOf(range.array(), plan.buckets()[range.bucket()].dtype);
+  std::string values(range.count() * SizeOf(dtype), '\0');
+  SK_RETURN_IF_ERROR(Read(version, range, patience, std::as_writable_bytes(std::span(values))));
+  return values;
+}
+
+absl::Status ShardGate::Read(uint64_t version, const v1::Range& range, absl::Duration patience,
+                             std::span<std::byte> host) {
   const absl::MutexLock lock(&mutex_);
   SK_RETURN_IF_ERROR(Await(version, patience));
   SK_ASSIGN_OR_RETURN(const ShardStore::Place place, store_.Locate(range));
-  std::string values(place.size, '\0');
-  auto* const host = reinterpret_cast<std::byte*>(values.data());
-  if (place.data == nullptr || values.empty()) return values;
-  if (place.offloaded) {
-    std::copy_n(place.data, place.size, host);
-  } else {
-    SK_RETURN_IF_ERROR(bridge_->Download({place.data, place.size}, host));
+  if (place.size != host.size()) return Invalid("a range and its values differ in length.");
+  if (place.data == nullptr) {
+    std::ranges::fill(host, std::byte{0});
+  } else if (place.offloaded) {
+    std::copy_n(place.data, place.size, host.data());
+  } else if (!host.empty()) {
+    return bridge_->Download({place.data, place.size}, host.data());
   }
-  return values;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<v1::Values> ShardGate::Histories(uint64_t version, absl::Duration patience) {
@@ -60,23 +71,42 @@ absl::StatusOr<v1::Values> ShardGate::Histories(uint64_t version, absl::Duration
   SK_RETURN_IF_ERROR(Await(version, patience));
   v1::Values values;
   for (int index = 0; index < store_.plan().tensors(); ++index) {
-    const ShardStore::Tensor& tensor = store_.tensor(index);
-    v1::History& history = *values.add_histories();
-    history.set_optimizer(tensor.optimizer);
-    history.set_updates(tensor.history.updates);
-    history.set_moments(tensor.history.moments);
+    *values.add_histories() = store_.tensor(index).past.ToWire();
   }
   return values;
 }
 
-absl::Status ShardGate::Write(const v1::Range& range, const std::string& values) {
+absl::StatusOr<v1::RecallResponse> ShardGate::Recall(uint64_t version, int chunk,
+                                                     absl::Duration patience) {
+  v1::RecallResponse response;
+  if (chunk == 0) {
+    SK_ASSIGN_OR_RETURN(v1::Values values, Histories(version, patience));
+    response.mutable_histories()->Swap(values.mutable_histories());
+  }
   const absl::MutexLock lock(&mutex_);
-  SK_RETURN_IF_ERROR(store_.EnsureArray(range));
+  SK_RETURN_IF_ERROR(Await(version, patience));
+  response.set_steps(store_.progress().steps);
+  response.set_exact(store_.progress().exact);
+  *response.mutable_chunk() = store_.progress().tracked.ChunkAt(chunk);
+  return response;
+}
+
+absl::Status ShardGate::Reserve(const v1::Range& range, std::span<const std::byte> values) {
+  const absl::MutexLock lock(&mutex_);
   SK_ASSIGN_OR_RETURN(const ShardStore::Place place, store_.Locate(range));
   if (place.size != values.size()) return Invalid("a range and its values differ in length.");
-  const auto bytes = std::as_bytes(std::span(values));
-  if (!place.offloaded) return bridge_->Upload(bytes, place.data);
-  std::ranges::copy(bytes, place.data);
+  const auto is_zero = [](std::byte value) { return value == std::byte{0}; };
+  if (place.data != nullptr || std::ranges::all_of(values, is_zero)) return absl::OkStatus();
+  return store_.EnsureArray(range);
+}
+
+absl::Status ShardGate::Write(const v1::Range& range, std::span<const std::byte> values) {
+  SK_RETURN_IF_ERROR(Reserve(range, values));
+  const absl::MutexLock lock(&mutex_);
+  SK_ASSIGN_OR_RETURN(const ShardStore::Place place, store_.Locate(range));
+  if (place.data == nullptr) return absl::OkStatus();
+  if (!place.offloaded) return bridge_->Upload(values, place.data);
+  std::ranges::copy(values, place.data);
   return absl::OkStatus();
 }
 

@@ -11,19 +11,30 @@ constexpr int64_t kFloatBytes = sizeof(float);
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<ShardStore>> ShardStore::Create(Plan plan, int member,
+v1::History ShardStore::Past::ToWire() const {
+  v1::History wire;
+  wire.set_optimizer(optimizer);
+  wire.set_updates(history.updates);
+  wire.set_moments(history.moments);
+  return wire;
+}
+
+absl::StatusOr<std::unique_ptr<ShardStore>> ShardStore::Create(Plan plan, int member, Role role,
                                                                const WorkerOptions& options,
                                                                Telemetry& telemetry) {
-  std::unique_ptr<ShardStore> store(new ShardStore(std::move(plan), member, *options.backend.device,
-                                                   options.memory_limit, telemetry));
-  SK_RETURN_IF_ERROR(store->AllocateArena(/*exported=*/!options.backend.handoff));
+  std::unique_ptr<ShardStore> store(new ShardStore(
+      std::move(plan), member, role, *options.backend.device, options.memory_limit, telemetry));
+  SK_RETURN_IF_ERROR(role == Role::kTwin
+                         ? store->AllocatePrivateWeights()
+                         : store->AllocateArena(/*exported=*/!options.backend.handoff));
   return store;
 }
 
-ShardStore::ShardStore(Plan plan, int member, Device& device, int64_t memory_limit,
+ShardStore::ShardStore(Plan plan, int member, Role role, Device& device, int64_t memory_limit,
                        Telemetry& telemetry)
     : plan_(std::move(plan)),
       member_(member),
+      role_(role),
       device_(device),
       memory_limit_(memory_limit),
       telemetry_(telemetry),
@@ -74,6 +85,47 @@ std::span<std::byte> ShardStore::BucketWeights(int bucket) const {
 }
 
 std::byte* ShardStore::SliceWeights(int bucket) const {
+  const auto& weights = slices_[bucket].weights;
+  return weights ? weights->as<std::byte>() : ArenaWeights(bucket);
+}
+
+bool ShardStore::IsExposed(int bucket) const {
+  const Bucket& layout = plan_.buckets()[bucket];
+  return role_ == Role::kOwner && !layout.sharded && layout.dtype != DType::kByte;
+}
+
+absl::Status ShardStore::AllocatePrivateWeights() {
+  std::vector<int> lacking;
+  int64_t needed = 0;
+  for (int bucket = 0; bucket < plan_.bucket_count(); ++bucket) {
+    if (slices_[bucket].weights || (role_ == Role::kOwner && !IsExposed(bucket))) continue;
+    lacking.push_back(bucket);
+    needed += plan_.buckets()[bucket].slice_bytes();
+  }
+  SK_RETURN_IF_ERROR(CheckRoom(needed, kWeights));
+  for (const int bucket : lacking) {
+    const int64_t bytes = plan_.buckets()[bucket].slice_bytes();
+    SK_ASSIGN_OR_RETURN(slices_[bucket].weights, device_.Allocate(bytes));
+    Account(kMasters, bytes);
+  }
+  return absl::OkStatus();
+}
+
+void ShardStore::FreePrivateWeights() {
+  for (Slice& slice : slices_) {
+    if (const auto freed = std::move(slice.weights)) Account(kMasters, -std::ssize(freed->bytes()));
+  }
+}
+
+void ShardStore::ForgetGradients() {
+  for (Tensor& tensor : tensors_) {
+    tensor.has_gradient = false;
+    tensor.edits = Digest();
+    for (OwnedPiece* piece : tensor.pieces) piece->scale = 0;
+  }
+}
+
+std::byte* ShardStore::ArenaWeights(int bucket) const {
   const Bucket& layout = plan_.buckets()[bucket];
   return arena().as<std::byte>() + layout.weights_offset +
          (layout.sharded ? 0 : member_ * layout.slice_bytes());
@@ -174,6 +226,7 @@ int64_t ShardStore::SliceBytes(int bucket) const {
 }
 
 void ShardStore::Account(MemoryKind kind, int64_t bytes) {
+  if (role_ == Role::kTwin) kind = kTwin;
   held_[kind] += bytes;
   telemetry_.memory[kind] += bytes;
 }

@@ -1,25 +1,29 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "common/digest.h"
 #include "common/plan.h"
-#include "shardkeep/v1/model.pb.h"
+#include "common/tracked_state.h"
+#include "shardkeep/v1/worker.pb.h"
 #include "worker/device/cpu_device.h"
 #include "worker/options.h"
 #include "worker/telemetry.h"
 
 namespace shardkeep {
 
-// The arena, and the state of the slices that one member owns. It holds no connection and no
-// stream, so it is the one part of a model that can outlive a fault. Not thread-safe.
+// The state of one member's slices: with its owner, beside the arena, or with its twin. It holds
+// no connection and no stream. Not thread-safe.
 //
 // A slice's buffers are allocated when first needed, so frozen tensors cost none.
 class ShardStore {
  public:
+  enum class Role { kOwner, kTwin };
+
   // The part of a tensor that lies in one of this member's slices.
   struct OwnedPiece : Piece {
     int bucket;
@@ -31,22 +35,45 @@ class ShardStore {
 
   struct Slice {
     std::vector<OwnedPiece> pieces;
+    std::unique_ptr<Buffer> weights;  // Unless the arena's are the only ones.
     std::unique_ptr<Buffer> gradient;
     std::unique_ptr<Buffer> master;
     std::array<std::unique_ptr<Buffer>, kMaxMoments> moments;
   };
 
-  // Kept by every member for every tensor, owned or not.
-  struct Tensor {
-    std::vector<OwnedPiece*> pieces;
-    bool has_gradient = false;  // From this member's trainer.
-    Digest edits;               // Of those that its gradient has been through.
-    std::string optimizer;      // Empty before its first update.
+  // What the optimizer has done to a tensor.
+  struct Past {
+    static Past From(const v1::History& wire) {
+      return {wire.optimizer(), {wire.updates(), wire.moments()}};
+    }
+    v1::History ToWire() const;
+
+    std::string optimizer;  // Empty before its first update.
     History history;
   };
 
+  // Kept by every member for every tensor, owned or not.
+  struct Tensor {
+    // What the next update starts from.
+    const Past& next() const { return written ? *written : past; }
+
+    std::vector<OwnedPiece*> pieces;
+    bool has_gradient = false;  // From this member's trainer.
+    Digest edits;               // Of those that its gradient has been through.
+    Past past;
+    std::optional<Past> written;  // By a write that is being voted on.
+  };
+
+  // What a commit holds beside the tensors.
+  struct Progress {
+    int64_t steps = 0;
+    bool exact = true;      // Every trainer's tracked state is that of the end of an iteration.
+    bool borrowed = false;  // This one's is another member's.
+    TrackedState tracked;
+  };
+
   // Refuses, with the bytes that it lacks, before it allocates anything.
-  static absl::StatusOr<std::unique_ptr<ShardStore>> Create(Plan plan, int member,
+  static absl::StatusOr<std::unique_ptr<ShardStore>> Create(Plan plan, int member, Role role,
                                                             const WorkerOptions& options,
                                                             Telemetry& telemetry);
   ~ShardStore();
@@ -60,7 +87,11 @@ class ShardStore {
   int member() const { return member_; }
   // Of a bucket that is not sharded.
   std::span<std::byte> BucketWeights(int bucket) const;
+  // The weights that count, and their place in the arena, which may be the same.
   std::byte* SliceWeights(int bucket) const;
+  std::byte* ArenaWeights(int bucket) const;
+  // Whether the trainer can write the second.
+  bool IsExposed(int bucket) const;
   std::span<std::byte> FetchSlot(int slot, int bucket) const {
     return ArenaBytes(plan_.fetch_offset(slot), plan_.buckets()[bucket].weight_bytes());
   }
@@ -77,6 +108,12 @@ class ShardStore {
   Slice& slice(int bucket) { return slices_[bucket]; }
   Tensor& tensor(int index) { return tensors_[index]; }
   int piece_count() const { return piece_count_; }
+  Progress& progress() { return progress_; }
+
+  // Gives the slices weights of their own, which no trainer can tear. They start as zeros.
+  absl::Status AllocatePrivateWeights();
+  void FreePrivateWeights();
+  void ForgetGradients();
 
   absl::Status EnsureGradient(int bucket);
   // `moments` gives, by bucket, how many the next update needs there.
@@ -85,7 +122,8 @@ class ShardStore {
   void NoteResidentUse(int bucket);
 
  private:
-  ShardStore(Plan plan, int member, Device& device, int64_t memory_limit, Telemetry& telemetry);
+  ShardStore(Plan plan, int member, Role role, Device& device, int64_t memory_limit,
+             Telemetry& telemetry);
 
   absl::Status AllocateArena(bool exported);
   std::unique_ptr<Buffer>& ArrayOf(const v1::Range& range);
@@ -97,6 +135,7 @@ class ShardStore {
 
   const Plan plan_;
   const int member_;
+  const Role role_;
   Device& device_;
   CpuDevice host_;
   const int64_t memory_limit_;  // Zero leaves it to the device.
@@ -107,6 +146,7 @@ class ShardStore {
   std::vector<Tensor> tensors_;
   std::vector<bool> resident_in_use_;
   int piece_count_ = 0;
+  Progress progress_;
 };
 
 }  // namespace shardkeep

@@ -8,8 +8,8 @@
 namespace shardkeep {
 
 absl::string_view NameOf(Stage stage) {
-  constexpr PerStage<absl::string_view> kNames = {"reduce", "vote", "update", "broadcast",
-                                                  "gather"};
+  constexpr PerStage<absl::string_view> kNames = {"reduce", "vote",      "update",    "broadcast",
+                                                  "gather", "replicate", "checkpoint"};
   return kNames[stage];
 }
 
@@ -24,7 +24,7 @@ absl::StatusOr<Delays> ParseDelays(absl::string_view text) {
     if (stage == kStages.end() || !absl::ParseDuration(parts.second, &delay) ||
         delay < absl::ZeroDuration() || delay > absl::Minutes(1)) {
       return Invalid("\"", entry, "\" is not a delay. Write STAGE=DURATION, such as reduce=20ms, ",
-                     "for reduce, vote, update, broadcast or gather, and of at most a minute.");
+                     "for a stage that the metrics have, and of at most a minute.");
     }
     delays[*stage] = delay;
   }

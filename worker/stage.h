@@ -9,9 +9,10 @@
 namespace shardkeep {
 
 // The parts of a step, in order. Not an enum class, since it indexes PerStage.
-enum Stage { kReduce, kVote, kUpdate, kBroadcast, kGather };
+enum Stage { kReduce, kVote, kUpdate, kBroadcast, kGather, kReplicate, kCheckpoint };
 
-inline constexpr std::array kStages = {kReduce, kVote, kUpdate, kBroadcast, kGather};
+inline constexpr std::array kStages = {kReduce, kVote,      kUpdate,    kBroadcast,
+                                       kGather, kReplicate, kCheckpoint};
 
 template <typename T>
 using PerStage = std::array<T, kStages.size()>;

@@ -6,12 +6,10 @@ namespace shardkeep {
 namespace {
 
 absl::Status ConfirmTurn(const StepContext& context, std::string turn) {
-  v1::Ballot ballot;
-  v1::Claim& claim = *ballot.add_claims();
-  claim.set_topic("what to initialise next");
-  claim.set_value(std::move(turn));
-  claim.set_remedy("Initialise the model alike on every rank.");
-  return context.Confirm(std::move(ballot));
+  return context
+      .Agree(Claiming("what to initialise next", std::move(turn),
+                      "Initialise the model alike on every rank."))
+      .status();
 }
 
 absl::Status Seed(const StepContext& context, const v1::Seed& seed) {
@@ -53,7 +51,7 @@ absl::Status StartModel(const StepContext& context) {
   Agenda roll_call(plan);  // After it every member takes votes.
   SK_RETURN_IF_ERROR(context.generation.reducer().Share(roll_call));
   while (true) {
-    SK_ASSIGN_OR_RETURN(const auto request, context.requests.Pop(absl::InfiniteDuration()));
+    SK_ASSIGN_OR_RETURN(const auto request, context.term.requests.Pop(absl::InfiniteDuration()));
     if (request.has_start()) break;
     if (!request.has_seed()) return Invalid("a model must be started before it is used.");
     SK_RETURN_IF_ERROR(Seed(context, request.seed()));
@@ -65,7 +63,7 @@ absl::Status StartModel(const StepContext& context) {
     if (!plan.buckets()[bucket].sharded) context.generation.gatherer().AdoptFirstMember(bucket);
   }
   SK_RETURN_IF_ERROR(context.on_gpu() ? context.Confirm() : context.generation.gatherer().Drain());
-  SK_RETURN_IF_ERROR(context.attendance.Settle());
+  SK_RETURN_IF_ERROR(context.term.attendance.Settle());
   context.ReplyDone();
   return absl::OkStatus();
 }

@@ -2,32 +2,37 @@
 
 #include <optional>
 
-#include "common/mailbox.h"
-#include "worker/attendance.h"
-#include "worker/generation.h"
+#include "worker/estate.h"
+#include "worker/term.h"
 
 namespace shardkeep {
 
-// What a model's thread works with.
+// What a model's thread works with in one generation.
 struct StepContext {
   bool on_gpu() const { return store.plan().device() != DeviceKind::kCpu; }
+  Shard& shard() const { return *generation.holding().own; }
   // Waits until the GPU has done what the trainer gave it before the fence.
   absl::Status AwaitTrainer(int fence) const;
   // Waits until the collectives so far have ended well on every member. NCCL can give one member
-  // garbage, and no error, when another fails. Fails too if the ballots' claims differ.
-  absl::Status Confirm(v1::Ballot ballot = {}) const;
-  // Sends `message` if the collective has succeeded.
+  // garbage, and no error, when another fails.
+  absl::Status Confirm() const { return Agree({}).status(); }
+  // The same, with a vote that changes no state. The first fails also if that is refused.
+  absl::StatusOr<v1::Decision> Agree(v1::Ballot ballot) const;
+  absl::StatusOr<v1::Decision> Poll(v1::Ballot ballot) const;
+  // Sends `message` if the collective has succeeded, and otherwise halts the term.
   Completion ReplyOnSuccess(std::optional<v1::WorkerMessage> message) const;
   void ReplyDone() const;
+  void ReplyTracked(const TrackedState& tracked) const;
 
   const Surroundings& surroundings;
-  ShardStore& store;
+  Estate& estate;
+  Term& term;
   Generation& generation;
-  Attendance& attendance;
-  Mailbox<v1::TrainerMessage>& requests;
+  ShardStore& store;
   Reply reply;
-  // Told, on another thread, of a collective that has failed in the background.
-  std::function<void(const absl::Status&)> on_fault;
 };
+
+// A ballot that is refused unless all members claim this.
+v1::Ballot Claiming(std::string topic, std::string value, std::string remedy);
 
 }  // namespace shardkeep

@@ -3,18 +3,27 @@
 #include <algorithm>
 #include <cmath>
 
-#include "absl/time/clock.h"
 #include "common/limits.h"
-#include "common/wire.h"
-#include "worker/claims.h"
+#include "worker/attachment.h"
+#include "worker/commit.h"
 
 namespace shardkeep {
+namespace {
 
-StepDriver::StepDriver(const StepContext& context)
+absl::Status OutOfStep() {
+  return Refused("some ranks are at a step, and others at a save, a load or the start of steps(). ",
+                 "Make those calls alike on every rank.");
+}
+
+}  // namespace
+
+StepDriver::StepDriver(const StepContext& context, uint64_t version)
     : context_(context),
       plan_(context.store.plan()),
-      edits_(context.store, context.generation.gate()),
-      order_(plan_.BackwardOrder()) {}
+      arriving_(context.store.progress().tracked),
+      tracked_(arriving_),
+      order_(plan_.BackwardOrder()),
+      version_(version) {}
 
 absl::Status StepDriver::Run() {
   while (true) {
@@ -25,13 +34,19 @@ absl::Status StepDriver::Run() {
   }
 }
 
-absl::StatusOr<v1::TrainerMessage> StepDriver::NextRequest() {
+absl::StatusOr<v1::TrainerMessage> StepDriver::NextRequest(absl::Duration patience) {
   while (true) {
     // A trainer may compute for any time; if it dies or freezes, the mailbox is closed.
-    SK_ASSIGN_OR_RETURN(auto request, context_.requests.Pop(absl::InfiniteDuration()));
-    if (!request.has_fetch() && !request.has_write()) return request;
-    SK_RETURN_IF_ERROR(request.has_fetch() ? Fetch(request)
-                                           : edits_.Hold(std::move(*request.mutable_write())));
+    SK_ASSIGN_OR_RETURN(auto request, context_.term.requests.Pop(patience));
+    if (request.has_fetch()) {
+      SK_RETURN_IF_ERROR(Fetch(request));
+    } else if (request.has_write()) {
+      SK_RETURN_IF_ERROR(context_.shard().edits().Hold(std::move(*request.mutable_write())));
+    } else if (request.has_track()) {
+      SK_RETURN_IF_ERROR(arriving_.Apply(request.track()));
+    } else if (!request.has_conclude() || request.conclude().version() == version_) {
+      return request;
+    }
   }
 }
 
@@ -41,6 +56,18 @@ absl::Status StepDriver::Serve(const v1::TrainerMessage& request) {
   if (request.has_edit()) return Edit(request.edit());
   if (request.has_measure()) return Measure();
   if (request.has_step()) return Step(request.step());
+  if (request.has_open()) return AnswerOpen(context_, /*inherited=*/true, version_);
+  if (request.has_resume() && context_.estate.kept) {
+    arriving_ = tracked_ = context_.store.progress().tracked;
+    return AnswerResume(context_, request.resume(), version_);
+  }
+  if (request.has_keep() || request.has_save() || request.has_load()) {
+    SK_RETURN_IF_ERROR(Convene());
+    if (request.has_keep()) return AnswerKeep(context_, request.keep());
+    if (request.has_save()) return context_.estate.saver.Begin(context_, request.save(), version_);
+    SK_ASSIGN_OR_RETURN(load_, StageLoad(context_, request.load()));
+    return absl::OkStatus();
+  }
   return Invalid("the trainer sent a message out of turn, of kind ", request.kind_case(), ".");
 }
 
@@ -118,60 +145,107 @@ absl::Status StepDriver::Measure() {
   return absl::OkStatus();
 }
 
-absl::Status StepDriver::Step(const v1::Step& step) {
+absl::Status StepDriver::Convene() {
   Agenda own(plan_);
   own.at_step() = 1;
+  SK_RETURN_IF_ERROR(context_.AwaitTrainer(Plan::kStepFence));
+  SK_ASSIGN_OR_RETURN(Agenda totals, MeetUntilQuiet(own, plan_.members()));
+  return totals.committing() == 0 ? absl::OkStatus() : OutOfStep();
+}
+
+absl::Status StepDriver::Step(const v1::Step& step) {
+  SK_RETURN_IF_ERROR(CheckRange("the kind of a step", step.kind(), 0, v1::Step::Kind_MAX));
+  const bool counts = step.kind() == v1::Step::KIND_UPDATE;
+  SK_RETURN_IF_ERROR(context_.AwaitTrainer(Plan::kStepFence));
+  context_.generation.fetcher().Pause();
+  SK_ASSIGN_OR_RETURN(Agenda totals, MeetForStep(step));
+  sum_in_use_ = false;
+  context_.estate.saver.Unpin();
+  context_.generation.gate().Close(version_++);
+  SK_ASSIGN_OR_RETURN(ShardStore::Progress next, ProgressAfter(step, totals));
+  Commit commit(context_, step, totals, std::move(next));
+  SK_ASSIGN_OR_RETURN(const v1::Decision decision,
+                      commit.Decide(counts ? gathers_.TakeWanted() : GatherSchedule::Gathers()));
+
+  v1::WorkerMessage message;
+  LearnOrder(totals, *message.mutable_stepped());
+  const Outcome outcome = commit.Describe(decision, *message.mutable_stepped());
+  const bool pause = message.stepped().pause();
+  if (counts) {
+    gathers_.BeginStep(decision.gathers());
+    const int64_t started_ns = std::exchange(step_start_ns_, NowNs());
+    context_.surroundings.telemetry.EndStep(
+        outcome, static_cast<double>(step_start_ns_ - started_ns) * 1e-9);
+  }
+  context_.reply(std::move(message));
+  // If word of a failure has overtaken that reply, the trainer takes its weights to be unchanged.
+  SK_RETURN_IF_ERROR(context_.generation.Poll());
+  SK_RETURN_IF_ERROR(commit.Apply(decision, version_));
+  if (!pause) return absl::OkStatus();
+  context_.estate.planned.emplace();
+  return Aborted("the members change.");
+}
+
+absl::StatusOr<Agenda> StepDriver::MeetForStep(const v1::Step& step) {
+  Agenda own(plan_);
+  own.at_step() = own.committing() = 1;
+  own.updating() = step.groups().empty() ? 0 : 1;
+  own.resumable() = step.resumable() ? 1 : 0;
   for (int i = 0; i < step.observed_order_size(); ++i) {
     SK_RETURN_IF_ERROR(CheckIndex("a bucket", step.observed_order(i), plan_.bucket_count()));
     own.place(step.observed_order(i)) = i + 1;
   }
-  SK_RETURN_IF_ERROR(context_.AwaitTrainer(Plan::kStepFence));
-  context_.generation.fetcher().Pause();
-  SK_ASSIGN_OR_RETURN(Agenda totals, MeetUntilQuiet(own, plan_.members()));
-  sum_in_use_ = false;
-  context_.generation.gate().Close(version_++);
-  const absl::Status edited = edits_.Apply();
-  const absl::StatusOr<Updater::Prepared> update =
-      edited.ok() ? context_.generation.updater().Prepare(step, totals) : edited;
-  SK_ASSIGN_OR_RETURN(const v1::Decision decision, Vote(step, update.status()));
-  if (!decision.has_refusal()) edits_.Conclude();
-  gathers_.BeginStep(decision.gathers());
+  if (!step.deferred()) {
+    own.concluded() = 1;
+    own.early() = step.early() ? 1 : 0;
+    tracked_ = arriving_;
+  }
+  // This trainer may be waiting for another, which needs the new weights first. So the members
+  // meet again and again, until all are ready or one cannot wait.
+  const Deadline deadline(context_.surroundings.options.timeout);
+  for (absl::Duration patience = absl::Milliseconds(2); !deadline.passed();
+       patience = std::min(2 * patience, absl::Milliseconds(50))) {
+    if (own.concluded() == 0) SK_RETURN_IF_ERROR(AwaitConclusion(own, patience));
+    const bool kept = context_.estate.kept;
+    own.pausing() = kept && context_.surroundings.membership.job_news().change_wanted() ? 1 : 0;
+    SK_ASSIGN_OR_RETURN(Agenda totals, MeetUntilQuiet(own, plan_.members()));
+    if (totals.committing() != plan_.members()) return OutOfStep();
+    if (totals.concluded() == plan_.members() || totals.early() != 0) return totals;
+  }
+  return Aborted("some rank has not ended its iteration within ",
+                 absl::FormatDuration(deadline.length()), " of its step. Raise --timeout.");
+}
 
-  v1::WorkerMessage message;
-  v1::Stepped& stepped = *message.mutable_stepped();
-  LearnOrder(totals, stepped);
-  for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {
-    if (totals.users(tensor) != 0) stepped.add_used(tensor);
-  }
-  Outcome outcome = kCommitted;
-  if (decision.has_refusal()) {
-    outcome = kRefused;
-    *stepped.mutable_refusal() = decision.refusal();
-  } else if (!update.ok()) {
-    return absl::InternalError("the group committed a step that this member voted against.");
-  } else if (!update->finite) {
-    outcome = kSkipped;
-    stepped.set_skipped(true);
-  } else {
-    for (const int bucket : update->buckets) {
-      if (!plan_.buckets()[bucket].sharded) stepped.add_buckets_in_flight(bucket);
-    }
-  }
-  const int64_t started_ns = std::exchange(step_start_ns_, NowNs());
-  context_.surroundings.telemetry.EndStep(outcome,
-                                          static_cast<double>(step_start_ns_ - started_ns) * 1e-9);
-  context_.reply(std::move(message));
-  // If word of a failure has overtaken that reply, the trainer takes its weights to be unchanged.
-  SK_RETURN_IF_ERROR(context_.generation.Poll());
-  if (outcome == kCommitted) return Commit(*update);
-  context_.generation.gate().Open(version_);
+absl::Status StepDriver::AwaitConclusion(Agenda& own, absl::Duration patience) {
+  const absl::StatusOr<v1::TrainerMessage> request = NextRequest(patience);
+  if (!request.ok())
+    return context_.term.requests.closed().ok() ? absl::OkStatus() : request.status();
+  if (!request->has_conclude()) return Invalid("a deferred step must be concluded first.");
+  own.concluded() = 1;
+  own.early() = request->conclude().early() ? 1 : 0;
+  tracked_ = arriving_;
   return absl::OkStatus();
+}
+
+absl::StatusOr<ShardStore::Progress> StepDriver::ProgressAfter(const v1::Step& step,
+                                                               Agenda& totals) {
+  ShardStore::Progress next{
+      .steps = context_.store.progress().steps, .exact = totals.early() == 0, .tracked = tracked_};
+  if (step.kind() == v1::Step::KIND_UPDATE) ++next.steps;
+  std::optional<StagedLoad> load = std::exchange(load_, std::nullopt);
+  if (step.kind() != v1::Step::KIND_LOAD) return next;
+  if (!load) return Invalid("no checkpoint has been read.");
+  for (v1::Write& write : load->writes) {
+    SK_RETURN_IF_ERROR(context_.shard().edits().Propose(std::move(write)));
+  }
+  next.steps = load->steps;
+  return next;
 }
 
 absl::Status StepDriver::BeginMeeting() {
   if (std::exchange(meeting_, true)) return absl::OkStatus();
   SK_RETURN_IF_ERROR(context_.generation.gatherer().Drain());
-  return context_.attendance.Begin();
+  return context_.term.attendance.Begin();
 }
 
 absl::StatusOr<Agenda> StepDriver::Meet(Agenda own) {
@@ -181,7 +255,7 @@ absl::StatusOr<Agenda> StepDriver::Meet(Agenda own) {
   Agenda totals = own;
   SK_RETURN_IF_ERROR(context_.generation.reducer().Share(totals));
   const bool round = totals.with_gradients() != 0;
-  if (!round) SK_RETURN_IF_ERROR(context_.attendance.Settle());
+  if (!round) SK_RETURN_IF_ERROR(context_.term.attendance.Settle());
   if (totals.wanting_bytes() != 0) SK_RETURN_IF_ERROR(AdoptBytes());
   if (round) SK_RETURN_IF_ERROR(RunRound(own, totals));
   // A member that wants bytes is about to run another pass.
@@ -249,59 +323,11 @@ absl::StatusOr<std::optional<int64_t>> StepDriver::AwaitBucket(int bucket) {
   return plan_.buckets()[bucket].resident_offset;
 }
 
-absl::StatusOr<v1::Decision> StepDriver::Vote(const v1::Step& step, const absl::Status& objection) {
-  const WorkerOptions& options = context_.surroundings.options;
-  Span span{.start_ns = NowNs()};
-  v1::Ballot ballot = ClaimsFor(step, context_.store, edits_.need_matching());
-  GatherSchedule::Gathers wanted = gathers_.TakeWanted();
-  if (context_.store.member() == 0) ballot.mutable_gathers()->Swap(&wanted);
-  if (!objection.ok()) {
-    *ballot.mutable_objection() =
-        ToProto(WithContext(absl::StrCat("rank ", options.rank, " refuses the step"), objection));
-  }
-  const auto bytes = static_cast<int64_t>(ballot.ByteSizeLong());
-  absl::SleepFor(options.delays[kVote]);
-  auto decision = context_.generation.votes().Vote(std::move(ballot), span);
-  span.end_ns = NowNs();
-  context_.surroundings.telemetry.timeline.AddSpan(kVote, span, bytes);
-  return decision;
-}
-
 void StepDriver::LearnOrder(Agenda& totals, v1::Stepped& stepped) {
   if (totals.place(order_.front()) == 0) return;
   std::stable_sort(order_.begin(), order_.end(),
                    [&](int a, int b) { return totals.place(a) < totals.place(b); });
   stepped.mutable_order()->Add(order_.begin(), order_.end());
-}
-
-absl::Status StepDriver::Commit(const Updater::Prepared& update) {
-  Generation& generation = context_.generation;
-  const auto ready = [](int bucket) {
-    v1::WorkerMessage message;
-    message.mutable_weights_ready()->set_bucket(bucket);
-    return message;
-  };
-  std::shared_ptr<Event> updated;
-  std::vector<int> broadcast;
-  for (const int bucket : update.buckets) {
-    updated = generation.updater().Update(update, bucket);
-    if (plan_.buckets()[bucket].sharded) continue;
-    broadcast.push_back(bucket);
-    generation.gatherer().Broadcast(
-        bucket, updated,
-        context_.ReplyOnSuccess(context_.on_gpu() ? std::nullopt : std::optional(ready(bucket))));
-    if (!context_.on_gpu() || !generation.Poll().ok()) continue;
-    v1::WorkerMessage queued;
-    queued.mutable_weights_queued()->set_bucket(bucket);
-    context_.reply(std::move(queued));
-  }
-  if (updated) generation.reducer().HoldUntil(updated);
-  generation.updater().Conclude(
-      update, [&gate = generation.gate(), version = version_] { gate.Open(version); });
-  if (!context_.on_gpu()) return absl::OkStatus();
-  SK_RETURN_IF_ERROR(context_.Confirm());
-  for (const int bucket : broadcast) context_.reply(ready(bucket));
-  return absl::OkStatus();
 }
 
 }  // namespace shardkeep

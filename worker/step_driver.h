@@ -2,8 +2,8 @@
 
 #include <vector>
 
+#include "worker/checkpoint/loader.h"
 #include "worker/gather_schedule.h"
-#include "worker/shard_edits.h"
 #include "worker/step_context.h"
 
 namespace shardkeep {
@@ -12,14 +12,16 @@ namespace shardkeep {
 // thread, the only one that issues any. docs/architecture.md describes the protocol.
 class StepDriver {
  public:
-  explicit StepDriver(const StepContext& context);
+  // `version` is the one that the gate is open at.
+  StepDriver(const StepContext& context, uint64_t version);
 
   // Serves requests until something fails or the mailbox is closed. Work may still be in flight.
   absl::Status Run();
 
  private:
   // Serves those that may come at any time, and returns the first other.
-  absl::StatusOr<v1::TrainerMessage> NextRequest();
+  absl::StatusOr<v1::TrainerMessage> NextRequest(
+      absl::Duration patience = absl::InfiniteDuration());
   absl::Status Serve(const v1::TrainerMessage& request);
   absl::Status Fetch(const v1::TrainerMessage& request);
   absl::Status ShareBytes();
@@ -27,6 +29,8 @@ class StepDriver {
   absl::Status Edit(const v1::Edit& edit);
   absl::Status Measure();
   absl::Status Step(const v1::Step& step);
+  // For a request that all members make together, and that is no step.
+  absl::Status Convene();
 
   // Does nothing if the meeting has begun. The gathers that lead up to it are part of it.
   absl::Status BeginMeeting();
@@ -42,16 +46,21 @@ class StepDriver {
   // Waits for the trainer's gradients for `bucket`. Returns where they are, unless it has none.
   absl::StatusOr<std::optional<int64_t>> AwaitBucket(int bucket);
 
-  absl::StatusOr<v1::Decision> Vote(const v1::Step& step, const absl::Status& objection);
+  // Meets until all members are at the step, and their trainers let it go ahead.
+  absl::StatusOr<Agenda> MeetForStep(const v1::Step& step);
+  absl::Status AwaitConclusion(Agenda& own, absl::Duration patience);
+  absl::StatusOr<ShardStore::Progress> ProgressAfter(const v1::Step& step, Agenda& totals);
   void LearnOrder(Agenda& totals, v1::Stepped& stepped);
-  absl::Status Commit(const Updater::Prepared& update);
 
   const StepContext& context_;
   const Plan& plan_;
-  ShardEdits edits_;
+  // The trainer's tracked state: as its chunks arrive, and as it was when last complete.
+  TrackedState arriving_;
+  TrackedState tracked_;
+  std::optional<StagedLoad> load_;
   GatherSchedule gathers_;
   std::vector<int> order_;
-  uint64_t version_ = 0;  // See ShardGate.
+  uint64_t version_;  // See ShardGate.
   bool meeting_ = false;
   int64_t rounds_ = 0;
   uint64_t buckets_received_ = 0;

@@ -6,6 +6,7 @@
 #include "worker/device/device.h"
 #include "worker/membership.h"
 #include "worker/options.h"
+#include "worker/pools.h"
 #include "worker/telemetry.h"
 
 namespace shardkeep {
@@ -16,6 +17,7 @@ struct Surroundings {
   Device& device;
   Membership& membership;
   Telemetry& telemetry;
+  Pools& pools;
 };
 
 // Sends a message about one model to its trainer, or nowhere if that has gone. Thread-safe.

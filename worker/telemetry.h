@@ -10,7 +10,15 @@ namespace shardkeep {
 
 // These index arrays, and so are plain enums.
 enum Outcome { kCommitted, kSkipped, kRefused, kAborted, kOutcomes };
-enum MemoryKind { kWeights, kGradientBuffers, kGradientShard, kMasters, kMoments, kMemoryKinds };
+enum MemoryKind {
+  kWeights,
+  kGradientBuffers,
+  kGradientShard,
+  kMasters,
+  kMoments,
+  kTwin,
+  kMemoryKinds
+};
 
 // All that a worker measures, summed over its models. Thread-safe.
 struct Telemetry {
@@ -32,6 +40,9 @@ struct Telemetry {
   std::array<std::atomic<int64_t>, kStepBounds.size()> step_bins{};
   std::atomic<double> step_seconds = 0;
   std::array<std::atomic<int64_t>, kMemoryKinds> memory{};
+  std::atomic<int64_t> recoveries = 0;
+  std::atomic<int64_t> checkpoint_step = 0;
+  std::atomic<int64_t> checkpoint_failures = 0;
   std::atomic<int64_t> samples = 0;
   std::atomic<int64_t> tokens = 0;
   std::atomic<double> loss = NAN;

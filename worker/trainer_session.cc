@@ -12,16 +12,30 @@ constexpr absl::string_view kStillNeeded =
 
 }  // namespace
 
+std::vector<int> RosterFor(const Surroundings& surroundings) {
+  const v1::JobNews news = surroundings.membership.job_news();
+  std::vector<int> roster(news.roster().begin(), news.roster().end());
+  for (int rank = 0; rank < surroundings.options.world_size && news.roster().empty(); ++rank) {
+    roster.push_back(rank);
+  }
+  const int own = surroundings.options.rank;
+  if (std::ranges::count(roster, own) == 0) roster.push_back(own);
+  return roster;
+}
+
 TrainerSession::~TrainerSession() {
   if (!pid_) return;
-  const std::string reason = Describe(said_goodbye_ ? "has ended" : "is dead or frozen");
+  const bool kept = table_.Kept() != nullptr;
+  const bool crashed = !said_goodbye_ || (failed_ && kept);
+  const std::string reason = Describe(!crashed        ? "has ended"
+                                      : said_goodbye_ ? "has failed"
+                                                      : "is dead or frozen");
   LogInfo(reason);
   for (const auto& [handle, model] : models_) {
-    model->Leave(absl::StrCat(reason, said_goodbye_ ? kStillNeeded : ". Look at its output."));
+    model->Leave(absl::StrCat(reason, crashed ? ". Look at its output." : kStillNeeded), crashed);
   }
   v1::ReportRequest report;
-  report.mutable_change()->set_state(said_goodbye_ ? v1::MEMBER_STATE_FINISHED
-                                                   : v1::MEMBER_STATE_FAILED);
+  report.mutable_change()->set_state(crashed ? v1::MEMBER_STATE_FAILED : v1::MEMBER_STATE_FINISHED);
   report.mutable_change()->set_reason(reason);
   surroundings_.membership.Report(std::move(report));
 }
@@ -37,6 +51,9 @@ absl::Status TrainerSession::Receive(v1::TrainerMessage message) {
   if (message.has_open()) return Open(handle, std::move(*message.mutable_open()));
   if (message.has_goodbye()) {
     said_goodbye_ = true;
+    failed_ = message.goodbye().failed();
+  } else if (message.has_collect()) {
+    collector_.Serve(std::move(*message.mutable_collect()), send_);
   } else if (message.has_get_stats()) {
     SendStats();
   } else if (!models_.contains(handle)) {
@@ -53,6 +70,7 @@ absl::Status TrainerSession::Receive(v1::TrainerMessage message) {
 absl::Status TrainerSession::Greet(const v1::Hello& hello) {
   if (pid_) return Invalid("a trainer must send Hello only once.");
   pid_ = hello.pid();
+  if (!table_.Kept()) surroundings_.pools.ClearLog();  // It is of another run.
   v1::ReportRequest report;
   report.mutable_change()->set_state(v1::MEMBER_STATE_TRAINING);
   report.mutable_change()->set_trainer_pid(hello.pid());
@@ -96,6 +114,20 @@ absl::Status TrainerSession::Open(uint64_t handle, v1::Open open) {
     message.set_handle(handle);
     send(std::move(message));
   };
+  // A trainer that is restarted wraps its models in the same order, and only a first one is kept.
+  const std::shared_ptr<HostedModel> kept =
+      std::exchange(has_opened_, true) ? nullptr : table_.Kept();
+  if (kept && kept->orphaned()) {
+    if (const absl::Status adopted = kept->Adopt(open, reply); !adopted.ok()) {
+      return Refused(adopted.message());
+    }
+    models_[handle] = kept;
+    return absl::OkStatus();
+  }
+  const std::vector<int> roster = RosterFor(surroundings_);
+  for (int& rank : *open.mutable_group()) {
+    if (rank >= 0 && rank < std::ssize(roster)) rank = roster[rank];
+  }
   table_.Add(models_[handle] =
                  std::make_shared<HostedModel>(surroundings_, std::move(open), reply));
   return absl::OkStatus();

@@ -3,17 +3,25 @@
 #include <map>
 #include <memory>
 
+#include "worker/collector.h"
 #include "worker/model_table.h"
 #include "worker/surroundings.h"
 
 namespace shardkeep {
+
+// The members' ranks in the job, in the order of their trainers' ranks. A worker that is not yet
+// among them counts as the last.
+std::vector<int> RosterFor(const Surroundings& surroundings);
 
 // One attached trainer, as its worker sees it. Routes its messages. Not thread-safe.
 class TrainerSession {
  public:
   // `send` may be called from any thread, also after the session has ended.
   TrainerSession(const Surroundings& surroundings, ModelTable& table, Reply send)
-      : surroundings_(surroundings), table_(table), send_(std::move(send)) {}
+      : surroundings_(surroundings),
+        table_(table),
+        send_(std::move(send)),
+        collector_(surroundings) {}
   // Leaves the trainer's models, and tells the coordinator how the trainer ended.
   ~TrainerSession();
 
@@ -33,6 +41,9 @@ class TrainerSession {
   const Reply send_;
   std::optional<int> pid_;
   bool said_goodbye_ = false;
+  bool failed_ = false;
+  bool has_opened_ = false;
+  Collector collector_;
   std::map<uint64_t, std::shared_ptr<HostedModel>> models_;  // By handle.
 };
 

@@ -26,8 +26,8 @@ absl::Status CheckMembership(const v1::Step& step, int tensors) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Updater>> Updater::Create(ShardStore& store, Device& device,
-                                                         StageTimer timer) {
-  std::unique_ptr<Updater> updater(new Updater(store, device, timer));
+                                                         StageTimer timer, Stage stage) {
+  std::unique_ptr<Updater> updater(new Updater(store, device, timer, stage));
   if (const Plan& plan = store.plan(); plan.offloaded()) {
     SK_ASSIGN_OR_RETURN(updater->staging_,
                         device.AllocateStaging(2 * plan.slot_bytes() / plan.members()));
@@ -69,7 +69,7 @@ absl::Status Updater::PrepareGroup(const v1::ParameterGroup& group, Agenda& tota
   std::map<std::pair<int64_t, int>, Rule> rules;  // Most tensors have the same history.
   for (const int index : group.tensors()) {
     if (totals.users(index) == 0) continue;
-    const ShardStore::Tensor& tensor = store_.tensor(index);
+    const ShardStore::Past& tensor = store_.tensor(index).next();
     if (!tensor.optimizer.empty() && tensor.optimizer != group.optimizer()) {
       return Refused("tensor ", index, " has state from ", tensor.optimizer, ", which ",
                      group.optimizer(), " cannot use. Keep a tensor with one optimizer.");
@@ -117,20 +117,27 @@ std::shared_ptr<Event> Updater::Update(const Prepared& prepared, int bucket) {
       staging_ ? staging_->bytes().subspan(gradient.bytes().size(), weights.size()) : weights;
   std::vector<UpdateTask> tasks =
       TasksFor(prepared, bucket, (staging_ ? *staging_ : gradient).as<float>(), updated.data());
-  if (tasks.empty()) return stream_->Record();
+  if (tasks.empty()) return Publish(bucket);
   int64_t bytes = 0;
   for (const UpdateTask& task : tasks) bytes += task.count * SizeOf(layout.dtype);
   if (!staging_) {
-    timer_.Time(kUpdate, *stream_, bytes, [&] { stream_->Update(std::move(tasks)); });
-    return stream_->Record();
+    timer_.Time(stage_, *stream_, bytes, [&] { stream_->Update(std::move(tasks)); });
+    return Publish(bucket);
   }
-  timer_.Time(kUpdate, host_, bytes, [&] {
+  timer_.Time(stage_, host_, bytes, [&] {
     stream_->Copy(gradient.bytes(), staging_->as<std::byte>());
     stream_->Copy(weights, updated.data());  // The trainer may have changed them.
     stream_->Drain();
     host_.Update(std::move(tasks));
     stream_->Copy(updated, weights.data());
   });
+  return Publish(bucket);
+}
+
+std::shared_ptr<Event> Updater::Publish(int bucket) {
+  if (const auto& weights = store_.slice(bucket).weights; weights && store_.IsExposed(bucket)) {
+    stream_->Copy(weights->bytes(), store_.ArenaWeights(bucket));
+  }
   return stream_->Record();
 }
 
@@ -138,7 +145,7 @@ void Updater::Conclude(const Prepared& prepared, std::function<void()> done) {
   for (int index = 0; index < std::ssize(prepared.tensors); ++index) {
     const auto& entry = prepared.tensors[index];
     if (!entry) continue;
-    ShardStore::Tensor& tensor = store_.tensor(index);
+    ShardStore::Past& tensor = store_.tensor(index).past;
     tensor.optimizer = *entry->optimizer;
     ++tensor.history.updates;
     tensor.history.moments = std::max(tensor.history.moments, MomentsOf(entry->rule));

@@ -26,14 +26,16 @@ class Updater {
   };
 
   static absl::StatusOr<std::unique_ptr<Updater>> Create(ShardStore& store, Device& device,
-                                                         StageTimer timer);
+                                                         StageTimer timer, Stage stage);
 
   // Checks `step`, which must outlive the result, and allocates what it needs. No value changes,
   // so this comes before the vote.
   absl::StatusOr<Prepared> Prepare(const v1::Step& step, Agenda& totals);
 
-  // Updates one of `prepared.buckets`. The event is reached when its slice has the new weights.
+  // Updates one of `prepared.buckets`. The event is reached when the arena has the new weights.
   std::shared_ptr<Event> Update(const Prepared& prepared, int bucket);
+  // Does only the last part of that, for weights that were written.
+  std::shared_ptr<Event> Publish(int bucket);
   // Records the update in the tensors' histories. `done` is called, on another thread, once all
   // slices have their new values.
   void Conclude(const Prepared& prepared, std::function<void()> done);
@@ -41,8 +43,8 @@ class Updater {
   void Drain() { stream_->Drain(); }
 
  private:
-  Updater(ShardStore& store, Device& device, StageTimer timer)
-      : store_(store), stream_(device.NewStream()), timer_(timer) {}
+  Updater(ShardStore& store, Device& device, StageTimer timer, Stage stage)
+      : store_(store), stream_(device.NewStream()), timer_(timer), stage_(stage) {}
 
   std::vector<UpdateTask> TasksFor(const Prepared& prepared, int bucket, const float* gradient,
                                    std::byte* weights) const;
@@ -54,6 +56,7 @@ class Updater {
   CpuStream host_{/*own_thread=*/false};
   const std::unique_ptr<Stream> stream_;
   const StageTimer timer_;
+  const Stage stage_;
 };
 
 }  // namespace shardkeep

@@ -1,77 +1,27 @@
 #include "worker/vote_tree.h"
 
-#include "absl/cleanup/cleanup.h"
 #include "common/clock.h"
-#include "common/rpc.h"
 #include "common/status.h"
 #include "common/wire.h"
-#include "shardkeep/v1/peer.grpc.pb.h"
 
 namespace shardkeep {
 namespace {
 
-std::vector<int> ChildrenOf(const VoteTree::Options& options) {
+std::vector<int> ChildrenOf(const PeerGroup& group) {
   std::vector<int> children;
   for (int i = 1; i <= VoteTree::kFanOut; ++i) {
-    const int child = options.self * VoteTree::kFanOut + i;
-    if (child < std::ssize(options.ranks)) children.push_back(options.ranks[child]);
+    const int child = group.self * VoteTree::kFanOut + i;
+    if (child < std::ssize(group.ranks)) children.push_back(group.ranks[child]);
   }
   return children;
 }
 
 }  // namespace
 
-class VoteTree::Parent {
- public:
-  explicit Parent(const Options& options)
-      : options_(options),
-        member_((options.self - 1) / kFanOut),
-        stub_(v1::Peer::NewStub(NewChannel(options.addresses[member_]))) {}
-
-  absl::StatusOr<v1::Decision> Ask(v1::Ballot ballot) {
-    v1::VoteRequest request;
-    request.set_job(options_.job);
-    request.set_model_id(ToWire(options_.model));
-    *request.mutable_ballot() = std::move(ballot);
-    grpc::ClientContext context;
-    SetTimeout(context, options_.timeout);
-    Watch(&context);
-    const absl::Cleanup unwatch = [this] { Watch(nullptr); };
-    v1::Decision decision;
-    const grpc::Status status = stub_->Vote(&context, request, &decision);
-    if (status.ok()) return decision;
-    return Aborted("rank ", options_.ranks[member_], "'s worker at ", options_.addresses[member_],
-                   " did not answer rank ", options_.ranks[options_.self], "'s vote (",
-                   status.error_message(), "). Look at its host and its log.");
-  }
-
-  void Abort() {
-    const absl::MutexLock lock(&mutex_);
-    aborted_ = true;
-    if (call_ != nullptr) call_->TryCancel();
-  }
-
- private:
-  void Watch(grpc::ClientContext* call) {
-    const absl::MutexLock lock(&mutex_);
-    call_ = call;
-    if (aborted_ && call_ != nullptr) call_->TryCancel();
-  }
-
-  const Options& options_;
-  const int member_;
-  const std::unique_ptr<v1::Peer::Stub> stub_;
-  absl::Mutex mutex_;
-  grpc::ClientContext* call_ ABSL_GUARDED_BY(mutex_) = nullptr;
-  bool aborted_ ABSL_GUARDED_BY(mutex_) = false;
-};
-
-VoteTree::VoteTree(Options options)
-    : options_(std::move(options)),
-      parent_(options_.self == 0 ? nullptr : std::make_unique<Parent>(options_)),
-      committer_(options_.generation, options_.ranks[options_.self], ChildrenOf(options_)) {}
-
-VoteTree::~VoteTree() = default;
+VoteTree::VoteTree(PeerGroup group)
+    : group_(std::move(group)),
+      committer_(group_.generation, group_.ranks[group_.self], ChildrenOf(group_),
+                 /*has_witness=*/group_.self == 0 && group_.twins[0] >= 0) {}
 
 absl::StatusOr<v1::Decision> VoteTree::Vote(v1::Ballot ballot, Span& span) {
   {
@@ -81,18 +31,41 @@ absl::StatusOr<v1::Decision> VoteTree::Vote(v1::Ballot ballot, Span& span) {
       return aborted_ || committer_.Missing().empty();
     };
     const int64_t cast_ns = NowNs();
-    if (!mutex_.AwaitWithTimeout(absl::Condition(&settled), options_.timeout)) {
+    if (!mutex_.AwaitWithTimeout(absl::Condition(&settled), group_.timeout)) {
       return Aborted(NameRanks(committer_.Missing()), " did not vote within ",
-                     absl::FormatDuration(options_.timeout), ". Look at the workers' logs.");
+                     absl::FormatDuration(group_.timeout), ". Look at the workers' logs.");
     }
     if (aborted_) return absl::CancelledError("the vote was aborted");
     span.peer_wait_ns += NowNs() - cast_ns;
     ballot = committer_.Merge();
   }
   SK_ASSIGN_OR_RETURN(v1::Decision decision,
-                      parent_ ? parent_->Ask(std::move(ballot)) : Committer::Decide(ballot));
+                      group_.self == 0 ? Decide(ballot) : AskParent(std::move(ballot)));
   const absl::MutexLock lock(&mutex_);
   SK_RETURN_IF_ERROR(committer_.Learn(decision));
+  return decision;
+}
+
+absl::StatusOr<v1::Decision> VoteTree::AskParent(v1::Ballot ballot) {
+  const int parent = (group_.self - 1) / kFanOut;
+  auto request = group_.New<v1::VoteRequest>();
+  *request.mutable_ballot() = std::move(ballot);
+  auto decision = peers_.Call(group_.addresses[parent], request, group_.timeout);
+  if (decision.ok()) return decision;
+  return group_.Blame(parent, absl::StrCat("answer rank ", group_.ranks[group_.self], "'s vote"),
+                      decision.status());
+}
+
+absl::StatusOr<v1::Decision> VoteTree::Decide(const v1::Ballot& merged) {
+  auto request = group_.New<v1::WitnessRequest>();
+  const v1::Decision& decision = *request.mutable_decision() = Committer::Decide(merged);
+  if (const absl::MutexLock lock(&mutex_); !committer_.NeedsWitness(decision)) return decision;
+  const int witness = group_.twins[0];
+  SK_RETURN_IF_ERROR(
+      group_.Blame(witness, "take a decision",
+                   peers_.Call(group_.addresses[witness], request, group_.timeout).status()));
+  const absl::MutexLock lock(&mutex_);
+  committer_.Witnessed(decision);
   return decision;
 }
 
@@ -102,15 +75,21 @@ absl::StatusOr<v1::Decision> VoteTree::Relay(const v1::Ballot& ballot) {
   const auto settled = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return aborted_ || committer_.DecisionOn(ballot.number()).has_value();
   };
-  mutex_.AwaitWithTimeout(absl::Condition(&settled), options_.timeout);
+  mutex_.AwaitWithTimeout(absl::Condition(&settled), group_.timeout);
   if (auto decision = committer_.DecisionOn(ballot.number())) return *std::move(decision);
   return Aborted("the vote ended without a decision");
 }
 
-void VoteTree::Abort() {
-  if (parent_) parent_->Abort();
+absl::Status VoteTree::Witness(const v1::Decision& decision) {
+  const absl::MutexLock lock(&mutex_);
+  return committer_.Witness(decision);
+}
+
+uint64_t VoteTree::Abort() {
+  peers_.Abort();
   const absl::MutexLock lock(&mutex_);
   aborted_ = true;
+  return committer_.Fence();
 }
 
 }  // namespace shardkeep

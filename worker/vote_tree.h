@@ -1,13 +1,10 @@
 #pragma once
 
-#include <memory>
-#include <string>
-#include <vector>
-
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "worker/committer.h"
 #include "worker/device/stream.h"
+#include "worker/peer_client.h"
 
 namespace shardkeep {
 
@@ -17,31 +14,22 @@ class VoteTree {
   // A thousand members are four levels deep.
   static constexpr int kFanOut = 8;
 
-  struct Options {
-    std::string job;
-    ModelId model;
-    GenerationId generation;
-    std::vector<int> ranks;              // By member.
-    std::vector<std::string> addresses;  // By member.
-    int self;
-    absl::Duration timeout;
-  };
-
-  explicit VoteTree(Options options);
-  ~VoteTree();
+  explicit VoteTree(PeerGroup group);
 
   // Casts this member's ballot and waits for the decision. Adds to `span.peer_wait_ns`.
   absl::StatusOr<v1::Decision> Vote(v1::Ballot ballot, Span& span);
   // Takes a child's ballot and waits for the decision.
   absl::StatusOr<v1::Decision> Relay(const v1::Ballot& ballot);
-  // Ends all waits, present and future.
-  void Abort();
+  absl::Status Witness(const v1::Decision& decision);
+  // Ends all waits, present and future, and returns the last commit that it has seen, or zero.
+  uint64_t Abort();
 
  private:
-  class Parent;
+  absl::StatusOr<v1::Decision> AskParent(v1::Ballot ballot);
+  absl::StatusOr<v1::Decision> Decide(const v1::Ballot& merged);
 
-  const Options options_;
-  const std::unique_ptr<Parent> parent_;  // Null at the root.
+  const PeerGroup group_;
+  PeerClient peers_;
   absl::Mutex mutex_;
   Committer committer_ ABSL_GUARDED_BY(mutex_);
   bool aborted_ ABSL_GUARDED_BY(mutex_) = false;

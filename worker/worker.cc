@@ -59,6 +59,7 @@ struct Worker::Parts {
   WorkerOptions options;
   Telemetry telemetry;
   std::unique_ptr<MetricsServer> metrics;
+  Pools pools;
   ModelTable table;
   std::unique_ptr<grpc::Service> peer_service;
   std::unique_ptr<RpcServer> peer_server;
@@ -81,7 +82,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
   SK_ASSIGN_OR_RETURN(parts->metrics,
                       MetricsServer::Start({options.host, options.metrics_port}, parts->telemetry,
                                            options.job, options.rank));
-  parts->peer_service = NewPeerService(options.job, parts->table);
+  parts->peer_service = NewPeerService(options.job, parts->table, parts->pools);
   SK_ASSIGN_OR_RETURN(parts->peer_server,
                       RpcServer::OnTcp({options.host, options.peer_port}, *parts->peer_service));
   registration.mutable_worker()->set_metrics_address(parts->metrics->address().ToString());
@@ -90,9 +91,10 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
                       Membership::Join(options.coordinator, std::move(registration),
                                        {options.connect_timeout, check}, parts->table));
 
-  parts->trainer_service = NewWorkerService(
-      {parts->options, *options.backend.device, *parts->membership, parts->telemetry},
-      parts->table);
+  const Surroundings surroundings{parts->options, *options.backend.device, *parts->membership,
+                                  parts->telemetry, parts->pools};
+  parts->table.Serve(surroundings);
+  parts->trainer_service = NewWorkerService(surroundings, parts->table);
   SK_ASSIGN_OR_RETURN(parts->trainer_server,
                       RpcServer::OnUnixSocket(options.socket_path, parts->membership->lease(),
                                               *parts->trainer_service));
@@ -107,6 +109,9 @@ Worker::Worker(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 Worker::~Worker() = default;
 
 void Worker::FinishWork(const std::function<bool()>& keep_serving) {
+  for (Backoff backoff; parts_->pools.AnyOwed();) backoff.Pause();  // That lapses within seconds.
+  // Its trainer has crashed or left the job, and the others go on sooner once this worker is gone.
+  if (const auto kept = parts_->table.Kept(); kept && kept->orphaned()) return;
   const Deadline own_work(parts_->options.timeout);
   for (Backoff backoff; parts_->table.AnyAtWork() && !own_work.passed();) backoff.Pause();
   // A peer may not have read all of it yet. But it may also be stuck until this process ends.
@@ -115,6 +120,23 @@ void Worker::FinishWork(const std::function<bool()>& keep_serving) {
   const Deadline readers(parts_->options.timeout);
   while (!parts_->table.HeldModels().empty() && !readers.passed() && keep_serving()) {
     absl::SleepFor(absl::Milliseconds(100));
+  }
+}
+
+void Worker::Drain(const std::function<absl::Status()>& check) {
+  const std::shared_ptr<HostedModel> kept = parts_->table.Kept();
+  if (!kept || !kept->has_trainer() || !parts_->membership->AskToLeave().ok()) return;
+  LogInfo("handing this member's state over");
+  const auto await = [&](absl::Duration timeout, const auto& done) {
+    const Deadline deadline(timeout);
+    while (!done() && kept->kept() && !deadline.passed() && check().ok()) {
+      absl::SleepFor(absl::Milliseconds(10));
+    }
+    return done();
+  };
+  const auto has_left = [&] { return parts_->membership->job_news().tenure() == v1::TENURE_ENDED; };
+  if (await(parts_->options.timeout, has_left)) {
+    await(parts_->membership->lease(), [&] { return !kept->has_trainer(); });
   }
 }
 

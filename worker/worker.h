@@ -21,6 +21,10 @@ class Worker {
   // `keep_serving` says so.
   void FinishWork(const std::function<bool()>& keep_serving);
 
+  // If the job can go on without this member: hands its state over at the end of a step, and waits
+  // for that until `check` fails.
+  void Drain(const std::function<absl::Status()>& check);
+
   // What a trainer takes as SHARDKEEP_WORKER.
   std::string address() const;
   const Address& metrics_address() const;

@@ -102,6 +102,12 @@ void Child::Signal(int signal) const {
   kill(pid_, SIGCONT);
 }
 
+void Child::Kill() {
+  int status = 0;
+  if (running() && kill(pid_, SIGKILL) == 0 && waitpid(pid_, &status, 0) == pid_)
+    wait_status_ = status;
+}
+
 int Child::exit_code() const { return ExitCodeOf(wait_status_.value()); }
 
 std::string Child::Fate() const {

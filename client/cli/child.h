@@ -31,10 +31,15 @@ class Child {
   // Of a daemon: readable once it serves, or has ended.
   int ready_descriptor() const { return ready_.get(); }
 
-  // Takes the result of waitpid.
-  void OnEnded(int wait_status) { wait_status_ = wait_status; }
+  // Takes the result of waitpid, if that is about it.
+  void OnEnded(pid_t pid, int wait_status) {
+    if (pid == pid_ && running()) wait_status_ = wait_status;
+  }
   // Also wakes a stopped process, so that it gets the signal.
   void Signal(int signal) const;
+
+  // Ends it, if it runs, and waits for that.
+  void Kill();
 
   // Once it has ended: the code that a shell would give, and the same in words.
   int exit_code() const;

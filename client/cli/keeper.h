@@ -35,6 +35,8 @@ class Keeper {
   // Waits until a child ends, a signal asks the launch to stop, or `timeout` passes.
   void Wait(absl::Duration timeout);
   const std::optional<Stop>& stop() const { return stop_; }
+  // The signal has been dealt with in another way.
+  void CarryOn() { stop_.reset(); }
 
  private:
   pid_t process_group_;

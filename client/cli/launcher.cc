@@ -1,17 +1,13 @@
 #include "client/cli/launcher.h"
 
-#include <sched.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
-#include <iostream>
+#include <deque>
 
-#include "client/cli/child.h"
-#include "client/cli/keeper.h"
+#include "client/cli/local_member.h"
 #include "client/cli/mode.h"
-#include "common/clock.h"
-#include "common/coordinator_client.h"
 #include "common/ids.h"
 #include "common/local_socket.h"
 #include "common/wire.h"
@@ -19,103 +15,75 @@
 namespace shardkeep {
 namespace {
 
+using Phase = LocalMember::Phase;
+
 constexpr absl::Duration kTick = absl::Milliseconds(250);
 constexpr absl::Duration kStartTimeout = absl::Seconds(60);
 constexpr absl::Duration kConnectTimeout = absl::Seconds(10);
 constexpr absl::Duration kStopTimeout = absl::Seconds(3);
 constexpr int kSignalledBase = 128;
 
-void Say(absl::string_view line) { std::cerr << absl::StrCat("shardkeep: ", line, "\n"); }
-
-Patience Briefly() { return {.timeout = absl::Seconds(1), .await_coordinator = false}; }
-
-bool AnyRunning(const std::vector<Child>& children) {
-  return std::any_of(children.begin(), children.end(), std::mem_fn(&Child::running));
-}
-
-int CoresPerTrainer(int trainers) {
-  cpu_set_t cores{};
-  sched_getaffinity(0, sizeof cores, &cores);
-  return std::max(1, CPU_COUNT(&cores) / trainers);
-}
-
 // One node's part of a job.
 class Launcher {
  public:
-  Launcher(RunOptions options, Keeper& keeper) : options_(std::move(options)), keeper_(keeper) {}
+  explicit Launcher(Launching launching)
+      : launching_(std::move(launching)),
+        options_(launching_.options),
+        keeper_(launching_.keeper) {}
 
-  int Run(const std::vector<std::string>& trainer_words) {
-    int exit_code = 1;
-    if (const absl::Status status = Start(trainer_words); status.ok()) {
+  int Run() {
+    absl::StatusOr<int> exit_code = 1;
+    if (const absl::Status started = Start(); started.ok()) {
       exit_code = Supervise();
-    } else if (!keeper_.stop()) {
-      Say(status.message());
+    } else {
+      exit_code = started;
     }
+    if (!exit_code.ok() && !keeper_.stop()) Say(exit_code.status().message());
     if (keeper_.stop()) exit_code = kSignalledBase + keeper_.stop()->signal;
-    stopping_ = true;
-    Terminate(trainers_);
-    Terminate(workers_);
-    Terminate(coordinator_);
-    return exit_code;
+    Terminate(Each(&LocalMember::trainer));
+    Terminate(Each(&LocalMember::worker));
+    if (coordinator_) Terminate({&*coordinator_});
+    return exit_code.value_or(1);
   }
 
  private:
-  absl::Status Start(const std::vector<std::string>& trainer_words) {
+  struct Failure {
+    std::string reason;
+    int exit_code;
+    uint64_t order;
+  };
+
+  absl::Status Start() {
     SK_ASSIGN_OR_RETURN(const auto device, OpenDevice(options_.device, 0));
     const Mode mode = ChooseMode(options_.mode, device->info());
     if (!mode.reason.empty()) Say(mode.reason);
-    embedded_ = mode.embedded;
+    launching_.embedded = mode.embedded;
     if (options_.job.empty()) options_.job = absl::StrCat("run-", absl::Hex(RandomId() >> 32));
-    if (options_.coordinator.empty()) SK_RETURN_IF_ERROR(StartCoordinator());
+    if (options_.coordinator.empty()) SK_RETURN_IF_ERROR(StartCoordinator("127.0.0.1:0"));
     SK_ASSIGN_OR_RETURN(const Address coordinator, Address::Parse(options_.coordinator));
-    client_ = std::make_unique<CoordinatorClient>(coordinator);
-    SK_ASSIGN_OR_RETURN(const Address master, JoinJob(coordinator));
-    for (int local = 0; local < options_.members && !embedded_; ++local) {
-      SK_RETURN_IF_ERROR(StartWorker(local));
+    launching_.client = std::make_unique<CoordinatorClient>(coordinator);
+    SK_RETURN_IF_ERROR(JoinJob(coordinator));
+    for (LocalMember& member : members_) SK_RETURN_IF_ERROR(member.StartWorker());
+    for (const Child* worker : Each(&LocalMember::worker)) {
+      SK_RETURN_IF_ERROR(AwaitReady(*worker).status());
     }
-    std::vector<std::string> sockets(options_.members);
-    for (size_t local = 0; local < workers_.size(); ++local) {
-      SK_ASSIGN_OR_RETURN(sockets[local], AwaitReady(workers_[local]));
-    }
-    Say(absl::StrCat("job ", options_.job, " has started. See it with: shardkeep status ",
-                     "--coordinator ", options_.coordinator));
-    for (int local = 0; local < options_.members; ++local) {
-      SK_ASSIGN_OR_RETURN(
-          Child trainer,
-          Child::Start(absl::StrCat("rank ", first_rank_ + local, "'s trainer"),
-                       {trainer_words, TrainerVariables(local, master, sockets[local]),
-                        keeper_.process_group()}));
-      trainers_.push_back(std::move(trainer));
-    }
+    RefreshJob();
+    Say(absl::StrCat(Recovers(job_) ? "joining job " + options_.job
+                                    : absl::StrCat("job ", options_.job, " has started"),
+                     ". See it with: shardkeep status --coordinator ", options_.coordinator));
     return absl::OkStatus();
   }
 
-  absl::Status StartDaemon(std::string name, std::vector<std::string> words,
-                           std::vector<Child>& children) {
-    SK_ASSIGN_OR_RETURN(words.front(), FindCompanion(words.front()));
-    if (std::getenv("SHARDKEEP_LOG_LEVEL") == nullptr) words.emplace_back("--log-level=warning");
-    SK_ASSIGN_OR_RETURN(Child child, Child::Start(std::move(name), {std::move(words),
-                                                                    {},
-                                                                    keeper_.process_group(),
-                                                                    /*daemon=*/true}));
-    children.push_back(std::move(child));
+  absl::Status StartCoordinator(const std::string& address) {
+    SK_ASSIGN_OR_RETURN(coordinator_, launching_.StartCoordinator(address));
+    SK_ASSIGN_OR_RETURN(options_.coordinator, AwaitReady(*coordinator_));
     return absl::OkStatus();
   }
 
-  absl::Status StartCoordinator() {
-    SK_RETURN_IF_ERROR(StartDaemon("the coordinator",
-                                   {"shardkeep-coordinator", "--listen=127.0.0.1:0",
-                                    "--state=" + (keeper_.directory() / "coordinator.db").string(),
-                                    absl::StrCat("--lease=", options_.lease)},
-                                   coordinator_));
-    SK_ASSIGN_OR_RETURN(options_.coordinator, AwaitReady(coordinator_.front()));
-    return absl::OkStatus();
-  }
-
-  // Returns the address for the framework's own rendezvous.
-  absl::StatusOr<Address> JoinJob(const Address& coordinator) {
+  absl::Status JoinJob(const Address& coordinator) {
     const auto check = [this] { return CheckNotStopped(); };
-    SK_RETURN_IF_ERROR(client_->Call(v1::GetStatusRequest(), {kConnectTimeout, check}).status());
+    const CoordinatorClient& client = *launching_.client;
+    SK_RETURN_IF_ERROR(client.Call(v1::GetStatusRequest(), {kConnectTimeout, check}).status());
     SK_ASSIGN_OR_RETURN(const std::string host, LocalHostTowards(coordinator));
     SK_ASSIGN_OR_RETURN(const Address master, ProbePort({host, 0}));
     v1::JoinNodeRequest request;
@@ -124,25 +92,15 @@ class Launcher {
     request.set_members_per_node(options_.members);
     if (options_.node_rank >= 0) request.set_node_rank(options_.node_rank);
     request.set_master_address(master.ToString());
-    // An embedded worker starts only when its trainer gets that far.
-    if (embedded_) request.set_start_allowance_ms(static_cast<int64_t>(options_.timeout * 1000));
+    request.set_start_allowance_ms(launching_.start_allowance_ms());
+    request.set_launcher(launching_.id);
     SK_ASSIGN_OR_RETURN(const auto response,
-                        client_->Call(request, {absl::Seconds(options_.timeout), check}));
-    first_rank_ = response.first_rank();
-    return Address::Parse(response.master_address());
-  }
-
-  absl::Status StartWorker(int local) {
-    const int rank = first_rank_ + local;
-    return StartDaemon(
-        absl::StrCat("rank ", rank, "'s worker"),
-        {"shardkeep-worker", "--coordinator=" + options_.coordinator, "--job=" + options_.job,
-         absl::StrCat("--rank=", rank), absl::StrCat("--local-rank=", local),
-         absl::StrCat("--world-size=", world_size()),
-         "--socket=" + (keeper_.directory() / absl::StrCat("worker-", rank, ".sock")).string(),
-         "--device=" + options_.device, "--transport=" + options_.transport,
-         absl::StrCat("--timeout=", options_.timeout)},
-        workers_);
+                        client.Call(request, {absl::Seconds(options_.timeout), check}));
+    for (int local = 0; local < response.ranks_size(); ++local) {
+      members_.emplace_back(launching_, response.ranks(local), local, response.cohort());
+    }
+    if (!members_.empty()) return absl::OkStatus();
+    return Refused("the coordinator is of an earlier release. Run one release everywhere.");
   }
 
   // Returns the address that the daemon serves at.
@@ -159,146 +117,150 @@ class Launcher {
     return line.substr(0, size - 1);
   }
 
-  std::map<std::string, std::string> TrainerVariables(int local, const Address& master,
-                                                      const std::string& socket) const {
-    const std::string rank = absl::StrCat(first_rank_ + local);
-    const std::string size = absl::StrCat(world_size());
-    std::map<std::string, std::string> variables = {
-        {"RANK", rank},
-        {"WORLD_SIZE", size},
-        {"LOCAL_RANK", absl::StrCat(local)},
-        {"LOCAL_WORLD_SIZE", absl::StrCat(options_.members)},
-        {"MASTER_ADDR", master.host},
-        {"MASTER_PORT", absl::StrCat(master.port)},
-        {"PADDLE_TRAINER_ID", rank},
-        {"PADDLE_TRAINERS_NUM", size},
-        {"SHARDKEEP_COORDINATOR", options_.coordinator},
-        {"SHARDKEEP_WORKER", socket},
-        {"SHARDKEEP_JOB", options_.job}};
-    if (embedded_) {
-      variables["SHARDKEEP_DEVICE"] = options_.device;
-      variables["SHARDKEEP_TRANSPORT"] = options_.transport;
-      variables["SHARDKEEP_TIMEOUT"] = absl::StrCat(options_.timeout);
-    }
-    // Left alone, every trainer would start a thread for every core.
-    if (std::getenv("OMP_NUM_THREADS") == nullptr) {
-      variables["OMP_NUM_THREADS"] = absl::StrCat(CoresPerTrainer(options_.members));
-    }
-    return variables;
-  }
-
-  int Supervise() {
+  absl::StatusOr<int> Supervise() {
     std::optional<Deadline> grace;
-    std::optional<Deadline> other_nodes;
-    while (!keeper_.stop()) {
-      Reap();
-      RefreshJob();
+    std::optional<Deadline> idle;  // For as long as no trainer of this node runs.
+    while (!keeper_.stop() || HandOver()) {
+      SK_RETURN_IF_ERROR(Attend());
       const std::optional<Failure> failure = FirstFailure();
-      const bool done = !AnyRunning(trainers_);
+      const bool running = AnyRunning(Each(&LocalMember::trainer));
       if (!failure) grace.reset();
       if (failure && !grace) grace.emplace(absl::Seconds(options_.grace));
-      if (failure && (done || grace->passed())) {
+      if (failure && (!running || grace->passed())) {
         Say(failure->reason);
+        const v1::Downfall& downfall = job_.downfall();
+        if (downfall.has_error() && !downfall.falls_back()) Say(downfall.error().message());
         return failure->exit_code;
       }
-      if (done) {
-        // This node's workers may still have weights to give to the others.
-        if (!other_nodes) other_nodes.emplace(absl::Seconds(options_.timeout));
-        if (options_.nodes == 1 || OthersHaveEnded() || other_nodes->passed()) return 0;
-      }
+      // Its coordinator, and workers that still have weights to give, stay for the other nodes.
+      const bool gone = Count(Phase::kGone) == std::ssize(members_);
+      const bool done = Count(Phase::kGone) + Count(Phase::kEnded) == std::ssize(members_);
+      if (running || (gone && job_.has_keeping())) idle.reset();
+      if (!running && !idle) idle.emplace(absl::Seconds(options_.timeout));
+      const bool late = idle && idle->passed();
+      if (gone && !coordinator_)
+        return std::ranges::any_of(members_, &LocalMember::drained) ? 0 : 1;
+      if (done && job_.keeping().surrender().empty() && (OthersHaveEnded() || late)) return 0;
+      if (late) return TimedOut("the other members have not come back. Start the job again.");
       keeper_.Wait(kTick);
     }
     const Keeper::Stop stop = *keeper_.stop();
     if (!stop.delivered) {
-      for (const Child& trainer : trainers_) trainer.Signal(stop.signal);
+      for (const Child* trainer : Each(&LocalMember::trainer)) trainer->Signal(stop.signal);
     }
-    AwaitEnd(trainers_, absl::Seconds(options_.grace));
+    AwaitEnd(Each(&LocalMember::trainer), absl::Seconds(options_.grace));
     return 1;
   }
 
-  struct Failure {
-    std::string reason;
-    int exit_code;
-    uint64_t order;
-  };
+  // On SIGTERM a node whose job can spare it leaves at the end of a step.
+  bool HandOver() {
+    std::vector<int> ranks;
+    for (const LocalMember& member : members_) ranks.push_back(member.rank());
+    if (keeper_.stop()->signal != SIGTERM || coordinator_ || std::exchange(handing_over_, true) ||
+        !launching_.Drain(ranks)) {
+      return false;
+    }
+    Say("leaving the job at the end of this step. Another SIGTERM stops at once.");
+    keeper_.CarryOn();
+    return true;
+  }
+
+  absl::Status Attend() {
+    Reap();
+    if (coordinator_ && !coordinator_->running()) {
+      Say(coordinator_->Fate() + ". Restarting it.");
+      if (const absl::Status status = StartCoordinator(options_.coordinator); !status.ok()) {
+        Say(absl::StrCat(status.message(), " Training goes on, but cannot outlive a fault."));
+        coordinator_.reset();
+      }
+    }
+    RefreshJob();
+    for (bool changed = true; std::exchange(changed, false);) {
+      for (LocalMember& member : members_) {
+        SK_ASSIGN_OR_RETURN(const bool told, member.Attend(job_, !coordinator_reachable_));
+        if (told) RefreshJob();
+        changed = changed || told;
+      }
+    }
+    return absl::OkStatus();
+  }
 
   // A failure makes the other members fail too, and they may well exit first. The coordinator
   // knows who left the job first.
   std::optional<Failure> FirstFailure() const {
     std::optional<Failure> first;
-    for (int rank = 0; rank < world_size(); ++rank) {
-      const v1::Member member = rank < job_.members_size() ? job_.members(rank) : v1::Member();
-      const uint64_t order = HasEnded(member) ? member.ended_revision() : UINT64_MAX;
-      const int local = rank - first_rank_;
-      const bool is_local = local >= 0 && local < options_.members;
-      std::optional<Failure> failure;
-      if (is_local && !embedded_ && !workers_[local].running()) {
-        failure = {workers_[local].Fate(), 1, order};
-      } else if (is_local && !trainers_[local].running() &&
-                 (embedded_ || member.state() != v1::MEMBER_STATE_LOST)) {
-        const Child& trainer = trainers_[local];
-        if (trainer.exit_code() != 0) failure = {trainer.Fate(), trainer.exit_code(), order};
-      } else if (member.state() == v1::MEMBER_STATE_FAILED ||
-                 member.state() == v1::MEMBER_STATE_LOST) {
-        failure = {member.reason(), 1, order};
-      }
+    if (!job_.keeping().surrender().empty()) return first;  // The workers are saving.
+    for (const v1::Member& member : job_.members()) {
+      const std::optional<Failure> failure = FailureOf(member);
       if (failure && (!first || failure->order < first->order)) first = failure;
     }
     return first;
   }
 
+  std::optional<Failure> FailureOf(const v1::Member& member) const {
+    const uint64_t order = HasEnded(member) ? member.ended_revision() : UINT64_MAX;
+    const auto local = std::ranges::find(members_, member.rank(), &LocalMember::rank);
+    if (local != members_.end() && local->phase() == Phase::kEnded) {
+      const std::optional<Child>& trainer = local->trainer;
+      if (local->worker && !local->worker->running())
+        return Failure{local->worker->Fate(), 1, order};
+      if (trainer && !trainer->running() &&
+          (launching_.embedded || member.state() != v1::MEMBER_STATE_LOST)) {
+        if (trainer->exit_code() == 0) return std::nullopt;
+        return Failure{trainer->Fate(), trainer->exit_code(), order};
+      }
+    }
+    const bool broken =
+        member.state() == v1::MEMBER_STATE_FAILED || member.state() == v1::MEMBER_STATE_LOST;
+    if (!broken || Recovers(job_) || member.tenure() != v1::TENURE_HELD) return std::nullopt;
+    return Failure{member.reason(), 1, order};
+  }
+
   bool OthersHaveEnded() const {
     return !coordinator_reachable_ ||
-           std::all_of(job_.members().begin(), job_.members().end(), HasEnded);
+           std::ranges::all_of(job_.members(), [](const v1::Member& member) {
+             return HasEnded(member) || member.tenure() == v1::TENURE_ENDED;
+           });
   }
 
   void RefreshJob() {
     v1::GetStatusRequest request;
     request.set_job(options_.job);
-    const auto response = client_->Call(request, Briefly());
+    const auto response = launching_.client->Call(request, Briefly());
     coordinator_reachable_ = response.ok();
-    if (response.ok()) job_ = response->jobs(0);
+    if (!response.ok()) return;
+    const v1::Job& job = response->jobs(0);
+    if (job.cohort() > job_.cohort() && job.downfall().falls_back())
+      Say(job.downfall().error().message());
+    job_ = job;
   }
 
   void Reap() {
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
-      for (std::vector<Child>* children : {&trainers_, &workers_, &coordinator_}) {
-        for (int local = 0; local < std::ssize(*children); ++local) {
-          Child& child = (*children)[local];
-          if (child.pid() != pid || !child.running()) continue;
-          child.OnEnded(status);
-          if (!stopping_) ReportExit(*children, local);
-        }
-      }
+      if (coordinator_) coordinator_->OnEnded(pid, status);
+      for (Child* child : Each(&LocalMember::worker)) child->OnEnded(pid, status);
+      for (Child* child : Each(&LocalMember::trainer)) child->OnEnded(pid, status);
     }
   }
 
-  void ReportExit(const std::vector<Child>& children, int local) {
-    const Child& child = children[local];
-    if (&children == &coordinator_) {
-      Say(child.Fate() + ". Training goes on, but no further model can be wrapped.");
-      return;
+  std::vector<Child*> Each(std::optional<Child> LocalMember::*process) {
+    std::vector<Child*> children;
+    for (LocalMember& member : members_) {
+      if (member.*process) children.push_back(&*(member.*process));
     }
-    v1::ReportExitRequest request;
-    request.set_job(options_.job);
-    request.set_rank(first_rank_ + local);
-    request.set_state(child.exit_code() == 0 ? v1::MEMBER_STATE_FINISHED : v1::MEMBER_STATE_FAILED);
-    // An embedded worker that ended in good order has told the coordinator so itself.
-    if (&children == &workers_ || (embedded_ && HadWorker(local))) {
-      request.set_state(v1::MEMBER_STATE_LOST);
-    }
-    request.set_reason(child.Fate());
-    client_->Call(request, Briefly()).IgnoreError();  // The lease would tell in the end.
+    return children;
   }
 
-  bool HadWorker(int local) {
-    RefreshJob();
-    const int rank = first_rank_ + local;
-    return rank < job_.members_size() && job_.members(rank).has_worker();
+  int64_t Count(Phase phase) const {
+    return std::ranges::count(members_, phase, &LocalMember::phase);
   }
 
-  void AwaitEnd(const std::vector<Child>& children, absl::Duration timeout) {
+  static bool AnyRunning(const std::vector<Child*>& children) {
+    return std::ranges::any_of(children, &Child::running);
+  }
+
+  void AwaitEnd(const std::vector<Child*>& children, absl::Duration timeout) {
     const Deadline deadline(timeout);
     for (Reap(); AnyRunning(children) && !deadline.passed(); Reap()) {
       if (keeper_.stop() && keeper_.stop()->signal == SIGKILL) return;
@@ -307,8 +269,8 @@ class Launcher {
   }
 
   // The keeper kills whatever is left after this.
-  void Terminate(const std::vector<Child>& children) {
-    for (const Child& child : children) child.Signal(SIGTERM);
+  void Terminate(const std::vector<Child*>& children) {
+    for (const Child* child : children) child->Signal(SIGTERM);
     AwaitEnd(children, kStopTimeout);
   }
 
@@ -317,19 +279,14 @@ class Launcher {
     return keeper_.stop() ? absl::CancelledError() : absl::OkStatus();
   }
 
-  int world_size() const { return options_.members * options_.nodes; }
-
-  RunOptions options_;
+  Launching launching_;
+  RunOptions& options_;
   Keeper& keeper_;
-  std::unique_ptr<CoordinatorClient> client_;
-  bool embedded_ = false;
-  int first_rank_ = 0;
-  std::vector<Child> coordinator_;  // One, unless the user has given us another.
-  std::vector<Child> workers_;
-  std::vector<Child> trainers_;
+  std::optional<Child> coordinator_;  // Unless the user has given us another.
+  std::deque<LocalMember> members_;
   v1::Job job_;  // As last heard.
   bool coordinator_reachable_ = true;
-  bool stopping_ = false;
+  bool handing_over_ = false;
 };
 
 }  // namespace
@@ -341,7 +298,9 @@ int Launch(const RunOptions& options) {
     Say(words.status().message());
     return 2;
   }
-  return RunKept([&](Keeper& keeper) { return Launcher(options, keeper).Run(*words); });
+  return RunKept([&](Keeper& keeper) {
+    return Launcher({options, *words, keeper, RandomId()}).Run();
+  });
 }
 
 }  // namespace shardkeep

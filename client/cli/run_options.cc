@@ -55,10 +55,7 @@ void RunOptions::AddTo(Flags& flags) {
   flags.Add(
       {"--mode", "Where workers run; auto is embedded only on a GPU without MPS", "SHARDKEEP_MODE"},
       mode, {"auto", "daemon", "embedded"});
-  flags.Add({"--replicas", "Copies of each shard on other workers; this release takes only 0"},
-            replicas, 0, kMaxMembers);
-  flags.Add({"--min-members", "The fewest members to go on with; this release needs them all"},
-            min_members, 1, kMaxMembers);
+  AddFaultFlags(flags, faults);
   AddLeaseFlag(flags, lease);
   AddTimeoutFlag(flags, timeout);
   flags.Add({"--grace", "Seconds that trainers get to end by themselves after a failure or signal",
@@ -75,10 +72,6 @@ absl::Status RunOptions::Check() const {
   if (transport != "auto" && (device == "cuda") != (transport == "nccl")) {
     return Invalid("the transport ", transport, " does not work on the device ", device,
                    ". Use nccl on cuda, and shm or gloo on cpu.");
-  }
-  if (replicas != 0 || (min_members != 0 && min_members != members * nodes)) {
-    return Invalid("this release cannot go on after losing a member. Leave out --replicas and ",
-                   "--min-members.");
   }
   return job.empty() ? absl::OkStatus() : CheckName("a job's name", job);
 }

@@ -25,8 +25,7 @@ struct RunOptions {
   std::string device = "cpu";
   std::string transport = "auto";
   std::string mode = "auto";
-  int replicas = 0;
-  int min_members = 0;
+  FaultPolicy faults;
   double lease = kDefaultLeaseSeconds;
   double timeout = kDefaultTimeoutSeconds;
   double grace = 5;

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "common/coordinator_client.h"
+#include "common/layout.h"
 #include "common/status.h"
 #include "common/wire.h"
 
@@ -17,10 +18,30 @@ bool IsPlanned(const v1::Model& model) { return model.plan_digest() != 0; }
 
 Json PidOrNull(int pid) { return pid == 0 ? Json() : Json(pid); }
 
-Json ToJson(const v1::Member& member) {
+// One that is on its way in or out is called that.
+std::string StateOf(const v1::Member& member) {
+  if (!HasWorker(member) || member.tenure() == v1::TENURE_HELD) return NameOf(member.state());
+  if (member.tenure() == v1::TENURE_ENDED) return "left";
+  return member.tenure() == v1::TENURE_LEAVING ? "leaving" : "joining";
+}
+
+Json ToJson(const v1::Keeping& keeping) {
+  constexpr std::array kPhases = {"running", "settling", "moving"};
+  Json twins = Json::object();
+  const std::vector<int> ranks = RanksOf(keeping.layout());
+  for (int place = 0; place < std::ssize(ranks); ++place) {
+    const std::optional<int> twin = TwinOf(keeping.layout(), place);
+    if (twin) twins[absl::StrCat(ranks[place])] = ranks[*twin];
+  }
+  return {{"phase", kPhases.at(keeping.phase())}, {"twins", twins}, {"cause", keeping.cause()}};
+}
+
+Json ToJson(const v1::Member& member, const std::vector<int>& roster) {
+  const auto place = std::ranges::find(roster, member.rank());
   const v1::WorkerInfo& worker = member.worker();
   return {{"rank", member.rank()},
-          {"state", NameOf(member.state())},
+          {"trainer_rank", place == roster.end() ? Json() : Json(place - roster.begin())},
+          {"state", StateOf(member)},
           {"host", worker.hostname()},
           {"worker_pid", PidOrNull(worker.pid())},
           {"trainer_pid", PidOrNull(member.trainer_pid())},
@@ -43,7 +64,14 @@ Json ToJson(const v1::Model& model) {
 
 Json ToJson(const v1::Job& job) {
   Json out = {{"job", job.name()}, {"members", Json::array()}, {"groups", Json::array()}};
-  for (const v1::Member& member : job.members()) out["members"].push_back(ToJson(member));
+  out["former_members"] = Json::array();
+  const std::vector<int> roster = RosterOf(job);
+  for (const v1::Member& member : job.members()) {
+    const bool former = member.tenure() == v1::TENURE_ENDED;
+    out[former ? "former_members" : "members"].push_back(ToJson(member, roster));
+  }
+  out["keeping"] = job.has_keeping() ? ToJson(job.keeping()) : Json();
+  if (job.downfall().has_error()) out["error"] = job.downfall().error().message();
   for (const v1::Group& group : job.groups()) {
     Json models = Json::array();
     for (const v1::Model& model : group.models()) models.push_back(ToJson(model));
@@ -72,7 +100,7 @@ void PrintJob(const v1::Job& job) {
   absl::PrintF(kRow, "RANK", "STATE", "HOST", "WORKER", "TRAINER", "METRICS");
   for (const v1::Member& member : job.members()) {
     const v1::WorkerInfo& worker = member.worker();
-    absl::PrintF(kRow, absl::StrCat(member.rank()), NameOf(member.state()), worker.hostname(),
+    absl::PrintF(kRow, absl::StrCat(member.rank()), StateOf(member), worker.hostname(),
                  pid(worker.pid()), pid(member.trainer_pid()),
                  HasWorker(member) && worker.pid() != 0
                      ? absl::StrCat("http://", worker.metrics_address(), "/metrics")
@@ -83,6 +111,14 @@ void PrintJob(const v1::Job& job) {
       absl::PrintF("  %s\n", member.reason());
     }
   }
+  if (job.has_keeping()) {
+    const v1::Keeping& keeping = job.keeping();
+    absl::PrintF(
+        "  its state is kept, %s twins%s\n", TwinOf(keeping.layout(), 0) ? "with" : "without",
+        keeping.phase() == v1::Keeping::PHASE_RUNNING ? ""
+                                                      : ", and recovers after: " + keeping.cause());
+  }
+  if (job.downfall().has_error()) absl::PrintF("  %s\n", job.downfall().error().message());
   for (const v1::Group& group : job.groups()) {
     absl::PrintF("  group of %s, generation %d\n",
                  NameRanks(std::vector(group.ranks().begin(), group.ranks().end())),

@@ -17,6 +17,8 @@
 namespace shardkeep {
 namespace {
 
+constexpr const char* kUnsupervised = "it was not started by `shardkeep run`";
+
 class Daemons {
  public:
   absl::StatusOr<SessionOptions> Start(const EmbeddedOptions& options, const std::string& socket) {
@@ -40,7 +42,8 @@ class Daemons {
     return SessionOptions{.worker = worker_->address(),
                           .interrupted = options.interrupted,
                           .device = settings_.backend.device,
-                          .handoff = settings_.backend.handoff};
+                          .handoff = settings_.backend.handoff,
+                          .obstacle = options.coordinator.empty() ? kUnsupervised : ""};
   }
 
   void Stop(const std::function<bool()>& keep_serving) {
@@ -60,9 +63,13 @@ class Daemons {
     Flags flags("shardkeep", "");
     WorkerFlags worker(flags);
     AddLeaseFlag(flags, lease_);
-    SK_RETURN_IF_ERROR(flags.Parse(
-        {absl::StrCat("--rank=", options.rank), absl::StrCat("--world-size=", options.world_size),
-         "--job=" + options.job, "--device=" + options.device, "--socket=" + socket}));
+    // In a job that has changed its size, a member's rank may no longer be its trainer's.
+    const char* member = options.coordinator.empty() ? nullptr : std::getenv("SHARDKEEP_MEMBER");
+    SK_RETURN_IF_ERROR(
+        flags.Parse({member != nullptr ? absl::StrCat("--rank=", member)
+                                       : absl::StrCat("--rank=", options.rank),
+                     absl::StrCat("--world-size=", options.world_size), "--job=" + options.job,
+                     "--device=" + options.device, "--socket=" + socket}));
     SK_ASSIGN_OR_RETURN(settings_, worker.Options());
     return absl::OkStatus();
   }

@@ -51,6 +51,14 @@ void CpuStream::Accumulate(std::vector<AccumulateTask> tasks) { EnqueueTasks(std
 
 void CpuStream::Cast(const CastTask& task) { EnqueueTasks(std::vector{task}); }
 
+void CpuStream::Compare(std::vector<CompareTask> tasks) {
+  Enqueue([tasks = std::move(tasks)](Span&) {
+    for (const auto& [first, second, count, differs] : tasks) {
+      if (!std::equal(first, first + count, second)) *differs = 1;
+    }
+  });
+}
+
 void CpuStream::SumSquares(std::vector<SumSquaresTask> tasks) { EnqueueTasks(std::move(tasks)); }
 
 void CpuStream::Update(std::vector<UpdateTask> tasks) { EnqueueTasks(std::move(tasks)); }

@@ -37,6 +37,7 @@ class Stream {
   virtual void Copy(std::span<const std::byte> source, std::byte* target) = 0;
   virtual void Accumulate(std::vector<AccumulateTask> tasks) = 0;
   virtual void Cast(const CastTask& task) = 0;
+  virtual void Compare(std::vector<CompareTask> tasks) = 0;
   virtual void SumSquares(std::vector<SumSquaresTask> tasks) = 0;
   virtual void Update(std::vector<UpdateTask> tasks) = 0;
   // Does nothing for a while; see Delays.

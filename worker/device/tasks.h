@@ -37,6 +37,14 @@ struct CastTask {
   DType dtype;
 };
 
+// Sets *differs to 1 if any of `count` 64-bit words do, and otherwise leaves it alone.
+struct CompareTask {
+  const uint64_t* first;
+  const uint64_t* second;
+  int64_t count;
+  int32_t* differs;
+};
+
 // *result = the sum of the squares of the values.
 struct SumSquaresTask {
   const float* values;

@@ -10,11 +10,20 @@ class UsageError(ShardkeepError, ValueError):
 
 
 class StepAborted(ShardkeepError):
-    """A member of the group died, froze or left, and the model cannot train on."""
+    """A member of the group died, froze or left, and the step has not happened.
+
+    A loop that resumes from `optimizer.committed_steps` may go on. For others this is final.
+    """
+
+
+class NoCheckpoint(UsageError):
+    """There is none where one was asked for."""
 
 
 def from_status(code: str, message: str) -> ShardkeepError:
     """Returns the exception for a gRPC status code, given by name."""
     if code in ("INVALID_ARGUMENT", "FAILED_PRECONDITION"):
         return UsageError(message)
+    if code == "NOT_FOUND":
+        return NoCheckpoint(message)
     return StepAborted(message) if code == "ABORTED" else ShardkeepError(message)

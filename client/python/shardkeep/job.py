@@ -1,14 +1,18 @@
 """This process's place in a job. It knows no framework."""
 
 import operator
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, SupportsFloat, TypeVar
 
+from shardkeep import batches, collectives
 from shardkeep.errors import UsageError
 from shardkeep.session import place_in_job, session
 
 Device = TypeVar("Device")
+Value = TypeVar("Value")
+_weighing: set[bool] = set()  # Not empty once the loop is known to use batch_weight.
 
 
 def whole_number(name: str, value: Any, bits: int = 64) -> int:
@@ -64,12 +68,65 @@ class StageStats:
 
 @dataclass(frozen=True)
 class Job(Generic[Device]):
-    """One run, as one of its trainers sees it."""
+    """One run, as one of its trainers sees it.
+
+    Under `steps()` the job may change its size, and `rank` and `world_size` then follow.
+    """
 
     name: str
     rank: int
     world_size: int
     device: Device
+
+    def batch_indices(
+        self, step: int, size: int, global_batch: int, *, seed: int = 0, shuffle: bool = True
+    ) -> list[int]:
+        """Returns this rank's share of the step's batch, which is the same at any world size.
+
+        Batches follow one another through the `size` samples, in another order in each epoch.
+        """
+        global_batch = whole_number("global_batch", global_batch)
+        places = batches.share_of(global_batch, self.rank, self.world_size)
+        if global_batch % self.world_size and not _weighing:
+            warnings.warn(
+                f"a global batch of {global_batch} does not divide among {self.world_size} ranks, "
+                "so their samples count unequally. Multiply the mean loss by "
+                "job.batch_weight(global_batch), or choose a batch that divides.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        first = whole_number("step", step) * global_batch
+        order = whole_number("seed", seed) if shuffle else None
+        return batches.samples_at(first, places, whole_number("size", size), order)
+
+    def batch_weight(self, global_batch: int) -> float:
+        """Returns the factor for this rank's mean loss by which all samples count alike."""
+        _weighing.add(True)
+        places = batches.share_of(global_batch, self.rank, self.world_size)
+        return len(places) * self.world_size / global_batch
+
+    # For logging: they take plain data, tensors and arrays, and return new ones. In an iteration
+    # that a fault has made void they return as if all ranks had passed the same.
+
+    def all_gather(self, value: Value) -> list[Value]:
+        """Returns all ranks' values, by rank."""
+        return collectives.gather("all_gather", value)
+
+    def all_reduce(self, value: Any, op: str = "sum") -> Any:
+        """Returns the "sum", "mean", "max" or "min" over all ranks, element by element."""
+        return collectives.reduce(value, op)
+
+    def broadcast(self, value: Value, src: int = 0) -> Value:
+        """Returns the value of rank `src`."""
+        if not 0 <= whole_number("src", src) < self.world_size:
+            raise UsageError(f"src is {src}, but must be from 0 to {self.world_size - 1}.")
+        own = [value] if self.rank == src else []
+        sent = collectives.gather(f"broadcast({src})", own)[src : src + 1]
+        return sent[0][0] if sent and sent[0] else value
+
+    def barrier(self) -> None:
+        """Waits for all ranks."""
+        collectives.gather("barrier", None)
 
     def record(self, samples: int = 0, tokens: int = 0, loss: SupportsFloat | None = None) -> None:
         """Feeds the throughput metrics with what this rank has processed since its last call."""

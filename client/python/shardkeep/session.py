@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardkeep import _native
-from shardkeep.errors import UsageError
+from shardkeep.errors import ShardkeepError, StepAborted, UsageError
 
 # With these, srun and mpirun say how many processes they have started.
 _OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
@@ -37,13 +37,33 @@ def attach(framework: Framework) -> _native.Session:
     place = None if daemon or os.environ.get("RANK") else framework.place()
     if not _attached:
         _attached.append(_native.Session.connect() if daemon else _embed(framework, place))
-        atexit.register(_attached[0].close)
+        atexit.register(_detach)
     if place not in (None, place_in_job()):
         raise UsageError(
             f"this process has joined its job alone, but its process group is of {place[1]}. "
             "Make the process group before the first call to Shardkeep, or set RANK and WORLD_SIZE."
         )
     return _attached[0]
+
+
+def has_crashed() -> bool:
+    """Whether the script has ended with an exception that a restart might get past."""
+    error = getattr(sys, "last_value", None)
+    own = isinstance(error, ShardkeepError) and not isinstance(error, StepAborted)
+    return error is not None and not own
+
+
+def _detach() -> None:
+    if has_crashed():
+        _attached[0].abandon()
+    else:
+        _attached[0].close()
+
+
+def notify(text: str) -> None:
+    """Tells the user, past any filter of warnings."""
+    sys.stderr.write(f"shardkeep: {text}\n")
+    sys.stderr.flush()
 
 
 def session() -> _native.Session:

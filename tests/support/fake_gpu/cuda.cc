@@ -191,6 +191,9 @@ class FakeCuda final : public CudaApi {
   absl::Status Launch(std::span<const CastTask> tasks, StreamHandle stream) override {
     return LaunchKernel(tasks, stream);
   }
+  absl::Status Launch(std::span<const CompareTask> tasks, StreamHandle stream) override {
+    return LaunchKernel(tasks, stream);
+  }
   absl::Status Launch(std::span<const UpdateTask> tasks, StreamHandle stream) override {
     return LaunchKernel(tasks, stream);
   }

@@ -17,6 +17,11 @@ bool Holds(const Process& process, const CastTask& task) {
   return process.Holds(task.source, task.count * 4) && process.Holds(task.target, task.count * 2);
 }
 
+bool Holds(const Process& process, const CompareTask& task) {
+  return process.Holds(task.first, task.count * 8) && process.Holds(task.second, task.count * 8) &&
+         process.Holds(task.differs, 4);
+}
+
 bool Holds(const Process& process, const SumSquaresTask& task) {
   return process.Holds(task.values, task.count * 4) && process.Holds(task.result, 8);
 }
@@ -65,6 +70,10 @@ Queue::Operation Kernel(Process& process, std::span<const AccumulateTask> tasks)
 }
 
 Queue::Operation Kernel(Process& process, std::span<const CastTask> tasks) {
+  return Checked(process, tasks, [](auto all) { kernels::ForEachBatch(all, kElementwise); });
+}
+
+Queue::Operation Kernel(Process& process, std::span<const CompareTask> tasks) {
   return Checked(process, tasks, [](auto all) { kernels::ForEachBatch(all, kElementwise); });
 }
 

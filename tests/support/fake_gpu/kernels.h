@@ -8,6 +8,7 @@ namespace shardkeep::fake {
 
 Queue::Operation Kernel(Process& process, std::span<const AccumulateTask> tasks);
 Queue::Operation Kernel(Process& process, std::span<const CastTask> tasks);
+Queue::Operation Kernel(Process& process, std::span<const CompareTask> tasks);
 Queue::Operation Kernel(Process& process, std::span<const UpdateTask> tasks);
 Queue::Operation Kernel(Process& process, std::span<const SumSquaresTask> tasks);
 

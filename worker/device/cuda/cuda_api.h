@@ -63,6 +63,7 @@ class CudaApi {
   // The kernels of kernels.h. `scratch` is a SquaresScratch that only this stream uses.
   virtual absl::Status Launch(std::span<const AccumulateTask> tasks, StreamHandle stream) = 0;
   virtual absl::Status Launch(std::span<const CastTask> tasks, StreamHandle stream) = 0;
+  virtual absl::Status Launch(std::span<const CompareTask> tasks, StreamHandle stream) = 0;
   virtual absl::Status Launch(std::span<const UpdateTask> tasks, StreamHandle stream) = 0;
   virtual absl::Status Launch(std::span<const SumSquaresTask> tasks, std::byte* scratch,
                               StreamHandle stream) = 0;

@@ -37,6 +37,10 @@ void CudaStream::Cast(const CastTask& task) {
   context_->Note(api_.Launch(std::span(&task, 1), handle_));
 }
 
+void CudaStream::Compare(std::vector<CompareTask> tasks) {
+  context_->Note(api_.Launch(tasks, handle_));
+}
+
 void CudaStream::SumSquares(std::vector<SumSquaresTask> tasks) {
   if (scratch_ != nullptr) context_->Note(api_.Launch(tasks, scratch_, handle_));
 }

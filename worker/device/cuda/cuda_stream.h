@@ -19,6 +19,7 @@ class CudaStream final : public Stream {
   void Copy(std::span<const std::byte> source, std::byte* target) override;
   void Accumulate(std::vector<AccumulateTask> tasks) override;
   void Cast(const CastTask& task) override;
+  void Compare(std::vector<CompareTask> tasks) override;
   void SumSquares(std::vector<SumSquaresTask> tasks) override;
   void Update(std::vector<UpdateTask> tasks) override;
   void Idle(absl::Duration duration) override;

@@ -160,6 +160,25 @@ SK_KERNEL void Run(const CastTask& task, const Share& share) {
   task.dtype == DType::kBFloat16 ? Cast<BFloat16>(task, share) : Cast<Float16>(task, share);
 }
 
+struct Comparing {
+  template <int Width>
+  SK_KERNEL void At(int64_t index) {
+    const Pack<uint64_t, Width> first = PackAt<Width>(task.first, index);
+    const Pack<uint64_t, Width> second = PackAt<Width>(task.second, index);
+    for (int i = 0; i < Width; ++i) bits |= first.at[i] ^ second.at[i];
+  }
+
+  const CompareTask task;
+  uint64_t bits;
+};
+
+// Threads that write at once all write the same.
+SK_KERNEL void Run(const CompareTask& task, const Share& share) {
+  Comparing work{task, 0};
+  share.Visit<2>(Aligned(task.first, task.second), work);
+  if (work.bits != 0) *task.differs = 1;
+}
+
 struct Squaring {
   template <int Width>
   SK_KERNEL void At(int64_t index) {

@@ -221,6 +221,9 @@ class RealApi final : public CudaApi {
   absl::Status Launch(std::span<const CastTask> tasks, StreamHandle stream) override {
     return Launching([&] { kernels::Launch(tasks, AsStream(stream)); });
   }
+  absl::Status Launch(std::span<const CompareTask> tasks, StreamHandle stream) override {
+    return Launching([&] { kernels::Launch(tasks, AsStream(stream)); });
+  }
 
   absl::Status Launch(std::span<const UpdateTask> tasks, StreamHandle stream) override {
     return Launching([&] { kernels::Launch(tasks, AsStream(stream)); });

@@ -13,7 +13,8 @@ from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.job import Group, Job, new_group, whole_number
 from shardkeep.session import session
-from shardkeep.torch._engine import Engine, Setup, engine_of
+from shardkeep.torch._checkpoints import SaveFuture, path_of
+from shardkeep.torch._engine import Engine, Setup, engine_of, engine_of_optimizer
 from shardkeep.torch._filling import Filling
 from shardkeep.torch._job import join
 from shardkeep.torch._manifest import Manifest
@@ -21,6 +22,7 @@ from shardkeep.torch._optimizers import kind_of
 from shardkeep.torch._precision import cast_at_borders, check_dtype
 from shardkeep.torch._selection import excluded_parameters
 from shardkeep.torch._state_dicts import save_whole
+from shardkeep.torch._steps import count_of
 from shardkeep.torch._stream import HomeStream
 from shardkeep.torch._tying import add_tied_gradients_in_place
 
@@ -65,8 +67,8 @@ def group_sharded_parallel(
 
     Every rank of the group calls this with the same model, and gets the first rank's weights and
     buffers. From then on gradients are averaged over the group, and `optimizer.step()` runs in the
-    workers. The optimizer gains `clip_grad_norm_`, `synchronize` and `committed_steps`, and the
-    model `no_sync`.
+    workers. The optimizer gains `steps`, `clip_grad_norm_`, `synchronize` and `committed_steps`,
+    and the model `no_sync`.
 
     Args:
         level: "os" shards the optimizer's state, "os_g" the gradients too, and "p_g_os" also
@@ -85,6 +87,7 @@ def group_sharded_parallel(
         broadcast_groups: how many communicators share the broadcast.
         param_dtype: what float32 parameters are cast to. Their masters stay in float32.
         reduce_dtype: the type in which gradients travel. They are always summed in float32.
+        replicas: 1 gives each shard a twin on another worker; by default as the job was started.
         name: what status and errors call the model; by default its class.
         init_fn: is applied to each module, children first, to fill a model on the meta device.
         weights: a safetensors file, index or folder that fills the model, after `init_fn`.
@@ -97,9 +100,10 @@ def group_sharded_parallel(
     _native.check_level(str(level))
     _refuse_unsupported(
         dp_group=dp_group is not None,
-        replicas=replicas not in (None, 0),
         step_group=step_group is not None,
     )
+    if replicas not in (None, 0, 1):
+        raise UsageError(f"replicas is {replicas!r}. Use 0, 1, or None for the job's --replicas.")
     kind = kind_of(optimizer)
     check_dtype("param_dtype", param_dtype)
     manifest = Manifest(model, optimizer, param_dtype)
@@ -126,13 +130,49 @@ def group_sharded_parallel(
     native = session().open(spec, _ranks_of(group), stream.handle)
     native.set_overlap(bool(reduce_overlap), bool(broadcast_overlap))
     native.set_prefetch(not sync_comm)
-    choices = bool(broadcast_overlap), bool(sync_buffers)
+    choices = bool(broadcast_overlap), bool(sync_buffers), scaler, replicas
     setup = Setup(model, optimizer, kind, manifest, sharded, filling, stream, *choices)
     Engine(native, setup).install(model, optimizer)
     add_tied_gradients_in_place(model, manifest)
     if param_dtype is not None and manifest.cast:
         cast_at_borders(model, {id(manifest.parameters[i]) for i in manifest.cast}, param_dtype)
     return model, optimizer, scaler
+
+
+def save(
+    directory: str | os.PathLike[str],
+    optimizer: torch.optim.Optimizer,
+    track: Iterable[Any] | None = None,
+    keep_last: int | None = None,
+) -> SaveFuture:
+    """Starts writing a sharded checkpoint into a new folder in `directory`. All ranks call it.
+
+    It holds the state as it is now, and training goes on meanwhile. `track` is as for
+    `optimizer.steps()`, and by default what that was last given.
+    """
+    checkpoints, path = engine_of_optimizer(optimizer).checkpoints, path_of("directory", directory)
+    keep = count_of("keep_last", keep_last)
+    checkpoints.retrack(track)
+    return checkpoints.save(path, keep)
+
+
+def load(
+    directory: str | os.PathLike[str],
+    optimizer: torch.optim.Optimizer,
+    track: Iterable[Any] | None = None,
+) -> int:
+    """Loads a checkpoint, or the newest whole one in `directory`. All ranks call it.
+
+    It may be of any world size and level. Returns its number of steps.
+
+    Raises:
+        NoCheckpoint: if there is none.
+        UsageError: for one of another model, and ShardkeepError if none is whole. Nothing has
+            changed then.
+    """
+    checkpoints, path = engine_of_optimizer(optimizer).checkpoints, path_of("directory", directory)
+    checkpoints.retrack(track)
+    return checkpoints.load_now(path)
 
 
 def save_group_sharded_model(

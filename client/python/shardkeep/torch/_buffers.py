@@ -9,7 +9,7 @@ from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._stream import HomeStream
-from shardkeep.torch._weights import bytes_in_arena
+from shardkeep.torch._weights import bytes_in_arena, move_into_arena
 
 
 class Buffers:
@@ -18,14 +18,20 @@ class Buffers:
     def __init__(
         self, native: _native.Model, model: nn.Module, manifest: Manifest, stream: HomeStream
     ) -> None:
+        self._native = native
         self._stream = stream
+        self._first = len(manifest.parameters)
         # By module and key, since a module may assign a new tensor.
         self._places = []
         modules = dict(model.named_modules())
-        for index, (name, buffer) in enumerate(manifest.buffers.items(), len(manifest.parameters)):
+        for index, (name, buffer) in enumerate(manifest.buffers.items(), self._first):
             path, _, key = name.rpartition(".")
             shared = bytes_in_arena(native, index).view(buffer.dtype).view(buffer.shape)
             self._places.append((name, modules[path]._buffers, key, shared))
+
+    def follow_arena(self) -> None:
+        for index, (*_, shared) in enumerate(self._places, self._first):
+            move_into_arena(shared, self._native, index)
 
     def share(self, collective: Callable[[], None]) -> None:
         """`collective` gives all ranks' arenas the first rank's bytes."""

@@ -134,7 +134,14 @@ class Copies:
         for index, copy in self._kept.items():
             self._write(index, copy.values)
 
+    @property
+    def keeps_any(self) -> bool:
+        return bool(self._kept)
+
     def end_step(self) -> None:
+        """Copies that somebody still holds get the owners' values, and all others go."""
+        self._kept.update(self._idle)
+        self._idle.clear()
         held = {index: copy.values for index, copy in self._kept.items() if copy.held}
         self._kept.clear()
         for index, values in held.items():

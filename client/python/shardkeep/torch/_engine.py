@@ -15,16 +15,22 @@ import torch
 
 from shardkeep import _native
 from shardkeep.errors import ShardkeepError, UsageError
+from shardkeep.session import has_crashed, notify
 from shardkeep.torch._buffers import Buffers
+from shardkeep.torch._checkpoints import Checkpoints
 from shardkeep.torch._copies import Copies
 from shardkeep.torch._filling import Filling
 from shardkeep.torch._gradients import Gradients
 from shardkeep.torch._guards import Guards, lift
+from shardkeep.torch._keeping import Keeping
+from shardkeep.torch._link import Link
 from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._optimizers import Kind, indices_of, read_groups
 from shardkeep.torch._state import State
 from shardkeep.torch._state_dicts import StateDicts
+from shardkeep.torch._steps import Steps
 from shardkeep.torch._stream import HomeStream
+from shardkeep.torch._tracked import Tracked
 from shardkeep.torch._weights import Weights
 
 _MOST_SKIPS_IN_A_ROW = 20
@@ -35,6 +41,14 @@ def _synchronize_all() -> None:
     for engine in list(_engines):
         with contextlib.suppress(ShardkeepError):  # Whoever reads a weight will be told.
             engine.synchronize()
+
+
+def _finish_all() -> None:
+    for engine in list(_engines):
+        # A step that a crash has cut short must not commit, and nobody is left to recover for.
+        with contextlib.suppress(ShardkeepError, SystemExit):
+            if not (engine.keeping.kept and (has_crashed() or engine.keeping.needs_repair())):
+                engine.synchronize()
 
 
 # Neither a forked child nor code that runs after the session has closed can wait for weights.
@@ -54,13 +68,18 @@ class Setup:
     stream: HomeStream
     broadcast_overlap: bool
     sync_buffers: bool
+    scaler: Any
+    replicas: int | None
 
 
 class Engine:
     """One wrapped model and optimizer. It lives as long as either of them."""
 
-    def __init__(self, native: _native.Model, setup: Setup) -> None:
+    def __init__(self, client: _native.Model, setup: Setup) -> None:
         manifest, stream = setup.manifest, setup.stream
+        link = Link(client)
+        native = link.model
+        tracked = Tracked(setup.model, setup.optimizer, setup.scaler, manifest, stream.device)
         self._stream = stream
         self._native = native
         self._kind = setup.kind
@@ -80,10 +99,15 @@ class Engine:
         self._casts = bool(manifest.cast)
         self._gradients = Gradients(native, manifest.parameters, manifest.names, stream)
         self._guards = Guards(native, manifest.parameters, self._weights, stream)
+        self._optimizer = setup.optimizer
         self._skips = 0
+        self._stepped = False  # At all, or in this iteration of steps().
+        self._resumable = False
+        self.keeping = Keeping(client, link, self, tracked, setup.replicas)
+        self.checkpoints = Checkpoints(self.keeping)
         _engines.add(self)
-        atexit.unregister(_synchronize_all)
-        atexit.register(_synchronize_all)  # After the session's own, so that it runs before.
+        atexit.unregister(_finish_all)
+        atexit.register(_finish_all)  # After the session's own, so that it runs before.
 
     def install(self, model: Any, optimizer: Any) -> None:
         """Changes the two objects in place. Their classes stay as they are."""
@@ -109,7 +133,7 @@ class Engine:
         optimizer.step = types.MethodType(hooked, optimizer)
         optimizer.clip_grad_norm_ = clip_grad_norm_
         optimizer.synchronize = self.synchronize
-        optimizer.committed_steps = 0
+        optimizer.steps = Steps(self.keeping, self.checkpoints, self)
         optimizer.state = self._state
         optimizer.state_dict = self.state_dicts.state_dict
         optimizer.load_state_dict = self.state_dicts.load_state_dict
@@ -135,52 +159,121 @@ class Engine:
         if self._buffers:
             self._buffers.share(self._native.share_bytes)
 
-    def _step(self, optimizer: Any) -> None:
+    def committed_steps(self) -> int:
+        """Reading this before the first step is what says that a plain loop can resume."""
+        keeping = self.keeping
+        with self._copies.lock:
+            keeping.settle()
+            if keeping.catching_up and not keeping.stored()["looping"]:
+                keeping.catch_up()
+            elif not keeping.kept and not self._stepped:
+                self._resumable = True
+                self._native.set_resumable(True)
+        return self._native.committed_steps()
+
+    def hand_over(self) -> None:
         self.state_dicts.adopt_assigned()
-        groups = read_groups(optimizer, self._kind, self._indices)
         self.synchronize()
         self._weights.reclaim()
         self._gradients.collect()
         self._state.begin_step()
-        self._copies.begin_step()
+        with self._copies.lock:
+            self._copies.begin_step()
+        self._stream.catch_up()
+
+    def take_back(self) -> None:
+        self.state_dicts.adopt_assigned()
+        self.synchronize()
+        self._weights.disown()
+        self._end_step()
+
+    def forget_gradients(self) -> None:
+        self._gradients.forget()
+
+    def follow_arena(self) -> None:
+        self._weights.follow_arena()
+        self._guards.follow_plan()
+        if self._buffers:
+            self._buffers.follow_arena()
+
+    def _step(self, optimizer: Any) -> None:
+        keeping = self.keeping
+        looping = keeping.iteration is not None
+        if looping and self._stepped and not keeping.ignoring:
+            raise UsageError("an iteration of steps() has one optimizer.step(). Take one in each.")
+        optimizer._opt_called = self._stepped = True
+        if keeping.catching_up:
+            notify("a step before the loop is discarded, as the job is past it.")
+            return
+        groups = read_groups(optimizer, self._kind, self._indices)
+        self.hand_over()
         # As after any change in place, backward through an earlier graph must fail.
         torch.autograd.graph.increment_version(
             [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         )
-        unguardable = self._weights.unguardable()
+        unguarded = self._weights.unguardable() if self._overlap else range(len(self._parameters))
+        # Only if every read of the new values would be seen can their commit wait.
+        seen = not (unguarded or self._copies.keeps_any or self._state.keeps_any)
+        defers = keeping.kept and looping and seen
+        if keeping.kept and looping:
+            self._share_buffers()
+        if defers and not self._gradients.all_standing():
+            self._gradients.stand_in_for_peers()
         self._guards.set_all()  # Before the step, in case that is interrupted.
-        self._stream.catch_up()
         try:
-            updated = self._native.step(groups)
+            keeping.step(groups, defers)
         except UsageError:
-            self._end_step()  # The step was refused, and training may go on.
+            self._gradients.stand_in_for_peers()  # The step was refused, and training may go on.
             raise
+        if not defers:
+            self._gradients.stand_in_for_peers()
         self._end_step()
-        for index in unguardable if self._overlap else range(len(self._parameters)):
+        for index in unguarded:
             lift(self._parameters[index])
-        optimizer._opt_called = True
-        optimizer.committed_steps = self._native.committed_steps()
-        self._share_buffers()
-        self._skips = 0 if updated else self._skips + 1
-        if not updated:
-            self._report_skip(optimizer.committed_steps - 1)
+        if not (keeping.kept and looping):
+            self._share_buffers()
+        if self._resumable:
+            self._resumable = False
+            self._native.set_resumable(False)
+            if not keeping.looping and self._native.all_resumable():
+                keeping.keep(None)
+        self._check_skips()
 
     def _end_step(self) -> None:
-        self._gradients.stand_in_for_peers()
-        self._copies.end_step()
+        with self._copies.lock:
+            self._copies.end_step()
         self._state.end_step()
 
-    def _report_skip(self, step: int) -> None:
+    def begin_iteration(self, step: int) -> None:
+        self._stepped = False
+        self.keeping.begin_iteration(step)
+
+    def end_iteration(self) -> None:
+        with self._copies.lock:
+            # An iteration without a step, as after an overflow, counts all the same.
+            if not self._stepped:
+                self.hand_over()
+                self.keeping.step([], may_defer=True)
+                self._end_step()
+            self.keeping.end_iteration()
+        self._check_skips()
+
+    def count(self, updated: bool) -> None:
+        self._skips = 0 if updated else self._skips + 1
+        if not updated and self._skips < _MOST_SKIPS_IN_A_ROW:
+            warnings.warn(
+                f"step {self._native.committed_steps() - 1} was skipped on every rank, as its "
+                "gradients are not finite.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+
+    def _check_skips(self) -> None:
         if self._skips >= _MOST_SKIPS_IN_A_ROW:
             raise ShardkeepError(
                 f"the gradients have not been finite for {self._skips} steps in a row, all of "
                 "which were skipped. Check the data and the loss, or lower the learning rate."
             )
-        warnings.warn(
-            f"step {step} was skipped on every rank, as its gradients are not finite.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
 
 
 def engine_of(model: torch.nn.Module) -> Engine:
@@ -188,6 +281,28 @@ def engine_of(model: torch.nn.Module) -> Engine:
     if not isinstance(no_sync, _NoSync):
         raise UsageError("the model is not sharded. Pass the one given to group_sharded_parallel.")
     return no_sync.engine
+
+
+def engine_of_optimizer(optimizer: Any) -> Engine:
+    engine = getattr(getattr(optimizer, "synchronize", None), "__self__", None)
+    if not isinstance(engine, Engine):
+        raise UsageError(
+            "the optimizer is not sharded. Pass the one given to group_sharded_parallel."
+        )
+    return engine
+
+
+class _CommittedSteps:
+    """`optimizer.committed_steps`. An attribute of the instance could not tell that it is read."""
+
+    def __get__(self, optimizer: Any, _: Any = None) -> int:
+        engine = getattr(vars(optimizer or self).get("synchronize"), "__self__", None)
+        if not isinstance(engine, Engine):
+            raise AttributeError("only a sharded optimizer has committed_steps")
+        return engine.committed_steps()
+
+
+torch.optim.Optimizer.committed_steps = _CommittedSteps()  # type: ignore[attr-defined]
 
 
 class _ModelHook:

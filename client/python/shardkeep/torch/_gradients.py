@@ -148,6 +148,21 @@ class Gradients:
             if index not in self._standing and gradient_of(self._parameters[index]) is None:
                 self._stand(index)
 
+    def all_standing(self) -> bool:
+        """Whether this rank has a gradient for every parameter that is trained."""
+        return all(i in self._standing for i, wanted in enumerate(self._trainable) if wanted)
+
+    def forget(self) -> None:
+        """The workers have dropped all gradients."""
+        for parameter in self._parameters:
+            unwatch(parameter)
+            parameter.grad = None
+        for index in self._standing:
+            self._stand_ins[index].retire()
+            self._stand_ins[index] = StandIn.make(self._parameters[index], self, index)
+        self._standing.clear()
+        self._unknown.clear()
+
     def _end_backward(self) -> None:
         # Under reentrant checkpointing this is an inner backward, and the pass goes on.
         if torch._C._current_autograd_node() is None:

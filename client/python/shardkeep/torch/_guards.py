@@ -124,15 +124,18 @@ class Guards:
         self._stream = stream
         self._parameters = parameters
         self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
-        self._buckets = [native.buckets(index) for index in range(len(parameters))]
-        self._within = collections.defaultdict(list)  # By bucket: what lies in no other.
-        for index, (first, end) in enumerate(self._buckets):
-            if end == first + 1:
-                self._within[first].append(index)
+        self.follow_plan()
         self._classes = {
             kind: type(kind.__name__, (_Guarded, kind), {"_guards": self, "_unguarded": kind})
             for kind in {type(parameter) for parameter in parameters}
         }
+
+    def follow_plan(self) -> None:
+        self._buckets = [self._native.buckets(index) for index in range(len(self._parameters))]
+        self._within = collections.defaultdict(list)  # By bucket: what lies in no other.
+        for index, (first, end) in enumerate(self._buckets):
+            if end == first + 1:
+                self._within[first].append(index)
 
     def set_all(self) -> None:
         for index, trap in self._traps.items():

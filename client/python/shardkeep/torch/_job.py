@@ -43,6 +43,12 @@ def join(device: torch.device | None = None) -> Job[torch.device]:
     return _job()
 
 
+def follow_place() -> None:
+    """The job may have changed its size."""
+    for name in ("rank", "world_size"):
+        object.__setattr__(_job(), name, getattr(session(), name))
+
+
 @functools.cache
 def _job() -> Job[torch.device]:
     worker = session()

@@ -56,7 +56,7 @@ def kind_of(optimizer: Any) -> Kind:
     stock = next((stock for stock in _KINDS if isinstance(optimizer, stock)), None)
     if stock is None:
         raise UsageError(f"the optimizer {name} is not supported. {_SUPPORTED}")
-    if hasattr(optimizer, "committed_steps"):
+    if "steps" in vars(optimizer) and "synchronize" in vars(optimizer):
         raise UsageError("the optimizer is sharded already. Wrap a model and its optimizer once.")
     # A scheduler wraps the instance's step, only to note that it was called.
     if inspect.unwrap(optimizer.step) is not inspect.unwrap(stock.step):

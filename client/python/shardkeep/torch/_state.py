@@ -149,6 +149,10 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
         for index, masters in (self.loaded_masters | self.loaded_weights).items():
             self._write_array(index, _native.MASTER_WEIGHTS, masters)
 
+    @property
+    def keeps_any(self) -> bool:
+        return bool(self._entries or self.loaded_masters or self.loaded_weights)
+
     def end_step(self) -> None:
         """Entries and tensors that somebody still holds get their new values."""
         self._histories, self._loaded = None, False

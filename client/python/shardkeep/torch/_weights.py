@@ -13,11 +13,19 @@ from shardkeep.torch._sharded import become, shard
 
 _FIXED = ("shape", "dtype", "device")
 _OWN_HOLDERS = 2  # A parameter's Python object and its accumulator.
+# Whether a storage can be given other memory, as a job that changes its size needs.
+CAN_MOVE = hasattr(torch.UntypedStorage, "_swap_data_ptr_")
 
 
 def bytes_in_arena(native: _native.Model, index: int) -> torch.Tensor:
     # A storage of its own for each tensor: were they views of one, saving any would save them all.
     return torch.utils.dlpack.from_dlpack(native.weights(index))
+
+
+def move_into_arena(tensor: torch.Tensor, native: _native.Model, index: int) -> None:
+    """The tensor was in the last arena. Its aliases move with it."""
+    storage: Any = tensor.untyped_storage()
+    storage._swap_data_ptr_(bytes_in_arena(native, index).untyped_storage())
 
 
 def _in_arena(native: _native.Model, index: int, layout: torch.Tensor) -> torch.Tensor:
@@ -108,6 +116,17 @@ class Weights:
         self._accumulators = [_accumulator(parameter) for parameter in self._manifest.parameters]
         self._storages = {index: home.untyped_storage() for index, home in self.homes.items()}
         self._own_users = {index: _users(storage) for index, storage in self._storages.items()}
+
+    def follow_arena(self) -> None:
+        for index, home in self.homes.items():
+            move_into_arena(home, self._native, index)
+            self.traps[index] = _trap(_in_arena(self._native, index, self._manifest.layouts[index]))
+
+    def disown(self) -> None:
+        """Drops what parameters were given other memory for."""
+        for index, home in self.homes.items():
+            if not self._manifest.parameters[index].is_set_to(home):
+                self._manifest.parameters[index].data = home
 
     def reclaim(self) -> None:
         """Takes over the values of parameters that were given other memory, as by `p.data = x`."""

@@ -1,0 +1,143 @@
+#include "client/cli/checkpoint.h"
+
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "client/cli/launching.h"
+#include "common/checkpoint/directory.h"
+#include "common/checkpoint/export.h"
+
+namespace shardkeep {
+namespace {
+
+namespace fs = std::filesystem;
+using Folders = std::vector<fs::path>;
+using Json = nlohmann::ordered_json;
+
+// Names every shard that is wrong.
+absl::StatusOr<CheckpointIndex> Verified(const fs::path& folder) {
+  SK_ASSIGN_OR_RETURN(CheckpointIndex index, CheckpointIndex::Read(folder));
+  std::vector<std::string> faults;
+  for (const FileSummary& shard : index.shards) {
+    if (const absl::Status status = VerifyFile(folder, shard); !status.ok()) {
+      faults.emplace_back(status.message());
+    }
+  }
+  if (faults.empty()) return index;
+  return Damaged(absl::StrJoin(faults, "; "));
+}
+
+Json Describe(const fs::path& folder, const CheckpointIndex& index) {
+  int64_t parameters = 0;
+  int64_t bytes = 0;
+  Json tensors = Json::array();
+  for (size_t i = 0; i < index.tensors.size(); ++i) {
+    const TensorSpec& tensor = index.tensors[i];
+    parameters += tensor.elements();
+    tensors.push_back({{"name", tensor.name},
+                       {"shape", tensor.shape},
+                       {"dtype", std::string(NameOf(tensor.dtype))},
+                       {"optimizer", index.histories[i].optimizer()},
+                       {"updates", index.histories[i].updates()}});
+  }
+  for (const FileSummary& shard : index.shards) bytes += shard.bytes;
+  return {{"path", folder.string()},
+          {"version", CheckpointIndex::kFormatVersion},
+          {"model", index.model},
+          {"steps", index.steps},
+          {"level", std::string(NameOf(index.level))},
+          {"shards", index.shards.size()},
+          {"parameters", parameters},
+          {"bytes", bytes},
+          {"tensors", tensors}};
+}
+
+void Print(const Json& checkpoint, bool with_tensors) {
+  const auto text = [](const Json& value) { return value.get<std::string>(); };
+  const auto number = [&](const char* key) { return checkpoint[key].get<int64_t>(); };
+  absl::PrintF("%s\n  \"%s\" at step %d: %d parameters, level %s, %d shard(s) of %.1f MiB in all\n",
+               text(checkpoint["path"]), text(checkpoint["model"]), number("steps"),
+               number("parameters"), text(checkpoint["level"]), number("shards"),
+               static_cast<double>(number("bytes")) / (1 << 20));
+  for (size_t i = 0; with_tensors && i < checkpoint["tensors"].size(); ++i) {
+    const Json& tensor = checkpoint["tensors"][i];
+    const std::string optimizer = text(tensor["optimizer"]);
+    absl::PrintF("    %-40s %-9s %-18s %s\n", text(tensor["name"]), text(tensor["dtype"]),
+                 tensor["shape"].dump(),
+                 optimizer.empty()
+                     ? "not trained"
+                     : absl::StrCat(tensor["updates"].dump(), " updates by ", optimizer));
+  }
+}
+
+bool Inspect(const Folders& folders, bool json) {
+  Json all = Json::array();
+  for (const fs::path& folder : folders) {
+    const auto index = CheckpointIndex::Read(folder);
+    index.ok() ? all.push_back(Describe(folder, *index)) : Say(index.status().message());
+  }
+  if (json) std::cout << all.dump(2, ' ', false, Json::error_handler_t::replace) << "\n";
+  for (size_t i = 0; !json && i < all.size(); ++i) Print(all[i], /*with_tensors=*/i == 0);
+  return all.size() == folders.size();
+}
+
+bool Verify(const Folders& folders) {
+  bool whole = true;
+  for (const fs::path& folder : folders) {
+    const absl::Status status = Verified(folder).status();
+    status.ok() ? void(std::cout << folder.string() << " is whole" << std::endl)
+                : Say(status.message());
+    whole = whole && status.ok();
+  }
+  return whole;
+}
+
+absl::Status Export(const Folders& folders, fs::path output) {
+  for (const fs::path& folder : folders) {
+    absl::StatusOr<CheckpointIndex> index = Verified(folder);
+    if (absl::IsDataLoss(index.status())) {
+      Say(absl::StrCat("passing over a damaged checkpoint: ", index.status().message()));
+      continue;
+    }
+    SK_RETURN_IF_ERROR(index.status());
+    SK_ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(folder, *std::move(index)));
+    std::error_code ignored;
+    if (fs::is_directory(output, ignored) || !output.has_filename()) output /= "model.safetensors";
+    fs::create_directories(output.parent_path(), ignored);
+    SK_RETURN_IF_ERROR(ExportModel(reader, output));
+    std::cout << "wrote step " << reader.index().steps << " to " << output.string() << "\n";
+    return absl::OkStatus();
+  }
+  return Damaged("no checkpoint there is whole. Restore its files.");
+}
+
+}  // namespace
+
+CheckpointCommand::CheckpointCommand(Flags& flags)
+    : inspect_(flags.AddSubcommand("inspect", "List checkpoints, and the newest one's tensors")),
+      verify_(flags.AddSubcommand("verify", "Check every file against its manifest")),
+      export_(
+          flags.AddSubcommand("export", "Write the newest one's model as one safetensors file")) {
+  for (Flags* command : {&inspect_, &verify_, &export_}) {
+    command->Add({"DIR", "A checkpoint, or a directory of them", "", true}, directory_);
+  }
+  inspect_.AddSwitch({"--json", "Print JSON, the newest first"}, json_);
+  export_.Add({"OUTPUT,-o,--output", "A file or a folder; by default DIR/model.safetensors"},
+              output_);
+}
+
+int CheckpointCommand::Run() const {
+  absl::StatusOr<Folders> folders = ListCheckpoints(directory_);
+  if (folders.ok() && folders->empty())
+    folders = Invalid("there is no checkpoint in ", directory_, ".");
+  absl::Status status = folders.status();
+  if (status.ok() && inspect_.chosen()) return Inspect(*folders, json_) ? 0 : 1;
+  if (status.ok() && verify_.chosen()) return Verify(*folders) ? 0 : 1;
+  if (status.ok()) status = Export(*folders, output_.empty() ? directory_ : output_);
+  if (!status.ok()) Say(status.message());
+  return status.ok() ? 0 : 1;
+}
+
+}  // namespace shardkeep

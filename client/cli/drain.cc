@@ -1,0 +1,90 @@
+#include "client/cli/drain.h"
+
+#include <algorithm>
+#include <iostream>
+
+#include "client/cli/launching.h"
+#include "common/clock.h"
+#include "common/layout.h"
+#include "common/wire.h"
+
+namespace shardkeep {
+namespace {
+
+absl::StatusOr<v1::Job> FindJob(const CoordinatorClient& client, const std::string& name) {
+  v1::GetStatusRequest request;
+  request.set_job(name);
+  SK_ASSIGN_OR_RETURN(auto status, client.Call(request, {.timeout = absl::Seconds(5)}));
+  std::vector<v1::Job> jobs(status.jobs().begin(), status.jobs().end());
+  if (name.empty()) {
+    std::erase_if(
+        jobs, [](const v1::Job& job) { return std::ranges::none_of(job.members(), HasWorker); });
+  }
+  if (jobs.size() == 1) return jobs.front();
+  return Invalid("the coordinator runs ", jobs.size(), " jobs. Name one with --job.");
+}
+
+absl::StatusOr<std::string> DrainAndWait(const DrainOptions& options) {
+  if ((options.rank >= 0) == !options.host.empty()) {
+    return Invalid("say who leaves: give a RANK, as `shardkeep status` shows it, or a --host.");
+  }
+  SK_ASSIGN_OR_RETURN(const Address address, Address::Parse(options.coordinator));
+  const CoordinatorClient client(address);
+  SK_ASSIGN_OR_RETURN(v1::Job job, FindJob(client, options.job));
+  v1::DrainRequest request;
+  request.set_job(job.name());
+  std::vector<int> ranks;
+  for (const v1::Member& member : job.members()) {
+    const bool on_host = !options.host.empty() && member.worker().hostname() == options.host;
+    if (member.tenure() != v1::TENURE_ENDED && (on_host || member.rank() == options.rank)) {
+      ranks.push_back(member.rank());
+    }
+  }
+  if (ranks.empty()) {
+    return Invalid("job \"", job.name(), "\" has no such member. `shardkeep status` lists them.");
+  }
+  request.mutable_ranks()->Add(ranks.begin(), ranks.end());
+  SK_RETURN_IF_ERROR(client.Call(request, {.timeout = absl::Seconds(5)}).status());
+
+  for (const Deadline deadline(absl::Seconds(options.timeout)); !deadline.passed();
+       absl::SleepFor(absl::Milliseconds(50))) {
+    job = FindJob(client, request.job()).value_or(v1::Job());
+    if (job.members_size() <= ranks.back()) continue;
+    const auto in = [&](v1::Tenure tenure) {
+      return std::ranges::count(ranks, tenure,
+                                [&](int rank) { return job.members(rank).tenure(); });
+    };
+    if (in(v1::TENURE_ENDED) == std::ssize(ranks)) {
+      return absl::StrCat(NameRanks(ranks), " left job ", job.name(), ", which has ",
+                          RosterOf(job).size(), " member(s) now.");
+    }
+    if (in(v1::TENURE_HELD) == 0) continue;
+    return Aborted(job.has_keeping()
+                       ? "the job could not go on without it: " + job.keeping().cause()
+                       : "the training has ended meanwhile.");
+  }
+  return TimedOut("the members have not left yet, and will go on trying. See `shardkeep status`.");
+}
+
+}  // namespace
+
+void DrainOptions::AddTo(Flags& flags) {
+  flags.Add({"RANK,--rank", "The member that leaves"}, rank, 0, kMaxMembers - 1);
+  flags.Add({"--host", "In place of that: all members on this host"}, host);
+  flags.Add({"--coordinator", "HOST:PORT of the coordinator", "SHARDKEEP_COORDINATOR"},
+            coordinator);
+  flags.Add({"--job", "Needed if the coordinator runs several", "SHARDKEEP_JOB"}, job);
+  flags.Add({"--timeout", "Seconds to wait until they have left"}, timeout, 1.0, 1e6);
+}
+
+int Drain(const DrainOptions& options) {
+  const absl::StatusOr<std::string> outcome = DrainAndWait(options);
+  if (!outcome.ok()) {
+    Say(outcome.status().message());
+    return 1;
+  }
+  std::cout << *outcome << "\n";
+  return 0;
+}
+
+}  // namespace shardkeep

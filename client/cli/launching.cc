@@ -1,0 +1,104 @@
+#include "client/cli/launching.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <iostream>
+
+#include "common/layout.h"
+
+namespace shardkeep {
+namespace {
+
+using Variables = std::map<std::string, std::string>;
+
+int CoresPerTrainer(int trainers) {
+  cpu_set_t cores{};
+  sched_getaffinity(0, sizeof cores, &cores);
+  return std::max(1, CPU_COUNT(&cores) / trainers);
+}
+
+absl::StatusOr<Child> StartDaemon(std::string name, std::vector<std::string> words,
+                                  Variables variables, const Keeper& keeper) {
+  SK_ASSIGN_OR_RETURN(words.front(), FindCompanion(words.front()));
+  if (std::getenv("SHARDKEEP_LOG_LEVEL") == nullptr) words.emplace_back("--log-level=warning");
+  return Child::Start(std::move(name), {std::move(words), std::move(variables),
+                                        keeper.process_group(), /*daemon=*/true});
+}
+
+// For a worker, which may be embedded.
+Variables WorkerVariables(const RunOptions& options) {
+  const FaultPolicy& faults = options.faults;
+  Variables variables = {{"SHARDKEEP_DEVICE", options.device},
+                         {"SHARDKEEP_TRANSPORT", options.transport},
+                         {"SHARDKEEP_TIMEOUT", absl::StrCat(options.timeout)},
+                         {"SHARDKEEP_MAX_RESTARTS", absl::StrCat(faults.max_restarts)}};
+  if (faults.replicas >= 0) variables["SHARDKEEP_REPLICAS"] = absl::StrCat(faults.replicas);
+  if (faults.min_members > 0) variables["SHARDKEEP_MIN_MEMBERS"] = absl::StrCat(faults.min_members);
+  return variables;
+}
+
+std::string SocketOf(int rank, const Keeper& keeper) {
+  return keeper.directory() / absl::StrCat("worker-", rank, ".sock");
+}
+
+}  // namespace
+
+void Say(absl::string_view line) { std::cerr << absl::StrCat("shardkeep: ", line, "\n"); }
+
+absl::StatusOr<Child> Launching::StartCoordinator(const std::string& address) const {
+  return StartDaemon("the coordinator",
+                     {"shardkeep-coordinator", "--listen=" + address,
+                      "--state=" + (keeper.directory() / "coordinator.db").string(),
+                      absl::StrCat("--lease=", options.lease)},
+                     {}, keeper);
+}
+
+absl::StatusOr<Child> Launching::StartWorker(int rank, int local) const {
+  return StartDaemon(
+      absl::StrCat("rank ", rank, "'s worker"),
+      {"shardkeep-worker", "--coordinator=" + options.coordinator, "--job=" + options.job,
+       absl::StrCat("--rank=", rank), absl::StrCat("--local-rank=", local),
+       absl::StrCat("--world-size=", options.members * options.nodes),
+       "--socket=" + SocketOf(rank, keeper)},
+      WorkerVariables(options), keeper);
+}
+
+absl::StatusOr<Child> Launching::StartTrainer(int rank, int local, const v1::Job& job) const {
+  std::vector<int> roster = RosterOf(job);
+  if (std::ranges::count(roster, rank) == 0) roster.push_back(rank);
+  const std::string place = absl::StrCat(std::ranges::find(roster, rank) - roster.begin());
+  const std::string size = absl::StrCat(roster.size());
+  const std::string& first = job.members(roster.front()).master_address();
+  SK_ASSIGN_OR_RETURN(const Address master,
+                      Address::Parse(first.empty() ? job.master_address() : first));
+  Variables variables = {{"RANK", place},
+                         {"WORLD_SIZE", size},
+                         {"LOCAL_RANK", absl::StrCat(local)},
+                         {"LOCAL_WORLD_SIZE", absl::StrCat(options.members)},
+                         {"MASTER_ADDR", master.host},
+                         {"MASTER_PORT", absl::StrCat(master.port)},
+                         {"PADDLE_TRAINER_ID", place},
+                         {"PADDLE_TRAINERS_NUM", size},
+                         {"SHARDKEEP_COORDINATOR", options.coordinator},
+                         {"SHARDKEEP_WORKER", embedded ? "" : "unix:" + SocketOf(rank, keeper)},
+                         {"SHARDKEEP_MEMBER", absl::StrCat(rank)},
+                         {"SHARDKEEP_JOB", options.job}};
+  if (embedded) variables.merge(WorkerVariables(options));
+  // Left alone, every trainer would start a thread for every core.
+  if (std::getenv("OMP_NUM_THREADS") == nullptr) {
+    variables["OMP_NUM_THREADS"] = absl::StrCat(CoresPerTrainer(options.members));
+  }
+  return Child::Start(absl::StrCat("rank ", rank, "'s trainer"),
+                      {trainer_words, std::move(variables), keeper.process_group()});
+}
+
+bool Launching::Drain(const std::vector<int>& ranks) const {
+  v1::DrainRequest request;
+  request.set_job(options.job);
+  request.mutable_ranks()->Add(ranks.begin(), ranks.end());
+  request.set_if_spare(true);
+  return client->Call(request, Briefly()).ok();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "client/cli/child.h"
+#include "client/cli/keeper.h"
+#include "client/cli/run_options.h"
+#include "common/coordinator_client.h"
+
+namespace shardkeep {
+
+// Writes a line for the user.
+void Say(absl::string_view line);
+
+// For calls that are made again and again.
+inline Patience Briefly() { return {.timeout = absl::Seconds(1), .await_coordinator = false}; }
+
+// Whether members that end may be started again.
+inline bool Recovers(const v1::Job& job) {
+  return job.has_keeping() || job.downfall().falls_back();
+}
+
+// What one `shardkeep run` has been given, and how it starts each process.
+struct Launching {
+  absl::StatusOr<Child> StartCoordinator(const std::string& address) const;
+  // `local` is the member's place on this node.
+  absl::StatusOr<Child> StartWorker(int rank, int local) const;
+  absl::StatusOr<Child> StartTrainer(int rank, int local, const v1::Job& job) const;
+  // An embedded worker starts only when its trainer gets that far.
+  int64_t start_allowance_ms() const {
+    return embedded ? static_cast<int64_t>(options.timeout * 1000) : 0;
+  }
+  // Asks for these members to leave, if the job can spare them.
+  bool Drain(const std::vector<int>& ranks) const;
+
+  RunOptions options;
+  std::vector<std::string> trainer_words;
+  Keeper& keeper;
+  uint64_t id;
+  bool embedded = false;
+  std::unique_ptr<CoordinatorClient> client = nullptr;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,213 @@
+"""Saves and loads sharded checkpoints."""
+
+import atexit
+import math
+import os
+from typing import Any
+
+import torch
+
+from shardkeep import _native
+from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError
+from shardkeep.packing import unpack
+from shardkeep.session import notify, session
+from shardkeep.torch._keeping import Keeping
+
+_under_way: list["SaveFuture"] = []
+
+
+def path_of(name: str, path: Any) -> str:
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
+    if not isinstance(text, str) or not text:
+        raise UsageError(f"{name} is {path!r}, but must be the path of a directory.")
+    return os.path.abspath(text)
+
+
+class SaveFuture:
+    """A checkpoint that is being written. A script waits for it before it exits."""
+
+    def __init__(
+        self, save: tuple[_native.Model, int] | None, error: ShardkeepError | None = None
+    ) -> None:
+        self._save = save
+        self._path: str | None = None
+        self._error = error
+        self._told = False
+        _tell_of_failures(0)
+        _under_way.append(self)
+        atexit.unregister(_finish)
+        atexit.register(_finish)  # After the session's own, so that it runs before.
+
+    def done(self) -> bool:
+        return self._wait(0)
+
+    def exception(self, timeout: float | None = None) -> ShardkeepError | None:
+        if not self._wait(math.inf if timeout is None else timeout):
+            raise TimeoutError("the checkpoint is still being written.")
+        self._told = True
+        return self._error
+
+    def result(self, timeout: float | None = None) -> str | None:
+        """Returns the checkpoint's folder once it is whole and durable.
+
+        That is None if nothing was to be saved: in an iteration that is going to be repeated, or
+        in the part of a restarted script that the job is past.
+        """
+        if (error := self.exception(timeout)) is not None:
+            raise error
+        return self._path
+
+    def _wait(self, seconds: float) -> bool:
+        if self._save is None:
+            return True
+        try:
+            self._path = self._save[0].await_save(self._save[1], seconds)
+        except ShardkeepError as error:
+            self._error = error
+        if self._path is not None or self._error is not None:
+            self._save = None
+        return self._save is None
+
+
+def _tell_of_failures(seconds: float) -> None:
+    for future in [future for future in _under_way if future._wait(seconds)]:
+        _under_way.remove(future)
+        if not future._told and (error := future.exception()) and session().rank == 0:
+            notify(f"a checkpoint was not written, and earlier ones are as they were: {error}")
+
+
+def _finish() -> None:
+    _tell_of_failures(math.inf)
+
+
+class Checkpoints:
+    """Of one model."""
+
+    def __init__(self, keeping: Keeping) -> None:
+        self._keeping = keeping
+        self._native = keeping.native
+        self._scheduled: SaveFuture | None = None
+        # The states of tracked objects that were loaded before the objects were known.
+        self.unclaimed: dict[str, Any] | None = None
+
+    def retrack(self, track: Any) -> None:
+        tracked = self._keeping.tracked
+        objects = tracked.objects if track is None else tracked.choose(track)
+        if self._keeping.iteration is not None and [*map(id, objects)] != [
+            *map(id, tracked.objects)
+        ]:
+            raise UsageError("within steps(), its track is what is saved. Leave this one out.")
+        tracked.objects = objects
+
+    def load_now(self, directory: str) -> int:
+        keeping = self._keeping
+        if keeping.iteration is not None:
+            raise UsageError("a checkpoint cannot be loaded within steps(). Load it before.")
+        keeping.settle()
+        keeping.marks += 1
+        if keeping.catching_up:
+            notify(f"{directory} is not loaded, as the running job is past that.")
+            stored = keeping.stored()
+            if stored["looping"] and stored["marks"] == keeping.marks:
+                keeping.catch_up()
+            return self._native.committed_steps()
+        while True:
+            keeping.repair()
+            if self.load(directory, resuming=False) or keeping.stored()["marks"] == keeping.marks:
+                return self._native.committed_steps()
+
+    def save(self, directory: str, keep_last: int) -> SaveFuture:
+        keeping = self._keeping
+        inside = keeping.iteration is not None
+        keeping.marks += not inside
+        while not keeping.catching_up:
+            if not inside:
+                keeping.settle()
+                keeping.repair()
+            if keeping.flush():
+                if future := self._start(directory, keep_last, scheduled=not inside):
+                    return future
+            if inside or not keeping.looping or keeping.stored()["marks"] == keeping.marks:
+                break
+        if keeping.catching_up and not keeping.stored()["looping"]:
+            return SaveFuture(None)
+        return self._missed(inside)
+
+    def _missed(self, inside: bool) -> SaveFuture:
+        """A fault has come between, in this trainer's life or before it."""
+        keeping = self._keeping
+        marks, steps = keeping.stored()["marks"], self._native.committed_steps()
+        if keeping.catching_up and marks == keeping.marks:
+            keeping.catch_up()
+            if keeping.saved_steps == steps:
+                return SaveFuture(None)
+        elif keeping.catching_up or (inside and steps == keeping.iteration):
+            return SaveFuture(None)
+        return SaveFuture(None, StepAborted("a fault has broken the checkpoint off. Save again."))
+
+    def _start(self, directory: str, keep_last: int, scheduled: bool) -> SaveFuture | None:
+        ids: list[int] = []
+        self._keeping.attempt(
+            lambda: ids.append(self._native.save(directory, keep_last, scheduled))
+        )
+        if ids and scheduled:
+            self._keeping.saved_steps = self._native.committed_steps()
+        return SaveFuture((self._native, ids[0])) if ids else None
+
+    def tend(self, directory: str, every: int, keep_last: int, last: bool) -> None:
+        """Between steps: starts a checkpoint if one is due, and waits for the `last`."""
+        keeping, steps = self._keeping, self._native.committed_steps()
+        _tell_of_failures(0)
+        crossed = bool(every) and steps // every != keeping.saved_steps // every
+        if crossed or (last and steps != keeping.saved_steps):
+            if keeping.kept or keeping.flush():
+                self._scheduled = self._start(directory, keep_last, scheduled=True)
+        if not last or self._scheduled is None:
+            return
+        error, self._scheduled = self._scheduled.exception(), None
+        if isinstance(error, StepAborted) and keeping.kept:
+            if keeping.saved_steps == steps and not keeping.needs_repair():
+                self._native.await_interruption()
+        elif error is not None:
+            raise error
+
+    def load(self, directory: str, resuming: bool) -> bool:
+        """Returns False after a fault. If `resuming`, it is no error that there is none."""
+        keeping, tracked = self._keeping, self._keeping.tracked
+        found: list[_native.Resumption] = []
+        try:
+            if not keeping.attempt(lambda: found.append(self._native.read_checkpoint(directory))):
+                return False
+        except NoCheckpoint:
+            if resuming:
+                return True
+            raise
+        checkpoint, first = found[0], session().rank == 0
+        for fault in checkpoint.passed_over if first else ():
+            notify(f"using the older checkpoint {checkpoint.path}, since {fault}.")
+        if resuming and checkpoint.steps < self._native.committed_steps():
+            return True
+        state = unpack(checkpoint.tracked) if checkpoint.tracked else None
+        if state is not None:
+            tracked.check(state, checkpoint.path, regroup=resuming)
+            claimed = bool(tracked.objects or resuming) and bool(state["objects"])
+            if claimed:
+                tracked.check_objects(state, checkpoint.path)
+            elif tracked.objects and first:
+                notify(f"{checkpoint.path} has no tracked objects, so they stay as they are.")
+            self.unclaimed = state if state["objects"] and not claimed else None
+            if resuming:
+                tracked.restore_structure(state)
+            tracked.restore_schedule(state)
+            tracked.restore_rank(state, with_generators=not checkpoint.borrowed)
+            self._native.set_passes_in_last_step(state["passes"])
+        if not keeping.flush(self._native.load):
+            return False
+        torch.autograd.graph.increment_version(tracked.parameters)
+        keeping.saved_steps = checkpoint.steps
+        if resuming and first:
+            inexact = (
+                "" if checkpoint.exact else " It was saved in mid-iteration, and may be inexact."
+            )
+            notify(f"resuming at step {checkpoint.steps} from {checkpoint.path}.{inexact}")
+        return True

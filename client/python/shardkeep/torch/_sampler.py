@@ -1,0 +1,77 @@
+"""`job.batch_indices` for a DataLoader."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import torch
+
+from shardkeep.batches import POSITION
+from shardkeep.errors import UsageError
+from shardkeep.job import whole_number
+from shardkeep.torch._job import join
+
+Batch = TypeVar("Batch")
+
+
+class BatchSampler(torch.utils.data.Sampler[list[int]]):
+    """A DataLoader's `batch_sampler`, which gives this rank's share of each step's batch.
+
+    Under `optimizer.steps()` it follows the loop, without end. Elsewhere each pass has an epoch's
+    worth of batches, and goes on from the last, or from the step `start`.
+    """
+
+    def __init__(
+        self, size: int, global_batch: int, *, seed: int = 0, shuffle: bool = True, start: int = 0
+    ) -> None:
+        self._job = join()
+        self._size = whole_number("size", len(size) if hasattr(size, "__len__") else size)
+        self._global_batch = global_batch
+        self._seed = seed
+        self._shuffle = shuffle
+        self._step = start  # Of the next batch.
+        self._batch(start)
+
+    def __len__(self) -> int:
+        return max(self._size // self._global_batch, 1)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        drawn, course, turn = 0, None, POSITION.turn  # `turn` is the last that has its batch.
+        while POSITION.step is not None or drawn < len(self):
+            if POSITION.step is not None and course != (now := self._course()):
+                if course is None and drawn == 0:
+                    turn = POSITION.turn - 1
+                in_line = course is None and self._step - turn - 1 == now[0]
+                if turn >= POSITION.turn and not in_line:
+                    raise UsageError(
+                        f"the loader has read ahead, and the loop is now at step {POSITION.step}. "
+                        "Loop over zip(optimizer.steps(...), sampler.follow(loader))."
+                    )
+                course = now
+                if not in_line:
+                    self._step, turn = POSITION.step, POSITION.turn - 1
+            drawn, turn, self._step = drawn + 1, turn + 1, self._step + 1
+            yield self._batch(self._step - 1)
+
+    def follow(self, loader: Iterable[Batch]) -> Iterator[Batch]:
+        """Yields the batch of the loop's step, also if the loader reads ahead in other processes.
+
+        The loader is started afresh when the loop repeats a step, or the job changes its size.
+        """
+        course, batches = None, iter(())
+        while True:
+            if POSITION.step is None:
+                raise UsageError("follow() needs a loop. Put optimizer.steps(...) first in zip().")
+            if course != self._course():
+                course, batches = self._course(), iter(())  # Stops the old processes first.
+                with torch.random.fork_rng(devices=[]):  # A loader draws a seed.
+                    batches = iter(loader)
+            yield next(batches)
+
+    def _course(self) -> tuple[int, int, int]:
+        """What stays the same for as long as the loop is undisturbed."""
+        return (POSITION.step or 0) - POSITION.turn, self._job.rank, self._job.world_size
+
+    def _batch(self, step: int) -> list[int]:
+        return self._job.batch_indices(
+            step, self._size, self._global_batch, seed=self._seed, shuffle=self._shuffle
+        )

@@ -1,0 +1,128 @@
+"""`optimizer.steps()`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from shardkeep import collectives
+from shardkeep.batches import POSITION
+from shardkeep.errors import UsageError
+from shardkeep.job import whole_number
+from shardkeep.torch._checkpoints import Checkpoints, path_of
+from shardkeep.torch._keeping import Keeping
+
+
+def count_of(name: str, value: Any) -> int:
+    """Returns an argument that may be None, for which it gives zero."""
+    if value is not None and whole_number(name, value, bits=32) < 1:
+        raise UsageError(f"{name} is {value}, but must be at least 1, or None.")
+    return 0 if value is None else whole_number(name, value)
+
+
+@dataclass(frozen=True)
+class _Options:
+    total: int
+    objects: list[Any]
+    directory: str | None
+    every: int
+    keep_last: int
+
+
+class Iterations(Protocol):
+    def begin_iteration(self, step: int) -> None: ...
+    def end_iteration(self) -> None: ...
+
+
+class Steps:
+    def __init__(self, keeping: Keeping, checkpoints: Checkpoints, iterations: Iterations) -> None:
+        self._keeping = keeping
+        self._checkpoints = checkpoints
+        self._iterations = iterations
+        self._resumed_from: set[str] = set()
+
+    def __call__(
+        self,
+        total: int,
+        track: Any = (),
+        checkpoint_dir: Any = None,
+        checkpoint_every: int | None = None,
+        keep_last: int | None = None,
+    ) -> Iterator[int]:
+        """Yields step numbers up to `total`, from the first that is not committed.
+
+        All ranks call it alike, and an iteration has one `optimizer.step()` at most. After a fault
+        the iteration ends without effect, and its step is yielded again.
+
+        Args:
+            track: what the loop changes beside the model, such as schedulers: objects with
+                `state_dict` and `load_state_dict`, random generators, dicts and lists.
+            checkpoint_dir: where to resume from if the job has no live state, and to save at the
+                end.
+            checkpoint_every: how many steps lie between further checkpoints.
+            keep_last: how many of them stay; by default all.
+        """
+        if whole_number("total", total) < 0:
+            raise UsageError(f"total is {total}, but must not be negative.")
+        if checkpoint_dir is None and (checkpoint_every is not None or keep_last is not None):
+            raise UsageError("checkpoint_every and keep_last need a checkpoint_dir.")
+        return self._run(
+            _Options(
+                whole_number("total", total),
+                self._keeping.tracked.choose(track),
+                None if checkpoint_dir is None else path_of("checkpoint_dir", checkpoint_dir),
+                count_of("checkpoint_every", checkpoint_every),
+                count_of("keep_last", keep_last),
+            )
+        )
+
+    def _run(self, options: _Options) -> Iterator[int]:
+        keeping = self._keeping
+        if keeping.iteration is not None:
+            raise UsageError("steps() was called within a loop over it. End that loop first.")
+        if not self._begin(options):
+            return
+        while True:
+            keeping.repair()
+            step = keeping.native.committed_steps()
+            last = step >= options.total
+            if options.directory:
+                self._checkpoints.tend(options.directory, options.every, options.keep_last, last)
+            if keeping.needs_repair():
+                continue
+            if last:
+                return
+            self._iterations.begin_iteration(step)
+            POSITION.step, POSITION.turn = step, POSITION.turn + 1
+            collectives.IN_STEP.append(keeping.gather)
+            try:
+                yield step
+                self._iterations.end_iteration()
+            finally:
+                collectives.IN_STEP.remove(keeping.gather)
+                keeping.iteration = POSITION.step = None
+
+    def _begin(self, options: _Options) -> bool:
+        """Returns False for a loop that the running job is past."""
+        keeping, directory = self._keeping, options.directory
+        keeping.settle()
+        keeping.begin_looping(options.objects)
+        resumes = directory is not None and directory not in self._resumed_from
+        self._resumed_from.add(directory or "")
+        if keeping.catching_up:
+            keeping.pass_by(directory)
+            if keeping.stored()["marks"] > keeping.marks:
+                return False
+            keeping.catch_up()
+            return True
+        keeping.snapshot()  # What cannot be stored should not show only at the first checkpoint.
+        while True:
+            keeping.repair()
+            if (state := self._checkpoints.unclaimed) is not None and options.objects:
+                keeping.tracked.check_objects(state, "the checkpoint that was loaded")
+                keeping.tracked.restore_objects(state["objects"])
+            self._checkpoints.unclaimed = None
+            loaded = not (resumes and directory) or self._checkpoints.load(directory, resuming=True)
+            if loaded and keeping.keep(directory):
+                return True
+            if keeping.stored()["marks"] == keeping.marks:
+                return True

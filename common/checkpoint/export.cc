@@ -1,0 +1,98 @@
+#include "common/checkpoint/export.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
+#include "common/checkpoint/safetensors.h"
+#include "common/ids.h"
+
+namespace shardkeep {
+namespace {
+
+// In tracked state that is itself a safetensors file, this marks the model's buffers.
+constexpr absl::string_view kBuffers = "buffers/";
+
+struct Exported {
+  StoredTensor stored;
+  std::optional<int> tensor;  // Unless it is a buffer.
+
+  int64_t width() const {
+    const int64_t elements =
+        std::accumulate(stored.shape.begin(), stored.shape.end(), uint64_t{1}, std::multiplies<>());
+    return stored.bytes / std::max<int64_t>(elements, 1);
+  }
+};
+
+std::vector<Exported> Contents(const Manifest& tensors, const std::string& tracked) {
+  std::vector<Exported> contents;
+  for (int index = 0; index < std::ssize(tensors); ++index) {
+    const TensorSpec& spec = tensors[index];
+    if (spec.name.starts_with('<')) continue;  // The optimizer's, and not the model's.
+    std::vector<std::string> names = spec.aliases;
+    names.push_back(spec.name);
+    for (const std::string& name : names) {
+      contents.push_back(
+          {{name, StoredName(spec.dtype), spec.shape, spec.elements() * SizeOf(spec.dtype)},
+           index});
+    }
+  }
+  const auto others = ReadHeader(std::ssize(tracked), [&](int64_t at, std::span<std::byte> target) {
+    std::ranges::copy(BytesIn(tracked).subspan(at, target.size()), target.begin());
+    return absl::OkStatus();
+  });
+  for (StoredTensor& stored : others.value_or(std::vector<StoredTensor>())) {
+    if (!absl::StartsWith(stored.name, kBuffers)) continue;
+    stored.name.erase(0, kBuffers.size());
+    contents.push_back({std::move(stored), std::nullopt});
+  }
+  std::ranges::stable_sort(contents, std::greater<>(), &Exported::width);
+  return contents;
+}
+
+std::string RowMajor(const TensorSpec& spec, std::string values) {
+  TensorSpec plain = spec;
+  plain.strides.clear();
+  if (!StoredDifference(spec, plain)) return values;
+  const int64_t width = SizeOf(spec.dtype);
+  std::string ordered(values.size(), '\0');
+  for (int64_t element = 0; element < std::ssize(values) / width; ++element) {
+    int64_t source = 0;
+    int64_t rest = element;
+    for (size_t axis = spec.shape.size(); axis-- > 0; rest /= spec.shape[axis]) {
+      source += rest % spec.shape[axis] * spec.strides[axis];
+    }
+    std::copy_n(&values[source * width], width, &ordered[element * width]);
+  }
+  return ordered;
+}
+
+}  // namespace
+
+absl::Status ExportModel(CheckpointReader& reader, const std::filesystem::path& path) {
+  SK_ASSIGN_OR_RETURN(const std::string tracked, reader.ReadTracked(0));
+  const std::vector<Exported> contents = Contents(reader.index().tensors, tracked);
+  std::vector<StoredTensor> stored(contents.size());
+  std::ranges::transform(contents, stored.begin(), &Exported::stored);
+
+  const std::string partial = absl::StrCat(path.string(), ".", absl::Hex(RandomId()), ".partial");
+  const absl::Cleanup remove = [&] { unlink(partial.c_str()); };
+  SK_ASSIGN_OR_RETURN(FileWriter file, FileWriter::Create(partial));
+  const std::string header = WriteHeader(stored);
+  SK_RETURN_IF_ERROR(file.Append(BytesIn(header)));
+  for (const auto& [entry, tensor] : contents) {
+    std::string values =
+        tensor ? std::string(entry.bytes, '\0') : tracked.substr(entry.offset, entry.bytes);
+    if (tensor) {
+      SK_RETURN_IF_ERROR(reader.Read(v1::Range::ARRAY_WEIGHTS, *tensor, 0, BytesIn(values)));
+      values = RowMajor(reader.index().tensors[*tensor], std::move(values));
+    }
+    SK_RETURN_IF_ERROR(file.Append(BytesIn(values)));
+  }
+  SK_RETURN_IF_ERROR(file.Finish().status());
+  if (rename(partial.c_str(), path.c_str()) == 0) return absl::OkStatus();
+  return SystemError("cannot write ", path.string());
+}
+
+}  // namespace shardkeep

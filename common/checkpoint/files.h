@@ -1,0 +1,74 @@
+// Files that are whole once they are there, and whose damage shows.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "common/file_descriptor.h"
+
+struct XXH3_state_s;
+
+namespace shardkeep {
+
+template <typename... Parts>
+absl::Status Damaged(const Parts&... parts) {
+  return absl::DataLossError(absl::StrCat(parts...));
+}
+
+// XXH3 of 64 bits.
+class Checksum {
+ public:
+  Checksum();
+  void Add(std::span<const std::byte> bytes);
+  // As 16 hexadecimal digits.
+  std::string Text() const;
+
+ private:
+  std::shared_ptr<XXH3_state_s> state_;
+};
+
+struct FileSummary {
+  std::string name;  // Within its folder.
+  int64_t bytes = 0;
+  std::string checksum;
+};
+
+class FileWriter {
+ public:
+  // The file must not exist.
+  static absl::StatusOr<FileWriter> Create(const std::filesystem::path& path);
+
+  absl::Status Append(std::span<const std::byte> bytes);
+  // The file's content is durable when this returns.
+  absl::StatusOr<FileSummary> Finish();
+
+ private:
+  FileWriter(std::filesystem::path path, FileDescriptor file)
+      : path_(std::move(path)), file_(std::move(file)) {}
+
+  std::filesystem::path path_;
+  FileDescriptor file_;
+  int64_t bytes_ = 0;
+  Checksum checksum_;
+};
+
+// These fail with DATA_LOSS, and name the file.
+absl::StatusOr<int64_t> SizeOfFile(const std::filesystem::path& path);
+absl::Status ReadAt(const std::filesystem::path& path, int64_t offset, std::span<std::byte> target);
+absl::Status VerifyFile(const std::filesystem::path& folder, const FileSummary& expected);
+
+// Makes the folder's entries durable.
+absl::Status SyncFolder(const std::filesystem::path& folder);
+
+inline std::span<const std::byte> BytesIn(const std::string& text) {
+  return std::as_bytes(std::span(text));
+}
+inline std::span<std::byte> BytesIn(std::string& text) {
+  return std::as_writable_bytes(std::span(text));
+}
+
+}  // namespace shardkeep

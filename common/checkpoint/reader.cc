@@ -1,0 +1,65 @@
+#include "common/checkpoint/reader.h"
+
+#include <algorithm>
+
+#include "absl/strings/numbers.h"
+#include "common/checkpoint/safetensors.h"
+#include "common/limits.h"
+
+namespace shardkeep {
+
+absl::StatusOr<CheckpointReader> CheckpointReader::Open(const std::filesystem::path& folder,
+                                                        CheckpointIndex index) {
+  CheckpointReader reader(folder, std::move(index));
+  for (int shard = 0; shard < std::ssize(reader.index_.shards); ++shard) {
+    const std::filesystem::path path = reader.PathOf(shard);
+    SK_ASSIGN_OR_RETURN(const int64_t size, SizeOfFile(path));
+    const auto tensors = ReadHeader(size, std::bind_front(ReadAt, path));
+    SK_RETURN_IF_ERROR(WithContext(path.string(), tensors.status()));
+    for (const StoredTensor& tensor : *tensors) {
+      const Part part{shard, tensor.offset, tensor.bytes};
+      const size_t end = tensor.name.rfind('@') + 1;
+      int64_t offset = 0;
+      if (tensor.name == kTrackedKey) {
+        reader.tracked_[shard] = part;
+      } else if (absl::SimpleAtoi(tensor.name.substr(end), &offset) && offset >= 0 &&
+                 offset <= kMaxElements) {
+        reader.parts_[tensor.name.substr(0, end) + "0"][offset] = part;
+      }
+    }
+  }
+  return reader;
+}
+
+absl::Status CheckpointReader::Read(v1::Range::Array array, int tensor, int64_t offset,
+                                    std::span<std::byte> host) {
+  const TensorSpec& spec = index_.tensors[tensor];
+  const int64_t width = SizeOf(DTypeOf(array, spec.dtype));
+  const std::map<int64_t, Part>& parts = parts_[KeyOf(array, spec.name, 0)];
+  if (array == v1::Range::ARRAY_MASTERS) std::ranges::fill(host, std::byte{0});
+  const int64_t first = offset * width;
+  const int64_t last = first + std::ssize(host);
+  int64_t covered = first;
+  auto at = parts.upper_bound(offset);
+  for (at = at == parts.begin() ? at : std::prev(at); at != parts.end(); ++at) {
+    const auto& [start, part] = *at;
+    const int64_t begin = std::max(first, start * width);
+    const int64_t end = std::min(last, start * width + part.bytes);
+    if (begin >= last) break;
+    if (begin >= end) continue;
+    SK_RETURN_IF_ERROR(ReadAt(PathOf(part.shard), part.offset + begin - start * width,
+                              host.subspan(begin - first, end - begin)));
+    if (begin == covered) covered = end;
+  }
+  if (covered == last || array == v1::Range::ARRAY_MASTERS) return absl::OkStatus();
+  return Damaged("no shard in ", folder_.string(), " has ",
+                 KeyOf(array, spec.name, covered / width));
+}
+
+absl::StatusOr<std::string> CheckpointReader::ReadTracked(int shard) const {
+  std::string state(tracked_[shard].bytes, '\0');
+  SK_RETURN_IF_ERROR(ReadAt(PathOf(shard), tracked_[shard].offset, BytesIn(state)));
+  return state;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "common/checkpoint/index.h"
+#include "common/range_source.h"
+
+namespace shardkeep {
+
+// Reads a checkpoint, whatever the members that wrote it. It checks no checksum of a shard: see
+// VerifyFile. Tensors are numbered as in the index.
+class CheckpointReader final : public RangeSource {
+ public:
+  static absl::StatusOr<CheckpointReader> Open(const std::filesystem::path& folder,
+                                               CheckpointIndex index);
+
+  const CheckpointIndex& index() const { return index_; }
+  absl::Status Read(v1::Range::Array array, int tensor, int64_t offset,
+                    std::span<std::byte> host) override;
+  // That of the trainer whose worker wrote this shard.
+  absl::StatusOr<std::string> ReadTracked(int shard) const;
+
+ private:
+  struct Part {
+    int shard;
+    int64_t offset;  // In the file.
+    int64_t bytes;
+  };
+
+  CheckpointReader(std::filesystem::path folder, CheckpointIndex index)
+      : folder_(std::move(folder)), index_(std::move(index)), tracked_(index_.shards.size()) {}
+
+  std::filesystem::path PathOf(int shard) const { return folder_ / index_.shards[shard].name; }
+
+  std::filesystem::path folder_;
+  CheckpointIndex index_;
+  // By the key up to its offset, and then by that offset.
+  std::map<std::string, std::map<int64_t, Part>> parts_;
+  std::vector<Part> tracked_;
+};
+
+}  // namespace shardkeep

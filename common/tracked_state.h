@@ -1,0 +1,31 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/string_view.h"
+#include "shardkeep/v1/model.pb.h"
+
+namespace shardkeep {
+
+// The opaque bytes that a trainer commits with each step. They are kept in shared chunks, so that a
+// copy is cheap and a change costs only the chunks that it touches.
+class TrackedState {
+ public:
+  absl::Status Assign(absl::string_view bytes);
+  absl::Status Apply(const v1::Chunk& chunk);
+
+  std::string Join() const;
+  int chunk_count() const { return static_cast<int>(chunks_.size()); }
+  // Of an empty state too, there is a first.
+  v1::Chunk ChunkAt(int index) const;
+  // What makes `base` equal to this.
+  std::vector<v1::Chunk> ChangesSince(const TrackedState& base) const;
+
+ private:
+  std::vector<std::shared_ptr<const std::string>> chunks_;  // Null for an empty one.
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,414 @@
+#include "server/recovery.h"
+
+#include <algorithm>
+
+#include "common/layout.h"
+#include "common/limits.h"
+#include "common/status.h"
+#include "common/wire.h"
+
+namespace shardkeep {
+
+using v1::Keeping;
+
+Recovery::Recovery(v1::Job& job, Negotiations& negotiations, absl::Duration lease)
+    : job_(job), negotiations_(negotiations), lease_(lease) {
+  if (job_.keeping().phase() == Keeping::PHASE_MOVING) Raise(job_.keeping().cause());
+}
+
+absl::StatusOr<v1::RecoverResponse> Recovery::Recover(const v1::RecoverRequest& request) {
+  const auto kept = [&] {
+    return job_.has_keeping() && job_.keeping().model_id() == request.model().id();
+  };
+  if (request.has_fault()) {
+    SK_RETURN_IF_ERROR(OnFault(request));
+  } else if (kept() && request.model().generation() == keeping().generation()) {
+    SK_RETURN_IF_ERROR(request.has_ready() ? OnReady(request.caller().rank())
+                                           : OnStanding(request));
+  }
+  if (kept()) return Response();
+  const v1::ModelNews news = negotiations_.News(request.model().id());
+  if (news.has_error()) return FromProto(news.error());
+  return absl::NotFoundError("the job keeps no such model any more.");
+}
+
+absl::Status Recovery::OnFault(const v1::RecoverRequest& request) {
+  const v1::RecoverRequest::Fault& fault = request.fault();
+  const v1::Model* model = negotiations_.FindInDefaultGroup(request.model().id());
+  if (model == nullptr || model->has_error()) return absl::OkStatus();
+  if (fault.has_terms() && !job_.has_keeping()) Begin(*model, fault.steps());
+  if (job_.keeping().model_id() != model->id()) return absl::OkStatus();
+  if (fault.has_terms()) {
+    *keeping().mutable_terms() = fault.terms();
+    Touch();
+  }
+  if (request.model().generation() != keeping().generation()) return absl::OkStatus();
+  if (fault.planned()) {
+    Raise(fault.cause());
+    return absl::OkStatus();
+  }
+  if (keeping().phase() == Keeping::PHASE_MOVING) CallOffChanges(fault.cause());
+  keeping().set_faults(keeping().faults() + 1);
+  Raise(fault.cause());
+  return absl::OkStatus();
+}
+
+void Recovery::Begin(const v1::Model& model, int64_t steps) {
+  const std::vector<int> ranks = RosterOf(job_);
+  Keeping& kept = keeping();
+  kept.set_model_id(model.id());
+  kept.set_generation(model.generation());
+  kept.set_first_size(static_cast<int>(ranks.size()));
+  kept.set_saved_steps(steps);
+  kept.mutable_layout()->set_generation(model.generation());
+  for (const int rank : ranks) {
+    v1::Layout::Holder& holder = *kept.mutable_layout()->add_holders();
+    holder.set_rank(rank);
+    holder.set_incarnation(job_.members(rank).incarnation());
+  }
+  const int fallbacks = job_.downfall().first_step() == steps ? job_.downfall().fallbacks() : 0;
+  job_.clear_downfall();
+  job_.mutable_downfall()->set_first_step(steps);
+  job_.mutable_downfall()->set_fallbacks(fallbacks);
+}
+
+// The new layout may be what has failed, as when it does not fit.
+void Recovery::CallOffChanges(const std::string& cause) {
+  for (v1::Member& member : *job_.mutable_members()) {
+    if (member.tenure() != v1::TENURE_JOINING && member.tenure() != v1::TENURE_LEAVING) continue;
+    member.set_tenure(member.tenure() == v1::TENURE_JOINING ? v1::TENURE_ENDED : v1::TENURE_HELD);
+    member.set_reason(cause);
+  }
+}
+
+void Recovery::Raise(const std::string& cause) {
+  if (!keeping().obstacle().empty()) return Fall(Aborted(cause, " ", keeping().obstacle()));
+  keeping().set_cause(cause);
+  keeping().set_generation(negotiations_.Renew(keeping().model_id()));
+  keeping().set_phase(Keeping::PHASE_SETTLING);
+  keeping().clear_proposal();
+  standings_.clear();
+  ready_.clear();
+  change_overdue_ = absl::ZeroDuration();
+  Touch();
+}
+
+bool Recovery::Holds(const v1::Layout::Holder& holder) const {
+  const v1::Member& member = job_.members(holder.rank());
+  return HasWorker(member) && member.incarnation() == holder.incarnation();
+}
+
+bool Recovery::settled() const {
+  return keeping().phase() != Keeping::PHASE_SETTLING ||
+         std::ranges::all_of(keeping().layout().holders(), [&](const v1::Layout::Holder& holder) {
+           return !Holds(holder) || standings_.contains(holder.rank());
+         });
+}
+
+absl::Status Recovery::OnStanding(const v1::RecoverRequest& request) {
+  const int rank = request.caller().rank();
+  if (!PlaceOf(keeping().layout(), rank) && TenureOf(rank) != v1::TENURE_JOINING) {
+    // Trainers that restart together could not start one at a time.
+    const bool joint = keeping().terms().joint() && TenureOf(rank) == v1::TENURE_SPARE;
+    if (!request.standing().joins() && !joint)
+      return TimedOut("waiting for a trainer to join with.");
+    SK_RETURN_IF_ERROR(Admit(rank));
+  }
+  if (keeping().phase() == Keeping::PHASE_SETTLING) {
+    const bool was_settled = settled();
+    standings_[rank] = request;
+    if (settled() && !was_settled) Touch();  // Launchers wait for that.
+    if (settled()) Settle();
+  }
+  const bool current = job_.keeping().generation() == request.model().generation();
+  if (!current || job_.keeping().phase() == Keeping::PHASE_MOVING) return absl::OkStatus();
+  std::vector<int> absent = RanksOf(keeping().layout());
+  std::erase_if(absent, [&](int other) {
+    return standings_.contains(other) || TenureOf(other) == v1::TENURE_ENDED;
+  });
+  if (absent.empty()) return TimedOut("waiting for the end of a step, to join.");
+  return TimedOut("waiting for ", NameRanks(absent), " to come back. Start it again with the same ",
+                  "--job, or give the job --min-members.");
+}
+
+absl::Status Recovery::Admit(int rank) {
+  if (!CanResize()) return Refused("job \"", job_.name(), "\" cannot change its size.");
+  if (TenureOf(rank) == v1::TENURE_ENDED && job_.members(rank).launcher() != 0) {
+    return Refused("rank ", rank, " cannot join: ", job_.members(rank).reason());
+  }
+  std::vector<int> ranks = {rank};
+  for (const v1::Layout::Holder& holder : keeping().layout().holders()) {
+    if (Holds(holder)) ranks.push_back(holder.rank());
+  }
+  SK_RETURN_IF_ERROR(negotiations_.TransportFor(ranks).status());
+  SetTenure(rank, v1::TENURE_JOINING);
+  Touch();
+  return absl::OkStatus();
+}
+
+// If one holder saw a commit, all had voted for it, and so all can apply it.
+void Recovery::Settle() {
+  uint64_t version = keeping().version();
+  int64_t saved = keeping().saved_steps();
+  for (const v1::Layout::Holder& holder : keeping().layout().holders()) {
+    if (!Holds(holder)) continue;
+    const v1::RecoverRequest::Standing& standing = standings_[holder.rank()].standing();
+    version = std::max(version, standing.version());
+    saved = std::max(saved, standing.saved_steps());
+  }
+  keeping().set_saved_steps(saved);
+  if (version != keeping().version()) {
+    keeping().set_version(version);
+    keeping().clear_crashes();
+    keeping().clear_faults();
+  }
+  // The survivors of a crash may give up a generation or two before they hear of it.
+  if (keeping().faults() > 2 + keeping().terms().max_restarts() + 2 * keeping().crashes_size()) {
+    keeping().clear_faults();
+    if (!keeping().surrender().empty()) return Fall(Aborted(keeping().surrender()));
+    return Surrender(
+        absl::StrCat(keeping().cause(), " That keeps happening, with no step between."));
+  }
+  const std::vector<int> ranks = NextRanks();
+  const auto reported = [&](int rank) { return standings_.contains(rank); };
+  if (std::ranges::all_of(ranks, reported)) Propose(ranks);
+}
+
+std::vector<int> Recovery::NextRanks() {
+  std::vector<int> missing;
+  std::vector<int> ranks;
+  std::vector<int> leaving;
+  for (const v1::Member& member : job_.members()) {
+    if (member.tenure() == v1::TENURE_HELD || member.tenure() == v1::TENURE_JOINING) {
+      (HasWorker(member) ? ranks : missing).push_back(member.rank());
+    }
+    if (member.tenure() == v1::TENURE_LEAVING) leaving.push_back(member.rank());
+  }
+  // Newcomers take the places of the lost, and a job that gives up waits for nobody.
+  const bool giving_up = !keeping().surrender().empty();
+  if (giving_up || CountTenure(v1::TENURE_JOINING) >= std::ssize(missing)) missing.clear();
+  ranks.insert(ranks.end(), missing.begin(), missing.end());
+  if (giving_up) std::erase_if(ranks, [&](int rank) { return !standings_.contains(rank); });
+  std::ranges::sort(ranks);
+  return ranks.empty() ? leaving : ranks;
+}
+
+void Recovery::Propose(const std::vector<int>& ranks) {
+  v1::Layout& proposal = *keeping().mutable_proposal();
+  proposal.set_generation(keeping().generation());
+  std::vector<std::string> domains;
+  std::vector<uint64_t> tickets;
+  for (const int rank : ranks) {
+    v1::Layout::Holder& holder = *proposal.add_holders();
+    holder.set_rank(rank);
+    holder.set_incarnation(job_.members(rank).incarnation());
+    domains.push_back(job_.members(rank).worker().failure_domain());
+    tickets.push_back(standings_[rank].ticket());
+  }
+  const v1::Terms& terms = keeping().terms();
+  const bool spread = std::ranges::count(domains, domains.front()) < std::ssize(domains);
+  const bool twins = terms.has_replicas() ? terms.replicas() > 0 : spread;
+  if (twins && ranks.size() > 1 && keeping().surrender().empty()) {
+    const std::vector<int> wards = ChooseWards(domains);
+    for (int place = 0; place < std::ssize(wards); ++place) {
+      proposal.mutable_holders(place)->set_ward(wards[place]);
+    }
+  }
+  keeping().set_phase(Keeping::PHASE_MOVING);
+  Touch();
+  const absl::Status seated = negotiations_.Reseat(keeping().model_id(), ranks, tickets);
+  if (!seated.ok()) Fall(seated);
+}
+
+absl::Status Recovery::OnReady(int rank) {
+  if (keeping().phase() != Keeping::PHASE_MOVING) return absl::OkStatus();
+  ready_.insert(rank);
+  const std::vector<int> ranks = RanksOf(keeping().proposal());
+  std::vector<int> busy = ranks;
+  std::erase_if(busy, [&](int other) { return ready_.contains(other); });
+  if (!busy.empty()) return TimedOut("waiting for ", NameRanks(busy), " to fetch its state.");
+
+  if (keeping().terms().joint() && ranks != RanksOf(keeping().layout())) {
+    job_.set_cohort(job_.cohort() + 1);
+  }
+  for (const int old : RanksOf(keeping().layout())) SetTenure(old, v1::TENURE_ENDED);
+  for (const int next : ranks) SetTenure(next, v1::TENURE_HELD);
+  *keeping().mutable_layout() = keeping().proposal();
+  keeping().clear_proposal();
+  keeping().set_phase(Keeping::PHASE_RUNNING);
+  Touch();
+  return absl::OkStatus();
+}
+
+v1::RecoverResponse Recovery::Response() const {
+  v1::RecoverResponse response;
+  *response.mutable_keeping() = keeping();
+  response.set_transport(negotiations_.FindInDefaultGroup(keeping().model_id())->transport());
+  for (const v1::Member& member : job_.members()) {
+    const auto place = PlaceOf(keeping().layout(), member.rank());
+    if (HasWorker(member)) (*response.mutable_workers())[member.rank()] = member.worker();
+    if (place && !Holds(keeping().layout().holders(*place))) {
+      response.mutable_keeping()->mutable_layout()->mutable_holders(*place)->clear_incarnation();
+    }
+  }
+  return response;
+}
+
+void Recovery::OnWorkerEnded(int rank) {
+  const v1::Layout& layout = keeping().layout();
+  const std::string cause = job_.members(rank).reason() + ".";
+  const bool in_layout = PlaceOf(layout, rank).has_value();
+  const bool takes_part = in_layout || TenureOf(rank) == v1::TENURE_JOINING;
+  if (TenureOf(rank) != v1::TENURE_HELD || HasDeparted(rank) ||
+      (CanResize() && CountTenure(v1::TENURE_HELD) > Floor())) {
+    SetTenure(rank, v1::TENURE_ENDED);
+    if (in_layout) keeping().add_crashes(rank);
+  }
+  if (!takes_part) return;
+  if (keeping().terms().joint() && keeping().terms().embedded()) {
+    return Lose(absl::StrCat(cause, " All trainers must restart, and their workers are in them."));
+  }
+  for (int place = 0; place < layout.holders_size(); ++place) {
+    const std::optional<int> twin = TwinOf(layout, place);
+    if (Holds(layout.holders(place)) || (twin && Holds(layout.holders(*twin)))) continue;
+    return Lose(absl::StrCat(cause, " Rank ", layout.holders(place).rank(), "'s shards are lost, ",
+                             twin ? "and their twin too." : "as they had no twin (--replicas 1)."));
+  }
+  Raise(cause);
+}
+
+void Recovery::OnOtherModel(const std::string& name) {
+  if (!keeping().obstacle().empty()) return;
+  keeping().set_obstacle(absl::StrCat("The job cannot go on, as it has wrapped a second model, \"",
+                                      name, "\". Start it again from its checkpoint."));
+  Touch();
+  if (keeping().phase() != Keeping::PHASE_RUNNING) Raise(keeping().cause());
+}
+
+bool Recovery::MayRestart(int rank) {
+  if (!keeping().surrender().empty()) return false;
+  const auto restarts = std::ranges::count(keeping().crashes(), rank);
+  keeping().add_crashes(rank);
+  Touch();
+  if (restarts < keeping().terms().max_restarts()) return true;
+  Surrender(absl::StrCat(job_.members(rank).reason(), ", after ", restarts,
+                         " restarts with no step in between (--max-restarts). ",
+                         "Look at its output, and mend the cause."));
+  return false;
+}
+
+bool Recovery::HasDeparted(int rank) const {
+  return negotiations_.HasDeparted(keeping().model_id(), rank);
+}
+
+absl::Status Recovery::Drain(const v1::DrainRequest& request) {
+  if (!job_.has_keeping() || !CanResize()) {
+    return Refused("job \"", job_.name(), "\" cannot change its size. That takes one model, which ",
+                   "is being trained under optimizer.steps().");
+  }
+  std::set<int> leaving;
+  for (const int rank : request.ranks()) {
+    SK_RETURN_IF_ERROR(CheckIndex("the rank", rank, job_.members_size()));
+    if (TenureOf(rank) == v1::TENURE_HELD) leaving.insert(rank);
+  }
+  const int floor = request.if_spare() ? Floor() : std::max(keeping().terms().min_members(), 1);
+  if (!leaving.empty() && CountTenure(v1::TENURE_HELD) - std::ssize(leaving) < floor) {
+    return Refused("job \"", job_.name(), "\" must keep ", floor,
+                   " member(s). Add another first, or start it with a lower --min-members.");
+  }
+  for (const int rank : leaving) {
+    SetTenure(rank, HasWorker(job_.members(rank)) ? v1::TENURE_LEAVING : v1::TENURE_ENDED);
+  }
+  for (const int rank : request.ranks()) {
+    if (!PlaceOf(keeping().layout(), rank)) SetTenure(rank, v1::TENURE_ENDED);
+  }
+  Touch();
+  if (keeping().phase() != Keeping::PHASE_RUNNING) Raise(keeping().cause());
+  return absl::OkStatus();
+}
+
+void Recovery::Advance(absl::Duration elapsed) {
+  if (!job_.has_keeping() || keeping().phase() != Keeping::PHASE_RUNNING) return;
+  change_overdue_ = News(0).change_wanted() ? change_overdue_ + elapsed : absl::ZeroDuration();
+  if (change_overdue_ > 2 * lease_) Raise("the members change.");
+}
+
+void Recovery::Review() {
+  if (!job_.has_keeping()) return;
+  const v1::Model* model = negotiations_.FindInDefaultGroup(keeping().model_id());
+  if (model == nullptr) return End();
+  if (model->has_error()) Fall(FromProto(model->error()));
+}
+
+v1::JobNews Recovery::News(int rank) const {
+  v1::JobNews news;
+  news.set_kept_model(keeping().model_id());
+  news.set_generation(keeping().generation());
+  news.set_tenure(TenureOf(rank));
+  news.set_change_wanted(job_.has_keeping() &&
+                         CountTenure(v1::TENURE_JOINING) + CountTenure(v1::TENURE_LEAVING) > 0);
+  if (job_.groups(0).ranks_size() < job_.members_size() || job_.has_downfall()) {
+    const std::vector<int> roster = RosterOf(job_);
+    news.mutable_roster()->Add(roster.begin(), roster.end());
+  }
+  return news;
+}
+
+int Recovery::CountTenure(v1::Tenure tenure) const {
+  return static_cast<int>(std::ranges::count(job_.members(), tenure, &v1::Member::tenure));
+}
+
+bool Recovery::CanResize() const {
+  const v1::Terms& terms = keeping().terms();
+  return terms.elastic() && !(terms.joint() && terms.embedded()) && keeping().obstacle().empty();
+}
+
+int Recovery::Floor() const {
+  const int wanted = keeping().terms().min_members();
+  return wanted > 0 ? wanted : keeping().first_size();
+}
+
+void Recovery::Surrender(const std::string& reason) {
+  keeping().set_surrender(reason);
+  Raise(reason);
+}
+
+void Recovery::Lose(const std::string& reason) {
+  const bool supervised = std::ranges::all_of(
+      RanksOf(keeping().layout()), [&](int rank) { return job_.members(rank).launcher() != 0; });
+  if (!keeping().terms().checkpoints()) {
+    return Fall(Aborted(reason, " There is no checkpoint_dir to fall back to."));
+  }
+  if (!supervised || !keeping().obstacle().empty() || !keeping().surrender().empty() ||
+      job_.downfall().fallbacks() >= keeping().terms().max_restarts()) {
+    return Fall(Aborted(reason, " Mend the cause, and start the job again from its checkpoint."));
+  }
+  Fall(Aborted(reason, " The job falls back to its newest checkpoint."), /*falls_back=*/true);
+}
+
+void Recovery::Fall(const absl::Status& status, bool falls_back) {
+  v1::Downfall& downfall = *job_.mutable_downfall();
+  downfall.set_model_id(keeping().model_id());
+  *downfall.mutable_error() = ToProto(status);
+  downfall.set_falls_back(falls_back);
+  downfall.set_fallbacks(downfall.fallbacks() + 1);
+  if (falls_back) job_.set_cohort(job_.cohort() + 1);
+  End();
+}
+
+void Recovery::End() {
+  std::vector<int> ranks;
+  for (v1::Member& member : *job_.mutable_members()) {
+    const bool stays =
+        PlaceOf(keeping().layout(), member.rank()) && (member.tenure() != v1::TENURE_ENDED);
+    member.set_tenure(stays ? v1::TENURE_HELD : v1::TENURE_ENDED);
+    if (stays) ranks.push_back(member.rank());
+  }
+  negotiations_.Retire(keeping().model_id(), ranks.empty() ? RanksOf(keeping().layout()) : ranks);
+  job_.clear_keeping();
+  standings_.clear();
+  ready_.clear();
+  Touch();
+}
+
+}  // namespace shardkeep

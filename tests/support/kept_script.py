@@ -1,0 +1,110 @@
+"""A script under `steps()` that uses all that is tracked: kept_script.py FOLDER [OPTIONS].
+
+Each trainer appends a line to FOLDER/log for every iteration, and at the end saves its weights.
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+import shardkeep.torch as sk
+
+GLOBAL_BATCH = 12
+parser = argparse.ArgumentParser()
+add = parser.add_argument
+add("folder", type=Path)
+add("--level", default="os_g")
+add("--steps", type=int, default=30)
+add("--hold-at", type=int, nargs="*", default=[], help="steps that wait for FOLDER/go-STEP")
+add("--any-size", action="store_true", help="nothing depends on how the batch is shared out")
+add("--checkpoint-every", type=int)
+add("--crash", nargs=3, metavar=("RANK", "STEP", "HOW"))
+add("--always", action="store_true", help="crash at every try")
+add("--clamp", action="store_true", help="write weights after the step")
+add("--half", action="store_true")
+add("--dist", action="store_true")
+add("--pace", type=float, default=0, help="seconds of idling in each step")
+options = parser.parse_args()
+
+
+def log(**fields):
+    line = json.dumps({"rank": job.rank, "size": job.world_size, "pid": os.getpid(), **fields})
+    with open(options.folder / "log", "a") as file:
+        file.write(line + "\n")
+
+
+def crash_at(step, place):
+    if not options.crash or [str(job.rank), str(step)] != options.crash[:2]:
+        return
+    how, _, where = options.crash[2].partition("@")
+    mark = options.folder / "crashed"
+    if (where or "backward") == place and (options.always or not mark.exists()):
+        mark.touch()
+        if how == "raise":
+            raise RuntimeError("a bug in the loop")
+        os.kill(os.getpid(), getattr(signal, how))
+
+
+if options.dist:
+    torch.distributed.init_process_group("gloo")
+job = sk.init()
+token = job.broadcast(os.getpid())  # A restarted trainer must get the first answer again.
+torch.manual_seed(0)
+inputs = torch.randn(100, 12)
+targets = inputs.cumsum(1).sin()
+own = [] if options.any_size else [nn.BatchNorm1d(31), nn.Dropout(0.1)]
+model = nn.Sequential(nn.Linear(12, 31), *own, nn.Tanh(), nn.Linear(31, 17), nn.Linear(17, 12))
+optimizer = torch.optim.AdamW(model.parameters(), 0.02, eps=1e-3)
+scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+sk.group_sharded_parallel(
+    model,
+    optimizer,
+    options.level,
+    buffer_max_size=256,
+    segment_size=20,
+    param_dtype=torch.bfloat16 if options.half else None,
+)
+alias = model[0].bias.detach() if options.clamp else None
+torch.manual_seed(job.rank)
+random.seed(job.rank)
+seen = {"steps": 0}
+saving = {"checkpoint_dir": options.folder / "ckpt", "checkpoint_every": options.checkpoint_every}
+
+for step in optimizer.steps(
+    options.steps, track=[scheduler, seen], **saving if options.checkpoint_every else {}
+):
+    log(began=step)
+    while step in options.hold_at and not (options.folder / f"go-{step}").exists():
+        time.sleep(0.01)
+    batch = job.batch_indices(step, len(inputs), GLOBAL_BATCH)
+    noise = 0 if options.any_size else random.random() / 100
+    loss = nn.functional.mse_loss(model(inputs[batch] + noise), targets[batch])
+    time.sleep(options.pace)
+    loss.backward()
+    crash_at(step, "backward")
+    nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    optimizer.step()
+    if options.clamp:
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.clamp_(-0.3, 0.3)
+    crash_at(step, "tail")
+    scheduler.step()
+    optimizer.zero_grad()
+    seen["steps"] += 1
+    if options.dist:
+        torch.distributed.barrier()
+    log(step=step, loss=job.all_reduce(loss.item(), "mean"))
+
+crash_at(options.steps, "end")
+assert alias is None or torch.equal(alias, model[0].bias)
+assert len(set(job.all_gather(token))) == 1
+final = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "seen": seen}
+torch.save(final, options.folder / f"final-{job.rank}.pt")

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "worker/shard.h"
+#include "worker/state_runs.h"
+
+namespace shardkeep {
+
+// A shard's values at one version, for a reader that goes through them once, in order. They are
+// read in place for as long as they last, and only what is left then is copied. Thread-safe.
+class Snapshot {
+ public:
+  // The shard must be at rest. Weights that the trainer can write are copied at once.
+  static absl::StatusOr<std::shared_ptr<Snapshot>> Pin(std::shared_ptr<Shard> shard,
+                                                       uint64_t version);
+  Snapshot(std::shared_ptr<Shard> shard, uint64_t version, std::vector<StateRun> runs,
+           Mapping spare);
+
+  // The widest elements first.
+  const std::vector<StateRun>& runs() const { return runs_; }
+  // Returns the next run's values, which last until the next call.
+  absl::StatusOr<std::span<const std::byte>> Next();
+
+  // The shard is about to change. After the second, Next fails.
+  void Unpin();
+  void Abandon();
+
+ private:
+  void CopyOut(size_t run) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::span<std::byte> SpareFor(size_t run) const;
+
+  const uint64_t version_;
+  const std::vector<StateRun> runs_;
+  std::vector<int64_t> offsets_;  // In `spare_`, whose pages cost nothing until they are used.
+  const Mapping spare_;
+  absl::Mutex mutex_;
+  std::shared_ptr<Shard> shard_ ABSL_GUARDED_BY(mutex_);  // Null once it is no longer needed.
+  std::vector<bool> copied_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::byte> buffer_ ABSL_GUARDED_BY(mutex_);
+  size_t next_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace shardkeep

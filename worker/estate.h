@@ -1,0 +1,32 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <optional>
+
+#include "worker/checkpoint/saver.h"
+#include "worker/holding.h"
+
+namespace shardkeep {
+
+// All of a model on one worker that outlives a generation. It belongs to the model's thread.
+struct Estate {
+  explicit Estate(const Surroundings& surroundings)
+      : custody(surroundings.options.rank), saver(surroundings) {}
+
+  // Null while this worker is not in the layout.
+  std::shared_ptr<Holding> holding() const {
+    return std::static_pointer_cast<Holding>(custody.current());
+  }
+
+  ModelSpec spec;
+  Custody custody;
+  Saver saver;
+  std::atomic<bool> kept = false;  // Whether faults are outlived. Any thread may read it.
+  // Set when a generation is ended on purpose: what to tell the coordinator.
+  std::optional<v1::RecoverRequest::Fault> planned;
+  std::weak_ptr<Buffer> trainers_arena;
+  int64_t saved_steps = 0;  // As the present generation began with.
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,85 @@
+#include "worker/layout_source.h"
+
+#include <cstring>
+
+#include "common/clock.h"
+#include "common/limits.h"
+
+namespace shardkeep {
+
+Shard* LayoutSource::LocalCopy(int member) const {
+  return local_ == nullptr ? nullptr : local_->Find(plan_.members(), member);
+}
+
+template <typename Request>
+auto LayoutSource::Ask(int member, Request request) {
+  request.set_version(version_);
+  request.mutable_share()->set_members(plan_.members());
+  request.mutable_share()->set_member(member);
+  const bool lost = group_.addresses[member].empty() && group_.twins[member] >= 0;
+  const int holder = lost ? group_.twins[member] : member;
+  const Deadline deadline(group_.timeout);
+  while (true) {
+    auto response = peers_.Call(group_.addresses[holder], request, lease_);
+    if (absl::IsDeadlineExceeded(response.status()) && !deadline.passed()) continue;
+    if (!response.ok()) response = group_.Blame(holder, "hand its state over", response.status());
+    return response;
+  }
+}
+
+absl::Status LayoutSource::Read(v1::Range::Array array, int tensor, int64_t offset,
+                                std::span<std::byte> host) {
+  if (extents_.empty() || extents_.front().tensor != tensor) extents_ = plan_.Extents(tensor);
+  const int64_t width = SizeOf(DTypeOf(array, plan_.buckets()[extents_.front().bucket].dtype));
+  auto extent = std::ranges::upper_bound(extents_, offset, {}, &Extent::tensor_offset) - 1;
+  for (; !host.empty(); ++extent) {
+    const int64_t skipped = offset - extent->tensor_offset;
+    v1::Range range;
+    range.set_array(array);
+    range.set_bucket(extent->bucket);
+    range.set_offset(extent->offset + skipped);
+    range.set_count(std::min(extent->count - skipped, std::ssize(host) / width));
+    SK_RETURN_IF_ERROR(ReadSlice(extent->member, range, host.first(range.count() * width)));
+    host = host.subspan(range.count() * width);
+    offset += range.count();
+  }
+  return absl::OkStatus();
+}
+
+absl::Status LayoutSource::ReadSlice(int member, const v1::Range& range,
+                                     std::span<std::byte> host) {
+  if (Shard* shard = LocalCopy(member)) return shard->gate().Read(version_, range, lease_, host);
+  auto request = group_.New<v1::ReadRequest>();
+  *request.mutable_range() = range;
+  SK_ASSIGN_OR_RETURN(const auto response, Ask(member, std::move(request)));
+  if (response.values().size() != host.size()) {
+    return absl::InternalError("a worker has answered a read with another length.");
+  }
+  std::memcpy(host.data(), response.values().data(), host.size());
+  return absl::OkStatus();
+}
+
+absl::Status LayoutSource::Recall(int member, ShardStore& store) {
+  ShardStore::Progress& progress = store.progress();
+  for (int chunk = 0, count = 1; chunk < count; ++chunk) {
+    auto request = group_.New<v1::RecallRequest>();
+    request.set_chunk(chunk);
+    Shard* const shard = LocalCopy(member);
+    SK_ASSIGN_OR_RETURN(const auto response, shard != nullptr
+                                                 ? shard->gate().Recall(version_, chunk, lease_)
+                                                 : Ask(member, std::move(request)));
+    SK_RETURN_IF_ERROR(progress.tracked.Apply(response.chunk()));
+    count = response.chunk().count();
+    if (chunk > 0) continue;
+    progress.steps = response.steps();
+    progress.exact = response.exact();
+    SK_RETURN_IF_ERROR(CheckRange("the number of histories", response.histories_size(),
+                                  plan_.tensors(), plan_.tensors()));
+    for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {
+      store.tensor(tensor).past = ShardStore::Past::From(response.histories(tensor));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,43 @@
+#pragma once
+
+#include "common/range_source.h"
+#include "worker/holding.h"
+#include "worker/peer_client.h"
+
+namespace shardkeep {
+
+// A kept model's state at one version of its gates, read from whoever holds each part in a
+// layout: this worker, the owner, or its twin. Not thread-safe.
+class LayoutSource final : public RangeSource {
+ public:
+  // `local` is what this worker holds in the layout, or null.
+  LayoutSource(Plan plan, PeerGroup group, uint64_t version, const Holding* local,
+               PeerClient& peers, absl::Duration lease)
+      : plan_(std::move(plan)),
+        group_(std::move(group)),
+        local_(local),
+        peers_(peers),
+        lease_(lease),
+        version_(version) {}
+
+  absl::Status Read(v1::Range::Array array, int tensor, int64_t offset,
+                    std::span<std::byte> host) override;
+  absl::Status ReadSlice(int member, const v1::Range& range, std::span<std::byte> host);
+  // Gives `store` the histories and the progress that `member` has.
+  absl::Status Recall(int member, ShardStore& store);
+
+ private:
+  Shard* LocalCopy(int member) const;
+  template <typename Request>
+  auto Ask(int member, Request request);
+
+  const Plan plan_;
+  const PeerGroup group_;
+  const Holding* const local_;
+  PeerClient& peers_;
+  const absl::Duration lease_;
+  const uint64_t version_;
+  std::vector<Extent> extents_;  // Of the tensor that was read last.
+};
+
+}  // namespace shardkeep

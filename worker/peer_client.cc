@@ -1,0 +1,82 @@
+#include "worker/peer_client.h"
+
+#include <map>
+#include <set>
+
+#include "absl/synchronization/mutex.h"
+#include "common/rpc.h"
+#include "common/status.h"
+#include "shardkeep/v1/peer.grpc.pb.h"
+
+namespace shardkeep {
+
+using Stub = v1::Peer::Stub;
+
+absl::Status PeerGroup::Blame(int member, absl::string_view what,
+                              const absl::Status& status) const {
+  if (status.ok()) return status;
+  return Aborted("rank ", ranks[member], "'s worker at ", addresses[member], " did not ", what,
+                 " (", status.message(), "). Look at its host and its log.");
+}
+
+class PeerClient::Impl {
+ public:
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
+                                                             Response*),
+                                const std::string& address, const Request& request,
+                                absl::Duration timeout) {
+    grpc::ClientContext context;
+    SetTimeout(context, timeout);
+    Stub* const stub = Begin(address, context);
+    if (stub == nullptr) return absl::CancelledError("the call was aborted");
+    Response response;
+    const absl::Status status = FromGrpc((stub->*method)(&context, request, &response));
+    const absl::MutexLock lock(&mutex_);
+    calls_.erase(&context);
+    SK_RETURN_IF_ERROR(status);
+    return response;
+  }
+
+  void Abort() {
+    const absl::MutexLock lock(&mutex_);
+    aborted_ = true;
+    for (grpc::ClientContext* call : calls_) call->TryCancel();
+  }
+
+ private:
+  Stub* Begin(const std::string& address, grpc::ClientContext& context) {
+    const absl::MutexLock lock(&mutex_);
+    if (aborted_) return nullptr;
+    std::unique_ptr<Stub>& stub = stubs_[address];
+    if (!stub) stub = v1::Peer::NewStub(NewChannel(address));
+    calls_.insert(&context);
+    return stub.get();
+  }
+
+  absl::Mutex mutex_;
+  std::map<std::string, std::unique_ptr<Stub>> stubs_ ABSL_GUARDED_BY(mutex_);
+  std::set<grpc::ClientContext*> calls_ ABSL_GUARDED_BY(mutex_);
+  bool aborted_ ABSL_GUARDED_BY(mutex_) = false;
+};
+
+PeerClient::PeerClient() : impl_(std::make_unique<Impl>()) {}
+
+PeerClient::~PeerClient() = default;
+
+void PeerClient::Abort() { impl_->Abort(); }
+
+#define SK_DEFINE_CALL(Method, Response)                                                       \
+  absl::StatusOr<v1::Response> PeerClient::Call(Peer peer, const v1::Method##Request& request, \
+                                                absl::Duration timeout) {                      \
+    return impl_->Call(&Stub::Method, peer, request, timeout);                                 \
+  }
+
+SK_DEFINE_CALL(Vote, Decision)
+SK_DEFINE_CALL(Read, ReadResponse)
+SK_DEFINE_CALL(Witness, WitnessResponse)
+SK_DEFINE_CALL(Mirror, MirrorResponse)
+SK_DEFINE_CALL(Recall, RecallResponse)
+SK_DEFINE_CALL(Pool, PoolResponse)
+
+}  // namespace shardkeep

@@ -1,0 +1,182 @@
+#include "worker/rejoin.h"
+
+#include "common/layout.h"
+#include "common/limits.h"
+#include "common/logging.h"
+#include "common/wire.h"
+#include "worker/layout_source.h"
+#include "worker/state_runs.h"
+
+namespace shardkeep {
+namespace {
+
+using Role = ShardStore::Role;
+
+// Makes a shard of the next layout, with the tracked state of the old layout's `donor`.
+absl::StatusOr<std::shared_ptr<Shard>> Fetch(const Surroundings& surroundings, const Plan& plan,
+                                             int member, Role role, LayoutSource& source,
+                                             std::optional<int> donor) {
+  SK_ASSIGN_OR_RETURN(auto shard, Shard::Create(plan, member, role, surroundings));
+  ShardStore& store = shard->store();
+  if (role == Role::kOwner) SK_RETURN_IF_ERROR(shard->GoPrivate());
+  SK_RETURN_IF_ERROR(source.Recall(donor.value_or(0), store));
+  store.progress().borrowed = !donor;
+  std::vector<std::byte> buffer(kMaxRangeElements * sizeof(float));
+  const auto moments = [&](int tensor) { return store.tensor(tensor).past.history.moments; };
+  for (const StateRun& run : RunsOf(store, moments)) {
+    const std::span<std::byte> values = std::span(buffer).first(run.bytes());
+    SK_RETURN_IF_ERROR(source.Read(run.range.array(), run.tensor, run.tensor_offset, values));
+    SK_RETURN_IF_ERROR(shard->gate().Write(run.range, values));
+  }
+  if (role == Role::kOwner) surroundings.device.Commit(store.ArenaBytes(0, plan.weights_bytes()));
+  return shard;
+}
+
+void WarnOfSharedDomain(const v1::RecoverResponse& response, const PeerGroup& group) {
+  const auto domain = [&](int member) -> const std::string& {
+    return response.workers().at(group.ranks[member]).failure_domain();
+  };
+  const int twin = group.twins[group.self];
+  for (int other = 0; other < std::ssize(group.ranks) && twin >= 0; ++other) {
+    if (domain(twin) != domain(group.self) || domain(other) == domain(twin)) continue;
+    return LogWarning("this worker's twin is in its own failure domain, ", domain(twin),
+                      ", which has most of the members. Spread them evenly to survive its loss.");
+  }
+}
+
+}  // namespace
+
+Rejoin::Rejoin(const Surroundings& surroundings, Estate& estate, Host& host, ModelId model,
+               Ticket ticket)
+    : surroundings_(surroundings), estate_(estate), host_(host) {
+  request_.mutable_model()->set_id(ToWire(model));
+  request_.set_ticket(ToWire(ticket));
+}
+
+absl::StatusOr<v1::Keeping> Rejoin::Run(uint64_t generation,
+                                        std::optional<v1::RecoverRequest::Fault> fault) {
+  request_.mutable_model()->set_generation(generation);
+  ReportStanding();
+  if (fault) *request_.mutable_fault() = *std::move(fault);
+  absl::Status misfit;
+  while (true) {
+    SK_ASSIGN_OR_RETURN(const v1::RecoverResponse response, Ask());
+    SK_RETURN_IF_ERROR(misfit);
+    const v1::Keeping& keeping = response.keeping();
+    // Peers know of the fault by now, and will not take a closed connection for another.
+    if (keeping.generation() != request_.model().generation()) host_.NextTerm(0);
+    request_.mutable_model()->set_generation(keeping.generation());
+    const bool held = estate_.holding() != nullptr;
+    SK_ASSIGN_OR_RETURN(const Custody::Duty duty, estate_.custody.Follow(keeping));
+    const std::shared_ptr<Holding> holding = estate_.holding();
+    if (held && !holding) host_.OnDismissed();
+    if (duty == Custody::Duty::kRun) return keeping;
+    if (duty == Custody::Duty::kReport) {
+      ReportStanding();
+      continue;
+    }
+    if (holding) {
+      SK_RETURN_IF_ERROR(surroundings_.device.Poll());
+      holding->Open(keeping.generation());
+    }
+    request_.mutable_ready();
+    const absl::Status moved = duty == Custody::Duty::kFill ? Move(response) : absl::OkStatus();
+    if (moved.ok()) continue;
+    request_.mutable_fault()->set_cause(ToProto(moved).message());
+    if (absl::IsResourceExhausted(moved) &&
+        !PlaceOf(keeping.layout(), surroundings_.options.rank)) {
+      misfit = WithContext("this member cannot join", moved);
+    }
+  }
+}
+
+void Rejoin::ReportStanding() {
+  v1::RecoverRequest::Standing& standing = *request_.mutable_standing();
+  standing.set_version(estate_.custody.seen());
+  standing.set_saved_steps(estate_.saver.saved_steps());
+}
+
+absl::StatusOr<v1::RecoverResponse> Rejoin::Ask() {
+  const Deadline deadline(surroundings_.options.timeout);
+  while (true) {
+    const bool joins = host_.HasTrainer();
+    if (request_.has_standing()) request_.mutable_standing()->set_joins(joins);
+    const auto check = [&] {
+      SK_RETURN_IF_ERROR(host_.Check());
+      return host_.HasTrainer() == joins ? absl::OkStatus() : Unavailable();
+    };
+    auto response = surroundings_.membership.Call(request_, surroundings_.options.timeout, check);
+    SK_RETURN_IF_ERROR(host_.Check());
+    const absl::Status& status = response.status();
+    // A spare may wait for any time, and so may the coordinator be away.
+    const bool spare = !joins && !estate_.holding();
+    if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return response;
+    if (deadline.passed() && !spare) return Aborted(status.message());
+    if (host_.HasTrainer() == joins) absl::SleepFor(absl::Milliseconds(100));
+  }
+}
+
+absl::Status Rejoin::Move(const v1::RecoverResponse& response) {
+  const std::shared_ptr<Term> term = host_.NextTerm(response.keeping().generation());
+  const auto holding = Fill(response, *term);
+  SK_RETURN_IF_ERROR(
+      WithContext(absl::StrCat("rank ", surroundings_.options.rank, " cannot take its shards"),
+                  holding.status()));
+  (*holding)->Open(term->number);
+  Negotiation negotiation(surroundings_, Ticket{request_.ticket()}, [&] { return term->halted(); });
+  negotiation.Adopt(estate_.spec, response);
+  WarnOfSharedDomain(response, negotiation.group());
+  SK_ASSIGN_OR_RETURN(auto generation,
+                      Generation::Connect(surroundings_, negotiation, *holding, term->interrupt));
+  SK_RETURN_IF_ERROR(term->Install(std::move(generation)));
+  estate_.custody.Filled(*holding, response.keeping());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<Holding>> Rejoin::Fill(const v1::RecoverResponse& response,
+                                                      Term& term) const {
+  const v1::Layout& from = response.keeping().layout();
+  const v1::Layout& to = response.keeping().proposal();
+  const std::shared_ptr<Holding> old = estate_.holding();
+  SK_ASSIGN_OR_RETURN(Plan old_plan, Plan::Make(estate_.spec, from.holders_size()));
+  SK_ASSIGN_OR_RETURN(const Plan plan, Plan::Make(estate_.spec, to.holders_size()));
+  LayoutSource source(std::move(old_plan), GroupOf(from, response, surroundings_.options),
+                      ShardGate::FirstVersionOf(term.number), old.get(), term.peers,
+                      surroundings_.membership.lease());
+  const bool stays = old && RanksOf(from) == RanksOf(to);
+  const auto obtain = [&](int member, Role role) -> absl::StatusOr<std::shared_ptr<Shard>> {
+    const auto kept = !stays ? nullptr : role == Role::kOwner ? old->own : old->ward;
+    if (kept && kept->store().member() == member) return kept;
+    return Fetch(surroundings_, plan, member, role, source,
+                 PlaceOf(from, to.holders(member).rank()));
+  };
+  const int place = *PlaceOf(to, surroundings_.options.rank);
+  SK_ASSIGN_OR_RETURN(auto own, obtain(place, Role::kOwner));
+  std::shared_ptr<Shard> ward;
+  if (to.holders(place).has_ward()) {
+    SK_ASSIGN_OR_RETURN(ward, obtain(to.holders(place).ward(), Role::kTwin));
+  }
+  return std::make_shared<Holding>(std::move(own), std::move(ward));
+}
+
+absl::StatusOr<ModelSpec> RecallSpec(const Surroundings& surroundings, ModelId model,
+                                     const std::function<absl::Status()>& check) {
+  v1::RecallRequest request;
+  request.set_job(surroundings.options.job);
+  request.set_model_id(ToWire(model));
+  PeerClient peers;
+  for (const Deadline deadline(surroundings.options.timeout); !deadline.passed();
+       absl::SleepFor(absl::Milliseconds(100))) {
+    SK_RETURN_IF_ERROR(check());
+    const v1::Job job = surroundings.membership.FetchJob().value_or(v1::Job());
+    for (const v1::Layout::Holder& holder : job.keeping().layout().holders()) {
+      const v1::Member& member = job.members(holder.rank());
+      if (!HasWorker(member) || member.incarnation() != holder.incarnation()) continue;
+      const auto response = peers.Call(member.worker().peer_address(), request, absl::Seconds(2));
+      if (response.ok()) return FromProto(response->spec());
+    }
+  }
+  return Unavailable("cannot reach any worker of the job. Check the network, and --host.");
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,99 @@
+#include "worker/replicator.h"
+
+#include "common/limits.h"
+
+namespace shardkeep {
+
+absl::StatusOr<TrackedState> Replicator::Replicate(const std::vector<int>& buckets,
+                                                   const TrackedState& tracked) {
+  holding_.ward->Drain();  // Its last update reads the gradients.
+  for (const int bucket : buckets) SK_RETURN_IF_ERROR(SwapGradients(bucket));
+  SK_RETURN_IF_ERROR(SendRest(tracked));
+  SK_RETURN_IF_ERROR(TakeRest());
+  lane_.stream->Drain();
+  SK_RETURN_IF_ERROR(lane_.communicator->Poll());
+  return wards_;
+}
+
+absl::Status Replicator::SwapGradients(int bucket) {
+  ShardStore& own = holding_.own->store();
+  ShardStore& ward = holding_.ward->store();
+  SK_RETURN_IF_ERROR(own.EnsureGradient(bucket));
+  SK_RETURN_IF_ERROR(ward.EnsureGradient(bucket));
+  const std::span<std::byte> gradient = own.slice(bucket).gradient->bytes();
+  // What is sent must lie in the arena, whose slots are idle at a vote.
+  const std::span<std::byte> slot = own.ArenaBytes(own.plan().slot_offset(0), std::ssize(gradient));
+  const std::span<std::byte> incoming = ward.slice(bucket).gradient->bytes();
+  const int twin = group_.twins[group_.self];
+  std::vector<Transfer> transfers = {{twin, slot, {}}, {ward.member(), {}, incoming}};
+  if (twin == ward.member()) transfers = {{twin, slot, incoming}};
+  timer_.Time(kReplicate, *lane_.stream, std::ssize(gradient), [&] {
+    lane_.stream->Copy(gradient, slot.data());
+    lane_.communicator->Exchange(std::move(transfers), *lane_.stream);
+  });
+  return absl::OkStatus();
+}
+
+absl::Status Replicator::SendRest(const TrackedState& tracked) {
+  const int twin = group_.twins[group_.self];
+  auto request = group_.New<v1::MirrorRequest>();
+  request.set_generation(ToWire(group_.generation));
+  size_t bytes = 0;
+  const auto send_if_over = [&](size_t added) {
+    if ((bytes += added) < kMaxMessageBytes / 4) return absl::OkStatus();
+    const auto response = peers_.Call(group_.addresses[twin], request, group_.timeout);
+    request.clear_writes();
+    request.clear_chunks();
+    bytes = 0;
+    return group_.Blame(twin, "take its twin's data", response.status());
+  };
+  for (const ShardEdits::Writes* writes : holding_.own->edits().writes()) {
+    for (const v1::Write& write : *writes) {
+      SK_RETURN_IF_ERROR(send_if_over((*request.add_writes() = write).ByteSizeLong()));
+    }
+  }
+  for (v1::Chunk& chunk : tracked.ChangesSince(std::exchange(sent_, tracked))) {
+    SK_RETURN_IF_ERROR(send_if_over((*request.add_chunks() = std::move(chunk)).ByteSizeLong()));
+  }
+  ShardStore& store = holding_.own->store();
+  for (int bucket = 0; bucket < store.plan().bucket_count(); ++bucket) {
+    for (const auto& piece : store.slice(bucket).pieces) request.add_scales(piece.scale);
+  }
+  request.set_last(true);
+  return send_if_over(kMaxMessageBytes);
+}
+
+absl::Status Replicator::TakeRest() {
+  ShardStore& store = holding_.ward->store();
+  v1::MirrorRequest request;
+  while (!request.last()) {
+    auto next = received_.Pop(group_.timeout);
+    SK_RETURN_IF_ERROR(group_.Blame(store.member(), "send its twin's data", next.status()));
+    request = *std::move(next);
+    for (v1::Write& write : *request.mutable_writes()) {
+      SK_RETURN_IF_ERROR(holding_.ward->edits().Propose(std::move(write)));
+    }
+    for (const v1::Chunk& chunk : request.chunks()) SK_RETURN_IF_ERROR(wards_.Apply(chunk));
+  }
+  SK_RETURN_IF_ERROR(CheckRange("the number of scales", request.scales_size(), store.piece_count(),
+                                store.piece_count()));
+  for (int bucket = 0; bucket < store.plan().bucket_count(); ++bucket) {
+    for (auto& piece : store.slice(bucket).pieces) piece.scale = request.scales(piece.index);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Replicator::Receive(v1::MirrorRequest request) {
+  if (request.generation() != ToWire(group_.generation) || !holding_.ward) {
+    return Aborted("this worker is no twin in generation ", request.generation(), ".");
+  }
+  received_.Push(std::move(request));
+  return received_.closed();
+}
+
+void Replicator::Abort() {
+  peers_.Abort();
+  received_.Close(absl::CancelledError("the step was aborted"));
+}
+
+}  // namespace shardkeep

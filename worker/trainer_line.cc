@@ -1,0 +1,98 @@
+#include "worker/trainer_line.h"
+
+#include "common/wire.h"
+
+namespace shardkeep {
+
+void TrainerLine::Attach(Reply reply, bool inherits) {
+  std::shared_ptr<Term> term;  // Never destroyed under the lock, which its last work takes.
+  const absl::MutexLock lock(&mutex_);
+  reply_ = std::move(reply);
+  attached_ = true;
+  in_step_ = opened_ = !inherits;
+  dismissed_ = false;
+  if (!inherits) return;
+  awaited_.emplace().mutable_open();
+  if ((term = term_.lock())) term->requests.Push(*awaited_);
+}
+
+bool TrainerLine::Detach() {
+  const absl::MutexLock lock(&mutex_);
+  reply_ = nullptr;
+  attached_ = in_step_ = false;
+  awaited_.reset();
+  return std::exchange(opened_, false);
+}
+
+Reply TrainerLine::Connect(const std::shared_ptr<Term>& term) {
+  const absl::MutexLock lock(&mutex_);
+  term_ = term;
+  if (awaited_) term->requests.Push(*awaited_);
+  return ReplyOf(epoch_);
+}
+
+Reply TrainerLine::ReplyOf(uint64_t epoch) {
+  return [this, epoch](v1::WorkerMessage message) {
+    const absl::MutexLock lock(&mutex_);
+    if (epoch != epoch_ || !reply_) return;
+    if (message.has_opened() || message.has_resumed()) {
+      in_step_ = opened_ = true;
+      awaited_.reset();
+    }
+    if (in_step_ || message.has_tracked()) reply_(std::move(message));
+  };
+}
+
+void TrainerLine::Interrupt(const absl::Status& cause) {
+  const absl::MutexLock lock(&mutex_);
+  ++epoch_;
+  term_.reset();
+  if (!std::exchange(in_step_, false)) return;
+  v1::WorkerMessage message;
+  message.mutable_interrupted()->set_cause(ToProto(cause).message());
+  reply_(std::move(message));
+}
+
+void TrainerLine::Dismiss() {
+  const absl::MutexLock lock(&mutex_);
+  dismissed_ = true;
+  opened_ = false;
+  AnswerIfDismissed();
+}
+
+void TrainerLine::AnswerIfDismissed() {
+  if (!dismissed_ || !awaited_) return;
+  v1::WorkerMessage message;
+  if (awaited_->has_resume()) {
+    message.mutable_resumed()->set_dismissed(true);
+  } else {
+    *message.mutable_failed() = ToProto(Aborted("this member has left the job."));
+  }
+  awaited_.reset();
+  reply_(std::move(message));
+}
+
+void TrainerLine::Deliver(v1::TrainerMessage request) {
+  std::shared_ptr<Term> term;
+  const absl::MutexLock lock(&mutex_);
+  if (request.has_resume()) {
+    in_step_ = false;
+    awaited_ = request;
+    AnswerIfDismissed();
+  } else if (!in_step_) {
+    return;
+  }
+  if (!(term = term_.lock())) return;
+  Generation* const live = request.has_fetch() || request.has_read() ? term->generation() : nullptr;
+  if (live == nullptr || (request.fetch().together() && live->gathers_together())) {
+    return term->requests.Push(std::move(request));
+  }
+  live->fetcher().Serve(std::move(request), ReplyOf(epoch_));
+}
+
+void TrainerLine::Tell(v1::WorkerMessage message) {
+  const absl::MutexLock lock(&mutex_);
+  if (reply_) reply_(std::move(message));
+}
+
+}  // namespace shardkeep
