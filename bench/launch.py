@@ -33,7 +33,7 @@ class Run:
     peak_bytes_without_launcher: int
 
 
-def _launcher(engine: str, transport: str) -> list[str]:
+def launcher_for(engine: str, transport: str) -> list[str]:
     programs = Path(sys.executable).parent
     if engine in OURS:
         return [str(programs / "shardkeep"), "run", f"-n{RANKS}", f"--transport={transport}"]
@@ -54,18 +54,22 @@ def _peaks_until_exit(launcher: psutil.Popen) -> tuple[int, int]:
     return peak, peak_below
 
 
-def launch(engine: str, workload: str, transport: str, *, for_memory: bool) -> Run:
-    """Measures either time, under tuned malloc, or memory, whose sampling would cost time."""
-    variables = {
+def variables_for(*, memory: bool = False) -> dict[str, str]:
+    return {
         **os.environ,
-        "GLIBC_TUNABLES": "" if for_memory else TUNED_MALLOC,
+        "GLIBC_TUNABLES": "" if memory else TUNED_MALLOC,
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         "PYTHONPATH": f"{ROOT}:{ROOT}/examples",
     }
+
+
+def launch(engine: str, workload: str, transport: str, *, for_memory: bool) -> Run:
+    """Measures either time, under tuned malloc, or memory, whose sampling would cost time."""
+    variables = variables_for(memory=for_memory)
     with tempfile.TemporaryDirectory() as directory, Path(directory, "log").open("w") as log:
         trainer = [str(ROOT / "bench/trainer.py"), engine, workload, directory]
-        command = _launcher(engine, transport) + trainer
+        command = launcher_for(engine, transport) + trainer
         with psutil.Popen(command, env=variables, stdout=log, stderr=subprocess.STDOUT) as launcher:
             try:
                 peaks = _peaks_until_exit(launcher) if for_memory else (0, 0)

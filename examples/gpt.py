@@ -4,7 +4,8 @@
     torchrun --nproc-per-node 2 examples/gpt.py    # With the workers embedded.
     python examples/gpt.py --engine plain    # The same training in one unsharded process.
 
-Only `distribute` knows of Shardkeep. The loop is PyTorch's usual one.
+Only `distribute` knows of Shardkeep. The loop is PyTorch's usual one, and with --chaos takes its
+step numbers from `optimizer.steps()`, which is all that it needs to outlive a crash.
 """
 
 import argparse
@@ -12,10 +13,12 @@ import os
 import pydoc_data.topics
 import sys
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from gpt_chaos import with_a_kill
 from gpt_model import GPT, generate, next_token_loss
 from tqdm import tqdm
 
@@ -33,6 +36,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--width", type=positive, default=384, choices=range(64, 4097, 64), metavar="64N")
     add("--level", default="os_g", help="os, os_g or p_g_os")
     add("--engine", default="shardkeep", choices=["shardkeep", "ddp", "plain"])
+    add("--chaos", action="store_true", help="kill a worker after a third of the steps")
     add("--losses", type=Path, help="write each step's loss to this file, with the rank appended")
     return parser.parse_args()
 
@@ -100,12 +104,16 @@ def main() -> None:
         parameters = sum(parameter.numel() for parameter in model.parameters())
         print(f"{parameters:,} parameters, {len(text):,} characters, {ranks} rank(s)")
 
-    losses = []
+    losses: list[float] = []
+    steps: Iterable[int] = range(arguments.steps)
+    if job and arguments.chaos:
+        steps = optimizer.steps(arguments.steps, track=[scheduler, losses])  # type: ignore[attr-defined]
+        steps = with_a_kill(steps, arguments.steps // 3) if rank == 0 else steps
     tokens = arguments.batch * arguments.context
     start = time.perf_counter()
     interval = 0.1 if sys.stderr.isatty() else 5
-    bar = tqdm(range(arguments.steps), unit="step", mininterval=interval, disable=rank != 0)
-    for step in bar:
+    bar = tqdm(total=arguments.steps, unit="step", mininterval=interval, disable=rank != 0)
+    for step in steps:
         batch = windows[torch.randint(len(windows), (arguments.batch,))[rank::ranks]].to(device)
         loss = next_token_loss(module, batch)
         loss.backward()
@@ -119,6 +127,8 @@ def main() -> None:
             job.record(samples=len(batch), tokens=tokens // ranks, loss=loss)
         speed = (step + 1) * tokens / (time.perf_counter() - start)
         bar.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s", refresh=False)
+        bar.update(step + 1 - bar.n)
+    bar.close()
 
     if arguments.losses:
         Path(f"{arguments.losses}.{rank}").write_text("".join(f"{loss}\n" for loss in losses))

@@ -292,7 +292,7 @@ bool Recovery::MayRestart(int rank) {
   Touch();
   if (restarts < keeping().terms().max_restarts()) return true;
   Surrender(absl::StrCat(job_.members(rank).reason(), ", after ", restarts,
-                         " restarts with no step in between (--max-restarts). ",
+                         " restart(s) with no step in between (--max-restarts). ",
                          "Look at its output, and mend the cause."));
   return false;
 }

@@ -17,15 +17,21 @@ set_source_files_properties(support/fake_gpu/kernels.cc PROPERTIES COMPILE_OPTIO
 
 shardkeep_test_objects(test_cases
   client/fetch_scheduler_test.cc client/gather_test.cc client/gradient_scheduler_test.cc
-  client/mode_test.cc client/model_test.cc client/precision_test.cc client/story_test.cc
-  common/dtype_test.cc common/manifest_test.cc common/plan_test.cc
+  client/keeping_test.cc client/mode_test.cc client/model_test.cc client/precision_test.cc client/story_test.cc
+  common/dtype_test.cc common/layout_test.cc common/manifest_test.cc common/plan_test.cc
+  common/tracked_state_test.cc
   server/job_state_test.cc server/job_store_test.cc
   worker/attendance_test.cc worker/committer_test.cc worker/communicator_test.cc
   worker/cpu_kernels_test.cc worker/device_test.cc worker/gather_schedule_test.cc
-  worker/timeline_test.cc support/main.cc)
+  worker/timeline_test.cc)
+
+shardkeep_test_objects(test_simulation
+  simulation/process.cc simulation/simulation_test.cc simulation/world.cc)
+target_compile_options(test_simulation PRIVATE -O1)
+shardkeep_test_objects(test_main support/main.cc)
 
 add_executable(shardkeep_tests)
-target_link_libraries(shardkeep_tests PRIVATE test_cases test_support)
+target_link_libraries(shardkeep_tests PRIVATE test_cases test_main test_simulation test_support)
 find_path(NCCL_HEADER nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DIR})
 if(SHARDKEEP_HAS_CUDA AND NCCL_HEADER AND NCCL_LIBRARY)

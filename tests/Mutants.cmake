@@ -1,4 +1,4 @@
-# Shows that the tests catch the mistakes that only a GPU would otherwise reveal. Each mutant is the
+# Shows that the tests catch the mistakes that only a GPU or a rare fault would reveal. Each mutant is the
 # test program with one source changed, and passes only if the tests named then fail.
 function(shardkeep_mutant name source original changed tests)
   set(path ${PROJECT_SOURCE_DIR}/${source})
@@ -11,7 +11,7 @@ function(shardkeep_mutant name source original changed tests)
   # An object comes before the libraries, so the linker never takes the original.
   file(CONFIGURE OUTPUT mutants/${name}.cc CONTENT "@mutated@" @ONLY)
   add_executable(mutant_${name} ${CMAKE_CURRENT_BINARY_DIR}/mutants/${name}.cc)
-  target_link_libraries(mutant_${name} PRIVATE test_cases test_support)
+  target_link_libraries(mutant_${name} PRIVATE ${mutant_objects} test_main)
   target_compile_options(mutant_${name} PRIVATE -O0)
   add_test(NAME Mutant.${name}
            COMMAND mutant_${name} --gtest_filter=${tests} --exit_at_first_failure)
@@ -19,6 +19,7 @@ function(shardkeep_mutant name source original changed tests)
     PASS_REGULAR_EXPRESSION "[0-9]: Failure" TIMEOUT 120)
 endfunction()
 
+set(mutant_objects test_cases test_support)
 set(story "*/StoryTest.*/fake_late")
 set(gathers "*/GatherTest.*/fake_late")
 
@@ -41,3 +42,26 @@ shardkeep_mutant(own_abort_is_trusted worker/collectives/nccl/nccl_communicator.
 shardkeep_mutant(peers_abort_is_trusted worker/commit.cc
   "SK_RETURN_IF_ERROR(context_.Confirm())" "context_.generation.Drain()"
   "GpuPairTest.WeightsThatAPeersAbortHasSpoiltAreNotHandedOut")
+
+# Each of these lacks one rule of "Keeping state" in docs/architecture.md.
+set(mutant_objects test_simulation)
+set(simulation "*/SimulationTest.*")
+
+shardkeep_mutant(vote_before_the_twin_has_the_gradient worker/custody.cc
+  "!current_.state->Ready()" "false" ${simulation})
+shardkeep_mutant(one_domain_holds_the_decision worker/committer.cc
+  "return has_witness_ &&" "return false &&" ${simulation})
+shardkeep_mutant(gradients_go_before_the_outcome worker/custody.cc
+  "{ seen_ = seen" "{ current_.state->Drop(), seen_ = seen" ${simulation})
+shardkeep_mutant(copies_have_no_step_number worker/custody.cc
+  "if (version == version_)" "if (version == 0)" ${simulation})
+shardkeep_mutant(old_decisions_are_accepted worker/committer.cc
+  "if (fenced_)" "if (false)" ${simulation})
+shardkeep_mutant(one_survivors_commit_is_not_enough server/recovery.cc
+  "std::max(version, standing.version())" "standing.version()" ${simulation})
+shardkeep_mutant(an_evicted_worker_counts server/recovery.cc
+  " && member.incarnation() == holder.incarnation()" "" ${simulation})
+shardkeep_mutant(layout_is_stored_before_it_is_held server/recovery.cc
+  "if (!busy.empty())" "if (busy.size() > 1)" ${simulation})
+shardkeep_mutant(old_slices_are_freed_first worker/custody.cc
+  "version_ = keeping.version()" "Set(current_, {}), version_ = keeping.version()" ${simulation})

@@ -22,6 +22,7 @@ Json PidOrNull(int pid) { return pid == 0 ? Json() : Json(pid); }
 std::string StateOf(const v1::Member& member) {
   if (!HasWorker(member) || member.tenure() == v1::TENURE_HELD) return NameOf(member.state());
   if (member.tenure() == v1::TENURE_ENDED) return "left";
+  if (member.tenure() == v1::TENURE_SPARE) return "spare";
   return member.tenure() == v1::TENURE_LEAVING ? "leaving" : "joining";
 }
 

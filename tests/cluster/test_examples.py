@@ -35,3 +35,14 @@ def test_the_cpp_example_learns(ranks):
     losses = [float(line.split()[-1]) for line in result.stdout.splitlines()]
     assert losses[0] > 1
     assert losses[-1] < 1e-6
+
+
+def test_the_demo_outlives_its_chaos_with_the_same_losses(tmp_path):
+    script = (ROOT / "examples/gpt.py", "--steps", 12, "--width", 64, "--losses")
+    calm = run("shardkeep", "run", "-n", 2, *script, tmp_path / "calm")
+    wild = run("shardkeep", "run", "-n", 2, "--replicas", 1, *script, tmp_path / "wild", "--chaos")
+    assert (calm.returncode, wild.returncode) == (0, 0), wild.stderr
+    assert "rank 1's worker" in wild.stderr
+    assert "No step was lost" in wild.stdout
+    for rank in range(2):
+        assert (tmp_path / f"wild.{rank}").read_text() == (tmp_path / f"calm.{rank}").read_text()

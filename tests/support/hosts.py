@@ -9,8 +9,12 @@ import pytest
 
 from tests.support.processes import DEADLINE
 
-# `prefix` is the words that run a program on it.
-Host = collections.namedtuple("Host", "address prefix")
+
+class Host(collections.namedtuple("Host", "address prefix")):
+    """`prefix` is the words that run a program on it."""
+
+    def set_wire(self, state):
+        ip(f"-n {self.prefix[-1]} link set wire {state}")
 
 
 def ip(command):

@@ -27,41 +27,67 @@ inline void PrintTo(const ClusterShape& shape, std::ostream* out) { *out << shap
 // A coordinator, workers and their trainers' sessions in one process, over real sockets, so that
 // the sanitizers see them all.
 struct LocalCluster {
-  explicit LocalCluster(const ClusterShape& shape)
-      : world(shape.fake_gpus ? std::make_shared<fake::World>(*shape.fake_gpus, 0) : nullptr),
-        coordinator(Must(CoordinatorServer::Start(
-            {{"127.0.0.1", 0}, directory.path() / "state.db", absl::Seconds(30)}))) {
+  explicit LocalCluster(ClusterShape given, FaultPolicy policy = {})
+      : shape(std::move(given)),
+        faults(policy),
+        world(shape.fake_gpus ? std::make_shared<fake::World>(*shape.fake_gpus, 0) : nullptr),
+        backends(shape.members),
+        worker_processes(shape.members),
+        workers(shape.members),
+        trainer_devices(shape.members),
+        sessions(shape.members) {
+    StartCoordinator({"127.0.0.1", 0});
     for (int rank = 0; rank < shape.members; ++rank) {
-      fake::Process* process =
-          worker_processes.emplace_back(world ? &world->NewProcess() : nullptr);
-      const Backend backend{NewDevice(process, rank), world ? world->Nccl(*process) : nullptr,
-                            shape.embedded ? std::make_shared<Handoff>() : nullptr};
-      workers.push_back(Must(Worker::Start({.coordinator = coordinator->address(),
-                                            .job = "job",
-                                            .rank = rank,
-                                            .world_size = shape.members,
-                                            .socket_path = directory.path() / absl::StrCat(rank),
-                                            .transport = shape.transport,
-                                            .timeout = absl::Seconds(60),
-                                            .delays = shape.delays,
-                                            .backend = backend})));
-      trainer_devices.push_back(shape.embedded
-                                    ? backend.device
-                                    : NewDevice(world ? &world->NewProcess() : nullptr, rank));
-      sessions.push_back(Must(Session::Connect({.worker = workers.back()->address(),
-                                                .device = trainer_devices.back(),
-                                                .handoff = backend.handoff})));
+      StartWorker(rank);
+      Connect(rank);
     }
   }
+
+  void StartCoordinator(const Address& listen) {
+    coordinator = nullptr;
+    coordinator = Must(
+        CoordinatorServer::Start({listen, directory.path() / "state.db", absl::Seconds(30)}));
+    address = coordinator->address();
+  }
+
+  void StartWorker(int rank) {
+    fake::Process* process = worker_processes[rank] = NewProcess();
+    backends[rank] = {NewDevice(process, rank), world ? world->Nccl(*process) : nullptr,
+                      shape.embedded ? std::make_shared<Handoff>() : nullptr};
+    workers[rank] = Must(Worker::Start({.coordinator = address,
+                                        .job = "job",
+                                        .rank = rank,
+                                        .world_size = shape.members,
+                                        .socket_path = directory.path() / absl::StrCat(rank),
+                                        .transport = shape.transport,
+                                        .timeout = absl::Seconds(60),
+                                        .delays = shape.delays,
+                                        .backend = backends[rank],
+                                        .faults = faults}));
+  }
+
+  void Connect(int rank) {
+    trainer_devices[rank] = shape.embedded ? backends[rank].device : NewDevice(NewProcess(), rank);
+    sessions[rank] = Must(Session::Connect({.worker = workers[rank]->address(),
+                                            .device = trainer_devices[rank],
+                                            .handoff = backends[rank].handoff}));
+  }
+
+  fake::Process* NewProcess() const { return world ? &world->NewProcess() : nullptr; }
 
   std::shared_ptr<Device> NewDevice(fake::Process* process, int gpu) const {
     if (!world) return Must(OpenDevice("cpu", 0));
     return std::make_shared<CudaDevice>(world->Cuda(*process, gpu));
   }
 
+  const ClusterShape shape;
+  const FaultPolicy faults;
   const TemporaryDirectory directory = Must(TemporaryDirectory::Make());
   const std::shared_ptr<fake::World> world;
   std::unique_ptr<CoordinatorServer> coordinator;
+  Address address;
+  // By rank.
+  std::vector<Backend> backends;
   std::vector<fake::Process*> worker_processes;
   std::vector<std::unique_ptr<Worker>> workers;
   std::vector<std::shared_ptr<Device>> trainer_devices;

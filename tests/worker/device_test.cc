@@ -127,6 +127,23 @@ TEST_P(DeviceTest, CastRoundsEachValue) {
   });
 }
 
+TEST_P(DeviceTest, CompareFindsOneBit) {
+  Run([](Device& device) {
+    Workbench bench(device);
+    const std::vector<uint64_t> words(9'001, 5);
+    const auto first = bench.Upload(words);
+    const auto flags = bench.Upload(std::vector<int32_t>(5));
+    std::vector<CompareTask> tasks = {{first.data(), bench.Upload(words).data(), 9'001, &flags[0]}};
+    for (const int at : {0, 4'097, 8'999, 9'000}) {
+      std::vector<uint64_t> other = words;
+      other[at] ^= uint64_t{1} << at % 64;
+      tasks.push_back({first.data(), bench.Upload(other).data(), 9'001, &flags[tasks.size()]});
+    }
+    bench.stream().Compare(tasks);
+    EXPECT_EQ(bench.Read(flags), std::vector({0, 1, 1, 1, 1}));
+  });
+}
+
 TEST_P(DeviceTest, UpdateHasTheBitsOfTheCpu) {
   const std::vector<Rule> rules = {
       Must(MakeRule("sgd", Options({{"lr", 0.1}}), {})),

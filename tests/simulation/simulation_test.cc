@@ -1,0 +1,34 @@
+#include <gtest/gtest.h>
+
+#include "tests/simulation/world.h"
+
+namespace shardkeep::simulation {
+namespace {
+
+constexpr int kParts = 10;
+constexpr int kSchedulesInAPart = 1000;
+
+class SimulationTest : public testing::TestWithParam<int> {};
+
+TEST_P(SimulationTest, NoStepIsLostOrAppliedTwice) {
+  int survived = 0;
+  uint64_t generations = 0;
+  for (int index = 0; index < kSchedulesInAPart; ++index) {
+    const int seed = GetParam() * kSchedulesInAPart + index;
+    try {
+      const World::Outcome outcome = World(seed).Run();
+      survived += outcome.lost_two_copies ? 0 : 1;
+      generations += outcome.generations;
+    } catch (const std::exception& error) {
+      FAIL() << "seed " << seed << ": " << error.what();
+    }
+  }
+  // Or the schedules would show little.
+  EXPECT_GT(survived, kSchedulesInAPart * 3 / 4);
+  EXPECT_GT(generations, kSchedulesInAPart * 3);
+}
+
+INSTANTIATE_TEST_SUITE_P(Seeds, SimulationTest, testing::Range(0, kParts));
+
+}  // namespace
+}  // namespace shardkeep::simulation
