@@ -17,6 +17,7 @@ Daemon::Daemon(Flags& flags) {
   // Distributions build Abseil with its debugging aids on, and this one is paid for at every lock.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   std::signal(SIGPIPE, SIG_IGN);  // Gloo writes to sockets whose peer may have died.
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file sizes fails a checkpoint, and not the worker.
   sigemptyset(&stop_signals_);
   sigaddset(&stop_signals_, SIGTERM);
   // A launcher has us ignore Ctrl-C, so that the daemons outlast the trainers that it interrupts.
