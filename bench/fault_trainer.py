@@ -33,7 +33,12 @@ def steps_of_fsdp2(module: Any, optimizer: Any, total: int, folder: Path) -> Ite
     if first:
         loaded = state()
         checkpoint.load(loaded, checkpoint_id=folder / str(first))  # type: ignore[attr-defined]
-        set_state_dict(module, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
+        set_state_dict(
+            module,
+            optimizer,
+            model_state_dict=loaded["model"],
+            optim_state_dict=loaded["optimizer"],
+        )
     future: Any = None
     for step in range(first, total):
         if step > first and step % SAVE_EVERY == 0:

@@ -53,7 +53,9 @@ def running(engine: str, what: str, *flags: str) -> Iterator[Job]:
     launcher = [sys.executable] if what == "start" else [*launcher_for(engine, "shm"), *flags]
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w") as output:
         command = [*launcher, str(ROOT / "bench/fault_trainer.py"), engine, what, folder]
-        with subprocess.Popen(command, env=variables_for(), stdout=output, stderr=output) as process:
+        with subprocess.Popen(
+            command, env=variables_for(), stdout=output, stderr=output
+        ) as process:
             try:
                 yield Job(Path(folder), process)
             finally:
@@ -72,7 +74,9 @@ def kill(name: str, engine: str, victim: str, *flags: str) -> Figures:
         job.wait_until(lambda: job.log() and job.log()[-1][0] >= KILLED_IN - 2)
         pid = job.pid_of(victim)
         job.wait_until(lambda: job.log()[-1][0] >= KILLED_IN)
-        step = statistics.median(b[1] - a[1] for a, b in itertools.pairwise(job.log()[3:SAVE_EVERY]))
+        step = statistics.median(
+            b[1] - a[1] for a, b in itertools.pairwise(job.log()[3:SAVE_EVERY])
+        )
         time.sleep(random.random() * step)
         os.kill(pid, signal.SIGKILL)
         killed = time.monotonic()
@@ -105,7 +109,9 @@ def measure(rounds: int) -> None:
         lambda: kill("trainer restarted", "os_g", "trainer"),
         lambda: kill("member replaced", "os_g", "worker", "--replicas=1"),
         lambda: kill("job shrinks", "os_g", "worker", "--replicas=1", "--min-members=1"),
-        lambda: kill("torchrun and FSDP2", "fsdp2", "trainer", "--max-restarts=1", "--monitor-interval=0.1"),
+        lambda: kill(
+            "torchrun and FSDP2", "fsdp2", "trainer", "--max-restarts=1", "--monitor-interval=0.1"
+        ),
         lambda: save("Shardkeep", "os_g"),
         lambda: save("FSDP2 and async_save", "fsdp2"),
     ]

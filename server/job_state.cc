@@ -199,8 +199,7 @@ absl::StatusOr<v1::ReportExitResponse::Fate> JobState::Judge(const v1::ReportExi
       member.tenure() != v1::TENURE_HELD || recovery_.HasDeparted(rank)) {
     return Response::FATE_FINAL;
   }
-  // Only the survivors know whether a step was committed since the last crash.
-  if (of_trainer && news) recovery_.Raise(request.reason() + ".");
+  if (of_trainer && news) recovery_.OnTrainerCrashed(rank, request.reason() + ".");
   if (!record_.has_keeping()) return Response::FATE_FINAL;
   if (!recovery_.settled()) return TimedOut("waiting for the survivors to report.");
   if (!recovery_.MayRestart(rank)) return Response::FATE_FINAL;
@@ -346,6 +345,7 @@ void JobState::AttachTrainer(int rank, int pid) {
   }
   Reopen(members[rank], v1::MEMBER_STATE_TRAINING);
   members[rank].set_trainer_pid(pid);
+  recovery_.OnTrainerAttached(rank);
   Touch();
 }
 

@@ -277,6 +277,19 @@ void Recovery::OnWorkerEnded(int rank) {
   Raise(cause);
 }
 
+void Recovery::OnTrainerAttached(int rank) {
+  if (standings_.contains(rank)) standings_[rank].mutable_standing()->set_joins(true);
+}
+
+// Only the survivors know whether a step was committed since the last crash. But if this member had
+// no trainer when it last reported, none was, and another generation would make them redo it again.
+void Recovery::OnTrainerCrashed(int rank, const std::string& cause) {
+  const auto found = standings_.find(rank);
+  const bool known = found == standings_.end() ? keeping().phase() == Keeping::PHASE_SETTLING
+                                               : !found->second.standing().joins();
+  if (!known) Raise(cause);
+}
+
 void Recovery::OnOtherModel(const std::string& name) {
   if (!keeping().obstacle().empty()) return;
   keeping().set_obstacle(absl::StrCat("The job cannot go on, as it has wrapped a second model, \"",

@@ -23,12 +23,13 @@ class Recovery {
   // A change of members that no step's end has made room for is forced after two leases.
   void Advance(absl::Duration elapsed);
 
+  void OnTrainerAttached(int rank);
+
   // These need a kept model.
   void OnWorkerEnded(int rank);
   void OnOtherModel(const std::string& name);
-  // Ends the present generation.
-  void Raise(const std::string& cause);
-  // Whether every holder has reported in it.
+  void OnTrainerCrashed(int rank, const std::string& cause);
+  // Whether every holder has reported in the present generation.
   bool settled() const;
   // Notes a crash. False if that is one too many, and the job saves its state and stops.
   bool MayRestart(int rank);
@@ -49,6 +50,8 @@ class Recovery {
   bool CanResize() const;
   int Floor() const;
 
+  // Ends the present generation.
+  void Raise(const std::string& cause);
   absl::Status OnFault(const v1::RecoverRequest& request);
   void Begin(const v1::Model& model, int64_t steps);
   void CallOffChanges(const std::string& cause);

@@ -54,9 +54,23 @@ def soak_one(seed, faults, done):
         hosts = stack.enter_context(two_hosts()) if shape == "hosts" else []
         prefix = hosts[0].prefix if hosts else ()
         if hosts:
-            listen = ("--listen", f"{hosts[0].address}:0", "--state", f"{folder}/db", "--lease", LEASE)
+            listen = (
+                "--listen",
+                f"{hosts[0].address}:0",
+                "--state",
+                f"{folder}/db",
+                "--lease",
+                LEASE,
+            )
             served = daemon("shardkeep-coordinator", *listen, "--log-level", "error", prefix=prefix)
-            flags += ["--nnodes", 2, "--job", "soak", "--coordinator", stack.enter_context(served).address]
+            flags += [
+                "--nnodes",
+                2,
+                "--job",
+                "soak",
+                "--coordinator",
+                stack.enter_context(served).address,
+            ]
         held = (*options, "--hold-at", STEPS - 1, "--pace", 0.01)
         job = stack.enter_context(KeptJob(folder, *held, flags=flags, prefix=prefix))
         for host in hosts:
@@ -77,7 +91,10 @@ def soak_one(seed, faults, done):
             print(f"{job.output}\nseed {seed} has failed, after {struck}")
             raise
         done.update(struck)
-        print(f"seed {seed}, {shape}, {options[1]}: {faults} faults, {job.repeats()} steps redone", flush=True)
+        print(
+            f"seed {seed}, {shape}, {options[1]}: {faults} faults, {job.repeats()} steps redone",
+            flush=True,
+        )
 
 
 def main():

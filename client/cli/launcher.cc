@@ -134,7 +134,8 @@ class Launcher {
       }
       // Its coordinator, and workers that still have weights to give, stay for the other nodes.
       const bool gone = Count(Phase::kGone) == std::ssize(members_);
-      const bool done = Count(Phase::kGone) + Count(Phase::kEnded) == std::ssize(members_);
+      const bool done =
+          !running && Count(Phase::kGone) + Count(Phase::kEnded) == std::ssize(members_);
       if (running || (gone && job_.has_keeping())) idle.reset();
       if (!running && !idle) idle.emplace(absl::Seconds(options_.timeout));
       const bool late = idle && idle->passed();

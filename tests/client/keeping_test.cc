@@ -24,12 +24,15 @@ ModelSpec SpecAt(int seed) {
 class Trainer {
  public:
   Trainer(Session& session, Device& device, std::function<void()> between_calls)
-      : session_(session), bench_(device, device.BorrowStream(nullptr)), tick_(std::move(between_calls)) {}
+      : session_(session),
+        bench_(device, device.BorrowStream(nullptr)),
+        tick_(std::move(between_calls)) {}
 
   // Fails if this member is the one that was struck.
   absl::StatusOr<std::vector<float>> Train(const ModelSpec& spec) {
     SK_ASSIGN_OR_RETURN(model_, session_.Open(spec));
-    for (const int tensor : kAll) SK_RETURN_IF_ERROR(Write(tensor, Draw(tensor).Normals(kElements)));
+    for (const int tensor : kAll)
+      SK_RETURN_IF_ERROR(Write(tensor, Draw(tensor).Normals(kElements)));
     SK_RETURN_IF_ERROR(model_->Start());
     if (!model_->inherited()) {
       SK_RETURN_IF_ERROR(model_->Track("0"));
@@ -83,15 +86,17 @@ class Trainer {
     if (Must(model_->IsSharded(tensor))) {
       SK_RETURN_IF_ERROR(model_->ReadWeights(tensor, place.data(), purpose));
     } else {
-      SK_ASSIGN_OR_RETURN(const auto bytes, purpose == Purpose::kOther ? model_->Weights(tensor)
-                                                                       : model_->WeightsOnStream(tensor));
+      SK_ASSIGN_OR_RETURN(const auto bytes, purpose == Purpose::kOther
+                                                ? model_->Weights(tensor)
+                                                : model_->WeightsOnStream(tensor));
       place = {reinterpret_cast<float*>(bytes.data()), kElements};
     }
     return bench_.Read(place);
   }
 
   absl::Status Write(int tensor, const std::vector<float>& values) {
-    if (Must(model_->IsSharded(tensor))) return model_->WriteWeights(tensor, bench_.Upload(values).data());
+    if (Must(model_->IsSharded(tensor)))
+      return model_->WriteWeights(tensor, bench_.Upload(values).data());
     SK_ASSIGN_OR_RETURN(const auto bytes, model_->Weights(tensor));
     bench_.Write(values, bytes.data());
     return absl::OkStatus();
@@ -124,10 +129,12 @@ std::vector<float> Train(const ClusterShape& shape, int seed, Victim victim) {
   std::vector<std::vector<float>> results(shape.members);
   OnEach(shape.members, [&](int rank) {
     const auto train = [&] {
-      return Trainer(*cluster.sessions[rank], *cluster.trainer_devices[rank], [&] {
-               if (rank == struck && --calls == 0) due.Notify();
-               if (rank == struck && calls == -3) fallen.WaitForNotification();
-             }).Train(SpecAt(seed));
+      return Trainer(*cluster.sessions[rank], *cluster.trainer_devices[rank],
+                     [&] {
+                       if (rank == struck && --calls == 0) due.Notify();
+                       if (rank == struck && calls == -3) fallen.WaitForNotification();
+                     })
+          .Train(SpecAt(seed));
     };
     absl::StatusOr<std::vector<float>> weights = train();
     const bool dies = rank == struck && (victim == Victim::kTrainer || victim == Victim::kWorker);
@@ -151,7 +158,8 @@ TEST_P(KeepingTest, NoLossChangesABit) {
     SCOPED_TRACE(absl::StrCat("seed ", seed));
     const std::vector<float> expected = Train(GetParam(), seed, Victim::kNobody);
     EXPECT_EQ(Train(GetParam(), seed, Victim::kWorker), expected);
-    EXPECT_EQ(Train(GetParam(), seed, seed == 5 ? Victim::kCoordinator : Victim::kTrainer), expected);
+    EXPECT_EQ(Train(GetParam(), seed, seed == 5 ? Victim::kCoordinator : Victim::kTrainer),
+              expected);
   }
 }
 

@@ -37,7 +37,9 @@ class Odd(nn.Module):
 
     def forward(self, x):
         self.calls += 1
-        return self.last((self.first(x) + self.frozen).tanh() @ self.turned.t() @ self.half_way.float())
+        return self.last(
+            (self.first(x) + self.frozen).tanh() @ self.turned.t() @ self.half_way.float()
+        )
 
 
 def build(job, level, make=Odd, make_optimizer=adamw, seed=0):
@@ -58,7 +60,11 @@ def take(steps, job, model, optimizer, scheduler):
 
 
 def state(model, optimizer, scheduler):
-    return {"model": weights(model), "optimizer": optimizer.state_dict(), "schedule": scheduler.state_dict()}
+    return {
+        "model": weights(model),
+        "optimizer": optimizer.state_dict(),
+        "schedule": scheduler.state_dict(),
+    }
 
 
 def save_and_go_on(job, folder, level="os_g", steps=3):
@@ -155,7 +161,9 @@ def test_damage_is_named_and_an_older_one_is_used_with_a_notice(cluster_of, tmp_
         assert str(victim) in text
         assert damage in text
     shutil.rmtree(first)
-    assert_all_fail(cluster.attempt(load_and_go_on, folder=tmp_path), sk.ShardkeepError, str(victim))
+    assert_all_fail(
+        cluster.attempt(load_and_go_on, folder=tmp_path), sk.ShardkeepError, str(victim)
+    )
 
 
 def wider():
@@ -252,4 +260,6 @@ def test_steps_saves_prunes_and_resumes(cluster_of, tmp_path):
     cluster = cluster_of(2)
     cluster.run(loop, folder=tmp_path, total=5)
     assert sorted(os.listdir(tmp_path)) == ["step-00000004-2", "step-00000005-3"]
-    assert_same(cluster.run(loop, folder=tmp_path, total=7), cluster.run(loop, folder=None, total=7))
+    assert_same(
+        cluster.run(loop, folder=tmp_path, total=7), cluster.run(loop, folder=None, total=7)
+    )

@@ -39,7 +39,9 @@ def test_kills_change_no_bit(tmp_path, options, transport):
     flags = ("--replicas", 1, "--transport", transport)
     with KeptJob(tmp_path, *options, "--hold-at", 29, "--pace", 0.02, flags=flags) as job:
         victims = [("trainer", 1), ("coordinator", 0), ("worker", 0)]
-        strike_in_turn(job.launch(2), [(*victim, signal.SIGKILL) for victim in victims], str(options))
+        strike_in_turn(
+            job.launch(2), [(*victim, signal.SIGKILL) for victim in victims], str(options)
+        )
         assert_undisturbed(job, 2, *options, faults=2)
         assert "What it has written or loaded until now is discarded" in job.output
 
@@ -97,7 +99,9 @@ def test_a_host_that_is_cut_off_rejoins_and_a_lost_one_is_replaced(hosts, tmp_pa
     with daemon("shardkeep-coordinator", *listen, prefix=hosts[0].prefix) as coordinator:
         flags = ("--nnodes", 2, "--job", "hosts", "--coordinator", coordinator.address)
         options = ("--hold-at", 9, 19)
-        with KeptJob(tmp_path, *options, flags=(*flags, "--replicas", 1), prefix=hosts[0].prefix) as job:
+        with KeptJob(
+            tmp_path, *options, flags=(*flags, "--replicas", 1), prefix=hosts[0].prefix
+        ) as job:
             for rank, host in enumerate(hosts):
                 job.launch(1, "--node-rank", rank, prefix=host.prefix)
             job.await_step(9)
@@ -108,7 +112,7 @@ def test_a_host_that_is_cut_off_rejoins_and_a_lost_one_is_replaced(hosts, tmp_pa
             job.await_step(19)
             job.launchers.pop().kill()
             job.release(19)
-            job.await_state(1, "lost")
+            job.await_state(1, "lost", "stopped")
             job.launch(1, prefix=hosts[1].prefix)
             assert_undisturbed(job, 2, faults=2)
 

@@ -64,7 +64,9 @@ def test_with_min_members_the_survivors_go_on(tmp_path, mode):
 
 
 def test_sigterm_drains_a_worker_and_a_process_group_is_made_anew(tmp_path):
-    with KeptJob(tmp_path, "--any-size", "--dist", "--hold-at", 9, flags=("--min-members", 1)) as job:
+    with KeptJob(
+        tmp_path, "--any-size", "--dist", "--hold-at", 9, flags=("--min-members", 1)
+    ) as job:
         job.launch(2).await_step(9)
         job.strike("worker", 0, signal.SIGTERM)
         job.await_state(0, "leaving")

@@ -103,12 +103,20 @@ def test_collectives(cluster_of):
 
 
 def mismatched(job, shapes):
-    return job.all_reduce(torch.ones(1 + job.rank)) if shapes else job.all_reduce(1, ["sum", "max"][job.rank])
+    return (
+        job.all_reduce(torch.ones(1 + job.rank))
+        if shapes
+        else job.all_reduce(1, ["sum", "max"][job.rank])
+    )
 
 
 def test_collectives_that_do_not_match_are_refused(cluster_of):
-    assert_all_fail(cluster_of(2).attempt(mismatched, shapes=True), sk.UsageError, "differ in shape")
-    assert_all_fail(cluster_of(2).attempt(mismatched, shapes=False), sk.UsageError, "rank 1 has called")
+    assert_all_fail(
+        cluster_of(2).attempt(mismatched, shapes=True), sk.UsageError, "differ in shape"
+    )
+    assert_all_fail(
+        cluster_of(2).attempt(mismatched, shapes=False), sk.UsageError, "rank 1 has called"
+    )
 
 
 def wait_for_all(job):
@@ -118,7 +126,9 @@ def wait_for_all(job):
 def test_a_rank_that_has_ended_is_named_in_a_collective():
     with Cluster(2) as cluster:
         cluster.dismiss(1)
-        assert_all_fail(cluster.attempt(wait_for_all, answering=[0]), sk.StepAborted, "rank 1's trainer")
+        assert_all_fail(
+            cluster.attempt(wait_for_all, answering=[0]), sk.StepAborted, "rank 1's trainer"
+        )
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 16, 17, 100, 1000])

@@ -17,7 +17,8 @@ TEST(Layout, EveryMemberHasOneTwinInAnotherDomainIfThatCanBe) {
     const int hosts = draw.Between(1, 5);
     for (std::string& domain : domains) domain = absl::StrCat(draw.Between(1, hosts));
     int64_t largest = 0;
-    for (const std::string& domain : domains) largest = std::max(largest, std::ranges::count(domains, domain));
+    for (const std::string& domain : domains)
+      largest = std::max(largest, std::ranges::count(domains, domain));
 
     const std::vector<int> wards = ChooseWards(domains);
     EXPECT_EQ(std::set(wards.begin(), wards.end()).size(), domains.size());

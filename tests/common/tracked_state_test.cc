@@ -15,7 +15,8 @@ TEST(TrackedState, ItsChangesMakeACopyEqualAndAreOnlyWhatHasChanged) {
   for (int turn = 0; turn < 60; ++turn) {
     const bool resizes = bytes.empty() || draw.OneIn(2);
     if (resizes) {
-      bytes.resize(draw.Between(0, 3) * kChunkBytes + (draw.OneIn(2) ? 0 : draw.Between(0, 9)), 'x');
+      bytes.resize(draw.Between(0, 3) * kChunkBytes + (draw.OneIn(2) ? 0 : draw.Between(0, 9)),
+                   'x');
     } else {
       ++bytes[draw.Between(0, static_cast<int>(bytes.size()) - 1)];
     }

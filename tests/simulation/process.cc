@@ -102,7 +102,8 @@ void Process::Step() {
     gradient_ = (layout_.generation() << 16) + copies.front().applied.size();
     copies.front().gradient = gradient_;
     copies.front().prepared = true;
-    SendTo(*TwinOf(layout_, place_), [sent = gradient_](Process& twin) { twin.mirrored_[sent] = true; });
+    SendTo(*TwinOf(layout_, place_),
+           [sent = gradient_](Process& twin) { twin.mirrored_[sent] = true; });
     stage_ = Stage::kPrepared;
   } else if (stage_ == Stage::kPrepared) {
     if (mirrored_[gradient_]) {
@@ -130,13 +131,14 @@ void Process::Vote() {
   }
   const v1::Decision decision = Committer::Decide(merged);
   if (!committer_->NeedsWitness(decision)) return Learn(decision, committer_);
-  SendTo(*TwinOf(layout_, 0), [root = shared_from_this(), own = committer_, decision](Process& witness) {
-    if (!witness.committer_->Witness(decision).ok()) return;
-    witness.world_.Post(root, [root, own, decision] {
-      own->Witnessed(decision);
-      root->Learn(decision, own);
-    });
-  });
+  SendTo(*TwinOf(layout_, 0),
+         [root = shared_from_this(), own = committer_, decision](Process& witness) {
+           if (!witness.committer_->Witness(decision).ok()) return;
+           witness.world_.Post(root, [root, own, decision] {
+             own->Witnessed(decision);
+             root->Learn(decision, own);
+           });
+         });
 }
 
 void Process::Learn(const v1::Decision& decision, const std::shared_ptr<Committer>& committer) {
@@ -161,7 +163,9 @@ void Process::Ask() {
   asking_ = true;
   // A call that its caller has given up on may still arrive, at any later time.
   if (world_.draw.OneIn(20)) {
-    world_.Post(nullptr, [&world = world_, request = request_] { world.state->Apply(request).IgnoreError(); });
+    world_.Post(nullptr, [&world = world_, request = request_] {
+      world.state->Apply(request).IgnoreError();
+    });
   }
   world_.Post(nullptr, [self = shared_from_this(), request = request_] {
     const auto response = self->world_.state->Apply(request);
@@ -194,12 +198,15 @@ void Process::Fill() {
   bool stale = world_.state->record().keeping().generation() != keeping.generation();
   for (int member = 0; member < from.holders_size() && !stale; ++member) {
     const bool lost = from.holders(member).incarnation() == 0;
-    const std::shared_ptr<Process> holder = world_.At(from.holders(lost ? *TwinOf(from, member) : member));
+    const std::shared_ptr<Process> holder =
+        world_.At(from.holders(lost ? *TwinOf(from, member) : member));
     stale = holder->dead || holder->evicted;
-    const Copy* copy =
-        stale || holder->paused ? nullptr : holder->Find(from.holders_size(), member, keeping.generation());
+    const Copy* copy = stale || holder->paused
+                           ? nullptr
+                           : holder->Find(from.holders_size(), member, keeping.generation());
     if (copy == nullptr && !stale) return;
-    Require(stale || copy->applied == applied.value_or(copy->applied), "all shares must be at one step");
+    Require(stale || copy->applied == applied.value_or(copy->applied),
+            "all shares must be at one step");
     if (!stale) applied = copy->applied;
   }
   if (stale) {

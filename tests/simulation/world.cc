@@ -18,7 +18,9 @@ void Require(bool kept, const char* rule) {
   if (!kept) throw std::runtime_error(rule);
 }
 
-World::World(uint64_t seed) : draw(seed), fan_out(draw.OneIn(2) ? 1 : 8) { Open(draw.Between(2, 4)); }
+World::World(uint64_t seed) : draw(seed), fan_out(draw.OneIn(2) ? 1 : 8) {
+  Open(draw.Between(2, 4));
+}
 
 void World::Open(int members) {
   state.emplace(Must(JobState::NewRecord("job", members)), kLease);
@@ -152,7 +154,9 @@ void World::Strike() {
   if (choice < 3) {
     process.dead = true;
     // What it has sent may die with it.
-    if (draw.OneIn(2)) std::erase_if(messages_, [&](const Message& message) { return message.to && message.to->running(); });
+    if (draw.OneIn(2))
+      std::erase_if(messages_,
+                    [&](const Message& message) { return message.to && message.to->running(); });
   } else if (choice < 6) {
     process.paused = true;
     for (int half = draw.Between(0, 2); half > 0; --half) PassTime();
@@ -163,7 +167,8 @@ void World::Strike() {
   } else if (choice < 9) {
     const auto& members = state->record().members();
     if (std::ranges::all_of(members, HasWorker)) Start(Launch());
-  } else if (std::ranges::count(state->record().members(), v1::TENURE_HELD, &v1::Member::tenure) > 2) {
+  } else if (std::ranges::count(state->record().members(), v1::TENURE_HELD, &v1::Member::tenure) >
+             2) {
     v1::DrainRequest request;
     request.add_ranks(rank);
     state->Apply(request).IgnoreError();
@@ -207,7 +212,8 @@ bool World::Finished() const {
   return std::ranges::all_of(keeping.layout().holders(), [&](const v1::Layout::Holder& holder) {
     const Process& process = *At(holder);
     return process.running() && !process.dead &&
-           std::ranges::all_of(process.shares().copies, [&](const Copy& copy) { return copy.applied == log_; });
+           std::ranges::all_of(process.shares().copies,
+                               [&](const Copy& copy) { return copy.applied == log_; });
   });
 }
 

@@ -1,6 +1,6 @@
 // A job in one thread, with a seeded schedule in place of time and network. The coordinator is the
-// real JobState, and each worker has the real Committer and Custody. Only the tensors are made up: a
-// copy of a share is the list of the gradients that have been applied to it.
+// real JobState, and each worker has the real Committer and Custody. Only the tensors are made up:
+// a copy of a share is the list of the gradients that have been applied to it.
 #pragma once
 
 #include <functional>

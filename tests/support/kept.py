@@ -81,8 +81,11 @@ class KeptJob(contextlib.ExitStack):
 
         eventually(arrived)
 
-    def await_state(self, rank, state):
-        eventually(lambda: {m["rank"]: m["state"] for m in self.status()["members"]}.get(rank) == state)
+    def await_state(self, rank, *states):
+        def state():
+            return {m["rank"]: m["state"] for m in self.status()["members"]}.get(rank)
+
+        eventually(lambda: state() in states)
 
     def await_checkpoint(self, step):
         eventually(lambda: list(self.folder.glob(f"ckpt/step-{step:08}-*[0-9]")))

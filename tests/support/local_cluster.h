@@ -45,8 +45,8 @@ struct LocalCluster {
 
   void StartCoordinator(const Address& listen) {
     coordinator = nullptr;
-    coordinator = Must(
-        CoordinatorServer::Start({listen, directory.path() / "state.db", absl::Seconds(30)}));
+    coordinator =
+        Must(CoordinatorServer::Start({listen, directory.path() / "state.db", absl::Seconds(30)}));
     address = coordinator->address();
   }
 
