@@ -51,10 +51,12 @@ class Job:
 @contextlib.contextmanager
 def running(engine: str, what: str, *flags: str) -> Iterator[Job]:
     launcher = [sys.executable] if what == "start" else [*launcher_for(engine, "shm"), *flags]
+    # Otherwise restarted ranks may find their predecessors' addresses in torchrun's store.
+    variables = variables_for() | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w") as output:
         command = [*launcher, str(ROOT / "bench/fault_trainer.py"), engine, what, folder]
         with subprocess.Popen(
-            command, env=variables_for(), stdout=output, stderr=output
+            command, env=variables, stdout=output, stderr=output
         ) as process:
             try:
                 yield Job(Path(folder), process)
@@ -120,6 +122,7 @@ def measure(rounds: int) -> None:
         for trial in trials[first:] + trials[:first]:
             for name, seconds in trial().items():
                 figures[name].append(seconds)
+                print(f"{name}: {seconds:.2f} s", file=sys.stderr)
     print(f"{'faults':<36}{'seconds':>8}{'by round':>16}")
     for name, values in sorted(figures.items()):
         spread = f"{min(values):.2f} to {max(values):.2f}"

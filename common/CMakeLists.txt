@@ -1,6 +1,6 @@
 shardkeep_library(shardkeep_common
-  SOURCES address.cc digest.cc ids.cc layout.cc limits.cc local_socket.cc logging.cc manifest.cc mapping.cc
-          plan.cc temporary_directory.cc tracked_state.cc wire.cc
+  SOURCES address.cc digest.cc ids.cc layout.cc limits.cc local_socket.cc logging.cc manifest.cc
+          mapping.cc plan.cc temporary_directory.cc tracked_state.cc wire.cc
   PUBLIC shardkeep_messages absl::status absl::statusor absl::strings absl::str_format
          absl::synchronization absl::time
   PRIVATE PkgConfig::xxhash spdlog::spdlog)

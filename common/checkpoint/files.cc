@@ -4,13 +4,14 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <cstring>
 
 namespace shardkeep {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kBlockBytes = 1 << 20;
+constexpr int64_t kBlockBytes = 4 << 20;
 
 absl::Status CannotWrite(const fs::path& path) {
   return Unavailable(SystemError("cannot write ", path.string()).message(),
@@ -34,21 +35,45 @@ std::string Checksum::Text() const {
 absl::StatusOr<FileWriter> FileWriter::Create(const fs::path& path) {
   FileDescriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!file.valid()) return CannotWrite(path);
-  return FileWriter(path, std::move(file));
+  SK_ASSIGN_OR_RETURN(Mapping block, Mapping::Private(kBlockBytes));
+  FileWriter writer(path, std::move(file), std::move(block));
+  writer.SetDirect(true);
+  return writer;
+}
+
+void FileWriter::SetDirect(bool direct) {
+  direct_ = fcntl(file_.get(), F_SETFL, direct ? O_DIRECT : 0) == 0 && direct;
 }
 
 absl::Status FileWriter::Append(std::span<const std::byte> bytes) {
-  checksum_.Add(bytes);
-  bytes_ += std::ssize(bytes);
   while (!bytes.empty()) {
-    const ssize_t written = write(file_.get(), bytes.data(), bytes.size());
-    if (written < 0 && errno != EINTR) return CannotWrite(path_);
-    bytes = bytes.subspan(std::max<ssize_t>(written, 0));
+    const std::span<std::byte> room = block_.bytes().subspan(bytes_ % kBlockBytes);
+    const std::span<const std::byte> part = bytes.first(std::min(bytes.size(), room.size()));
+    std::memcpy(room.data(), part.data(), part.size());
+    checksum_.Add(part);
+    bytes_ += std::ssize(part);
+    bytes = bytes.subspan(part.size());
+    if (part.size() == room.size()) SK_RETURN_IF_ERROR(WriteBlock(kBlockBytes));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status FileWriter::WriteBlock(size_t size) {
+  for (std::span<const std::byte> rest = block_.bytes().first(size); !rest.empty();) {
+    const ssize_t written = write(file_.get(), rest.data(), rest.size());
+    if (written < 0 && errno == EINVAL && direct_) {
+      SetDirect(false);
+    } else if (written < 0 && errno != EINTR) {
+      return CannotWrite(path_);
+    }
+    rest = rest.subspan(std::max<ssize_t>(written, 0));
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<FileSummary> FileWriter::Finish() {
+  SetDirect(false);  // The rest is not aligned.
+  SK_RETURN_IF_ERROR(WriteBlock(bytes_ % kBlockBytes));
   if (fsync(file_.get()) != 0) return CannotWrite(path_);
   // It will hardly be read here again, and its pages count against a container's memory.
   posix_fadvise(file_.get(), 0, 0, POSIX_FADV_DONTNEED);

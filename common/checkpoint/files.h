@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "common/file_descriptor.h"
+#include "common/mapping.h"
 
 struct XXH3_state_s;
 
@@ -37,6 +38,8 @@ struct FileSummary {
   std::string checksum;
 };
 
+// Writes past the page cache where the file system allows it. Filling that cache costs many times
+// the processor time, which the training would lose.
 class FileWriter {
  public:
   // The file must not exist.
@@ -47,11 +50,16 @@ class FileWriter {
   absl::StatusOr<FileSummary> Finish();
 
  private:
-  FileWriter(std::filesystem::path path, FileDescriptor file)
-      : path_(std::move(path)), file_(std::move(file)) {}
+  FileWriter(std::filesystem::path path, FileDescriptor file, Mapping block)
+      : path_(std::move(path)), file_(std::move(file)), block_(std::move(block)) {}
+
+  absl::Status WriteBlock(size_t size);
+  void SetDirect(bool direct);
 
   std::filesystem::path path_;
   FileDescriptor file_;
+  Mapping block_;  // Holds what follows the last whole block.
+  bool direct_ = false;
   int64_t bytes_ = 0;
   Checksum checksum_;
 };
