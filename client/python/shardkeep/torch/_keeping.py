@@ -263,10 +263,12 @@ class Keeping:
         """In a new trainer, in place of `keep`."""
         self._terms = self._terms_for(checkpoint_dir)
 
-    def catch_up(self) -> None:
-        """Makes a new trainer what its predecessor was at the last commit."""
+    def catch_up(self) -> bool:
+        """Makes a new trainer what its predecessor was, unless that was past this loop."""
         resumption = self.recover()  # Again, as the script may have written since.
         state = unpack(resumption.tracked)
+        if self.looping and state["marks"] > self.marks:
+            return False
         if state["strayed"]:
             raise UsageError(
                 "this trainer cannot resume, as steps were taken outside optimizer.steps(). Take "
@@ -286,6 +288,7 @@ class Keeping:
             "from the job's live state. What it has written or loaded until now is discarded."
         )
         self.repair()
+        return True
 
     def begin_iteration(self, step: int) -> None:
         self.iteration = step

@@ -110,10 +110,7 @@ class Steps:
         self._resumed_from.add(directory or "")
         if keeping.catching_up:
             keeping.pass_by(directory)
-            if keeping.stored()["marks"] > keeping.marks:
-                return False
-            keeping.catch_up()
-            return True
+            return keeping.catch_up()
         keeping.snapshot()  # What cannot be stored should not show only at the first checkpoint.
         while True:
             keeping.repair()
