@@ -55,9 +55,7 @@ def running(engine: str, what: str, *flags: str) -> Iterator[Job]:
     variables = variables_for() | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w") as output:
         command = [*launcher, str(ROOT / "bench/fault_trainer.py"), engine, what, folder]
-        with subprocess.Popen(
-            command, env=variables, stdout=output, stderr=output
-        ) as process:
+        with subprocess.Popen(command, env=variables, stdout=output, stderr=output) as process:
             try:
                 yield Job(Path(folder), process)
             finally:
@@ -93,7 +91,7 @@ def kill(name: str, engine: str, victim: str, *flags: str) -> Figures:
 
 
 def save(name: str, engine: str) -> Figures:
-    """A checkpoint's cost is by how much the steps up to the next are slower than their last half."""
+    """A checkpoint costs what the steps up to the next are slower than their last half."""
     with running(engine, "save") as job:
         job.wait_until(lambda: len(job.log()) == 4 * SAVE_EVERY)
         seconds = [b[1] - a[1] for a, b in itertools.pairwise(job.log())]

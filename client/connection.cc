@@ -36,7 +36,7 @@ absl::StatusOr<std::string> WorkerAddress(const SessionOptions& options) {
 
 absl::StatusOr<v1::DescribeResponse> Describe(const std::string& address,
                                               const SessionOptions& options) {
-  const auto stub = v1::Worker::NewStub(NewChannel(address));
+  const auto stub = v1::Worker::NewStub(NewUnixChannel(address));
   const Deadline deadline(options.connect_timeout);
   do {
     SK_RETURN_IF_ERROR(CheckInterrupt(options));
@@ -58,7 +58,7 @@ class GrpcConnection final : public Connection {
       : options_(std::move(options)),
         worker_(std::move(worker)),
         lease_(absl::Milliseconds(worker_.lease_ms())),
-        stub_(v1::Worker::NewStub(NewChannel(address, lease_))),
+        stub_(v1::Worker::NewStub(NewUnixChannel(address, lease_))),
         stream_(stub_->Attach(&context_)),
         reader_([this] { Read(); }) {}
 

@@ -1,6 +1,6 @@
 # Gives one of the project's own targets its include path and warnings.
 function(shardkeep_configure target)
-  target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wno-missing-field-initializers
     $<$<CXX_COMPILER_ID:Clang>:-Wthread-safety> $<$<BOOL:${SHARDKEEP_WERROR}>:-Werror>)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
@@ -9,12 +9,25 @@ function(shardkeep_configure target)
   endif()
 endfunction()
 
+# Installs shardkeep_NAME as shardkeep::NAME. A wheel has no libraries to link.
+function(shardkeep_export target)
+  if(SKBUILD)
+    return()
+  endif()
+  string(REPLACE shardkeep_ "" name ${target})
+  set_target_properties(${target} PROPERTIES EXPORT_NAME ${name})
+  install(TARGETS ${target} EXPORT shardkeep
+          INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/shardkeep)
+endfunction()
+
 # shardkeep_library(name SOURCES ... [PUBLIC libraries...] [PRIVATE libraries...])
 function(shardkeep_library name)
   cmake_parse_arguments(arg "" "" "SOURCES;PUBLIC;PRIVATE" ${ARGN})
   add_library(${name} STATIC ${arg_SOURCES})
   target_link_libraries(${name} PUBLIC ${arg_PUBLIC} PRIVATE ${arg_PRIVATE})
+  target_compile_features(${name} INTERFACE cxx_std_20)
   shardkeep_configure(${name})
+  shardkeep_export(${name})
 endfunction()
 
 # shardkeep_program(name SOURCES ... PRIVATE libraries...): an executable that is installed.

@@ -71,6 +71,17 @@ absl::StatusOr<std::string> LocalHostTowards(const Address& remote) {
   return local.host;
 }
 
+absl::StatusOr<bool> IsLoopback(const Address& address) {
+  SK_ASSIGN_OR_RETURN(const Resolved resolved, Resolve(address));
+  for (const addrinfo* at = resolved.get(); at != nullptr; at = at->ai_next) {
+    std::array<char, NI_MAXHOST> text{};
+    getnameinfo(at->ai_addr, at->ai_addrlen, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+    const absl::string_view host = absl::StripPrefix(text.data(), "::ffff:");
+    if (host != "::1" && !absl::StartsWith(host, "127.")) return false;
+  }
+  return true;
+}
+
 absl::StatusOr<Address> ProbePort(const Address& address) {
   SK_ASSIGN_OR_RETURN(const Resolved resolved, Resolve(address));
   const FileDescriptor fd(socket(resolved->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));

@@ -19,6 +19,9 @@ struct Address {
 // The address of this host through which it would reach `remote`. Sends nothing.
 absl::StatusOr<std::string> LocalHostTowards(const Address& remote);
 
+// Whether all that the host's name stands for is.
+absl::StatusOr<bool> IsLoopback(const Address& address);
+
 // Checks that a server could listen at `address`, with the system's reason if not, which gRPC and
 // the metrics server keep to themselves. Returns the address with port 0 replaced by a free port.
 absl::StatusOr<Address> ProbePort(const Address& address);

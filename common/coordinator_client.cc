@@ -12,8 +12,11 @@ using Stub = v1::Coordinator::Stub;
 
 class CoordinatorClient::Impl {
  public:
-  explicit Impl(const Address& address)
-      : address_(address.ToString()), stub_(v1::Coordinator::NewStub(NewChannel(address_))) {}
+  Impl(const Address& address, const Credentials& credentials)
+      : address_(address.ToString()),
+        credentials_(credentials),
+        stub_(v1::Coordinator::NewStub(
+            NewTcpChannel(address_, credentials, Credentials::kCoordinatorName))) {}
 
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
@@ -26,6 +29,7 @@ class CoordinatorClient::Impl {
       if (patience.check) SK_RETURN_IF_ERROR(patience.check());
       grpc::ClientContext context;
       SetTimeout(context, attempt);
+      ShowToken(context, credentials_);
       context.set_wait_for_ready(patience.await_coordinator);
       Response response;
       const absl::Status status = FromGrpc((*stub_.*method)(&context, request, &response));
@@ -44,16 +48,20 @@ class CoordinatorClient::Impl {
                       awaited.message());
     }
     return Unavailable("cannot reach the coordinator at ", address_,
-                       ". Check the address, and that shardkeep-coordinator is running there.");
+                       ". Check the address, and that shardkeep-coordinator is running there",
+                       credentials_.tls() ? ", with a certificate for coordinator.shardkeep, and "
+                                            "that both certificates are of one --tls-ca."
+                                          : ", and without TLS.");
   }
 
  private:
   const std::string address_;
+  const Credentials credentials_;
   const std::unique_ptr<Stub> stub_;
 };
 
-CoordinatorClient::CoordinatorClient(const Address& address)
-    : impl_(std::make_unique<Impl>(address)) {}
+CoordinatorClient::CoordinatorClient(const Address& address, const Credentials& credentials)
+    : impl_(std::make_unique<Impl>(address, credentials)) {}
 
 CoordinatorClient::~CoordinatorClient() = default;
 

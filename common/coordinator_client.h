@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/address.h"
+#include "common/credentials.h"
 #include "shardkeep/v1/coordinator.pb.h"
 
 namespace shardkeep {
@@ -23,7 +23,7 @@ struct Patience {
 // Calls the coordinator, and words its absence for users. Thread-safe.
 class CoordinatorClient {
  public:
-  explicit CoordinatorClient(const Address& address);
+  explicit CoordinatorClient(const Address& address, const Credentials& credentials = {});
   ~CoordinatorClient();
 
   template <typename Response>

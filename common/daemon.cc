@@ -3,14 +3,15 @@
 #include <limits>
 
 #include "absl/synchronization/mutex.h"
+#include "common/defaults.h"
 #include "common/file_descriptor.h"
-#include "common/logging.h"
 
 namespace shardkeep {
 
 Daemon::Daemon(Flags& flags) {
   flags.Add({"--log-level", "The least severe messages to log", "SHARDKEEP_LOG_LEVEL"}, log_level_,
             {"info", "warning", "error"});
+  AddLogFormatFlag(flags, log_format_);
   flags.Add({"--ready-fd", "Write the address to this descriptor once serving, and close it"},
             ready_fd_, 0, std::numeric_limits<int>::max());
 
@@ -28,8 +29,9 @@ Daemon::Daemon(Flags& flags) {
   pthread_sigmask(SIG_BLOCK, &stop_signals_, nullptr);
 }
 
-void Daemon::StartLogging(const std::string& name) const {
-  InitLogging(name, SeverityNamed(log_level_));
+void Daemon::StartLogging(LogSource source) const {
+  source.json = log_format_ == "json";
+  InitLogging(source, SeverityNamed(log_level_));
 }
 
 int Daemon::Fail(const absl::Status& status) {

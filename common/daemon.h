@@ -5,16 +5,17 @@
 
 #include "absl/status/status.h"
 #include "common/flags.h"
+#include "common/logging.h"
 
 namespace shardkeep {
 
 // What the `main` functions of the daemons share: logging, signals and telling of readiness.
 class Daemon {
  public:
-  // Adds --log-level and --ready-fd. Must come before any thread starts, as it blocks signals.
+  // Adds --ready-fd and the log's flags. Must come before any thread starts, as it blocks signals.
   explicit Daemon(Flags& flags);
 
-  void StartLogging(const std::string& name) const;
+  void StartLogging(LogSource source) const;
   // Logs `status`, and returns the exit code for it.
   static int Fail(const absl::Status& status);
   // Fails once SIGTERM or SIGINT has come.
@@ -24,6 +25,7 @@ class Daemon {
 
  private:
   std::string log_level_ = "info";
+  std::string log_format_ = "text";
   int ready_fd_ = -1;
   sigset_t stop_signals_{};
 };

@@ -43,6 +43,11 @@ inline void AddFaultFlags(Flags& flags, FaultPolicy& policy) {
             policy.max_restarts, 0, 1000);
 }
 
+inline void AddLogFormatFlag(Flags& flags, std::string& format) {
+  flags.Add({"--log-format", "json writes one object on each line", "SHARDKEEP_LOG_FORMAT"}, format,
+            {"text", "json"});
+}
+
 inline void AddTransportFlag(Flags& flags, std::string& transport) {
   flags.Add(
       {"--transport", "auto is NCCL on GPUs, else shared memory within a host and Gloo beyond",

@@ -3,14 +3,22 @@
 #include <CLI/CLI.hpp>
 #include <cmath>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
 #include "common/status.h"
 #include "common/version.h"
 
 namespace shardkeep {
 namespace {
 
-CLI::Option* Describe(CLI::Option* option, const Flags::Flag& flag) {
-  if (!flag.env.empty()) option->envname(flag.env);
+CLI::Option* Describe(const CLI::App& app, CLI::Option* option, const Flags::Flag& flag) {
+  if (!flag.env.empty()) {
+    option->envname(flag.env);
+  } else if (!option->get_lnames().empty()) {
+    const std::string command = app.get_parent() == nullptr ? "" : app.get_name() + "_";
+    const std::string name = absl::StrCat("SHARDKEEP_", command, option->get_lnames().front());
+    option->envname(absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}})));
+  }
   return flag.required ? option->required() : option;
 }
 
@@ -27,14 +35,14 @@ Flags Flags::AddSubcommand(const std::string& name, const std::string& descripti
 }
 
 void Flags::Add(const Flag& flag, std::string& value, const std::vector<std::string>& choices) {
-  CLI::Option* option = Describe(app_->add_option(flag.names, value, flag.help), flag);
+  CLI::Option* option = Describe(*app_, app_->add_option(flag.names, value, flag.help), flag);
   option->capture_default_str();
   if (!choices.empty()) option->check(CLI::IsMember(choices));
 }
 
 template <typename Number>
 void Flags::Add(const Flag& flag, Number& value, Number low, Number high) {
-  CLI::Option* option = Describe(app_->add_option(flag.names, value, flag.help), flag);
+  CLI::Option* option = Describe(*app_, app_->add_option(flag.names, value, flag.help), flag);
   option->check(CLI::Range(low, high).description(""));
   // No comparison excludes it, so the range lets it through.
   option->check([](const std::string& text) {
@@ -48,7 +56,7 @@ template void Flags::Add(const Flag&, int64_t&, int64_t, int64_t);
 template void Flags::Add(const Flag&, double&, double, double);
 
 void Flags::AddSwitch(const Flag& flag, bool& value) {
-  Describe(app_->add_flag(flag.names, value, flag.help), flag);
+  Describe(*app_, app_->add_flag(flag.names, value, flag.help), flag);
 }
 
 void Flags::AddCommand(const Flag& flag, std::vector<std::string>& words) {

@@ -21,7 +21,9 @@ class Flags {
   struct Flag {
     std::string names;  // Such as "-n,--nproc".
     std::string help;
-    std::string env = {};  // A variable that is read when the flag is absent.
+    // A variable that is read when the flag is absent. By default that of `run --node-rank` is
+    // SHARDKEEP_RUN_NODE_RANK.
+    std::string env = {};
     bool required = false;
   };
 

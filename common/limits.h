@@ -11,6 +11,7 @@ namespace shardkeep {
 inline constexpr int kMaxMessageBytes = 32 << 20;
 inline constexpr int kMaxNameBytes = 128;
 inline constexpr int kMaxTextBytes = 4096;
+inline constexpr int kMaxPort = 65535;
 inline constexpr int kMaxJobs = 256;
 inline constexpr int kMaxMembers = 4096;
 inline constexpr int kMaxGroups = 4096;

@@ -1,7 +1,13 @@
 #include "common/logging.h"
 
-#include <spdlog/sinks/stdout_color_sinks.h>
+#include <spdlog/sinks/stdout_sinks.h>
 #include <spdlog/spdlog.h>
+
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/time/time.h"
 
 namespace shardkeep {
 namespace {
@@ -11,13 +17,57 @@ spdlog::level::level_enum ToLevel(Severity severity) {
   return severity == Severity::kWarning ? spdlog::level::warn : spdlog::level::err;
 }
 
+class Formatter final : public spdlog::formatter {
+ public:
+  explicit Formatter(LogSource source) : source_(std::move(source)) {}
+
+  void format(const spdlog::details::log_msg& message, spdlog::memory_buf_t& out) override {
+    const absl::Time time = absl::FromChrono(message.time);
+    const std::string level = spdlog::level::to_string_view(message.level).data();
+    const std::string text(message.payload.data(), message.payload.size());
+    const std::string line = source_.json ? AsJson(time, level, text) : AsText(time, level, text);
+    out.append(line.data(), line.data() + line.size());
+    out.push_back('\n');
+  }
+  std::unique_ptr<formatter> clone() const override { return std::make_unique<Formatter>(source_); }
+
+ private:
+  std::string AsText(absl::Time time, const std::string& level, const std::string& text) const {
+    return absl::StrCat(
+        absl::FormatTime("%Y-%m-%d %H:%M:%E3S", time, absl::LocalTimeZone()), " ", level, " ",
+        source_.name, source_.rank ? absl::StrCat(" ", *source_.rank) : "", ": ", Printable(text));
+  }
+
+  std::string AsJson(absl::Time time, const std::string& level, const std::string& text) const {
+    using Json = nlohmann::ordered_json;
+    Json line = {{"time", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", time, absl::UTCTimeZone())},
+                 {"level", level},
+                 {"process", source_.name}};
+    if (!source_.job.empty()) line["job"] = source_.job;
+    if (source_.rank) line["rank"] = *source_.rank;
+    line["message"] = text;
+    return line.dump(-1, ' ', false, Json::error_handler_t::replace);
+  }
+
+  const LogSource source_;
+};
+
 }  // namespace
 
-void InitLogging(const std::string& name, Severity least) {
-  spdlog::set_default_logger(std::make_shared<spdlog::logger>(
-      name, std::make_shared<spdlog::sinks::stderr_color_sink_mt>()));
-  spdlog::set_pattern("%Y-%m-%d %H:%M:%S.%e %^%l%$ %n: %v");
-  spdlog::set_level(ToLevel(least));
+void InitLogging(const LogSource& source, Severity least) {
+  const auto logger = std::make_shared<spdlog::logger>(
+      source.name, std::make_shared<spdlog::sinks::stderr_sink_mt>());
+  logger->set_formatter(std::make_unique<Formatter>(source));
+  logger->set_level(ToLevel(least));
+  spdlog::set_default_logger(logger);
+}
+
+std::string Printable(absl::string_view text) {
+  std::string printable;
+  for (const char& c : text) {
+    printable += absl::ascii_iscntrl(c) ? absl::CHexEscape({&c, 1}) : std::string(1, c);
+  }
+  return printable;
 }
 
 void LogLine(Severity severity, absl::string_view line) {

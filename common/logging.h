@@ -1,6 +1,7 @@
 // Log lines on standard error. A seam in front of spdlog, whose headers are slow to compile.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "absl/strings/str_cat.h"
@@ -15,8 +16,22 @@ inline Severity SeverityNamed(absl::string_view name) {
   return name == "warning" ? Severity::kWarning : Severity::kError;
 }
 
-// Names this process in its log lines, and hides those below `least`.
-void InitLogging(const std::string& name, Severity least);
+// Whose lines these are, and how they are written.
+struct LogSource {
+  std::string name;
+  bool json = false;  // An object on each line, in place of text.
+  std::string job = {};
+  std::optional<int> rank = std::nullopt;
+};
+
+// Hides lines below `least`.
+void InitLogging(const LogSource& source, Severity least);
+inline void InitLogging(const std::string& name, Severity least) {
+  InitLogging(LogSource{name}, least);
+}
+
+// With control characters escaped, so that no name can forge a line or steer a terminal.
+std::string Printable(absl::string_view text);
 
 void LogLine(Severity severity, absl::string_view line);
 

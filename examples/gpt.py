@@ -4,7 +4,7 @@
     torchrun --nproc-per-node 2 examples/gpt.py    # With the workers embedded.
     python examples/gpt.py --engine plain    # The same training in one unsharded process.
 
-Only `distribute` knows of Shardkeep. The loop is PyTorch's usual one, and with --chaos takes its
+Only `distribute` knows of Shardkeep. The loop is PyTorch's usual one. With --resilient it takes its
 step numbers from `optimizer.steps()`, which is all that it needs to outlive a crash.
 """
 
@@ -36,7 +36,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--width", type=positive, default=384, choices=range(64, 4097, 64), metavar="64N")
     add("--level", default="os_g", help="os, os_g or p_g_os")
     add("--engine", default="shardkeep", choices=["shardkeep", "ddp", "plain"])
-    add("--chaos", action="store_true", help="kill a worker after a third of the steps")
+    add("--resilient", action="store_true", help="outlive faults, and follow changes of size")
+    add("--checkpoint-dir", type=Path, help="the same, and save there and resume from there")
+    add("--checkpoint-every", type=positive, default=500, metavar="STEPS")
+    add("--chaos", action="store_true", help="as --resilient, and kill a worker on the way")
     add("--losses", type=Path, help="write each step's loss to this file, with the rank appended")
     return parser.parse_args()
 
@@ -71,6 +74,14 @@ def distribute(arguments: argparse.Namespace, model: GPT, optimizer: Any) -> tor
     return model
 
 
+def resilient_steps(arguments: argparse.Namespace, optimizer: Any, track: list[Any]) -> Any:
+    saving = {"checkpoint_every": arguments.checkpoint_every, "keep_last": 2}
+    options = saving if arguments.checkpoint_dir else {}
+    return optimizer.steps(
+        arguments.steps, track=track, checkpoint_dir=arguments.checkpoint_dir, **options
+    )
+
+
 def print_stages(stages: dict[str, sk.StageStats]) -> None:
     print(f"{'stage':<10}{'busy':>10}{'exposed':>10}{'overlap':>10}{'waiting for peers':>20}")
     for name, stage in stages.items():
@@ -83,8 +94,9 @@ def print_stages(stages: dict[str, sk.StageStats]) -> None:
 def main() -> None:
     arguments = parse_arguments()
     rank, ranks = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
-    if arguments.batch % ranks:
-        sys.exit(f"--batch {arguments.batch} does not divide among {ranks} ranks. Change it.")
+    if arguments.batch < ranks:
+        sys.exit(f"--batch {arguments.batch} is too small for {ranks} ranks. Raise it.")
+    resilient = arguments.resilient or arguments.chaos or arguments.checkpoint_dir
     text = read_text(arguments.text, arguments.context)
     alphabet = sorted(set(text))
     codes = {character: code for code, character in enumerate(alphabet)}
@@ -105,27 +117,31 @@ def main() -> None:
         print(f"{parameters:,} parameters, {len(text):,} characters, {ranks} rank(s)")
 
     losses: list[float] = []
+    draw = torch.Generator().manual_seed(0)  # All ranks draw the whole batch, and take their part.
     steps: Iterable[int] = range(arguments.steps)
-    if job and arguments.chaos:
-        steps = optimizer.steps(arguments.steps, track=[scheduler, losses])  # type: ignore[attr-defined]
-        steps = with_a_kill(steps, arguments.steps // 3) if rank == 0 else steps
-    tokens = arguments.batch * arguments.context
-    start = time.perf_counter()
+    if job and resilient:
+        steps = resilient_steps(arguments, optimizer, track=[scheduler, losses, draw])
+        steps = with_a_kill(steps, arguments.steps // 3) if arguments.chaos and rank == 0 else steps
     interval = 0.1 if sys.stderr.isatty() else 5
     bar = tqdm(total=arguments.steps, unit="step", mininterval=interval, disable=rank != 0)
     for step in steps:
-        batch = windows[torch.randint(len(windows), (arguments.batch,))[rank::ranks]].to(device)
-        loss = next_token_loss(module, batch)
-        loss.backward()
+        began = time.perf_counter()
+        if job:
+            rank, ranks = job.rank, job.world_size
+        chosen = torch.randint(len(windows), (arguments.batch,), generator=draw)[rank::ranks]
+        loss = next_token_loss(module, windows[chosen].to(device))
+        # The factor is 1 if the ranks divide the batch.
+        (loss * (len(chosen) * ranks / arguments.batch)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()
         optimizer.zero_grad()
 
-        losses.append(loss.item())
+        # Tracked state is copied at every step, so it should not grow.
+        losses[len(losses) if arguments.losses else 1 :] = [loss.item()]
         if job:
-            job.record(samples=len(batch), tokens=tokens // ranks, loss=loss)
-        speed = (step + 1) * tokens / (time.perf_counter() - start)
+            job.record(samples=len(chosen), tokens=len(chosen) * arguments.context, loss=loss)
+        speed = arguments.batch * arguments.context / (time.perf_counter() - began)
         bar.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s", refresh=False)
         bar.update(step + 1 - bar.n)
     bar.close()

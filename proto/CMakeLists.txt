@@ -1,3 +1,11 @@
+find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin REQUIRED)
+
+# Reflection registers itself when it is loaded, so the linker must keep it though nothing calls it.
+find_library(GRPC_REFLECTION grpc++_reflection REQUIRED)
+add_library(grpc_reflection INTERFACE)
+target_link_libraries(grpc_reflection INTERFACE
+  "-Wl,--push-state,--no-as-needed,${GRPC_REFLECTION},--pop-state")
+
 # Messages and service stubs are separate libraries, so that logic can use the first without gRPC.
 set(out ${CMAKE_CURRENT_BINARY_DIR})
 set(messages "")
@@ -17,8 +25,10 @@ foreach(name model job coordinator peer worker)
 endforeach()
 
 add_library(shardkeep_messages STATIC ${messages})
-target_include_directories(shardkeep_messages SYSTEM PUBLIC ${out})
+target_include_directories(shardkeep_messages SYSTEM PUBLIC $<BUILD_INTERFACE:${out}>)
 target_link_libraries(shardkeep_messages PUBLIC protobuf::libprotobuf)
 
 add_library(shardkeep_stubs STATIC ${stubs})
 target_link_libraries(shardkeep_stubs PUBLIC shardkeep_messages PkgConfig::grpcpp)
+shardkeep_export(shardkeep_messages)
+shardkeep_export(shardkeep_stubs)

@@ -8,10 +8,12 @@
 #include "common/logging.h"
 #include "common/status.h"
 #include "common/version.h"
+#include "server/events.h"
 
 namespace shardkeep {
 namespace {
 
+constexpr size_t kRecentEvents = 32;
 constexpr int kTicksPerLease = 20;
 constexpr int kHeartbeatsPerLease = 10;
 constexpr absl::Duration kAbandonmentCheck = absl::Milliseconds(200);
@@ -62,7 +64,8 @@ absl::StatusOr<v1::PutRendezvousResponse> Coordinator::PutRendezvous(
   return response;
 }
 
-absl::StatusOr<v1::GetStatusResponse> Coordinator::GetStatus(const v1::GetStatusRequest& request) {
+absl::StatusOr<v1::GetStatusResponse> Coordinator::GetStatus(const v1::GetStatusRequest& request,
+                                                             const Scope& scope) {
   v1::GetStatusResponse response;
   response.set_pid(getpid());
   response.set_version(kVersion);
@@ -70,9 +73,11 @@ absl::StatusOr<v1::GetStatusResponse> Coordinator::GetStatus(const v1::GetStatus
   const absl::MutexLock lock(&mutex_);
   if (!request.job().empty()) SK_RETURN_IF_ERROR(Find(request.job(), std::nullopt).status());
   for (const auto& [name, entry] : jobs_) {
-    if (!request.job().empty() && name != request.job()) continue;
+    if ((!request.job().empty() && name != request.job()) || !scope.Covers(name)) continue;
     SK_RETURN_IF_ERROR(Publish(*entry));
     *response.add_jobs() = entry->state.record();
+    if (request.events())
+      response.mutable_events()->Add(entry->events.begin(), entry->events.end());
   }
   std::sort(response.mutable_jobs()->begin(), response.mutable_jobs()->end(),
             [](const v1::Job& a, const v1::Job& b) { return a.serial() < b.serial(); });
@@ -133,15 +138,18 @@ absl::Status Coordinator::MakeRoom() {
 
 absl::Status Coordinator::Publish(Entry& entry) {
   const v1::Job& record = entry.state.record();
-  if (record.revision() == entry.stored_revision) return absl::OkStatus();
+  if (record.revision() == entry.stored.revision()) return absl::OkStatus();
   // After a failure every call about the job comes here again, so none tells of what is not stored.
   SK_RETURN_IF_ERROR(store_.Save(record));
-  for (const v1::Member& member : record.members()) {
-    if (member.ended_revision() > entry.stored_revision) {
-      LogInfo("job \"", record.name(), "\": ", member.reason());
-    }
+  for (std::string& text : EventsBetween(entry.stored, record)) {
+    LogInfo("job \"", record.name(), "\": ", text);
+    v1::Event& event = entry.events.emplace_back();
+    event.set_job(record.name());
+    event.set_unix_ms(absl::ToUnixMillis(absl::Now()));
+    event.set_text(std::move(text));
+    if (entry.events.size() > kRecentEvents) entry.events.pop_front();
   }
-  entry.stored_revision = record.revision();
+  entry.stored = record;
   changed_.SignalAll();
   return absl::OkStatus();
 }

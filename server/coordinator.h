@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -10,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "common/clock.h"
+#include "common/credentials.h"
 #include "server/job_state.h"
 #include "server/job_store.h"
 
@@ -44,15 +46,16 @@ class Coordinator {
                                                   const Wait& wait);
   absl::StatusOr<v1::PutRendezvousResponse> PutRendezvous(const v1::PutRendezvousRequest& request,
                                                           const Wait& wait);
-  absl::StatusOr<v1::GetStatusResponse> GetStatus(const v1::GetStatusRequest& request);
+  absl::StatusOr<v1::GetStatusResponse> GetStatus(const v1::GetStatusRequest& request,
+                                                  const Scope& scope = {});
 
  private:
   struct Entry {
-    Entry(v1::Job record, absl::Duration lease)
-        : stored_revision(record.revision()), state(std::move(record), lease) {}
+    Entry(v1::Job record, absl::Duration lease) : stored(record), state(std::move(record), lease) {}
 
-    uint64_t stored_revision;
+    v1::Job stored;
     JobState state;
+    std::deque<v1::Event> events;
   };
 
   absl::Status Run(const std::string& job, std::optional<int64_t> world_size, const Wait& wait,

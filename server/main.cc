@@ -1,3 +1,4 @@
+#include "common/credential_flags.h"
 #include "common/daemon.h"
 #include "common/defaults.h"
 #include "common/flags.h"
@@ -13,14 +14,23 @@ int main(int argc, char** argv) {
   flags.Add({"--listen", "HOST:PORT to serve on; port 0 takes any free one", "SHARDKEEP_LISTEN"},
             listen);
   flags.Add({"--state", "The SQLite file that holds the jobs", "SHARDKEEP_STATE"}, state);
+  int metrics_port = 0;
+  flags.Add({"--metrics-port", "The port for /metrics and /targets; 0 takes any",
+             "SHARDKEEP_COORDINATOR_METRICS_PORT"},
+            metrics_port, 0, kMaxPort);
   AddLeaseFlag(flags, lease);
+  CredentialFlags credential_flags;
+  credential_flags.AddTo(flags, /*listens=*/true);
   Daemon daemon(flags);
   if (const auto exit_code = flags.Parse(argc, argv)) return *exit_code;
-  daemon.StartLogging("coordinator");
+  daemon.StartLogging({"coordinator"});
 
   const auto address = Address::Parse(listen);
   if (!address.ok()) return Daemon::Fail(address.status());
-  const auto server = CoordinatorServer::Start({*address, state, absl::Seconds(lease)});
+  const auto credentials = credential_flags.Load();
+  if (!credentials.ok()) return Daemon::Fail(credentials.status());
+  const auto server =
+      CoordinatorServer::Start({*address, state, absl::Seconds(lease), *credentials, metrics_port});
   if (!server.ok()) return Daemon::Fail(server.status());
   daemon.Serve((*server)->address().ToString());
   return 0;

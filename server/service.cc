@@ -1,8 +1,10 @@
 #include "server/service.h"
 
+#include "common/http_server.h"
 #include "common/rpc.h"
 #include "common/status.h"
 #include "server/coordinator.h"
+#include "server/metrics.h"
 #include "shardkeep/v1/coordinator.grpc.pb.h"
 
 namespace shardkeep {
@@ -17,20 +19,16 @@ Coordinator::Wait WaitOf(ServerContext* context) {
           [context] { return context->IsCancelled(); }};
 }
 
-template <typename Response>
-grpc::Status Reply(absl::StatusOr<Response> result, Response* response) {
-  if (!result.ok()) return ToGrpc(result.status());
-  *response = *std::move(result);
-  return grpc::Status::OK;
-}
-
 class Service final : public v1::Coordinator::Service, public CoordinatorServer {
  public:
-  explicit Service(std::unique_ptr<Coordinator> coordinator)
-      : coordinator_(std::move(coordinator)) {}
+  Service(std::unique_ptr<Coordinator> coordinator, Credentials credentials)
+      : coordinator_(std::move(coordinator)), credentials_(std::move(credentials)) {}
 
-  absl::Status Listen(const Address& address) {
-    SK_ASSIGN_OR_RETURN(server_, RpcServer::OnTcp(address, *this));
+  absl::Status Listen(const Address& address, std::optional<int> metrics_port) {
+    if (metrics_port) {
+      SK_ASSIGN_OR_RETURN(metrics_, HttpServer::Start({address.host, *metrics_port}, Pages()));
+    }
+    SK_ASSIGN_OR_RETURN(server_, RpcServer::OnTcp(address, credentials_, *this));
     return absl::OkStatus();
   }
 
@@ -39,63 +37,93 @@ class Service final : public v1::Coordinator::Service, public CoordinatorServer 
   grpc::Status JoinNode(ServerContext* context, const v1::JoinNodeRequest* request,
                         v1::JoinNodeResponse* response) override {
     const int64_t world_size = int64_t{request->nodes()} * request->members_per_node();
-    return Reply(coordinator_->Handle(request->job(), *request, WaitOf(context), world_size),
-                 response);
-  }
-  grpc::Status ReportExit(ServerContext* context, const v1::ReportExitRequest* request,
-                          v1::ReportExitResponse* response) override {
-    return Reply(coordinator_->Handle(request->job(), *request, WaitOf(context)), response);
+    return Apply(context, request->job(), *request, response, world_size);
   }
   grpc::Status Register(ServerContext* context, const v1::RegisterRequest* request,
                         v1::RegisterResponse* response) override {
-    return Reply(coordinator_->Handle(request->caller().job(), *request, WaitOf(context),
-                                      request->world_size()),
-                 response);
+    return Apply(context, request->caller().job(), *request, response, request->world_size());
   }
   grpc::Status Heartbeat(ServerContext* context, const v1::HeartbeatRequest* request,
                          v1::HeartbeatResponse* response) override {
-    return Reply(coordinator_->Heartbeat(*request, WaitOf(context)), response);
-  }
-  grpc::Status Report(ServerContext* context, const v1::ReportRequest* request,
-                      v1::ReportResponse* response) override {
-    return FromMember(context, *request, response);
-  }
-  grpc::Status OfferModel(ServerContext* context, const v1::OfferModelRequest* request,
-                          v1::OfferModelResponse* response) override {
-    return FromMember(context, *request, response);
-  }
-  grpc::Status AnswerPlan(ServerContext* context, const v1::AnswerPlanRequest* request,
-                          v1::AnswerPlanResponse* response) override {
-    return FromMember(context, *request, response);
+    return Answer(context, request->caller().job(), response,
+                  [&](const Scope&) { return coordinator_->Heartbeat(*request, WaitOf(context)); });
   }
   grpc::Status PutRendezvous(ServerContext* context, const v1::PutRendezvousRequest* request,
                              v1::PutRendezvousResponse* response) override {
-    return Reply(coordinator_->PutRendezvous(*request, WaitOf(context)), response);
+    return Answer(context, request->caller().job(), response, [&](const Scope&) {
+      return coordinator_->PutRendezvous(*request, WaitOf(context));
+    });
   }
-  grpc::Status GetRendezvous(ServerContext* context, const v1::GetRendezvousRequest* request,
-                             v1::GetRendezvousResponse* response) override {
-    return FromMember(context, *request, response);
-  }
-  grpc::Status Recover(ServerContext* context, const v1::RecoverRequest* request,
-                       v1::RecoverResponse* response) override {
-    return FromMember(context, *request, response);
-  }
-  grpc::Status Drain(ServerContext* context, const v1::DrainRequest* request,
-                     v1::DrainResponse* response) override {
-    return Reply(coordinator_->Handle(request->job(), *request, WaitOf(context)), response);
-  }
-  grpc::Status GetStatus(ServerContext* /*context*/, const v1::GetStatusRequest* request,
+  grpc::Status GetStatus(ServerContext* context, const v1::GetStatusRequest* request,
                          v1::GetStatusResponse* response) override {
-    return Reply(coordinator_->GetStatus(*request), response);
+    return Answer(context, request->job(), response, [&](const Scope& scope) {
+      auto status = coordinator_->GetStatus(*request, scope);
+      if (status.ok() && metrics_) status->set_metrics_address(metrics_->address().ToString());
+      return status;
+    });
   }
 
+#define SK_DEFINE_HANDLER(Method, job_name)                                       \
+  grpc::Status Method(ServerContext* context, const v1::Method##Request* request, \
+                      v1::Method##Response* response) override {                  \
+    return Apply(context, request->job_name, *request, response);                 \
+  }
+
+  SK_DEFINE_HANDLER(ReportExit, job())
+  SK_DEFINE_HANDLER(Drain, job())
+  SK_DEFINE_HANDLER(Report, caller().job())
+  SK_DEFINE_HANDLER(OfferModel, caller().job())
+  SK_DEFINE_HANDLER(AnswerPlan, caller().job())
+  SK_DEFINE_HANDLER(GetRendezvous, caller().job())
+  SK_DEFINE_HANDLER(Recover, caller().job())
+
  private:
+  // Every call passes through here. No job has the empty name.
+  template <typename Response, typename Call>
+  grpc::Status Answer(ServerContext* context, const std::string& job, Response* response,
+                      const Call& call) {
+    const absl::StatusOr<Scope> scope = Admit(*context, credentials_);
+    const absl::Status admitted = scope.ok() && !job.empty() ? scope->Check(job) : scope.status();
+    if (!admitted.ok()) {
+      ++refused_calls_;
+      return ToGrpc(admitted);
+    }
+    absl::StatusOr<Response> result = call(*scope);
+    if (result.ok()) *response = *std::move(result);
+    return ToGrpc(result.status());
+  }
+
   template <typename Request, typename Response>
-  grpc::Status FromMember(ServerContext* context, const Request& request, Response* response) {
-    return Reply(coordinator_->Handle(request.caller().job(), request, WaitOf(context)), response);
+  grpc::Status Apply(ServerContext* context, const std::string& job, const Request& request,
+                     Response* response, std::optional<int64_t> world_size = std::nullopt) {
+    return Answer(context, job, response, [&](const Scope&) {
+      return coordinator_->Handle(job, request, WaitOf(context), world_size);
+    });
+  }
+
+  HttpServer::Pages Pages() {
+    using Page = HttpServer::Page;
+    const auto of_status = [this](auto make) {
+      return [this, make] {
+        const auto status = coordinator_->GetStatus({});
+        return status.ok() ? make(*status)
+                           : Page{.body = status.status().ToString(), .status = 503};
+      };
+    };
+    using Status = v1::GetStatusResponse;
+    return {{"/metrics", of_status([this](const Status& status) {
+               return Page{MetricsText(status, refused_calls_)};
+             })},
+            {"/targets", of_status([](const Status& status) {
+               return Page{TargetsJson(status), "application/json"};
+             })},
+            {"/ready", of_status([](const Status&) { return Page{"ready\n"}; })}};
   }
 
   const std::unique_ptr<Coordinator> coordinator_;
+  const Credentials credentials_;
+  std::atomic<int64_t> refused_calls_ = 0;
+  std::unique_ptr<HttpServer> metrics_;
   std::unique_ptr<RpcServer> server_;
 };
 
@@ -103,10 +131,12 @@ class Service final : public v1::Coordinator::Service, public CoordinatorServer 
 
 absl::StatusOr<std::unique_ptr<CoordinatorServer>> CoordinatorServer::Start(
     const CoordinatorOptions& options) {
-  SK_RETURN_IF_ERROR(ProbePort(options.listen).status());  // Before a database is made in vain.
+  // Before a database is made in vain.
+  SK_RETURN_IF_ERROR(options.credentials.CheckMayListen(options.listen));
+  SK_RETURN_IF_ERROR(ProbePort(options.listen).status());
   SK_ASSIGN_OR_RETURN(auto coordinator, Coordinator::Open(options.state_path, options.lease));
-  auto service = std::make_unique<Service>(std::move(coordinator));
-  SK_RETURN_IF_ERROR(service->Listen(options.listen));
+  auto service = std::make_unique<Service>(std::move(coordinator), options.credentials);
+  SK_RETURN_IF_ERROR(service->Listen(options.listen, options.metrics_port));
   return service;
 }
 

@@ -1,11 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/address.h"
+#include "common/credentials.h"
 
 namespace shardkeep {
 
@@ -13,6 +14,8 @@ struct CoordinatorOptions {
   Address listen;
   std::string state_path;
   absl::Duration lease;
+  Credentials credentials{};
+  std::optional<int> metrics_port = std::nullopt;  // On the same host; zero takes any.
 };
 
 // A coordinator that serves gRPC until it is destroyed.

@@ -16,11 +16,12 @@ shardkeep_test_objects(test_support
 set_source_files_properties(support/fake_gpu/kernels.cc PROPERTIES COMPILE_OPTIONS -O1)
 
 shardkeep_test_objects(test_cases
+  client/diagnosis_test.cc ../client/cli/diagnosis.cc
   client/fetch_scheduler_test.cc client/gather_test.cc client/gradient_scheduler_test.cc
   client/keeping_test.cc client/mode_test.cc client/model_test.cc client/precision_test.cc
   client/story_test.cc
-  common/dtype_test.cc common/files_test.cc common/layout_test.cc common/manifest_test.cc
-  common/plan_test.cc common/tracked_state_test.cc
+  common/credentials_test.cc common/dtype_test.cc common/files_test.cc common/layout_test.cc
+  common/manifest_test.cc common/plan_test.cc common/tracked_state_test.cc
   server/job_state_test.cc server/job_store_test.cc
   worker/attendance_test.cc worker/committer_test.cc worker/communicator_test.cc
   worker/cpu_kernels_test.cc worker/device_test.cc worker/gather_schedule_test.cc
@@ -30,9 +31,25 @@ shardkeep_test_objects(test_simulation
   simulation/process.cc simulation/simulation_test.cc simulation/world.cc)
 target_compile_options(test_simulation PRIVATE -O1)
 shardkeep_test_objects(test_main support/main.cc)
+if(SHARDKEEP_SANITIZERS STREQUAL thread)
+  target_sources(test_main PRIVATE support/tsan.cc)
+endif()
 
-add_executable(shardkeep_tests)
-target_link_libraries(shardkeep_tests PRIVATE test_cases test_main test_simulation test_support)
+shardkeep_test_objects(fuzz_targets
+  fuzz/checkpoint.cc fuzz/coordinator.cc fuzz/source.cc fuzz/worker.cc)
+target_link_libraries(fuzz_targets PUBLIC shardkeep_checkpoint shardkeep_rpc)
+shardkeep_test_objects(fuzz_main fuzz/main.cc)
+if(SHARDKEEP_SANITIZERS MATCHES fuzzer)
+  add_executable(shardkeep_fuzz)
+  target_link_libraries(shardkeep_fuzz PRIVATE fuzz_main fuzz_targets test_support)
+  target_link_options(shardkeep_fuzz PRIVATE -fsanitize=fuzzer)
+endif()
+
+add_executable(shardkeep_tests fuzz/targets_test.cc)
+shardkeep_configure(shardkeep_tests)
+set_target_properties(shardkeep_tests PROPERTIES ENABLE_EXPORTS ON)  # For support/tsan.cc.
+target_link_libraries(shardkeep_tests PRIVATE
+  fuzz_targets test_cases test_main test_simulation test_support)
 find_path(NCCL_HEADER nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
 find_library(NCCL_LIBRARY libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DIR})
 if(SHARDKEEP_HAS_CUDA AND NCCL_HEADER AND NCCL_LIBRARY)

@@ -15,6 +15,7 @@ if(SHARDKEEP_HAS_CUDA)
   target_compile_options(shardkeep_kernels PRIVATE --expt-relaxed-constexpr --fmad=false
     -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
   target_link_libraries(shardkeep_kernels PUBLIC CUDA::cudart_static)
+  shardkeep_export(shardkeep_kernels)
   target_sources(shardkeep_device PRIVATE device/cuda/real_api.cc)
   target_link_libraries(shardkeep_device PRIVATE shardkeep_kernels)
 else()
@@ -32,12 +33,12 @@ shardkeep_library(shardkeep_worker
   SOURCES attachment.cc checkpoint/loader.cc checkpoint/saver.cc checkpoint/snapshot.cc
           checkpoint/writer.cc claims.cc collector.cc commit.cc committer.cc custody.cc
           fence_wait.cc fetcher.cc flags.cc gatherer.cc generation.cc hosted_model.cc
-          interval_set.cc layout_source.cc membership.cc metrics_server.cc model_table.cc
-          negotiation.cc peer_client.cc peer_reader.cc pools.cc reducer.cc registration.cc rejoin.cc
-          replicator.cc services.cc shard.cc shard_edits.cc shard_gate.cc shard_store.cc stage.cc
-          start.cc state_runs.cc step_context.cc step_driver.cc timeline.cc trainer_line.cc
-          trainer_session.cc updater.cc vote_tree.cc worker.cc
+          interval_set.cc layout_source.cc membership.cc metrics.cc model_table.cc negotiation.cc
+          peer_group.cc peer_reader.cc peer_service.cc pools.cc reducer.cc registration.cc rejoin.cc
+          replicator.cc shard.cc shard_edits.cc shard_gate.cc shard_store.cc stage.cc start.cc
+          state_runs.cc step_context.cc step_driver.cc timeline.cc trainer_line.cc
+          trainer_service.cc trainer_session.cc updater.cc vote_tree.cc worker.cc
   PUBLIC shardkeep_collectives
-  PRIVATE shardkeep_checkpoint shardkeep_program shardkeep_rpc absl::cleanup prometheus-cpp::pull)
+  PRIVATE shardkeep_checkpoint shardkeep_http shardkeep_program shardkeep_rpc absl::cleanup)
 
 shardkeep_program(shardkeep-worker SOURCES main.cc PRIVATE shardkeep_worker grpc_reflection)

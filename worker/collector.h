@@ -3,8 +3,8 @@
 #include <atomic>
 #include <optional>
 
+#include "common/peer_client.h"
 #include "worker/device/cpu_stream.h"
-#include "worker/peer_client.h"
 #include "worker/surroundings.h"
 
 namespace shardkeep {
@@ -32,7 +32,7 @@ class Collector {
   const bool replaying_;  // The others may be past this trainer's collectives.
   std::atomic<bool> abandoned_ = false;
   std::optional<v1::Job> job_;  // As last fetched.
-  PeerClient peers_;
+  PeerClient peers_{surroundings_.options.credentials};
   CpuStream thread_;  // Destroyed first, which finishes its work.
 };
 

@@ -8,7 +8,6 @@
 namespace shardkeep {
 
 WorkerFlags::WorkerFlags(Flags& flags) {
-  constexpr int kMaxPort = 65535;
   flags.Add({"--coordinator", "HOST:PORT of the coordinator", "SHARDKEEP_COORDINATOR"},
             coordinator_);
   flags.Add({"--job", "The job to join", "SHARDKEEP_JOB", true}, options_.job);
@@ -47,12 +46,14 @@ WorkerFlags::WorkerFlags(Flags& flags) {
   flags.Add({"--inject-delay", "Slow stages down to try out dashboards, as in reduce=20ms,vote=1s",
              "SHARDKEEP_INJECT_DELAY"},
             delays_);
+  credentials_.AddTo(flags, /*listens=*/true);
 }
 
 absl::StatusOr<WorkerOptions> WorkerFlags::Options() const {
   WorkerOptions options = options_;
   SK_ASSIGN_OR_RETURN(options.coordinator, Address::Parse(coordinator_));
   SK_ASSIGN_OR_RETURN(options.delays, ParseDelays(delays_));
+  SK_ASSIGN_OR_RETURN(options.credentials, credentials_.Load());
   options.connect_timeout = absl::Seconds(connect_timeout_);
   options.timeout = absl::Seconds(timeout_);
   return options;

@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "common/credential_flags.h"
 #include "common/defaults.h"
 #include "common/flags.h"
 #include "worker/options.h"
@@ -21,6 +22,7 @@ class WorkerFlags {
   // These are in another form there.
   std::string coordinator_ = kDefaultCoordinator;
   std::string delays_;
+  CredentialFlags credentials_;
   double connect_timeout_ = absl::ToDoubleSeconds(options_.connect_timeout);
   double timeout_ = kDefaultTimeoutSeconds;
 };

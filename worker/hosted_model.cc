@@ -10,7 +10,8 @@
 namespace shardkeep {
 
 HostedModel::HostedModel(const Surroundings& surroundings, v1::Open open, Reply reply)
-    : surroundings_(surroundings), term_(std::make_shared<Term>()) {
+    : surroundings_(surroundings),
+      term_(std::make_shared<Term>(surroundings_.options.credentials)) {
   line_.Attach(std::move(reply), /*inherits=*/false);
   thread_ = std::thread(
       [this, open = std::move(open), answer = line_.Connect(term())] { Run(Open(open, answer)); });
@@ -272,7 +273,8 @@ std::optional<v1::RecoverRequest::Fault> HostedModel::EndTerm(const absl::Status
 std::shared_ptr<Term> HostedModel::NextTerm(uint64_t generation) {
   std::shared_ptr<Term> last;  // Destroyed after the lock.
   const absl::MutexLock lock(&mutex_);
-  last = std::exchange(term_, generation == 0 ? nullptr : std::make_shared<Term>());
+  last = std::exchange(
+      term_, generation == 0 ? nullptr : std::make_shared<Term>(surroundings_.options.credentials));
   if (!term_) return nullptr;
   term_->number = generation;
   term_->attendance.Settle().IgnoreError();

@@ -2,7 +2,7 @@
 
 #include "common/range_source.h"
 #include "worker/holding.h"
-#include "worker/peer_client.h"
+#include "worker/peer_group.h"
 
 namespace shardkeep {
 

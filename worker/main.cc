@@ -10,7 +10,9 @@ int main(int argc, char** argv) {
   Daemon daemon(flags);
   if (const auto exit_code = flags.Parse(argc, argv)) return *exit_code;
   const auto options = worker_flags.Options();
-  daemon.StartLogging(options.ok() ? absl::StrCat("worker ", options->rank) : "worker");
+  daemon.StartLogging(options.ok()
+                          ? LogSource{.name = "worker", .job = options->job, .rank = options->rank}
+                          : LogSource{"worker"});
   if (!options.ok()) return Daemon::Fail(options.status());
 
   const auto worker = Worker::Start(*options, [&] { return daemon.CheckNotStopped(); });

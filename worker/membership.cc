@@ -18,20 +18,21 @@ bool IsEviction(const absl::Status& status) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Membership>> Membership::Join(const Address& coordinator,
+                                                             const Credentials& credentials,
                                                              v1::RegisterRequest registration,
                                                              const Patience& patience,
                                                              Observer& observer) {
   std::unique_ptr<Membership> membership(
-      new Membership(coordinator, std::move(registration), observer));
+      new Membership(coordinator, credentials, std::move(registration), observer));
   SK_RETURN_IF_ERROR(membership->Register(patience));
   membership->heartbeat_ = std::thread([self = membership.get()] { self->KeepLease(); });
   return membership;
 }
 
-Membership::Membership(const Address& coordinator, v1::RegisterRequest registration,
-                       Observer& observer)
+Membership::Membership(const Address& coordinator, const Credentials& credentials,
+                       v1::RegisterRequest registration, Observer& observer)
     : address_(coordinator.ToString()),
-      client_(coordinator),
+      client_(coordinator, credentials),
       observer_(observer),
       registration_(std::move(registration)) {
   registration_.mutable_caller()->set_incarnation(RandomId());

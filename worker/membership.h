@@ -29,6 +29,7 @@ class Membership {
 
   // Fills in the incarnation of `registration`.
   static absl::StatusOr<std::unique_ptr<Membership>> Join(const Address& coordinator,
+                                                          const Credentials& credentials,
                                                           v1::RegisterRequest registration,
                                                           const Patience& patience,
                                                           Observer& observer);
@@ -60,7 +61,8 @@ class Membership {
   absl::Status Blame(Ticket ticket, const absl::Status& seen);
 
  private:
-  Membership(const Address& coordinator, v1::RegisterRequest registration, Observer& observer);
+  Membership(const Address& coordinator, const Credentials& credentials,
+             v1::RegisterRequest registration, Observer& observer);
 
   v1::Caller caller() const;
   absl::Status Register(const Patience& patience);

@@ -40,6 +40,14 @@ bool ModelTable::AnyAtWork() {
   return std::ranges::any_of(models_, &HostedModel::at_work);
 }
 
+bool ModelTable::AnyConnected() {
+  const absl::MutexLock lock(&mutex_);
+  return std::ranges::any_of(models_, [](const auto& model) {
+    const std::shared_ptr<Term> term = model->term();
+    return term && term->generation() != nullptr && term->halted().ok();
+  });
+}
+
 void ModelTable::Clear(const absl::Status& reason) {
   {
     const absl::MutexLock lock(&mutex_);

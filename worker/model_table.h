@@ -22,6 +22,8 @@ class ModelTable final : public Membership::Observer {
   std::shared_ptr<HostedModel> Find(ModelId id);
   // Whether any may still have work to do.
   bool AnyAtWork();
+  // Whether any holds its shards, and is connected to its peers.
+  bool AnyConnected();
   // Fails and drops them all, and hosts no more.
   void Clear(const absl::Status& reason);
 

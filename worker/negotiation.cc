@@ -15,7 +15,8 @@ PeerGroup GroupOf(const v1::Layout& layout, const v1::RecoverResponse& response,
                   .ranks = RanksOf(layout),
                   .twins = std::vector(layout.holders_size(), -1),
                   .self = PlaceOf(layout, options.rank).value_or(-1),
-                  .timeout = options.timeout};
+                  .timeout = options.timeout,
+                  .credentials = options.credentials};
   for (int place = 0; place < layout.holders_size(); ++place) {
     const v1::Layout::Holder& holder = layout.holders(place);
     const bool lost = holder.incarnation() == 0;
@@ -86,7 +87,8 @@ PeerGroup Negotiation::group() const {
                   .ranks = ranks_,
                   .twins = twins_,
                   .self = self_,
-                  .timeout = surroundings_.options.timeout};
+                  .timeout = surroundings_.options.timeout,
+                  .credentials = surroundings_.options.credentials};
   for (const v1::WorkerInfo& worker : proposal_.workers()) {
     group.addresses.push_back(worker.peer_address());
   }

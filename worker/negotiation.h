@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "worker/collectives/rendezvous.h"
-#include "worker/peer_client.h"
+#include "worker/peer_group.h"
 #include "worker/shard.h"
 #include "worker/surroundings.h"
 

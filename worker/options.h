@@ -4,6 +4,7 @@
 
 #include "absl/time/time.h"
 #include "common/address.h"
+#include "common/credentials.h"
 #include "common/defaults.h"
 #include "worker/device/handoff.h"
 #include "worker/stage.h"
@@ -40,6 +41,7 @@ struct WorkerOptions {
   Delays delays{};
   Backend backend;
   FaultPolicy faults{};
+  Credentials credentials{};
 };
 
 }  // namespace shardkeep

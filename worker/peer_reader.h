@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "worker/peer_client.h"
+#include "worker/peer_group.h"
 #include "worker/shard_gate.h"
 
 namespace shardkeep {
@@ -33,7 +33,7 @@ class PeerReader {
   const PeerGroup group_;
   const absl::Duration lease_;
   ShardGate& own_;
-  PeerClient peers_;
+  PeerClient peers_{group_.credentials};
   std::vector<std::optional<uint64_t>> versions_;  // By member.
   std::atomic<bool> hurried_ = false;
 };

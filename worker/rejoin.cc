@@ -164,7 +164,7 @@ absl::StatusOr<ModelSpec> RecallSpec(const Surroundings& surroundings, ModelId m
   v1::RecallRequest request;
   request.set_job(surroundings.options.job);
   request.set_model_id(ToWire(model));
-  PeerClient peers;
+  PeerClient peers(surroundings.options.credentials);
   for (const Deadline deadline(surroundings.options.timeout); !deadline.passed();
        absl::SleepFor(absl::Milliseconds(100))) {
     SK_RETURN_IF_ERROR(check());

@@ -2,7 +2,7 @@
 
 #include "common/mailbox.h"
 #include "worker/holding.h"
-#include "worker/peer_client.h"
+#include "worker/peer_group.h"
 
 namespace shardkeep {
 
@@ -31,7 +31,7 @@ class Replicator {
   const PeerGroup group_;
   Lane& lane_;
   const StageTimer timer_;
-  PeerClient peers_;
+  PeerClient peers_{group_.credentials};
   Mailbox<v1::MirrorRequest> received_;
   TrackedState sent_;
   TrackedState wards_;

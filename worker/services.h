@@ -16,7 +16,9 @@ namespace shardkeep {
 std::unique_ptr<grpc::Service> NewWorkerService(const Surroundings& surroundings,
                                                 ModelTable& table);
 
-// shardkeep.v1.Peer.
-std::unique_ptr<grpc::Service> NewPeerService(std::string job, ModelTable& table, Pools& pools);
+// shardkeep.v1.Peer. The arguments must outlive it.
+std::unique_ptr<grpc::Service> NewPeerService(const WorkerOptions& options,
+                                              const Telemetry& telemetry, ModelTable& table,
+                                              Pools& pools);
 
 }  // namespace shardkeep

@@ -174,8 +174,7 @@ absl::Status StepDriver::Step(const v1::Step& step) {
   if (counts) {
     gathers_.BeginStep(decision.gathers());
     const int64_t started_ns = std::exchange(step_start_ns_, NowNs());
-    context_.surroundings.telemetry.EndStep(
-        outcome, static_cast<double>(step_start_ns_ - started_ns) * 1e-9);
+    context_.surroundings.telemetry.EndStep(outcome, {started_ns, step_start_ns_});
   }
   context_.reply(std::move(message));
   // If word of a failure has overtaken that reply, the trainer takes its weights to be unchanged.

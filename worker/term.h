@@ -14,6 +14,7 @@ namespace shardkeep {
 // needs in order to reach it, or to break it off. Thread-safe.
 class Term {
  public:
+  explicit Term(const Credentials& credentials) : peers(credentials) {}
   ~Term() {
     Halt(absl::CancelledError());
     generation_ = nullptr;  // Its last work calls Halt.

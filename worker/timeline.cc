@@ -6,6 +6,7 @@ namespace shardkeep {
 
 void Timeline::AddSpan(Stage stage, const Span& span, int64_t bytes) {
   const absl::MutexLock lock(&mutex_);
+  Note({NameOf(stage), span, bytes});
   Totals& totals = totals_[stage];
   totals.bytes += bytes;
   totals.peer_wait_ns += span.peer_wait_ns;
@@ -19,12 +20,15 @@ void Timeline::AddSpan(Stage stage, const Span& span, int64_t bytes) {
 void Timeline::AddTrainerWait(Interval wait) {
   const absl::MutexLock lock(&mutex_);
   for (const Interval& part : waits_.Add(wait)) {
+    Note({"blocked", {part.start, part.end}});
+    blocked_ns_ += part.end - part.start;
     for (const Stage stage : kStages) totals_[stage].exposed_ns += busy_[stage].Overlap(part);
   }
 }
 
-void Timeline::EndStep() {
+void Timeline::EndStep(Interval step) {
   const absl::MutexLock lock(&mutex_);
+  Note({"step", {step.start, step.end}});
   history_.push_back(totals_);
   if (history_.size() > kRecentSteps + 1) history_.pop_front();
 }
@@ -42,6 +46,24 @@ std::optional<double> Timeline::OverlapRatio(Stage stage) const {
   if (busy == 0) return std::nullopt;
   // A wait that is told late can fall into the window when its busy time does not.
   return std::max(0.0, 1 - exposed / busy);
+}
+
+int64_t Timeline::blocked_ns() const {
+  const absl::MutexLock lock(&mutex_);
+  return blocked_ns_;
+}
+
+std::vector<Timeline::Entry> Timeline::Since(int64_t ns) const {
+  const absl::MutexLock lock(&mutex_);
+  std::vector<Entry> entries;
+  std::ranges::copy_if(entries_, std::back_inserter(entries),
+                       [&](const Entry& entry) { return entry.span.end_ns >= ns; });
+  return entries;
+}
+
+void Timeline::Note(const Entry& entry) {
+  entries_.push_back(entry);
+  if (entries_.size() > kRecentEntries) entries_.pop_front();
 }
 
 }  // namespace shardkeep

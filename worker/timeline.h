@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <optional>
+#include <vector>
 
 #include "absl/synchronization/mutex.h"
 #include "worker/device/stream.h"
@@ -17,6 +18,15 @@ class Timeline {
   // Over how many steps an overlap ratio is taken.
   static constexpr size_t kRecentSteps = 20;
 
+  // How many entries are kept for a trace.
+  static constexpr size_t kRecentEntries = 1 << 15;
+
+  struct Entry {
+    absl::string_view name;  // A stage's, "blocked" or "step".
+    Span span;
+    int64_t bytes = 0;
+  };
+
   struct Totals {
     int64_t busy_ns = 0;  // Work that runs side by side in one stage counts once.
     int64_t exposed_ns = 0;
@@ -26,17 +36,24 @@ class Timeline {
 
   void AddSpan(Stage stage, const Span& span, int64_t bytes);
   void AddTrainerWait(Interval wait);
-  void EndStep();
+  void EndStep(Interval step = {});
 
   Totals Read(Stage stage) const;
   // 1 - exposed / busy over recent steps; nothing if the stage was not busy in them.
   std::optional<double> OverlapRatio(Stage stage) const;
+  int64_t blocked_ns() const;
+  // Those that have ended at that time or later.
+  std::vector<Entry> Since(int64_t ns) const;
 
  private:
+  void Note(const Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   mutable absl::Mutex mutex_;
   PerStage<IntervalSet> busy_ ABSL_GUARDED_BY(mutex_);
   IntervalSet waits_ ABSL_GUARDED_BY(mutex_);
   PerStage<Totals> totals_ ABSL_GUARDED_BY(mutex_);
+  int64_t blocked_ns_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::deque<Entry> entries_ ABSL_GUARDED_BY(mutex_);
   // The totals at the start of each recent step, and of the present one.
   std::deque<PerStage<Totals>> history_ ABSL_GUARDED_BY(mutex_){1};
 };

@@ -2,6 +2,7 @@
 
 #include "common/limits.h"
 #include "common/logging.h"
+#include "worker/metrics.h"
 
 namespace shardkeep {
 namespace {
@@ -92,15 +93,7 @@ absl::Status TrainerSession::Record(const v1::Record& record) const {
 
 void TrainerSession::SendStats() const {
   v1::WorkerMessage message;
-  for (const Stage stage : kStages) {
-    const Timeline::Totals totals = surroundings_.telemetry.timeline.Read(stage);
-    v1::Stats::Stage& out = *message.mutable_stats()->add_stages();
-    out.set_name(std::string(NameOf(stage)));
-    out.set_busy_seconds(static_cast<double>(totals.busy_ns) * 1e-9);
-    out.set_exposed_seconds(static_cast<double>(totals.exposed_ns) * 1e-9);
-    out.set_peer_wait_seconds(static_cast<double>(totals.peer_wait_ns) * 1e-9);
-    out.set_bytes(totals.bytes);
-  }
+  *message.mutable_stats() = StatsOf(surroundings_.telemetry.timeline);
   send_(std::move(message));
 }
 

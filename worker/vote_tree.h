@@ -4,7 +4,7 @@
 #include "absl/synchronization/mutex.h"
 #include "worker/committer.h"
 #include "worker/device/stream.h"
-#include "worker/peer_client.h"
+#include "worker/peer_group.h"
 
 namespace shardkeep {
 
@@ -29,7 +29,7 @@ class VoteTree {
   absl::StatusOr<v1::Decision> Decide(const v1::Ballot& merged);
 
   const PeerGroup group_;
-  PeerClient peers_;
+  PeerClient peers_{group_.credentials};
   absl::Mutex mutex_;
   Committer committer_ ABSL_GUARDED_BY(mutex_);
   bool aborted_ ABSL_GUARDED_BY(mutex_) = false;

@@ -4,10 +4,11 @@
 #include <sys/stat.h>
 #include <sys/un.h>
 
+#include "common/http_server.h"
 #include "common/logging.h"
 #include "common/rpc.h"
 #include "worker/collectives/nccl/nccl_api.h"
-#include "worker/metrics_server.h"
+#include "worker/metrics.h"
 #include "worker/registration.h"
 #include "worker/services.h"
 
@@ -56,11 +57,21 @@ struct Worker::Parts {
     table.Clear(absl::CancelledError());  // Any that were opened meanwhile.
   }
 
+  HttpServer::Pages Pages() {
+    using Page = HttpServer::Page;
+    return {
+        {"/metrics", [this] { return Page{MetricsText(telemetry, options.job, options.rank)}; }},
+        {"/ready", [this] {
+           return table.AnyConnected() ? Page{"ready\n"}
+                                       : Page{.body = "no shards yet\n", .status = 503};
+         }}};
+  }
+
   WorkerOptions options;
   Telemetry telemetry;
-  std::unique_ptr<MetricsServer> metrics;
   Pools pools;
   ModelTable table;
+  std::unique_ptr<HttpServer> metrics;
   std::unique_ptr<grpc::Service> peer_service;
   std::unique_ptr<RpcServer> peer_server;
   std::unique_ptr<Membership> membership;
@@ -77,19 +88,23 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
   if (options.host.empty()) {
     SK_ASSIGN_OR_RETURN(options.host, LocalHostTowards(options.coordinator));
   }
+  SK_RETURN_IF_ERROR(options.credentials.CheckFitsJob(options.job));
+  options.credentials = options.credentials.ForJob(options.job);
   parts->options = options;
 
-  SK_ASSIGN_OR_RETURN(parts->metrics,
-                      MetricsServer::Start({options.host, options.metrics_port}, parts->telemetry,
-                                           options.job, options.rank));
-  parts->peer_service = NewPeerService(options.job, parts->table, parts->pools);
+  parts->peer_service =
+      NewPeerService(parts->options, parts->telemetry, parts->table, parts->pools);
   SK_ASSIGN_OR_RETURN(parts->peer_server,
-                      RpcServer::OnTcp({options.host, options.peer_port}, *parts->peer_service));
+                      RpcServer::OnTcp({options.host, options.peer_port}, options.credentials,
+                                       *parts->peer_service));
+  SK_ASSIGN_OR_RETURN(parts->metrics,
+                      HttpServer::Start({options.host, options.metrics_port}, parts->Pages()));
   registration.mutable_worker()->set_metrics_address(parts->metrics->address().ToString());
   registration.mutable_worker()->set_peer_address(parts->peer_server->address().ToString());
-  SK_ASSIGN_OR_RETURN(parts->membership,
-                      Membership::Join(options.coordinator, std::move(registration),
-                                       {options.connect_timeout, check}, parts->table));
+  SK_ASSIGN_OR_RETURN(
+      parts->membership,
+      Membership::Join(options.coordinator, options.credentials, std::move(registration),
+                       {options.connect_timeout, check}, parts->table));
 
   const Surroundings surroundings{parts->options, *options.backend.device, *parts->membership,
                                   parts->telemetry, parts->pools};

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "client/cli/launching.h"
+#include "client/cli/say.h"
 #include "common/checkpoint/directory.h"
 #include "common/checkpoint/export.h"
 
@@ -136,8 +136,7 @@ int CheckpointCommand::Run() const {
   if (status.ok() && inspect_.chosen()) return Inspect(*folders, json_) ? 0 : 1;
   if (status.ok() && verify_.chosen()) return Verify(*folders) ? 0 : 1;
   if (status.ok()) status = Export(*folders, output_.empty() ? directory_ : output_);
-  if (!status.ok()) Say(status.message());
-  return status.ok() ? 0 : 1;
+  return Conclude(status);
 }
 
 }  // namespace shardkeep

@@ -3,34 +3,20 @@
 #include <algorithm>
 #include <iostream>
 
-#include "client/cli/launching.h"
 #include "common/clock.h"
 #include "common/layout.h"
+#include "common/status.h"
 #include "common/wire.h"
 
 namespace shardkeep {
 namespace {
 
-absl::StatusOr<v1::Job> FindJob(const CoordinatorClient& client, const std::string& name) {
-  v1::GetStatusRequest request;
-  request.set_job(name);
-  SK_ASSIGN_OR_RETURN(auto status, client.Call(request, {.timeout = absl::Seconds(5)}));
-  std::vector<v1::Job> jobs(status.jobs().begin(), status.jobs().end());
-  if (name.empty()) {
-    std::erase_if(
-        jobs, [](const v1::Job& job) { return std::ranges::none_of(job.members(), HasWorker); });
-  }
-  if (jobs.size() == 1) return jobs.front();
-  return Invalid("the coordinator runs ", jobs.size(), " jobs. Name one with --job.");
-}
-
 absl::StatusOr<std::string> DrainAndWait(const DrainOptions& options) {
   if ((options.rank >= 0) == !options.host.empty()) {
     return Invalid("say who leaves: give a RANK, as `shardkeep status` shows it, or a --host.");
   }
-  SK_ASSIGN_OR_RETURN(const Address address, Address::Parse(options.coordinator));
-  const CoordinatorClient client(address);
-  SK_ASSIGN_OR_RETURN(v1::Job job, FindJob(client, options.job));
+  SK_ASSIGN_OR_RETURN(Target target, Target::Connect(options.target));
+  SK_ASSIGN_OR_RETURN(v1::Job job, target.FindJob());
   v1::DrainRequest request;
   request.set_job(job.name());
   std::vector<int> ranks;
@@ -44,11 +30,11 @@ absl::StatusOr<std::string> DrainAndWait(const DrainOptions& options) {
     return Invalid("job \"", job.name(), "\" has no such member. `shardkeep status` lists them.");
   }
   request.mutable_ranks()->Add(ranks.begin(), ranks.end());
-  SK_RETURN_IF_ERROR(client.Call(request, {.timeout = absl::Seconds(5)}).status());
+  SK_RETURN_IF_ERROR(target.client().Call(request, {.timeout = absl::Seconds(5)}).status());
 
   for (const Deadline deadline(absl::Seconds(options.timeout)); !deadline.passed();
        absl::SleepFor(absl::Milliseconds(50))) {
-    job = FindJob(client, request.job()).value_or(v1::Job());
+    job = target.FindJob().value_or(v1::Job());
     if (job.members_size() <= ranks.back()) continue;
     const auto in = [&](v1::Tenure tenure) {
       return std::ranges::count(ranks, tenure,
@@ -71,20 +57,14 @@ absl::StatusOr<std::string> DrainAndWait(const DrainOptions& options) {
 void DrainOptions::AddTo(Flags& flags) {
   flags.Add({"RANK,--rank", "The member that leaves"}, rank, 0, kMaxMembers - 1);
   flags.Add({"--host", "In place of that: all members on this host"}, host);
-  flags.Add({"--coordinator", "HOST:PORT of the coordinator", "SHARDKEEP_COORDINATOR"},
-            coordinator);
-  flags.Add({"--job", "Needed if the coordinator runs several", "SHARDKEEP_JOB"}, job);
+  target.AddTo(flags);
   flags.Add({"--timeout", "Seconds to wait until they have left"}, timeout, 1.0, 1e6);
 }
 
-int Drain(const DrainOptions& options) {
-  const absl::StatusOr<std::string> outcome = DrainAndWait(options);
-  if (!outcome.ok()) {
-    Say(outcome.status().message());
-    return 1;
-  }
-  std::cout << *outcome << "\n";
-  return 0;
+absl::Status Drain(const DrainOptions& options) {
+  SK_ASSIGN_OR_RETURN(const std::string outcome, DrainAndWait(options));
+  std::cout << outcome << "\n";
+  return absl::OkStatus();
 }
 
 }  // namespace shardkeep

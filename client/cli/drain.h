@@ -2,22 +2,19 @@
 
 #include <string>
 
-#include "common/defaults.h"
-#include "common/flags.h"
+#include "client/cli/target.h"
 
 namespace shardkeep {
 
 struct DrainOptions {
   void AddTo(Flags& flags);
 
-  std::string coordinator = kDefaultCoordinator;
-  std::string job;
+  TargetOptions target;
   int rank = -1;
   std::string host;
   double timeout = kDefaultTimeoutSeconds;
 };
 
-// `shardkeep drain`. Returns the exit code.
-int Drain(const DrainOptions& options);
+absl::Status Drain(const DrainOptions& options);
 
 }  // namespace shardkeep

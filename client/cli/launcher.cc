@@ -19,7 +19,6 @@ using Phase = LocalMember::Phase;
 
 constexpr absl::Duration kTick = absl::Milliseconds(250);
 constexpr absl::Duration kStartTimeout = absl::Seconds(60);
-constexpr absl::Duration kConnectTimeout = absl::Seconds(10);
 constexpr absl::Duration kStopTimeout = absl::Seconds(3);
 constexpr int kSignalledBase = 128;
 
@@ -59,9 +58,13 @@ class Launcher {
     if (!mode.reason.empty()) Say(mode.reason);
     launching_.embedded = mode.embedded;
     if (options_.job.empty()) options_.job = absl::StrCat("run-", absl::Hex(RandomId() >> 32));
+    if (options_.log_format == "json") SayInJson(options_.job);
+    SK_ASSIGN_OR_RETURN(launching_.credentials, options_.credentials.Load());
+    SK_RETURN_IF_ERROR(launching_.credentials.CheckFitsJob(options_.job));
     if (options_.coordinator.empty()) SK_RETURN_IF_ERROR(StartCoordinator("127.0.0.1:0"));
     SK_ASSIGN_OR_RETURN(const Address coordinator, Address::Parse(options_.coordinator));
-    launching_.client = std::make_unique<CoordinatorClient>(coordinator);
+    launching_.client = std::make_unique<CoordinatorClient>(
+        coordinator, launching_.credentials.ForJob(options_.job));
     SK_RETURN_IF_ERROR(JoinJob(coordinator));
     for (LocalMember& member : members_) SK_RETURN_IF_ERROR(member.StartWorker());
     for (const Child* worker : Each(&LocalMember::worker)) {
@@ -83,8 +86,14 @@ class Launcher {
   absl::Status JoinJob(const Address& coordinator) {
     const auto check = [this] { return CheckNotStopped(); };
     const CoordinatorClient& client = *launching_.client;
-    SK_RETURN_IF_ERROR(client.Call(v1::GetStatusRequest(), {kConnectTimeout, check}).status());
+    SK_RETURN_IF_ERROR(
+        client.Call(v1::GetStatusRequest(), {absl::Seconds(options_.connect_timeout), check})
+            .status());
     SK_ASSIGN_OR_RETURN(const std::string host, LocalHostTowards(coordinator));
+    // Workers would refuse too, but only after their ranks had been claimed.
+    if (std::getenv("SHARDKEEP_HOST") == nullptr) {
+      SK_RETURN_IF_ERROR(launching_.credentials.CheckMayListen({host, 0}));
+    }
     SK_ASSIGN_OR_RETURN(const Address master, ProbePort({host, 0}));
     v1::JoinNodeRequest request;
     request.set_job(options_.job);

@@ -3,7 +3,6 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <iostream>
 
 #include "common/layout.h"
 
@@ -26,13 +25,17 @@ absl::StatusOr<Child> StartDaemon(std::string name, std::vector<std::string> wor
                                         keeper.process_group(), /*daemon=*/true});
 }
 
-// For a worker, which may be embedded.
-Variables WorkerVariables(const RunOptions& options) {
+// For a worker. An embedded one adds its local rank to the ports by itself.
+Variables WorkerVariables(const RunOptions& options, int port_offset) {
   const FaultPolicy& faults = options.faults;
   Variables variables = {{"SHARDKEEP_DEVICE", options.device},
                          {"SHARDKEEP_TRANSPORT", options.transport},
                          {"SHARDKEEP_TIMEOUT", absl::StrCat(options.timeout)},
                          {"SHARDKEEP_MAX_RESTARTS", absl::StrCat(faults.max_restarts)}};
+  for (const auto& [name, port] : {std::pair("SHARDKEEP_METRICS_PORT", options.metrics_port),
+                                   std::pair("SHARDKEEP_PEER_PORT", options.peer_port)}) {
+    variables[name] = absl::StrCat(port == 0 ? 0 : port + port_offset);
+  }
   if (faults.replicas >= 0) variables["SHARDKEEP_REPLICAS"] = absl::StrCat(faults.replicas);
   if (faults.min_members > 0) variables["SHARDKEEP_MIN_MEMBERS"] = absl::StrCat(faults.min_members);
   return variables;
@@ -44,24 +47,31 @@ std::string SocketOf(int rank, const Keeper& keeper) {
 
 }  // namespace
 
-void Say(absl::string_view line) { std::cerr << absl::StrCat("shardkeep: ", line, "\n"); }
+Variables Launching::MemberVariables() const {
+  Variables variables = options.credentials.Variables(credentials.ForJob(options.job).token);
+  variables["SHARDKEEP_LOG_FORMAT"] = options.log_format;
+  return variables;
+}
 
 absl::StatusOr<Child> Launching::StartCoordinator(const std::string& address) const {
-  return StartDaemon("the coordinator",
-                     {"shardkeep-coordinator", "--listen=" + address,
-                      "--state=" + (keeper.directory() / "coordinator.db").string(),
-                      absl::StrCat("--lease=", options.lease)},
-                     {}, keeper);
+  return StartDaemon(
+      "the coordinator",
+      {"shardkeep-coordinator", "--listen=" + address,
+       "--state=" + (keeper.directory() / "coordinator.db").string(),
+       absl::StrCat("--lease=", options.lease), "--log-format=" + options.log_format},
+      options.credentials.Variables(credentials.token), keeper);
 }
 
 absl::StatusOr<Child> Launching::StartWorker(int rank, int local) const {
+  Variables variables = WorkerVariables(options, local);
+  variables.merge(MemberVariables());
   return StartDaemon(
       absl::StrCat("rank ", rank, "'s worker"),
       {"shardkeep-worker", "--coordinator=" + options.coordinator, "--job=" + options.job,
        absl::StrCat("--rank=", rank), absl::StrCat("--local-rank=", local),
        absl::StrCat("--world-size=", options.members * options.nodes),
        "--socket=" + SocketOf(rank, keeper)},
-      WorkerVariables(options), keeper);
+      std::move(variables), keeper);
 }
 
 absl::StatusOr<Child> Launching::StartTrainer(int rank, int local, const v1::Job& job) const {
@@ -84,7 +94,8 @@ absl::StatusOr<Child> Launching::StartTrainer(int rank, int local, const v1::Job
                          {"SHARDKEEP_WORKER", embedded ? "" : "unix:" + SocketOf(rank, keeper)},
                          {"SHARDKEEP_MEMBER", absl::StrCat(rank)},
                          {"SHARDKEEP_JOB", options.job}};
-  if (embedded) variables.merge(WorkerVariables(options));
+  variables.merge(MemberVariables());
+  if (embedded) variables.merge(WorkerVariables(options, 0));
   // Left alone, every trainer would start a thread for every core.
   if (std::getenv("OMP_NUM_THREADS") == nullptr) {
     variables["OMP_NUM_THREADS"] = absl::StrCat(CoresPerTrainer(options.members));

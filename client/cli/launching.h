@@ -7,12 +7,10 @@
 #include "client/cli/child.h"
 #include "client/cli/keeper.h"
 #include "client/cli/run_options.h"
+#include "client/cli/say.h"
 #include "common/coordinator_client.h"
 
 namespace shardkeep {
-
-// Writes a line for the user.
-void Say(absl::string_view line);
 
 // For calls that are made again and again.
 inline Patience Briefly() { return {.timeout = absl::Seconds(1), .await_coordinator = false}; }
@@ -28,6 +26,8 @@ struct Launching {
   // `local` is the member's place on this node.
   absl::StatusOr<Child> StartWorker(int rank, int local) const;
   absl::StatusOr<Child> StartTrainer(int rank, int local, const v1::Job& job) const;
+  // For a worker and its trainer, in which it may be embedded.
+  std::map<std::string, std::string> MemberVariables() const;
   // An embedded worker starts only when its trainer gets that far.
   int64_t start_allowance_ms() const {
     return embedded ? static_cast<int64_t>(options.timeout * 1000) : 0;
@@ -39,6 +39,7 @@ struct Launching {
   std::vector<std::string> trainer_words;
   Keeper& keeper;
   uint64_t id;
+  Credentials credentials{};  // As given. Members get only their job's.
   bool embedded = false;
   std::unique_ptr<CoordinatorClient> client = nullptr;
 };

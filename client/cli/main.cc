@@ -1,25 +1,50 @@
 #include "client/cli/checkpoint.h"
 #include "client/cli/drain.h"
 #include "client/cli/launcher.h"
+#include "client/cli/say.h"
 #include "client/cli/status.h"
+#include "client/cli/token.h"
+#include "client/cli/top.h"
+#include "client/cli/trace.h"
 
-int main(int argc, char** argv) {
-  shardkeep::Flags flags("shardkeep", "Runs and inspects Shardkeep jobs.");
-  shardkeep::Flags run = flags.AddSubcommand(
-      "run", "Start and supervise a coordinator, workers, and a trainer beside each worker");
-  shardkeep::Flags status = flags.AddSubcommand("status", "Show jobs, members and groups");
-  shardkeep::Flags drain =
-      flags.AddSubcommand("drain", "Let members leave a running job at the end of a step");
-  shardkeep::Flags checkpoint = flags.AddSubcommand("checkpoint", "Work on a checkpoint's files");
-  shardkeep::RunOptions run_options;
-  shardkeep::StatusOptions status_options;
-  shardkeep::DrainOptions drain_options;
-  run_options.AddTo(run);
-  status_options.AddTo(status);
-  drain_options.AddTo(drain);
-  shardkeep::CheckpointCommand checkpoint_command(checkpoint);
+namespace shardkeep {
+namespace {
+
+template <typename Options>
+struct Subcommand {
+  Subcommand(Flags& program, const std::string& name, const std::string& help)
+      : flags(program.AddSubcommand(name, help)) {
+    options.AddTo(flags);
+  }
+
+  Flags flags;
+  Options options;
+};
+
+int Main(int argc, char** argv) {
+  Flags flags("shardkeep", "Runs and inspects Shardkeep jobs.");
+  Subcommand<RunOptions> run(
+      flags, "run", "Start and supervise a coordinator, workers, and a trainer beside each worker");
+  Subcommand<StatusOptions> status(flags, "status", "Show jobs, members, shards and events");
+  Subcommand<TopOptions> top(flags, "top", "Watch a job, and see what limits it");
+  Subcommand<TraceOptions> trace(flags, "trace",
+                                 "Write all ranks' recent work as a Perfetto timeline");
+  Subcommand<DrainOptions> drain(flags, "drain",
+                                 "Let members leave a running job at the end of a step");
+  Subcommand<TokenOptions> token(flags, "token", "Make a coordinator's secret, or a job's token");
+  Flags checkpoint = flags.AddSubcommand("checkpoint", "Work on a checkpoint's files");
+  CheckpointCommand checkpoint_command(checkpoint);
   if (const auto exit_code = flags.Parse(argc, argv)) return *exit_code;
-  if (run.chosen()) return Launch(run_options);
-  if (drain.chosen()) return Drain(drain_options);
-  return status.chosen() ? ShowStatus(status_options) : checkpoint_command.Run();
+  if (run.flags.chosen()) return Launch(run.options);
+  if (status.flags.chosen()) return Conclude(ShowStatus(status.options));
+  if (top.flags.chosen()) return Conclude(ShowTop(top.options));
+  if (trace.flags.chosen()) return Conclude(WriteTrace(trace.options));
+  if (drain.flags.chosen()) return Conclude(Drain(drain.options));
+  if (token.flags.chosen()) return Conclude(PrintToken(token.options));
+  return checkpoint_command.Run();
 }
+
+}  // namespace
+}  // namespace shardkeep
+
+int main(int argc, char** argv) { return shardkeep::Main(argc, argv); }

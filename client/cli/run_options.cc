@@ -36,6 +36,12 @@ absl::StatusOr<std::string> FindCompanion(const std::string& name) {
   std::error_code ignored;
   const fs::path beside = fs::read_symlink("/proc/self/exe", ignored).parent_path() / name;
   if (IsProgram(beside)) return beside.string();
+  // In a wheel that has its libraries with it, a stub in the environment's bin/ starts this one.
+  const fs::path invoked = program_invocation_name;
+  if (const fs::path path = fs::absolute(invoked, ignored).parent_path() / name;
+      invoked.has_parent_path() && IsProgram(path)) {
+    return path.string();
+  }
   if (auto path = FindOnPath(name)) return *std::move(path);
   return Unavailable("cannot find ", name, " at ", beside.string(), " or on PATH. Install it.");
 }
@@ -61,6 +67,16 @@ void RunOptions::AddTo(Flags& flags) {
   flags.Add({"--grace", "Seconds that trainers get to end by themselves after a failure or signal",
              "SHARDKEEP_GRACE"},
             grace, 0.0, 1e6);
+  flags.Add({"--connect-timeout", "Seconds to keep trying the coordinator at the start",
+             "SHARDKEEP_CONNECT_TIMEOUT"},
+            connect_timeout, 1.0, 1e6);
+  flags.Add({"--metrics-port", "The first worker's, from which the others count up; 0 takes any",
+             "SHARDKEEP_METRICS_PORT"},
+            metrics_port, 0, kMaxPort);
+  flags.Add({"--peer-port", "Likewise, for gRPC between workers", "SHARDKEEP_PEER_PORT"}, peer_port,
+            0, kMaxPort);
+  AddLogFormatFlag(flags, log_format);
+  credentials.AddTo(flags, /*listens=*/true);
   flags.AddCommand({"SCRIPT ARGS...", "After the options, a .py file or any executable"}, command);
 }
 

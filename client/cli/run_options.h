@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "common/credential_flags.h"
 #include "common/defaults.h"
 #include "common/flags.h"
 
@@ -29,6 +30,11 @@ struct RunOptions {
   double lease = kDefaultLeaseSeconds;
   double timeout = kDefaultTimeoutSeconds;
   double grace = 5;
+  double connect_timeout = 10;
+  int metrics_port = 0;
+  int peer_port = 0;
+  std::string log_format = "text";
+  CredentialFlags credentials;
   std::vector<std::string> command;
 };
 

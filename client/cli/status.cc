@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
-#include "common/coordinator_client.h"
 #include "common/layout.h"
+#include "common/logging.h"
 #include "common/status.h"
 #include "common/wire.h"
 
@@ -18,12 +18,16 @@ bool IsPlanned(const v1::Model& model) { return model.plan_digest() != 0; }
 
 Json PidOrNull(int pid) { return pid == 0 ? Json() : Json(pid); }
 
-// One that is on its way in or out is called that.
-std::string StateOf(const v1::Member& member) {
-  if (!HasWorker(member) || member.tenure() == v1::TENURE_HELD) return NameOf(member.state());
-  if (member.tenure() == v1::TENURE_ENDED) return "left";
-  if (member.tenure() == v1::TENURE_SPARE) return "spare";
-  return member.tenure() == v1::TENURE_LEAVING ? "leaving" : "joining";
+// The rank that holds a copy of this one's slices of the model.
+std::optional<int> TwinRank(const v1::Job& job, const v1::Model& model, int rank) {
+  const v1::Layout& layout = job.keeping().layout();
+  const auto place = job.keeping().model_id() == model.id() ? PlaceOf(layout, rank) : std::nullopt;
+  const auto twin = place ? TwinOf(layout, *place) : std::nullopt;
+  return twin ? std::optional(layout.holders(*twin).rank()) : std::nullopt;
+}
+
+std::string TimeOf(const v1::Event& event, const char* format, absl::TimeZone zone) {
+  return absl::FormatTime(format, absl::FromUnixMillis(event.unix_ms()), zone);
 }
 
 Json ToJson(const v1::Keeping& keeping) {
@@ -51,19 +55,24 @@ Json ToJson(const v1::Member& member, const std::vector<int>& roster) {
           {"reason", member.reason()}};
 }
 
-Json ToJson(const v1::Model& model) {
+Json ToJson(const v1::Job& job, const v1::Group& group, const v1::Model& model) {
   Json out = {{"name", model.name()}, {"phase", NameOf(model.phase())}};
   if (IsPlanned(model)) {
     out["level"] = std::string(NameOf(static_cast<Level>(model.level())));
     out["transport"] = NameOf(model.transport());
     out["parameters"] = model.parameters();
     out["buckets"] = model.buckets();
+    for (int slice = 0; slice < group.ranks_size(); ++slice) {
+      const std::optional<int> twin = TwinRank(job, model, group.ranks(slice));
+      out["shards"].push_back(
+          {{"slice", slice}, {"owner", group.ranks(slice)}, {"twin", twin ? Json(*twin) : Json()}});
+    }
   }
   if (model.has_error()) out["error"] = model.error().message();
   return out;
 }
 
-Json ToJson(const v1::Job& job) {
+Json ToJson(const v1::Job& job, const v1::GetStatusResponse& status) {
   Json out = {{"job", job.name()}, {"members", Json::array()}, {"groups", Json::array()}};
   out["former_members"] = Json::array();
   const std::vector<int> roster = RosterOf(job);
@@ -75,99 +84,126 @@ Json ToJson(const v1::Job& job) {
   if (job.downfall().has_error()) out["error"] = job.downfall().error().message();
   for (const v1::Group& group : job.groups()) {
     Json models = Json::array();
-    for (const v1::Model& model : group.models()) models.push_back(ToJson(model));
+    for (const v1::Model& model : group.models()) models.push_back(ToJson(job, group, model));
     out["groups"].push_back({{"ranks", std::vector(group.ranks().begin(), group.ranks().end())},
                              {"generation", group.generation()},
                              {"models", models}});
+  }
+  out["events"] = Json::array();
+  for (const v1::Event& event : status.events()) {
+    if (event.job() != job.name()) continue;
+    out["events"].push_back({{"time", TimeOf(event, "%Y-%m-%dT%H:%M:%E3SZ", absl::UTCTimeZone())},
+                             {"text", event.text()}});
   }
   return out;
 }
 
 void PrintJson(const StatusOptions& options, const v1::GetStatusResponse& status) {
-  Json out = ToJson(status.jobs().empty() ? v1::Job() : *status.jobs().rbegin());
+  Json out = ToJson(status.jobs().empty() ? v1::Job() : *status.jobs().rbegin(), status);
   out["coordinator"] = {{"pid", status.pid()},
-                        {"address", options.coordinator},
+                        {"address", options.target.coordinator},
+                        {"metrics_address", status.metrics_address()},
                         {"version", status.version()},
                         {"lease_seconds", static_cast<double>(status.lease_ms()) / 1000}};
   out["jobs"] = Json::array();
-  for (const v1::Job& job : status.jobs()) out["jobs"].push_back(ToJson(job));
+  for (const v1::Job& job : status.jobs()) out["jobs"].push_back(ToJson(job, status));
   std::cout << out.dump(2, ' ', false, Json::error_handler_t::replace) << "\n";
 }
 
-void PrintJob(const v1::Job& job) {
-  static constexpr absl::string_view kRow = "  %-5s %-9s %-20s %-8s %-8s %s\n";
+// Much of what is printed is others' text.
+template <typename... Values>
+void PrintLine(const absl::FormatSpec<Values...>& format, const Values&... values) {
+  std::cout << Printable(absl::StrFormat(format, values...)) << "\n";
+}
+
+void PrintMembers(const v1::Job& job) {
+  static constexpr absl::string_view kRow = "  %-5s %-9s %-20s %-8s %-8s %s";
   const auto pid = [](int value) { return value == 0 ? "-" : absl::StrCat(value); };
-  absl::PrintF("\njob %s\n", job.name());
-  absl::PrintF(kRow, "RANK", "STATE", "HOST", "WORKER", "TRAINER", "METRICS");
+  PrintLine(kRow, "RANK", "STATE", "HOST", "WORKER", "TRAINER", "METRICS");
   for (const v1::Member& member : job.members()) {
     const v1::WorkerInfo& worker = member.worker();
-    absl::PrintF(kRow, absl::StrCat(member.rank()), StateOf(member), worker.hostname(),
-                 pid(worker.pid()), pid(member.trainer_pid()),
-                 HasWorker(member) && worker.pid() != 0
-                     ? absl::StrCat("http://", worker.metrics_address(), "/metrics")
-                     : "-");
+    PrintLine(kRow, absl::StrCat(member.rank()), StateOf(member), worker.hostname(),
+              pid(worker.pid()), pid(member.trainer_pid()),
+              HasWorker(member) && worker.pid() != 0
+                  ? absl::StrCat("http://", worker.metrics_address(), "/metrics")
+                  : "-");
   }
   for (const v1::Member& member : job.members()) {
     if (member.state() == v1::MEMBER_STATE_FAILED || member.state() == v1::MEMBER_STATE_LOST) {
-      absl::PrintF("  %s\n", member.reason());
-    }
-  }
-  if (job.has_keeping()) {
-    const v1::Keeping& keeping = job.keeping();
-    absl::PrintF(
-        "  its state is kept, %s twins%s\n", TwinOf(keeping.layout(), 0) ? "with" : "without",
-        keeping.phase() == v1::Keeping::PHASE_RUNNING ? ""
-                                                      : ", and recovers after: " + keeping.cause());
-  }
-  if (job.downfall().has_error()) absl::PrintF("  %s\n", job.downfall().error().message());
-  for (const v1::Group& group : job.groups()) {
-    absl::PrintF("  group of %s, generation %d\n",
-                 NameRanks(std::vector(group.ranks().begin(), group.ranks().end())),
-                 group.generation());
-    for (const v1::Model& model : group.models()) {
-      absl::PrintF("    \"%s\" is %s", model.name(), NameOf(model.phase()));
-      if (IsPlanned(model)) {
-        absl::PrintF(": %d parameters in %d bucket(s), level %s, over %s", model.parameters(),
-                     model.buckets(), NameOf(static_cast<Level>(model.level())),
-                     NameOf(model.transport()));
-      }
-      absl::PrintF("%s\n", model.has_error() ? "\n      " + model.error().message() : "");
+      PrintLine("  %s", member.reason());
     }
   }
 }
 
-absl::StatusOr<v1::GetStatusResponse> Fetch(const StatusOptions& options) {
-  SK_ASSIGN_OR_RETURN(const Address address, Address::Parse(options.coordinator));
-  v1::GetStatusRequest request;
-  request.set_job(options.job);
-  return CoordinatorClient(address).Call(request,
-                                         {.timeout = absl::Seconds(5), .await_coordinator = false});
+void PrintModel(const v1::Job& job, const v1::Group& group, const v1::Model& model) {
+  PrintLine("    \"%s\" is %s%s", model.name(), NameOf(model.phase()),
+            IsPlanned(model) ? absl::StrFormat(": %d parameters in %d bucket(s), level %s, over %s",
+                                               model.parameters(), model.buckets(),
+                                               NameOf(static_cast<Level>(model.level())),
+                                               NameOf(model.transport()))
+                             : "");
+  if (model.has_error()) return PrintLine("      %s", model.error().message());
+  for (int slice = 0; slice < group.ranks_size() && IsPlanned(model); ++slice) {
+    const std::optional<int> twin = TwinRank(job, model, group.ranks(slice));
+    PrintLine("      rank %d owns slice %d of each bucket%s", group.ranks(slice), slice,
+              twin ? absl::StrCat(", with a twin on rank ", *twin) : "");
+  }
+}
+
+void PrintJob(const v1::Job& job, const v1::GetStatusResponse& status) {
+  constexpr int kEventsShown = 10;
+  std::cout << "\n";
+  PrintLine("job %s", job.name());
+  PrintMembers(job);
+  if (const v1::Keeping& keeping = job.keeping(); job.has_keeping()) {
+    const bool running = keeping.phase() == v1::Keeping::PHASE_RUNNING;
+    PrintLine("  its state is kept, %s twins%s", TwinOf(keeping.layout(), 0) ? "with" : "without",
+              running ? "" : ", and recovers after: " + keeping.cause());
+  }
+  if (job.downfall().has_error()) PrintLine("  %s", job.downfall().error().message());
+  for (const v1::Group& group : job.groups()) {
+    PrintLine("  group of %s, generation %d",
+              NameRanks(std::vector(group.ranks().begin(), group.ranks().end())),
+              group.generation());
+    for (const v1::Model& model : group.models()) PrintModel(job, group, model);
+  }
+  int64_t left = std::ranges::count(status.events(), job.name(), &v1::Event::job);
+  if (left > 0) PrintLine("  recent events");
+  for (const v1::Event& event : status.events()) {
+    if (event.job() != job.name() || left-- > kEventsShown) continue;
+    PrintLine("    %s  %s", TimeOf(event, "%m-%d %H:%M:%S", absl::LocalTimeZone()), event.text());
+  }
 }
 
 }  // namespace
 
+std::string StateOf(const v1::Member& member) {
+  if (!HasWorker(member) || member.tenure() == v1::TENURE_HELD) return NameOf(member.state());
+  if (member.tenure() == v1::TENURE_ENDED) return "left";
+  if (member.tenure() == v1::TENURE_SPARE) return "spare";
+  return member.tenure() == v1::TENURE_LEAVING ? "leaving" : "joining";
+}
+
 void StatusOptions::AddTo(Flags& flags) {
-  flags.Add({"--coordinator", "HOST:PORT of the coordinator", "SHARDKEEP_COORDINATOR"},
-            coordinator);
-  flags.Add({"--job", "The job to show; by default all", "SHARDKEEP_JOB"}, job);
+  target.AddTo(flags, "The job to show; by default all");
   flags.AddSwitch({"--json", "Print JSON, with the newest job at the top level"}, json);
 }
 
-int ShowStatus(const StatusOptions& options) {
-  const auto status = Fetch(options);
-  if (!status.ok()) {
-    std::cerr << "shardkeep: " << status.status().message() << "\n";
-    return 1;
-  }
+absl::Status ShowStatus(const StatusOptions& options) {
+  SK_ASSIGN_OR_RETURN(const Target target, Target::Connect(options.target));
+  SK_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, target.Status());
   if (options.json) {
-    PrintJson(options, *status);
-    return 0;
+    PrintJson(options, status);
+    return absl::OkStatus();
   }
-  absl::PrintF("coordinator %s (process %d, version %s)\n", options.coordinator, status->pid(),
-               status->version());
-  if (status->jobs().empty()) absl::PrintF("no jobs\n");
-  for (const v1::Job& job : status->jobs()) PrintJob(job);
-  return 0;
+  PrintLine("coordinator %s (process %d, version %s)", options.target.coordinator, status.pid(),
+            status.version());
+  if (!status.metrics_address().empty()) {
+    PrintLine("  http://%s/metrics, and /targets for Prometheus", status.metrics_address());
+  }
+  if (status.jobs().empty()) PrintLine("no jobs");
+  for (const v1::Job& job : status.jobs()) PrintJob(job, status);
+  return absl::OkStatus();
 }
 
 }  // namespace shardkeep

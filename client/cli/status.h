@@ -2,20 +2,20 @@
 
 #include <string>
 
-#include "common/defaults.h"
-#include "common/flags.h"
+#include "client/cli/target.h"
 
 namespace shardkeep {
 
 struct StatusOptions {
   void AddTo(Flags& flags);
 
-  std::string coordinator = kDefaultCoordinator;
-  std::string job;
+  TargetOptions target;
   bool json = false;
 };
 
-// `shardkeep status`. Returns the exit code.
-int ShowStatus(const StatusOptions& options);
+absl::Status ShowStatus(const StatusOptions& options);
+
+// One that is on its way in or out is called that.
+std::string StateOf(const v1::Member& member);
 
 }  // namespace shardkeep

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "absl/strings/str_split.h"
 #include "common/clock.h"
 #include "common/coordinator_client.h"
 #include "common/defaults.h"
@@ -75,27 +76,38 @@ class Daemons {
   }
 
   absl::StatusOr<std::string> FindCoordinator(const EmbeddedOptions& options) {
+    Credentials& credentials = settings_.credentials;
     std::string address;
     if (options.rank == 0) {
       std::string host = settings_.host;
       if (host.empty()) {
         SK_ASSIGN_OR_RETURN(host, LocalHostTowards({options.first_host, 1}));
       }
+      SK_ASSIGN_OR_RETURN(const bool loopback, IsLoopback({host, 0}));
+      const bool unguarded = !loopback && !credentials.any() && !credentials.insecure;
+      if (unguarded) credentials.token = Credentials::NewSecret();
       SK_ASSIGN_OR_RETURN(
-          coordinator_,
-          CoordinatorServer::Start({{host, 0}, JobStore::kInMemory, absl::Seconds(lease_)}));
-      address = coordinator_->address().ToString();
+          coordinator_, CoordinatorServer::Start(
+                            {{host, 0}, JobStore::kInMemory, absl::Seconds(lease_), credentials}));
+      // A secret that is made here travels with the address.
+      address = coordinator_->address().ToString() + (unguarded ? " " + credentials.token : "");
     }
-    if (options.world_size == 1) return address;
-    if (!options.share_address) {
+    if (options.world_size > 1 && !options.share_address) {
       return Invalid("several ranks need a coordinator, or a way to share rank 0's address.");
     }
-    return options.share_address(address);
+    if (options.world_size > 1) {
+      SK_ASSIGN_OR_RETURN(address, options.share_address(address));
+    }
+    const std::pair<std::string, std::string> parts = absl::StrSplit(address, ' ');
+    if (!parts.second.empty()) credentials.token = parts.second;
+    return parts.first;
   }
 
   bool OthersAreLeft() const {
-    const auto status = CoordinatorClient(settings_.coordinator)
-                            .Call(v1::GetStatusRequest(), {.timeout = absl::Seconds(1)});
+    v1::GetStatusRequest request;
+    request.set_job(settings_.job);
+    const auto status = CoordinatorClient(settings_.coordinator, settings_.credentials)
+                            .Call(request, {.timeout = absl::Seconds(1)});
     return status.ok() && std::ranges::any_of(status->jobs(), [](const v1::Job& job) {
              return std::ranges::any_of(job.members(), HasWorker);
            });
@@ -112,7 +124,9 @@ class Daemons {
 absl::StatusOr<std::unique_ptr<Session>> ConnectEmbedded(const EmbeddedOptions& options) {
   // What matters reaches the trainer as an error.
   const char* level = std::getenv("SHARDKEEP_LOG_LEVEL");
-  InitLogging(absl::StrCat("rank ", options.rank),
+  const char* format = std::getenv("SHARDKEEP_LOG_FORMAT");
+  InitLogging({"worker", format != nullptr && std::string_view(format) == "json", options.job,
+               options.rank},
               SeverityNamed(level == nullptr ? "error" : level));
   // The socket is needed only until the session is attached, so not even a kill leaves it behind.
   SK_ASSIGN_OR_RETURN(const TemporaryDirectory directory, TemporaryDirectory::Make());

@@ -22,7 +22,8 @@ struct EmbeddedOptions {
   // The host of rank 0, as the other ranks know it.
   std::string first_host = "127.0.0.1";
   // Takes the address of rank 0's coordinator, which is empty on other ranks, and returns it on
-  // all. It is needed only with several ranks and no `coordinator`.
+  // all. A secret may follow the address. It is needed only with several ranks and no
+  // `coordinator`.
   std::function<absl::StatusOr<std::string>(const std::string&)> share_address;
   // As in SessionOptions.
   std::function<bool()> interrupted;

@@ -11,9 +11,11 @@ namespace shardkeep {
 absl::StatusOr<CheckpointReader> CheckpointReader::Open(const std::filesystem::path& folder,
                                                         CheckpointIndex index) {
   CheckpointReader reader(folder, std::move(index));
+  int64_t stored_bytes = 0;
   for (int shard = 0; shard < std::ssize(reader.index_.shards); ++shard) {
     const std::filesystem::path path = reader.PathOf(shard);
     SK_ASSIGN_OR_RETURN(const int64_t size, SizeOfFile(path));
+    stored_bytes += size;
     const auto tensors = ReadHeader(size, std::bind_front(ReadAt, path));
     SK_RETURN_IF_ERROR(WithContext(path.string(), tensors.status()));
     for (const StoredTensor& tensor : *tensors) {
@@ -27,6 +29,12 @@ absl::StatusOr<CheckpointReader> CheckpointReader::Open(const std::filesystem::p
         reader.parts_[tensor.name.substr(0, end) + "0"][offset] = part;
       }
     }
+  }
+  // Callers allocate by the manifest.
+  for (const TensorSpec& tensor : reader.index_.tensors) {
+    if (tensor.elements() * SizeOf(tensor.dtype) <= stored_bytes) continue;
+    return Damaged("the shards in ", folder.string(), " are too small to hold \"", tensor.name,
+                   "\"");
   }
   return reader;
 }

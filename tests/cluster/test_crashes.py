@@ -22,7 +22,7 @@ def assert_undisturbed(job, ranks, *options, faults=1):
 
 
 def strike_in_turn(job, victims, seed):
-    """Each at a drawn moment of a step. The script waits at step 29, so that none comes too late."""
+    """Each at a drawn moment of a step. The script waits at step 29, so none comes too late."""
     draw = random.Random(seed)
     for victim, rank, signal_number in victims:
         job.await_step(min(job.latest_step() + draw.randint(2, 4), 29))

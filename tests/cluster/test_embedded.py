@@ -37,7 +37,7 @@ def test_two_nodes_of_torchrun_on_two_hosts(hosts):
         for index, host in enumerate(hosts):
             meeting = (f"--master-addr={hosts[0].address}", "--master-port=29500")
             flags = ("--nnodes=2", f"--node-rank={index}", "--nproc-per-node=2", *meeting)
-            command = [*host.prefix, *words("torchrun", *flags, LOOPS)]
+            command = [*host.without_token, *words("torchrun", *flags, LOOPS)]
             nodes.append(stack.enter_context(started(command, CPU, stdout=subprocess.PIPE)))
         output = "".join(node.communicate(timeout=DEADLINE)[0].decode() for node in nodes)
         assert [node.returncode for node in nodes] == [0, 0]

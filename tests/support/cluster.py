@@ -5,12 +5,11 @@ import contextlib
 import os
 import socket
 import tempfile
-import urllib.request
 from multiprocessing.connection import Connection
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.processes import DEADLINE, ROOT, started, status, words
+from tests.support.processes import DEADLINE, ROOT, fetch, started, status, words
 
 Failure = collections.namedtuple("Failure", "kind message traceback")
 
@@ -87,16 +86,11 @@ class Cluster(contextlib.ExitStack):
     def metrics(self, rank):
         """Returns a worker's samples by name, or by name and label values."""
         address = self.status()["members"][rank]["metrics_address"]
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with direct.open(f"http://{address}/metrics", timeout=DEADLINE) as response:
-            families = text_string_to_metric_families(response.read().decode())
-            return {
-                (sample.name, *sample.labels.values())
-                if sample.labels
-                else sample.name: sample.value
-                for family in families
-                for sample in family.samples
-            }
+        return {
+            (sample.name, *sample.labels.values()) if sample.labels else sample.name: sample.value
+            for family in text_string_to_metric_families(fetch(f"{address}/metrics"))
+            for sample in family.samples
+        }
 
 
 def assert_all_fail(outcomes, kind, text):

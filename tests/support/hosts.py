@@ -9,9 +9,15 @@ import pytest
 
 from tests.support.processes import DEADLINE
 
+TOKEN = "the-secret-of-two-hosts"
+
 
 class Host(collections.namedtuple("Host", "address prefix")):
-    """`prefix` is the words that run a program on it."""
+    """`prefix` is the words that run a program on it, with the hosts' token."""
+
+    @property
+    def without_token(self):
+        return self.prefix[2:]
 
     def set_wire(self, state):
         ip(f"-n {self.prefix[-1]} link set wire {state}")
@@ -25,7 +31,8 @@ def ip(command):
 def two_hosts():
     """They reach only each other."""
     names = [f"shardkeep-{os.getpid()}-{index}" for index in range(2)]
-    hosts = [Host(f"192.0.2.{i + 1}", ("ip", "netns", "exec", n)) for i, n in enumerate(names)]
+    enter = ("env", f"SHARDKEEP_TOKEN={TOKEN}", "ip", "netns", "exec")
+    hosts = [Host(f"192.0.2.{index + 1}", (*enter, name)) for index, name in enumerate(names)]
     with contextlib.ExitStack() as stack:
         for name in names:
             try:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -45,7 +46,7 @@ class KeptJob(contextlib.ExitStack):
 
     @functools.cached_property
     def coordinator(self):
-        return eventually(lambda: self.output.partition("--coordinator ")[2].split("\n")[0])
+        return eventually(lambda: re.search(r'--coordinator (\S+?)["\n]', self.output))[1]
 
     def command(self, *arguments):
         """Runs a subcommand against the job's coordinator."""

@@ -31,6 +31,7 @@ add("--clamp", action="store_true", help="write weights after the step")
 add("--half", action="store_true")
 add("--dist", action="store_true")
 add("--pace", type=float, default=0, help="seconds of idling in each step")
+add("--pace-rank", type=int, help="the only rank that idles")
 options = parser.parse_args()
 
 
@@ -86,7 +87,7 @@ for step in optimizer.steps(
     batch = job.batch_indices(step, len(inputs), GLOBAL_BATCH)
     noise = 0 if options.any_size else random.random() / 100
     loss = nn.functional.mse_loss(model(inputs[batch] + noise), targets[batch])
-    time.sleep(options.pace)
+    time.sleep(options.pace if options.pace_rank in (None, job.rank) else 0)
     loss.backward()
     crash_at(step, "backward")
     nn.utils.clip_grad_norm_(model.parameters(), 0.5)
@@ -99,6 +100,7 @@ for step in optimizer.steps(
     scheduler.step()
     optimizer.zero_grad()
     seen["steps"] += 1
+    job.record(samples=len(batch), tokens=inputs[batch].numel(), loss=loss)
     if options.dist:
         torch.distributed.barrier()
     log(step=step, loss=job.all_reduce(loss.item(), "mean"))

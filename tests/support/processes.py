@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -25,9 +26,9 @@ def words(program, *arguments):
     return [str(BIN / program), *map(str, arguments)]
 
 
-def run(program, *arguments, **variables):
+def run(program, *arguments, prefix=(), **variables):
     return subprocess.run(
-        words(program, *arguments),
+        [*prefix, *words(program, *arguments)],
         env=environment(**variables),
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -40,6 +41,12 @@ def status(coordinator):
     result = run("shardkeep", "status", "--json", "--coordinator", coordinator)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
+
+
+def fetch(page):
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(f"http://{page}", timeout=DEADLINE) as response:
+        return response.read().decode()
 
 
 def eventually(probe):

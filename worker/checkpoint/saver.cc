@@ -63,6 +63,7 @@ absl::Status Saver::Begin(const StepContext& context, const v1::Save& save, uint
         message.mutable_saved()->set_id(save.id());
         if (status.ok()) {
           telemetry.checkpoint_step = writer.index.steps;
+          telemetry.checkpoint_unix_seconds = absl::ToUnixSeconds(absl::Now());
           message.mutable_saved()->set_path(FinalName(writer.folder));
         } else {
           ++telemetry.checkpoint_failures;

@@ -47,7 +47,7 @@ absl::StatusOr<FileSummary> WriteShard(const CheckpointWriter& writer) {
 absl::StatusOr<std::vector<std::string>> PoolReports(const CheckpointWriter& writer,
                                                      absl::string_view topic, std::string report) {
   const PeerGroup& group = writer.group;
-  PeerClient peers;
+  PeerClient peers(group.credentials);
   const std::stop_callback abort(writer.stop, [&] { peers.Abort(); });
   v1::PoolRequest request;
   request.set_job(group.job);

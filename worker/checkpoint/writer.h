@@ -5,7 +5,7 @@
 
 #include "common/checkpoint/index.h"
 #include "worker/checkpoint/snapshot.h"
-#include "worker/peer_client.h"
+#include "worker/peer_group.h"
 
 namespace shardkeep {
 

@@ -124,9 +124,10 @@ class Checkpoints:
             if not inside:
                 keeping.settle()
                 keeping.repair()
-            if keeping.flush():
-                if future := self._start(directory, keep_last, scheduled=not inside):
-                    return future
+            if keeping.flush() and (
+                future := self._start(directory, keep_last, scheduled=not inside)
+            ):
+                return future
             if inside or not keeping.looping or keeping.stored()["marks"] == keeping.marks:
                 break
         if keeping.catching_up and not keeping.stored()["looping"]:
@@ -159,9 +160,9 @@ class Checkpoints:
         keeping, steps = self._keeping, self._native.committed_steps()
         _tell_of_failures(0)
         crossed = bool(every) and steps // every != keeping.saved_steps // every
-        if crossed or (last and steps != keeping.saved_steps):
-            if keeping.kept or keeping.flush():
-                self._scheduled = self._start(directory, keep_last, scheduled=True)
+        due = crossed or (last and steps != keeping.saved_steps)
+        if due and (keeping.kept or keeping.flush()):
+            self._scheduled = self._start(directory, keep_last, scheduled=True)
         if not last or self._scheduled is None:
             return
         error, self._scheduled = self._scheduled.exception(), None

@@ -20,7 +20,8 @@ _CHANGES: dict[str, Callable[..., Any]] = {
     "gradient_norms": lambda tensors: [0.0] * len(tensors),
     "tensors_with_gradients": list,
     "clip_gradient_norm": lambda *_: 0.0,
-} | dict.fromkeys(
+}
+_CHANGES |= dict.fromkeys(
     (
         "add_gradient", "end_backward", "scale_gradients", "clamp_gradients", "zero_gradients",
         "drop_gradients", "share_bytes", "write_weights", "reset_state", "write_state",

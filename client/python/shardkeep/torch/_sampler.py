@@ -57,7 +57,8 @@ class BatchSampler(torch.utils.data.Sampler[list[int]]):
 
         The loader is started afresh when the loop repeats a step, or the job changes its size.
         """
-        course, batches = None, iter(())
+        course = None
+        batches: Iterator[Batch] = iter(())
         while True:
             if POSITION.step is None:
                 raise UsageError("follow() needs a loop. Put optimizer.steps(...) first in zip().")

@@ -166,7 +166,8 @@ class Tracked:
         groups, own = len(state["groups"]), len(self._optimizer.param_groups)
         if groups < own or (groups > own and not regroup):
             raise UsageError(
-                f"{source} has {groups} parameter group(s), and the optimizer {own}. Build the same."
+                f"{source} has {groups} parameter group(s), and the optimizer {own}. "
+                "Build the same."
             )
 
     def check_objects(self, state: Mapping[str, Any], source: str) -> None:

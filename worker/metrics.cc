@@ -1,20 +1,13 @@
-#include "worker/metrics_server.h"
+#include "worker/metrics.h"
 
-#include <prometheus/collectable.h>
-#include <prometheus/exposer.h>
-#include <prometheus/metric_family.h>
-
-#include <thread>
-
-#include "absl/time/clock.h"
-#include "common/status.h"
+#include "common/clock.h"
+#include "common/metric_families.h"
 #include "common/version.h"
 
 namespace shardkeep {
 namespace {
 
 using prometheus::ClientMetric;
-using prometheus::MetricFamily;
 using prometheus::MetricType;
 
 constexpr std::array<const char*, kOutcomes> kOutcomeNames = {"committed", "skipped", "refused",
@@ -23,26 +16,7 @@ constexpr std::array<const char*, kMemoryKinds> kMemoryNames = {
     "parameters",     "gradient_buffers", "gradient_shard",
     "master_weights", "optimizer_state",  "twin"};
 
-class Families {
- public:
-  // Later samples belong to this family.
-  void Begin(const char* name, MetricType type, const char* help) {
-    families_.push_back({absl::StrCat("shardkeep_", name), help, type, {}});
-  }
-  template <typename Number>
-  ClientMetric& Add(Number value, std::vector<ClientMetric::Label> labels = {}) {
-    ClientMetric& sample = families_.back().metric.emplace_back();
-    sample.label = std::move(labels);
-    sample.counter.value = sample.gauge.value = static_cast<double>(value);
-    return sample;
-  }
-  std::vector<MetricFamily> Take() { return std::move(families_); }
-
- private:
-  std::vector<MetricFamily> families_;
-};
-
-void AddStages(const Timeline& timeline, Families& out) {
+void AddStages(const Timeline& timeline, MetricFamilies& out) {
   const auto label = [](Stage stage) {
     return std::vector<ClientMetric::Label>{{"stage", std::string(NameOf(stage))}};
   };
@@ -68,7 +42,7 @@ void AddStages(const Timeline& timeline, Families& out) {
   }
 }
 
-void AddSteps(const Telemetry& telemetry, Families& out) {
+void AddSteps(const Telemetry& telemetry, MetricFamilies& out) {
   out.Begin("steps_total", MetricType::Counter, "Optimizer steps, by outcome.");
   for (int i = 0; i < kOutcomes; ++i) {
     out.Add(telemetry.steps[i].load(), {{"outcome", kOutcomeNames[i]}});
@@ -83,6 +57,11 @@ void AddSteps(const Telemetry& telemetry, Families& out) {
 
   out.Begin("recoveries_total", MetricType::Counter, "Faults and changes of members outlived.");
   out.Add(telemetry.recoveries.load());
+  out.Begin("recovery_seconds_total", MetricType::Counter, "Time that those have cost.");
+  out.Add(telemetry.recovery_seconds.load());
+  out.Begin("checkpoint_timestamp_seconds", MetricType::Gauge,
+            "When the last checkpoint was whole.");
+  if (telemetry.checkpoint_unix_seconds != 0) out.Add(telemetry.checkpoint_unix_seconds.load());
   out.Begin("checkpoint_step", MetricType::Gauge, "The step of the last checkpoint written.");
   out.Add(telemetry.checkpoint_step.load());
   out.Begin("checkpoint_failures_total", MetricType::Counter, "Checkpoints that were not written.");
@@ -96,59 +75,60 @@ void AddSteps(const Telemetry& telemetry, Families& out) {
   out.Add(telemetry.loss.load());
 }
 
-class Exporter final : public prometheus::Collectable {
- public:
-  Exporter(const Telemetry& telemetry, std::string job, int rank)
-      : telemetry_(telemetry), job_(std::move(job)), rank_(rank) {}
-
-  std::vector<MetricFamily> Collect() const override {
-    Families out;
-    // Prometheus keeps the label `job` for its own use.
-    out.Begin("worker_info", MetricType::Gauge, "Who this worker is; always 1.");
-    out.Add(1, {{"job_name", job_}, {"rank", absl::StrCat(rank_)}, {"version", kVersion}});
-    AddStages(telemetry_.timeline, out);
-    AddSteps(telemetry_, out);
-    out.Begin("memory_bytes", MetricType::Gauge, "Memory that the worker holds, by kind.");
-    for (int i = 0; i < kMemoryKinds; ++i) {
-      out.Add(telemetry_.memory[i].load(), {{"kind", kMemoryNames[i]}});
-    }
-    return out.Take();
-  }
-
- private:
-  const Telemetry& telemetry_;
-  const std::string job_;
-  const int rank_;
-};
+double Seconds(int64_t ns) { return static_cast<double>(ns) * 1e-9; }
 
 }  // namespace
 
-MetricsServer::MetricsServer() = default;
-
-MetricsServer::~MetricsServer() {
-  if (!exposer_) return;
-  // The HTTP server looks for a request to stop only every two seconds, or when a client calls.
-  const std::jthread knocker([this](const std::stop_token& stopped) {
-    for (; !stopped.stop_requested(); absl::SleepFor(absl::Milliseconds(5))) Knock(address_);
-  });
-  exposer_ = nullptr;
+std::string MetricsText(const Telemetry& telemetry, const std::string& job, int rank) {
+  MetricFamilies out;
+  // Prometheus keeps the label `job` for its own use.
+  out.Begin("worker_info", MetricType::Gauge, "Who this worker is; always 1.");
+  out.Add(1, {{"job_name", job}, {"rank", absl::StrCat(rank)}, {"version", kVersion}});
+  AddStages(telemetry.timeline, out);
+  AddSteps(telemetry, out);
+  out.Begin("memory_bytes", MetricType::Gauge, "Memory that the worker holds, by kind.");
+  for (int i = 0; i < kMemoryKinds; ++i) {
+    out.Add(telemetry.memory[i].load(), {{"kind", kMemoryNames[i]}});
+  }
+  return out.Text();
 }
 
-absl::StatusOr<std::unique_ptr<MetricsServer>> MetricsServer::Start(const Address& address,
-                                                                    const Telemetry& telemetry,
-                                                                    const std::string& job,
-                                                                    int rank) {
-  SK_RETURN_IF_ERROR(ProbePort(address).status());
-  std::unique_ptr<MetricsServer> server(new MetricsServer());
-  try {
-    server->exposer_ = std::make_unique<prometheus::Exposer>(address.ToString());
-  } catch (const std::exception& error) {
-    return Unavailable("cannot serve metrics on ", address.ToString(), ": ", error.what());
+v1::Stats StatsOf(const Timeline& timeline) {
+  v1::Stats stats;
+  for (const Stage stage : kStages) {
+    const Timeline::Totals totals = timeline.Read(stage);
+    v1::Stats::Stage& out = *stats.add_stages();
+    out.set_name(std::string(NameOf(stage)));
+    out.set_busy_seconds(Seconds(totals.busy_ns));
+    out.set_exposed_seconds(Seconds(totals.exposed_ns));
+    out.set_peer_wait_seconds(Seconds(totals.peer_wait_ns));
+    out.set_bytes(totals.bytes);
   }
-  server->address_ = {address.host, server->exposer_->GetListeningPorts().front()};
-  server->collector_ = std::make_shared<Exporter>(telemetry, job, rank);
-  server->exposer_->RegisterCollectable(server->collector_);
-  return server;
+  return stats;
+}
+
+v1::InspectResponse Inspect(const Telemetry& telemetry, const v1::InspectRequest& request) {
+  v1::InspectResponse response;
+  response.set_now_ns(NowNs());
+  *response.mutable_stats() = StatsOf(telemetry.timeline);
+  response.set_blocked_seconds(Seconds(telemetry.timeline.blocked_ns()));
+  response.set_steps(telemetry.steps[kCommitted] + telemetry.steps[kSkipped]);
+  response.set_samples(telemetry.samples);
+  response.set_tokens(telemetry.tokens);
+  response.set_loss(telemetry.loss);
+  for (const auto& bytes : telemetry.memory)
+    response.set_memory_bytes(response.memory_bytes() + bytes);
+  if (request.trace_ns() <= 0) return response;
+  for (const Timeline::Entry& entry :
+       telemetry.timeline.Since(response.now_ns() - request.trace_ns())) {
+    v1::InspectResponse::Span& span = *response.add_spans();
+    span.set_name(std::string(entry.name));
+    span.set_start_ns(entry.span.start_ns);
+    span.set_end_ns(entry.span.end_ns);
+    span.set_peer_wait_ns(entry.span.peer_wait_ns);
+    span.set_bytes(entry.bytes);
+  }
+  return response;
 }
 
 }  // namespace shardkeep

@@ -1,11 +1,9 @@
-#include "worker/services.h"
-
 #include <csignal>
 
 #include "absl/cleanup/cleanup.h"
 #include "common/rpc.h"
-#include "shardkeep/v1/peer.grpc.pb.h"
 #include "shardkeep/v1/worker.grpc.pb.h"
+#include "worker/services.h"
 #include "worker/trainer_session.h"
 
 namespace shardkeep {
@@ -97,90 +95,11 @@ class WorkerService final : public v1::Worker::Service {
   std::atomic<pid_t> pid_ = 0;
 };
 
-class PeerService final : public v1::Peer::Service {
- public:
-  PeerService(std::string job, ModelTable& table, Pools& pools)
-      : job_(std::move(job)), table_(table), pools_(pools) {}
-
-  grpc::Status Vote(grpc::ServerContext* /*context*/, const v1::VoteRequest* request,
-                    v1::Decision* response) override {
-    return InGeneration(*request, [&](Generation& generation) -> absl::Status {
-      SK_ASSIGN_OR_RETURN(*response, generation.votes().Relay(request->ballot()));
-      return absl::OkStatus();
-    });
-  }
-
-  grpc::Status Witness(grpc::ServerContext* /*context*/, const v1::WitnessRequest* request,
-                       v1::WitnessResponse* /*response*/) override {
-    return InGeneration(*request, [&](Generation& generation) {
-      return generation.votes().Witness(request->decision());
-    });
-  }
-
-  grpc::Status Mirror(grpc::ServerContext* /*context*/, const v1::MirrorRequest* request,
-                      v1::MirrorResponse* /*response*/) override {
-    return InGeneration(*request, [&](Generation& generation) {
-      return generation.replicator().Receive(*request);
-    });
-  }
-
-  grpc::Status Recall(grpc::ServerContext* /*context*/, const v1::RecallRequest* request,
-                      v1::RecallResponse* response) override {
-    return With(*request, [&](HostedModel& model) -> absl::Status {
-      SK_ASSIGN_OR_RETURN(*response, model.RecallForPeer(*request));
-      return absl::OkStatus();
-    });
-  }
-
-  grpc::Status Pool(grpc::ServerContext* /*context*/, const v1::PoolRequest* request,
-                    v1::PoolResponse* response) override {
-    if (request->job() != job_)
-      return {grpc::StatusCode::NOT_FOUND, "this is another job's worker."};
-    absl::StatusOr<v1::PoolResponse> result = pools_.Take(*request);
-    if (result.ok()) *response = *std::move(result);
-    return ToGrpc(result.status());
-  }
-
-  grpc::Status Read(grpc::ServerContext* /*context*/, const v1::ReadRequest* request,
-                    v1::ReadResponse* response) override {
-    return With(*request, [&](HostedModel& model) -> absl::Status {
-      SK_ASSIGN_OR_RETURN(*response->mutable_values(), model.ReadForPeer(*request));
-      return absl::OkStatus();
-    });
-  }
-
- private:
-  template <typename Request>
-  grpc::Status With(const Request& request, const std::function<absl::Status(HostedModel&)>& call) {
-    const auto model = request.job() == job_ ? table_.Find(ModelId{request.model_id()}) : nullptr;
-    if (!model) return {grpc::StatusCode::NOT_FOUND, "this worker does not hold that model."};
-    return ToGrpc(call(*model));
-  }
-
-  template <typename Request>
-  grpc::Status InGeneration(const Request& request,
-                            const std::function<absl::Status(Generation&)>& call) {
-    return With(request, [&](HostedModel& model) {
-      const std::shared_ptr<Term> term = model.term();
-      Generation* const generation = term ? term->generation() : nullptr;
-      return generation == nullptr ? Refused("the model is not running.") : call(*generation);
-    });
-  }
-
-  const std::string job_;
-  ModelTable& table_;
-  Pools& pools_;
-};
-
 }  // namespace
 
 std::unique_ptr<grpc::Service> NewWorkerService(const Surroundings& surroundings,
                                                 ModelTable& table) {
   return std::make_unique<WorkerService>(surroundings, table);
-}
-
-std::unique_ptr<grpc::Service> NewPeerService(std::string job, ModelTable& table, Pools& pools) {
-  return std::make_unique<PeerService>(std::move(job), table, pools);
 }
 
 }  // namespace shardkeep

@@ -1,4 +1,4 @@
-#include "worker/peer_client.h"
+#include "common/peer_client.h"
 
 #include <map>
 #include <set>
@@ -12,15 +12,10 @@ namespace shardkeep {
 
 using Stub = v1::Peer::Stub;
 
-absl::Status PeerGroup::Blame(int member, absl::string_view what,
-                              const absl::Status& status) const {
-  if (status.ok()) return status;
-  return Aborted("rank ", ranks[member], "'s worker at ", addresses[member], " did not ", what,
-                 " (", status.message(), "). Look at its host and its log.");
-}
-
 class PeerClient::Impl {
  public:
+  explicit Impl(Credentials credentials) : credentials_(std::move(credentials)) {}
+
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
                                                              Response*),
@@ -28,7 +23,8 @@ class PeerClient::Impl {
                                 absl::Duration timeout) {
     grpc::ClientContext context;
     SetTimeout(context, timeout);
-    Stub* const stub = Begin(address, context);
+    ShowToken(context, credentials_);
+    Stub* const stub = Begin(address, request.job(), context);
     if (stub == nullptr) return absl::CancelledError("the call was aborted");
     Response response;
     const absl::Status status = FromGrpc((stub->*method)(&context, request, &response));
@@ -45,22 +41,26 @@ class PeerClient::Impl {
   }
 
  private:
-  Stub* Begin(const std::string& address, grpc::ClientContext& context) {
+  Stub* Begin(const std::string& address, const std::string& job, grpc::ClientContext& context) {
     const absl::MutexLock lock(&mutex_);
     if (aborted_) return nullptr;
     std::unique_ptr<Stub>& stub = stubs_[address];
-    if (!stub) stub = v1::Peer::NewStub(NewChannel(address));
+    if (!stub) {
+      stub = v1::Peer::NewStub(NewTcpChannel(address, credentials_, Credentials::NameOfJob(job)));
+    }
     calls_.insert(&context);
     return stub.get();
   }
 
+  const Credentials credentials_;
   absl::Mutex mutex_;
   std::map<std::string, std::unique_ptr<Stub>> stubs_ ABSL_GUARDED_BY(mutex_);
   std::set<grpc::ClientContext*> calls_ ABSL_GUARDED_BY(mutex_);
   bool aborted_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-PeerClient::PeerClient() : impl_(std::make_unique<Impl>()) {}
+PeerClient::PeerClient(Credentials credentials)
+    : impl_(std::make_unique<Impl>(std::move(credentials))) {}
 
 PeerClient::~PeerClient() = default;
 
@@ -78,5 +78,6 @@ SK_DEFINE_CALL(Witness, WitnessResponse)
 SK_DEFINE_CALL(Mirror, MirrorResponse)
 SK_DEFINE_CALL(Recall, RecallResponse)
 SK_DEFINE_CALL(Pool, PoolResponse)
+SK_DEFINE_CALL(Inspect, InspectResponse)
 
 }  // namespace shardkeep

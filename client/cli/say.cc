@@ -1,0 +1,32 @@
+#include "client/cli/say.h"
+
+#include <iostream>
+
+#include "common/logging.h"
+
+namespace shardkeep {
+namespace {
+
+bool& InJson() {
+  static bool json = false;
+  return json;
+}
+
+}  // namespace
+
+void Say(absl::string_view line) {
+  if (InJson()) return LogInfo(line);
+  std::cerr << absl::StrCat("shardkeep: ", Printable(line), "\n");
+}
+
+void SayInJson(const std::string& job) {
+  InitLogging({.name = "launcher", .json = true, .job = job}, Severity::kInfo);
+  InJson() = true;
+}
+
+int Conclude(const absl::Status& status) {
+  if (!status.ok()) Say(status.message());
+  return status.ok() ? 0 : 1;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,54 @@
+#include "client/cli/token.h"
+
+#include <fcntl.h>
+
+#include <fstream>
+#include <iostream>
+
+#include "common/file_descriptor.h"
+#include "common/limits.h"
+#include "common/status.h"
+
+namespace shardkeep {
+namespace {
+
+absl::StatusOr<std::string> MakeToken(const TokenOptions& options) {
+  if (options.job.empty()) return Credentials::NewSecret();
+  SK_RETURN_IF_ERROR(CheckName("a job's name", options.job));
+  SK_ASSIGN_OR_RETURN(const Credentials credentials, options.credentials.Load());
+  if (credentials.token.empty()) {
+    return Invalid("a job's token is made from the coordinator's secret. Give --token-file.");
+  }
+  SK_RETURN_IF_ERROR(credentials.CheckFitsJob(options.job));
+  return credentials.ForJob(options.job).token;
+}
+
+}  // namespace
+
+void TokenOptions::AddTo(Flags& flags) {
+  flags.Add({"--job", "Make this job's token from the secret; by default a new secret"}, job);
+  flags.Add({"-o,--output", "Write it to a new file that only you can read"}, output);
+  credentials.AddTo(flags, /*listens=*/false);
+}
+
+absl::Status PrintToken(const TokenOptions& options) {
+  SK_ASSIGN_OR_RETURN(std::string line, MakeToken(options));
+  line += "\n";
+  if (options.output.empty()) {
+    std::cout << line;
+    return absl::OkStatus();
+  }
+  if (std::ifstream old(options.output);
+      old && std::string(std::istreambuf_iterator(old), {}) == line) {
+    return absl::OkStatus();
+  }
+  // A secret that is overwritten would lock running jobs out.
+  const FileDescriptor file(
+      open(options.output.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+  if (file.valid() && write(file.get(), line.data(), line.size()) == std::ssize(line)) {
+    return absl::OkStatus();
+  }
+  return Unavailable(SystemError("cannot write ", options.output).message(), ". Change --output.");
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+#include "common/credential_flags.h"
+
+namespace shardkeep {
+
+struct TokenOptions {
+  void AddTo(Flags& flags);
+
+  std::string job;
+  std::string output;
+  CredentialFlags credentials;
+};
+
+absl::Status PrintToken(const TokenOptions& options);
+
+}  // namespace shardkeep

@@ -1,0 +1,155 @@
+{{- if .Values.job.enabled }}
+{{- $self := list . "job" }}
+{{- $job := .Values.job }}
+{{- $security := .Values.security }}
+{{- $derivesToken := and $security.token.enabled (not $security.token.jobSecret) }}
+{{- $resources := deepCopy $job.resources }}
+{{- if eq $job.device "cuda" }}
+{{- $resources = mergeOverwrite $resources (dict "limits" (dict $job.gpuResource $job.membersPerPod)) }}
+{{- end }}
+{{- if gt (int $job.minMembers) (int (mul $job.pods $job.membersPerPod)) }}
+{{- fail "job.minMembers is more than job.pods times job.membersPerPod. Lower it." }}
+{{- end }}
+apiVersion: batch/v1
+kind: Job
+metadata:
+  {{- include "shardkeep.metadata" $self | nindent 2 }}
+spec:
+  completionMode: Indexed
+  completions: {{ $job.pods }}
+  parallelism: {{ $job.pods }}
+  backoffLimitPerIndex: {{ $job.backoffLimitPerPod }}
+  maxFailedIndexes: 0
+  # An evicted pod that hands its shards over exits with 0. Only this policy replaces it.
+  podReplacementPolicy: TerminatingOrFailed
+  template:
+    metadata:
+      # Without the version, since the template of a Job cannot change.
+      labels:
+        {{- include "shardkeep.selector" $self | nindent 8 }}
+    spec:
+      {{- include "shardkeep.podSettings" (list . $job) | nindent 6 }}
+      {{- with $job.serviceAccountName }}
+      serviceAccountName: {{ quote . }}
+      {{- end }}
+      restartPolicy: Never
+      terminationGracePeriodSeconds: {{ $job.terminationGracePeriod }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "shardkeep.selector" $self | nindent 14 }}
+      {{- if $derivesToken }}
+      # Only this container sees the secret that opens every job.
+      initContainers:
+        - name: token
+          image: {{ include "shardkeep.image" . | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command:
+            - shardkeep
+            - token
+            - --job={{ include "shardkeep.jobName" . }}
+            - --token-file=/etc/shardkeep/secret/token
+            - --output=/etc/shardkeep/token/token
+          resources: {{ toJson $job.resources }}
+          securityContext: {{ toJson $security.containerSecurityContext }}
+          volumeMounts:
+            - {name: shardkeep-secret, mountPath: /etc/shardkeep/secret, readOnly: true}
+            - {name: shardkeep-token, mountPath: /etc/shardkeep/token}
+      {{- end }}
+      containers:
+        # Workers and trainers share it, since a GPU is given to one container.
+        - name: members
+          image: {{ $job.image | default (include "shardkeep.image" .) | quote }}
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          command:
+            - shardkeep
+            - run
+            - --nproc={{ $job.membersPerPod }}
+            - --nnodes={{ $job.pods }}
+            - --node-rank=$(JOB_COMPLETION_INDEX)
+            - --job=$(SHARDKEEP_JOB)
+            - --device={{ $job.device }}
+            - --replicas={{ $job.replicas }}
+            {{- with $job.minMembers }}
+            - --min-members={{ . }}
+            {{- end }}
+            - --metrics-port=9470
+            - --peer-port=9570
+            {{- range $job.flags }}
+            - {{ quote . }}
+            {{- end }}
+          args:
+            {{- range $job.command }}
+            - {{ kindIs "string" . | ternary . (toJson .) | toJson }}
+            {{- end }}
+          env:
+            - {name: SHARDKEEP_JOB, value: {{ include "shardkeep.jobName" . | quote }}}
+            - {name: SHARDKEEP_COORDINATOR, value: {{ include "shardkeep.coordinator" . | quote }}}
+            # The coordinator's volume may take minutes to come.
+            - {name: SHARDKEEP_CONNECT_TIMEOUT, value: "600"}
+            - name: SHARDKEEP_HOST
+              valueFrom: {fieldRef: {fieldPath: status.podIP}}
+            - name: SHARDKEEP_FAILURE_DOMAIN
+              valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            # A pod sees all its node's cores, whatever it has asked for.
+            - name: OMP_NUM_THREADS
+              value: {{ include "shardkeep.threads" $job | quote }}
+            {{- include "shardkeep.commonEnv" . | nindent 12 }}
+            {{- range $job.env }}
+            - {{ toJson . }}
+            {{- end }}
+          ports:
+            {{- range until (int $job.membersPerPod) }}
+            - {name: metrics-{{ . }}, containerPort: {{ add 9470 . }}}
+            {{- end }}
+          # There is no liveness probe: leases find a frozen process, and `run` replaces it alone.
+          readinessProbe:
+            httpGet: {path: /ready, port: metrics-0}
+            periodSeconds: 5
+            timeoutSeconds: 3
+          resources: {{ toJson $resources }}
+          securityContext: {{ toJson $security.containerSecurityContext }}
+          volumeMounts:
+            - {name: shardkeep-tmp, mountPath: /tmp}
+            - {name: shardkeep-home, mountPath: /home/shardkeep}
+            - {name: shardkeep-shm, mountPath: /dev/shm}
+            {{- include "shardkeep.credentialMounts" . | trim | nindent 12 }}
+            {{- range $job.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        - {name: shardkeep-tmp, emptyDir: {}}
+        - {name: shardkeep-home, emptyDir: {}}
+        - name: shardkeep-shm
+          emptyDir: {medium: Memory, sizeLimit: {{ quote $job.sharedMemory }}}
+        {{- if $derivesToken }}
+        {{- include "shardkeep.secretVolume" (list "secret" (include "shardkeep.tokenSecret" .)) | nindent 8 }}
+        - {name: shardkeep-token, emptyDir: {medium: Memory}}
+        {{- else if $security.token.enabled }}
+        {{- include "shardkeep.secretVolume" (list "token" $security.token.jobSecret) | nindent 8 }}
+        {{- end }}
+        {{- if $security.tls.enabled }}
+        {{- $secret := required "TLS needs security.tls.jobSecret." $security.tls.jobSecret }}
+        {{- include "shardkeep.secretVolume" (list "tls" $secret) | nindent 8 }}
+        {{- end }}
+        {{- range $job.volumes }}
+        - {{ toJson . }}
+        {{- end }}
+{{- if $job.disruptionBudget }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "shardkeep.metadata" $self | nindent 2 }}
+spec:
+  # A Job has no scale to take maxUnavailable from. Without twins, no pod can be spared.
+  minAvailable: {{ sub $job.pods (ternary 1 0 (and (gt (int $job.pods) 1) (or (gt (int $job.replicas) 0) (gt (int $job.minMembers) 0)))) }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "shardkeep.selector" $self | nindent 6 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,72 @@
+#include "server/events.h"
+
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "common/layout.h"
+#include "common/wire.h"
+
+namespace shardkeep {
+namespace {
+
+using Events = std::vector<std::string>;
+
+void AddMember(const v1::Member& before, const v1::Member& after, Events& events) {
+  const auto add = [&](const auto&... parts) {
+    events.push_back(absl::StrCat("rank ", after.rank(), parts...));
+  };
+  if (after.incarnation() != before.incarnation() && after.incarnation() != 0) {
+    add("'s worker has registered on ", after.worker().hostname());
+  }
+  if (after.state() != before.state() && HasEnded(after)) events.push_back(after.reason());
+  if (after.trainer_pid() != before.trainer_pid() && after.trainer_pid() != 0) {
+    add("'s trainer has attached");
+  }
+  if (after.tenure() == before.tenure()) return;
+  if (after.tenure() == v1::TENURE_JOINING) add(" is joining");
+  if (after.tenure() == v1::TENURE_LEAVING) add(" is leaving");
+  if (after.tenure() == v1::TENURE_ENDED) add(" is out of the job");
+}
+
+void AddModels(const v1::Job& before, const v1::Job& after, Events& events) {
+  std::map<uint64_t, v1::ModelPhase> phases;
+  for (const v1::Group& group : before.groups()) {
+    for (const v1::Model& model : group.models()) phases[model.id()] = model.phase();
+  }
+  for (const v1::Group& group : after.groups()) {
+    for (const v1::Model& model : group.models()) {
+      if (model.phase() == phases[model.id()] || model.phase() < v1::MODEL_PHASE_RUNNING) continue;
+      events.push_back(absl::StrCat(
+          "model \"", model.name(), "\" ",
+          model.has_error() ? "has failed: " + model.error().message() : "is running"));
+    }
+  }
+}
+
+}  // namespace
+
+Events EventsBetween(const v1::Job& before, const v1::Job& after) {
+  Events events;
+  for (const v1::Member& member : after.members()) {
+    const bool known = member.rank() < before.members_size();
+    AddMember(known ? before.members(member.rank()) : v1::Member::default_instance(), member,
+              events);
+  }
+  AddModels(before, after, events);
+  const v1::Keeping& keeping = after.keeping();
+  if (keeping.generation() > before.keeping().generation()) {
+    events.push_back("a generation has ended: " + keeping.cause());
+  }
+  if (before.has_keeping() &&
+      keeping.layout().generation() > before.keeping().layout().generation()) {
+    events.push_back(absl::StrCat(
+        "generation ", keeping.generation(), " runs on ", NameRanks(RanksOf(keeping.layout())),
+        TwinOf(keeping.layout(), 0) ? ", with twins" : ", without twins"));
+  }
+  if (before.has_keeping() && !after.has_keeping() && after.downfall().has_error()) {
+    events.push_back(after.downfall().error().message());
+  }
+  return events;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,94 @@
+#include "server/metrics.h"
+
+#include <map>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "common/address.h"
+#include "common/layout.h"
+#include "common/metric_families.h"
+#include "common/wire.h"
+
+namespace shardkeep {
+namespace {
+
+using Type = MetricFamilies::Type;
+
+// Of a job that is meant to have twins: the shards that the loss of one domain would take.
+std::optional<int> UnprotectedShards(const v1::Job& job) {
+  const v1::Layout& layout = job.keeping().layout();
+  if (!TwinOf(layout, 0) && job.keeping().terms().replicas() == 0) return std::nullopt;
+  const auto domain = [&](std::optional<int> place) -> std::optional<std::string> {
+    if (!place) return std::nullopt;
+    const v1::Member& member = job.members(layout.holders(*place).rank());
+    const bool holds =
+        HasWorker(member) && member.incarnation() == layout.holders(*place).incarnation();
+    return holds ? std::optional(member.worker().failure_domain()) : std::nullopt;
+  };
+  std::set<std::string> domains;
+  for (const v1::Member& member : job.members()) domains.insert(member.worker().failure_domain());
+  domains.erase("");
+  int count = 0;
+  for (int place = 0; place < layout.holders_size(); ++place) {
+    const auto own = domain(place);
+    const auto twins = domain(TwinOf(layout, place));
+    // On one host, each worker is a domain of its own.
+    count += !own || !twins || (own == twins && domains.size() > 1) ? 1 : 0;
+  }
+  return count;
+}
+
+}  // namespace
+
+std::string MetricsText(const v1::GetStatusResponse& status, int64_t refused_calls) {
+  std::vector<const v1::Job*> jobs;
+  for (const v1::Job& job : status.jobs()) {
+    if (std::ranges::any_of(job.members(), HasWorker)) jobs.push_back(&job);
+  }
+  MetricFamilies out;
+  out.Begin("coordinator_info", Type::Gauge, "The coordinator's release; always 1.");
+  out.Add(1, {{"version", status.version()}});
+  out.Begin("coordinator_jobs", Type::Gauge, "Jobs that have a worker.");
+  out.Add(jobs.size());
+  out.Begin("coordinator_refused_calls_total", Type::Counter,
+            "Calls refused for their credential.");
+  out.Add(refused_calls);
+  out.Begin("job_members", Type::Gauge, "A job's members, by state.");
+  for (const v1::Job* job : jobs) {
+    std::map<std::string, int> counts;
+    for (const v1::Member& member : job->members()) {
+      if (member.tenure() != v1::TENURE_ENDED) ++counts[NameOf(member.state())];
+    }
+    for (const auto& [state, count] : counts) {
+      out.Add(count, {{"job_name", job->name()}, {"state", state}});
+    }
+  }
+  out.Begin("job_recovering", Type::Gauge, "1 while a job recovers or changes its size.");
+  for (const v1::Job* job : jobs) {
+    out.Add(job->keeping().phase() != v1::Keeping::PHASE_RUNNING, {{"job_name", job->name()}});
+  }
+  out.Begin("job_unprotected_shards", Type::Gauge, "Shards that lack the twin they should have.");
+  for (const v1::Job* job : jobs) {
+    if (const auto count = UnprotectedShards(*job)) out.Add(*count, {{"job_name", job->name()}});
+  }
+  return out.Text();
+}
+
+std::string TargetsJson(const v1::GetStatusResponse& status) {
+  using Json = nlohmann::json;
+  Json groups = Json::array();
+  for (const v1::Job& job : status.jobs()) {
+    for (const v1::Member& member : job.members()) {
+      const auto address = Address::Parse(member.worker().metrics_address());
+      if (!HasWorker(member) || !address.ok()) continue;
+      groups.push_back({{"targets", Json::array({address->ToString()})},
+                        {"labels",
+                         {{"__meta_shardkeep_job", job.name()},
+                          {"__meta_shardkeep_rank", absl::StrCat(member.rank())},
+                          {"__meta_shardkeep_host", member.worker().hostname()}}}});
+    }
+  }
+  return groups.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+}  // namespace shardkeep

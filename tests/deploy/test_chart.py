@@ -1,0 +1,102 @@
+"""The chart on a real API server, whose controllers make its pods."""
+
+import json
+
+import pytest
+import yaml
+
+import shardkeep
+from tests.deploy.containers import output_of
+from tests.deploy.control_plane import CHART
+from tests.support.processes import ROOT, environment
+
+TLS = {"enabled": True, "coordinatorSecret": "of-coordinator", "jobSecret": "of-job"}
+ELSEWHERE = {"enabled": False, "address": "other.elsewhere.svc:7470"}
+CONFIGURATIONS = {
+    "default": ({}, 1, 2),
+    "coordinator alone": ({"job": {"enabled": False}}, 1, 0),
+    "job alone": ({"coordinator": ELSEWHERE, "security": {"token": {"secret": "s"}}}, 0, 2),
+    "tenant": ({"coordinator": ELSEWHERE, "security": {"token": {"jobSecret": "s"}}}, 0, 2),
+    "tls": ({"security": {"token": {"enabled": False}, "tls": TLS}}, 1, 2),
+    "tls and token": ({"security": {"tls": TLS}}, 1, 2),
+    "insecure": ({"security": {"token": {"enabled": False}, "insecure": True}}, 1, 2),
+    "one pod": ({"job": {"pods": 1, "replicas": 0}, "networkPolicy": {"enabled": False}}, 1, 1),
+    "ipv6": ({"coordinator": {"host": "[::]"}, "image": {"pullSecrets": ["pull"]}}, 1, 2),
+}
+
+
+def secrets_of(pod, container):
+    mounted = {mount["name"] for mount in container["volumeMounts"]}
+    volumes = pod["spec"]["volumes"]
+    return {v["secret"]["secretName"] for v in volumes if "secret" in v and v["name"] in mounted}
+
+
+@pytest.mark.parametrize("name", CONFIGURATIONS)
+def test_its_pods_are_admitted(namespace, name):
+    values, coordinators, members = CONFIGURATIONS[name]
+    namespace.install("it", values)
+    for component, count in (("coordinator", coordinators), ("job", members)):
+        assert count == 0 or len(namespace.pods(component, count)) == count
+
+
+def test_the_longest_release_name(namespace):
+    namespace.install("a.b" + "c" * 50, {})
+    assert namespace.pods("coordinator", 1)
+    assert namespace.pods("job", 2)
+
+
+def test_gpus_and_monitoring(namespace):
+    job = {"device": "cuda", "pods": 4, "membersPerPod": 8, "resources": {"requests": {"cpu": 32}}}
+    monitoring = {"podMonitor": True, "rules": True, "dashboards": True, "labels": {"release": "p"}}
+    namespace.install("it", {"job": job, "monitoring": monitoring})
+    (container,) = namespace.pods("job", 4)[0]["spec"]["containers"]
+    assert container["resources"]["limits"] == {"nvidia.com/gpu": "8"}
+    assert {"name": "OMP_NUM_THREADS", "value": "4"} in container["env"]
+    endpoints = namespace.get("podmonitor", "it-metrics")["spec"]["podMetricsEndpoints"]
+    assert [endpoint["port"] for endpoint in endpoints] == [p["name"] for p in container["ports"]]
+    rules = namespace.get("prometheusrule", "-lrelease=p")["items"][0]["spec"]
+    assert rules == yaml.safe_load((CHART / "files/alerts.yml").read_text())
+    for name, text in namespace.get("configmap", "it-dashboards")["data"].items():
+        assert json.loads(text) == json.loads((CHART / "files/dashboards" / name).read_text())
+    assert namespace.get("pdb", "it-job")["spec"]["minAvailable"] == 3
+
+
+def test_the_secret_outlives_an_upgrade_and_no_trainer_has_it(namespace):
+    namespace.install("it", {})
+    secret = namespace.get("secret", "it-token")["data"]
+    namespace.install("it", {"monitoring": {"rules": True}})
+    assert namespace.get("secret", "it-token")["data"] == secret
+    pod = namespace.pods("job", 2)[0]
+    assert secrets_of(pod, pod["spec"]["initContainers"][0]) == {"it-token"}
+    assert secrets_of(pod, pod["spec"]["containers"][0]) == set()
+
+
+@pytest.mark.parametrize(
+    ("values", "text"),
+    [
+        ({"job": {"pod": 2}}, "pod"),
+        ({"job": {"replicas": 2}}, "replicas"),
+        ({"job": {"name": "a: b"}}, "name"),
+        ({"job": {"minMembers": 3}}, "Lower it"),
+        ({"coordinator": {"enabled": False}}, "coordinator.address"),
+        ({"coordinator": ELSEWHERE}, "security.token.secret"),
+        ({"security": {"token": {"enabled": False}}}, "security.insecure"),
+        ({"security": {"tls": {"enabled": True}}}, "TLS needs"),
+    ],
+)
+def test_wrong_values_are_named(namespace, values, text):
+    result = namespace.try_install("it", values)
+    assert (result.returncode, text in result.stderr) == (1, True), result.stderr
+
+
+def test_its_version_is_the_products():
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == shardkeep.__version__
+
+
+def test_compose_is_valid_and_its_files_exist():
+    command = ("docker-compose", "-f", ROOT / "deploy/compose/compose.yaml", "config")
+    services = yaml.safe_load(output_of(*command, env=environment(SHARDKEEP_TOKEN="t")))["services"]
+    mounts = [mount for service in services.values() for mount in service.get("volumes", [])]
+    files = [ROOT / mount["source"] for mount in mounts if mount["type"] == "bind"]
+    assert len(files) == 5
+    assert all(file.exists() for file in files)
