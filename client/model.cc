@@ -124,8 +124,8 @@ absl::StatusOr<bool> Model::IsSharded(int tensor) const {
 absl::Status Model::ReadWeights(int tensor, void* target, Purpose purpose) {
   SK_RETURN_IF_ERROR(state_->CheckSharded(tensor, true));
   SK_RETURN_IF_ERROR(state_->channel->AwaitStep());
-  return state_->shards->ReadWeights(tensor, static_cast<std::byte*>(target),
-                                     state_->started ? purpose : Purpose::kOther);
+  return state_->AfterRead(state_->shards->ReadWeights(
+      tensor, static_cast<std::byte*>(target), state_->started ? purpose : Purpose::kOther));
 }
 
 absl::Status Model::WriteWeights(int tensor, const void* values) {
@@ -147,7 +147,7 @@ absl::StatusOr<std::vector<TensorHistory>> Model::Histories() {
 
 absl::Status Model::ReadState(int tensor, int array, std::span<float> target) {
   SK_RETURN_IF_ERROR(state_->CheckArray(tensor, array, target.size()));
-  return state_->shards->ReadState(tensor, array, target);
+  return state_->AfterRead(state_->shards->ReadState(tensor, array, target));
 }
 
 absl::Status Model::ResetState(int tensor, const TensorHistory& history, bool on_all_members) {

@@ -122,8 +122,10 @@ class Model {
   absl::Status Track(absl::string_view state);
   // Step in two halves, between which only Track may be called, so that state which changes after
   // the step commits with it. `early` says that there is more of that to come. If any member says
-  // so, the vote waits for none, and all must Flush once they have tracked the rest.
+  // so, all must Flush once they have tracked the rest. Before it waits for another trainer in
+  // between, a trainer calls OfferStep, which lets such a vote take what it has tracked so far.
   absl::Status BeginStep(std::span<const ParameterGroup> groups);
+  absl::Status OfferStep();
   absl::StatusOr<StepOutcome> FinishStep(bool early = false);
   // On all members: commits writes and tracked state. It is no step, and leaves the gradients.
   absl::Status Flush(bool early = false);

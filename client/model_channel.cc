@@ -63,6 +63,13 @@ absl::StatusOr<v1::WorkerMessage> ModelChannel::Conclude(bool early) {
   return AwaitAnswer();
 }
 
+void ModelChannel::OfferConclusion() {
+  v1::TrainerMessage message;
+  message.mutable_conclude()->set_version(version_);
+  message.mutable_conclude()->set_offer(true);
+  if (deferred_ && !answer_) Send(std::move(message));
+}
+
 absl::StatusOr<v1::WorkerMessage> ModelChannel::AwaitAnswer() {
   const absl::Status status =
       Await([&] { return answer_.has_value(); }, connection_->NewDeadline());

@@ -31,6 +31,7 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   absl::Status Post(v1::TrainerMessage request);
   absl::StatusOr<v1::WorkerMessage> AwaitAnswer();
   absl::StatusOr<v1::WorkerMessage> Conclude(bool early);
+  void OfferConclusion();
   bool deferred() const { return deferred_; }
   // Held back, and merged with like edits, until something else is sent.
   void Edit(const v1::Edit& edit);

@@ -81,6 +81,17 @@ absl::Status Model::BeginStep(std::span<const ParameterGroup> groups) {
   return state_->PostCommit(std::move(step), groups);
 }
 
+absl::Status Model::OfferStep() {
+  state_->channel->OfferConclusion();
+  return absl::OkStatus();
+}
+
+absl::Status Model::State::AfterRead(absl::Status status) const {
+  if (!kept || !absl::IsAborted(status) || !channel->failure().ok()) return status;
+  SK_RETURN_IF_ERROR(channel->AwaitInterruption());
+  return status;
+}
+
 absl::StatusOr<StepOutcome> Model::FinishStep(bool early) {
   if (!state_->channel->deferred()) {
     SK_RETURN_IF_ERROR(state_->channel->failure());

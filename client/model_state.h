@@ -82,6 +82,8 @@ struct Model::State {
   // Follows what the worker says of the model, with a new arena if it names one.
   absl::Status Attach(const v1::Opened& opened);
   absl::Status PostCommit(v1::Step step, std::span<const ParameterGroup> groups = {});
+  // A read from a lost peer fails before the generation ends. This waits for that end.
+  absl::Status AfterRead(absl::Status status) const;
   absl::StatusOr<StepOutcome> Concluded(const absl::StatusOr<v1::WorkerMessage>& answer);
 
   const std::shared_ptr<Connection> connection;

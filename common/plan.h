@@ -104,7 +104,7 @@ class Plan {
   int64_t agenda_offset() const { return fetch_offset(0) + fetch_bytes(); }
   int64_t arena_bytes() const { return arena_bytes_; }
 
-  static constexpr int kAgendaCounts = 9;
+  static constexpr int kAgendaCounts = 10;
   // How many doubles the workers all-reduce when they meet; see worker/agenda.h.
   int64_t agenda_entries() const {
     return kAgendaCounts + 2 * int64_t{tensors()} + 2 * int64_t{bucket_count()};

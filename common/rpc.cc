@@ -138,7 +138,7 @@ absl::StatusOr<Scope> Admit(const grpc::ServerContextBase& context,
   }
   std::vector<std::string> names;
   if (const auto peer = credentials.tls() ? context.auth_context() : nullptr) {
-    for (const grpc::string_ref name : peer->FindPropertyValues(GRPC_X509_SAN_PROPERTY_NAME)) {
+    for (const grpc::string_ref& name : peer->FindPropertyValues(GRPC_X509_SAN_PROPERTY_NAME)) {
       names.emplace_back(name.data(), name.size());
     }
   }

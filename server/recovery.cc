@@ -271,8 +271,9 @@ void Recovery::OnWorkerEnded(int rank) {
   for (int place = 0; place < layout.holders_size(); ++place) {
     const std::optional<int> twin = TwinOf(layout, place);
     if (Holds(layout.holders(place)) || (twin && Holds(layout.holders(*twin)))) continue;
-    return Lose(absl::StrCat(cause, " Rank ", layout.holders(place).rank(), "'s shards are lost, ",
-                             twin ? "and their twin too." : "as they had no twin (--replicas 1)."));
+    return Lose(absl::StrCat(
+        cause, " Rank ", layout.holders(place).rank(), "'s shards are lost, ",
+        twin ? "and their twin too." : "as they had no twin. --replicas 1 gives one."));
   }
   Raise(cause);
 }

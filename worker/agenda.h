@@ -31,6 +31,8 @@ class Agenda {
   double& pausing() { return entries_[7]; }
   // How many trainers would resume after a restart.
   double& resumable() { return entries_[8]; }
+  // How many members have tracked state for the step, should the vote have to be early.
+  double& willing() { return entries_[9]; }
 
   // The square of the norm of a tensor's summed gradient.
   double& squares(int tensor) { return entries_[kCounts + tensor]; }

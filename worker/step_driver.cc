@@ -195,13 +195,14 @@ absl::StatusOr<Agenda> StepDriver::MeetForStep(const v1::Step& step) {
     own.place(step.observed_order(i)) = i + 1;
   }
   if (!step.deferred()) {
-    own.concluded() = 1;
+    own.concluded() = own.willing() = 1;
     own.early() = step.early() ? 1 : 0;
     tracked_ = arriving_;
   }
   // This trainer may be waiting for another, which needs the new weights first. So the members
-  // meet again and again, until all are ready or one cannot wait.
+  // meet again and again, until all are ready, or one cannot wait and all are willing.
   const Deadline deadline(context_.surroundings.options.timeout);
+  std::optional<Deadline> unannounced;  // For a trainer that waits in a way that we cannot see.
   for (absl::Duration patience = absl::Milliseconds(2); !deadline.passed();
        patience = std::min(2 * patience, absl::Milliseconds(50))) {
     if (own.concluded() == 0) SK_RETURN_IF_ERROR(AwaitConclusion(own, patience));
@@ -209,7 +210,11 @@ absl::StatusOr<Agenda> StepDriver::MeetForStep(const v1::Step& step) {
     own.pausing() = kept && context_.surroundings.membership.job_news().change_wanted() ? 1 : 0;
     SK_ASSIGN_OR_RETURN(Agenda totals, MeetUntilQuiet(own, plan_.members()));
     if (totals.committing() != plan_.members()) return OutOfStep();
-    if (totals.concluded() == plan_.members() || totals.early() != 0) return totals;
+    if (totals.concluded() == plan_.members()) return totals;
+    if (totals.early() == 0) continue;
+    if (totals.willing() == plan_.members()) return totals;
+    if (!unannounced) unannounced.emplace(context_.surroundings.membership.lease());
+    if (unannounced->passed()) own.willing() = 1;
   }
   return Aborted("some rank has not ended its iteration within ",
                  absl::FormatDuration(deadline.length()), " of its step. Raise --timeout.");
@@ -220,7 +225,8 @@ absl::Status StepDriver::AwaitConclusion(Agenda& own, absl::Duration patience) {
   if (!request.ok())
     return context_.term.requests.closed().ok() ? absl::OkStatus() : request.status();
   if (!request->has_conclude()) return Invalid("a deferred step must be concluded first.");
-  own.concluded() = 1;
+  own.willing() = 1;
+  own.concluded() = request->conclude().offer() ? 0 : 1;
   own.early() = request->conclude().early() ? 1 : 0;
   tracked_ = arriving_;
   return absl::OkStatus();

@@ -57,7 +57,7 @@ Json Describe(const fs::path& folder, const CheckpointIndex& index) {
 void Print(const Json& checkpoint, bool with_tensors) {
   const auto text = [](const Json& value) { return value.get<std::string>(); };
   const auto number = [&](const char* key) { return checkpoint[key].get<int64_t>(); };
-  absl::PrintF("%s\n  \"%s\" at step %d: %d parameters, level %s, %d shard(s) of %.1f MiB in all\n",
+  absl::PrintF("%s\n  \"%s\" at step %d: %d parameters, level %s, %d shard(s) of %.4g MiB in all\n",
                text(checkpoint["path"]), text(checkpoint["model"]), number("steps"),
                number("parameters"), text(checkpoint["level"]), number("shards"),
                static_cast<double>(number("bytes")) / (1 << 20));

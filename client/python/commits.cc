@@ -66,6 +66,7 @@ void BindCommits(nb::module_& module, nb::class_<SharedModel>& bound) {
              self.With([&](Model& model) { return model.Track(view); });
            })
       .def("begin_step", Bind<Groups>(&Model::BeginStep))
+      .def("offer_step", Bind<>(&Model::OfferStep))
       .def("finish_step", BindStep<bool>(&Model::FinishStep))
       .def("flush", Bind<bool>(&Model::Flush))
       .def("owes_flush", BindGetter(&Model::owes_flush))

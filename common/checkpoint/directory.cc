@@ -57,6 +57,14 @@ bool IsCheckpoint(const fs::path& path) {
          (Recognise(path) && fs::exists(path / CheckpointIndex::kFileName, ignored));
 }
 
+// Without reading the shards, which would cost as much as writing them.
+bool LooksWhole(const fs::path& folder) {
+  const auto index = CheckpointIndex::Read(folder);
+  return index.ok() && std::ranges::all_of(index->shards, [&](const FileSummary& shard) {
+           return SizeOfFile(folder / shard.name).value_or(-1) == shard.bytes;
+         });
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<fs::path>> ListCheckpoints(const fs::path& path) {
@@ -97,7 +105,9 @@ absl::Status PublishCheckpoint(const fs::path& partial, int keep_last) {
   int newer = 0;
   std::error_code ignored;
   for (Folder& folder : FoldersIn(directory).value_or(std::vector<Folder>())) {
-    if (!folder.partial && keep_last > 0 && ++newer > keep_last) {
+    if (!folder.partial && keep_last > 0 && newer < keep_last) {
+      newer += folder.serial == serial || LooksWhole(folder.path) ? 1 : 0;
+    } else if (!folder.partial && keep_last > 0) {
       // First the name, so that a kill leaves nothing that passes for a checkpoint.
       const fs::path whole = std::exchange(folder.path, folder.path.string() + kPartial);
       folder.partial = rename(whole.c_str(), folder.path.c_str()) == 0;

@@ -20,7 +20,7 @@ absl::StatusOr<std::filesystem::path> BeginCheckpoint(const std::filesystem::pat
 std::filesystem::path FinalName(const std::filesystem::path& partial);
 
 // Gives the folder that name. Then removes older partial folders and, unless `keep_last` is zero,
-// all checkpoints but the newest so many.
+// all checkpoints but the newest so many. One that is visibly damaged does not count.
 absl::Status PublishCheckpoint(const std::filesystem::path& partial, int keep_last);
 
 }  // namespace shardkeep

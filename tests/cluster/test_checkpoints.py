@@ -263,3 +263,10 @@ def test_steps_saves_prunes_and_resumes(cluster_of, tmp_path):
     assert_same(
         cluster.run(loop, folder=tmp_path, total=7), cluster.run(loop, folder=None, total=7)
     )
+
+
+def test_a_damaged_checkpoint_does_not_push_a_whole_one_out(cluster_of, tmp_path):
+    cluster_of(2).run(loop, folder=tmp_path, total=4)
+    os.truncate(tmp_path / "step-00000004-2/shard-00001.safetensors", 100)
+    cluster_of(2).run(loop, folder=tmp_path, total=4)
+    assert sorted(os.listdir(tmp_path)) == ["step-00000002-1", "step-00000004-2", "step-00000004-3"]

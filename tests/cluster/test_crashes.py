@@ -134,7 +134,7 @@ def test_with_neither_it_ends_and_names_both_remedies(tmp_path):
         job.launch(2).await_step(5)
         job.strike("worker", 1)
         assert job.finish() == [1]
-        assert "no twin (--replicas 1). There is no checkpoint_dir" in job.output
+        assert "--replicas 1 gives one. There is no checkpoint_dir" in job.output
 
 
 def test_a_crash_loop_ends_with_a_checkpoint(tmp_path):

@@ -109,10 +109,13 @@ def test_a_lost_worker_shows_and_its_replacement_is_discovered(job, query):
     before = job.status()["members"][1]["metrics_address"]
     values(query, f"{goodput} == 1")
     job.strike("worker", 1)
-    values(query, panels()["cluster", "Unprotected shards"][0] + " == 2")
     values(query, f"{goodput} < 1 and {recoveries} >= 1")
     values(query, f'shardkeep_worker_info{{rank="1", instance!="{before}"}}')
-    values(query, panels()["cluster", "Unprotected shards"][0] + " == 0")
+    unprotected = panels()["cluster", "Unprotected shards"][0]
+    values(query, f"{unprotected} == 0")
+    job.await_step(job.latest_step() + 2)
+    assert job.command("drain", 1).returncode == 0
+    values(query, f"{unprotected} == 1")
 
 
 def test_promtool_passes_the_metrics_and_the_alerts(job):

@@ -35,6 +35,10 @@ class LiveWorker {
     request.set_job("job");
     if constexpr (requires { request.model_id(); }) request.set_model_id(model_id_);
     source.Alter(request);
+    if constexpr (requires { request.range(); }) {
+      // For a later version than the model's, the worker would rightly wait.
+      request.set_version(std::min<uint64_t>(request.version(), 1));
+    }
     return client_.Call(address_, request, kPatience).ok();
   }
 

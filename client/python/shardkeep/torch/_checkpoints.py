@@ -3,6 +3,7 @@
 import atexit
 import math
 import os
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -80,6 +81,28 @@ def _finish() -> None:
     _tell_of_failures(math.inf)
 
 
+@dataclass
+class Ahead:
+    """A checkpoint that steps() has resumed from, and that was saved further down the script.
+
+    The code in between runs again, on state that it has changed already. So the checkpoint is
+    loaded once more where it was saved: in the loop that reaches `steps`, or so many saves later.
+    """
+
+    path: str
+    steps: int
+    calls: int
+    reached: bool = False
+
+    def is_due_at_loop(self, total: int) -> bool:
+        self.reached = total >= self.steps
+        return total > self.steps or (self.reached and self.calls == 0)
+
+    def is_due_at_save(self) -> bool:
+        self.calls -= self.reached
+        return self.reached and self.calls <= 0
+
+
 class Checkpoints:
     """Of one model."""
 
@@ -87,6 +110,7 @@ class Checkpoints:
         self._keeping = keeping
         self._native = keeping.native
         self._scheduled: SaveFuture | None = None
+        self.ahead: Ahead | None = None
         # The states of tracked objects that were loaded before the objects were known.
         self.unclaimed: dict[str, Any] | None = None
 
@@ -120,6 +144,14 @@ class Checkpoints:
         keeping = self._keeping
         inside = keeping.iteration is not None
         keeping.marks += not inside
+        if self.ahead and not self.ahead.is_due_at_save():
+            if session().rank == 0:
+                notify(f"nothing is saved here, as {self.ahead.path} is from later in the script.")
+            return SaveFuture(None)
+        if self.ahead:
+            keeping.repair()
+            self.load(self.ahead.path, resuming=True)
+            self.ahead = None
         while not keeping.catching_up:
             if not inside:
                 keeping.settle()
@@ -206,7 +238,10 @@ class Checkpoints:
             return False
         torch.autograd.graph.increment_version(tracked.parameters)
         keeping.saved_steps = checkpoint.steps
-        if resuming and first:
+        again, self.ahead = self.ahead is not None, None
+        if resuming and state is not None and state["looping"]:
+            self.ahead = Ahead(checkpoint.path, checkpoint.steps, state.get("calls", 0))
+        if resuming and first and not again:
             inexact = (
                 "" if checkpoint.exact else " It was saved in mid-iteration, and may be inexact."
             )

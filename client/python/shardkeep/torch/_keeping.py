@@ -6,6 +6,7 @@ Then `repair` puts the trainer back to that commit.
 """
 
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
@@ -56,6 +57,7 @@ class Keeping:
         self.catching_up = self.kept
         # The calls to steps(), save and load outside any iteration, by which that is known.
         self.marks = 0
+        self._loop_mark = 0  # The count of those at the latest steps().
         self.looping = False  # Whether steps() has been called.
         self.iteration: int | None = None  # The step that steps() has yielded.
         self.saved_steps = 0
@@ -68,6 +70,9 @@ class Keeping:
         self._resumption: _native.Resumption | None = None  # Of a recovery in mid-iteration.
         self._trusted = True  # Its tracked objects are those of the end of an iteration.
         self._deferred: int | None = None
+        self._offered = False  # The deferred step may commit with what was tracked.
+        self._recovering = False  # Stays set if a recovery raises.
+        self._before_guess: bytes | None = None  # From when a collective's result was made up.
         self._put_off: list[Callable[[], None]] = []
         self._snapshotting = False
         self._last: bytes | None = None  # The latest snapshot, unless objects were restored since.
@@ -122,7 +127,7 @@ class Keeping:
     def recover(self) -> _native.Resumption:
         """Waits until the workers have the last commit, and the arena its weights."""
         past_step = self.iteration is None or self.native.committed_steps() > self.iteration
-        size = session().world_size
+        size, self._recovering = session().world_size, True
         resumption = self.native.resume(self.looping and past_step and not self.catching_up)
         if resumption.dismissed:
             raise SystemExit(0)
@@ -134,6 +139,7 @@ class Keeping:
             raise ShardkeepError("the job has changed its size. Restart all trainers.")
         self._disturbed, self._deferred, self._resumption = True, None, resumption
         self._put_off.clear()
+        self._recovering = False
         return resumption
 
     # ---- Commits
@@ -142,6 +148,7 @@ class Keeping:
         self._snapshotting = True
         try:
             loop = {"marks": self.marks, "looping": self.looping, "strayed": self._strayed}
+            loop["calls"] = self.marks - self._loop_mark
             self._last = pack(
                 self.tracked.read() | loop | {"passes": self.native.passes_in_last_step()}
             )
@@ -168,9 +175,11 @@ class Keeping:
         step = self.native.committed_steps()
         if self.kept and self.iteration is not None:
             if not self.ignoring and self.attempt(lambda: self.native.begin_step(groups)):
-                self._deferred = step
+                self._deferred, self._offered = step, False
             if not may_defer:
                 self.settle()
+            elif dist.is_initialized():  # Its collectives give no warning.
+                self._offer()
             return
         self._strayed = self.looping and self.iteration is None
         if self.kept and not self.ignoring:
@@ -178,6 +187,13 @@ class Keeping:
         if self.ignoring or not self._commit(step, lambda: self.native.step(groups)):
             self.abort()
         self._start = self._last or b""
+
+    def _offer(self) -> None:
+        """Ahead of a wait for other trainers, one of which may need the new weights first."""
+        if self._deferred is not None and not self._offered and not self._disturbed:
+            self._offered = True
+            self.track()
+            self.native.offer_step()
 
     def _commit(self, step: int, call: Callable[[], bool]) -> bool:
         outcome: list[bool] = []
@@ -216,7 +232,7 @@ class Keeping:
         if self.gather in collectives.IN_STEP:
             collectives.IN_STEP.remove(self.gather)
         self.looping, self._strayed, self.tracked.objects = True, False, objects
-        self.marks += 1
+        self._loop_mark = self.marks = self.marks + 1
 
     def _terms_for(self, checkpoint_dir: str | None) -> tuple[Any, ...]:
         rescue = os.path.join(os.getcwd(), f"shardkeep-{session().job.replace('/', '-')}")
@@ -313,6 +329,17 @@ class Keeping:
         self.repair()
         self.iteration = None
 
+    def leave_iteration(self) -> None:
+        """After a break. Nothing can be raised from there, and the script must not go on."""
+        void = self._disturbed and self.native.committed_steps() == self.iteration
+        if (void or self._before_guess) and not self._recovering:
+            notify(
+                f"rank {session().rank} has left its loop in step {self.iteration}, which a fault "
+                "had broken off. It ends, to be restarted from the last commit."
+            )
+            sys.stdout.flush()
+            os._exit(1)
+
     def needs_repair(self) -> bool:
         return self._disturbed or self.is_interrupted()
 
@@ -330,19 +357,29 @@ class Keeping:
                 self.tracked.restore(state)
                 self.native.set_passes_in_last_step(state["passes"])
                 self._parts.take_back()
+            elif self._before_guess is not None:
+                self._forget_guesses(unpack(self._before_guess))
+            self._before_guess = None
             if not resumption.exact:
                 self._even_out(resumption.steps)
         self._trusted = True
+
+    def _forget_guesses(self, state: State) -> None:
+        """For an iteration that is not repeated, and that went on with made-up results."""
+        schedule = unpack(pack(self.tracked.read_schedule()))
+        self.tracked.restore_schedule(state)
+        if not self.tracked.schedule_follows_values():
+            self.tracked.restore_schedule(schedule)
 
     def _even_out(self, steps: int) -> None:
         """Makes the ranks agree again, after a commit that came before its iteration's end."""
         if session().rank == 0:
             notify(
                 f"the resume at step {steps} is inexact. The loop had read a weight after its "
-                "step, and what a restarted rank did to weights and tracked objects from there to "
-                "the end of that iteration is lost."
+                "step. What a restarted rank did in the rest of that iteration is lost, and so is "
+                "what the others did after a collective with it."
             )
-        parts = self.gather(pack((self._trusted, self.tracked.read_schedule())))
+        parts = self.gather(pack((self._trusted, self.tracked.read_schedule())), guessing=False)
         if self._disturbed:
             return
         offers = [unpack(part) for part in parts]
@@ -356,14 +393,17 @@ class Keeping:
         finally:
             self.iteration, self.catching_up = iteration, False
 
-    def gather(self, value: bytes) -> list[bytes]:
+    def gather(self, value: bytes, guessing: bool = True) -> list[bytes]:
         """A collective that is part of the step under way."""
+        self._offer()
         values = [] if self._disturbed else session().all_gather(value, True)
         if not values and not self._disturbed:
             self.native.await_interruption()
             self.disturb()
         if not values and not self.looping:
             self.abort()
+        if not values and guessing and self._before_guess is None:
+            self._before_guess = self.snapshot()
         return values or [value] * session().world_size
 
     def _tell_once(self, text: str) -> None:

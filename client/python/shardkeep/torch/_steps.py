@@ -8,6 +8,7 @@ from shardkeep import collectives
 from shardkeep.batches import POSITION
 from shardkeep.errors import UsageError
 from shardkeep.job import whole_number
+from shardkeep.session import notify, session
 from shardkeep.torch._checkpoints import Checkpoints, path_of
 from shardkeep.torch._keeping import Keeping
 
@@ -97,6 +98,9 @@ class Steps:
             try:
                 yield step
                 self._iterations.end_iteration()
+            except GeneratorExit:
+                keeping.leave_iteration()
+                raise
             finally:
                 collectives.IN_STEP.remove(keeping.gather)
                 keeping.iteration = POSITION.step = None
@@ -106,11 +110,19 @@ class Steps:
         keeping, directory = self._keeping, options.directory
         keeping.settle()
         keeping.begin_looping(options.objects)
-        resumes = directory is not None and directory not in self._resumed_from
-        self._resumed_from.add(directory or "")
+        sources = [directory] if directory and directory not in self._resumed_from else []
+        self._resumed_from.update(sources)
         if keeping.catching_up:
             keeping.pass_by(directory)
             return keeping.catch_up()
+        ahead, steps = self._checkpoints.ahead, keeping.native.committed_steps()
+        if ahead and ahead.is_due_at_loop(options.total):
+            sources.insert(0, ahead.path)
+        elif not ahead and steps >= options.total > 0 and session().rank == 0:
+            notify(
+                f"steps({options.total}) yields nothing, as {steps} steps are committed. The total "
+                "counts those too, so raise it."
+            )
         keeping.snapshot()  # What cannot be stored should not show only at the first checkpoint.
         while True:
             keeping.repair()
@@ -118,8 +130,9 @@ class Steps:
                 keeping.tracked.check_objects(state, "the checkpoint that was loaded")
                 keeping.tracked.restore_objects(state["objects"])
             self._checkpoints.unclaimed = None
-            loaded = not (resumes and directory) or self._checkpoints.load(directory, resuming=True)
-            if loaded and keeping.keep(directory):
-                return True
-            if keeping.stored()["marks"] == keeping.marks:
-                return True
+            loaded = all(self._checkpoints.load(source, resuming=True) for source in sources)
+            if (loaded and keeping.keep(directory)) or keeping.stored()["marks"] == keeping.marks:
+                break
+        if (ahead := self._checkpoints.ahead) and ahead.is_due_at_loop(options.total):
+            self._checkpoints.ahead = None
+        return True

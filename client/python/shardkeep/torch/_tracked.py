@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardkeep.containers import Container
 from shardkeep.errors import UsageError
 from shardkeep.packing import CODECS, Array, Codec, Named
 from shardkeep.torch._manifest import Manifest
@@ -47,12 +48,8 @@ def _set_python_state(generator: Any, state: Any) -> None:
     generator.setstate((state[0], tuple(array.array("I", state[1])), state[2]))
 
 
-def _refill(container: Any, state: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(state)
-
-
-def _accessors(item: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+def _accessors(item: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+    """A plain container has none."""
     if hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
         return item.state_dict, item.load_state_dict
     if isinstance(item, torch.Generator):
@@ -62,7 +59,7 @@ def _accessors(item: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
     if hasattr(item, "bit_generator"):
         return lambda: item.bit_generator.state, lambda s: setattr(item.bit_generator, "state", s)
     if isinstance(item, dict | list | set):
-        return lambda: item, lambda state: _refill(item, state)
+        return None
     raise UsageError(
         f"a {type(item).__name__} cannot be tracked. Give it state_dict and load_state_dict, or "
         "track a dict, a list or a random generator."
@@ -81,6 +78,7 @@ class Tracked:
         device: torch.device,
     ) -> None:
         self.objects: list[Any] = []
+        self._containers: dict[int, Container] = {}  # By id, as each was when first tracked.
         self.parameters = manifest.parameters
         self._own = (id(model), id(optimizer), id(scaler))
         self._optimizer = optimizer
@@ -98,8 +96,12 @@ class Tracked:
         if not isinstance(objects, list | tuple):
             raise UsageError(f"track is a {type(objects).__name__}. Pass a list of objects.")
         chosen = [item for item in objects if id(item) not in self._own]
-        for item in chosen:
-            _accessors(item)
+        known = self._containers
+        self._containers = {
+            id(item): known.get(id(item)) or Container(item)
+            for item in [*chosen, *self.objects]
+            if _accessors(item) is None
+        }
         return chosen
 
     def read(self) -> State:
@@ -138,12 +140,18 @@ class Tracked:
             ],
             "scaler": self._scaler and self._scaler.state_dict(),
             "objects": [
-                (type(item).__name__, _accessors(item)[0]())
-                if every_object or isinstance(item, shared)
-                else None
+                self._read_object(item) if every_object or isinstance(item, shared) else None
                 for item in self.objects
             ],
         }
+
+    def schedule_follows_values(self) -> bool:
+        return any(isinstance(o, torch.optim.lr_scheduler.ReduceLROnPlateau) for o in self.objects)
+
+    def _read_object(self, item: Any) -> tuple[Any, ...]:
+        if accessors := _accessors(item):
+            return type(item).__name__, accessors[0]()
+        return type(item).__name__, item, *self._containers[id(item)].unmoved()
 
     def check(self, state: Mapping[str, Any], source: str, regroup: bool) -> None:
         """Refuses state of another setup, before anything has changed."""
@@ -172,7 +180,7 @@ class Tracked:
 
     def check_objects(self, state: Mapping[str, Any], source: str) -> None:
         kinds, own = (
-            [kind for kind, _ in state["objects"]],
+            [entry[0] for entry in state["objects"]],
             [type(o).__name__ for o in self.objects],
         )
         if kinds != own:
@@ -228,8 +236,10 @@ class Tracked:
 
     def restore_objects(self, states: Iterable[Any]) -> None:
         for item, state in zip(self.objects, states, strict=False):
-            if state is not None:
-                _accessors(item)[1](state[1])
+            if state is not None and (accessors := _accessors(item)):
+                accessors[1](state[1])
+            elif state is not None:
+                self._containers[id(item)].restore(state[1], unmoved=state[2:])
 
     def restore(self, state: Mapping[str, Any], with_generators: bool = True) -> None:
         self.restore_structure(state)
