@@ -20,6 +20,7 @@ class ControlPlane(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder = folder
+        self._processes = []
         self._config = folder / "kubeconfig"
 
     def start(self):
@@ -44,11 +45,11 @@ class ControlPlane(contextlib.ExitStack):
         self._start(
             f"kube-apiserver --etcd-servers={store} --bind-address=127.0.0.1 --secure-port={port} "
             f"--tls-cert-file={certificate} --tls-private-key-file={key} --token-auth-file=tokens "
-            f"--service-account-key-file={key} --service-account-signing-key-file={key} "
+            f"--service-account-key-file={certificate} --service-account-signing-key-file={key} "
             "--service-account-issuer=test --endpoint-reconciler-type=none "
             "--advertise-address=192.0.2.9 --service-cluster-ip-range=198.51.100.0/24"
         )
-        eventually(lambda: self.attempt("kubectl", "get", "--raw=/readyz").returncode == 0)
+        eventually(self._is_ready)
         self._start(
             "kube-controller-manager --kubeconfig=kubeconfig --leader-elect=0 --secure-port=0"
         )
@@ -59,7 +60,12 @@ class ControlPlane(contextlib.ExitStack):
 
     def _start(self, command):
         log = self.enter_context((self.folder / f"{command.split()[0]}.log").open("w"))
-        self.enter_context(started(command.split(), cwd=self.folder, stderr=log))
+        process = started(command.split(), cwd=self.folder, stderr=log)
+        self._processes.append(self.enter_context(process))
+
+    def _is_ready(self):
+        assert all(process.poll() is None for process in self._processes), f"see {self.folder}"
+        return self.attempt("kubectl", "get", "--raw=/readyz").returncode == 0
 
     def attempt(self, program, *arguments, text=None):
         command = [program, f"--kubeconfig={self._config}", *map(str, arguments)]

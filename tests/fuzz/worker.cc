@@ -1,4 +1,5 @@
 #include "common/coordinator_client.h"
+#include "common/limits.h"
 #include "common/peer_client.h"
 #include "common/tracked_state.h"
 #include "tests/fuzz/source.h"
@@ -35,9 +36,12 @@ class LiveWorker {
     request.set_job("job");
     if constexpr (requires { request.model_id(); }) request.set_model_id(model_id_);
     source.Alter(request);
-    if constexpr (requires { request.range(); }) {
-      // For a later version than the model's, the worker would rightly wait.
+    // For a later version than the model's, or for other members, the worker would rightly wait.
+    if constexpr (requires { request.version(); }) {
       request.set_version(std::min<uint64_t>(request.version(), 1));
+    }
+    if constexpr (requires { request.members(); }) {
+      if (request.members() > 1 && request.members() <= kMaxMembers) request.set_members(1);
     }
     return client_.Call(address_, request, kPatience).ok();
   }
