@@ -97,6 +97,11 @@ void HostedModel::Fail(const absl::Status& status) {
   line_.Tell(std::move(message));
 }
 
+void HostedModel::Evict(const absl::Status& status) {
+  evicted_ = true;
+  Fail(status);
+}
+
 std::optional<ModelId> HostedModel::id() const {
   const absl::MutexLock lock(&mutex_);
   return id_;
@@ -343,7 +348,7 @@ void HostedModel::ReportDeparture() {
   v1::ReportRequest report;
   {
     const absl::MutexLock lock(&mutex_);
-    if (!departure_) return;
+    if (!departure_ || evicted_) return;
     *report.mutable_leave() = *departure_;
   }
   surroundings_.membership.Report(std::move(report));

@@ -29,6 +29,8 @@ class HostedModel final : private Rejoin::Host {
   void Leave(const std::string& reason, bool crashed = false);
   // Breaks off all work for good, and tells the trainer.
   void Fail(const absl::Status& status);
+  // The same, once the worker has lost its lease. The seat is then no longer this model's to leave.
+  void Evict(const absl::Status& status);
 
   // Known once the coordinator has proposed a plan.
   std::optional<ModelId> id() const;
@@ -71,6 +73,7 @@ class HostedModel final : private Rejoin::Host {
   Estate estate_{surroundings_};
   std::atomic<bool> peers_done_ = false;
   std::atomic<bool> dismissed_ = false;
+  std::atomic<bool> evicted_ = false;
   std::atomic<bool> resting_ = false;  // Its trainer has left, and its work is done.
   std::atomic<bool> thread_done_ = false;
 

@@ -53,17 +53,17 @@ void ModelTable::Clear(const absl::Status& reason) {
     const absl::MutexLock lock(&mutex_);
     surroundings_.reset();
   }
-  Drop(reason);
+  for (const auto& model : TakeAll()) model->Fail(reason);
 }
 
-void ModelTable::Drop(const absl::Status& reason) {
-  Models dropped;
-  {
-    const absl::MutexLock lock(&mutex_);
-    dropped.swap(models_);
-    last_kept_ = 0;
-  }
-  for (const auto& model : dropped) model->Fail(reason);
+void ModelTable::OnEvicted(const absl::Status& reason) {
+  for (const auto& model : TakeAll()) model->Evict(reason);
+}
+
+ModelTable::Models ModelTable::TakeAll() {
+  const absl::MutexLock lock(&mutex_);
+  last_kept_ = 0;
+  return std::exchange(models_, {});
 }
 
 std::vector<ModelId> ModelTable::HeldModels() {

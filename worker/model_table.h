@@ -29,12 +29,12 @@ class ModelTable final : public Membership::Observer {
 
   std::vector<ModelId> HeldModels() override;
   void OnNews(const v1::HeartbeatResponse& news) override;
-  void OnEvicted(const absl::Status& reason) override { Drop(reason); }
+  void OnEvicted(const absl::Status& reason) override;
 
  private:
   using Models = std::vector<std::shared_ptr<HostedModel>>;
 
-  void Drop(const absl::Status& reason);
+  Models TakeAll();
   void Inherit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   absl::Mutex mutex_;

@@ -26,7 +26,8 @@ std::vector<int> RosterFor(const Surroundings& surroundings) {
 
 TrainerSession::~TrainerSession() {
   if (!pid_) return;
-  const bool kept = table_.Kept() != nullptr;
+  // A worker that has just been evicted has yet to inherit the model again.
+  const bool kept = table_.Kept() || surroundings_.membership.job_news().kept_model() != 0;
   const bool crashed = !said_goodbye_ || (failed_ && kept);
   const std::string reason = Describe(!crashed        ? "has ended"
                                       : said_goodbye_ ? "has failed"

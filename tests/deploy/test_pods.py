@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.deploy.containers import RUN, Pod, build_image, import_image, output_of
+from tests.deploy.containers import BASE, PODMAN, RUN, Pod, build_image, import_image, output_of
 from tests.support.certificates import Authority
 from tests.support.processes import DEADLINE, eventually
 
@@ -121,14 +121,16 @@ def test_the_image_does_not_run_as_root(image):
 
 
 @pytest.mark.usefixtures("image")
-def test_the_cuda_image_has_the_kernels():
+def test_the_cuda_image_has_the_kernels(tmp_path):
     toolkit = Path(shutil.which("nvcc") or pytest.skip("no CUDA toolkit")).resolve().parents[1]
     unused = [
         f"--exclude=lib{name}*" for name in ("cublas", "cufft", "curand", "cus", "npp", "nvrtc")
     ]
     moved = ("--transform=s,^\\.,usr/local/cuda,S", "-C", toolkit, ".")
-    import_image("localhost/shardkeep-test-toolkit", *unused, *moved)
-    arguments = {"DEVICE": "cuda", "TOOLKIT": "localhost/shardkeep-test-toolkit"}
-    image = build_image("localhost/shardkeep-cuda:test", **arguments)
+    import_image("localhost/shardkeep-test-cuda", *unused, *moved)
+    recipe = f"FROM {BASE}\nCOPY --from=localhost/shardkeep-test-cuda /usr/local /usr/local\n"
+    (tmp_path / "Dockerfile").write_text(recipe)
+    output_of(*PODMAN, "build", "--pull-never", "-t", "localhost/shardkeep-test-toolkit", tmp_path)
+    image = build_image("localhost/shardkeep-cuda:test", TOOLKIT="localhost/shardkeep-test-toolkit")
     script = "shardkeep run --device cuda true 2>&1; true"
     assert "driver" in output_of(*RUN, "--network=none", image, "sh", "-c", script)
