@@ -5,6 +5,7 @@ string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
 project(shardkeep VERSION ${version} LANGUAGES C CXX)
 
 option(SHARDKEEP_TESTS "Build the C++ tests and examples" ON)
+option(SHARDKEEP_UNITY "Compile sources in batches, which parse their common headers once" ON)
 option(SHARDKEEP_WERROR "Treat warnings as errors" OFF)
 set(SHARDKEEP_SANITIZERS "" CACHE STRING "A list for -fsanitize=, such as address,undefined")
 

@@ -8,10 +8,10 @@
 
 namespace shardkeep {
 
-using Stub = v1::Coordinator::Stub;
-
 class CoordinatorClient::Impl {
  public:
+  using Stub = v1::Coordinator::Stub;
+
   Impl(const Address& address, const Credentials& credentials)
       : address_(address.ToString()),
         credentials_(credentials),
@@ -68,7 +68,7 @@ CoordinatorClient::~CoordinatorClient() = default;
 #define SK_DEFINE_CALL(Method)                                                                     \
   absl::StatusOr<v1::Method##Response> CoordinatorClient::Call(const v1::Method##Request& request, \
                                                                const Patience& patience) const {   \
-    return impl_->Call(&Stub::Method, request, patience);                                          \
+    return impl_->Call(&Impl::Stub::Method, request, patience);                                    \
   }
 
 SK_DEFINE_CALL(JoinNode)
@@ -83,5 +83,6 @@ SK_DEFINE_CALL(GetRendezvous)
 SK_DEFINE_CALL(Recover)
 SK_DEFINE_CALL(Drain)
 SK_DEFINE_CALL(GetStatus)
+#undef SK_DEFINE_CALL
 
 }  // namespace shardkeep

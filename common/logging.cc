@@ -25,7 +25,10 @@ class Formatter final : public spdlog::formatter {
     const absl::Time time = absl::FromChrono(message.time);
     const std::string level = spdlog::level::to_string_view(message.level).data();
     const std::string text(message.payload.data(), message.payload.size());
-    const std::string line = source_.json ? AsJson(time, level, text) : AsText(time, level, text);
+    const std::string job(message.logger_name.data(), message.logger_name.size());
+    const std::string line =
+        source_.json ? AsJson(time, level, job.empty() ? source_.job : job, text)
+                     : AsText(time, level, job.empty() ? text : "job \"" + job + "\": " + text);
     out.append(line.data(), line.data() + line.size());
     out.push_back('\n');
   }
@@ -38,12 +41,13 @@ class Formatter final : public spdlog::formatter {
         source_.name, source_.rank ? absl::StrCat(" ", *source_.rank) : "", ": ", Printable(text));
   }
 
-  std::string AsJson(absl::Time time, const std::string& level, const std::string& text) const {
+  std::string AsJson(absl::Time time, const std::string& level, const std::string& job,
+                     const std::string& text) const {
     using Json = nlohmann::ordered_json;
     Json line = {{"time", absl::FormatTime("%Y-%m-%dT%H:%M:%E3SZ", time, absl::UTCTimeZone())},
                  {"level", level},
                  {"process", source_.name}};
-    if (!source_.job.empty()) line["job"] = source_.job;
+    if (!job.empty()) line["job"] = job;
     if (source_.rank) line["rank"] = *source_.rank;
     line["message"] = text;
     return line.dump(-1, ' ', false, Json::error_handler_t::replace);
@@ -55,8 +59,8 @@ class Formatter final : public spdlog::formatter {
 }  // namespace
 
 void InitLogging(const LogSource& source, Severity least) {
-  const auto logger = std::make_shared<spdlog::logger>(
-      source.name, std::make_shared<spdlog::sinks::stderr_sink_mt>());
+  const auto logger =
+      std::make_shared<spdlog::logger>("", std::make_shared<spdlog::sinks::stderr_sink_mt>());
   logger->set_formatter(std::make_unique<Formatter>(source));
   logger->set_level(ToLevel(least));
   spdlog::set_default_logger(logger);
@@ -70,8 +74,11 @@ std::string Printable(absl::string_view text) {
   return printable;
 }
 
-void LogLine(Severity severity, absl::string_view line) {
-  spdlog::log(ToLevel(severity), spdlog::string_view_t(line.data(), line.size()));
+void LogLine(Severity severity, absl::string_view line, absl::string_view job) {
+  // A logger's name is all that reaches the formatter beside the line.
+  const auto logger = spdlog::default_logger();
+  (job.empty() ? logger : logger->clone(std::string(job)))
+      ->log(ToLevel(severity), spdlog::string_view_t(line.data(), line.size()));
 }
 
 }  // namespace shardkeep

@@ -33,7 +33,8 @@ inline void InitLogging(const std::string& name, Severity least) {
 // With control characters escaped, so that no name can forge a line or steer a terminal.
 std::string Printable(absl::string_view text);
 
-void LogLine(Severity severity, absl::string_view line);
+// `job` is for a process that serves several.
+void LogLine(Severity severity, absl::string_view line, absl::string_view job = {});
 
 template <typename... Parts>
 void LogInfo(const Parts&... parts) {

@@ -10,10 +10,10 @@
 
 namespace shardkeep {
 
-using Stub = v1::Peer::Stub;
-
 class PeerClient::Impl {
  public:
+  using Stub = v1::Peer::Stub;
+
   explicit Impl(Credentials credentials) : credentials_(std::move(credentials)) {}
 
   template <typename Request, typename Response>
@@ -69,7 +69,7 @@ void PeerClient::Abort() { impl_->Abort(); }
 #define SK_DEFINE_CALL(Method, Response)                                                       \
   absl::StatusOr<v1::Response> PeerClient::Call(Peer peer, const v1::Method##Request& request, \
                                                 absl::Duration timeout) {                      \
-    return impl_->Call(&Stub::Method, peer, request, timeout);                                 \
+    return impl_->Call(&Impl::Stub::Method, peer, request, timeout);                           \
   }
 
 SK_DEFINE_CALL(Vote, Decision)
@@ -79,5 +79,6 @@ SK_DEFINE_CALL(Mirror, MirrorResponse)
 SK_DEFINE_CALL(Recall, RecallResponse)
 SK_DEFINE_CALL(Pool, PoolResponse)
 SK_DEFINE_CALL(Inspect, InspectResponse)
+#undef SK_DEFINE_CALL
 
 }  // namespace shardkeep

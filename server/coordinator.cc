@@ -42,6 +42,17 @@ Coordinator::~Coordinator() {
   timekeeper_.join();
 }
 
+absl::StatusOr<v1::JoinNodeResponse> Coordinator::JoinNode(const v1::JoinNodeRequest& request,
+                                                           const Wait& wait) {
+  // First, since a job that is over is forgotten when its name is taken again.
+  const absl::Status allowed = Run(request.job(), std::nullopt, wait, [&](JobState& state) {
+    return state.CheckRun(request.run_id());
+  });
+  if (!allowed.ok() && !absl::IsNotFound(allowed)) return allowed;
+  return Handle(request.job(), request, wait,
+                int64_t{request.nodes()} * request.members_per_node());
+}
+
 absl::StatusOr<v1::HeartbeatResponse> Coordinator::Heartbeat(const v1::HeartbeatRequest& request,
                                                              const Wait& wait) {
   const std::string& job = request.caller().job();
@@ -142,7 +153,7 @@ absl::Status Coordinator::Publish(Entry& entry) {
   // After a failure every call about the job comes here again, so none tells of what is not stored.
   SK_RETURN_IF_ERROR(store_.Save(record));
   for (std::string& text : EventsBetween(entry.stored, record)) {
-    LogInfo("job \"", record.name(), "\": ", text);
+    LogLine(Severity::kInfo, text, record.name());
     v1::Event& event = entry.events.emplace_back();
     event.set_job(record.name());
     event.set_unix_ms(absl::ToUnixMillis(absl::Now()));

@@ -42,6 +42,8 @@ class Coordinator {
     return response;
   }
 
+  absl::StatusOr<v1::JoinNodeResponse> JoinNode(const v1::JoinNodeRequest& request,
+                                                const Wait& wait);
   absl::StatusOr<v1::HeartbeatResponse> Heartbeat(const v1::HeartbeatRequest& request,
                                                   const Wait& wait);
   absl::StatusOr<v1::PutRendezvousResponse> PutRendezvous(const v1::PutRendezvousRequest& request,

@@ -57,6 +57,18 @@ bool JobState::over() const {
          std::any_of(members.begin(), members.end(), HasEnded);
 }
 
+absl::Status JobState::CheckRun(const std::string& run_id) const {
+  if (run_id.empty() || record_.run_id().empty()) return absl::OkStatus();
+  if (run_id != record_.run_id()) {
+    if (over()) return absl::OkStatus();
+    return TimedOut("waiting for another run of job \"", record_.name(),
+                    "\" to end. Stop that one, or choose another --job.");
+  }
+  if (!record_.downfall().gave_up()) return absl::OkStatus();
+  return Refused("this run has given up: ", record_.downfall().error().message(),
+                 " Mend the cause, and start the job with another --run-id.");
+}
+
 void JobState::Advance(absl::Duration elapsed) {
   for (int rank = 0; rank < record_.members_size(); ++rank) {
     silence_[rank] += elapsed;
@@ -82,6 +94,7 @@ absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& 
     const bool running = record_.has_keeping() || record_.downfall().falls_back();
     SK_ASSIGN_OR_RETURN(
         ranks, running ? RanksOfLatecomer(request.members_per_node()) : RanksOfNode(request));
+    if (record_.run_id().empty()) record_.set_run_id(request.run_id());
     for (const int rank : ranks) {
       v1::Member& member = Reset(rank, v1::MEMBER_STATE_STARTING, request.start_allowance_ms());
       member.set_launcher(request.launcher());

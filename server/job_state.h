@@ -29,6 +29,8 @@ class JobState {
   const v1::Job& record() const { return record_; }
   // Whether the job has had workers and has none now, so that its name can be used again.
   bool over() const;
+  // Whether a launcher of that run may join this job, or take its name once it is over.
+  absl::Status CheckRun(const std::string& run_id) const;
 
   // Time passes. Members that have been silent for most of a lease are lost; the rest of it is
   // for telling their peers.

@@ -14,8 +14,8 @@ int main(int argc, char** argv) {
   flags.Add({"--listen", "HOST:PORT to serve on; port 0 takes any free one", "SHARDKEEP_LISTEN"},
             listen);
   flags.Add({"--state", "The SQLite file that holds the jobs", "SHARDKEEP_STATE"}, state);
-  int metrics_port = 0;
-  flags.Add({"--metrics-port", "The port for /metrics and /targets; 0 takes any",
+  int metrics_port = -1;
+  flags.Add({"--metrics-port", "Serve /metrics and /targets on this port; 0 takes any",
              "SHARDKEEP_COORDINATOR_METRICS_PORT"},
             metrics_port, 0, kMaxPort);
   AddLeaseFlag(flags, lease);
@@ -30,7 +30,8 @@ int main(int argc, char** argv) {
   const auto credentials = credential_flags.Load();
   if (!credentials.ok()) return Daemon::Fail(credentials.status());
   const auto server =
-      CoordinatorServer::Start({*address, state, absl::Seconds(lease), *credentials, metrics_port});
+      CoordinatorServer::Start({*address, state, absl::Seconds(lease), *credentials,
+                                metrics_port < 0 ? std::nullopt : std::optional(metrics_port)});
   if (!server.ok()) return Daemon::Fail(server.status());
   daemon.Serve((*server)->address().ToString());
   return 0;

@@ -67,6 +67,11 @@ std::string MetricsText(const v1::GetStatusResponse& status, int64_t refused_cal
   for (const v1::Job* job : jobs) {
     out.Add(job->keeping().phase() != v1::Keeping::PHASE_RUNNING, {{"job_name", job->name()}});
   }
+  out.Begin("job_failed", Type::Gauge, "1 if a job under steps() has stopped short of its end.");
+  for (const v1::Job& job : status.jobs()) {
+    const v1::Downfall& downfall = job.downfall();
+    out.Add(downfall.has_error() && !downfall.falls_back(), {{"job_name", job.name()}});
+  }
   out.Begin("job_unprotected_shards", Type::Gauge, "Shards that lack the twin they should have.");
   for (const v1::Job* job : jobs) {
     if (const auto count = UnprotectedShards(*job)) out.Add(*count, {{"job_name", job->name()}});

@@ -405,6 +405,7 @@ void Recovery::Fall(const absl::Status& status, bool falls_back) {
   downfall.set_model_id(keeping().model_id());
   *downfall.mutable_error() = ToProto(status);
   downfall.set_falls_back(falls_back);
+  downfall.set_gave_up(!keeping().surrender().empty());
   downfall.set_fallbacks(downfall.fallbacks() + 1);
   if (falls_back) job_.set_cohort(job_.cohort() + 1);
   End();

@@ -36,8 +36,8 @@ class Service final : public v1::Coordinator::Service, public CoordinatorServer 
 
   grpc::Status JoinNode(ServerContext* context, const v1::JoinNodeRequest* request,
                         v1::JoinNodeResponse* response) override {
-    const int64_t world_size = int64_t{request->nodes()} * request->members_per_node();
-    return Apply(context, request->job(), *request, response, world_size);
+    return Answer(context, request->job(), response,
+                  [&](const Scope&) { return coordinator_->JoinNode(*request, WaitOf(context)); });
   }
   grpc::Status Register(ServerContext* context, const v1::RegisterRequest* request,
                         v1::RegisterResponse* response) override {

@@ -8,7 +8,11 @@ function(shardkeep_mutant name source original changed tests)
   if(mutated STREQUAL text)
     message(FATAL_ERROR "${source} no longer has `${original}`. Bring the mutant ${name} up to date.")
   endif()
-  # An object comes before the libraries, so the linker never takes the original.
+  # An object comes before the libraries, so the linker never takes the original, unless that is
+  # in a batch with others.
+  string(REGEX MATCH "^[a-z]+" part ${source})
+  set_source_files_properties(${path} DIRECTORY ${PROJECT_SOURCE_DIR}/${part}
+                              PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   file(CONFIGURE OUTPUT mutants/${name}.cc CONTENT "@mutated@" @ONLY)
   add_executable(mutant_${name} ${CMAKE_CURRENT_BINARY_DIR}/mutants/${name}.cc)
   target_link_libraries(mutant_${name} PRIVATE ${mutant_objects} test_main)

@@ -5,10 +5,17 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.cluster import Cluster  # noqa: E402
 from tests.support.hosts import two_hosts  # noqa: E402
 from tests.support.runs import LEVELS  # noqa: E402
+from tests.support.zygote import zygote  # noqa: E402
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _warm_starts():
+    with zygote():
+        yield
 
 
 @pytest.fixture(scope="session")
-def cluster_of():
+def cluster_of(_warm_starts):
     """Returns a function that gives a running job. Tests share it, since trainers start slowly."""
     clusters = {}
 

@@ -13,6 +13,7 @@ from tests.support.hosts import two_hosts
 from tests.support.kept import KeptJob, assert_same, undisturbed
 from tests.support.processes import daemon
 from tests.support.runs import LEVELS
+from tests.support.zygote import zygote
 
 FAULTS_IN_A_JOB = 20
 STEPS = 600
@@ -103,8 +104,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="of the first job")
     arguments = parser.parse_args()
     done = collections.Counter()
-    for seed, first in enumerate(range(0, arguments.faults, FAULTS_IN_A_JOB), arguments.seed):
-        soak_one(seed, min(FAULTS_IN_A_JOB, arguments.faults - first), done)
+    with zygote():
+        for seed, first in enumerate(range(0, arguments.faults, FAULTS_IN_A_JOB), arguments.seed):
+            soak_one(seed, min(FAULTS_IN_A_JOB, arguments.faults - first), done)
     print(f"Every job ended bit for bit as an undisturbed one, after {dict(sorted(done.items()))}.")
 
 

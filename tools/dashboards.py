@@ -38,7 +38,7 @@ class Workers(NamedTuple):
 
 
 def job_rows() -> dict[str, list[Panel]]:
-    job = Workers('{job_name="$job", rank=~"$rank"}')
+    job = Workers('{namespace=~"$namespace", job_name="$job", rank=~"$rank"}')
     bins = job.rate("step_duration_seconds_bucket", "le")
     busy, exposed = (
         job.rate(f"stage_{part}_seconds_total", "stage", "avg") for part in ("busy", "exposed")
@@ -136,16 +136,14 @@ def job_rows() -> dict[str, list[Panel]]:
 
 
 def cluster_rows() -> dict[str, list[Panel]]:
-    jobs = Workers('{job_name=~"$job"}')
-    name = "{{job_name}}"
-    steps = jobs.rate('steps_total{outcome="committed"}', "job_name", "max")
+    jobs = Workers('{namespace=~"$namespace", job_name=~"$job"}')
+    name, each = "{{namespace}} {{job_name}}", "namespace, job_name"
+    steps = jobs.rate('steps_total{outcome="committed"}', each, "max")
     return {
         "Jobs": [
-            Panel("Tokens", "cps", "By job.", {name: jobs.rate("tokens_total", "job_name")}),
+            Panel("Tokens", "cps", "By job.", {name: jobs.rate("tokens_total", each)}),
             Panel("Steps", "cps", "Committed steps, by job.", {name: steps}),
-            Panel(
-                "Goodput", "percentunit", "Over the last hour.", {name: jobs.goodput("job_name")}
-            ),
+            Panel("Goodput", "percentunit", "Over the last hour.", {name: jobs.goodput(each)}),
         ],
         "Coordinator": [
             Panel(
@@ -158,13 +156,13 @@ def cluster_rows() -> dict[str, list[Panel]]:
                 "Recovering",
                 "none",
                 "1 while a job recovers or changes its size.",
-                {name: f"max by (job_name) (shardkeep_job_recovering{jobs.selector})"},
+                {name: f"max by ({each}) (shardkeep_job_recovering{jobs.selector})"},
             ),
             Panel(
                 "Unprotected shards",
                 "none",
                 "Shards without a twin on another host, in jobs that should have them.",
-                {name: f"max by (job_name) (shardkeep_job_unprotected_shards{jobs.selector})"},
+                {name: f"max by ({each}) (shardkeep_job_unprotected_shards{jobs.selector})"},
             ),
             Panel(
                 "Refused calls",
@@ -177,7 +175,7 @@ def cluster_rows() -> dict[str, list[Panel]]:
 
 
 def _variable(name: str, query: str, several: bool) -> Json:
-    choice = {"current": {"text": "All", "value": "$__all"}, "allValue": ".+"} if several else {}
+    choice = {"current": {"text": "All", "value": "$__all"}, "allValue": ".*"} if several else {}
     return {
         "name": name,
         "type": "query",
@@ -229,19 +227,26 @@ def _dashboard(name: str, variables: list[Json], rows: dict[str, list[Panel]]) -
         "graphTooltip": 1,  # One crosshair for all panels.
         "links": [{"type": "dashboards", "tags": ["shardkeep"], "keepTime": True}],
         "templating": {"list": [source, *variables]},
-        "panels": _lay_out(rows),
+        "panels": [],
     }
-    return json.dumps(dashboard, indent=1) + "\n"
+    # A line for each panel: short, and a change to one shows as such.
+    panels = ",\n".join(f"  {json.dumps(panel)}" for panel in _lay_out(rows))
+    return (
+        json.dumps(dashboard, indent=1).replace('"panels": []', f'"panels": [\n{panels}\n ]') + "\n"
+    )
 
 
 def dashboards() -> dict[Path, str]:
-    jobs = "label_values(shardkeep_worker_info, job_name)"
-    ranks = 'label_values(shardkeep_worker_info{job_name="$job"}, rank)'
-    one_job = [_variable("job", jobs, several=False), _variable("rank", ranks, several=True)]
-    all_jobs = [_variable("job", jobs, several=True)]
+    info = "shardkeep_worker_info"
+    # Outside Kubernetes there is no such label, and "All" matches that too.
+    namespace = _variable("namespace", f"label_values({info}, namespace)", several=True)
+    jobs = f'label_values({info}{{namespace=~"$namespace"}}, job_name)'
+    ranks = _variable("rank", f'label_values({info}{{job_name="$job"}}, rank)', several=True)
+    one_job = [namespace, _variable("job", jobs, several=False), ranks]
+    all_jobs = [namespace, _variable("job", jobs, several=True)]
     return {
-        FOLDER / "job.json": _dashboard("job", one_job, job_rows()),
-        FOLDER / "cluster.json": _dashboard("cluster", all_jobs, cluster_rows()),
+        FOLDER / "shardkeep-job.json": _dashboard("job", one_job, job_rows()),
+        FOLDER / "shardkeep-cluster.json": _dashboard("cluster", all_jobs, cluster_rows()),
     }
 
 

@@ -49,7 +49,13 @@ def add_extension_parts(build: Path, bundle: Path) -> None:
         if re.match("lib(shardkeep|cudart|gloo)", archive.name):
             copy(archive, bundle / "native/lib" / archive.name)
 
-    for header in map(Path.resolve, inputs_by_source(build)[ROOT / "client/python/native.cc"]):
+    extension = {
+        path.resolve()
+        for inputs in inputs_by_source(build).values()
+        if any(path.match("client/python/*.cc") for path in inputs)
+        for path in inputs
+    }
+    for header in extension:
         if header.is_relative_to(ROOT) and not header.is_relative_to(sys.prefix):
             copy(header, bundle / "native/include" / header.relative_to(ROOT))
         elif header.match("absl/base/config.h"):

@@ -18,10 +18,12 @@ from pathlib import Path
 from tools.build_record import ROOT, inputs_by_source, output_of
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardkeep-tidy"
+VENV = ROOT / ".venv"
 # The commands are GCC's, with options that Clang does not know.
 TIDY = [
     "clang-tidy",
     "--quiet",
+    f"--config-file={ROOT / '.clang-tidy'}",
     "--extra-arg=-Wno-unknown-warning-option",
     "--extra-arg=-Wno-ignored-optimization-argument",
     "--extra-arg=-Wthread-safety",
@@ -30,11 +32,15 @@ TIDY = [
 
 @functools.cache
 def digest_of(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    # Without the checkout's path, so that all checkouts share the cache.
+    return hashlib.sha256(path.read_bytes().replace(bytes(ROOT), b"")).hexdigest()
+
+
+def is_own_source(build: Path, path: Path) -> bool:
+    return path.suffix == ".cc" and not any(map(path.resolve().is_relative_to, (build, VENV)))
 
 
 def check(build: Path, source: Path, conditions: str, inputs: list[Path]) -> bool:
-    # Without the checkout's path, so that all checkouts share the cache.
     key = " ".join([conditions.replace(str(ROOT), ""), *map(digest_of, inputs)])
     passed = CACHE / hashlib.sha256(key.encode()).hexdigest()
     if passed.exists():
@@ -56,18 +62,13 @@ def main() -> int:
         Path(entry["file"]).resolve(): entry["command"]
         for entry in json.loads((build / "compile_commands.json").read_text())
     }
-    foreign = (build, ROOT / ".venv")
     # Clang cannot read nvcc's commands. The kernels' own code is in a header, which the tests use.
-    sources = [
-        path
-        for path in commands
-        if path.suffix != ".cu" and not any(map(path.is_relative_to, foreign))
-    ]
+    sources = [path for path in commands if any(is_own_source(build, i) for i in inputs[path])]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(
             pool.map(lambda path: check(build, path, tool + commands[path], inputs[path]), sources)
         )
-    print(f"clang-tidy: {sum(results)} of {len(results)} sources are clean")
+    print(f"clang-tidy: {sum(results)} of {len(results)} batches of sources are clean")
     return 0 if all(results) else 1
 
 

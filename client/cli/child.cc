@@ -13,8 +13,6 @@
 namespace shardkeep {
 namespace {
 
-constexpr int kSignalledBase = 128;
-
 struct Pipe {
   static absl::StatusOr<Pipe> Make() {
     std::array<int, 2> ends{};

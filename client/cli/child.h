@@ -12,6 +12,9 @@
 
 namespace shardkeep {
 
+// A shell's exit code for a process that a signal has ended is this plus the signal.
+inline constexpr int kSignalledBase = 128;
+
 struct Command {
   std::vector<std::string> words;                // The first is a path.
   std::map<std::string, std::string> variables;  // On top of this process's.

@@ -67,6 +67,13 @@ std::string Diagnose(const std::map<int, Activity>& members) {
         "share of the data.",
         slowest->first, 100 * lag);
   }
+  const double shared_wait = std::min(slowest->second.peer_wait, slowest->second.blocked);
+  if (shared_wait >= kNotable && shared_wait > waited) {
+    return absl::StrFormat(
+        "limited by uneven steps: every rank waits for some other %.0f%% of the time or more. Even "
+        "out the batches, or look for other load on the hosts.",
+        100 * shared_wait);
+  }
   if (waited >= kNotable) {
     return absl::StrFormat("limited by %s, for which the trainers wait %.0f%% of the time. %s",
                            worst->first, 100 * waited, RemedyFor(worst->first));

@@ -20,7 +20,6 @@ using Phase = LocalMember::Phase;
 constexpr absl::Duration kTick = absl::Milliseconds(250);
 constexpr absl::Duration kStartTimeout = absl::Seconds(60);
 constexpr absl::Duration kStopTimeout = absl::Seconds(3);
-constexpr int kSignalledBase = 128;
 
 // One node's part of a job.
 class Launcher {
@@ -103,6 +102,7 @@ class Launcher {
     request.set_master_address(master.ToString());
     request.set_start_allowance_ms(launching_.start_allowance_ms());
     request.set_launcher(launching_.id);
+    request.set_run_id(options_.run_id);
     SK_ASSIGN_OR_RETURN(const auto response,
                         client.Call(request, {absl::Seconds(options_.timeout), check}));
     for (int local = 0; local < response.ranks_size(); ++local) {
@@ -148,8 +148,7 @@ class Launcher {
       if (running || (gone && job_.has_keeping())) idle.reset();
       if (!running && !idle) idle.emplace(absl::Seconds(options_.timeout));
       const bool late = idle && idle->passed();
-      if (gone && !coordinator_)
-        return std::ranges::any_of(members_, &LocalMember::drained) ? 0 : 1;
+      if (gone && !coordinator_) return ExitCodeOnLeaving();
       if (done && job_.keeping().surrender().empty() && (OthersHaveEnded() || late)) return 0;
       if (late) return TimedOut("the other members have not come back. Start the job again.");
       keeper_.Wait(kTick);
@@ -160,6 +159,12 @@ class Launcher {
     }
     AwaitEnd(Each(&LocalMember::trainer), absl::Seconds(options_.grace));
     return 1;
+  }
+
+  int ExitCodeOnLeaving() const {
+    if (std::ranges::none_of(members_, &LocalMember::drained)) return 1;
+    // Kubernetes would take an evicted pod that exits with 0 for finished, and not replace it.
+    return handing_over_ ? kSignalledBase + SIGTERM : 0;
   }
 
   // On SIGTERM a node whose job can spare it leaves at the end of a step.

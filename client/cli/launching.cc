@@ -54,12 +54,16 @@ Variables Launching::MemberVariables() const {
 }
 
 absl::StatusOr<Child> Launching::StartCoordinator(const std::string& address) const {
+  Variables variables = options.credentials.Variables(credentials.token);
+  if (const char* port = "SHARDKEEP_COORDINATOR_METRICS_PORT"; std::getenv(port) == nullptr) {
+    variables[port] = "0";
+  }
   return StartDaemon(
       "the coordinator",
       {"shardkeep-coordinator", "--listen=" + address,
        "--state=" + (keeper.directory() / "coordinator.db").string(),
        absl::StrCat("--lease=", options.lease), "--log-format=" + options.log_format},
-      options.credentials.Variables(credentials.token), keeper);
+      std::move(variables), keeper);
 }
 
 absl::StatusOr<Child> Launching::StartWorker(int rank, int local) const {

@@ -53,6 +53,9 @@ void RunOptions::AddTo(Flags& flags) {
   flags.Add({"--node-rank", "This node's place among them; by default the order of arrival"},
             node_rank, 0, kMaxMembers - 1);
   flags.Add({"--job", "The job's name; by default a new one"}, job);
+  flags.Add(
+      {"--run-id", "Tells this start of the job from others of its name; the same on all nodes"},
+      run_id);
   flags.Add({"--coordinator", "HOST:PORT of a running coordinator; by default one is started",
              "SHARDKEEP_COORDINATOR"},
             coordinator);

@@ -22,6 +22,7 @@ struct RunOptions {
   int nodes = 1;
   int node_rank = -1;  // Negative for the next that is free.
   std::string job;
+  std::string run_id;
   std::string coordinator;
   std::string device = "cpu";
   std::string transport = "auto";

@@ -13,9 +13,14 @@ namespace shardkeep {
 namespace {
 
 absl::StatusOr<std::string> MakeToken(const TokenOptions& options) {
-  if (options.job.empty()) return Credentials::NewSecret();
-  SK_RETURN_IF_ERROR(CheckName("a job's name", options.job));
   SK_ASSIGN_OR_RETURN(const Credentials credentials, options.credentials.Load());
+  if (options.job.empty()) {
+    if (credentials.token.empty()) return Credentials::NewSecret();
+    return Invalid(
+        "give --job to make a job's token from this secret. For a new secret, give none: ",
+        "unset $SHARDKEEP_TOKEN and $SHARDKEEP_TOKEN_FILE.");
+  }
+  SK_RETURN_IF_ERROR(CheckName("a job's name", options.job));
   if (credentials.token.empty()) {
     return Invalid("a job's token is made from the coordinator's secret. Give --token-file.");
   }
@@ -38,10 +43,9 @@ absl::Status PrintToken(const TokenOptions& options) {
     std::cout << line;
     return absl::OkStatus();
   }
-  if (std::ifstream old(options.output);
-      old && std::string(std::istreambuf_iterator(old), {}) == line) {
-    return absl::OkStatus();
-  }
+  std::string old(line.size() + 1, '\0');
+  old.resize(std::ifstream(options.output).read(old.data(), std::ssize(old)).gcount());
+  if (old == line) return absl::OkStatus();
   // A secret that is overwritten would lock running jobs out.
   const FileDescriptor file(
       open(options.output.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));

@@ -61,8 +61,8 @@ void PrintTotals(const v1::Job& job, const std::map<int, Activity>& activities) 
   }
 }
 
-void PrintMembers(const v1::Job& job, const Readings& readings,
-                  const std::map<int, Activity>& activities) {
+void PrintRanks(const v1::Job& job, const Readings& readings,
+                const std::map<int, Activity>& activities) {
   std::vector<int> ranks;
   for (const v1::Member& member : job.members()) {
     if (member.tenure() != v1::TENURE_ENDED) ranks.push_back(member.rank());
@@ -119,7 +119,7 @@ absl::Status ShowTop(const TopOptions& options) {
     const std::map<int, Activity> activities = ActivitiesOf(earlier, before, job, after);
     absl::PrintF("%s", live ? "\033[H\033[2J" : view > 0 ? "\n" : "");
     PrintTotals(job, activities);
-    PrintMembers(job, after, activities);
+    PrintRanks(job, after, activities);
     std::cout.flush();
     earlier = std::move(job);
     before = std::move(after);

@@ -11,7 +11,7 @@
 namespace shardkeep {
 namespace {
 
-using Json = nlohmann::json;
+using Json = nlohmann::ordered_json;
 using Span = v1::InspectResponse::Span;
 
 // A member's spans as a process's threads. Those of a thread must not overlap, so a stage that has

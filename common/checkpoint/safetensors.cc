@@ -11,7 +11,7 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "The format's numbers are.");
 
-using Json = nlohmann::json;
+using Header = nlohmann::json;
 
 constexpr int64_t kLengthBytes = sizeof(int64_t);
 constexpr int64_t kLongestHeader = 100'000'000;  // As in the format's own reader.
@@ -25,7 +25,7 @@ std::string StoredName(DType dtype) {
 }
 
 std::string WriteHeader(const std::vector<StoredTensor>& tensors) {
-  Json header = {{"__metadata__", {{"format", "pt"}}}};
+  Header header = {{"__metadata__", {{"format", "pt"}}}};
   int64_t end = 0;
   for (const StoredTensor& tensor : tensors) {
     header[tensor.name] = {{"dtype", tensor.dtype},
@@ -33,7 +33,7 @@ std::string WriteHeader(const std::vector<StoredTensor>& tensors) {
                            {"data_offsets", {end, end + tensor.bytes}}};
     end += tensor.bytes;
   }
-  std::string text = header.dump(-1, ' ', false, Json::error_handler_t::replace);
+  std::string text = header.dump(-1, ' ', false, Header::error_handler_t::replace);
   text.resize((text.size() + kLengthBytes - 1) / kLengthBytes * kLengthBytes, ' ');
   const int64_t length = std::ssize(text);
   return std::string(reinterpret_cast<const char*>(&length), kLengthBytes) + text;
@@ -51,7 +51,7 @@ absl::StatusOr<std::vector<StoredTensor>> ReadHeader(
   const int64_t start = kLengthBytes + length;
   std::vector<StoredTensor> tensors;
   try {
-    const Json header = Json::parse(text);
+    const Header header = Header::parse(text);
     for (const auto& [name, entry] : header.items()) {
       if (name == "__metadata__") continue;
       const auto [begin, end] = entry.at("data_offsets").get<std::pair<int64_t, int64_t>>();
@@ -60,7 +60,7 @@ absl::StatusOr<std::vector<StoredTensor>> ReadHeader(
       }
       tensors.push_back({name, entry.at("dtype"), entry.at("shape"), end - begin, start + begin});
     }
-  } catch (const Json::exception& error) {
+  } catch (const Header::exception& error) {
     return Damaged("its header is not valid: ", error.what());
   }
   return tensors;

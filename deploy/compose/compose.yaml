@@ -1,6 +1,6 @@
 # A coordinator, a job on two containers, Prometheus, and Grafana on port 3000:
 #
-#   SHARDKEEP_TOKEN=$(openssl rand -hex 32) docker compose up --build
+#   echo "SHARDKEEP_TOKEN=$(openssl rand -hex 32)" >.env && docker compose up --build
 name: shardkeep
 
 x-shardkeep: &shardkeep
@@ -39,7 +39,7 @@ services:
     image: grafana/grafana:12.1.0
     environment:
       GF_AUTH_ANONYMOUS_ENABLED: "true"
-      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /dashboards/job.json
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /dashboards/shardkeep-job.json
     volumes:
       - ./grafana-datasources.yml:/etc/grafana/provisioning/datasources/shardkeep.yml:ro
       - ./grafana-dashboards.yml:/etc/grafana/provisioning/dashboards/shardkeep.yml:ro

@@ -20,7 +20,13 @@ TEST(DiagnosisTest, NamesTheLargerOfAStragglerAndAStage) {
   EXPECT_THAT(Diagnose({{0, Member(0.3, 0.6)}, {3, Member(0.05, 0.6)}}), HasSubstr("by reduce,"));
 }
 
-TEST(DiagnosisTest, BlamesNobodyForSmallOrEvenWaits) {
+TEST(DiagnosisTest, NamesRanksThatTakeTurnsAtBeingSlow) {
+  Activity blocked = Member(0.3, 0.1);
+  blocked.blocked = 0.4;
+  EXPECT_THAT(Diagnose({{0, blocked}, {1, blocked}}), HasSubstr("uneven steps"));
+}
+
+TEST(DiagnosisTest, BlamesNobodyForWaitsThatAreSmallOrBlockNoTrainer) {
   EXPECT_THAT(Diagnose({{0, Member(0.3, 0.1)}, {1, Member(0.3, 0.1)}}), HasSubstr("own work"));
 }
 

@@ -9,25 +9,27 @@ namespace shardkeep {
 namespace {
 
 constexpr int kLayers = 10;
-constexpr int kCount = 96;  // One bucket.
+constexpr int kBucketElements = 96;  // One bucket.
 
 // Layer i starts as 100 i, and each step takes 1 from all. It does not wait for the GPU.
-void Train(Model& model, Workbench& bench, int rank) {
-  const float* ones = bench.Upload(std::vector(kCount, 1.0F)).data();
+void TrainAndGather(Model& model, Workbench& bench, int rank) {
+  const float* ones = bench.Upload(std::vector(kBucketElements, 1.0F)).data();
   ParameterGroup group{"sgd", {{"lr", 1}}, std::vector<int>(kLayers)};
   std::iota(group.tensors.begin(), group.tensors.end(), 0);
   for (const int layer : group.tensors) {
-    EXPECT_OK(model.WriteWeights(layer, bench.Upload(std::vector(kCount, 100.0F * layer)).data()));
+    EXPECT_OK(model.WriteWeights(
+        layer, bench.Upload(std::vector(kBucketElements, 100.0F * layer)).data()));
   }
   EXPECT_OK(model.Start());
   for (int step = 0; step < 5; ++step) {
-    const std::span<float> copies = bench.Upload(std::vector<float>(size_t{2} * kLayers * kCount));
+    const std::span<float> copies =
+        bench.Upload(std::vector<float>(size_t{2} * kLayers * kBucketElements));
     std::vector<float> expected(copies.size());
     const auto read = [&](int layer, Purpose purpose) {
       if (step == 3 && rank == 1 && layer > 2) return;  // Its worker must join all the same.
-      const int at = (purpose == Purpose::kForward ? layer : kLayers + layer) * kCount;
+      const int at = (purpose == Purpose::kForward ? layer : kLayers + layer) * kBucketElements;
       EXPECT_OK(model.ReadWeights(layer, &copies[at], purpose));
-      std::fill_n(&expected[at], kCount, 100.0F * layer - step);
+      std::fill_n(&expected[at], kBucketElements, 100.0F * layer - step);
     };
     for (const int layer : group.tensors) read(layer, Purpose::kForward);
     for (int layer = kLayers; layer-- > 0;) {
@@ -43,14 +45,14 @@ void Train(Model& model, Workbench& bench, int rank) {
 class GatherTest : public testing::TestWithParam<ClusterShape> {};
 
 TEST_P(GatherTest, EveryReadHasTheWeightsOfItsStepAlsoWhenOneRankSkipsLayers) {
-  ModelSpec spec{.level = Level::kPGOs, .bucket_cap = kCount};
+  ModelSpec spec{.level = Level::kPGOs, .bucket_cap = kBucketElements};
   for (int layer = 0; layer < kLayers; ++layer)
-    spec.tensors.push_back({absl::StrCat(layer), {kCount}});
+    spec.tensors.push_back({absl::StrCat(layer), {kBucketElements}});
   const LocalCluster cluster(GetParam());
   OnEach(3, [&](int rank) {
     Device& device = *cluster.trainer_devices[rank];
     Workbench bench(device, device.BorrowStream(nullptr));
-    Train(*Must(cluster.sessions[rank]->Open(spec)), bench, rank);
+    TrainAndGather(*Must(cluster.sessions[rank]->Open(spec)), bench, rank);
   });
 }
 

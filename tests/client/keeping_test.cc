@@ -9,15 +9,16 @@ namespace shardkeep {
 namespace {
 
 constexpr int kSteps = 8;
-constexpr int kElements = 300;
+constexpr int kKeptElements = 300;
 
 enum class Victim { kNobody, kTrainer, kWorker, kCoordinator };
 
 ModelSpec SpecAt(int seed) {
-  return {.tensors = {{"a", {kElements}}, {.name = "b", .shape = {kElements}, .whole = true}},
-          .level = static_cast<Level>(1 + seed % 3),
-          .bucket_cap = 200,
-          .offload = seed % 4 == 3};
+  return {
+      .tensors = {{"a", {kKeptElements}}, {.name = "b", .shape = {kKeptElements}, .whole = true}},
+      .level = static_cast<Level>(1 + seed % 3),
+      .bucket_cap = 200,
+      .offload = seed % 4 == 3};
 }
 
 // The loop of docs/cpp-client.md. Its gradients depend on the weights, and on tracked state.
@@ -32,7 +33,7 @@ class Trainer {
   absl::StatusOr<std::vector<float>> Train(const ModelSpec& spec) {
     SK_ASSIGN_OR_RETURN(model_, session_.Open(spec));
     for (const int tensor : kAll)
-      SK_RETURN_IF_ERROR(Write(tensor, Draw(tensor).Normals(kElements)));
+      SK_RETURN_IF_ERROR(Write(tensor, Draw(tensor).Normals(kKeptElements)));
     SK_RETURN_IF_ERROR(model_->Start());
     if (!model_->inherited()) {
       SK_RETURN_IF_ERROR(model_->Track("0"));
@@ -67,8 +68,8 @@ class Trainer {
         for (float& value : edited) value /= 2;
         SK_RETURN_IF_ERROR(Write(tensor, edited));
       }
-      const std::vector<float> noise = Draw(sum_ + session_.rank()).Normals(kElements);
-      for (int i = 0; i < kElements; ++i) values[i] += noise[i];
+      const std::vector<float> noise = Draw(sum_ + session_.rank()).Normals(kKeptElements);
+      for (int i = 0; i < kKeptElements; ++i) values[i] += noise[i];
       SK_RETURN_IF_ERROR(model_->AddGradient(
           tensor, {bench_.Upload(values).data(), DType::kFloat32, std::make_shared<int>()}));
     }
@@ -82,14 +83,14 @@ class Trainer {
   }
 
   absl::StatusOr<std::vector<float>> Read(int tensor, Purpose purpose) {
-    std::span<float> place = bench_.Upload(std::vector<float>(kElements));
+    std::span<float> place = bench_.Upload(std::vector<float>(kKeptElements));
     if (Must(model_->IsSharded(tensor))) {
       SK_RETURN_IF_ERROR(model_->ReadWeights(tensor, place.data(), purpose));
     } else {
       SK_ASSIGN_OR_RETURN(const auto bytes, purpose == Purpose::kOther
                                                 ? model_->Weights(tensor)
                                                 : model_->WeightsOnStream(tensor));
-      place = {reinterpret_cast<float*>(bytes.data()), kElements};
+      place = {reinterpret_cast<float*>(bytes.data()), kKeptElements};
     }
     return bench_.Read(place);
   }

@@ -43,6 +43,8 @@ def test_a_worker_listens_on_loopback_only_and_both_stop_cleanly(coordinator, wo
     sockets = psutil.Process(worker.pid).net_connections("tcp")
     hosts = {s.laddr.ip.removeprefix("::ffff:") for s in sockets if s.status == "LISTEN"}
     assert hosts == {"127.0.0.1"}
+    sockets = psutil.Process(coordinator.pid).net_connections("tcp")
+    assert [s.status for s in sockets].count("LISTEN") == 1
     assert "127.0.0.1:7470" in run("shardkeep-coordinator", "--help").stdout
     for process in (worker, coordinator):
         process.terminate()

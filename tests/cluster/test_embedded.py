@@ -55,6 +55,7 @@ def script(tmp_path):
 
 
 PRELUDE = """
+import tests.support.warm
 import os, sys, torch
 import shardkeep.torch as sk
 rank = int(os.environ.get("RANK", 0))

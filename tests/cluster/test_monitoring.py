@@ -77,10 +77,11 @@ def panels():
     """Returns their queries by dashboard and title, with the variables filled in."""
     found = {}
     for path in FOLDER.glob("*.json"):
-        text = path.read_text().replace("$__rate_interval", "5s").replace("$rank", ".+")
-        for panel in json.loads(text.replace("$job", JOB))["panels"]:
+        text = path.read_text().replace("$__rate_interval", "5s").replace("$job", JOB)
+        for panel in json.loads(re.sub(r"\$(namespace|rank)", ".*", text))["panels"]:
             if panel["type"] != "row":
-                found[path.stem, panel["title"]] = [target["expr"] for target in panel["targets"]]
+                queries = [target["expr"] for target in panel["targets"]]
+                found[path.stem.removeprefix("shardkeep-"), panel["title"]] = queries
     return found
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support.kept import KeptJob, undisturbed
+from tests.support.processes import DEADLINE
 
 
 def sizes(job):
@@ -37,6 +38,8 @@ def test_two_three_two(tmp_path, options, leaver):
             job.await_state(0 if asked else 2, "leaving")
             job.release(19)
         assert not asked or "has 2 member(s) now" in asked.result().stdout
+        if not asked:
+            assert job.launchers.pop().wait(DEADLINE) == 128 + signal.SIGTERM
         assert_follows(job, *options)
         assert sizes(job) == [2, 3, 2]
         steps = [e["step"] for e in job.log() if "step" in e and e["rank"] == 0]

@@ -68,7 +68,7 @@ def guarded(request, tmp_path_factory):
         forged = foreign.issue("admin.shardkeep") | trusting
         strangers = [{}, trusting, forged, authority.issue("elsewhere.example")]
     with contextlib.ExitStack() as stack:
-        flags = (*ANY_PORT, "--state", folder / "db")
+        flags = (*ANY_PORT, "--state", folder / "db", "--metrics-port", 0)
         served = daemon("shardkeep-coordinator", *flags, prefix=prefix_of(admin))
         address = stack.enter_context(served).address
         for job in "ab":
@@ -183,6 +183,9 @@ def test_a_launcher_gives_its_trainers_the_jobs_token_and_not_the_secret(tmp_pat
     assert stat.S_IMODE(file.stat().st_mode) == 0o600
     assert "exists" in run("shardkeep", "token", "--output", file).stderr
     assert file.read_text() == secret
+    for wrong, text in [(("--job", "mine", "-o", tmp_path), "--output"), (("--job", ""), "--job")]:
+        refusal = run("shardkeep", "token", "--token-file", file, *wrong)
+        assert (refusal.returncode, refusal.stdout, text in refusal.stderr) == (1, "", True)
     expected = token("--job", "mine", "--token-file", file)["SHARDKEEP_TOKEN"]
     with Cluster(2, "--job", "mine", "--token-file", file, "--mode", "embedded") as cluster:
         assert cluster.run(own_token) == [(expected, "")] * 2

@@ -86,6 +86,7 @@ def test_logs_are_json_with_the_name_as_text(slow_update):
     assert {line["process"] for line in lines} == {"launcher", "coordinator", "worker"}
     workers = {(line["job"], line["rank"]) for line in lines if line["process"] == "worker"}
     assert workers == {(NAME, 0), (NAME, 1)}
+    assert NAME in {line.get("job") for line in lines if line["process"] == "coordinator"}
 
 
 def test_a_name_stays_text_in_the_path_of_a_rescue(tmp_path):

@@ -6,6 +6,7 @@ import re
 import shutil
 import ssl
 import subprocess
+import sysconfig
 from pathlib import Path
 
 from tests.support.processes import DEADLINE, ROOT, started
@@ -14,6 +15,8 @@ PODMAN = ["podman", "--runtime=runc", "--cgroup-manager=cgroupfs", "--events-bac
 RUN = [*PODMAN, "run", "--rm", "--pull=never", "--ulimit=nofile=4096", "--ulimit=nproc=4096"]
 BASE = "localhost/shardkeep-test-base"
 BUILD_DEADLINE = 3000
+# What the editable install calls it. Under another name, a build would find nothing in ccache.
+COMPILER = sysconfig.get_config_var("CXX").split()[0]
 
 
 def output_of(*command, **options):
@@ -25,7 +28,7 @@ def output_of(*command, **options):
 
 def import_image(name, *tar_arguments):
     with subprocess.Popen(["tar", "-c", *tar_arguments], stdout=subprocess.PIPE) as tar:
-        output_of(*PODMAN, "import", "-", name, stdin=tar.stdout)
+        output_of(*PODMAN, "import", f"--change=ENV CXX={COMPILER}", "-", name, stdin=tar.stdout)
     assert tar.returncode == 0
 
 
@@ -121,6 +124,7 @@ class Pod(contextlib.ExitStack):
         flags = [f"--name={self.name}", f"--network=ns:{Path('/run/netns', self._host.prefix[-1])}"]
         flags += [f"--user={user['runAsUser']}:{user['runAsGroup']}", "--cap-drop=all"]
         flags += ["--read-only", "--read-only-tmpfs=false", f"--hostname={self.name}"]
+        flags += [f"--workdir={container['workingDir']}"] if "workingDir" in container else []
         flags += [f"--add-host={name}:{address}" for name, address in self._names.items()]
         flags += [f"--env={name}={value}" for name, value in variables.items()]
         for mount in container["volumeMounts"]:

@@ -61,6 +61,19 @@ def test_gpus_and_monitoring(namespace):
     assert namespace.get("pdb", "it-job")["spec"]["minAvailable"] == 3
 
 
+def test_what_a_platform_adds_reaches_the_pods(namespace):
+    namespace.kubectl("create", "priorityclass", namespace.name, "--value=7")
+    added = {"podLabels": {"a": "1"}, "podAnnotations": {"b": "2"}}
+    added["priorityClassName"] = namespace.name
+    job = {**added, "labels": {"c": "3"}, "resources": {"limits": {"cpu": 6}}}
+    namespace.install("it", {"coordinator": added, "job": job})
+    for pod in (*namespace.pods("coordinator", 1), *namespace.pods("job", 2)):
+        found = pod["metadata"]["labels"]["a"], pod["metadata"]["annotations"]["b"]
+        assert (*found, pod["spec"]["priority"]) == ("1", "2", 7)
+    assert {"name": "OMP_NUM_THREADS", "value": "6"} in pod["spec"]["containers"][0]["env"]
+    assert namespace.get("job", "it-job")["metadata"]["labels"]["c"] == "3"
+
+
 def test_the_secret_outlives_an_upgrade_and_no_trainer_has_it(namespace):
     namespace.install("it", {})
     secret = namespace.get("secret", "it-token")["data"]
@@ -77,6 +90,7 @@ def test_the_secret_outlives_an_upgrade_and_no_trainer_has_it(namespace):
         ({"job": {"pod": 2}}, "pod"),
         ({"job": {"replicas": 2}}, "replicas"),
         ({"job": {"name": "a: b"}}, "name"),
+        ({"job": {"command": ["train.py", 1.10]}}, "command"),
         ({"job": {"minMembers": 3}}, "Lower it"),
         ({"coordinator": {"enabled": False}}, "coordinator.address"),
         ({"coordinator": ELSEWHERE}, "security.token.secret"),

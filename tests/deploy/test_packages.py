@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.deploy.containers import output_of
+from tests.deploy.containers import COMPILER, output_of
 from tests.support.processes import ROOT, environment
 
 
@@ -15,7 +15,7 @@ def outside(tmp_path):
     """Returns a function that runs a command beside a copy of the examples."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     # Within the source tree, a build finds the other builds' objects in ccache.
-    variables = environment(PYTHONPATH="", SKBUILD_BUILD_DIR="build/package")
+    variables = environment(PYTHONPATH="", SKBUILD_BUILD_DIR="build/from-git", CXX=COMPILER)
     return lambda *command: output_of(*command, cwd=tmp_path, env=variables)
 
 

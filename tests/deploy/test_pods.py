@@ -105,7 +105,8 @@ def test_under_tls_an_evicted_pod_hands_over_and_the_job_grows_back(
     release.install(image, {"token": {"enabled": False}, "tls": tls}, minMembers=1, replicas=0)
     release.await_steps(10)
     release.members[1].signal("TERM")
-    assert release.members[1].process.wait(DEADLINE) == 0
+    assert release.members[1].process.wait(DEADLINE) == 143
+    assert "has left the job" in release.members[1].log
     release.await_steps(5)
     release.replace_second()
     eventually(release.members[1].is_ready)

@@ -8,22 +8,22 @@
 namespace shardkeep {
 namespace {
 
-using Bytes = std::vector<uint8_t>;
+using Input = std::vector<uint8_t>;
 
 // Returns how many of `count` inputs were accepted. Each is `original` with some bytes changed.
-int Accepted(bool (*target)(std::span<const uint8_t>), int count, const Bytes& original,
+int Accepted(bool (*target)(std::span<const uint8_t>), int count, const Input& original,
              int changes) {
   std::mt19937 random(0);
   int accepted = 0;
   while (count-- > 0) {
-    Bytes input = original;
+    Input input = original;
     for (int i = 0; i < changes; ++i) input[random() % input.size()] = random();
     accepted += target(input) ? 1 : 0;
   }
   return accepted;
 }
 
-Bytes CheckpointWith(const std::string& from = "", const std::string& to = "") {
+Input CheckpointWith(const std::string& from = "", const std::string& to = "") {
   std::string text = ValidCheckpoint();
   text.replace(text.find(from), from.size(), to);
   return {text.begin(), text.end()};
@@ -41,11 +41,11 @@ TEST(FuzzTargetsTest, ATensorLargerThanTheShardsIsRefusedBeforeItIsAllocated) {
 }
 
 TEST(FuzzTargetsTest, TheCoordinatorTakesAnyRequests) {
-  EXPECT_GT(Accepted(FuzzCoordinator, 1000, Bytes(200), 200), 500);
+  EXPECT_GT(Accepted(FuzzCoordinator, 1000, Input(200), 200), 500);
 }
 
 TEST(FuzzTargetsTest, AWorkerTakesAnyRequests) {
-  EXPECT_GT(Accepted(FuzzWorker, 300, Bytes(40), 80), 100);
+  EXPECT_GT(Accepted(FuzzWorker, 300, Input(40), 80), 100);
 }
 
 }  // namespace

@@ -7,13 +7,13 @@ namespace shardkeep {
 namespace {
 
 constexpr absl::Duration kLease = absl::Seconds(10);
-constexpr int kMembers = 3;
+constexpr int kWorldSize = 3;
 
 class JobStateTest : public testing::Test {
  protected:
   JobStateTest() {
-    state_.emplace(Must(JobState::NewRecord("job", kMembers)), kLease);
-    for (int rank = 0; rank < kMembers; ++rank) Must(Register(rank, rank + 1));
+    state_.emplace(Must(JobState::NewRecord("job", kWorldSize)), kLease);
+    for (int rank = 0; rank < kWorldSize; ++rank) Must(Register(rank, rank + 1));
   }
 
   template <typename Request>
@@ -29,7 +29,7 @@ class JobStateTest : public testing::Test {
   absl::StatusOr<v1::RegisterResponse> Register(int rank, uint64_t incarnation) {
     auto request = From<v1::RegisterRequest>(rank);
     request.mutable_caller()->set_incarnation(incarnation);
-    request.set_world_size(kMembers);
+    request.set_world_size(kWorldSize);
     request.mutable_worker()->set_host_id(rank < 2 ? "a" : "b");
     request.mutable_worker()->add_transports(v1::TRANSPORT_SHM);
     request.mutable_worker()->add_transports(v1::TRANSPORT_GLOO);
@@ -164,14 +164,14 @@ TEST_F(JobStateTest, ARestartGrantsFreshLeasesAndKeepsRunningModels) {
   state().Advance(kLease * 0.7);
   const v1::ModelNews news = Beat(1, model);
   EXPECT_FALSE(news.has_error() || news.closed());
-  EXPECT_EQ(Propose({0, 1, 2}).workers_size(), kMembers);
+  EXPECT_EQ(Propose({0, 1, 2}).workers_size(), kWorldSize);
 }
 
 TEST_F(JobStateTest, PeersHearOfTheEarliestDepartureAndTheLastOneClosesTheModel) {
   const v1::ModelRef model = Start({0, 1, 2});
   const auto leave = [&](int rank, uint64_t meetings) {
     auto request = From<v1::ReportRequest>(rank);
-    request.mutable_leave()->set_ticket(kMembers);
+    request.mutable_leave()->set_ticket(kWorldSize);
     request.mutable_leave()->mutable_departure()->set_meetings(meetings);
     Must(state().Apply(request));
   };

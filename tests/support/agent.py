@@ -1,5 +1,8 @@
 """A trainer that runs the functions that a test sends it, and answers with their outcomes."""
 
+import tests.support.warm  # noqa: F401
+
+# isort: split
 import gc
 import os
 import pickle

@@ -3,6 +3,9 @@
 Each trainer appends a line to FOLDER/log for every iteration, and at the end saves its weights.
 """
 
+import tests.support.warm  # noqa: F401
+
+# isort: split
 import argparse
 import json
 import os

@@ -3,6 +3,9 @@
 The rank kills the victim when it first comes to the place. Each saves what its loop returns.
 """
 
+import tests.support.warm  # noqa: F401
+
+# isort: split
 import collections
 import json
 import os

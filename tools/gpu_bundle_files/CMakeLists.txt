@@ -8,8 +8,9 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED PATHS native/nanobind/cmake NO_DEFAULT_PATH)
 file(GLOB archives native/lib/*.a)
 file(GLOB libraries lib/*.so*)
+file(GLOB sources native/include/client/python/*.cc)
 
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS native/include/client/python/native.cc)
+nanobind_add_module(_native NB_SUPPRESS_WARNINGS ${sources})
 target_include_directories(_native PRIVATE native/include)
 target_link_libraries(_native PRIVATE -Wl,--start-group ${archives} -Wl,--end-group
                       -Wl,--as-needed ${libraries} pthread rt ${CMAKE_DL_LIBS})

@@ -21,13 +21,16 @@ coordinator:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
 
 job:
   enabled: true
   name: ""  # By default the release's.
   # Your own image, with Shardkeep installed. By default the one above.
   image: ""
-  # The script and its arguments.
+  # The script and its arguments. Quote fractions.
   command: [/opt/shardkeep/examples/gpt.py, --resilient, --steps, "100000", --batch, "32"]
   pods: 2
   membersPerPod: 1
@@ -51,12 +54,19 @@ job:
   # Checkpoints need a volume that all pods share.
   volumes: []
   volumeMounts: []
+  # A crash loop without a checkpoint_dir saves here. The default lasts only as long as the pod.
+  workingDir: /home/shardkeep
   resources:
     requests: {cpu: "1", memory: 2Gi}
   nodeSelector: {}
   tolerations: []
   affinity: {}
+  priorityClassName: ""
+  podLabels: {}
+  podAnnotations: {}
   serviceAccountName: ""
+  runtimeClassName: ""
+  labels: {}  # Of the Job itself, as for a queue.
 
 security:
   token:

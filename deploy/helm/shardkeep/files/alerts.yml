@@ -1,9 +1,12 @@
 groups:
   - name: shardkeep
     rules:
+      - record: job:shardkeep_failed:max
+        expr: max by (namespace, job_name) (shardkeep_job_failed)
+
       - alert: ShardkeepJobStalled
         expr: |
-          sum by (job_name) (
+          sum by (namespace, job_name) (
             increase(shardkeep_steps_total{outcome="committed"}[5m])
             * on (job, instance) group_left (job_name) shardkeep_worker_info
           ) == 0
@@ -13,13 +16,32 @@ groups:
           summary: Job {{ $labels.job_name }} has committed no step for minutes.
           description: "`shardkeep status` shows whom it waits for, and its recent events."
 
+      # For an hour, since the coordinator remembers a job until its name is used again.
+      - alert: ShardkeepJobFailed
+        expr: job:shardkeep_failed:max == 1 unless job:shardkeep_failed:max offset 1h == 1
+        labels: {severity: critical}
+        annotations:
+          summary: Job {{ $labels.job_name }} has stopped short of its end.
+          description: "`shardkeep status` has the cause."
+
+      - alert: ShardkeepCoordinatorDown
+        expr: |
+          max by (namespace, job) (last_over_time(shardkeep_coordinator_info[1h]))
+          unless on (namespace, job) shardkeep_coordinator_info
+          and on (namespace, job) up
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The coordinator of {{ $labels.job }} does not answer.
+          description: Its jobs train on, but cannot outlive a fault. Look at its pod or host.
+
       # The slowest rank is the one that waits least for the others.
       - alert: ShardkeepStraggler
         expr: |
           (
-            max by (job_name) (rank:shardkeep_peer_wait:ratio)
-            - on (job_name) group_right
-            bottomk by (job_name) (1, rank:shardkeep_peer_wait:ratio)
+            max by (namespace, job_name) (rank:shardkeep_peer_wait:ratio)
+            - on (namespace, job_name) group_right
+            bottomk by (namespace, job_name) (1, rank:shardkeep_peer_wait:ratio)
           ) > 0.25
         for: 10m
         labels: {severity: warning}
@@ -27,10 +49,10 @@ groups:
           summary: Rank {{ $labels.rank }} holds job {{ $labels.job_name }} up.
           description: >-
             Others wait for it {{ $value | humanizePercentage }} of the time. Look at its host, or
-            let it go with `shardkeep drain`.
+            let it go: delete its pod, or elsewhere use `shardkeep drain`.
 
       - alert: ShardkeepRedundancyLost
-        expr: max by (job_name) (shardkeep_job_unprotected_shards) > 0
+        expr: max by (namespace, job_name) (shardkeep_job_unprotected_shards) > 0
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -39,7 +61,7 @@ groups:
 
       - alert: ShardkeepCheckpointOld
         expr: |
-          time() - max by (job_name) (
+          time() - max by (namespace, job_name) (
             shardkeep_checkpoint_timestamp_seconds
             * on (job, instance) group_left (job_name) shardkeep_worker_info
           ) > 2 * 3600
@@ -51,7 +73,7 @@ groups:
 
       - alert: ShardkeepCheckpointFailing
         expr: |
-          sum by (job_name) (
+          sum by (namespace, job_name) (
             increase(shardkeep_checkpoint_failures_total[30m])
             * on (job, instance) group_left (job_name) shardkeep_worker_info
           ) > 0
@@ -62,7 +84,7 @@ groups:
 
       - record: rank:shardkeep_peer_wait:ratio
         expr: |
-          sum by (job_name, rank) (
+          sum by (namespace, job_name, rank) (
             rate(shardkeep_stage_peer_wait_seconds_total[5m])
             * on (job, instance) group_left (job_name, rank) shardkeep_worker_info
           )

@@ -63,6 +63,9 @@ imagePullSecrets:
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
+{{- with (last .).priorityClassName }}
+priorityClassName: {{ quote . }}
+{{- end }}
 nodeSelector: {{ toJson (last .).nodeSelector }}
 tolerations: {{ toJson (last .).tolerations }}
 affinity: {{ toJson (last .).affinity }}
@@ -103,7 +106,7 @@ affinity: {{ toJson (last .).affinity }}
 
 {{/* Takes .Values.job. */}}
 {{- define "shardkeep.threads" -}}
-{{- $cpu := dig "requests" "cpu" (dig "limits" "cpu" 1 .resources) .resources | toString -}}
+{{- $cpu := dig "limits" "cpu" (dig "requests" "cpu" 1 .resources) .resources | toString -}}
 {{- $cores := divf (trimSuffix "m" $cpu) (hasSuffix "m" $cpu | ternary 1000 1) -}}
 {{- divf $cores .membersPerPod | floor | max 1 -}}
 {{- end -}}

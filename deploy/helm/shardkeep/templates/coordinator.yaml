@@ -19,6 +19,8 @@ metadata:
   {{- include "shardkeep.metadata" $self | nindent 2 }}
 spec:
   replicas: 1
+  # It holds the jobs' membership, and nothing that is of use without them.
+  persistentVolumeClaimRetentionPolicy: {whenDeleted: Delete, whenScaled: Retain}
   serviceName: {{ include "shardkeep.name" . }}-coordinator
   selector:
     matchLabels:
@@ -27,6 +29,8 @@ spec:
     metadata:
       labels:
         {{- include "shardkeep.labels" $self | nindent 8 }}
+        {{- with $coordinator.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      annotations: {{ toJson $coordinator.podAnnotations }}
     spec:
       {{- include "shardkeep.podSettings" (list . $coordinator) | nindent 6 }}
       containers:

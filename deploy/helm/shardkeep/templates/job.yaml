@@ -14,23 +14,29 @@ apiVersion: batch/v1
 kind: Job
 metadata:
   {{- include "shardkeep.metadata" $self | nindent 2 }}
+    {{- with $job.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
   completionMode: Indexed
   completions: {{ $job.pods }}
   parallelism: {{ $job.pods }}
   backoffLimitPerIndex: {{ $job.backoffLimitPerPod }}
   maxFailedIndexes: 0
-  # An evicted pod that hands its shards over exits with 0. Only this policy replaces it.
+  # A lost node's pod never finishes terminating. This also rules out a podFailurePolicy.
   podReplacementPolicy: TerminatingOrFailed
   template:
     metadata:
       # Without the version, since the template of a Job cannot change.
       labels:
         {{- include "shardkeep.selector" $self | nindent 8 }}
+        {{- with $job.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
+      annotations: {{ toJson $job.podAnnotations }}
     spec:
       {{- include "shardkeep.podSettings" (list . $job) | nindent 6 }}
       {{- with $job.serviceAccountName }}
       serviceAccountName: {{ quote . }}
+      {{- end }}
+      {{- with $job.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
       {{- end }}
       restartPolicy: Never
       terminationGracePeriodSeconds: {{ $job.terminationGracePeriod }}
@@ -64,6 +70,7 @@ spec:
         - name: members
           image: {{ $job.image | default (include "shardkeep.image" .) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
+          workingDir: {{ quote $job.workingDir }}
           command:
             - shardkeep
             - run
@@ -90,6 +97,8 @@ spec:
             - {name: SHARDKEEP_COORDINATOR, value: {{ include "shardkeep.coordinator" . | quote }}}
             # The coordinator's volume may take minutes to come.
             - {name: SHARDKEEP_CONNECT_TIMEOUT, value: "600"}
+            - name: SHARDKEEP_RUN_ID
+              valueFrom: {fieldRef: {fieldPath: "metadata.labels['batch.kubernetes.io/controller-uid']"}}
             - name: SHARDKEEP_HOST
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: SHARDKEEP_FAILURE_DOMAIN

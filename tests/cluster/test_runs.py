@@ -1,0 +1,52 @@
+"""Starts of one job, told apart by --run-id, on a coordinator that outlasts them."""
+
+import pytest
+
+from tests.support.kept import KeptJob
+from tests.support.processes import daemon, fetch, status
+
+
+@pytest.fixture
+def coordinator(tmp_path):
+    flags = ("--listen", "127.0.0.1:0", "--metrics-port", 0, "--state", tmp_path / "db")
+    with daemon("shardkeep-coordinator", *flags, "--lease", 4) as process:
+        yield process.address
+
+
+@pytest.fixture
+def job_of(coordinator, tmp_path_factory):
+    def make(run_id, *options, flags=()):
+        flags = ("--coordinator", coordinator, "--job", "it", "--run-id", run_id, *flags)
+        return KeptJob(tmp_path_factory.mktemp("run"), *options, flags=flags)
+
+    return make
+
+
+def has_failed(coordinator):
+    page = fetch(f"{status(coordinator)['coordinator']['metrics_address']}/metrics")
+    return 'shardkeep_job_failed{job_name="it"} 1' in page
+
+
+def test_another_run_waits_for_the_end_of_the_last_and_does_not_join_it(job_of):
+    with job_of("old", "--hold-at", 5) as old, job_of("new") as new:
+        old.launch(2).await_step(5)
+        assert new.launch(2, "--timeout", 1).finish() == [1]
+        assert "waiting for another run" in new.output
+        new.launchers.clear()
+        new.launch(2)
+        old.launchers[0].kill()
+        assert new.finish() == [0], new.output
+        assert len(new.losses()) == 30
+
+
+def test_a_run_that_has_given_up_does_not_start_over(job_of, coordinator):
+    with job_of("one", "--crash", 1, 3, "raise", "--always", flags=("--max-restarts", 0)) as job:
+        assert job.launch(2).finish() == [1]
+        assert has_failed(coordinator)
+        logged = job.log()
+        assert job.launch(2).finish() == [1, 1]
+        assert "this run has given up" in job.output
+        assert job.log() == logged
+    with job_of("two") as job:
+        assert job.launch(2).finish() == [0], job.output
+        assert not has_failed(coordinator)
