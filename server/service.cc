@@ -89,7 +89,7 @@ class Service final : public v1::Coordinator::Service, public CoordinatorServer 
       return ToGrpc(admitted);
     }
     absl::StatusOr<Response> result = call(*scope);
-    if (result.ok()) *response = *std::move(result);
+    if (result.ok()) *response = std::move(*result);
     return ToGrpc(result.status());
   }
 

@@ -51,7 +51,7 @@ absl::Status HostedModel::Adopt(const v1::Open& open, Reply reply) {
                   CheckAgreement(surroundings_.options.rank, offered, 0, estate_.spec)));
   dismissed_ = false;
   line_.Attach(std::move(reply), /*inherits=*/true);
-  const absl::Status failure = Check();  // It may have come too early to be told.
+  absl::Status failure = Check();  // It may have come too early to be told.
   if (!failure.ok()) line_.Detach();
   return failure;
 }

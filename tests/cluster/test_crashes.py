@@ -151,6 +151,7 @@ def test_a_crash_loop_ends_with_a_checkpoint(tmp_path):
 
 
 PLAIN = """
+import tests.support.warm
 import os, signal, sys, torch, shardkeep.torch as sk
 from tests.support.models import error_of, mlp, sgd
 job = sk.init()

@@ -114,7 +114,7 @@ def test_training_outlasts_the_coordinator_which_comes_back_with_its_state(tmp_p
         first.wait()
         cluster.run(go_on, steps=range(2, 4))
         with daemon("shardkeep-coordinator", "--listen", first.address, *state):
-            assert cluster.status()["jobs"] == before["jobs"]
+            assert cluster.status()["jobs"] == [job | {"events": []} for job in before["jobs"]]
             for result in cluster.run(go_on, steps=range(4, 6)):
                 torch.testing.assert_close(result, run_unsharded(six_steps, 2))
             cluster.run(begin)

@@ -67,12 +67,12 @@ Message Drawn(Source& source) {
 
 bool FuzzWorker(std::span<const uint8_t> input) {
   static LiveWorker& worker = *new LiveWorker();
-  constexpr int kMostRequests = 8;
+  constexpr int kRequestsPerInput = 8;
   Source source(input);
   Committer committer(GenerationId{1}, /*rank=*/0, /*children=*/{1, 2});
   TrackedState tracked;
   bool accepted = false;
-  for (int count = 0; count < kMostRequests && !source.empty(); ++count) {
+  for (int count = 0; count < kRequestsPerInput && !source.empty(); ++count) {
     const int kind = source.Below(7);
     if (kind == 0) accepted = worker.Send<v1::ReadRequest>(source) || accepted;
     if (kind == 1) accepted = worker.Send<v1::RecallRequest>(source) || accepted;

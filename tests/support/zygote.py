@@ -82,6 +82,7 @@ def serve(descriptor):
         os.close(stream)
     os.environ.clear()
     os.environ.update(variables)
+    del os.environ[VARIABLE]  # What the script spawns imports it again.
     os.chdir(directory)
     torch.seed()  # Or all ranks would draw the same weights, which hides faults.
     numpy.random.seed()
