@@ -35,7 +35,7 @@ absl::StatusOr<v1::RecoverResponse> Recovery::Recover(const v1::RecoverRequest& 
 absl::Status Recovery::OnFault(const v1::RecoverRequest& request) {
   const v1::RecoverRequest::Fault& fault = request.fault();
   const v1::Model* model = negotiations_.FindInDefaultGroup(request.model().id());
-  if (model == nullptr || model->has_error()) return absl::OkStatus();
+  if (model == nullptr || model->phase() != v1::MODEL_PHASE_RUNNING) return absl::OkStatus();
   if (fault.has_terms() && !job_.has_keeping()) Begin(*model, fault.steps());
   if (job_.keeping().model_id() != model->id()) return absl::OkStatus();
   if (fault.has_terms()) {

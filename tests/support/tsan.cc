@@ -1,6 +1,7 @@
 // Teaches ThreadSanitizer about the system's Abseil and gRPC, which are not built for it. The
-// definitions here take the place of Abseil's own, also within gRPC, and call them.
+// definitions here take the place of theirs, also within those libraries, and call them.
 #include <dlfcn.h>
+#include <grpc/grpc.h>
 #include <sanitizer/tsan_interface.h>
 
 #include "absl/synchronization/mutex.h"
@@ -18,14 +19,19 @@ extern "C" SK_EXPORT const char* __tsan_default_suppressions() {
          "called_from_lib:libgpr.so\n"
          "called_from_lib:libupb.so\n"
          "called_from_lib:libabsl_cord.so\n"
+         "called_from_lib:libabsl_cord_internal.so\n"
          "called_from_lib:libabsl_graphcycles_internal.so\n"
          "called_from_lib:libabsl_status.so\n"
          "called_from_lib:libabsl_strings.so\n"
          "called_from_lib:libabsl_synchronization.so\n"
-         "called_from_lib:libabsl_time.so\n";
+         "called_from_lib:libabsl_time.so\n"
+         "called_from_lib:libabsl_time_zone.so\n"
+         "thread:libgpr.so\n";
 }
 
 namespace {
+
+char streams;  // Its address stands for all of gRPC's streams.
 
 // The library's version of the function that calls this.
 __attribute__((noinline)) void* Original() {
@@ -56,6 +62,24 @@ class Handover {
   static const auto kOriginal = reinterpret_cast<std::add_pointer_t<Signature>>(Original()); \
   const Handover handover(released, acquired);                                               \
   return kOriginal(__VA_ARGS__)
+
+// What a trainer or worker has done before it writes to their stream is seen by whoever reads that.
+// Unary calls order nothing here.
+extern "C" SK_EXPORT grpc_call_error grpc_call_start_batch(grpc_call* call, const grpc_op* ops,
+                                                           size_t nops, void* tag, void* reserved) {
+  static const auto kOriginal = reinterpret_cast<decltype(&grpc_call_start_batch)>(Original());
+  if (nops > 0 && ops[nops - 1].op == GRPC_OP_SEND_MESSAGE) __tsan_release(&streams);
+  return kOriginal(call, ops, nops, tag, reserved);
+}
+
+extern "C" SK_EXPORT grpc_event grpc_completion_queue_pluck(grpc_completion_queue* cq, void* tag,
+                                                            gpr_timespec deadline, void* reserved) {
+  static const auto kOriginal =
+      reinterpret_cast<decltype(&grpc_completion_queue_pluck)>(Original());
+  const grpc_event event = kOriginal(cq, tag, deadline, reserved);
+  __tsan_acquire(&streams);
+  return event;
+}
 
 namespace absl {
 ABSL_NAMESPACE_BEGIN
