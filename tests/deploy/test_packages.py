@@ -20,7 +20,7 @@ def outside(tmp_path):
 
 
 def assert_trains(outside, requirement):
-    outside(sys.executable, "-m", "venv", "new")
+    outside(sys.executable, "-m", "venv", "--upgrade-deps", "new")  # Older pip refuses git+file.
     outside("new/bin/pip", "install", "-q", requirement, "tqdm")
     script = ("examples/gpt.py", "--steps", 100, "--width", 64)
     for launcher in (("new/bin/shardkeep", "run", "-n", 2), ("new/bin/python",)):
