@@ -167,6 +167,15 @@ TEST_F(JobStateTest, ARestartGrantsFreshLeasesAndKeepsRunningModels) {
   EXPECT_EQ(Propose({0, 1, 2}).workers_size(), kWorldSize);
 }
 
+TEST_F(JobStateTest, AModelThatIsNotRunningCannotBeKept) {
+  Offer(0, {0, 1, 2}).IgnoreError();
+  auto request = From<v1::RecoverRequest>(0);
+  request.mutable_model()->set_id(state().record().groups(0).models(0).id());
+  request.mutable_fault()->mutable_terms();
+  EXPECT_TRUE(absl::IsNotFound(state().Apply(request).status()));
+  EXPECT_FALSE(state().record().has_keeping());
+}
+
 TEST_F(JobStateTest, PeersHearOfTheEarliestDepartureAndTheLastOneClosesTheModel) {
   const v1::ModelRef model = Start({0, 1, 2});
   const auto leave = [&](int rank, uint64_t meetings) {
