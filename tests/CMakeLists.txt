@@ -31,7 +31,9 @@ shardkeep_test_objects(test_simulation
   simulation/process.cc simulation/simulation_test.cc simulation/world.cc)
 target_compile_options(test_simulation PRIVATE -O1)
 shardkeep_test_objects(test_main support/main.cc)
+set(test_timeout 120)
 if(SHARDKEEP_SANITIZERS STREQUAL thread)
+  set(test_timeout 300)
   target_sources(test_main PRIVATE support/tsan.cc)
 endif()
 
@@ -58,7 +60,7 @@ if(SHARDKEEP_HAS_CUDA AND NCCL_HEADER AND NCCL_LIBRARY)
   target_include_directories(shardkeep_tests SYSTEM PRIVATE ${NCCL_HEADER} ${CUDAToolkit_INCLUDE_DIRS})
 endif()
 gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
-                     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR} PROPERTIES TIMEOUT 300)
+                     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR} PROPERTIES TIMEOUT ${test_timeout})
 
 add_executable(gpu_probes gpu/probes.cc)
 target_link_libraries(gpu_probes PRIVATE test_support)

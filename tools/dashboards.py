@@ -227,13 +227,9 @@ def _dashboard(name: str, variables: list[Json], rows: dict[str, list[Panel]]) -
         "graphTooltip": 1,  # One crosshair for all panels.
         "links": [{"type": "dashboards", "tags": ["shardkeep"], "keepTime": True}],
         "templating": {"list": [source, *variables]},
-        "panels": [],
+        "panels": _lay_out(rows),
     }
-    # A line for each panel: short, and a change to one shows as such.
-    panels = ",\n".join(f"  {json.dumps(panel)}" for panel in _lay_out(rows))
-    return (
-        json.dumps(dashboard, indent=1).replace('"panels": []', f'"panels": [\n{panels}\n ]') + "\n"
-    )
+    return json.dumps(dashboard, indent=1) + "\n"
 
 
 def dashboards() -> dict[Path, str]:

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <csignal>
 #include <map>
 #include <optional>
 #include <string>
@@ -14,6 +15,7 @@ namespace shardkeep {
 
 // A shell's exit code for a process that a signal has ended is this plus the signal.
 inline constexpr int kSignalledBase = 128;
+inline constexpr int kTerminated = kSignalledBase + SIGTERM;
 
 struct Command {
   std::vector<std::string> words;                // The first is a path.

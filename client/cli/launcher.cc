@@ -164,7 +164,7 @@ class Launcher {
   int ExitCodeOnLeaving() const {
     if (std::ranges::none_of(members_, &LocalMember::drained)) return 1;
     // Kubernetes would take an evicted pod that exits with 0 for finished, and not replace it.
-    return handing_over_ ? kSignalledBase + SIGTERM : 0;
+    return handing_over_ ? kTerminated : 0;
   }
 
   // On SIGTERM a node whose job can spare it leaves at the end of a step.

@@ -11,7 +11,6 @@ namespace {
 
 // A trainer that has raised an exception takes a moment to exit, and a frozen one never does.
 constexpr absl::Duration kExitTimeout = absl::Seconds(3);
-constexpr int kTerminated = 128 + SIGTERM;
 
 }  // namespace
 
