@@ -14,6 +14,7 @@ import psutil
 
 from bench.engines import OURS
 from bench.workloads import RANKS
+from tools.hosts import two_hosts
 
 ROOT = Path(__file__).resolve().parent.parent
 DEADLINE_SECONDS = 900
@@ -80,3 +81,26 @@ def launch(engine: str, workload: str, transport: str, *, for_memory: bool) -> R
                     launcher.terminate()
         ranks = [json.loads(Path(directory, f"{rank}.json").read_text()) for rank in range(RANKS)]
     return Run([loss for rank in ranks for loss in rank["losses"]], ranks[0]["seconds"], *peaks)
+
+
+def run_on_slow_link(ranks: int, script: list[str]) -> None:
+    """Runs that many ranks on each of two hosts, with 1 Gbit/s between them."""
+    variables = variables_for() | {"GLOO_SOCKET_IFNAME": "wire"}
+    with contextlib.ExitStack() as stack:
+        try:
+            hosts = stack.enter_context(two_hosts())
+        except PermissionError as error:
+            sys.exit(f"{error}. Run this as root, or choose other --workloads.")
+        log = stack.enter_context(tempfile.TemporaryFile("w+"))
+        launchers = []
+        for node, host in enumerate(hosts):
+            host.limit_wire("1gbit")
+            command = [*host.prefix, str(Path(sys.executable).parent / "shardkeep"), "run"]
+            command += [f"-n{ranks}", "--nnodes=2", f"--node-rank={node}", "--job=bench"]
+            command += [f"--coordinator={hosts[0].address}:7400", *script]
+            launchers.append(subprocess.Popen(command, env=variables, stdout=log, stderr=log))
+            stack.enter_context(launchers[-1])
+            stack.callback(launchers[-1].terminate)
+        if any(launcher.wait(DEADLINE_SECONDS) for launcher in launchers):
+            log.seek(0)
+            sys.exit(f"{script[0]} failed:\n{log.read()}")

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from tqdm import tqdm
 
-from bench import faults, large
+from bench import faults, large, pipeline
 from bench.engines import ENGINES, OURS, PEERS
 from bench.launch import Run, launch
 from bench.workloads import WORKLOADS
@@ -20,7 +20,7 @@ LOSS_TOLERANCE = 1e-3
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("./dev bench", description=__doc__)
-    add, workloads = parser.add_argument, [*WORKLOADS, "large", "faults"]
+    add, workloads = parser.add_argument, [*WORKLOADS, "large", "faults", "pipeline"]
     add("--workloads", nargs="+", choices=workloads, default=workloads)
     add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     add("--rounds", type=int, choices=range(1, 101), metavar="N", default=3)
@@ -87,6 +87,8 @@ def main() -> None:
         large.measure()
     if "faults" in arguments.workloads:
         faults.measure(arguments.rounds)
+    if "pipeline" in arguments.workloads:
+        pipeline.measure(arguments.rounds)
     if disagreeing:
         sys.exit(f"the engines do not train the same model on {', '.join(disagreeing)}.")
 

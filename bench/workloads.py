@@ -34,3 +34,5 @@ WORKLOADS = {
     "train": Workload(rows=2, length=128, steps=8),  # Mostly forward and backward.
     "demo": Workload(rows=4, length=32, steps=100, vocabulary=65, layers=2, width=384),
 }
+# Two replicas of two stages, with a row in each micro-batch. The steps are those of one turn.
+PIPELINE = Workload(rows=4, length=32, steps=5, vocabulary=8192, width=384)

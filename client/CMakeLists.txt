@@ -1,6 +1,6 @@
 shardkeep_library(shardkeep_client
-  SOURCES bucket_fill.cc connection.cc fetch_scheduler.cc gradient_scheduler.cc model.cc
-          model_channel.cc model_commits.cc session.cc shard_access.cc trainer_arena.cc
+  SOURCES bucket_fill.cc conduit.cc connection.cc fetch_scheduler.cc gradient_scheduler.cc model.cc
+          model_channel.cc model_commits.cc resharder.cc session.cc shard_access.cc trainer_arena.cc
   PUBLIC shardkeep_common
   PRIVATE shardkeep_device shardkeep_rpc)
 add_library(shardkeep::client ALIAS shardkeep_client)

@@ -77,7 +77,7 @@ class GrpcConnection final : public Connection {
     place_ = place;
   }
   std::string obstacle() const override {
-    return last_handle_ > 1 ? "its trainer has wrapped more than one model" : options_.obstacle;
+    return models_ > 1 ? "its trainer has wrapped more than one model" : options_.obstacle;
   }
   Device& device() const override { return *options_.device; }
   Handoff* handoff() const override { return options_.handoff.get(); }
@@ -92,6 +92,7 @@ class GrpcConnection final : public Connection {
   }
 
   uint64_t NewHandle() override { return ++last_handle_; }
+  void CountModel() override { ++models_; }
 
   void Send(uint64_t handle, v1::TrainerMessage message) override {
     if (forked()) return;
@@ -176,6 +177,7 @@ class GrpcConnection final : public Connection {
   const absl::Duration lease_;
   const pid_t pid_ = getpid();
   std::atomic<uint64_t> last_handle_ = 0;
+  std::atomic<int> models_ = 0;
   std::atomic<bool> closing_ = false;
   absl::Notification finished_;
 

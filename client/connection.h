@@ -39,6 +39,8 @@ class Connection {
   // stream ends, it is closed with the reason.
   virtual std::shared_ptr<Inbox> Listen(uint64_t handle) = 0;
   virtual uint64_t NewHandle() = 0;
+  // For `obstacle`.
+  virtual void CountModel() = 0;
 
   // A failure to send shows in the mailboxes.
   virtual void Send(uint64_t handle, v1::TrainerMessage message) = 0;

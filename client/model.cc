@@ -20,14 +20,31 @@ v1::Edit EditOf(v1::Edit::Kind kind) {
 absl::StatusOr<std::unique_ptr<Model>> Model::Open(std::shared_ptr<Connection> connection,
                                                    ModelSpec spec, const std::vector<int>& group,
                                                    void* stream) {
-  spec.device = connection->device().info().kind;
+  return OpenPart(std::move(connection), std::move(spec), {.step_group = group}, stream);
+}
+
+absl::StatusOr<std::unique_ptr<Model>> Model::OpenPart(std::shared_ptr<Connection> connection,
+                                                       ModelSpec spec,
+                                                       const Arrangement& arrangement,
+                                                       void* stream) {
+  const auto& [group, dp_group, step_group, mesh_peers] = arrangement;
   const Connection::Place place = connection->place();
-  SK_RETURN_IF_ERROR(CheckGroup(group, place.rank, place.world_size));
-  SK_ASSIGN_OR_RETURN(Plan plan, Plan::Make(spec, static_cast<int>(group.size())));
+  const std::vector<int>& sharers = group.empty() ? step_group : group;
+  SK_RETURN_IF_ERROR(CheckGroup(step_group, place.rank, place.world_size));
+  SK_RETURN_IF_ERROR(CheckGroup(sharers, place.rank, place.world_size));
+  spec.device = connection->device().info().kind;
+  spec.shard_groups = std::max(static_cast<int>(dp_group.size()), 1);
+  spec.conduit = false;
+  SK_ASSIGN_OR_RETURN(Plan plan, Plan::Make(spec, static_cast<int>(sharers.size())));
   v1::TrainerMessage request;
-  *request.mutable_open()->mutable_spec() = ToProto(spec);
-  request.mutable_open()->mutable_group()->Add(group.begin(), group.end());
-  const bool whole_job = std::ssize(group) == place.world_size;
+  v1::Open& open = *request.mutable_open();
+  *open.mutable_spec() = ToProto(spec);
+  open.mutable_group()->Add(step_group.begin(), step_group.end());
+  open.mutable_ties()->mutable_shard_group()->Add(group.begin(), group.end());
+  open.mutable_ties()->mutable_dp_group()->Add(dp_group.begin(), dp_group.end());
+  open.mutable_ties()->mutable_mesh_peers()->Add(mesh_peers.begin(), mesh_peers.end());
+  const bool whole_job = std::ssize(step_group) == place.world_size;
+  connection->CountModel();
   auto state = std::make_unique<State>(
       State{std::move(connection), std::move(spec), whole_job, stream, std::move(plan)});
   for (const TensorSpec& tensor : state->spec.tensors) state->trainable.push_back(tensor.trainable);
@@ -36,7 +53,8 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Open(std::shared_ptr<Connection> c
   SK_ASSIGN_OR_RETURN(const auto answer, state->channel->Ask(std::move(request)));
   const v1::Opened& opened = answer.opened();
   state->inherited = state->awaits_resume = state->kept = opened.inherited();
-  if (opened.inherited()) state->connection->SetPlace({opened.member(), opened.members()});
+  state->parts = std::max(opened.parts(), 1);
+  if (opened.inherited()) state->TakePlace(opened, 0);
   SK_RETURN_IF_ERROR(state->Attach(opened));
   return std::unique_ptr<Model>(new Model(std::move(state)));
 }
@@ -69,6 +87,8 @@ absl::Status Model::State::Attach(const v1::Opened& opened) {
 Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
 Model::~Model() = default;
+
+int Model::parts() const { return state_->parts; }
 
 absl::StatusOr<std::span<std::byte>> Model::Weights(int tensor) {
   SK_RETURN_IF_ERROR(state_->CheckSharded(tensor, false));
@@ -217,12 +237,12 @@ void Model::SetOverlap(Overlap overlap) {
 }
 
 absl::StatusOr<std::vector<int>> Model::TensorsWithGradients() {
-  if (!state_->used) SK_RETURN_IF_ERROR(state_->Measure());
+  if (!state_->used) SK_RETURN_IF_ERROR(state_->Measure(v1::Measure::REACH_PART).status());
   return *state_->used;
 }
 
 absl::StatusOr<double> Model::GradientNorm(std::span<const int> tensors) {
-  if (state_->norms.empty()) SK_RETURN_IF_ERROR(state_->Measure());
+  if (state_->norms.empty()) SK_RETURN_IF_ERROR(state_->Measure(v1::Measure::REACH_ALL).status());
   double squares = 0;
   for (const int tensor : tensors) {
     SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
@@ -231,9 +251,21 @@ absl::StatusOr<double> Model::GradientNorm(std::span<const int> tensors) {
   return std::sqrt(squares);
 }
 
+absl::StatusOr<double> Model::JointGradientNorm(std::span<const int> tensors) {
+  if (state_->parts == 1) return GradientNorm(tensors);
+  for (const int tensor : tensors) SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
+  return state_->Measure(v1::Measure::REACH_JOINT, tensors);
+}
+
+absl::StatusOr<bool> Model::HasOverflowed() {
+  SK_RETURN_IF_ERROR(GradientNorm({}).status());
+  const auto finite = [](double norm) { return std::isfinite(norm); };
+  return state_->overflow || !std::ranges::all_of(state_->norms, finite);
+}
+
 absl::StatusOr<double> Model::ClipGradientNorm(std::span<const int> tensors, double max_norm) {
   if (!(max_norm >= 0)) return Invalid("max_norm is ", max_norm, ", but must not be negative.");
-  SK_ASSIGN_OR_RETURN(const double norm, GradientNorm(tensors));
+  SK_ASSIGN_OR_RETURN(const double norm, JointGradientNorm(tensors));
   const double factor = max_norm / (norm + 1e-6);  // As in PyTorch.
   if (factor < 1) SK_RETURN_IF_ERROR(ScaleGradients(tensors, factor));
   return norm;

@@ -27,8 +27,15 @@ class Model {
   static absl::StatusOr<std::unique_ptr<Model>> Open(std::shared_ptr<Connection> connection,
                                                      ModelSpec spec, const std::vector<int>& group,
                                                      void* stream);
+  static absl::StatusOr<std::unique_ptr<Model>> OpenPart(std::shared_ptr<Connection> connection,
+                                                         ModelSpec spec,
+                                                         const Arrangement& arrangement,
+                                                         void* stream);
   // Leaves the group. The worker still finishes a step that has committed.
   ~Model();
+
+  // How many different specs its members have. See Session::OpenPart.
+  int parts() const;
 
   // ---- Weights
 
@@ -98,9 +105,14 @@ class Model {
 
   // The tensors for which some member has a gradient.
   absl::StatusOr<std::vector<int>> TensorsWithGradients();
-  // The joint 2-norm of these tensors' gradients.
+  // The 2-norm of these tensors' gradients together. For a piece, its whole tensor counts.
   absl::StatusOr<double> GradientNorm(std::span<const int> tensors);
-  // Scales the gradients so that their joint 2-norm is at most `max_norm`. Returns the norm before.
+  // The same, with the tensors that the members of other parts name, each counted once. In a model
+  // of several parts every call waits until all members make it, or call Step.
+  absl::StatusOr<double> JointGradientNorm(std::span<const int> tensors);
+  // Whether some gradient of any part is not finite.
+  absl::StatusOr<bool> HasOverflowed();
+  // Scales the gradients so that their joint norm is at most `max_norm`. Returns the norm before.
   absl::StatusOr<double> ClipGradientNorm(std::span<const int> tensors, double max_norm);
   absl::Status ScaleGradients(std::span<const int> tensors, double factor);
   absl::Status ClampGradients(std::span<const int> tensors, double low, double high);

@@ -142,12 +142,18 @@ absl::StatusOr<Resumption> Model::ReadCheckpoint(const std::string& path) {
   SK_ASSIGN_OR_RETURN(const auto answer, state_->channel->Ask(std::move(request)));
   const v1::Loaded& loaded = answer.loaded();
   if (loaded.has_error()) return FromProto(loaded.error());
-  return Resumption{.steps = loaded.steps(),
-                    .tracked = state_->channel->received().Join(),
-                    .exact = loaded.exact(),
-                    .borrowed = loaded.borrowed(),
-                    .path = loaded.path(),
-                    .passed_over = {loaded.passed_over().begin(), loaded.passed_over().end()}};
+  Resumption found{.steps = loaded.steps(),
+                   .tracked = state_->channel->received().Join(),
+                   .exact = loaded.exact(),
+                   .borrowed = loaded.borrowed(),
+                   .path = loaded.path(),
+                   .passed_over = {loaded.passed_over().begin(), loaded.passed_over().end()}};
+  size_t start = 0;
+  for (const int64_t bytes : loaded.stage_bytes()) {
+    found.stages.push_back(found.tracked.substr(std::exchange(start, start + bytes), bytes));
+  }
+  if (!found.stages.empty()) found.tracked = found.stages.front();
+  return found;
 }
 
 absl::Status Model::Load() {
@@ -202,7 +208,7 @@ absl::StatusOr<Resumption> Model::Resume(bool keep_edits) {
     const absl::Status attached = state_->Attach(opened);
     if (!attached.ok() && failures < kMostFailures) continue;
     SK_RETURN_IF_ERROR(attached);
-    state_->connection->SetPlace({opened.member(), opened.members(), resumed.generation()});
+    state_->TakePlace(opened, resumed.generation());
     state_->awaits_resume = state_->stepped_since_resume = false;
     state_->last_commit.set_early(!resumed.exact());
     return Resumption{.steps = opened.steps(),

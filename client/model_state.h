@@ -68,15 +68,28 @@ struct Model::State {
     return absl::OkStatus();
   }
 
-  absl::Status Measure() {
+  // Returns the joint norm, if that is asked for.
+  absl::StatusOr<double> Measure(v1::Measure::Reach reach, std::span<const int> chosen = {}) {
     SK_RETURN_IF_ERROR(CheckStarted());
     SK_RETURN_IF_ERROR(scheduler->Flush());
     v1::TrainerMessage request;
-    request.mutable_measure();
+    request.mutable_measure()->set_reach(reach);
+    request.mutable_measure()->mutable_tensors()->Add(chosen.begin(), chosen.end());
     SK_ASSIGN_OR_RETURN(const auto answer, channel->Ask(std::move(request)));
-    norms.assign(answer.norms().norms().begin(), answer.norms().norms().end());
     used.emplace(answer.norms().used().begin(), answer.norms().used().end());
-    return absl::OkStatus();
+    if (parts == 1 || reach != v1::Measure::REACH_PART) {
+      norms.assign(answer.norms().norms().begin(), answer.norms().norms().end());
+      overflow = answer.norms().overflow();
+    }
+    return answer.norms().joint_norm();
+  }
+
+  // Only a model that is one shard group can have changed the job's size.
+  void TakePlace(const v1::Opened& opened, uint64_t generation) const {
+    Connection::Place place = connection->place();
+    if (parts == 1 && spec.shard_groups == 1) place = {opened.member(), opened.members()};
+    place.generation = generation;
+    connection->SetPlace(place);
   }
 
   // Follows what the worker says of the model, with a new arena if it names one.
@@ -95,6 +108,7 @@ struct Model::State {
   std::shared_ptr<TrainerArena> arena = nullptr;
   std::unique_ptr<GradientScheduler> scheduler = nullptr;
   std::unique_ptr<ShardAccess> shards = nullptr;
+  int parts = 1;
   bool started = false;
   bool inherited = false;
   bool awaits_resume = false;
@@ -109,6 +123,7 @@ struct Model::State {
   v1::Stepped last_commit = {};
   uint64_t saves = 0;
   std::vector<double> norms = {};  // Empty unless known.
+  bool overflow = false;           // In any part, when those were measured.
   std::optional<std::vector<int>> used = std::nullopt;
   int64_t committed_steps = 0;
 };

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "client/connection.h"
+#include "client/resharder.h"
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/wire.h"
@@ -37,6 +38,8 @@ struct Session::State {
   // How many collectives there have been: outside steps, and in those of each generation.
   uint64_t in_script ABSL_GUARDED_BY(mutex) = 0;
   std::map<uint64_t, uint64_t> in_steps ABSL_GUARDED_BY(mutex);
+  absl::Mutex reshard_mutex;
+  Resharder resharder ABSL_GUARDED_BY(reshard_mutex);
 };
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Connect(const SessionOptions& options) {
@@ -64,11 +67,22 @@ int Session::world_size() const { return state_->connection->place().world_size;
 
 absl::StatusOr<std::unique_ptr<Model>> Session::Open(const ModelSpec& spec, std::vector<int> group,
                                                      void* stream) {
-  if (group.empty()) {
-    group.resize(world_size());
-    std::iota(group.begin(), group.end(), 0);
+  return OpenPart(spec, {.step_group = std::move(group)}, stream);
+}
+
+absl::StatusOr<std::unique_ptr<Model>> Session::OpenPart(const ModelSpec& spec,
+                                                         Arrangement arrangement, void* stream) {
+  if (std::vector<int>& all = arrangement.step_group; all.empty()) {
+    all.resize(world_size());
+    std::iota(all.begin(), all.end(), 0);
   }
-  return Model::Open(state_->connection, spec, group, stream);
+  return Model::OpenPart(state_->connection, spec, arrangement, stream);
+}
+
+absl::Status Session::Reshard(const Resharding& resharding, const void* source, void* target,
+                              void* stream) {
+  const absl::MutexLock lock(&state_->reshard_mutex);
+  return state_->resharder.Run(state_->connection, resharding, source, target, stream);
 }
 
 absl::Status Session::Record(int64_t samples, int64_t tokens, std::optional<double> loss) {

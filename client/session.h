@@ -32,6 +32,17 @@ class Session {
   absl::StatusOr<std::unique_ptr<Model>> Open(const ModelSpec& spec, std::vector<int> group = {},
                                               void* stream = nullptr);
 
+  // The same for a model that is spread over a mesh, a pipeline or several shard groups. Ranks that
+  // average their gradients are a part, and have one spec. Open's rule holds for the step group.
+  absl::StatusOr<std::unique_ptr<Model>> OpenPart(const ModelSpec& spec, Arrangement arrangement,
+                                                  void* stream = nullptr);
+
+  // Turns this rank's piece of a tensor into its piece under another distribution, and returns when
+  // that is whole. Both are row-major, on the device, and apart. All ranks of both meshes make the
+  // same calls in the same order, or all fail. On any other rank it only checks the arguments.
+  absl::Status Reshard(const Resharding& resharding, const void* source, void* target,
+                       void* stream = nullptr);
+
   // Feeds the throughput metrics with what this member has processed since its last call.
   absl::Status Record(int64_t samples, int64_t tokens, std::optional<double> loss = std::nullopt);
   // The figures behind the worker's /metrics, in the order of a step.

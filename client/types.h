@@ -11,6 +11,7 @@
 
 #include "absl/time/time.h"
 #include "common/manifest.h"
+#include "common/mesh.h"
 
 namespace shardkeep {
 
@@ -31,6 +32,34 @@ struct SessionOptions {
   std::function<void()> on_closed;
   // If not empty, why no model of this trainer can outlive a fault.
   std::string obstacle;
+};
+
+// For Session::OpenPart. Each list has ranks, ascending, and an empty one means what its default
+// says.
+struct Arrangement {
+  // Those that this trainer shards its tensors with. By default the step group.
+  std::vector<int> group = {};
+  // Those that have its place in other such groups, which train the same tensors on other data, and
+  // itself. By default there are none.
+  std::vector<int> dp_group = {};
+  // All that train some part of the model, and so share a norm, a vote and a checkpoint. By default
+  // the job.
+  std::vector<int> step_group = {};
+  // Those that mean the same tensor by a name, as in tensor parallelism. Other parts count as other
+  // stages of a pipeline.
+  std::vector<int> mesh_peers = {};
+};
+
+// For Session::Reshard.
+struct Resharding {
+  std::vector<int64_t> shape;
+  DType dtype = DType::kFloat32;  // Bytes cannot be summed.
+  Distribution source;
+  Distribution target;
+  // Anything else that all ranks must agree on.
+  std::string remark = {};
+  // If not empty, why this rank cannot take part. All then fail with that.
+  std::string objection = {};
 };
 
 // A member's own choices about a model. They change when work is done, and never its result.
@@ -106,6 +135,9 @@ struct Resumption {
   // From a checkpoint.
   std::string path;
   std::vector<std::string> passed_over;  // What is wrong with each newer one.
+  // If it was saved with the model in other parts: the tracked state of each of its pipeline stages
+  // that may concern this member. `tracked` is the first.
+  std::vector<std::string> stages;
 };
 
 struct SaveOptions {

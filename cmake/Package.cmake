@@ -4,7 +4,8 @@ include(CMakePackageConfigHelpers)
 set(headers ${CMAKE_INSTALL_INCLUDEDIR}/shardkeep)
 install(FILES client/model.h client/session.h client/types.h DESTINATION ${headers}/client)
 install(FILES client/embedded/embedded.h DESTINATION ${headers}/client/embedded)
-install(FILES common/dtype.h common/manifest.h common/status.h common/version.h
+install(FILES common/box.h common/dtype.h common/manifest.h common/mesh.h common/status.h
+              common/version.h
         DESTINATION ${headers}/common)
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/shardkeep)

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
+#include "common/box.h"
 #include "common/limits.h"
 #include "common/status.h"
 
@@ -59,23 +60,31 @@ absl::Status ValidateLayout(const TensorSpec& tensor) {
   return absl::OkStatus();
 }
 
-absl::Status ValidateTensor(const TensorSpec& tensor) {
-  if (tensor.dtype < DType::kFloat32 || tensor.dtype > DType::kByte) {
-    return Invalid("the dtype is unknown. Use float32, bfloat16, float16 or byte.");
+absl::Status ValidatePortion(const TensorSpec& piece) {
+  const auto& [whole, origin] = *piece.portion;
+  SK_RETURN_IF_ERROR(ValidateLayout({.shape = whole}));
+  const bool row_major = AxisOrder(piece) == AxisOrder({.shape = piece.shape});
+  if (piece.elements() == 0 || (row_major && Box{origin, piece.shape}.LiesIn(whole))) {
+    return absl::OkStatus();
   }
-  if (tensor.dtype == DType::kByte && tensor.trainable) {
-    return Invalid("bytes cannot be trained. Mark the tensor as not trainable.");
-  }
-  return ValidateLayout(tensor);
+  return Invalid("its piece ", Bracketed(piece.shape), " at ", Bracketed(origin),
+                 " must be row-major, and lie within ", Bracketed(whole), ".");
 }
 
-std::array<std::string, 6> Traits(const TensorSpec& tensor) {
+std::string NameOfPiece(const TensorSpec& tensor) {
+  if (!tensor.portion) return "a plain tensor";
+  return absl::StrCat("the piece at ", Bracketed(tensor.portion->origin), " of ",
+                      Bracketed(tensor.portion->whole));
+}
+
+std::array<std::string, 7> Traits(const TensorSpec& tensor) {
   return {Bracketed(tensor.shape),
           std::string(NameOf(tensor.dtype)),
           tensor.trainable ? "trainable" : "frozen",
           absl::StrCat("axes in memory order ", Bracketed(AxisOrder(tensor))),
           absl::StrCat("tied to ", Bracketed(tensor.aliases)),
-          tensor.whole ? "kept whole" : "sharded"};
+          tensor.whole ? "kept whole" : "sharded",
+          NameOfPiece(tensor)};
 }
 
 std::string QuotedName(const Manifest& tensors, size_t index) {
@@ -101,6 +110,17 @@ absl::StatusOr<Level> ParseLevel(absl::string_view name) {
                  R"(" is unknown. Use "os" (stage 1), "os_g" (stage 2) or "p_g_os" (stage 3).)");
 }
 
+absl::Status ValidateTensor(const TensorSpec& tensor) {
+  if (tensor.dtype < DType::kFloat32 || tensor.dtype > DType::kByte) {
+    return Invalid("the dtype is unknown. Use float32, bfloat16, float16 or byte.");
+  }
+  if (tensor.dtype == DType::kByte && tensor.trainable) {
+    return Invalid("bytes cannot be trained. Mark the tensor as not trainable.");
+  }
+  SK_RETURN_IF_ERROR(ValidateLayout(tensor));
+  return tensor.portion ? ValidatePortion(tensor) : absl::OkStatus();
+}
+
 absl::Status Validate(const ModelSpec& spec) {
   SK_RETURN_IF_ERROR(CheckName("a model's name", spec.name));
   if (spec.level < Level::kOs || spec.level > Level::kPGOs) {
@@ -112,6 +132,7 @@ absl::Status Validate(const ModelSpec& spec) {
   }
   SK_RETURN_IF_ERROR(CheckRange("the bucket size", spec.bucket_cap, 0, kMaxElements));
   SK_RETURN_IF_ERROR(CheckRange("broadcast_groups", spec.broadcast_groups, 1, kMaxBroadcastGroups));
+  SK_RETURN_IF_ERROR(CheckRange("the number of shard groups", spec.shard_groups, 1, kMaxMembers));
   SK_RETURN_IF_ERROR(CheckRange("the number of tensors", std::ssize(spec.tensors), 1, kMaxTensors));
   std::set<absl::string_view> names;
   int64_t elements = 0;
@@ -141,6 +162,8 @@ std::optional<std::pair<std::string, std::string>> StoredDifference(const Tensor
 absl::Status CheckAgreement(int rank, const ModelSpec& spec, int other_rank,
                             const ModelSpec& other) {
   constexpr absl::string_view kSameModel = "Build the same model on every rank.";
+  constexpr absl::string_view kSamePieces =
+      "Pass a group of ranks that hold the same pieces, such as the mesh's data axis.";
   constexpr absl::string_view kSameOptions = "Pass the same options on every rank.";
   const auto compare = [&](absl::string_view topic, const auto& ours, const auto& theirs,
                            absl::string_view remedy) {
@@ -157,7 +180,8 @@ absl::Status CheckAgreement(int rank, const ModelSpec& spec, int other_rank,
     const auto ours = Traits(spec.tensors[i]);
     const auto theirs = Traits(other.tensors[i]);
     for (size_t trait = 0; trait < ours.size(); ++trait) {
-      SK_RETURN_IF_ERROR(compare(name, ours[trait], theirs[trait], kSameModel));
+      SK_RETURN_IF_ERROR(compare(name, ours[trait], theirs[trait],
+                                 spec.tensors[i].portion ? kSamePieces : kSameModel));
     }
   }
   SK_RETURN_IF_ERROR(compare("the model's name", spec.name, other.name, kSameOptions));

@@ -12,6 +12,12 @@
 
 namespace shardkeep {
 
+// Where a piece lies in a tensor that is spread over a mesh. Both are row-major.
+struct Portion {
+  std::vector<int64_t> whole;   // The shape.
+  std::vector<int64_t> origin;  // The index of the piece's first element. An empty one needs none.
+};
+
 struct TensorSpec {
   std::string name;
   std::vector<int64_t> shape;
@@ -26,6 +32,8 @@ struct TensorSpec {
   std::vector<std::string> aliases = {};
   // Whether every member keeps all its weights also at level p_g_os.
   bool whole = false;
+  // Set if all of the above describes only this member's piece.
+  std::optional<Portion> portion = std::nullopt;
 
   int64_t elements() const;
 };
@@ -50,7 +58,7 @@ constexpr absl::string_view NameOf(DeviceKind kind) {
   return kind == DeviceKind::kCpu ? "cpu" : "cuda";
 }
 
-// All that the members of a group must agree on.
+// All that the members who average their gradients must agree on.
 struct ModelSpec {
   std::string name = "model";
   Manifest tensors;
@@ -65,8 +73,13 @@ struct ModelSpec {
   DType reduce_dtype = DType::kFloat32;
   // Whether a GPU's optimizer state and update are on the host.
   bool offload = false;
+  // How many shard groups train these tensors. The session sets it, and the next.
+  int shard_groups = 1;
+  // Whether it is no model, and only holds the bytes that Session::Reshard sends.
+  bool conduit = false;
 };
 
+absl::Status ValidateTensor(const TensorSpec& tensor);
 absl::Status Validate(const ModelSpec& spec);
 
 // The first thing that keeps one tensor's stored elements from being the other's, as each has it.

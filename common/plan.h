@@ -53,8 +53,8 @@ struct Extent : Piece {
   int member;
 };
 
-// A pure function of a spec and the size of its group: coordinator, workers and trainers each
-// derive it, and compare digests.
+// A pure function of a spec and the size of its shard group: coordinator, workers and trainers
+// each derive it, and compare digests.
 //
 // The arena holds, in this order: weights; a ring of gradient slots; a bucket of zeros; a
 // bucket of gradients in half precision; slots for fetched weights; the workers' agenda; a resident
@@ -71,6 +71,9 @@ class Plan {
   static absl::StatusOr<Plan> Make(const ModelSpec& spec, int members);
 
   int members() const { return members_; }
+  // How many members' gradients are averaged: those of all shard groups.
+  int trainers() const { return members_ * shard_groups_; }
+  int shard_groups() const { return shard_groups_; }
   Level level() const { return level_; }
   DeviceKind device() const { return device_; }
   DType reduce_dtype() const { return reduce_dtype_; }
@@ -104,7 +107,7 @@ class Plan {
   int64_t agenda_offset() const { return fetch_offset(0) + fetch_bytes(); }
   int64_t arena_bytes() const { return arena_bytes_; }
 
-  static constexpr int kAgendaCounts = 10;
+  static constexpr int kAgendaCounts = 12;
   // How many doubles the workers all-reduce when they meet; see worker/agenda.h.
   int64_t agenda_entries() const {
     return kAgendaCounts + 2 * int64_t{tensors()} + 2 * int64_t{bucket_count()};
@@ -126,6 +129,7 @@ class Plan {
  private:
   Plan(int members, const ModelSpec& spec)
       : members_(members),
+        shard_groups_(spec.shard_groups),
         level_(spec.level),
         device_(spec.device),
         reduce_dtype_(spec.reduce_dtype),
@@ -136,6 +140,7 @@ class Plan {
   void SizeSlots();
 
   int members_;
+  int shard_groups_;
   Level level_;
   DeviceKind device_;
   DType reduce_dtype_;

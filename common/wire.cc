@@ -27,6 +27,8 @@ v1::ModelSpec ToProto(const ModelSpec& spec) {
   proto.set_device(static_cast<v1::DeviceKind>(spec.device));
   proto.set_reduce_dtype(static_cast<v1::DType>(spec.reduce_dtype));
   proto.set_offload(spec.offload);
+  proto.set_shard_groups(spec.shard_groups);
+  proto.set_conduit(spec.conduit);
   for (const TensorSpec& tensor : spec.tensors) {
     v1::TensorSpec& out = *proto.add_tensors();
     out.set_name(tensor.name);
@@ -36,6 +38,10 @@ v1::ModelSpec ToProto(const ModelSpec& spec) {
     out.set_dtype(static_cast<v1::DType>(tensor.dtype));
     out.set_trainable(tensor.trainable);
     out.set_whole(tensor.whole);
+    if (!tensor.portion) continue;
+    const auto& [whole, origin] = *tensor.portion;
+    out.mutable_portion()->mutable_whole()->Add(whole.begin(), whole.end());
+    out.mutable_portion()->mutable_origin()->Add(origin.begin(), origin.end());
   }
   return proto;
 }
@@ -47,7 +53,9 @@ ModelSpec FromProto(const v1::ModelSpec& proto) {
                  .bucket_cap = proto.bucket_cap(),
                  .broadcast_groups = proto.broadcast_groups(),
                  .device = static_cast<DeviceKind>(proto.device()),
-                 .offload = proto.offload()};
+                 .offload = proto.offload(),
+                 .shard_groups = proto.shard_groups() == 0 ? 1 : proto.shard_groups(),
+                 .conduit = proto.conduit()};
   if (proto.reduce_dtype() != v1::DTYPE_UNSPECIFIED) {
     spec.reduce_dtype = static_cast<DType>(proto.reduce_dtype());
   }
@@ -59,6 +67,10 @@ ModelSpec FromProto(const v1::ModelSpec& proto) {
                             .strides = {tensor.strides().begin(), tensor.strides().end()},
                             .aliases = {tensor.aliases().begin(), tensor.aliases().end()},
                             .whole = tensor.whole()});
+    if (!tensor.has_portion()) continue;
+    const v1::Portion& portion = tensor.portion();
+    spec.tensors.back().portion = {{portion.whole().begin(), portion.whole().end()},
+                                   {portion.origin().begin(), portion.origin().end()}};
   }
   return spec;
 }

@@ -15,6 +15,10 @@ v1::ModelSpec ToProto(const ModelSpec& spec);
 // The result still needs Validate.
 ModelSpec FromProto(const v1::ModelSpec& proto);
 
+inline std::span<const int> SpanOf(const google::protobuf::RepeatedField<int>& numbers) {
+  return {numbers.data(), static_cast<size_t>(numbers.size())};
+}
+
 // `status` must be a failure. A very long message is cut short.
 v1::Error ToProto(const absl::Status& status);
 // Always a failure.

@@ -27,9 +27,11 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    """Predicts each next token. The output layer is tied to the embedding."""
+    """Predicts each next token. The output layer may be tied to the embedding."""
 
-    def __init__(self, vocabulary: int, context: int, layers: int, width: int) -> None:
+    def __init__(
+        self, vocabulary: int, context: int, layers: int, width: int, tied: bool = True
+    ) -> None:
         super().__init__()
         self.context = context
         self.tokens = nn.Embedding(vocabulary, width)
@@ -37,22 +39,46 @@ class GPT(nn.Module):
         self.blocks = nn.Sequential(*(Block(width, max(1, width // 64)) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, vocabulary, bias=False)
-        self.head.weight = self.tokens.weight
+        if tied:
+            self.head.weight = self.tokens.weight
         for parameter in self.parameters():
             if parameter.ndim > 1:
                 nn.init.normal_(parameter, std=0.02)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        x = self.tokens(tokens) + self.positions(
-            torch.arange(tokens.shape[1], device=tokens.device)
-        )
-        return self.head(self.norm(self.blocks(x)))  # type: ignore[no-any-return]
+        return self.head(self.norm(self.blocks(_embed(self, tokens))))  # type: ignore[no-any-return]
+
+
+class Stage(nn.Module):
+    """One of `count` pipeline stages of a GPT that is not tied. Its layers keep their names."""
+
+    def __init__(self, whole: GPT, index: int, count: int) -> None:
+        super().__init__()
+        self.first, self.last = index == 0, index == count - 1
+        if self.first:
+            self.tokens, self.positions = whole.tokens, whole.positions
+        layers = len(whole.blocks)
+        self.blocks = whole.blocks[index * layers // count : (index + 1) * layers // count]
+        if self.last:
+            self.norm, self.head = whole.norm, whole.head
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.blocks(_embed(self, x) if self.first else x)
+        return self.head(self.norm(x)) if self.last else x
+
+
+def _embed(model: GPT | Stage, tokens: torch.Tensor) -> torch.Tensor:
+    places = torch.arange(tokens.shape[1], device=tokens.device)
+    return model.tokens(tokens) + model.positions(places)  # type: ignore[no-any-return]
+
+
+def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    return functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
 def next_token_loss(model: nn.Module, windows: torch.Tensor) -> torch.Tensor:
     """The loss of predicting all but the first token of each row from those before it."""
-    logits = model(windows[:, :-1])
-    return functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+    return token_loss(model(windows[:, :-1]), windows[:, 1:])
 
 
 @torch.no_grad()

@@ -36,6 +36,7 @@ void AddModels(const v1::Job& before, const v1::Job& after, Events& events) {
   for (const v1::Group& group : after.groups()) {
     for (const v1::Model& model : group.models()) {
       if (model.phase() == phases[model.id()] || model.phase() < v1::MODEL_PHASE_RUNNING) continue;
+      if (model.conduit() && !model.has_error()) continue;
       events.push_back(absl::StrCat(
           "model \"", model.name(), "\" ",
           model.has_error() ? "has failed: " + model.error().message() : "is running"));

@@ -258,7 +258,9 @@ absl::StatusOr<v1::HeartbeatResponse> JobState::Apply(const v1::HeartbeatRequest
   v1::HeartbeatResponse response;
   response.set_revision(record_.revision());
   *response.mutable_job() = recovery_.News(request.caller().rank());
-  for (const uint64_t id : request.model_ids()) *response.add_models() = negotiations_.News(id);
+  for (const uint64_t id : request.model_ids()) {
+    *response.add_models() = negotiations_.News(id, request.caller().rank());
+  }
   return response;
 }
 
@@ -280,7 +282,7 @@ absl::StatusOr<v1::ReportResponse> JobState::Apply(const v1::ReportRequest& requ
 
 absl::StatusOr<v1::OfferModelResponse> JobState::Apply(const v1::OfferModelRequest& request) {
   SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
-  if (record_.has_keeping()) {
+  if (record_.has_keeping() && !request.spec().conduit()) {
     SK_RETURN_IF_ERROR(Validate(FromProto(request.spec())));
     recovery_.OnOtherModel(request.spec().name());
   }
@@ -386,7 +388,7 @@ void JobState::End(int rank, v1::MemberState state, absl::string_view reason) {
     return;
   }
   if (record_.has_keeping()) recovery_.OnWorkerEnded(rank);
-  if (!record_.has_keeping()) negotiations_.OnWorkerEnded(rank);
+  record_.has_keeping() ? negotiations_.FailConduitsOf(rank) : negotiations_.OnWorkerEnded(rank);
 }
 
 }  // namespace shardkeep

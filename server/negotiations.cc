@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "common/division.h"
 #include "common/limits.h"
-#include "common/plan.h"
 #include "common/status.h"
 #include "common/wire.h"
 
@@ -34,6 +34,24 @@ void RemoveModelsWhere(v1::Job& job, Predicate predicate) {
 
 std::vector<int> RanksOf(const v1::Group& group) {
   return {group.ranks().begin(), group.ranks().end()};
+}
+
+// Of those that have left, the one that limits `rank` most. One of another part limits only the
+// meetings of all parts.
+std::optional<v1::Departure> DepartureFor(const v1::Group& group, const v1::Model& model,
+                                          int rank) {
+  const auto own = std::ranges::find(group.ranks(), rank) - group.ranks().begin();
+  std::optional<v1::Departure> first;
+  for (int seat = 0; seat < model.seats_size(); ++seat) {
+    if (!model.seats(seat).has_departure()) continue;
+    v1::Departure departure = model.seats(seat).departure();
+    if (own < model.cells_size() &&
+        model.cells(seat).part() != model.cells(static_cast<int>(own)).part()) {
+      departure.set_meetings(departure.meetings() | kMeetingsOfAPart);
+    }
+    if (!first || departure.meetings() < first->meetings()) first = std::move(departure);
+  }
+  return first;
 }
 
 absl::Status EndedBeforeStart(const v1::Member& member) {
@@ -69,7 +87,9 @@ absl::StatusOr<v1::OfferModelResponse> Negotiations::Offer(const v1::OfferModelR
   v1::OfferModelResponse response;
   response.mutable_model()->set_id(model.id());
   response.mutable_model()->set_generation(model.generation());
-  response.set_plan_digest(model.plan_digest());
+  response.set_plan_digest(model.cells().empty() ? model.plan_digest()
+                                                 : model.cells(place.seat).plan_digest());
+  *response.mutable_cells() = model.cells();
   response.set_transport(model.transport());
   for (const int rank : place.group->ranks()) *response.add_workers() = job_.members(rank).worker();
   return response;
@@ -86,7 +106,8 @@ absl::StatusOr<Negotiations::Place> Negotiations::TakeSeat(const v1::OfferModelR
   const int seat = static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
   auto& models = *group->mutable_models();
   const auto open = std::find_if(models.begin(), models.end(), [&](const v1::Model& model) {
-    return model.phase() == v1::MODEL_PHASE_GATHERING && model.seats(seat).ticket() == 0;
+    return model.phase() == v1::MODEL_PHASE_GATHERING && model.seats(seat).ticket() == 0 &&
+           model.conduit() == spec->conduit;
   });
   v1::Model* model = open == models.end() ? nullptr : &*open;
   if (model == nullptr && models.size() >= kMaxModelsPerGroup) {
@@ -97,16 +118,17 @@ absl::StatusOr<Negotiations::Place> Negotiations::TakeSeat(const v1::OfferModelR
     model = models.Add();
     model->set_id(job_.revision());
     model->set_name(spec->name);
+    model->set_conduit(spec->conduit);
     for (size_t i = 0; i < ranks.size(); ++i) model->add_seats();
   }
   model->mutable_seats(seat)->set_ticket(request.ticket());
 
   auto& offers = transient_[model->id()].offers;
   // Equal offers share one copy, or a large group would hold a manifest for every member.
-  if (!offers.empty() && CheckAgreement(0, *spec, 0, *offers.begin()->second).ok()) {
-    spec = offers.begin()->second;
+  if (!offers.empty() && CheckAgreement(0, *spec, 0, *offers.begin()->second.spec).ok()) {
+    spec = offers.begin()->second.spec;
   }
-  offers[seat] = std::move(spec);
+  offers[seat] = {std::move(spec), request.ties()};
   return Place{group, model, seat};
 }
 
@@ -117,24 +139,14 @@ absl::Status Negotiations::ProposeIfComplete(const v1::Group& group, v1::Model& 
   auto& offers = transient_[model.id()].offers;
   if (std::ssize(offers) < group.ranks_size()) return absl::OkStatus();
 
-  const std::shared_ptr<const ModelSpec> spec = offers[0];
-  for (const auto& [seat, offer] : offers) {
-    if (offer == spec) continue;
-    SK_RETURN_IF_ERROR(CheckAgreement(group.ranks(seat), *offer, group.ranks(0), *spec));
-  }
-  SK_ASSIGN_OR_RETURN(const Plan plan, Plan::Make(*spec, group.ranks_size()));
+  std::vector<ModelOffer> all;
+  all.reserve(offers.size());
+  for (const auto& [seat, offer] : offers) all.push_back(offer);
+  SK_RETURN_IF_ERROR(PlanModel(SpanOf(group.ranks()), all, model));
   SK_ASSIGN_OR_RETURN(const v1::Transport transport, TransportFor(RanksOf(group)));
-  int64_t parameters = 0;
-  for (const TensorSpec& tensor : spec->tensors) {
-    parameters += tensor.dtype == DType::kByte ? 0 : tensor.elements();
-  }
   model.set_phase(v1::MODEL_PHASE_PROPOSED);
   model.set_generation(group.generation());
-  model.set_plan_digest(plan.digest());
   model.set_transport(transport);
-  model.set_level(static_cast<v1::Level>(spec->level));
-  model.set_parameters(parameters);
-  model.set_buckets(plan.bucket_count());
   offers.clear();
   return absl::OkStatus();
 }
@@ -227,17 +239,26 @@ void Negotiations::OnWorkerEnded(int rank) {
       group.set_generation(group.generation() + 1);
     }
   }
-  const std::string& reason = job_.members(rank).reason();
+  for (const Place& place : PlacesOf(rank)) Vacate(place, rank);
+  RemoveAbandonedModels();
+}
+
+void Negotiations::FailConduitsOf(int rank) {
   for (const Place& place : PlacesOf(rank)) {
-    Fail(place, Aborted(reason, ". Look at its host and its log, then start the job again."));
-    v1::Departure& departure = *place.model->mutable_seats(place.seat)->mutable_departure();
-    departure.set_rank(rank);
-    departure.set_reason(reason);
+    if (place.model->conduit()) Vacate(place, rank);
   }
   RemoveAbandonedModels();
 }
 
-v1::ModelNews Negotiations::News(uint64_t model_id) const {
+void Negotiations::Vacate(const Place& place, int rank) {
+  const std::string& reason = job_.members(rank).reason();
+  Fail(place, Aborted(reason, ". Look at its host and its log, then start the job again."));
+  v1::Departure& departure = *place.model->mutable_seats(place.seat)->mutable_departure();
+  departure.set_rank(rank);
+  departure.set_reason(reason);
+}
+
+v1::ModelNews Negotiations::News(uint64_t model_id, int rank) const {
   v1::ModelNews news;
   news.set_id(model_id);
   for (const v1::Group& group : job_.groups()) {
@@ -245,11 +266,8 @@ v1::ModelNews Negotiations::News(uint64_t model_id) const {
       if (model.id() != model_id) continue;
       news.set_generation(model.generation());
       if (model.has_error()) *news.mutable_error() = model.error();
-      for (const v1::Seat& seat : model.seats()) {
-        if (seat.has_departure() &&
-            (!news.has_departure() || seat.departure().meetings() < news.departure().meetings())) {
-          *news.mutable_departure() = seat.departure();
-        }
+      if (auto departure = DepartureFor(group, model, rank)) {
+        *news.mutable_departure() = *std::move(departure);
       }
       return news;
     }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/manifest.h"
+#include "server/proposal.h"
 #include "shardkeep/v1/coordinator.pb.h"
 
 namespace shardkeep {
@@ -31,8 +31,10 @@ class Negotiations {
   // Running models go on: the member's worker sees its work through, and then leaves them.
   void OnTrainerEnded(int rank);
   void OnWorkerEnded(int rank);
+  // The same for a job that keeps its model.
+  void FailConduitsOf(int rank);
 
-  v1::ModelNews News(uint64_t model_id) const;
+  v1::ModelNews News(uint64_t model_id, int rank) const;
 
   // For a kept model, which is in the default group.
   const v1::Model* FindInDefaultGroup(uint64_t model_id) const;
@@ -55,7 +57,7 @@ class Negotiations {
   };
   // What is not stored.
   struct Transient {
-    std::map<int, std::shared_ptr<const ModelSpec>> offers;  // By seat.
+    std::map<int, ModelOffer> offers;  // By seat.
     std::map<std::string, std::string> rendezvous;
     size_t rendezvous_bytes = 0;
   };
@@ -68,6 +70,7 @@ class Negotiations {
   absl::StatusOr<Place> TakeSeat(const v1::OfferModelRequest& request);
   absl::Status ProposeIfComplete(const v1::Group& group, v1::Model& model);
   void Fail(const Place& place, const absl::Status& status);
+  void Vacate(const Place& place, int rank);
   void RemoveAbandonedModels();
   void Touch() { job_.set_revision(job_.revision() + 1); }
 

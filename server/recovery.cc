@@ -27,7 +27,7 @@ absl::StatusOr<v1::RecoverResponse> Recovery::Recover(const v1::RecoverRequest& 
                                            : OnStanding(request));
   }
   if (kept()) return Response();
-  const v1::ModelNews news = negotiations_.News(request.model().id());
+  const v1::ModelNews news = negotiations_.News(request.model().id(), request.caller().rank());
   if (news.has_error()) return FromProto(news.error());
   return absl::NotFoundError("the job keeps no such model any more.");
 }
@@ -40,6 +40,7 @@ absl::Status Recovery::OnFault(const v1::RecoverRequest& request) {
   if (job_.keeping().model_id() != model->id()) return absl::OkStatus();
   if (fault.has_terms()) {
     *keeping().mutable_terms() = fault.terms();
+    if (!model->cells().empty()) keeping().mutable_terms()->set_elastic(false);
     Touch();
   }
   if (request.model().generation() != keeping().generation()) return absl::OkStatus();
@@ -170,6 +171,9 @@ void Recovery::Settle() {
         absl::StrCat(keeping().cause(), " That keeps happening, with no step between."));
   }
   const std::vector<int> ranks = NextRanks();
+  if (!cells().empty() && ranks != RanksOf(keeping().layout())) {
+    return Fall(Aborted(keeping().cause(), " A model on a mesh needs all its ranks."));
+  }
   const auto reported = [&](int rank) { return standings_.contains(rank); };
   if (std::ranges::all_of(ranks, reported)) Propose(ranks);
 }
@@ -208,12 +212,7 @@ void Recovery::Propose(const std::vector<int>& ranks) {
   const v1::Terms& terms = keeping().terms();
   const bool spread = std::ranges::count(domains, domains.front()) < std::ssize(domains);
   const bool twins = terms.has_replicas() ? terms.replicas() > 0 : spread;
-  if (twins && ranks.size() > 1 && keeping().surrender().empty()) {
-    const std::vector<int> wards = ChooseWards(domains);
-    for (int place = 0; place < std::ssize(wards); ++place) {
-      proposal.mutable_holders(place)->set_ward(wards[place]);
-    }
-  }
+  if (twins && keeping().surrender().empty()) AssignWards(domains, cells(), proposal);
   keeping().set_phase(Keeping::PHASE_MOVING);
   Touch();
   const absl::Status seated = negotiations_.Reseat(keeping().model_id(), ranks, tickets);
@@ -244,6 +243,7 @@ v1::RecoverResponse Recovery::Response() const {
   v1::RecoverResponse response;
   *response.mutable_keeping() = keeping();
   response.set_transport(negotiations_.FindInDefaultGroup(keeping().model_id())->transport());
+  *response.mutable_cells() = cells();
   for (const v1::Member& member : job_.members()) {
     const auto place = PlaceOf(keeping().layout(), member.rank());
     if (HasWorker(member)) (*response.mutable_workers())[member.rank()] = member.worker();
@@ -317,8 +317,9 @@ bool Recovery::HasDeparted(int rank) const {
 
 absl::Status Recovery::Drain(const v1::DrainRequest& request) {
   if (!job_.has_keeping() || !CanResize()) {
-    return Refused("job \"", job_.name(), "\" cannot change its size. That takes one model, which ",
-                   "is being trained under optimizer.steps().");
+    return Refused("job \"", job_.name(),
+                   "\" cannot change its size. That takes one model, in one ",
+                   "shard group, which is being trained under optimizer.steps().");
   }
   std::set<int> leaving;
   for (const int rank : request.ranks()) {

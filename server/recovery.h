@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "common/division.h"
 #include "server/negotiations.h"
 
 namespace shardkeep {
@@ -43,6 +44,9 @@ class Recovery {
  private:
   v1::Keeping& keeping() { return *job_.mutable_keeping(); }
   const v1::Keeping& keeping() const { return job_.keeping(); }
+  const Cells& cells() const {
+    return negotiations_.FindInDefaultGroup(keeping().model_id())->cells();
+  }
   v1::Tenure TenureOf(int rank) const { return job_.members(rank).tenure(); }
   void SetTenure(int rank, v1::Tenure tenure) { job_.mutable_members(rank)->set_tenure(tenure); }
   int CountTenure(v1::Tenure tenure) const;

@@ -18,10 +18,11 @@ set_source_files_properties(support/fake_gpu/kernels.cc PROPERTIES COMPILE_OPTIO
 shardkeep_test_objects(test_cases
   client/diagnosis_test.cc ../client/cli/diagnosis.cc
   client/fetch_scheduler_test.cc client/gather_test.cc client/gradient_scheduler_test.cc
-  client/keeping_test.cc client/mode_test.cc client/model_test.cc client/precision_test.cc
-  client/story_test.cc
-  common/credentials_test.cc common/dtype_test.cc common/files_test.cc common/layout_test.cc
-  common/manifest_test.cc common/plan_test.cc common/tracked_state_test.cc
+  client/keeping_test.cc client/mesh_test.cc client/mode_test.cc client/model_test.cc
+  client/precision_test.cc client/story_test.cc
+  common/credentials_test.cc common/division_test.cc common/dtype_test.cc common/files_test.cc
+  common/layout_test.cc common/manifest_test.cc common/plan_test.cc common/tracked_state_test.cc
+  common/transfer_plan_test.cc
   server/job_state_test.cc server/job_store_test.cc
   worker/attendance_test.cc worker/committer_test.cc worker/communicator_test.cc
   worker/cpu_kernels_test.cc worker/device_test.cc worker/gather_schedule_test.cc

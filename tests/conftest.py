@@ -1,11 +1,14 @@
+import contextlib
+import os
+
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.cluster import Cluster  # noqa: E402
-from tests.support.hosts import two_hosts  # noqa: E402
 from tests.support.runs import LEVELS  # noqa: E402
 from tests.support.zygote import zygote  # noqa: E402
+from tools.hosts import two_hosts  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -33,6 +36,12 @@ def cluster_of(_warm_starts):
             assert not cluster.healthy or cluster.finish() == [0]
 
 
+@pytest.fixture
+def mesh_cluster(cluster_of):
+    """Four ranks that only mesh tests share, since their process group would change other tests."""
+    return cluster_of(4, "auto")
+
+
 @pytest.fixture(params=LEVELS)
 def level(request):
     return request.param
@@ -40,5 +49,11 @@ def level(request):
 
 @pytest.fixture
 def hosts():
-    with two_hosts() as made:
+    with contextlib.ExitStack() as stack:
+        try:
+            made = stack.enter_context(two_hosts())
+        except PermissionError as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(str(error))
         yield made

@@ -9,11 +9,11 @@ import signal
 import tempfile
 import time
 
-from tests.support.hosts import two_hosts
 from tests.support.kept import KeptJob, assert_same, undisturbed
 from tests.support.processes import daemon
 from tests.support.runs import LEVELS
 from tests.support.zygote import zygote
+from tools.hosts import two_hosts
 
 FAULTS_IN_A_JOB = 20
 STEPS = 600

@@ -31,10 +31,12 @@ shardkeep_library(shardkeep_collectives
 
 shardkeep_library(shardkeep_worker
   SOURCES attachment.cc checkpoint/loader.cc checkpoint/saver.cc checkpoint/snapshot.cc
-          checkpoint/writer.cc claims.cc collector.cc commit.cc committer.cc custody.cc
+          checkpoint/writer.cc claims.cc collector.cc commit.cc committer.cc conduit.cc
+          counterparts.cc custody.cc
           fence_wait.cc fetcher.cc flags.cc gatherer.cc generation.cc hosted_model.cc
           interval_set.cc layout_source.cc membership.cc metrics.cc model_table.cc negotiation.cc
-          peer_group.cc peer_reader.cc peer_service.cc pools.cc reducer.cc registration.cc rejoin.cc
+          peer_group.cc peer_reader.cc peer_service.cc plenary.cc
+          pools.cc reducer.cc registration.cc rejoin.cc
           replicator.cc shard.cc shard_edits.cc shard_gate.cc shard_store.cc stage.cc start.cc
           state_runs.cc step_context.cc step_driver.cc timeline.cc trainer_line.cc
           trainer_service.cc trainer_session.cc updater.cc vote_tree.cc worker.cc

@@ -7,7 +7,7 @@
 
 namespace shardkeep {
 
-// What the workers of a group sum, in one small all-reduce, whenever they must agree on what comes
+// What the workers of a part sum, in one small all-reduce, whenever they must agree on what comes
 // next. Each fills in its own part, and all read the same totals.
 class Agenda {
  public:
@@ -33,6 +33,9 @@ class Agenda {
   double& resumable() { return entries_[8]; }
   // How many members have tracked state for the step, should the vote have to be early.
   double& willing() { return entries_[9]; }
+  // How many members want to meet the model's other parts, and how many of those for a joint norm.
+  double& reaching() { return entries_[10]; }
+  double& choosing() { return entries_[11]; }
 
   // The square of the norm of a tensor's summed gradient.
   double& squares(int tensor) { return entries_[kCounts + tensor]; }
@@ -44,6 +47,7 @@ class Agenda {
   // Its place, from 1, in the order that a trainer saw backward complete the buckets in.
   double& place(int bucket) { return entries_[kCounts + 2 * tensors_ + buckets_ + bucket]; }
 
+  std::span<double> counts() { return entries().first(kCounts); }
   std::span<double> entries() { return entries_; }
 
  private:

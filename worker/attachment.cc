@@ -12,6 +12,7 @@ void Describe(const StepContext& context, uint64_t version, v1::Opened& opened) 
   opened.set_plan_digest(context.store.plan().digest());
   opened.set_members(context.store.plan().members());
   opened.set_member(context.store.member());
+  opened.set_parts(context.generation.division().parts());
   opened.set_version(version);
   opened.set_steps(context.store.progress().steps);
 }

@@ -5,6 +5,7 @@
 
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
+#include "common/division.h"
 
 namespace shardkeep {
 
@@ -17,10 +18,11 @@ namespace shardkeep {
 // Thread-safe.
 class Attendance {
  public:
-  // Both fail beyond the limit, with the reason that came with it.
-  absl::Status Begin() {
+  // Both fail beyond the limit, with the reason that came with it. The parts of a model each count
+  // their own meetings, from the last that was `of_all_parts`.
+  absl::Status Begin(bool of_all_parts = false) {
     const absl::MutexLock lock(&mutex_);
-    ++begun_;
+    begun_ = (of_all_parts ? begun_ | kMeetingsOfAPart : begun_) + 1;
     return CheckLocked();
   }
   absl::Status Settle() {

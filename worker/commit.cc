@@ -11,20 +11,33 @@ absl::StatusOr<v1::Decision> Commit::Decide(GatherSchedule::Gathers gathers) {
   Span span{.start_ns = NowNs()};
   v1::Ballot ballot = ClaimsFor(step_, context_.store, holding_.own->edits().need_matching());
   if (context_.store.member() == 0) ballot.mutable_gathers()->Swap(&gathers);
-  if (objection) {
-    *ballot.mutable_objection() = *objection;
-  } else {
-    SK_ASSIGN_OR_RETURN(const uint64_t version, context_.estate.custody.Promise());
-    ballot.set_version(version);
-  }
+  if (objection) *ballot.mutable_objection() = *objection;
   const auto bytes = static_cast<int64_t>(ballot.ByteSizeLong());
   absl::SleepFor(context_.surroundings.options.delays[kVote]);
-  auto decision = context_.generation.votes().Vote(std::move(ballot), span);
+  auto decision = Vote(std::move(ballot), span);
   span.end_ns = NowNs();
   context_.surroundings.telemetry.timeline.AddSpan(kVote, span, bytes);
   if (decision.ok() && !decision->has_refusal() && objection) {
     return absl::InternalError("the group committed a step that this member voted against.");
   }
+  return decision;
+}
+
+absl::StatusOr<v1::Decision> Commit::Vote(v1::Ballot ballot, Span& span) {
+  Generation& generation = context_.generation;
+  std::optional<v1::Decision> of_part;
+  if (generation.division().parts() > 1) {
+    // Only the first claim, on the kind of step, means the same in every part.
+    SK_ASSIGN_OR_RETURN(of_part, generation.part_votes().Vote(ballot, span));
+    ballot.mutable_claims()->DeleteSubrange(1, ballot.claims_size() - 1);
+    if (of_part->has_refusal()) *ballot.mutable_objection() = of_part->refusal();
+  }
+  if (!ballot.has_objection()) {
+    SK_ASSIGN_OR_RETURN(const uint64_t version, context_.estate.custody.Promise());
+    ballot.set_version(version);
+  }
+  SK_ASSIGN_OR_RETURN(v1::Decision decision, generation.votes().Vote(std::move(ballot), span));
+  if (of_part) decision.mutable_gathers()->Swap(of_part->mutable_gathers());
   return decision;
 }
 
@@ -67,7 +80,7 @@ Outcome Commit::Describe(const v1::Decision& decision, v1::Stepped& stepped) con
   stepped.set_steps(next_.steps);
   stepped.set_early(!next_.exact);
   stepped.set_pause(next_.exact && totals_.pausing() != 0);
-  stepped.set_resumable(totals_.resumable() == plan.members());
+  stepped.set_resumable(totals_.resumable() == context_.generation.division().size());
   stepped.set_skipped(!holding_.own->finite());
   return stepped.skipped() ? kSkipped : kCommitted;
 }

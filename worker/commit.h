@@ -31,6 +31,7 @@ class Commit {
  private:
   // The result is an objection, and the status a fault.
   absl::StatusOr<std::optional<v1::Error>> Prepare();
+  absl::StatusOr<v1::Decision> Vote(v1::Ballot ballot, Span& span);
   std::vector<int> BucketsWithGradients() const;
   absl::Status Broadcast(uint64_t version);
 

@@ -68,6 +68,10 @@ v1::Ballot Committer::Merge() const {
   for (const int child : children_) {
     if (merged.has_objection()) break;
     const v1::Ballot& ballot = ballots_.at(child);
+    auto& sums = *merged.mutable_sums();
+    sums.Resize(std::max(sums.size(), ballot.sums_size()), 0);
+    for (int i = 0; i < ballot.sums_size(); ++i) sums[i] += ballot.sums(i);
+    merged.mutable_notes()->insert(ballot.notes().begin(), ballot.notes().end());
     if (ballot.has_objection()) {
       *merged.mutable_objection() = ballot.objection();
     } else if (const absl::Status status = CompareClaims(merged, ballot); !status.ok()) {
@@ -88,6 +92,8 @@ v1::Decision Committer::Decide(const v1::Ballot& merged) {
   }
   decision.set_announcement(merged.announcement());
   *decision.mutable_gathers() = merged.gathers();
+  *decision.mutable_sums() = merged.sums();
+  *decision.mutable_notes() = merged.notes();
   return decision;
 }
 

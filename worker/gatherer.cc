@@ -25,7 +25,11 @@ void Gatherer::Scatter(std::span<std::byte> slices, std::span<const std::byte> p
     if (self_ == 0) transfers.push_back({member, run, {}});
     if (self_ == member) transfers.push_back({0, {}, run});
   }
-  lanes_[0].communicator->Exchange(std::move(transfers), *lanes_[0].stream);
+  const Lane& lane = lanes_[0];
+  lane.communicator->Exchange(std::move(transfers), *lane.stream);
+  if (lane.counterparts) {
+    lane.counterparts->AdoptFirst(slices.subspan(self_ * bytes, bytes), *lane.stream);
+  }
 }
 
 void Gatherer::Gather(int bucket, int slot, Completion done) {
@@ -60,7 +64,7 @@ absl::Status Gatherer::Drain() {
   absl::Status status;
   for (const Lane& lane : lanes_) {
     lane.stream->Drain();
-    status.Update(lane.communicator->Poll());
+    status.Update(lane.Poll());
   }
   return status;
 }

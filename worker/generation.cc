@@ -7,68 +7,140 @@
 namespace shardkeep {
 namespace {
 
-std::vector<Topology::Member> MembersOf(const Negotiation& negotiation) {
-  const auto& workers = negotiation.proposal().workers();
-  const v1::WorkerInfo& own = workers[negotiation.self()];
-  std::vector<Topology::Member> members;
-  members.reserve(workers.size());
-  for (int member = 0; member < workers.size(); ++member) {
-    const v1::WorkerInfo& peer = workers[member];
-    const bool willing = Allows(own, v1::TRANSPORT_NCCL) ||
-                         (Allows(own, v1::TRANSPORT_SHM) && Allows(peer, v1::TRANSPORT_SHM));
-    members.push_back({negotiation.ranks()[member], willing && own.host_id() == peer.host_id()});
+// Some of a model's members, who meet under keys of their own.
+class Circle final : public Rendezvous {
+ public:
+  Circle(Negotiation& negotiation, std::string prefix, std::vector<int> members)
+      : negotiation_(negotiation), prefix_(std::move(prefix)), members_(std::move(members)) {}
+
+  absl::Status Put(const std::string& key, const std::string& value) override {
+    return negotiation_.Put(prefix_ + key, value);
   }
-  return members;
-}
+  absl::StatusOr<std::string> Get(const std::string& key) override {
+    return negotiation_.Get(prefix_ + key);
+  }
+
+  Topology TopologyFor(const Surroundings& surroundings, const ShardStore& store,
+                       const Interrupt& interrupt) {
+    const WorkerOptions& options = surroundings.options;
+    const Plan& plan = store.plan();
+    const auto self = std::ranges::find(members_, negotiation_.self()) - members_.begin();
+    return {.members = Members(),
+            .self = static_cast<int>(self),
+            .uses_gloo = negotiation_.proposal().transport() == v1::TRANSPORT_GLOO,
+            .host = options.host,
+            .connect_timeout = options.connect_timeout,
+            .collective_timeout = options.timeout,
+            .device = surroundings.device,
+            .arena = store.arena(),
+            .rendezvous = *this,
+            .interrupt = interrupt,
+            .nccl = options.backend.nccl,
+            .slice_floats = plan.slot_bytes() / plan.members() / int64_t{sizeof(float)}};
+  }
+
+ private:
+  std::vector<Topology::Member> Members() const {
+    const auto& workers = negotiation_.proposal().workers();
+    const v1::WorkerInfo& own = workers[negotiation_.self()];
+    std::vector<Topology::Member> members;
+    members.reserve(members_.size());
+    for (const int member : members_) {
+      const v1::WorkerInfo& peer = workers[member];
+      const bool willing = Allows(own, v1::TRANSPORT_NCCL) ||
+                           (Allows(own, v1::TRANSPORT_SHM) && Allows(peer, v1::TRANSPORT_SHM));
+      members.push_back({negotiation_.ranks()[member], willing && own.host_id() == peer.host_id()});
+    }
+    return members;
+  }
+
+  Negotiation& negotiation_;
+  const std::string prefix_;
+  const std::vector<int> members_;
+};
 
 }  // namespace
+
+Generation::Generation(const Negotiation& negotiation, std::shared_ptr<Holding> holding)
+    : division_(negotiation.division()),
+      everyone_(negotiation.group()),
+      group_(everyone_.Only(division_.ShardGroupOf(everyone_.self))),
+      holding_(std::move(holding)),
+      votes_(std::make_unique<VoteTree>(everyone_)) {
+  if (division_.parts() == 1) return;
+  part_votes_ = std::make_unique<VoteTree>(everyone_.Only(division_.PartOf(everyone_.self)),
+                                           /*within_part=*/true);
+}
 
 absl::StatusOr<std::unique_ptr<Generation>> Generation::Connect(const Surroundings& surroundings,
                                                                 Negotiation& negotiation,
                                                                 std::shared_ptr<Holding> holding,
                                                                 const Interrupt& interrupt) {
-  const WorkerOptions& options = surroundings.options;
-  Device& device = surroundings.device;
-  ShardStore& store = holding->own->store();
-  const Topology topology{
-      .members = MembersOf(negotiation),
-      .self = negotiation.self(),
-      .uses_gloo = negotiation.proposal().transport() == v1::TRANSPORT_GLOO,
-      .host = options.host,
-      .connect_timeout = options.connect_timeout,
-      .collective_timeout = options.timeout,
-      .device = device,
-      .arena = store.arena(),
-      .rendezvous = negotiation,
-      .interrupt = interrupt,
-      .nccl = options.backend.nccl,
-      .slice_floats = store.plan().slot_bytes() / store.plan().members() / int64_t{sizeof(float)}};
-  if (topology.nccl && negotiation.spec().broadcast_groups > 1 && !options.backend.handoff) {
-    OrderLaunches();
-  }
-  SK_ASSIGN_OR_RETURN(auto communicators,
-                      shardkeep::Connect(topology, negotiation.spec().broadcast_groups));
-
-  std::unique_ptr<Generation> generation(new Generation(negotiation.group(), std::move(holding)));
-  const PeerGroup& group = generation->group_;
-  std::vector<Lane>& lanes = generation->lanes_;
+  std::unique_ptr<Generation> generation(new Generation(negotiation, std::move(holding)));
+  SK_RETURN_IF_ERROR(generation->MakeCatalog(negotiation));
+  const ShardStore& store = generation->holding_->own->store();
+  const std::vector<int> members = generation->division_.ShardGroupOf(negotiation.self());
+  Circle shards(negotiation, absl::StrCat("shards/", members.front(), "/"), members);
+  const Topology topology = shards.TopologyFor(surroundings, store, interrupt);
+  const int lanes = negotiation.spec().broadcast_groups;
+  if (topology.nccl && lanes > 1 && !surroundings.options.backend.handoff) OrderLaunches();
+  SK_ASSIGN_OR_RETURN(auto communicators, shardkeep::Connect(topology, lanes));
   for (auto& communicator : communicators) {
-    lanes.push_back({std::move(communicator), device.NewStream()});
+    generation->lanes_.push_back(
+        {std::move(communicator), nullptr, surroundings.device.NewStream()});
   }
-  const StageTimer timer(surroundings.telemetry.timeline, options.delays);
-  generation->gatherer_ = std::make_unique<Gatherer>(store, negotiation.self(), lanes, timer);
-  generation->votes_ = std::make_unique<VoteTree>(group);
-  SK_ASSIGN_OR_RETURN(generation->reducer_, Reducer::Create(store, device, lanes[0], timer));
-  generation->replicator_ =
-      std::make_unique<Replicator>(generation->holding(), group, lanes[0], timer);
+  if (store.plan().shard_groups() > 1) {
+    const std::vector<int> others = generation->division_.CounterpartsOf(negotiation.self());
+    Circle across(negotiation, absl::StrCat("across/", others.front(), "/"), others);
+    SK_ASSIGN_OR_RETURN(
+        generation->lanes_[0].counterparts,
+        Counterparts::Connect(across.TopologyFor(surroundings, store, interrupt), store.plan()));
+  }
+  SK_RETURN_IF_ERROR(generation->Wire(surroundings, topology,
+                                      negotiation.proposal().transport() == v1::TRANSPORT_SHM));
+  if (generation->division_.parts() > 1) {
+    surroundings.telemetry.pipeline_stage = generation->cell().stage();
+  }
+  return generation;
+}
+
+absl::Status Generation::MakeCatalog(Negotiation& negotiation) {
+  const auto key = [](int part) { return absl::StrCat("part/", part); };
+  if (division_.parts() > 1 && leads_part()) {
+    SK_RETURN_IF_ERROR(
+        negotiation.Put(key(cell().part()), ToProto(negotiation.spec()).SerializeAsString()));
+  }
+  std::vector<Catalog::Part> parts;
+  for (const int leader : division_.leaders()) {
+    const v1::Cell& other = division_.cell(leader);
+    parts.push_back({negotiation.spec().tensors, other.stage(), everyone_.ranks[leader]});
+    if (other.part() == cell().part()) continue;
+    SK_ASSIGN_OR_RETURN(const std::string bytes, negotiation.Get(key(other.part())));
+    v1::ModelSpec proto;
+    if (!proto.ParseFromString(bytes)) return absl::InternalError("a part's spec is garbled.");
+    ModelSpec spec = FromProto(proto);
+    SK_RETURN_IF_ERROR(Validate(spec));
+    parts.back().tensors = std::move(spec.tensors);
+  }
+  SK_ASSIGN_OR_RETURN(catalog_, Catalog::Make(parts));
+  return absl::OkStatus();
+}
+
+absl::Status Generation::Wire(const Surroundings& surroundings, const Topology& topology,
+                              bool over_shm) {
+  ShardStore& store = holding_->own->store();
+  const StageTimer timer(surroundings.telemetry.timeline, surroundings.options.delays);
+  gatherer_ = std::make_unique<Gatherer>(store, group_.self, lanes_, timer);
+  SK_ASSIGN_OR_RETURN(reducer_, Reducer::Create(store, surroundings.device, lanes_[0], timer));
+  replicator_ = std::make_unique<Replicator>(*holding_, group_, lanes_[0], timer);
   PeerArenas arenas;
   if (store.plan().fetch_slots() > 0) {
     SK_ASSIGN_OR_RETURN(arenas, MapNeighbours(topology));
-    generation->gathers_together_ = negotiation.proposal().transport() != v1::TRANSPORT_SHM;
+    gathers_together_ = !over_shm;
   }
-  SK_ASSIGN_OR_RETURN(generation->fetcher_, Fetcher::Create(surroundings, store, generation->gate(),
-                                                            group, std::move(arenas)));
-  return generation;
+  SK_ASSIGN_OR_RETURN(fetcher_,
+                      Fetcher::Create(surroundings, store, gate(), group_, std::move(arenas)));
+  return absl::OkStatus();
 }
 
 Generation::~Generation() {
@@ -78,13 +150,15 @@ Generation::~Generation() {
 }
 
 absl::Status Generation::Poll() const {
-  for (const Lane& lane : lanes_) SK_RETURN_IF_ERROR(lane.communicator->Poll());
+  for (const Lane& lane : lanes_) SK_RETURN_IF_ERROR(lane.Poll());
   return absl::OkStatus();
 }
 
 void Generation::Abort() {
   for (const Lane& lane : lanes_) lane.communicator->Abort();
+  if (lanes_[0].counterparts) lanes_[0].counterparts->Abort();
   votes_->Abort();
+  part_votes().Abort();
   replicator_->Abort();
   fetcher_->Hurry();
 }

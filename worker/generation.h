@@ -3,6 +3,7 @@
 #include <memory>
 #include <vector>
 
+#include "common/catalog.h"
 #include "common/local_socket.h"
 #include "worker/fetcher.h"
 #include "worker/gatherer.h"
@@ -24,12 +25,24 @@ class Generation {
                                                              const Interrupt& interrupt);
   ~Generation();
 
+  // The shard group, and all members.
   const PeerGroup& group() const { return group_; }
+  const PeerGroup& everyone() const { return everyone_; }
+  const Division& division() const { return division_; }
+  const v1::Cell& cell() const { return division_.cell(everyone_.self); }
+  // Whether this is the first member of its part.
+  bool leads_part() const { return division_.leaders()[cell().part()] == everyone_.self; }
+  const Catalog& catalog() const { return catalog_; }
+  // By tensor of this member's part.
+  const std::vector<Catalog::Entry>& entries() const { return catalog_.entries[cell().part()]; }
+  Lane& first_lane() { return lanes_[0]; }
   Holding& holding() { return *holding_; }
   Reducer& reducer() { return *reducer_; }
   Replicator& replicator() { return *replicator_; }
   Gatherer& gatherer() { return *gatherer_; }
+  // Of all members, and of this one's part. In a model of one part they are the same.
   VoteTree& votes() { return *votes_; }
+  VoteTree& part_votes() { return part_votes_ ? *part_votes_ : *votes_; }
   ShardGate& gate() { return holding_->own->gate(); }
   Fetcher& fetcher() { return *fetcher_; }
   // Whether training gathers sharded buckets in collectives. Over shared memory nothing is faster
@@ -44,10 +57,15 @@ class Generation {
   void Drain();
 
  private:
-  Generation(PeerGroup group, std::shared_ptr<Holding> holding)
-      : group_(std::move(group)), holding_(std::move(holding)) {}
+  Generation(const Negotiation& negotiation, std::shared_ptr<Holding> holding);
 
+  absl::Status MakeCatalog(Negotiation& negotiation);
+  absl::Status Wire(const Surroundings& surroundings, const Topology& topology, bool over_shm);
+
+  const Division division_;
+  const PeerGroup everyone_;
   const PeerGroup group_;
+  Catalog catalog_;
   const std::shared_ptr<Holding> holding_;
   // Broadcasts use all lanes, and reductions the first: a reduction never starts before the
   // broadcasts of the step before it have ended.
@@ -58,6 +76,7 @@ class Generation {
   std::unique_ptr<Replicator> replicator_;
   std::unique_ptr<Gatherer> gatherer_;
   std::unique_ptr<VoteTree> votes_;
+  std::unique_ptr<VoteTree> part_votes_;
 };
 
 }  // namespace shardkeep

@@ -4,6 +4,7 @@
 #include "common/logging.h"
 #include "common/wire.h"
 #include "worker/attachment.h"
+#include "worker/conduit.h"
 #include "worker/start.h"
 #include "worker/step_driver.h"
 
@@ -181,8 +182,10 @@ absl::Status HostedModel::Open(const v1::Open& open, Reply reply) {
   SK_ASSIGN_OR_RETURN(auto generation, Generation::Connect(surroundings_, negotiation,
                                                            estate_.holding(), term->interrupt));
   SK_RETURN_IF_ERROR(term->Install(std::move(generation)));
+  SK_RETURN_IF_ERROR(negotiation.AwaitParent());
   const StepContext context = ContextOf(*term, std::move(reply));
   SK_RETURN_IF_ERROR(AnswerOpen(context, /*inherited=*/false, 0));
+  if (negotiation.spec().conduit) return RunConduit(context);
   LogInfo("model \"", negotiation.spec().name, "\" runs on ", NameRanks(negotiation.ranks()),
           " over ", NameOf(negotiation.proposal().transport()));
   SK_RETURN_IF_ERROR(StartModel(context));

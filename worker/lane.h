@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "worker/collectives/communicator.h"
+#include "worker/counterparts.h"
 #include "worker/device/stream.h"
 #include "worker/timeline.h"
 
@@ -11,8 +12,15 @@ namespace shardkeep {
 
 // A communicator and the stream that its collectives run on.
 struct Lane {
-  std::unique_ptr<Communicator> communicator;
-  std::unique_ptr<Stream> stream;  // Destroyed first, which finishes its work.
+  // The first failure of either. Thread-safe.
+  absl::Status Poll() const {
+    const absl::Status status = communicator->Poll();
+    return status.ok() && counterparts ? counterparts->Poll() : status;
+  }
+
+  std::unique_ptr<Communicator> communicator;  // Of the shard group.
+  std::unique_ptr<Counterparts> counterparts;  // In the first lane, if there are other such groups.
+  std::unique_ptr<Stream> stream;              // Destroyed first, which finishes its work.
 };
 
 // Puts the work of stages on the timeline.

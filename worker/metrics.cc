@@ -80,7 +80,11 @@ double Seconds(int64_t ns) { return static_cast<double>(ns) * 1e-9; }
 }  // namespace
 
 std::string MetricsText(const Telemetry& telemetry, const std::string& job, int rank) {
-  MetricFamilies out;
+  MetricFamilies::Labels common;
+  if (const int stage = telemetry.pipeline_stage; stage >= 0) {
+    common.push_back({"pipeline_stage", absl::StrCat(stage)});
+  }
+  MetricFamilies out(std::move(common));
   // Prometheus keeps the label `job` for its own use.
   out.Begin("worker_info", MetricType::Gauge, "Who this worker is; always 1.");
   out.Add(1, {{"job_name", job}, {"rank", absl::StrCat(rank)}, {"version", kVersion}});

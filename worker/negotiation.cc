@@ -4,6 +4,7 @@
 
 #include "common/layout.h"
 #include "common/wire.h"
+#include "worker/vote_tree.h"
 
 namespace shardkeep {
 
@@ -41,6 +42,7 @@ absl::Status Negotiation::Offer(const v1::Open& open) {
   *request.mutable_group() = open.group();
   request.set_ticket(ToWire(ticket_));
   *request.mutable_spec() = open.spec();
+  *request.mutable_ties() = open.ties();
   SK_ASSIGN_OR_RETURN(proposal_, Call(std::move(request)));
   return absl::OkStatus();
 }
@@ -58,14 +60,22 @@ absl::StatusOr<std::shared_ptr<Shard>> Negotiation::Answer() {
 }
 
 absl::StatusOr<std::shared_ptr<Shard>> Negotiation::Allocate() const {
-  SK_ASSIGN_OR_RETURN(Plan plan, Plan::Make(spec_, static_cast<int>(ranks_.size())));
+  const auto members = static_cast<int>(division().ShardGroupOf(self_).size());
+  SK_ASSIGN_OR_RETURN(Plan plan, Plan::Make(spec_, members));
   if (plan.digest() != proposal_.plan_digest()) {
     return Refused("it derives another plan than the coordinator. Run one release everywhere.");
   }
   if (plan.device() != surroundings_.device.info().kind) {
     return Refused("the model is for the device ", NameOf(plan.device()), ", which it lacks.");
   }
-  return Shard::Create(std::move(plan), self_, ShardStore::Role::kOwner, surroundings_);
+  return Shard::Create(std::move(plan), division().SliceOf(self_), ShardStore::Role::kOwner,
+                       surroundings_);
+}
+
+absl::Status Negotiation::AwaitParent() {
+  if (division().parts() == 1) return absl::OkStatus();
+  SK_RETURN_IF_ERROR(Put(absl::StrCat("voting/", self_), ""));
+  return Get(absl::StrCat("voting/", VoteTree::ParentOf(self_))).status();
 }
 
 void Negotiation::Adopt(const ModelSpec& spec, const v1::RecoverResponse& response) {
@@ -77,6 +87,7 @@ void Negotiation::Adopt(const ModelSpec& spec, const v1::RecoverResponse& respon
   proposal_.mutable_model()->set_id(ToWire(group.model));
   proposal_.mutable_model()->set_generation(ToWire(group.generation));
   proposal_.set_transport(response.transport());
+  *proposal_.mutable_cells() = response.cells();
   for (const int rank : ranks_) *proposal_.add_workers() = response.workers().at(rank);
 }
 

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "common/division.h"
 #include "worker/collectives/rendezvous.h"
 #include "worker/peer_group.h"
 #include "worker/shard.h"
@@ -27,10 +28,15 @@ class Negotiation final : public Rendezvous {
   absl::Status Offer(const v1::Open& open);
   // Allocates for the proposed plan or refuses it, and waits until all members have accepted.
   absl::StatusOr<std::shared_ptr<Shard>> Answer();
-  // In place of those two, for a kept model: takes the proposal for a later generation.
+  // Call once this member takes votes. In a model of several parts, which have no collective in
+  // common, it waits until the member above it in the vote tree does too.
+  absl::Status AwaitParent();
+  // In place of those, for a kept model: takes the proposal for a later generation.
   void Adopt(const ModelSpec& spec, const v1::RecoverResponse& response);
 
+  // Of all members, whatever their parts.
   PeerGroup group() const;
+  Division division() const { return {proposal_.cells(), static_cast<int>(ranks_.size())}; }
   const ModelSpec& spec() const { return spec_; }
   const std::vector<int>& ranks() const { return ranks_; }
   int self() const { return self_; }

@@ -18,6 +18,8 @@ struct PeerGroup {
     request.set_model_id(ToWire(model));
     return request;
   }
+  // These members, which must include this one, and all their twins.
+  PeerGroup Only(const std::vector<int>& members) const;
   // Words a failed call to `member`, which did not do `what`.
   absl::Status Blame(int member, absl::string_view what, const absl::Status& status) const;
 

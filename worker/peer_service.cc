@@ -17,7 +17,8 @@ class PeerService final : public v1::Peer::Service {
   grpc::Status Vote(ServerContext* context, const v1::VoteRequest* request,
                     v1::Decision* response) override {
     return InGeneration(*context, *request, [&](Generation& generation) -> absl::Status {
-      SK_ASSIGN_OR_RETURN(*response, generation.votes().Relay(request->ballot()));
+      VoteTree& tree = request->within_part() ? generation.part_votes() : generation.votes();
+      SK_ASSIGN_OR_RETURN(*response, tree.Relay(request->ballot()));
       return absl::OkStatus();
     });
   }

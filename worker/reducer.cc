@@ -49,14 +49,14 @@ void Reducer::Reduce(int bucket, std::optional<int64_t> offset, Completion done)
     squares.push_back(SquaresTaskFor(piece));
   }
   Stream& stream = *lane_.stream;
-  Communicator& communicator = *lane_.communicator;
   const auto enqueue = [&] {
-    halves_ ? SumHalves(send, sum) : communicator.ReduceScatter(send, sum, stream);
+    halves_ ? SumHalves(send, sum) : lane_.communicator->ReduceScatter(send, sum, stream);
+    if (lane_.counterparts) lane_.counterparts->Sum({sum, send.size() / plan.members()}, stream);
     if (adding) stream.Accumulate(std::move(additions));
     stream.SumSquares(std::move(squares));  // Now, while the slice is in the cache.
   };
   timer_.Time(kReduce, stream, elements * SizeOf(plan.reduce_dtype()), enqueue,
-              [&communicator, done = std::move(done)] { done(communicator.Poll()); });
+              [&lane = lane_, done = std::move(done)] { done(lane.Poll()); });
 }
 
 void Reducer::SumHalves(std::span<const float> send, float* sum) {
@@ -108,8 +108,8 @@ void Reducer::Apply(const v1::Edit& edit, int64_t rounds) {
 
 void Reducer::Clamp(const v1::Edit& edit) {
   // The bounds are on the mean of the members' gradients, and their sum is what is stored.
-  const auto low = static_cast<float>(edit.low() * store_.plan().members());
-  const auto high = static_cast<float>(edit.high() * store_.plan().members());
+  const auto low = static_cast<float>(edit.low() * store_.plan().trainers());
+  const auto high = static_cast<float>(edit.high() * store_.plan().trainers());
   std::vector<AccumulateTask> clamps;
   std::vector<SumSquaresTask> squares;
   for (const int index : edit.tensors()) {
@@ -136,7 +136,7 @@ void Reducer::Measure(Agenda& agenda) {
     for (const OwnedPiece* piece : tensor.pieces) {
       if (piece->scale != 0) sum += squares[piece->index] * piece->scale * piece->scale;
     }
-    agenda.squares(index) = sum;
+    agenda.squares(index) = sum / store_.plan().shard_groups();  // Each has the whole sum.
     agenda.users(index) = tensor.has_gradient ? 1 : 0;
   }
 }
@@ -150,13 +150,14 @@ absl::Status Reducer::Share(Agenda& agenda) {
   Stream& stream = *lane_.stream;
   timer_.Time(kReduce, stream, 0, [&] {
     stream.Copy(local, shared.data());
-    lane_.communicator->AllReduce(
-        {reinterpret_cast<double*>(shared.data()), agenda.entries().size()}, stream);
+    const std::span<double> values(reinterpret_cast<double*>(shared.data()), staged.size());
+    lane_.communicator->AllReduce(values, stream);
+    if (lane_.counterparts) lane_.counterparts->Sum(values, stream);
     stream.Copy(shared, local.data());
   });
   stream.Drain();
   std::ranges::copy(staged, agenda.entries().begin());
-  return lane_.communicator->Poll();
+  return lane_.Poll();
 }
 
 float* Reducer::GradientOf(const OwnedPiece& piece) const {

@@ -44,6 +44,13 @@ void WarnOfSharedDomain(const v1::RecoverResponse& response, const PeerGroup& gr
   }
 }
 
+Cells CellsOfKeptModel(const v1::Job& job) {
+  if (!job.has_keeping()) return {};
+  const auto& models = job.groups(0).models();
+  const auto kept = std::ranges::find(models, job.keeping().model_id(), &v1::Model::id);
+  return kept == models.end() ? Cells() : kept->cells();
+}
+
 }  // namespace
 
 Rejoin::Rejoin(const Surroundings& surroundings, Estate& estate, Host& host, ModelId model,
@@ -125,7 +132,8 @@ absl::Status Rejoin::Move(const v1::RecoverResponse& response) {
   (*holding)->Open(term->number);
   Negotiation negotiation(surroundings_, Ticket{request_.ticket()}, [&] { return term->halted(); });
   negotiation.Adopt(estate_.spec, response);
-  WarnOfSharedDomain(response, negotiation.group());
+  WarnOfSharedDomain(
+      response, negotiation.group().Only(negotiation.division().ShardGroupOf(negotiation.self())));
   SK_ASSIGN_OR_RETURN(auto generation,
                       Generation::Connect(surroundings_, negotiation, *holding, term->interrupt));
   SK_RETURN_IF_ERROR(term->Install(std::move(generation)));
@@ -135,8 +143,9 @@ absl::Status Rejoin::Move(const v1::RecoverResponse& response) {
 
 absl::StatusOr<std::shared_ptr<Holding>> Rejoin::Fill(const v1::RecoverResponse& response,
                                                       Term& term) const {
-  const v1::Layout& from = response.keeping().layout();
-  const v1::Layout& to = response.keeping().proposal();
+  const int rank = surroundings_.options.rank;
+  const v1::Layout from = ShardLayoutOf(response.keeping().layout(), response.cells(), rank);
+  const v1::Layout to = ShardLayoutOf(response.keeping().proposal(), response.cells(), rank);
   const std::shared_ptr<Holding> old = estate_.holding();
   SK_ASSIGN_OR_RETURN(Plan old_plan, Plan::Make(estate_.spec, from.holders_size()));
   SK_ASSIGN_OR_RETURN(const Plan plan, Plan::Make(estate_.spec, to.holders_size()));
@@ -150,7 +159,7 @@ absl::StatusOr<std::shared_ptr<Holding>> Rejoin::Fill(const v1::RecoverResponse&
     return Fetch(surroundings_, plan, member, role, source,
                  PlaceOf(from, to.holders(member).rank()));
   };
-  const int place = *PlaceOf(to, surroundings_.options.rank);
+  const int place = *PlaceOf(to, rank);
   SK_ASSIGN_OR_RETURN(auto own, obtain(place, Role::kOwner));
   std::shared_ptr<Shard> ward;
   if (to.holders(place).has_ward()) {
@@ -169,7 +178,9 @@ absl::StatusOr<ModelSpec> RecallSpec(const Surroundings& surroundings, ModelId m
        absl::SleepFor(absl::Milliseconds(100))) {
     SK_RETURN_IF_ERROR(check());
     const v1::Job job = surroundings.membership.FetchJob().value_or(v1::Job());
-    for (const v1::Layout::Holder& holder : job.keeping().layout().holders()) {
+    const v1::Layout layout =
+        ShardLayoutOf(job.keeping().layout(), CellsOfKeptModel(job), surroundings.options.rank);
+    for (const v1::Layout::Holder& holder : layout.holders()) {
       const v1::Member& member = job.members(holder.rank());
       if (!HasWorker(member) || member.incarnation() != holder.incarnation()) continue;
       const auto response = peers.Call(member.worker().peer_address(), request, absl::Seconds(2));

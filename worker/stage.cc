@@ -8,8 +8,8 @@
 namespace shardkeep {
 
 absl::string_view NameOf(Stage stage) {
-  constexpr PerStage<absl::string_view> kNames = {"reduce", "vote",      "update",    "broadcast",
-                                                  "gather", "replicate", "checkpoint"};
+  constexpr PerStage<absl::string_view> kNames = {"reduce", "vote",      "update",     "broadcast",
+                                                  "gather", "replicate", "checkpoint", "reshard"};
   return kNames[stage];
 }
 

@@ -9,10 +9,10 @@
 namespace shardkeep {
 
 // The parts of a step, in order. Not an enum class, since it indexes PerStage.
-enum Stage { kReduce, kVote, kUpdate, kBroadcast, kGather, kReplicate, kCheckpoint };
+enum Stage { kReduce, kVote, kUpdate, kBroadcast, kGather, kReplicate, kCheckpoint, kReshard };
 
-inline constexpr std::array kStages = {kReduce, kVote,      kUpdate,    kBroadcast,
-                                       kGather, kReplicate, kCheckpoint};
+inline constexpr std::array kStages = {kReduce, kVote,      kUpdate,     kBroadcast,
+                                       kGather, kReplicate, kCheckpoint, kReshard};
 
 template <typename T>
 using PerStage = std::array<T, kStages.size()>;

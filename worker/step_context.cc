@@ -16,7 +16,10 @@ absl::StatusOr<v1::Decision> StepContext::Poll(v1::Ballot ballot) const {
 }
 
 absl::StatusOr<v1::Decision> StepContext::Agree(v1::Ballot ballot) const {
-  SK_ASSIGN_OR_RETURN(v1::Decision decision, Poll(std::move(ballot)));
+  SK_RETURN_IF_ERROR(generation.gatherer().Drain());
+  Span unused;
+  SK_ASSIGN_OR_RETURN(v1::Decision decision,
+                      generation.part_votes().Vote(std::move(ballot), unused));
   if (decision.has_refusal()) return FromProto(decision.refusal());
   return decision;
 }

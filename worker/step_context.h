@@ -13,11 +13,12 @@ struct StepContext {
   Shard& shard() const { return *generation.holding().own; }
   // Waits until the GPU has done what the trainer gave it before the fence.
   absl::Status AwaitTrainer(int fence) const;
-  // Waits until the collectives so far have ended well on every member. NCCL can give one member
-  // garbage, and no error, when another fails.
+  // Waits until the collectives so far have ended well on every member of the part. NCCL can give
+  // one member garbage, and no error, when another fails.
   absl::Status Confirm() const { return Agree({}).status(); }
-  // The same, with a vote that changes no state. The first fails also if that is refused.
+  // The same, with a vote that changes no state, and that must not be refused.
   absl::StatusOr<v1::Decision> Agree(v1::Ballot ballot) const;
+  // Such a vote among all parts. The caller looks at its outcome.
   absl::StatusOr<v1::Decision> Poll(v1::Ballot ballot) const;
   // Sends `message` if the collective has succeeded, and otherwise halts the term.
   Completion ReplyOnSuccess(std::optional<v1::WorkerMessage> message) const;

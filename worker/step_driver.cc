@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "common/limits.h"
+#include "common/wire.h"
 #include "worker/attachment.h"
 #include "worker/commit.h"
 
@@ -20,6 +21,8 @@ absl::Status OutOfStep() {
 StepDriver::StepDriver(const StepContext& context, uint64_t version)
     : context_(context),
       plan_(context.store.plan()),
+      everyone_(context.generation.division().size()),
+      has_parts_(context.generation.division().parts() > 1),
       arriving_(context.store.progress().tracked),
       tracked_(arriving_),
       order_(plan_.BackwardOrder()),
@@ -54,7 +57,7 @@ absl::Status StepDriver::Serve(const v1::TrainerMessage& request) {
   if (request.has_share_bytes()) return ShareBytes();
   if (request.has_begin_round()) return BeginRound(request.begin_round());
   if (request.has_edit()) return Edit(request.edit());
-  if (request.has_measure()) return Measure();
+  if (request.has_measure()) return Measure(request.measure());
   if (request.has_step()) return Step(request.step());
   if (request.has_open()) return AnswerOpen(context_, /*inherited=*/true, version_);
   if (request.has_resume() && context_.estate.kept) {
@@ -126,19 +129,28 @@ absl::Status StepDriver::Edit(const v1::Edit& edit) {
   // A member that has run none does not know of theirs, and so asks, unless it is only clearing.
   const bool clears = edit.kind() == v1::Edit::KIND_DROP || edit.kind() == v1::Edit::KIND_ZERO;
   if (!quiet_ || (!clears && !sum_in_use_)) {
-    SK_RETURN_IF_ERROR(MeetUntilQuiet(Agenda(plan_), 0).status());
+    SK_RETURN_IF_ERROR(MeetUntilQuiet(Agenda(plan_)).status());
   }
   sum_in_use_ = !clears;
   context_.generation.reducer().Apply(edit, rounds_);
   return absl::OkStatus();
 }
 
-absl::Status StepDriver::Measure() {
-  SK_ASSIGN_OR_RETURN(Agenda totals, MeetUntilQuiet(Agenda(plan_), 0));
+absl::Status StepDriver::Measure(const v1::Measure& measure) {
+  for (const int tensor : measure.tensors()) {
+    SK_RETURN_IF_ERROR(CheckIndex("a tensor in a norm", tensor, plan_.tensors()));
+  }
+  const bool reaches = has_parts_ && measure.reach() != v1::Measure::REACH_PART;
+  Agenda own(plan_);
+  own.choosing() = measure.reach() == v1::Measure::REACH_JOINT ? 1 : 0;
+  SK_ASSIGN_OR_RETURN(Agenda totals,
+                      reaches ? MeetAll(own, SpanOf(measure.tensors())) : MeetUntilQuiet(own));
   sum_in_use_ = true;
   v1::WorkerMessage message;
+  message.mutable_norms()->set_overflow(reaches && findings_.overflow);
+  message.mutable_norms()->set_joint_norm(reaches ? findings_.joint_norm : 0);
   for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {
-    message.mutable_norms()->add_norms(std::sqrt(totals.squares(tensor)) / plan_.members());
+    message.mutable_norms()->add_norms(std::sqrt(totals.squares(tensor)) / plan_.trainers());
     if (totals.users(tensor) != 0) message.mutable_norms()->add_used(tensor);
   }
   context_.reply(std::move(message));
@@ -149,7 +161,7 @@ absl::Status StepDriver::Convene() {
   Agenda own(plan_);
   own.at_step() = 1;
   SK_RETURN_IF_ERROR(context_.AwaitTrainer(Plan::kStepFence));
-  SK_ASSIGN_OR_RETURN(Agenda totals, MeetUntilQuiet(own, plan_.members()));
+  SK_ASSIGN_OR_RETURN(Agenda totals, MeetAll(own));
   return totals.committing() == 0 ? absl::OkStatus() : OutOfStep();
 }
 
@@ -160,6 +172,10 @@ absl::Status StepDriver::Step(const v1::Step& step) {
   context_.generation.fetcher().Pause();
   SK_ASSIGN_OR_RETURN(Agenda totals, MeetForStep(step));
   sum_in_use_ = false;
+  // An overflow in one part skips the step in all.
+  for (int tensor = 0; tensor < plan_.tensors() && findings_.overflow; ++tensor) {
+    totals.squares(tensor) = HUGE_VAL;
+  }
   context_.estate.saver.Unpin();
   context_.generation.gate().Close(version_++);
   SK_ASSIGN_OR_RETURN(ShardStore::Progress next, ProgressAfter(step, totals));
@@ -208,11 +224,11 @@ absl::StatusOr<Agenda> StepDriver::MeetForStep(const v1::Step& step) {
     if (own.concluded() == 0) SK_RETURN_IF_ERROR(AwaitConclusion(own, patience));
     const bool kept = context_.estate.kept;
     own.pausing() = kept && context_.surroundings.membership.job_news().change_wanted() ? 1 : 0;
-    SK_ASSIGN_OR_RETURN(Agenda totals, MeetUntilQuiet(own, plan_.members()));
-    if (totals.committing() != plan_.members()) return OutOfStep();
-    if (totals.concluded() == plan_.members()) return totals;
+    SK_ASSIGN_OR_RETURN(Agenda totals, MeetAll(own));
+    if (totals.committing() != everyone_) return OutOfStep();
+    if (totals.concluded() == everyone_) return totals;
     if (totals.early() == 0) continue;
-    if (totals.willing() == plan_.members()) return totals;
+    if (totals.willing() == everyone_) return totals;
     if (!unannounced) unannounced.emplace(context_.surroundings.membership.lease());
     if (unannounced->passed()) own.willing() = 1;
   }
@@ -277,10 +293,23 @@ absl::Status StepDriver::AdoptBytes() {
   return context_.on_gpu() ? context_.Confirm() : context_.generation.gatherer().Drain();
 }
 
-absl::StatusOr<Agenda> StepDriver::MeetUntilQuiet(const Agenda& own, int at_step) {
+absl::StatusOr<Agenda> StepDriver::MeetUntilQuiet(const Agenda& own) {
   while (true) {
     SK_ASSIGN_OR_RETURN(Agenda totals, Meet(own));
-    if (quiet_ && totals.wanting_bytes() == 0 && totals.at_step() >= at_step) return totals;
+    if (quiet_ && totals.wanting_bytes() == 0) return totals;
+  }
+}
+
+absl::StatusOr<Agenda> StepDriver::MeetAll(Agenda own, std::span<const int> chosen) {
+  own.reaching() = 1;
+  while (true) {
+    SK_ASSIGN_OR_RETURN(Agenda totals, MeetUntilQuiet(own));
+    if (has_parts_) {
+      if (totals.reaching() != plan_.trainers()) continue;
+      SK_ASSIGN_OR_RETURN(findings_, plenary_.Meet(totals, chosen));
+    }
+    if (own.at_step() == 0 && own.choosing() == 0) return totals;
+    if (totals.at_step() + own.choosing() * totals.choosing() == everyone_) return totals;
   }
 }
 

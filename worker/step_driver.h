@@ -4,6 +4,7 @@
 
 #include "worker/checkpoint/loader.h"
 #include "worker/gather_schedule.h"
+#include "worker/plenary.h"
 #include "worker/step_context.h"
 
 namespace shardkeep {
@@ -27,7 +28,7 @@ class StepDriver {
   absl::Status ShareBytes();
   absl::Status BeginRound(const v1::BeginRound& round);
   absl::Status Edit(const v1::Edit& edit);
-  absl::Status Measure();
+  absl::Status Measure(const v1::Measure& measure);
   absl::Status Step(const v1::Step& step);
   // For a request that all members make together, and that is no step.
   absl::Status Convene();
@@ -38,9 +39,11 @@ class StepDriver {
   void JoinGathers(std::span<const int> buckets);
   // Sums `own` over all members, and runs the round that any of them has asked for.
   absl::StatusOr<Agenda> Meet(Agenda own);
-  // Joins the rounds of other members until none has gradients left, and until at least
-  // `at_step` members have reached the step.
-  absl::StatusOr<Agenda> MeetUntilQuiet(const Agenda& own, int at_step);
+  // Joins the rounds of other members until none has gradients left.
+  absl::StatusOr<Agenda> MeetUntilQuiet(const Agenda& own);
+  // The same, and then with the model's other parts. A member that is at the step, or is choosing
+  // tensors for a joint norm, goes on meeting until all have caught up.
+  absl::StatusOr<Agenda> MeetAll(Agenda own, std::span<const int> chosen = {});
   absl::Status AdoptBytes();
   absl::Status RunRound(Agenda& own, Agenda& totals);
   // Waits for the trainer's gradients for `bucket`. Returns where they are, unless it has none.
@@ -54,6 +57,10 @@ class StepDriver {
 
   const StepContext& context_;
   const Plan& plan_;
+  const int everyone_;  // How many members the model has.
+  const bool has_parts_;
+  Plenary plenary_{context_};
+  Plenary::Findings findings_;  // Of its last meeting.
   // The trainer's tracked state: as its chunks arrive, and as it was when last complete.
   TrackedState arriving_;
   TrackedState tracked_;

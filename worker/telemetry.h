@@ -58,6 +58,7 @@ class Telemetry {
   std::atomic<int64_t> samples = 0;
   std::atomic<int64_t> tokens = 0;
   std::atomic<double> loss = NAN;
+  std::atomic<int> pipeline_stage = -1;  // Unless a model has had several parts.
 
  private:
   std::atomic<int64_t> last_step_end_ns_ = 0;

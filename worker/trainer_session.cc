@@ -110,7 +110,7 @@ absl::Status TrainerSession::Open(uint64_t handle, v1::Open open) {
   };
   // A trainer that is restarted wraps its models in the same order, and only a first one is kept.
   const std::shared_ptr<HostedModel> kept =
-      std::exchange(has_opened_, true) ? nullptr : table_.Kept();
+      open.spec().conduit() || std::exchange(has_opened_, true) ? nullptr : table_.Kept();
   if (kept && kept->orphaned()) {
     if (const absl::Status adopted = kept->Adopt(open, reply); !adopted.ok()) {
       return Refused(adopted.message());
@@ -119,8 +119,12 @@ absl::Status TrainerSession::Open(uint64_t handle, v1::Open open) {
     return absl::OkStatus();
   }
   const std::vector<int> roster = RosterFor(surroundings_);
-  for (int& rank : *open.mutable_group()) {
-    if (rank >= 0 && rank < std::ssize(roster)) rank = roster[rank];
+  v1::Ties& ties = *open.mutable_ties();
+  for (auto* ranks : {open.mutable_group(), ties.mutable_shard_group(), ties.mutable_dp_group(),
+                      ties.mutable_mesh_peers()}) {
+    for (int& rank : *ranks) {
+      if (rank >= 0 && rank < std::ssize(roster)) rank = roster[rank];
+    }
   }
   table_.Add(models_[handle] =
                  std::make_shared<HostedModel>(surroundings_, std::move(open), reply));

@@ -18,8 +18,9 @@ std::vector<int> ChildrenOf(const PeerGroup& group) {
 
 }  // namespace
 
-VoteTree::VoteTree(PeerGroup group)
+VoteTree::VoteTree(PeerGroup group, bool within_part)
     : group_(std::move(group)),
+      within_part_(within_part),
       committer_(group_.generation, group_.ranks[group_.self], ChildrenOf(group_),
                  /*has_witness=*/group_.self == 0 && group_.twins[0] >= 0) {}
 
@@ -47,8 +48,9 @@ absl::StatusOr<v1::Decision> VoteTree::Vote(v1::Ballot ballot, Span& span) {
 }
 
 absl::StatusOr<v1::Decision> VoteTree::AskParent(v1::Ballot ballot) {
-  const int parent = (group_.self - 1) / kFanOut;
+  const int parent = ParentOf(group_.self);
   auto request = group_.New<v1::VoteRequest>();
+  request.set_within_part(within_part_);
   *request.mutable_ballot() = std::move(ballot);
   auto decision = peers_.Call(group_.addresses[parent], request, group_.timeout);
   if (decision.ok()) return decision;

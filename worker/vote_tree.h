@@ -14,7 +14,10 @@ class VoteTree {
   // A thousand members are four levels deep.
   static constexpr int kFanOut = 8;
 
-  explicit VoteTree(PeerGroup group);
+  // One that is `within_part` is beside that of the whole model.
+  explicit VoteTree(PeerGroup group, bool within_part = false);
+
+  static int ParentOf(int member) { return (member - 1) / kFanOut; }
 
   // Casts this member's ballot and waits for the decision. Adds to `span.peer_wait_ns`.
   absl::StatusOr<v1::Decision> Vote(v1::Ballot ballot, Span& span);
@@ -29,6 +32,7 @@ class VoteTree {
   absl::StatusOr<v1::Decision> Decide(const v1::Ballot& merged);
 
   const PeerGroup group_;
+  const bool within_part_;
   PeerClient peers_{group_.credentials};
   absl::Mutex mutex_;
   Committer committer_ ABSL_GUARDED_BY(mutex_);

@@ -44,7 +44,7 @@ Json Describe(const fs::path& folder, const CheckpointIndex& index) {
   }
   for (const FileSummary& shard : index.shards) bytes += shard.bytes;
   return {{"path", folder.string()},
-          {"version", CheckpointIndex::kFormatVersion},
+          {"version", index.version()},
           {"model", index.model},
           {"steps", index.steps},
           {"level", std::string(NameOf(index.level))},

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
+#include "common/division.h"
 #include "common/layout.h"
 #include "common/logging.h"
 #include "common/status.h"
@@ -62,10 +63,17 @@ Json ToJson(const v1::Job& job, const v1::Group& group, const v1::Model& model) 
     out["transport"] = NameOf(model.transport());
     out["parameters"] = model.parameters();
     out["buckets"] = model.buckets();
-    for (int slice = 0; slice < group.ranks_size(); ++slice) {
-      const std::optional<int> twin = TwinRank(job, model, group.ranks(slice));
-      out["shards"].push_back(
-          {{"slice", slice}, {"owner", group.ranks(slice)}, {"twin", twin ? Json(*twin) : Json()}});
+    const Division division(model.cells(), group.ranks_size());
+    for (int seat = 0; seat < group.ranks_size(); ++seat) {
+      const std::optional<int> twin = TwinRank(job, model, group.ranks(seat));
+      out["shards"].push_back({{"slice", division.SliceOf(seat)},
+                               {"owner", group.ranks(seat)},
+                               {"twin", twin ? Json(*twin) : Json()}});
+      if (model.cells().empty()) continue;
+      const v1::Cell& cell = division.cell(seat);
+      out["shards"].back().update({{"part", cell.part()},
+                                   {"shard_group", cell.shard_group()},
+                                   {"pipeline_stage", cell.stage()}});
     }
   }
   if (model.has_error()) out["error"] = model.error().message();
@@ -84,7 +92,9 @@ Json ToJson(const v1::Job& job, const v1::GetStatusResponse& status) {
   if (job.downfall().has_error()) out["error"] = job.downfall().error().message();
   for (const v1::Group& group : job.groups()) {
     Json models = Json::array();
-    for (const v1::Model& model : group.models()) models.push_back(ToJson(job, group, model));
+    for (const v1::Model& model : group.models()) {
+      if (!model.conduit()) models.push_back(ToJson(job, group, model));
+    }
     out["groups"].push_back({{"ranks", std::vector(group.ranks().begin(), group.ranks().end())},
                              {"generation", group.generation()},
                              {"models", models}});
@@ -136,6 +146,7 @@ void PrintMembers(const v1::Job& job) {
 }
 
 void PrintModel(const v1::Job& job, const v1::Group& group, const v1::Model& model) {
+  if (model.conduit()) return PrintLine("    reshards tensors");
   PrintLine("    \"%s\" is %s%s", model.name(), NameOf(model.phase()),
             IsPlanned(model) ? absl::StrFormat(": %d parameters in %d bucket(s), level %s, over %s",
                                                model.parameters(), model.buckets(),
@@ -143,10 +154,15 @@ void PrintModel(const v1::Job& job, const v1::Group& group, const v1::Model& mod
                                                NameOf(model.transport()))
                              : "");
   if (model.has_error()) return PrintLine("      %s", model.error().message());
-  for (int slice = 0; slice < group.ranks_size() && IsPlanned(model); ++slice) {
-    const std::optional<int> twin = TwinRank(job, model, group.ranks(slice));
-    PrintLine("      rank %d owns slice %d of each bucket%s", group.ranks(slice), slice,
-              twin ? absl::StrCat(", with a twin on rank ", *twin) : "");
+  const Division division(model.cells(), group.ranks_size());
+  for (int seat = 0; seat < group.ranks_size() && IsPlanned(model); ++seat) {
+    const std::optional<int> twin = TwinRank(job, model, group.ranks(seat));
+    const v1::Cell& cell = division.cell(seat);
+    PrintLine(
+        "      rank %d owns slice %d of each bucket%s%s", group.ranks(seat), division.SliceOf(seat),
+        division.parts() > 1 ? absl::StrCat(" of part ", cell.part(), " (stage ", cell.stage(), ")")
+                             : "",
+        twin ? absl::StrCat(", with a twin on rank ", *twin) : "");
   }
 }
 

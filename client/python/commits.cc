@@ -5,13 +5,6 @@ namespace {
 
 using Groups = const std::vector<ParameterGroup>&;
 
-template <typename Value>
-auto BindGetter(Value (Model::*method)() const) {
-  return [method](SharedModel& self) {
-    return self.With([&](Model& model) { return absl::StatusOr<Value>((model.*method)()); });
-  };
-}
-
 // Binds a call whose outcome Python takes as whether the weights were updated.
 template <typename Argument, typename Method>
 auto BindStep(Method method) {
@@ -25,6 +18,14 @@ void BindResumption(nb::module_& module) {
       .def_prop_ro("tracked",
                    [](const Resumption& self) {
                      return nb::bytes(self.tracked.data(), self.tracked.size());
+                   })
+      .def_prop_ro("stages",
+                   [](const Resumption& self) {
+                     nb::list stages;
+                     for (const std::string& stage : self.stages) {
+                       stages.append(nb::bytes(stage.data(), stage.size()));
+                     }
+                     return stages;
                    })
       .def_ro("steps", &Resumption::steps)
       .def_ro("exact", &Resumption::exact)

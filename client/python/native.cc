@@ -31,12 +31,6 @@ auto WeightsOf(SharedModel& self, int tensor) {
                                            self.device_index);
 }
 
-// Tensors come by address, since DLPack would cost more than many of these calls do.
-template <typename T = void>
-T* At(uintptr_t address) {
-  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
-
 absl::StatusOr<std::vector<double>> NormOfEach(Model& model, const std::vector<int>& tensors) {
   std::vector<double> norms;
   for (const int& tensor : tensors) {
@@ -53,7 +47,10 @@ void BindTypes(nb::module_& module) {
       .value("BYTE", DType::kByte);
   using Shape = std::vector<int64_t>;
   nb::class_<TensorSpec>(module, "TensorSpec")
-      .def(nb::init<std::string, Shape, DType, bool, Shape, std::vector<std::string>, bool>());
+      .def(nb::init<std::string, Shape, DType, bool, Shape, std::vector<std::string>, bool>())
+      .def("make_piece", [](TensorSpec& self, Shape whole, Shape origin) {
+        self.portion = {std::move(whole), std::move(origin)};
+      });
   nb::class_<ModelSpec>(module, "ModelSpec")
       .def("__init__",
            [](ModelSpec* self, std::string name, Manifest tensors, const std::string& level,
@@ -126,6 +123,7 @@ void BindModel(nb::module_& module) {
   BindShards(bound);
   BindCommits(module, bound);
   bound.def("weights", WeightsOf)
+      .def("parts", BindGetter(&Model::parts))
       .def("buckets", Bind<int>(&Model::Buckets))
       .def("await_weights",
            [](SharedModel& self, int tensor) {
@@ -161,6 +159,8 @@ void BindModel(nb::module_& module) {
            [](SharedModel& self, Tensors tensors) {
              return self.With([&](Model& model) { return NormOfEach(model, tensors); });
            })
+      .def("joint_gradient_norm", Bind<Tensors>(&Model::JointGradientNorm))
+      .def("has_overflowed", Bind<>(&Model::HasOverflowed))
       .def("tensors_with_gradients", Bind<>(&Model::TensorsWithGradients))
       .def("clip_gradient_norm", Bind<Tensors, double>(&Model::ClipGradientNorm))
       .def("scale_gradients", Bind<Tensors, double>(&Model::ScaleGradients))
@@ -170,9 +170,9 @@ void BindModel(nb::module_& module) {
 }
 
 std::unique_ptr<SharedModel> OpenModel(Session& session, const ModelSpec& spec,
-                                       const std::vector<int>& group, uintptr_t stream) {
+                                       const Arrangement& arrangement, uintptr_t stream) {
   return std::make_unique<SharedModel>(
-      Check(WithoutGil([&] { return session.Open(spec, group, At(stream)); })), session);
+      Check(WithoutGil([&] { return session.OpenPart(spec, arrangement, At(stream)); })), session);
 }
 
 bool KeepServing() {
@@ -210,7 +210,9 @@ std::unique_ptr<Session> Embed(int rank, int world_size, std::string job, std::s
 }
 
 void BindSession(nb::module_& module) {
-  nb::class_<Session>(module, "Session")
+  nb::class_<Session> bound(module, "Session");
+  BindMeshes(module, bound);
+  bound
       .def_static("connect",
                   [] {
                     return Check(WithoutGil(

@@ -40,6 +40,12 @@ auto WithoutGil(const Call& call) {
   return call();
 }
 
+// Tensors come by address, since DLPack would cost more than many of these calls do.
+template <typename T = void>
+T* At(uintptr_t address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
 inline bool HandleSignals() {
   const nb::gil_scoped_acquire acquire;
   return PyErr_CheckSignals() != 0;
@@ -96,6 +102,13 @@ auto Bind(Method method) {
   };
 }
 
+template <typename Value>
+auto BindGetter(Value (Model::*method)() const) {
+  return [method](SharedModel& self) {
+    return self.With([&](Model& model) { return absl::StatusOr<Value>((model.*method)()); });
+  };
+}
+
 // Binds a call that cannot fail.
 template <typename... Arguments, typename Call>
 auto BindInfallible(Call call) {
@@ -109,5 +122,6 @@ auto BindInfallible(Call call) {
 
 // The calls that commit, save, load and resume.
 void BindCommits(nb::module_& module, nb::class_<SharedModel>& bound);
+void BindMeshes(nb::module_& module, nb::class_<Session>& bound);
 
 }  // namespace shardkeep

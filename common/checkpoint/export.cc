@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
+#include "common/catalog.h"
 #include "common/checkpoint/safetensors.h"
 #include "common/ids.h"
 
@@ -17,6 +19,7 @@ constexpr absl::string_view kBuffers = "buffers/";
 struct Exported {
   StoredTensor stored;
   std::optional<int> tensor;  // Unless it is a buffer.
+  std::string values = {};    // Of a buffer.
 
   int64_t width() const {
     const int64_t elements =
@@ -25,11 +28,28 @@ struct Exported {
   }
 };
 
-std::vector<Exported> Contents(const Manifest& tensors, const std::string& tracked) {
+void AddBuffers(const std::string& tracked, const std::string& prefix,
+                std::vector<Exported>& contents) {
+  std::set<std::string> names;  // Stages may each have a copy of one.
+  for (const Exported& other : contents) names.insert(other.stored.name);
+  const auto others = ReadHeader(std::ssize(tracked), [&](int64_t at, std::span<std::byte> target) {
+    std::ranges::copy(BytesIn(tracked).subspan(at, target.size()), target.begin());
+    return absl::OkStatus();
+  });
+  for (StoredTensor& stored : others.value_or(std::vector<StoredTensor>())) {
+    if (!absl::StartsWith(stored.name, kBuffers)) continue;
+    stored.name.replace(0, kBuffers.size(), prefix);
+    if (names.contains(stored.name)) continue;
+    contents.push_back({stored, std::nullopt, tracked.substr(stored.offset, stored.bytes)});
+  }
+}
+
+absl::StatusOr<std::vector<Exported>> Contents(const CheckpointReader& reader) {
+  const Manifest& tensors = reader.index().tensors;
   std::vector<Exported> contents;
   for (int index = 0; index < std::ssize(tensors); ++index) {
     const TensorSpec& spec = tensors[index];
-    if (spec.name.starts_with('<')) continue;  // The optimizer's, and not the model's.
+    if (spec.name.ends_with('>')) continue;  // The optimizer's, and not the model's.
     std::vector<std::string> names = spec.aliases;
     names.push_back(spec.name);
     for (const std::string& name : names) {
@@ -38,14 +58,10 @@ std::vector<Exported> Contents(const Manifest& tensors, const std::string& track
            index});
     }
   }
-  const auto others = ReadHeader(std::ssize(tracked), [&](int64_t at, std::span<std::byte> target) {
-    std::ranges::copy(BytesIn(tracked).subspan(at, target.size()), target.begin());
-    return absl::OkStatus();
-  });
-  for (StoredTensor& stored : others.value_or(std::vector<StoredTensor>())) {
-    if (!absl::StartsWith(stored.name, kBuffers)) continue;
-    stored.name.erase(0, kBuffers.size());
-    contents.push_back({std::move(stored), std::nullopt});
+  for (const int shard : reader.index().StageLeaders()) {
+    SK_ASSIGN_OR_RETURN(const std::string tracked, reader.ReadTracked(shard));
+    const int stage = reader.index().stages[shard];
+    AddBuffers(tracked, reader.index().prefixed ? PrefixOfStage(stage) : "", contents);
   }
   std::ranges::stable_sort(contents, std::greater<>(), &Exported::width);
   return contents;
@@ -71,8 +87,7 @@ std::string RowMajor(const TensorSpec& spec, std::string values) {
 }  // namespace
 
 absl::Status ExportModel(CheckpointReader& reader, const std::filesystem::path& path) {
-  SK_ASSIGN_OR_RETURN(const std::string tracked, reader.ReadTracked(0));
-  const std::vector<Exported> contents = Contents(reader.index().tensors, tracked);
+  SK_ASSIGN_OR_RETURN(const std::vector<Exported> contents, Contents(reader));
   std::vector<StoredTensor> stored(contents.size());
   std::ranges::transform(contents, stored.begin(), &Exported::stored);
 
@@ -81,9 +96,8 @@ absl::Status ExportModel(CheckpointReader& reader, const std::filesystem::path& 
   SK_ASSIGN_OR_RETURN(FileWriter file, FileWriter::Create(partial));
   const std::string header = WriteHeader(stored);
   SK_RETURN_IF_ERROR(file.Append(BytesIn(header)));
-  for (const auto& [entry, tensor] : contents) {
-    std::string values =
-        tensor ? std::string(entry.bytes, '\0') : tracked.substr(entry.offset, entry.bytes);
+  for (const auto& [entry, tensor, buffer] : contents) {
+    std::string values = tensor ? std::string(entry.bytes, '\0') : buffer;
     if (tensor) {
       SK_RETURN_IF_ERROR(reader.Read(v1::Range::ARRAY_WEIGHTS, *tensor, 0, BytesIn(values)));
       values = RowMajor(reader.index().tensors[*tensor], std::move(values));

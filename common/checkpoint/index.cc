@@ -1,5 +1,6 @@
 #include "common/checkpoint/index.h"
 
+#include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
 
@@ -26,9 +27,22 @@ DType DTypeNamed(const std::string& name) {
   return DType{};
 }
 
+absl::Status CheckPieces(const CheckpointIndex& index) {
+  for (size_t i = 0; i < index.tensors.size(); ++i) {
+    const TensorSpec& tensor = index.tensors[i];
+    const std::vector<Box>& pieces = index.pieces[i];
+    SK_RETURN_IF_ERROR(CheckRange("the number of pieces", std::ssize(pieces), 0, kMaxMembers));
+    if (pieces.empty() || (tensor.strides.empty() && Tile(pieces, tensor.shape))) continue;
+    return Invalid("the pieces of \"", tensor.name, "\" do not make it up.");
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<CheckpointIndex> FromJson(const Json& json) {
-  CheckpointIndex index{
-      .model = json.at("model"), .steps = json.at("steps"), .exact = json.at("exact")};
+  CheckpointIndex index{.model = json.at("model"),
+                        .steps = json.at("steps"),
+                        .exact = json.at("exact"),
+                        .prefixed = json.value("prefixed", false)};
   SK_ASSIGN_OR_RETURN(index.level, ParseLevel(json.at("level").get<std::string>()));
   SK_RETURN_IF_ERROR(CheckRange("the number of steps", index.steps, 0, kMaxElements));
   for (const Json& tensor : json.at("tensors")) {
@@ -41,15 +55,22 @@ absl::StatusOr<CheckpointIndex> FromJson(const Json& json) {
     history.set_optimizer(tensor.at("optimizer").get<std::string>());
     history.set_updates(tensor.at("updates"));
     history.set_moments(tensor.at("moments"));
+    std::vector<Box>& pieces = index.pieces.emplace_back();
+    for (const Json& piece : tensor.value("pieces", Json::array())) {
+      pieces.push_back({piece.at("origin"), piece.at("shape")});
+    }
   }
   for (const Json& shard : json.at("shards")) {
     index.shards.push_back({shard.at("file"), shard.at("bytes"), shard.at("checksum")});
+    index.parts.push_back(shard.value("part", 0));
+    index.stages.push_back(shard.value("stage", 0));
     if (index.shards.back().name.find('/') != std::string::npos) {
       return Invalid("a shard lies outside its folder.");
     }
   }
   SK_RETURN_IF_ERROR(CheckRange("the number of shards", std::ssize(index.shards), 1, kMaxMembers));
   SK_RETURN_IF_ERROR(Validate({.tensors = index.tensors}));
+  SK_RETURN_IF_ERROR(CheckPieces(index));
   return index;
 }
 
@@ -66,7 +87,7 @@ absl::StatusOr<CheckpointIndex> CheckpointIndex::Read(const std::filesystem::pat
   }
   try {
     const Json json = Json::parse(text);
-    if (const int version = json.at("version"); version != kFormatVersion) {
+    if (const int version = json.at("version"); version < 1 || version > kFormatVersion) {
       return Refused(path, " has format version ", version, ", and this release reads up to ",
                      kFormatVersion, ". Use the release that wrote it, or a later one.");
     }
@@ -78,12 +99,15 @@ absl::StatusOr<CheckpointIndex> CheckpointIndex::Read(const std::filesystem::pat
 }
 
 absl::Status CheckpointIndex::Write(const std::filesystem::path& folder) const {
-  Json json = {{"format", "shardkeep"}, {"version", kFormatVersion},
+  Json json = {{"format", "shardkeep"}, {"version", version()},
                {"model", model},        {"level", std::string(NameOf(level))},
                {"steps", steps},        {"exact", exact}};
-  for (const FileSummary& shard : shards) {
+  const bool divided = version() > 1;
+  if (divided) json["prefixed"] = prefixed;
+  for (size_t i = 0; i < shards.size(); ++i) {
     json["shards"].push_back(
-        {{"file", shard.name}, {"bytes", shard.bytes}, {"checksum", shard.checksum}});
+        {{"file", shards[i].name}, {"bytes", shards[i].bytes}, {"checksum", shards[i].checksum}});
+    if (divided) json["shards"].back().update({{"part", parts[i]}, {"stage", stages[i]}});
   }
   for (size_t i = 0; i < tensors.size(); ++i) {
     json["tensors"].push_back({{"name", tensors[i].name},
@@ -94,6 +118,9 @@ absl::Status CheckpointIndex::Write(const std::filesystem::path& folder) const {
                                {"optimizer", histories[i].optimizer()},
                                {"updates", histories[i].updates()},
                                {"moments", histories[i].moments()}});
+    for (const auto& [origin, shape] : pieces[i]) {
+      json["tensors"].back()["pieces"].push_back({{"origin", origin}, {"shape", shape}});
+    }
   }
   // Without its opening brace and line break.
   const std::string rest =
@@ -102,6 +129,18 @@ absl::Status CheckpointIndex::Write(const std::filesystem::path& folder) const {
   SK_ASSIGN_OR_RETURN(FileWriter file, FileWriter::Create(folder / kFileName));
   SK_RETURN_IF_ERROR(file.Append(BytesIn(text)));
   return file.Finish().status();
+}
+
+int CheckpointIndex::version() const {
+  return std::ranges::count(parts, 0) == std::ssize(parts) ? 1 : 2;
+}
+
+std::vector<int> CheckpointIndex::StageLeaders() const {
+  std::vector<int> leaders = {0};
+  for (int shard = 1; shard < std::ssize(stages); ++shard) {
+    if (stages[shard] == std::ssize(leaders)) leaders.push_back(shard);
+  }
+  return leaders;
 }
 
 absl::StatusOr<std::vector<int>> CheckpointIndex::Match(const Manifest& others) const {
@@ -125,9 +164,10 @@ absl::StatusOr<std::vector<int>> CheckpointIndex::Match(const Manifest& others) 
   return Refused("it is of another model, which has \"", unmatched.begin()->first, "\"", kRemedy);
 }
 
-std::string KeyOf(v1::Range::Array array, const std::string& tensor, int64_t offset) {
+std::string KeyOf(v1::Range::Array array, const std::string& tensor, int piece, int64_t offset) {
   constexpr std::array kArrays = {"weights", "masters", "moment0", "moment1", "moment2"};
-  return absl::StrCat(kArrays.at(array), "/", tensor, "@", offset);
+  return absl::StrCat(kArrays.at(array), piece < 0 ? "" : absl::StrCat(".", piece), "/", tensor,
+                      "@", offset);
 }
 
 }  // namespace shardkeep

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "common/box.h"
 #include "common/checkpoint/files.h"
 #include "common/manifest.h"
 #include "shardkeep/v1/worker.pb.h"
@@ -12,7 +13,7 @@
 namespace shardkeep {
 
 struct CheckpointIndex {
-  static constexpr int kFormatVersion = 1;
+  static constexpr int kFormatVersion = 2;
   static constexpr const char* kFileName = "manifest.json";
 
   // Fails with DATA_LOSS if it is damaged, and is refused if a later release wrote it.
@@ -23,6 +24,11 @@ struct CheckpointIndex {
   // its tensors, or -1 for one of bytes.
   absl::StatusOr<std::vector<int>> Match(const Manifest& others) const;
 
+  // The lowest that can hold it, so that earlier releases read all that they can.
+  int version() const;
+  // The first shard of each pipeline stage.
+  std::vector<int> StageLeaders() const;
+
   std::string model;
   Level level = Level::kOsG;
   int64_t steps = 0;
@@ -30,10 +36,16 @@ struct CheckpointIndex {
   Manifest tensors;                    // Without those of bytes.
   std::vector<v1::History> histories;  // By tensor.
   std::vector<FileSummary> shards;     // By member.
+  // These are as in Catalog, and each member's cell.
+  std::vector<std::vector<Box>> pieces;
+  bool prefixed = false;
+  std::vector<int> parts;
+  std::vector<int> stages;
 };
 
 // The keys in a shard.
 inline constexpr const char* kTrackedKey = "tracked";
-std::string KeyOf(v1::Range::Array array, const std::string& tensor, int64_t offset);
+// `piece` is -1 for a tensor that is in one.
+std::string KeyOf(v1::Range::Array array, const std::string& tensor, int piece, int64_t offset);
 
 }  // namespace shardkeep

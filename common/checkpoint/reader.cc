@@ -43,7 +43,28 @@ absl::Status CheckpointReader::Read(v1::Range::Array array, int tensor, int64_t 
                                     std::span<std::byte> host) {
   const TensorSpec& spec = index_.tensors[tensor];
   const int64_t width = SizeOf(DTypeOf(array, spec.dtype));
-  const std::map<int64_t, Part>& parts = parts_[KeyOf(array, spec.name, 0)];
+  const std::vector<Box>& pieces = index_.pieces[tensor];
+  if (pieces.empty()) return ReadPiece(array, tensor, -1, offset, host);
+  const Box whole = Box::Of(spec.shape);
+  std::vector<std::byte> values;
+  for (int piece = 0; piece < std::ssize(pieces); ++piece) {
+    const int64_t begin = pieces[piece].CountBefore(whole, offset);
+    const int64_t end = pieces[piece].CountBefore(whole, offset + std::ssize(host) / width);
+    values.resize((end - begin) * width);
+    SK_RETURN_IF_ERROR(ReadPiece(array, tensor, piece, begin, values));
+    for (const Box::Run& run : pieces[piece].RunsIn(whole, begin, end)) {
+      std::copy_n(&values[(run.inner - begin) * width], run.count * width,
+                  &host[(run.outer - offset) * width]);
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckpointReader::ReadPiece(v1::Range::Array array, int tensor, int piece,
+                                         int64_t offset, std::span<std::byte> host) {
+  const TensorSpec& spec = index_.tensors[tensor];
+  const int64_t width = SizeOf(DTypeOf(array, spec.dtype));
+  const std::map<int64_t, Part>& parts = parts_[KeyOf(array, spec.name, piece, 0)];
   if (array == v1::Range::ARRAY_MASTERS) std::ranges::fill(host, std::byte{0});
   const int64_t first = offset * width;
   const int64_t last = first + std::ssize(host);
@@ -61,7 +82,7 @@ absl::Status CheckpointReader::Read(v1::Range::Array array, int tensor, int64_t 
   }
   if (covered == last || array == v1::Range::ARRAY_MASTERS) return absl::OkStatus();
   return Damaged("no shard in ", folder_.string(), " has ",
-                 KeyOf(array, spec.name, covered / width));
+                 KeyOf(array, spec.name, piece, covered / width));
 }
 
 absl::StatusOr<std::string> CheckpointReader::ReadTracked(int shard) const {

@@ -32,6 +32,9 @@ class CheckpointReader final : public RangeSource {
   CheckpointReader(std::filesystem::path folder, CheckpointIndex index)
       : folder_(std::move(folder)), index_(std::move(index)), tracked_(index_.shards.size()) {}
 
+  // `offset` is within the piece, which is as for KeyOf.
+  absl::Status ReadPiece(v1::Range::Array array, int tensor, int piece, int64_t offset,
+                         std::span<std::byte> host);
   std::filesystem::path PathOf(int shard) const { return folder_ / index_.shards[shard].name; }
 
   std::filesystem::path folder_;

@@ -62,10 +62,11 @@ class Cluster(contextlib.ExitStack):
     def run(self, function, **arguments):
         """The same, where no rank may fail."""
         outcomes = self.attempt(function, **arguments)
-        for rank, outcome in enumerate(outcomes):
-            if isinstance(outcome, Failure):
-                self.healthy = False
-                raise AssertionError(f"rank {rank} failed:\n{outcome.traceback}")
+        failures = {rank: o for rank, o in enumerate(outcomes) if isinstance(o, Failure)}
+        if failures:
+            self.healthy = False
+            ranks = {failure.traceback: rank for rank, failure in failures.items()}
+            raise AssertionError("".join(f"rank {r} failed:\n{text}" for text, r in ranks.items()))
         return outcomes
 
     def dismiss(self, rank):

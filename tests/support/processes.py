@@ -19,7 +19,7 @@ DEADLINE = 120
 
 def environment(**extra):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("SHARDKEEP_")}
-    return {**inherited, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **extra}
+    return {**inherited, "PYTHONPATH": f"{ROOT}:{ROOT}/examples", "OMP_NUM_THREADS": "1", **extra}
 
 
 def words(program, *arguments):

@@ -73,6 +73,7 @@ def serve(descriptor):
     _end_with_parent()
     import numpy
     import torch._dynamo
+    import torch.distributed.tensor.parallel
 
     gc.freeze()
     streams, (sys.argv, variables, directory) = _fork_on_request(socket.socket(fileno=descriptor))

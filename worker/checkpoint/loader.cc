@@ -15,15 +15,18 @@ namespace fs = std::filesystem;
 class Attempt {
  public:
   Attempt(const StepContext& context, fs::path folder)
-      : store_(context.store), model_(context.estate.spec.tensors), folder_(std::move(folder)) {}
+      : context_(context), generation_(context.generation), folder_(std::move(folder)) {}
 
   // The members share the shards out.
   absl::Status Verify() {
     SK_ASSIGN_OR_RETURN(index_, CheckpointIndex::Read(folder_));
-    const auto matches = index_.Match(model_);
+    const auto matches = index_.Match(generation_.catalog().tensors);
     SK_RETURN_IF_ERROR(WithContext("cannot load " + folder_.string(), matches.status()));
-    matches_ = *matches;
-    for (size_t at = store_.member(); at < index_.shards.size(); at += store_.plan().members()) {
+    for (const Catalog::Entry& entry : generation_.entries()) {
+      matches_.push_back(entry.tensor < 0 ? -1 : (*matches)[entry.tensor]);
+    }
+    const PeerGroup& everyone = generation_.everyone();
+    for (size_t at = everyone.self; at < index_.shards.size(); at += everyone.ranks.size()) {
       SK_RETURN_IF_ERROR(VerifyFile(folder_, index_.shards[at]));
     }
     return absl::OkStatus();
@@ -32,34 +35,75 @@ class Attempt {
   absl::Status Read(StagedLoad& staged, TrackedState& tracked, v1::Loaded& loaded) const {
     SK_ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(folder_, index_));
     staged = {.steps = index_.steps};
-    for (int tensor = 0; tensor < std::ssize(model_); ++tensor) {
+    for (int tensor = 0; tensor < std::ssize(matches_); ++tensor) {
       if (matches_[tensor] < 0) continue;
       staged.writes.emplace_back().set_tensor(tensor);
       *staged.writes.back().mutable_history() = index_.histories[matches_[tensor]];
     }
     const auto moments = [&](int tensor) { return index_.histories[matches_[tensor]].moments(); };
-    for (const StateRun& run : RunsOf(store_, moments)) {
+    for (const StateRun& run : RunsOf(context_.store, moments)) {
       v1::Write& write = staged.writes.emplace_back();
       *write.mutable_range() = run.range;
       write.mutable_values()->resize(run.bytes());
-      SK_RETURN_IF_ERROR(reader.Read(run.range.array(), matches_[run.tensor], run.tensor_offset,
-                                     BytesIn(*write.mutable_values())));
+      SK_RETURN_IF_ERROR(ReadRun(reader, run, BytesIn(*write.mutable_values())));
     }
     loaded.set_path(folder_);
     loaded.set_steps(index_.steps);
     loaded.set_exact(index_.exact);
-    loaded.set_borrowed(store_.member() >= std::ssize(index_.shards));
-    SK_ASSIGN_OR_RETURN(const std::string state,
-                        reader.ReadTracked(loaded.borrowed() ? 0 : store_.member()));
+    SK_ASSIGN_OR_RETURN(const std::string state, ReadTracked(reader, loaded));
     return tracked.Assign(state);
   }
 
  private:
-  ShardStore& store_;
-  const Manifest& model_;
+  absl::Status ReadRun(CheckpointReader& reader, const StateRun& run,
+                       std::span<std::byte> values) const {
+    const TensorSpec& tensor = context_.estate.spec.tensors[run.tensor];
+    const int stored = matches_[run.tensor];
+    if (!tensor.portion) return reader.Read(run.range.array(), stored, run.tensor_offset, values);
+    const Box piece{tensor.portion->origin, tensor.shape};
+    const int64_t width = SizeOf(run.dtype);
+    for (const Box::Run& row : piece.RunsIn(Box::Of(tensor.portion->whole), run.tensor_offset,
+                                            run.tensor_offset + run.range.count())) {
+      SK_RETURN_IF_ERROR(
+          reader.Read(run.range.array(), stored, row.outer,
+                      values.subspan((row.inner - run.tensor_offset) * width, row.count * width)));
+    }
+    return absl::OkStatus();
+  }
+
+  bool HasSameParts() const {
+    const Division& division = generation_.division();
+    if (division.parts() == 1 && index_.version() == 1) return true;
+    bool same = division.size() == std::ssize(index_.parts);
+    for (int member = 0; same && member < division.size(); ++member) {
+      same = division.cell(member).part() == index_.parts[member] &&
+             division.cell(member).stage() == index_.stages[member];
+    }
+    return same;
+  }
+
+  absl::StatusOr<std::string> ReadTracked(const CheckpointReader& reader,
+                                          v1::Loaded& loaded) const {
+    const int self = generation_.everyone().self;
+    loaded.clear_stage_bytes();
+    loaded.set_borrowed(!HasSameParts() || self >= std::ssize(index_.shards));
+    if (HasSameParts()) return reader.ReadTracked(loaded.borrowed() ? 0 : self);
+    std::string states;
+    for (const int shard : index_.StageLeaders()) {
+      // With prefixes, the same names mean other tensors in other stages.
+      if (index_.prefixed && index_.stages[shard] != generation_.cell().stage()) continue;
+      SK_ASSIGN_OR_RETURN(const std::string state, reader.ReadTracked(shard));
+      loaded.add_stage_bytes(std::ssize(state));
+      states += state;
+    }
+    return states;
+  }
+
+  const StepContext& context_;
+  const Generation& generation_;
   const fs::path folder_;
   CheckpointIndex index_;
-  std::vector<int> matches_;
+  std::vector<int> matches_;  // By this member's tensor.
 };
 
 // The decision is refused with the first member's failure, if any has one.
@@ -85,7 +129,7 @@ absl::Status NoneLeft(const std::string& directory, const v1::Loaded& loaded) {
 absl::StatusOr<std::optional<StagedLoad>> StageLoad(const StepContext& context,
                                                     const v1::Load& load) {
   absl::StatusOr<std::vector<fs::path>> folders = std::vector<fs::path>();
-  if (context.store.member() == 0) folders = ListCheckpoints(load.directory());
+  if (context.generation.everyone().self == 0) folders = ListCheckpoints(load.directory());
   v1::WorkerMessage message;
   v1::Loaded& loaded = *message.mutable_loaded();
   StagedLoad staged;

@@ -9,23 +9,47 @@ namespace shardkeep {
 namespace {
 
 CheckpointWriter WriterFor(const StepContext& context, const v1::Save& save) {
-  const ModelSpec& spec = context.estate.spec;
+  const Generation& generation = context.generation;
   const ShardStore::Progress& progress = context.store.progress();
-  CheckpointWriter writer{.tracked = progress.tracked,
-                          .index = {.model = spec.name,
-                                    .level = spec.level,
+  CheckpointWriter writer{.entries = generation.entries(),
+                          .tracked = progress.tracked,
+                          .index = {.model = context.estate.spec.name,
+                                    .level = context.estate.spec.level,
                                     .steps = progress.steps,
-                                    .exact = progress.exact},
+                                    .exact = progress.exact,
+                                    .tensors = generation.catalog().tensors,
+                                    .pieces = generation.catalog().pieces,
+                                    .prefixed = generation.catalog().prefixed},
                           .keep_last = save.keep_last(),
-                          .group = context.generation.group(),
+                          .group = generation.everyone(),
                           .stop = context.term.stop_token()};
-  for (int tensor = 0; tensor < std::ssize(spec.tensors); ++tensor) {
-    writer.names.push_back(spec.tensors[tensor].name);
-    if (spec.tensors[tensor].dtype == DType::kByte) continue;
-    writer.index.tensors.push_back(spec.tensors[tensor]);
-    writer.index.histories.push_back(context.store.tensor(tensor).past.ToWire());
+  for (int member = 0; member < generation.division().size(); ++member) {
+    writer.index.parts.push_back(generation.division().cell(member).part());
+    writer.index.stages.push_back(generation.division().cell(member).stage());
   }
   return writer;
+}
+
+std::string NoteOfHistories(ShardStore& store) {
+  v1::Values values;
+  for (int tensor = 0; tensor < store.plan().tensors(); ++tensor) {
+    *values.add_histories() = store.tensor(tensor).past.ToWire();
+  }
+  return values.SerializeAsString();
+}
+
+// From the notes of all parts.
+std::vector<v1::History> HistoriesIn(const v1::Decision& decision, const Catalog& catalog) {
+  std::vector<v1::History> histories(catalog.tensors.size());
+  for (int part = 0; part < std::ssize(catalog.entries); ++part) {
+    v1::Values values;
+    if (decision.notes().contains(part)) values.ParseFromString(decision.notes().at(part));
+    const std::vector<Catalog::Entry>& entries = catalog.entries[part];
+    for (int i = 0; i < values.histories_size() && i < std::ssize(entries); ++i) {
+      if (entries[i].first) histories[entries[i].tensor] = values.histories(i);
+    }
+  }
+  return histories;
 }
 
 }  // namespace
@@ -36,9 +60,16 @@ absl::Status Saver::Begin(const StepContext& context, const v1::Save& save, uint
   CheckpointWriter writer = WriterFor(context, save);
   v1::Ballot ballot =
       Claiming("where to save", save.directory(), "Give every rank the same directory.");
-  auto snapshot = Snapshot::Pin(context.generation.holding().own, version);
+  const v1::Cell& cell = context.generation.cell();
+  if (context.generation.leads_part()) {
+    (*ballot.mutable_notes())[cell.part()] = NoteOfHistories(context.store);
+  }
+  // Of all that hold the same, the first writes it.
+  auto snapshot = Snapshot::Pin(context.generation.holding().own, version, [&](int tensor) {
+    return cell.shard_group() == 0 && writer.entries[tensor].first;
+  });
   absl::StatusOr<std::filesystem::path> folder = std::filesystem::path();
-  if (context.store.member() == 0) folder = BeginCheckpoint(save.directory(), writer.index.steps);
+  if (writer.group.self == 0) folder = BeginCheckpoint(save.directory(), writer.index.steps);
   if (snapshot.ok() && folder.ok()) {
     ballot.set_announcement(*folder);
   } else {
@@ -49,6 +80,7 @@ absl::Status Saver::Begin(const StepContext& context, const v1::Save& save, uint
       decision.has_refusal() ? FromProto(decision.refusal()) : absl::OkStatus();
   if (refusal.ok()) snapshot_ = writer.snapshot = *std::move(snapshot);
   writer.folder = decision.announcement();
+  writer.index.histories = HistoriesIn(decision, context.generation.catalog());
   context.ReplyDone();
 
   thread_ = std::thread(

@@ -5,12 +5,14 @@
 namespace shardkeep {
 
 absl::StatusOr<std::shared_ptr<Snapshot>> Snapshot::Pin(std::shared_ptr<Shard> shard,
-                                                        uint64_t version) {
+                                                        uint64_t version,
+                                                        const std::function<bool(int)>& wanted) {
   ShardStore& store = shard->store();
   std::vector<StateRun> runs =
       RunsOf(store, [&](int tensor) { return store.tensor(tensor).past.history.moments; });
   std::erase_if(runs, [&](const StateRun& run) {
-    return run.range.array() == v1::Range::ARRAY_MASTERS && !store.slice(run.range.bucket()).master;
+    return !wanted(run.tensor) || (run.range.array() == v1::Range::ARRAY_MASTERS &&
+                                   !store.slice(run.range.bucket()).master);
   });
   std::ranges::stable_sort(runs, std::greater<>(),
                            [](const StateRun& run) { return SizeOf(run.dtype); });

@@ -12,9 +12,11 @@ namespace shardkeep {
 // read in place for as long as they last, and only what is left then is copied. Thread-safe.
 class Snapshot {
  public:
-  // The shard must be at rest. Weights that the trainer can write are copied at once.
-  static absl::StatusOr<std::shared_ptr<Snapshot>> Pin(std::shared_ptr<Shard> shard,
-                                                       uint64_t version);
+  // Of the tensors that are `wanted`. The shard must be at rest. Weights that the trainer can write
+  // are copied at once.
+  static absl::StatusOr<std::shared_ptr<Snapshot>> Pin(
+      std::shared_ptr<Shard> shard, uint64_t version,
+      const std::function<bool(int tensor)>& wanted);
   Snapshot(std::shared_ptr<Shard> shard, uint64_t version, std::vector<StateRun> runs,
            Mapping spare);
 

@@ -24,7 +24,9 @@ absl::StatusOr<FileSummary> WriteShard(const CheckpointWriter& writer) {
   const std::string tracked = writer.tracked.Join();
   std::vector<StoredTensor> tensors;
   for (const StateRun& run : writer.snapshot->runs()) {
-    tensors.push_back({KeyOf(run.range.array(), writer.names[run.tensor], run.tensor_offset),
+    const Catalog::Entry& entry = writer.entries[run.tensor];
+    const std::string& name = writer.index.tensors[entry.tensor].name;
+    tensors.push_back({KeyOf(run.range.array(), name, entry.piece, run.tensor_offset),
                        StoredName(run.dtype),
                        {run.range.count()},
                        run.bytes()});

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <stop_token>
 
+#include "common/catalog.h"
 #include "common/checkpoint/index.h"
 #include "worker/checkpoint/snapshot.h"
 #include "worker/peer_group.h"
@@ -16,12 +17,12 @@ struct CheckpointWriter {
   absl::Status Write();
 
   std::shared_ptr<Snapshot> snapshot;
-  std::vector<std::string> names;  // By tensor.
+  std::vector<Catalog::Entry> entries;  // By the snapshot's tensor.
   TrackedState tracked;
   CheckpointIndex index;         // Without its shards.
   std::filesystem::path folder;  // The partial one.
   int keep_last;
-  PeerGroup group;
+  PeerGroup group;  // Of all parts.
   std::stop_token stop;
   int64_t bytes_written = 0;
 };

@@ -2,6 +2,7 @@
 
 import hashlib
 import struct
+import weakref
 from dataclasses import dataclass
 
 from shardkeep.errors import UsageError
@@ -19,6 +20,9 @@ class Position:
 
 
 POSITION = Position()
+# By model that is in several parts: this rank's place among those that get different samples, and
+# their number. The last counts.
+DATA_SHARES: "weakref.WeakKeyDictionary[object, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
 class Shuffle:

@@ -83,13 +83,15 @@ class Job(Generic[Device]):
     ) -> list[int]:
         """Returns this rank's share of the step's batch, which is the same at any world size.
 
-        Batches follow one another through the `size` samples, in another order in each epoch.
+        Batches follow one another through the `size` samples, in another order in each epoch. Once a
+        model on a mesh is wrapped, a batch is shared among the ranks that average their gradients.
         """
         global_batch = whole_number("global_batch", global_batch)
-        places = batches.share_of(global_batch, self.rank, self.world_size)
-        if global_batch % self.world_size and not _weighing:
+        place, ranks = self._data_share()
+        places = batches.share_of(global_batch, place, ranks)
+        if global_batch % ranks and not _weighing:
             warnings.warn(
-                f"a global batch of {global_batch} does not divide among {self.world_size} ranks, "
+                f"a global batch of {global_batch} does not divide among {ranks} ranks, "
                 "so their samples count unequally. Multiply the mean loss by "
                 "job.batch_weight(global_batch), or choose a batch that divides.",
                 RuntimeWarning,
@@ -102,8 +104,11 @@ class Job(Generic[Device]):
     def batch_weight(self, global_batch: int) -> float:
         """Returns the factor for this rank's mean loss by which all samples count alike."""
         _weighing.add(True)
-        places = batches.share_of(global_batch, self.rank, self.world_size)
-        return len(places) * self.world_size / global_batch
+        place, ranks = self._data_share()
+        return len(batches.share_of(global_batch, place, ranks)) * ranks / global_batch
+
+    def _data_share(self) -> tuple[int, int]:
+        return [(self.rank, self.world_size), *batches.DATA_SHARES.values()][-1]
 
     # For logging: they take plain data, tensors and arrays, and return new ones. In an iteration
     # that a fault has made void they return as if all ranks had passed the same.

@@ -1,17 +1,30 @@
 """Shardkeep for PyTorch. docs/pytorch.md is the guide."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError
 from shardkeep.job import Group, Job, StageStats, new_group
+from shardkeep.mesh import DistAttr
 from shardkeep.torch._api import group_sharded_parallel, init, load, save, save_group_sharded_model
 from shardkeep.torch._checkpoints import SaveFuture
+from shardkeep.torch._meshes import ProcessMesh
 from shardkeep.torch._sampler import BatchSampler
+
+if TYPE_CHECKING:
+    from shardkeep.torch._reshard import Partial, Replicate, Shard, local, reshard, shard_tensor
 
 __all__ = [
     "BatchSampler",
+    "DistAttr",
     "Group",
     "Job",
     "NoCheckpoint",
+    "Partial",
+    "ProcessMesh",
+    "Replicate",
     "SaveFuture",
+    "Shard",
     "ShardkeepError",
     "StageStats",
     "StepAborted",
@@ -19,7 +32,17 @@ __all__ = [
     "group_sharded_parallel",
     "init",
     "load",
+    "local",
     "new_group",
+    "reshard",
     "save",
     "save_group_sharded_model",
+    "shard_tensor",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The rest needs PyTorch's DTensors, which are slow to import."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("shardkeep.torch._reshard"), name)

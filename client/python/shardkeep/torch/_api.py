@@ -6,16 +6,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
-from shardkeep.job import Group, Job, new_group, whole_number
+from shardkeep.job import Job, whole_number
 from shardkeep.session import session
 from shardkeep.torch._checkpoints import SaveFuture, path_of
 from shardkeep.torch._engine import Engine, Setup, engine_of, engine_of_optimizer
 from shardkeep.torch._filling import Filling
+from shardkeep.torch._groups import arrange
 from shardkeep.torch._job import join
 from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._optimizers import kind_of
@@ -74,13 +73,15 @@ def group_sharded_parallel(
         level: "os" shards the optimizer's state, "os_g" the gradients too, and "p_g_os" also
             the parameters.
         scaler: a stock `GradScaler`, which needs no change.
-        group: None for all ranks, or from `new_group`, or a process group or 1-D device mesh.
+        group: None for all ranks, or from `new_group`, or a process group or 1-D mesh.
         offload: whether a GPU's optimizer state and update are on the host.
         sync_buffers: whether all ranks get the first's buffers before each training forward, and
             at each step.
         buffer_max_size: the most elements in a bucket. 0 turns fusion off.
         segment_size: at "p_g_os", parameters of at most this many elements stay whole.
         sync_comm: at "p_g_os", turns prefetching off.
+        dp_group: the ranks that have this one's place in other such groups. Those hold replicas of
+            the shards, and gradients are averaged over all.
         exclude_layer: classes, their names, modules or their ids, whose own parameters stay whole.
         reduce_overlap: whether backward goes on while gradients are being reduced.
         broadcast_overlap: whether `step()` returns before the new weights have arrived.
@@ -91,17 +92,14 @@ def group_sharded_parallel(
         name: what status and errors call the model; by default its class.
         init_fn: is applied to each module, children first, to fill a model on the meta device.
         weights: a safetensors file, index or folder that fills the model, after `init_fn`.
+        step_group: the ranks of all parts of a model that is on a mesh or in a pipeline. They share
+            one norm, vote and checkpoint. docs/meshes.md gives the default.
 
     Raises:
-        UsageError: for what is not supported, which includes the remaining arguments, and when the
-            ranks disagree. The model and the optimizer are then as they were, unless it is
-            `init_fn` that has failed.
+        UsageError: for what is not supported, and when the ranks disagree. The model and the
+            optimizer are then as they were, unless it is `init_fn` that has failed.
     """
     _native.check_level(str(level))
-    _refuse_unsupported(
-        dp_group=dp_group is not None,
-        step_group=step_group is not None,
-    )
     if replicas not in (None, 0, 1):
         raise UsageError(f"replicas is {replicas!r}. Use 0, 1, or None for the job's --replicas.")
     kind = kind_of(optimizer)
@@ -112,7 +110,9 @@ def group_sharded_parallel(
     sharded = {
         index
         for index, parameter in enumerate(manifest.parameters)
-        if level == "p_g_os" and parameter.numel() > largest_whole and id(parameter) not in excluded
+        if level == "p_g_os"
+        and manifest.pieces[index].numel() > largest_whole
+        and id(parameter) not in excluded
     }
     filling = Filling(model, manifest, init_fn, weights)
     spec = _native.ModelSpec(
@@ -127,11 +127,12 @@ def group_sharded_parallel(
     device = join(manifest.device()).device
     manifest.check_device(device)
     stream = HomeStream(device)
-    native = session().open(spec, _ranks_of(group), stream.handle)
+    groups = arrange(manifest, group, dp_group, step_group)
+    native = session().open(spec, groups.arrangement(), stream.handle)
     native.set_overlap(bool(reduce_overlap), bool(broadcast_overlap))
     native.set_prefetch(not sync_comm)
     choices = bool(broadcast_overlap), bool(sync_buffers), scaler, replicas
-    setup = Setup(model, optimizer, kind, manifest, sharded, filling, stream, *choices)
+    setup = Setup(model, optimizer, kind, manifest, sharded, filling, stream, groups, *choices)
     Engine(native, setup).install(model, optimizer)
     add_tied_gradients_in_place(model, manifest)
     if param_dtype is not None and manifest.cast:
@@ -186,33 +187,14 @@ def save_group_sharded_model(
     saved in float32. One rank is enough, and every rank that calls this writes the same files.
     """
     state_dicts, folder = engine_of(model).state_dicts, Path(output)
+    if engine_of(model).has_parts:
+        raise UsageError(
+            "this rank holds only a part of the model. Call sk.save on all ranks, and then "
+            "`shardkeep checkpoint export` for the whole weights."
+        )
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Give a folder to save the model in.")
     folder.mkdir(parents=True, exist_ok=True)
     save_whole(state_dicts.weights_as_built(model), folder / "model.pt")
     if optimizer is not None:
         save_whole(optimizer.state_dict(), folder / "optimizer.pt")
-
-
-def _refuse_unsupported(**used: bool) -> None:
-    for argument, is_used in used.items():
-        if is_used:
-            raise UsageError(f"{argument} is not supported in this release. Leave it out.")
-
-
-def _ranks_of(group: Any) -> tuple[int, ...]:
-    if group is None:
-        return ()
-    if isinstance(group, Group):
-        return group.ranks
-    if isinstance(group, list | tuple | range):
-        return new_group(group).ranks
-    if dist.is_available():
-        if isinstance(group, DeviceMesh) and group.ndim == 1:
-            return new_group(group.mesh.tolist()).ranks
-        if isinstance(group, dist.ProcessGroup):
-            return new_group(dist.get_process_group_ranks(group)).ranks
-    raise UsageError(
-        f"group is {group!r}. Pass None, or a group that this rank is in: one from new_group, a "
-        "process group, or a device mesh of one dimension."
-    )

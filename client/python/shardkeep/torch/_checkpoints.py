@@ -221,6 +221,8 @@ class Checkpoints:
         if resuming and checkpoint.steps < self._native.committed_steps():
             return True
         state = unpack(checkpoint.tracked) if checkpoint.tracked else None
+        if state is not None and checkpoint.stages:
+            state = tracked.merge([unpack(stage) for stage in checkpoint.stages], checkpoint.path)
         if state is not None:
             tracked.check(state, checkpoint.path, regroup=resuming)
             claimed = bool(tracked.objects or resuming) and bool(state["objects"])

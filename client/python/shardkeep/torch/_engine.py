@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from shardkeep import _native
+from shardkeep.batches import DATA_SHARES
 from shardkeep.errors import ShardkeepError, UsageError
 from shardkeep.session import has_crashed, notify
 from shardkeep.torch._buffers import Buffers
@@ -21,7 +22,9 @@ from shardkeep.torch._checkpoints import Checkpoints
 from shardkeep.torch._copies import Copies
 from shardkeep.torch._filling import Filling
 from shardkeep.torch._gradients import Gradients
+from shardkeep.torch._groups import Groups
 from shardkeep.torch._guards import Guards, lift
+from shardkeep.torch._hybrid import clip_jointly, follow_pipelines
 from shardkeep.torch._keeping import Keeping
 from shardkeep.torch._link import Link
 from shardkeep.torch._manifest import Manifest
@@ -51,6 +54,21 @@ def _finish_all() -> None:
                 engine.synchronize()
 
 
+def _around_micro_batch(stage: Any, last: bool) -> contextlib.AbstractContextManager[None] | None:
+    parameter = next(stage.submod.parameters(), None)
+    engine = next((engine for engine in _engines if id(parameter) in engine._indices), None)
+    if engine is not None and stage.group_size > 1 and not engine._may_be_a_stage:
+        engine._may_be_a_stage = True
+        warnings.warn(
+            "this pipeline stage was wrapped as a model of its own, so clipping, overflows and "
+            "checkpoints cover it alone. Wrap it with its data-parallel ranks as group, and the "
+            "ranks of all stages as step_group.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+    return None if engine is None or last else engine.no_sync()
+
+
 # Neither a forked child nor code that runs after the session has closed can wait for weights.
 os.register_at_fork(before=_synchronize_all)
 
@@ -66,6 +84,7 @@ class Setup:
     sharded: set[int]  # By index.
     filling: Filling
     stream: HomeStream
+    groups: Groups
     broadcast_overlap: bool
     sync_buffers: bool
     scaler: Any
@@ -97,14 +116,23 @@ class Engine:
         self._weights.settle()
         self._buffers = buffers if setup.sync_buffers and manifest.buffers else None
         self._casts = bool(manifest.cast)
-        self._gradients = Gradients(native, manifest.parameters, manifest.names, stream)
-        self._guards = Guards(native, manifest.parameters, self._weights, stream)
+        self._gradients = Gradients(
+            native, manifest.parameters, manifest.names, stream, setup.groups.averaged()
+        )
+        self._guards = Guards(native, manifest.parameters, manifest.pieces, self._weights, stream)
         self._optimizer = setup.optimizer
         self._skips = 0
         self._stepped = False  # At all, or in this iteration of steps().
         self._resumable = False
         self.keeping = Keeping(client, link, self, tracked, setup.replicas)
         self.checkpoints = Checkpoints(self.keeping)
+        self.no_sync = _NoSync(self, native)
+        self.has_parts = native.parts() > 1
+        self._may_be_a_stage = self.has_parts or setup.groups.step_group_is_chosen
+        if self.has_parts:
+            clip_jointly()
+            DATA_SHARES[self] = setup.groups.data_share()
+        follow_pipelines(_around_micro_batch)
         _engines.add(self)
         atexit.unregister(_finish_all)
         atexit.register(_finish_all)  # After the session's own, so that it runs before.
@@ -139,7 +167,7 @@ class Engine:
         optimizer.load_state_dict = self.state_dicts.load_state_dict
         # Or GradScaler would leave the unscaling to a fused optimizer's own kernel.
         optimizer._step_supports_amp_scaling = False
-        vars(model)["no_sync"] = _NoSync(self, self._native)
+        vars(model)["no_sync"] = self.no_sync
         if self._buffers:
             model.register_forward_pre_hook(_ModelHook(self._before_forward), prepend=True)
         if self._casts:
@@ -198,6 +226,7 @@ class Engine:
 
     def _step(self, optimizer: Any) -> None:
         keeping = self.keeping
+        follow_pipelines(_around_micro_batch)
         looping = keeping.iteration is not None
         if looping and self._stepped and not keeping.ignoring:
             raise UsageError("an iteration of steps() has one optimizer.step(). Take one in each.")

@@ -1,13 +1,14 @@
 """Connects autograd to the client: takes each gradient as it is made, and leaves a stand-in."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
+from shardkeep.torch._pieces import PieceGradient, is_spread, local_of
 from shardkeep.torch._stand_in import StandIn
 from shardkeep.torch._stream import HomeStream
 from shardkeep.torch._watch import Watch, gradient_of, unwatch
@@ -51,13 +52,19 @@ class Gradients:
         parameters: Sequence[torch.Tensor],
         names: Sequence[str],
         stream: HomeStream,
+        averaged: Sequence[Collection[int]],
     ) -> None:
+        """`averaged` has the groups of ranks, around this one, that the workers average over."""
         self.native = native
+        self.has_parts = native.parts() > 1
         self.names = names
         self._stream = stream
         self._parameters = parameters
         self._stand_ins = [StandIn.make(p, self, index) for index, p in enumerate(parameters)]
-        self._strides = [parameter.stride() for parameter in parameters]
+        self._strides = [local_of(parameter).stride() for parameter in parameters]
+        self._pieces = {
+            i: PieceGradient(p, averaged) for i, p in enumerate(parameters) if is_spread(p)
+        }
         self._trainable = [parameter.requires_grad for parameter in parameters]
         self._standing: set[int] = set()  # Those whose stand-in was in place when last seen.
         self._unknown: set[int] = set()  # This rank has no gradient for them, but another may.
@@ -95,6 +102,10 @@ class Gradients:
             self._reconcile()
             if task != -1:
                 torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+        if index in self._pieces:
+            gradient = self._pieces[index](self._parameters[index], gradient)
+            if gradient.numel() == 0:
+                return
         if type(gradient) is not torch.Tensor or gradient.layout != torch.strided:
             raise UsageError(
                 f'the gradient of "{self.names[index]}" is a {type(gradient).__name__}, '

@@ -93,6 +93,18 @@ class _Guarded:
         return repr(lift(self))
 
 
+class _GuardedSpread(_Guarded):
+    """The same for a DTensor, whose methods go straight for its piece."""
+
+    @property
+    def _local_tensor(self) -> Any:
+        return lift(self)._local_tensor
+
+    @_local_tensor.setter
+    def _local_tensor(self, value: Any) -> None:
+        lift(self)._local_tensor = value
+
+
 def lift(parameter: Any, checked: bool = False) -> Any:
     """Waits for a parameter's value if it is guarded, and returns the parameter."""
     if isinstance(parameter, _Guarded):
@@ -115,6 +127,7 @@ class Guards:
         self,
         native: _native.Model,
         parameters: Sequence[torch.Tensor],
+        pieces: Sequence[torch.Tensor],
         weights: "Weights",
         stream: HomeStream,
     ) -> None:
@@ -122,12 +135,16 @@ class Guards:
         self._homes = weights.homes
         self._traps = weights.traps
         self._stream = stream
-        self._parameters = parameters
-        self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
+        self._parameters = pieces
+        # By index: the DTensors, which are guarded along with their pieces.
+        self._spread = {i: p for i, p in enumerate(parameters) if p is not pieces[i]}
+        self._indices = {id(p): i for i, p in [*enumerate(pieces), *self._spread.items()]}
         self.follow_plan()
+        bases = {type(piece): _Guarded for piece in pieces}
+        bases |= {type(whole): _GuardedSpread for whole in self._spread.values()}
         self._classes = {
-            kind: type(kind.__name__, (_Guarded, kind), {"_guards": self, "_unguarded": kind})
-            for kind in {type(parameter) for parameter in parameters}
+            kind: type(kind.__name__, (base, kind), {"_guards": self, "_unguarded": kind})
+            for kind, base in bases.items()
         }
 
     def follow_plan(self) -> None:
@@ -142,6 +159,8 @@ class Guards:
             parameter = self._parameters[index]
             parameter.data = trap
             parameter.__class__ = self._classes[type(parameter)]
+            if (whole := self._spread.get(index)) is not None:
+                whole.__class__ = self._classes[type(whole)]
 
     def lift_all(self) -> None:
         self._native.synchronize()
@@ -165,3 +184,5 @@ class Guards:
             if isinstance(parameter, _Guarded):
                 parameter.__class__ = parameter._unguarded
                 self._parameters[index].data = self._homes[index]
+                if isinstance(whole := self._spread.get(index), _Guarded):
+                    whole.__class__ = whole._unguarded

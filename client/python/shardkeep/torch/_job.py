@@ -19,7 +19,7 @@ def _place() -> tuple[int, int] | None:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
 
 
-def _hang_up() -> None:
+def hang_up() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -39,7 +39,7 @@ def join(device: torch.device | None = None) -> Job[torch.device]:
             return "cpu", -1
         return "cuda", -1 if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
 
-    attach(Framework(_place, default_device, share, _hang_up))
+    attach(Framework(_place, default_device, share, hang_up))
     return _job()
 
 

@@ -20,6 +20,8 @@ _CHANGES: dict[str, Callable[..., Any]] = {
     "gradient_norms": lambda tensors: [0.0] * len(tensors),
     "tensors_with_gradients": list,
     "clip_gradient_norm": lambda *_: 0.0,
+    "joint_gradient_norm": lambda _: 0.0,
+    "has_overflowed": lambda: False,
 }
 _CHANGES |= dict.fromkeys(
     (

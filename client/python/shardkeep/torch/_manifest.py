@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Container
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,6 +10,8 @@ from torch import nn
 from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.torch._gradients import DTYPES, is_hooked
+from shardkeep.torch._meshes import grid_of
+from shardkeep.torch._pieces import box_of, is_spread, local_of, take_piece
 from shardkeep.torch._precision import parameters_to_cast
 from shardkeep.torch._sharded import Sharded
 
@@ -42,13 +45,17 @@ class Manifest:
         }
         for name, tensor in zip(self.names, self.parameters, strict=True):
             _check_parameter(name, tensor)
+        for name in (name for name, buffer in self.buffers.items() if is_spread(buffer)):
+            raise UsageError(f'the buffer "{name}" is a DTensor. Register sk.local() of it.')
+        # What this rank holds of each parameter: itself, or its piece of a DTensor.
+        self.pieces = list(map(take_piece, self.names, self.parameters))
         self._check_no_overlap()
         self.indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self.cast = {self.indices[key] for key in parameters_to_cast(model, param_dtype)}
-        # Meta tensors with the working dtype, and the parameter's strides unless they leave gaps.
+        # Meta tensors with the working dtype, and the piece's strides unless they leave gaps.
         self.layouts = [
             torch.empty_like(p, device="meta", dtype=param_dtype if index in self.cast else None)
-            for index, p in enumerate(self.parameters)
+            for index, p in enumerate(self.pieces)
         ]
 
     def specs(self, sharded: Container[int]) -> list[_native.TensorSpec]:
@@ -64,6 +71,11 @@ class Manifest:
             )
             for index, (names, layout) in enumerate(zip(self.all_names, self.layouts, strict=True))
         ]
+        parameter: Any
+        for spec, parameter in zip(parameters, self.parameters, strict=True):
+            if is_spread(parameter):
+                place = grid_of(parameter.device_mesh), parameter.placements
+                spec.make_piece(parameter.shape, box_of(*place, parameter.shape)[0])
         buffers = [
             _native.TensorSpec(
                 name,
@@ -76,6 +88,11 @@ class Manifest:
             )
             for name, buffer in self.buffers.items()
         ]
+        if not any(map(torch.numel, self.pieces)) and any(map(is_spread, self.parameters)):
+            # A rank that is off all meshes still takes part, and a model cannot be empty.
+            buffers.append(
+                _native.TensorSpec("<none>", (1,), _native.DType.BYTE, False, (), (), True)
+            )
         return parameters + buffers
 
     def device(self) -> torch.device | None:
@@ -93,7 +110,7 @@ class Manifest:
     def _check_no_overlap(self) -> None:
         extents = sorted(
             (p.data_ptr(), p.data_ptr() + p.nbytes, name)
-            for name, p in zip(self.names, self.parameters, strict=True)
+            for name, p in zip(self.names, self.pieces, strict=True)
             if p.numel() > 0 and not p.is_meta
         )
         for (_, end, first), (start, _, second) in itertools.pairwise(extents):
@@ -124,14 +141,14 @@ def _check_modules(model: nn.Module) -> None:
 
 
 def _check_parameter(name: str, parameter: torch.Tensor) -> None:
-    if is_hooked(parameter) or isinstance(parameter, Sharded):
+    if is_hooked(parameter) or isinstance(local_of(parameter), Sharded):
         raise UsageError(
             f'"{name}" is sharded already. Wrap a model once, with one optimizer; parameter groups '
             "can give its parts different options."
         )
     if nn.parameter.is_lazy(parameter):
         raise UsageError(f'"{name}" has no shape yet. Run the model once before wrapping it.')
-    plain = type(parameter).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    plain = type(local_of(parameter)).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     if parameter.dtype not in DTYPES or parameter.layout != torch.strided or not plain:
         raise UsageError(
             f'"{name}" is a {type(parameter).__name__} of {parameter.dtype}, {parameter.layout}. '

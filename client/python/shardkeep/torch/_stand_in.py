@@ -19,6 +19,7 @@ class Owner(Protocol):
     """What a stand-in acts on."""
 
     native: _native.Model
+    has_parts: bool  # Whether other ranks hold other tensors of the model.
 
     def accumulate(self, index: int, gradient: torch.Tensor) -> None: ...
 
@@ -192,7 +193,11 @@ def _add(self: StandIn, other: Any, alpha: Any = 1) -> None:
 def _unscale(gradients: Sequence[torch.Tensor], found: torch.Tensor, factor: torch.Tensor) -> None:
     # The norms are the whole group's, so every rank finds the same.
     norms = torch._foreach_norm(list(gradients), 2, dtype=torch.float64)
-    if not torch.stack(norms).isfinite().all():
+    owners = {g.owner: None for g in gradients if isinstance(g, StandIn) and g.owner.has_parts}
+    if (
+        any(owner.native.has_overflowed() for owner in owners)
+        or not torch.stack(norms).isfinite().all()
+    ):
         found.fill_(1)
     torch._foreach_mul_(list(gradients), factor.item())
 

@@ -17,6 +17,7 @@ from shardkeep.errors import UsageError
 from shardkeep.torch._copies import laid_out
 from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._optimizers import Group, Kind, indices_of
+from shardkeep.torch._pieces import local_of, piece_like, spread_like
 
 HOST = torch.device("cpu")
 
@@ -119,10 +120,10 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
         }
 
     def masters_of(self, index: int) -> torch.Tensor | None:
-        """Returns a half-precision parameter's unrounded values, if the workers keep any."""
+        """Returns a half-precision parameter's unrounded piece, if the workers keep one."""
         parameter = self._manifest.parameters[index]
         if index in (loaded := self.loaded_masters | self.loaded_weights):
-            masters = loaded[index].to(HOST, torch.float32)
+            masters = piece_like(parameter, loaded[index]).to(HOST, torch.float32)
         elif parameter.dtype != torch.float32 and (
             self._history(index).updates or index in self._manifest.cast
         ):
@@ -130,7 +131,7 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
         else:
             return None
         # Where a weight has been written since, the workers will drop its master too.
-        weights = parameter.detach().to(HOST)
+        weights = self._manifest.pieces[index].detach().to(HOST)
         return torch.where(masters.to(weights.dtype) == weights, masters, weights.float())
 
     def replace(self, entries: Mapping[Any, dict[str, Any]]) -> None:
@@ -181,7 +182,10 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
     def _is_new(self, entry: dict[str, Any]) -> bool:
         if self._kind.name != "adagrad" or entry.keys() != {"step", "sum"}:
             return False
-        sums, initial = entry["sum"], self._optimizer.defaults["initial_accumulator_value"]
+        sums, initial = (
+            local_of(entry["sum"]),
+            self._optimizer.defaults["initial_accumulator_value"],
+        )
         return bool(sums.is_meta or (entry["step"] == 0 and (sums == initial).all()))
 
     def _history(self, index: int) -> _native.TensorHistory:
@@ -206,17 +210,18 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
         return check_entry(self._kind, self._group_of(index), name, shape, entry)
 
     def _read(self, index: int, device: torch.device) -> dict[str, Any]:
-        history = self._history(index)
+        history, parameter = self._history(index), self._manifest.parameters[index]
         entry: dict[str, Any] = {}
         if self._kind.counts_steps and (history.moments or index in self._eager):
             entry["step"] = torch.tensor(history.updates, dtype=torch.float32, device=HOST)
         for array, key in enumerate(
             self._kind.moments_for(self._group_of(index))[: history.moments]
         ):
-            entry[key] = self._read_array(index, array).to(device)
+            entry[key] = spread_like(parameter, self._read_array(index, array).to(device))
         if index in self._eager and not history.moments:
             initial = self._optimizer.defaults["initial_accumulator_value"]
-            entry["sum"] = torch.full_like(self._layout(index), initial, device=device)
+            sums = torch.full_like(self._layout(index), initial, device=device)
+            entry["sum"] = spread_like(parameter, sums)
         return entry | self._extras.get(index, {})
 
     def _write(self, index: int, entry: dict[str, Any], keys: list[str]) -> None:
@@ -242,5 +247,6 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
         return values
 
     def _write_array(self, index: int, array: int, values: torch.Tensor) -> None:
-        values = laid_out(values.detach(), self._layout(index), HOST)
+        values = piece_like(self._manifest.parameters[index], values.detach())
+        values = laid_out(values, self._layout(index), HOST)
         self._native.write_state(index, array, values.data_ptr(), values.numel())

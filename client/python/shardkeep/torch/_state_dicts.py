@@ -12,6 +12,7 @@ from torch import nn
 from shardkeep.errors import UsageError
 from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._optimizers import Kind, indices_of
+from shardkeep.torch._pieces import local_of, spread_like
 from shardkeep.torch._state import HOST, State, check_entry
 
 # Beside "state" and "param_groups". A plain optimizer ignores it.
@@ -54,7 +55,7 @@ class StateDicts:
         keyed = _parameters_by_key(result.get("param_groups", ()), optimizer.param_groups)
         for key, (parameter, _) in keyed.items():
             if (masters := self._state.masters_of(self._index_of(parameter))) is not None:
-                result.setdefault(_MASTERS, {})[key] = masters
+                result.setdefault(_MASTERS, {})[key] = spread_like(parameter, masters)
         return result
 
     def load_state_dict(self, state_dict: Any) -> None:
@@ -112,7 +113,9 @@ class StateDicts:
                 index = self._manifest.indices.get(id(value))
                 cast = index is not None and index in self._manifest.cast
                 found[id(value)] = (
-                    self._state.masters_of(index) if cast else value.detach().to(HOST, copy=True)  # type: ignore[arg-type]
+                    self._state.masters_of(index)
+                    if cast
+                    else local_of(value).detach().to(HOST, copy=True)  # type: ignore[arg-type]
                 )
             result[name] = found[id(value)]
         return result
@@ -121,8 +124,8 @@ class StateDicts:
         return indices_of([parameter], self._manifest.indices)[0]
 
     def _is_master_of(self, index: int, values: Any) -> bool:
-        layout = self._manifest.layouts[index]
-        fits = isinstance(values, torch.Tensor) and values.shape == layout.shape
+        layout, shape = self._manifest.layouts[index], self._manifest.parameters[index].shape
+        fits = isinstance(values, torch.Tensor) and values.shape == shape
         return fits and values.dtype == torch.float32 != layout.dtype
 
 

@@ -15,14 +15,18 @@ from shardkeep.containers import Container
 from shardkeep.errors import UsageError
 from shardkeep.packing import CODECS, Array, Codec, Named
 from shardkeep.torch._manifest import Manifest
+from shardkeep.torch._pieces import is_spread
+from shardkeep.torch._stages import State as State
+from shardkeep.torch._stages import merge_stages
 
-State = dict[str, Any]
 _MEMBERSHIP = ("params", "param_names")
 
 
 def _encode_tensor(value: Any) -> Array | None:
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_meta:
         return None
+    if is_spread(value):
+        raise UsageError("a DTensor cannot be tracked. Track its piece, sk.local(tensor).")
     host = value.detach().to("cpu").resolve_conj().resolve_neg().contiguous()
     data = ctypes.string_at(host.data_ptr(), host.nbytes) if host.numel() else b""
     return Array(str(host.dtype).removeprefix("torch."), tuple(host.shape), data, value.device.type)
@@ -112,6 +116,7 @@ class Tracked:
             generators["cuda"] = torch.cuda.get_rng_state(self._device)
         if numpy is not None:
             generators["numpy"] = numpy.random.get_state(legacy=False)
+        trainable = self._trainable()
         return {
             "optimizer": type(self._optimizer).__name__,
             "generators": generators,
@@ -120,7 +125,8 @@ class Tracked:
                 for name, (buffers, key) in self._buffers().items()
                 if buffers[key] is not None and buffers[key].layout == torch.strided
             },
-            "trainable": bytes(p.requires_grad for p in self._manifest.parameters),
+            "trainable": bytes(trainable.values()),
+            "frozen": "\n".join(name for name, trains in trainable.items() if not trains),
             **self.read_schedule(every_object=True),
         }
 
@@ -152,6 +158,14 @@ class Tracked:
         if accessors := _accessors(item):
             return type(item).__name__, accessors[0]()
         return type(item).__name__, item, *self._containers[id(item)].unmoved()
+
+    def _trainable(self) -> dict[str, bool]:
+        pairs = zip(self._manifest.names, self.parameters, strict=True)
+        return {name: parameter.requires_grad for name, parameter in pairs}
+
+    def merge(self, stages: list[State], source: str) -> State:
+        """Returns what this rank would have tracked, of a model that was saved in other stages."""
+        return merge_stages(stages, self._trainable(), self._buffers(), source)
 
     def check(self, state: Mapping[str, Any], source: str, regroup: bool) -> None:
         """Refuses state of another setup, before anything has changed."""

@@ -9,6 +9,7 @@ from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.torch._copies import Copies, laid_out
 from shardkeep.torch._manifest import Manifest
+from shardkeep.torch._pieces import local_of, piece_like, spread_like
 from shardkeep.torch._sharded import become, shard
 
 _FIXED = ("shape", "dtype", "device")
@@ -66,12 +67,13 @@ class Weights:
         self._native = native
         self._manifest = manifest
         self._copies = copies
+        self._spread = [i for i, p in enumerate(manifest.parameters) if p is not manifest.pieces[i]]
         # One at a time, so that there are never two copies of more than one tensor.
         for index in range(len(manifest.parameters)):
             self._move(index)
 
     def _move(self, index: int) -> None:
-        parameter: Any = self._manifest.parameters[index]
+        parameter: Any = self._manifest.pieces[index]
         layout, values = self._manifest.layouts[index], parameter.detach()
         if index in self._copies.layouts:
             shard(parameter, self._copies, index)
@@ -85,11 +87,19 @@ class Weights:
             else:
                 gradient, parameter.data = parameter.grad, home
                 parameter.grad = None if gradient is None else gradient.to(home.dtype)
+        whole: Any = self._manifest.parameters[index]
+        if (whole.dtype, whole.device) != (parameter.dtype, parameter.device):
+            twin = spread_like(whole, parameter)
+            whole._spec = twin._spec
+            become(whole, twin)
         if not values.is_meta:
-            self.fill(index, values)
+            self._fill_piece(index, values)
 
     def fill(self, index: int, values: torch.Tensor) -> None:
         """Sets initial values. All ranks call it together, and the first's count."""
+        self._fill_piece(index, piece_like(self._manifest.parameters[index], values))
+
+    def _fill_piece(self, index: int, values: torch.Tensor) -> None:
         if index in self._copies.layouts:
             self._copies.seed(index, values)
         elif index in self.homes:
@@ -125,12 +135,18 @@ class Weights:
     def disown(self) -> None:
         """Drops what parameters were given other memory for."""
         for index, home in self.homes.items():
-            if not self._manifest.parameters[index].is_set_to(home):
-                self._manifest.parameters[index].data = home
+            if not self._manifest.pieces[index].is_set_to(home):
+                self._manifest.pieces[index].data = home
 
     def reclaim(self) -> None:
         """Takes over the values of parameters that were given other memory, as by `p.data = x`."""
-        parameters, names = self._manifest.parameters, self._manifest.names
+        parameters, names = self._manifest.pieces, self._manifest.names
+        for index in self._spread:
+            if local_of(self._manifest.parameters[index]) is not parameters[index]:
+                raise UsageError(
+                    f'"{names[index]}" has been given another piece. Convert and move a model '
+                    "before wrapping it, and change its values in place."
+                )
         moved = {}
         for index, home in self.homes.items():
             parameter = parameters[index]

@@ -1,0 +1,242 @@
+"""`shard_tensor`, `reshard` and `local`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+
+from shardkeep import _native
+from shardkeep.errors import UsageError
+from shardkeep.mesh import DistAttr, Grid
+from shardkeep.session import session
+from shardkeep.torch._gradients import DTYPES
+from shardkeep.torch._job import join
+from shardkeep.torch._meshes import ProcessMesh, grid_of
+from shardkeep.torch._pieces import box_of, distribution_of, is_simple, is_spread, local_of, spread
+from shardkeep.torch._stream import HomeStream
+
+__all__ = ["Partial", "Replicate", "Shard", "local", "reshard", "shard_tensor"]
+
+_REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
+
+
+@dataclass(frozen=True)
+class _Place:
+    grid: Grid
+    placements: tuple[Any, ...]
+
+    def summed(self) -> "_Place":
+        """With replicas in place of terms."""
+        whole = tuple(Replicate() if p.is_partial() else p for p in self.placements)
+        return replace(self, placements=whole)
+
+
+def _replicated(grid: Grid) -> _Place:
+    return _Place(grid, (Replicate(),) * len(grid.shape))
+
+
+def _place_of(tensor: Any, target: Grid) -> _Place:
+    """Of a plain tensor, the first rank's counts."""
+    if is_spread(tensor):
+        return _Place(grid_of(tensor.device_mesh), tensor.placements)
+    return _replicated(Grid((1,), target.ranks[:1]))
+
+
+def _move(
+    piece: torch.Tensor,
+    shape: Sequence[int],
+    places: tuple[_Place, _Place],
+    remark: str,
+    objection: str = "",
+) -> torch.Tensor:
+    """Returns this rank's piece in the second place."""
+    device, (source, target) = join().device, places
+    piece = piece.detach().to(device).resolve_conj().resolve_neg().contiguous()
+    result = piece.new_empty(box_of(target.grid, target.placements, shape)[1])
+    expected = box_of(source.grid, source.placements, shape)[1]
+    if math.prod(expected) not in (0, piece.numel()):
+        objection = (
+            f"its piece is {list(piece.shape)}, but {source.placements} of {list(shape)} makes it "
+            f"{expected}. Give DTensor.from_local the whole shape, and cut as torch.chunk does."
+        )
+    opaque = piece.dtype not in DTYPES
+    resharding = _native.Resharding(
+        [*shape, piece.itemsize] if opaque else shape,
+        _native.DType.BYTE if opaque else DTYPES[piece.dtype],
+        distribution_of(source.grid, source.placements),
+        distribution_of(target.grid, target.placements),
+        f" (as {piece.dtype}){remark}" if opaque else remark,
+        objection,
+    )
+    session().reshard(resharding, piece.data_ptr(), result.data_ptr(), HomeStream(device).handle)
+    return result
+
+
+def _transfer(
+    piece: torch.Tensor, shape: Sequence[int], source: _Place, target: _Place, remark: str
+) -> torch.Tensor:
+    terms = {axis: p.reduce_op for axis, p in enumerate(source.placements) if p.is_partial()}
+    if source == target:
+        return _move(piece, shape, (source.summed(), source.summed()), remark)
+    if not terms or (piece.dtype in DTYPES and {*terms.values()} == {"sum"}):
+        return _move(piece, shape, (source, target), remark)
+
+    # The workers only add floats. Other terms travel side by side, on new axes in front.
+    def shifted(placement: Any) -> Any:
+        return Shard(placement.dim + len(terms)) if placement.is_shard() else placement
+
+    stacking = [
+        Shard(list(terms).index(axis)) if axis in terms else shifted(placement)
+        for axis, placement in enumerate(source.placements)
+    ]
+    whole = target.summed()
+    places = (
+        replace(source, placements=tuple(stacking)),
+        replace(whole, placements=tuple(map(shifted, whole.placements))),
+    )
+    result = _move(piece, [*(source.grid.shape[axis] for axis in terms), *shape], places, remark)
+    for operation in terms.values() if session().rank in target.grid.ranks else ():
+        result = _REDUCTIONS[operation](result, 0).to(piece.dtype)
+    return result if whole == target else _move(result, shape, (whole, target), remark)
+
+
+def _as_its_holders_know(source: _Place, target: Grid) -> _Place:
+    """PyTorch's operators give a placeholder arbitrary placements, so the mesh's ranks tell theirs."""
+    if {*target.ranks} <= {*source.grid.ranks}:
+        return source
+    others = [Replicate(), *map(Partial, _REDUCTIONS)]
+    codes = [p.dim if p.is_shard() else ~others.index(p) for p in source.placements]
+    places = _replicated(source.grid), _replicated(target)
+    told = _move(torch.tensor(codes), [len(codes)], places, " for the source's placements").tolist()
+    if session().rank in source.grid.ranks or not told:
+        return source
+    return replace(source, placements=tuple(Shard(c) if c >= 0 else others[~c] for c in told))
+
+
+def _simplified(tensor: Any) -> Any:
+    """Resolves the placements that PyTorch's operators have for their own use."""
+
+    def is_known(placement: Any) -> bool:
+        return is_simple(placement) and getattr(placement, "reduce_op", "sum") in _REDUCTIONS
+
+    if not is_spread(tensor) or all(map(is_known, tensor.placements)):
+        return tensor
+    return tensor.redistribute(placements=[Replicate()] * tensor.device_mesh.ndim)
+
+
+class _Reshard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Any, mesh: DeviceMesh, target: _Place, remark: str) -> Any:
+        source = _place_of(tensor, target.grid)
+        ctx.mesh, ctx.place, ctx.device = None, _replicated(target.grid), tensor.device
+        if is_spread(tensor):
+            source = _as_its_holders_know(source, target.grid)
+            ctx.mesh, ctx.place = tensor.device_mesh, source.summed()
+        piece = _transfer(local_of(tensor), tensor.shape, source, target, remark)
+        if tensor.ndim == 0 and piece.numel() == 0:
+            piece = piece.new_zeros(())  # As PyTorch's own placeholder of a scalar.
+        return spread(piece, mesh, target.placements, tensor.shape)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        if ctx.mesh is not None:
+            return _apply(gradient, ctx.mesh, ctx.place, " for a gradient"), None, None, None
+        whole = local(_apply(gradient, gradient.device_mesh, ctx.place, " for a gradient"))
+        whole = whole if session().rank in ctx.place.grid.ranks else whole.new_zeros(gradient.shape)
+        return whole.to(ctx.device), None, None, None
+
+
+def _apply(tensor: Any, mesh: DeviceMesh, target: _Place, remark: str = "") -> Any:
+    if tensor.requires_grad and torch.is_grad_enabled():
+        remark += " with a gradient"
+    return _Reshard.apply(_simplified(tensor), mesh, target, remark)
+
+
+def _checked(placements: Any, axes: int, dimensions: int) -> tuple[Any, ...]:
+    if isinstance(placements, DistAttr):
+        sharded = placements.sharded_axes(dimensions)
+        return tuple(Replicate() if axis is None else Shard(axis) for axis in sharded)
+    given = [placements] if isinstance(placements, Placement) else placements
+    if not isinstance(given, list | tuple) or len(given) != axes or not all(map(is_simple, given)):
+        raise UsageError(
+            f"placements is {placements!r}. Give one Shard, Replicate or Partial for each of the "
+            f"mesh's {axes} axes."
+        )
+    for placement in given:
+        if placement.is_shard() and not -dimensions <= placement.dim < dimensions:
+            raise UsageError(
+                f"Shard({placement.dim}) is out of range for a tensor of {dimensions} "
+                "dimension(s). Name one of its axes."
+            )
+        if getattr(placement, "reduce_op", "sum") not in _REDUCTIONS:
+            raise UsageError(f"{placement!r} is not supported. Use one of {list(_REDUCTIONS)}.")
+    return tuple(Shard(p.dim % dimensions) if p.is_shard() else p for p in given)
+
+
+def _destination(tensor: Any, mesh: Any, placements: Any) -> tuple[DeviceMesh, _Place]:
+    """If the arguments are wrong here, the other ranks of both meshes raise too."""
+    join()
+    if isinstance(mesh, DistAttr) and placements is None:
+        mesh, placements = mesh.process_mesh, mesh
+    if not isinstance(tensor, torch.Tensor) or not isinstance(mesh, ProcessMesh | DeviceMesh):
+        raise UsageError(
+            f"a {type(tensor).__name__} and a {type(mesh).__name__} were given. Pass a tensor, "
+            "and a mesh with placements or else a DistAttr."
+        )
+    device_mesh = mesh.device_mesh if isinstance(mesh, ProcessMesh) else mesh
+    grid = grid_of(mesh)
+    try:
+        if tensor.layout != torch.strided:
+            raise UsageError(f"the tensor is {tensor.layout}. Make it dense.")
+        target = _Place(grid, _checked(placements, len(grid.shape), tensor.ndim))
+    except UsageError as error:
+        if not tensor.is_meta:
+            places = _replicated(_place_of(tensor, grid).grid), _replicated(grid)
+            _move(torch.empty(0), [0], places, "", objection=str(error))
+        raise
+    return device_mesh, target
+
+
+def reshard(
+    tensor: torch.Tensor, mesh: Any = None, placements: Any = None, *, dist_attr: Any = None
+) -> Any:
+    """Returns the tensor with other placements, on the same mesh or another. It is differentiable.
+
+    All ranks of both meshes call this alike. A rank that is off a mesh holds an empty placeholder
+    there. Of a plain tensor, the values on the mesh's first rank count.
+
+    Args:
+        mesh: a ProcessMesh or DeviceMesh, or a DistAttr in place of it and the placements.
+        placements: a Shard, Replicate or Partial for each axis of the mesh.
+    """
+    device_mesh, target = _destination(tensor, dist_attr if mesh is None else mesh, placements)
+    if not tensor.is_meta:
+        return _apply(tensor, device_mesh, target)
+    shape = box_of(target.grid, target.placements, tensor.shape)[1]
+    piece = torch.empty(shape, dtype=tensor.dtype, device="meta")
+    return spread(piece, device_mesh, target.placements, tensor.shape)
+
+
+def shard_tensor(
+    tensor: torch.Tensor, mesh: Any = None, placements: Any = None, *, dist_attr: Any = None
+) -> Any:
+    """Spreads a tensor over a mesh, as `reshard` does. A Parameter gives a new Parameter."""
+    if not isinstance(tensor, nn.Parameter):
+        result = reshard(tensor, mesh, placements, dist_attr=dist_attr)
+        if result.requires_grad and tensor.is_leaf:
+            result.retain_grad()
+        return result
+    values = reshard(tensor.detach(), mesh, placements, dist_attr=dist_attr)
+    parameter = nn.Parameter(values, tensor.requires_grad)
+    vars(parameter).update(vars(tensor))
+    return parameter
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns this rank's piece, which is empty off the mesh. It is differentiable."""
+    return tensor.to_local() if is_spread(tensor) else tensor  # type: ignore[attr-defined]

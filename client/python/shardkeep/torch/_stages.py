@@ -1,0 +1,52 @@
+"""Makes one rank's tracked state from that of a model which was saved in other pipeline stages."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from shardkeep.errors import UsageError
+
+State = dict[str, Any]
+
+
+def _names(text: str) -> list[str]:
+    return [name for name in text.split("\n") if name]
+
+
+def merge_stages(
+    stages: Sequence[State], trainable: dict[str, bool], buffers: Collection[str], source: str
+) -> State:
+    """`trainable` has this rank's parameters, by name.
+
+    The groups' options and the tracked objects come from the stage that had the most of them.
+    """
+
+    def members(stage: State) -> list[list[str]]:
+        return [[n for n in _names(g["params"]) if n in trainable] for g in stage["groups"]]
+
+    stages = sorted(stages, key=lambda stage: -sum(map(len, members(stage))))
+    first = stages[0]
+    groups: list[list[str]] = [[] for _ in first["groups"]]
+    for stage in stages:
+        if len(stage["groups"]) != len(groups) and any(members(stage)):
+            raise UsageError(
+                f"the stages of {source} have different numbers of parameter groups, which cannot "
+                "be merged. Load it into the same stages."
+            )
+        for group, names in zip(groups, members(stage), strict=False):
+            group += names
+    if all("frozen" in stage for stage in stages):
+        frozen = {name for stage in stages for name in _names(stage["frozen"])}
+        trainable = {name: name not in frozen for name in trainable}
+    return first | {
+        "groups": [
+            saved | {"params": "\n".join(names)}
+            for saved, names in zip(first["groups"], groups, strict=True)
+        ],
+        "buffers": {
+            name: value
+            for stage in reversed(stages)
+            for name, value in stage["buffers"].items()
+            if name in buffers
+        },
+        "trainable": bytes(trainable.values()),
+    }

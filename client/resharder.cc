@@ -1,0 +1,217 @@
+#include "client/resharder.h"
+
+#include <algorithm>
+#include <set>
+
+#include "absl/strings/str_join.h"
+#include "common/status.h"
+#include "common/transfer_plan.h"
+
+namespace shardkeep {
+namespace {
+
+using Moves = std::vector<TransferPlan::Move>;
+
+// Memory that holds a box.
+struct Held {
+  Box box;
+  std::byte* data;
+};
+
+Box PieceOf(const Distribution& distribution, int rank, const std::vector<int64_t>& shape) {
+  const auto place = std::ranges::find(distribution.ranks, rank) - distribution.ranks.begin();
+  if (place == std::ssize(distribution.ranks)) return Box::Of({0});
+  return distribution.PieceAt(static_cast<int>(place), shape);
+}
+
+absl::Status Check(const Resharding& resharding, int world_size) {
+  if (!resharding.objection.empty()) return Invalid(resharding.objection);
+  SK_RETURN_IF_ERROR(ValidateTensor({"", resharding.shape, resharding.dtype, false}));
+  const auto dimensions = static_cast<int>(resharding.shape.size());
+  SK_RETURN_IF_ERROR(resharding.source.Validate(dimensions, world_size));
+  SK_RETURN_IF_ERROR(resharding.target.Validate(dimensions, world_size));
+  if (resharding.dtype == DType::kByte && resharding.source.CountOf(Spread::Kind::kPartial) > 1) {
+    return Invalid("bytes cannot be summed. Give the tensor's floating-point type.");
+  }
+  return absl::OkStatus();
+}
+
+std::string Describe(const Resharding& resharding) {
+  return absl::StrCat("[", absl::StrJoin(resharding.shape, ", "), "] of ", NameOf(resharding.dtype),
+                      resharding.remark, ", from ", resharding.source.ToString(), " to ",
+                      resharding.target.ToString());
+}
+
+// One rank's work in one resharding. What passes between two ranks is the elements of their moves,
+// one after another, a lane's worth in each round.
+class Transit {
+ public:
+  Transit(const Resharding& resharding, const std::vector<int>& group, int rank, Conduit& conduit,
+          Stream& stream)
+      : dtype_(resharding.dtype),
+        width_(SizeOf(dtype_)),
+        group_(group),
+        rank_(rank),
+        conduit_(conduit),
+        stream_(stream),
+        description_(Describe(resharding)) {}
+
+  // With `adds`, the target is float32.
+  absl::Status Carry(const Moves& moves, const Held& source, const Held& target, bool adds) {
+    std::map<std::pair<int, int>, int64_t> loads;
+    int64_t longest = description_.empty() ? 0 : 1;  // The first round also compares the calls.
+    for (const auto& [from, to, box] : moves) {
+      if (from != to) longest = std::max(longest, loads[{from, to}] += box.elements());
+      if (from != rank_ || to != rank_) continue;
+      for (const Box::Run& run : box.RunsIn(source.box, 0, box.elements())) {
+        Put(source.data + run.outer * width_, box, run.inner, run.inner + run.count, target, adds);
+      }
+    }
+    for (int64_t start = 0; start < longest; start += conduit_.lane_bytes() / width_) {
+      SK_RETURN_IF_ERROR(Round(moves, start, source, target, adds));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  // The elements of a move that a round carries, and their offset in its lane.
+  struct Load {
+    const Box& box;
+    int member;
+    int64_t begin;
+    int64_t end;
+    int64_t offset;
+  };
+
+  // Adds to `bytes`, by member.
+  std::vector<Load> LoadsOf(const Moves& moves, bool outgoing, int64_t start,
+                            std::vector<int64_t>& bytes) const {
+    std::vector<Load> loads;
+    std::vector<int64_t> passed(group_.size());
+    for (const auto& [from, to, box] : moves) {
+      if (from == to || (outgoing ? from : to) != rank_) continue;
+      const auto member = std::ranges::lower_bound(group_, outgoing ? to : from) - group_.begin();
+      const int64_t begin = std::max<int64_t>(start - passed[member], 0);
+      const int64_t end =
+          std::min(start + conduit_.lane_bytes() / width_ - passed[member], box.elements());
+      passed[member] += box.elements();
+      if (begin >= end) continue;
+      loads.push_back({box, static_cast<int>(member), begin, end, bytes[member]});
+      bytes[member] += (end - begin) * width_;
+    }
+    return loads;
+  }
+
+  absl::Status Round(const Moves& moves, int64_t start, const Held& source, const Held& target,
+                     bool adds) {
+    std::vector<int64_t> outgoing(group_.size());
+    std::vector<int64_t> incoming(group_.size());
+    for (const Load& load : LoadsOf(moves, /*outgoing=*/true, start, outgoing)) {
+      std::byte* const lane = conduit_.outgoing(load.member) + load.offset;
+      for (const Box::Run& run : load.box.RunsIn(source.box, load.begin, load.end)) {
+        stream_.Copy({source.data + run.outer * width_, static_cast<size_t>(run.count * width_)},
+                     lane + (run.inner - load.begin) * width_);
+      }
+    }
+    const std::vector<Load> arriving = LoadsOf(moves, /*outgoing=*/false, start, incoming);
+    stream_.Drain();
+    SK_RETURN_IF_ERROR(conduit_.Swap(outgoing, incoming, std::exchange(description_, ""), ""));
+    for (const Load& load : arriving) {
+      Put(conduit_.incoming(load.member) + load.offset, load.box, load.begin, load.end, target,
+          adds);
+    }
+    return absl::OkStatus();
+  }
+
+  // `values` are the elements of `box` from `begin` to `end`.
+  void Put(const std::byte* values, const Box& box, int64_t begin, int64_t end, const Held& target,
+           bool adds) {
+    std::vector<AccumulateTask> additions;
+    for (const Box::Run& run : box.RunsIn(target.box, begin, end)) {
+      const std::byte* const first = values + (run.inner - begin) * width_;
+      if (adds) {
+        additions.push_back({.target = reinterpret_cast<float*>(target.data) + run.outer,
+                             .count = run.count,
+                             .scale = 1,
+                             .addend = first,
+                             .addend_dtype = dtype_});
+      } else {
+        stream_.Copy({first, static_cast<size_t>(run.count * width_)},
+                     target.data + run.outer * width_);
+      }
+    }
+    if (adds) stream_.Accumulate(std::move(additions));
+  }
+
+  const DType dtype_;
+  const int64_t width_;
+  const std::vector<int>& group_;
+  const int rank_;
+  Conduit& conduit_;
+  Stream& stream_;
+  std::string description_;  // Until it has been sent.
+};
+
+absl::Status Execute(const Resharding& resharding, const std::vector<int>& group,
+                     Connection& connection, Conduit& conduit, const Held& source,
+                     const Held& target, void* handle) {
+  const int rank = connection.place().rank;
+  const auto plan = TransferPlan::Make(resharding.shape, resharding.source, resharding.target);
+  const int64_t elements = target.box.elements();
+  const bool adds = plan.adders.contains(rank) && elements > 0;
+  // Sums are taken in a buffer that starts as zeros. That also serves to clear a partial piece.
+  std::unique_ptr<Buffer> zeros;
+  if (adds || (resharding.target.CountOf(Spread::Kind::kPartial) > 1 && elements > 0)) {
+    SK_ASSIGN_OR_RETURN(zeros, connection.device().Allocate(elements * int64_t{sizeof(float)}));
+  }
+  const std::unique_ptr<Stream> stream = connection.device().BorrowStream(handle);
+  const auto copy_buffer = [&] {
+    stream->Copy(zeros->bytes().first(elements * SizeOf(resharding.dtype)), target.data);
+  };
+  if (zeros && !adds) copy_buffer();
+  Transit transit(resharding, group, rank, conduit, *stream);
+  SK_RETURN_IF_ERROR(transit.Carry(plan.deliveries, source,
+                                   adds ? Held{target.box, zeros->as<std::byte>()} : target, adds));
+  if (adds && resharding.dtype == DType::kFloat32) {
+    copy_buffer();
+  } else if (adds) {
+    stream->Cast({zeros->as<float>(), elements, target.data, resharding.dtype});
+  }
+  SK_RETURN_IF_ERROR(transit.Carry(plan.relays, target, target, /*adds=*/false));
+  stream->Drain();
+  return connection.device().Poll();
+}
+
+}  // namespace
+
+absl::Status Resharder::Run(const std::shared_ptr<Connection>& connection,
+                            const Resharding& resharding, const void* source, void* target,
+                            void* stream) {
+  const auto [rank, world_size, generation] = connection->place();
+  absl::Status checked = Check(resharding, world_size);
+  std::set<int> ranks(resharding.source.ranks.begin(), resharding.source.ranks.end());
+  ranks.insert(resharding.target.ranks.begin(), resharding.target.ranks.end());
+  if (!ranks.contains(rank) || *ranks.begin() < 0 || *ranks.rbegin() >= world_size) return checked;
+
+  const std::vector<int> group(ranks.begin(), ranks.end());
+  std::unique_ptr<Conduit>& conduit = conduits_[group];
+  if (!conduit || conduit->broken()) {
+    conduit = nullptr;
+    SK_ASSIGN_OR_RETURN(conduit, Conduit::Open(connection, group));
+  }
+  if (checked.ok()) {
+    const Held from{PieceOf(resharding.source, rank, resharding.shape),
+                    static_cast<std::byte*>(const_cast<void*>(source))};
+    const Held to{PieceOf(resharding.target, rank, resharding.shape),
+                  static_cast<std::byte*>(target)};
+    const auto lacks = [](const Held& held) { return held.box.elements() > 0 && !held.data; };
+    if (!lacks(from) && !lacks(to)) {
+      return Execute(resharding, group, *connection, *conduit, from, to, stream);
+    }
+    checked = Invalid("a piece that is not empty needs memory.");
+  }
+  // The others must not be left waiting.
+  return conduit->Swap({}, {}, Describe(resharding), std::string(checked.message()));
+}
+
+}  // namespace shardkeep

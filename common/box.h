@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace shardkeep {
+
+// A block of a tensor: a range of indices on each axis. Its own elements are counted row-major.
+struct Box {
+  static Box Of(const std::vector<int64_t>& shape) {
+    return {std::vector<int64_t>(shape.size()), shape};
+  }
+
+  int64_t elements() const;
+  bool LiesIn(const std::vector<int64_t>& whole) const;
+  // Both must have the same number of axes. The result may be empty.
+  Box Intersect(const Box& other) const;
+  // The `index`th of `count` pieces along an axis. They have the size rounded up, as far as it
+  // goes.
+  Box Cut(int axis, int64_t index, int64_t count) const;
+
+  // Elements that follow one another both in a box and in one around it.
+  struct Run {
+    int64_t inner;  // The offset of the first, in each of the two.
+    int64_t outer;
+    int64_t count;
+  };
+  // Those of this box's elements from `begin` to `end`, in order.
+  std::vector<Run> RunsIn(const Box& outer, int64_t begin, int64_t end) const;
+  // How many of this box's elements come before that offset in a box around it.
+  int64_t CountBefore(const Box& outer, int64_t offset) const;
+
+  bool operator==(const Box&) const = default;
+
+  std::vector<int64_t> origin;
+  std::vector<int64_t> shape;
+};
+
+// Whether boxes that lie in a tensor hold each of its elements once.
+bool Tile(const std::vector<Box>& boxes, const std::vector<int64_t>& whole);
+
+}  // namespace shardkeep

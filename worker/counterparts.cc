@@ -1,0 +1,60 @@
+#include "worker/counterparts.h"
+
+#include "common/status.h"
+
+namespace shardkeep {
+namespace {
+
+int64_t ShareOfEach(int64_t floats, int64_t members) {
+  const int64_t unit = Plan::kAlignment * members;
+  return (floats + unit - 1) / unit * Plan::kAlignment;
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Counterparts>> Counterparts::Connect(const Topology& topology,
+                                                                    const Plan& plan) {
+  const auto members = static_cast<int>(topology.members.size());
+  std::unique_ptr<Counterparts> counterparts(new Counterparts(topology.self, members));
+  const int64_t share =
+      ShareOfEach(std::max(topology.slice_floats, 2 * plan.agenda_entries()), members);
+  SK_ASSIGN_OR_RETURN(counterparts->buffer_,
+                      topology.device.AllocateShared(share * members * int64_t{sizeof(float)}));
+  SK_ASSIGN_OR_RETURN(
+      auto communicators,
+      shardkeep::Connect(
+          {topology.members, topology.self, topology.uses_gloo, topology.host,
+           topology.connect_timeout, topology.collective_timeout, topology.device,
+           *counterparts->buffer_, topology.rendezvous, topology.interrupt, topology.nccl, share},
+          1));
+  counterparts->communicator_ = std::move(communicators[0]);
+  return counterparts;
+}
+
+void Counterparts::Sum(std::span<float> values, Stream& stream) {
+  const int64_t share = ShareOfEach(std::ssize(values), members_);
+  // What lies past the values is summed too, and never read.
+  const std::span<float> padded(buffer_->as<float>(), share * members_);
+  stream.Copy(std::as_bytes(values), buffer_->as<std::byte>());
+  communicator_->ReduceScatter(padded, &padded[self_ * share], stream);
+  communicator_->AllGather(std::as_writable_bytes(padded), stream);
+  stream.Copy(buffer_->bytes().first(values.size_bytes()), std::as_writable_bytes(values).data());
+}
+
+void Counterparts::Sum(std::span<double> values, Stream& stream) {
+  stream.Copy(std::as_bytes(values), buffer_->as<std::byte>());
+  communicator_->AllReduce({buffer_->as<double>(), values.size()}, stream);
+  stream.Copy(buffer_->bytes().first(values.size_bytes()), std::as_writable_bytes(values).data());
+}
+
+void Counterparts::AdoptFirst(std::span<std::byte> bytes, Stream& stream) {
+  if (self_ != 0) return communicator_->Exchange({{0, {}, bytes}}, stream);
+  std::vector<Transfer> transfers;
+  for (int member = 1; member < members_; ++member) {
+    transfers.push_back({member, buffer_->bytes().first(bytes.size()), {}});
+  }
+  stream.Copy(bytes, buffer_->as<std::byte>());
+  communicator_->Exchange(std::move(transfers), stream);
+}
+
+}  // namespace shardkeep
