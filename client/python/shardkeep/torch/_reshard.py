@@ -162,6 +162,7 @@ def _checked(placements: Any, axes: int, dimensions: int) -> tuple[Any, ...]:
         sharded = placements.sharded_axes(dimensions)
         return tuple(Replicate() if axis is None else Shard(axis) for axis in sharded)
     given = [placements] if isinstance(placements, Placement) else placements
+    given = [Replicate()] * axes if given is None else given
     if not isinstance(given, list | tuple) or len(given) != axes or not all(map(is_simple, given)):
         raise UsageError(
             f"placements is {placements!r}. Give one Shard, Replicate or Partial for each of the "
@@ -212,7 +213,7 @@ def reshard(
 
     Args:
         mesh: a ProcessMesh or DeviceMesh, or a DistAttr in place of it and the placements.
-        placements: a Shard, Replicate or Partial for each axis of the mesh.
+        placements: a Shard, Replicate or Partial for each axis of the mesh. None replicates.
     """
     device_mesh, target = _destination(tensor, dist_attr if mesh is None else mesh, placements)
     if not tensor.is_meta:
