@@ -191,3 +191,14 @@ class DistAttr:
 
     def __repr__(self) -> str:
         return f"DistAttr({self.process_mesh}, {self.sharding_specs})"
+
+
+def mesh_and_placements(mesh: Any, placements: Any, dist_attr: Any) -> tuple[Any, Any]:
+    """Of the arguments of `reshard`, any of which may be a DistAttr. That stands for placements."""
+    given = [argument for argument in (mesh, placements, dist_attr) if argument is not None]
+    attr = next((argument for argument in given if isinstance(argument, DistAttr)), None)
+    if attr is None and dist_attr is None:
+        return mesh, placements
+    if attr is None or any(other is not attr and other != attr.process_mesh for other in given):
+        raise UsageError(f"{given} conflict. Pass a mesh with placements, or else one DistAttr.")
+    return attr.process_mesh, attr

@@ -60,6 +60,11 @@ def _detach() -> None:
         _attached[0].close()
 
 
+def timeout_seconds() -> float:
+    """How long a rank waits for the others."""
+    return float(os.environ.get("SHARDKEEP_TIMEOUT") or 1800)
+
+
 def notify(text: str) -> None:
     """Tells the user, past any filter of warnings."""
     sys.stderr.write(f"shardkeep: {text}\n")

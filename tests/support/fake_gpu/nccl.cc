@@ -21,6 +21,7 @@ struct Meeting {
 struct Clique {
   int size = 0;
   std::set<int> joined;
+  std::set<const Process*> members;
   bool broken = false;  // Whatever is still to run gives garbage, and no error.
   std::map<std::string, Meeting> meetings;
 };
@@ -41,6 +42,7 @@ struct Comm {
   std::shared_ptr<Clique> clique;
   int rank;
   std::map<std::string, int> turns = {};  // By channel.
+  std::string previous = {};  // Where the latest collective of all these ranks ran.
   bool aborted = false;
   std::function<bool()> progress = nullptr;  // While a call is in progress; true ends that.
   std::shared_ptr<Queue> blocked = nullptr;
@@ -83,6 +85,7 @@ class FakeNccl final : public NcclApi {
     const auto clique = std::static_pointer_cast<Clique>(world_->names.at(id.bytes.data()));
     if (!Require(clique->joined.insert(rank).second, "an id is used once")) return kInvalidUsage;
     clique->size = ranks;
+    clique->members.insert(&process_);
     Comm& comm = comms_.emplace_back(Comm{id.bytes.data(), clique, rank});
     comm.progress = [clique] { return std::ssize(clique->joined) == clique->size; };
     *handle = &comm;
@@ -217,9 +220,13 @@ class FakeNccl final : public NcclApi {
   NcclResult Collective(absl::string_view name, size_t count, NcclType type, Comm& comm,
                         void* stream, std::span<const std::byte> input, std::span<std::byte> output,
                         decltype(Part::finish) finish) {
-    // So the ranks must also agree on the order across communicators.
-    const std::string after = comm.turns.empty() ? "" : previous_;
-    previous_ = comm.id;
+    // So the ranks must also agree on the order across the communicators that all of them are in.
+    const std::string after = comm.turns.empty() ? "" : comm.previous;
+    for (Comm& other : comms_) {
+      if (std::ranges::includes(comm.clique->members, other.clique->members)) {
+        other.previous = comm.id;
+      }
+    }
     return Add(comm, stream,
                {"all", absl::StrCat(Describe(name, count, type), " after ", after),
                 static_cast<size_t>(comm.clique->size), input, output, std::move(finish)});
@@ -284,7 +291,6 @@ class FakeNccl final : public NcclApi {
   Process& process_;
   std::atomic<int> callers_ = 0;
   std::deque<Comm> comms_;
-  std::string previous_;  // The communicator of the latest collective.
   bool grouping_ = false;
   std::vector<Part> group_;
   Comm* group_comm_ = nullptr;

@@ -15,6 +15,7 @@ from shardkeep.torch._checkpoints import SaveFuture, path_of
 from shardkeep.torch._engine import Engine, Setup, engine_of, engine_of_optimizer
 from shardkeep.torch._filling import Filling
 from shardkeep.torch._groups import arrange
+from shardkeep.torch._hybrid import check_replicas
 from shardkeep.torch._job import join
 from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._optimizers import kind_of
@@ -129,6 +130,9 @@ def group_sharded_parallel(
     stream = HomeStream(device)
     groups = arrange(manifest, group, dp_group, step_group)
     native = session().open(spec, groups.arrangement(), stream.handle)
+    everyone = len(groups.step_group) in (0, session().world_size)
+    if native.parts() > 1 and everyone and not native.inherited():
+        check_replicas(manifest, groups)
     native.set_overlap(bool(reduce_overlap), bool(broadcast_overlap))
     native.set_prefetch(not sync_comm)
     choices = bool(broadcast_overlap), bool(sync_buffers), scaler, replicas

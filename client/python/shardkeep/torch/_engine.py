@@ -16,7 +16,7 @@ import torch
 from shardkeep import _native
 from shardkeep.batches import DATA_SHARES
 from shardkeep.errors import ShardkeepError, UsageError
-from shardkeep.session import has_crashed, notify
+from shardkeep.session import has_crashed, notify, session
 from shardkeep.torch._buffers import Buffers
 from shardkeep.torch._checkpoints import Checkpoints
 from shardkeep.torch._copies import Copies
@@ -58,6 +58,12 @@ def _around_micro_batch(stage: Any, last: bool) -> contextlib.AbstractContextMan
     parameter = next(stage.submod.parameters(), None)
     engine = next((engine for engine in _engines if id(parameter) in engine._indices), None)
     if engine is not None and stage.group_size > 1 and not engine._may_be_a_stage:
+        shared = {*torch.distributed.get_process_group_ranks(stage.group)} & {*engine._ranks}
+        if len(shared) > 1:
+            raise UsageError(
+                f"the ranks {sorted(shared)} are different stages of a pipeline, but were wrapped "
+                "as replicas of one. Pass each stage's data-parallel ranks as group."
+            )
         engine._may_be_a_stage = True
         warnings.warn(
             "this pipeline stage was wrapped as a model of its own, so clipping, overflows and "
@@ -121,6 +127,7 @@ class Engine:
         )
         self._guards = Guards(native, manifest.parameters, manifest.pieces, self._weights, stream)
         self._optimizer = setup.optimizer
+        self._ranks = setup.groups.group or range(session().world_size)
         self._skips = 0
         self._stepped = False  # At all, or in this iteration of steps().
         self._resumable = False
@@ -130,7 +137,7 @@ class Engine:
         self.has_parts = native.parts() > 1
         self._may_be_a_stage = self.has_parts or setup.groups.step_group_is_chosen
         if self.has_parts:
-            clip_jointly()
+            clip_jointly(self._gradients)
             DATA_SHARES[self] = setup.groups.data_share()
         follow_pipelines(_around_micro_batch)
         _engines.add(self)

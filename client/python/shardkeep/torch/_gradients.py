@@ -58,6 +58,7 @@ class Gradients:
         self.native = native
         self.has_parts = native.parts() > 1
         self.names = names
+        self.device = stream.device
         self._stream = stream
         self._parameters = parameters
         self._stand_ins = [StandIn.make(p, self, index) for index, p in enumerate(parameters)]
@@ -162,6 +163,9 @@ class Gradients:
     def all_standing(self) -> bool:
         """Whether this rank has a gradient for every parameter that is trained."""
         return all(i in self._standing for i, wanted in enumerate(self._trainable) if wanted)
+
+    def all_frozen(self) -> bool:
+        return not any(parameter.requires_grad for parameter in self._parameters)
 
     def forget(self) -> None:
         """The workers have dropped all gradients."""

@@ -1,6 +1,7 @@
 """`ProcessMesh`, and the DeviceMesh behind it."""
 
 import atexit
+import datetime
 import inspect
 import os
 from typing import Any
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from shardkeep import mesh as neutral
 from shardkeep.errors import UsageError
 from shardkeep.mesh import Grid
+from shardkeep.session import timeout_seconds
 from shardkeep.torch._job import hang_up, join
 
 # By grid and names. Making one takes all ranks, so they are made in the order of their declaration.
@@ -26,6 +28,7 @@ def _start_process_group() -> None:
         store=dist.HashStore() if alone else None,
         rank=job.rank,
         world_size=job.world_size,
+        timeout=datetime.timedelta(seconds=timeout_seconds()),
     )
     atexit.register(hang_up)
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import datetime
-import os
 import secrets
 import sys
 import threading
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from shardkeep.errors import UsageError
+from shardkeep.session import timeout_seconds
 
 _QUIET_SECONDS = 20
 # Rank 0 may be the store's server, which must outlive the other ranks' reads.
@@ -44,7 +44,7 @@ def share(rank: int, size: int, text: str) -> str:
 
 def _exchange(rank: int, size: int, text: str) -> str:
     """torchrun's store outlives a restart, so each rank asks under a name that is new."""
-    seconds = float(os.environ.get("SHARDKEEP_TIMEOUT") or 1800)
+    seconds = timeout_seconds()
     end = time.monotonic() + seconds
     if dist.is_initialized():
         shared = dist.distributed_c10d._get_default_store()

@@ -12,7 +12,7 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
-from shardkeep.mesh import DistAttr, Grid
+from shardkeep.mesh import DistAttr, Grid, mesh_and_placements
 from shardkeep.session import session
 from shardkeep.torch._gradients import DTYPES
 from shardkeep.torch._job import join
@@ -81,6 +81,9 @@ def _transfer(
     piece: torch.Tensor, shape: Sequence[int], source: _Place, target: _Place, remark: str
 ) -> torch.Tensor:
     terms = {axis: p.reduce_op for axis, p in enumerate(source.placements) if p.is_partial()}
+    operations = [getattr(p, "reduce_op", "") for p in (*source.placements, *target.placements)]
+    if {*operations} - {"", "sum"}:
+        remark += f" with terms of {', '.join(filter(None, operations))}"
     if source == target:
         return _move(piece, shape, (source.summed(), source.summed()), remark)
     if not terms or (piece.dtype in DTYPES and {*terms.values()} == {"sum"}):
@@ -134,6 +137,7 @@ class _Reshard(torch.autograd.Function):
     def forward(ctx: Any, tensor: Any, mesh: DeviceMesh, target: _Place, remark: str) -> Any:
         source = _place_of(tensor, target.grid)
         ctx.mesh, ctx.place, ctx.device = None, _replicated(target.grid), tensor.device
+        ctx.target = target.grid
         if is_spread(tensor):
             source = _as_its_holders_know(source, target.grid)
             ctx.mesh, ctx.place = tensor.device_mesh, source.summed()
@@ -144,6 +148,10 @@ class _Reshard(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
+        if torch.is_grad_enabled() and {*ctx.place.grid.ranks} != {*ctx.target.ranks}:
+            raise UsageError(
+                "a reshard between different ranks is differentiable once. Leave create_graph out."
+            )
         if ctx.mesh is not None:
             return _apply(gradient, ctx.mesh, ctx.place, " for a gradient"), None, None, None
         whole = local(_apply(gradient, gradient.device_mesh, ctx.place, " for a gradient"))
@@ -154,6 +162,13 @@ class _Reshard(torch.autograd.Function):
 def _apply(tensor: Any, mesh: DeviceMesh, target: _Place, remark: str = "") -> Any:
     if tensor.requires_grad and torch.is_grad_enabled():
         remark += " with a gradient"
+        trained = isinstance(tensor, nn.Parameter) or not tensor.is_leaf
+        if trained and not is_spread(tensor) and session().rank not in target.grid.ranks:
+            raise UsageError(
+                f"rank {session().rank} is not on the mesh {target.grid.nested()}, so the plain "
+                "parameters behind this tensor would get no gradient here. Replicate the tensor "
+                "over a mesh of all ranks that have them, and reshard that."
+            )
     return _Reshard.apply(_simplified(tensor), mesh, target, remark)
 
 
@@ -179,11 +194,10 @@ def _checked(placements: Any, axes: int, dimensions: int) -> tuple[Any, ...]:
     return tuple(Shard(p.dim % dimensions) if p.is_shard() else p for p in given)
 
 
-def _destination(tensor: Any, mesh: Any, placements: Any) -> tuple[DeviceMesh, _Place]:
+def _destination(tensor: Any, *arguments: Any) -> tuple[DeviceMesh, _Place]:
     """If the arguments are wrong here, the other ranks of both meshes raise too."""
     join()
-    if isinstance(mesh, DistAttr) and placements is None:
-        mesh, placements = mesh.process_mesh, mesh
+    mesh, placements = mesh_and_placements(*arguments)
     if not isinstance(tensor, torch.Tensor) or not isinstance(mesh, ProcessMesh | DeviceMesh):
         raise UsageError(
             f"a {type(tensor).__name__} and a {type(mesh).__name__} were given. Pass a tensor, "
@@ -215,7 +229,7 @@ def reshard(
         mesh: a ProcessMesh or DeviceMesh, or a DistAttr in place of it and the placements.
         placements: a Shard, Replicate or Partial for each axis of the mesh. None replicates.
     """
-    device_mesh, target = _destination(tensor, dist_attr if mesh is None else mesh, placements)
+    device_mesh, target = _destination(tensor, mesh, placements, dist_attr)
     if not tensor.is_meta:
         return _apply(tensor, device_mesh, target)
     shape = box_of(target.grid, target.placements, tensor.shape)[1]

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from shardkeep.errors import UsageError
+from shardkeep.session import notify
 
 State = dict[str, Any]
 
@@ -32,8 +33,14 @@ def merge_stages(
                 f"the stages of {source} have different numbers of parameter groups, which cannot "
                 "be merged. Load it into the same stages."
             )
-        for group, names in zip(groups, members(stage), strict=False):
-            group += names
+        for index, names in enumerate(members(stage)[: len(groups)]):
+            groups[index] += names
+            rates = first["groups"][index].get("lr"), stage["groups"][index].get("lr")
+            if names and rates[0] != rates[1]:
+                notify(
+                    f"the stages of {source} have the learning rates {rates[0]} and {rates[1]} in "
+                    f"group {index}, which now has the first for all."
+                )
     if all("frozen" in stage for stage in stages):
         frozen = {name for stage in stages for name in _names(stage["frozen"])}
         trainable = {name: name not in frozen for name in trainable}
