@@ -92,15 +92,23 @@ def run_on_slow_link(ranks: int, script: list[str]) -> None:
         except PermissionError as error:
             sys.exit(f"{error}. Run this as root, or choose other --workloads.")
         log = stack.enter_context(tempfile.TemporaryFile("w+"))
+        programs, address = Path(sys.executable).parent, f"{hosts[0].address}:7400"
+
+        def start(*words: str | Path) -> subprocess.Popen[bytes]:
+            process = subprocess.Popen(words, env=variables, stdout=log, stderr=log)
+            stack.enter_context(process)
+            stack.callback(process.terminate)
+            return process
+
+        state = Path(stack.enter_context(tempfile.TemporaryDirectory()), "state.db")
+        coordinator = programs / "shardkeep-coordinator", f"--listen={address}", f"--state={state}"
+        start(*hosts[0].prefix, *coordinator)
         launchers = []
         for node, host in enumerate(hosts):
             host.limit_wire("1gbit")
-            command = [*host.prefix, str(Path(sys.executable).parent / "shardkeep"), "run"]
-            command += [f"-n{ranks}", "--nnodes=2", f"--node-rank={node}", "--job=bench"]
-            command += [f"--coordinator={hosts[0].address}:7400", *script]
-            launchers.append(subprocess.Popen(command, env=variables, stdout=log, stderr=log))
-            stack.enter_context(launchers[-1])
-            stack.callback(launchers[-1].terminate)
+            flags = f"-n{ranks}", "--nnodes=2", f"--node-rank={node}", "--job=bench"
+            run = programs / "shardkeep", "run", *flags, f"--coordinator={address}"
+            launchers.append(start(*host.prefix, *run, *script))
         if any(launcher.wait(DEADLINE_SECONDS) for launcher in launchers):
             log.seek(0)
             sys.exit(f"{script[0]} failed:\n{log.read()}")

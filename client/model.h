@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <memory>
 #include <span>
 #include <utility>
@@ -157,6 +158,9 @@ class Model {
   // Reads the newest whole one at `path`, or fails with NOT_FOUND. Nothing changes until Load,
   // which must be the next commit.
   absl::StatusOr<Resumption> ReadCheckpoint(const std::string& path);
+  // The same, of a checkpoint that has some tensors otherwise. The keys are the model's names.
+  absl::StatusOr<Resumption> ReadForeignCheckpoint(const std::string& path,
+                                                   const std::map<std::string, Origin>& origins);
   absl::Status Load();
 
   // ---- Outliving faults. docs/cpp-client.md has a loop that does.

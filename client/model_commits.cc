@@ -135,10 +135,20 @@ absl::StatusOr<std::optional<std::string>> Model::AwaitSave(uint64_t id, absl::D
 }
 
 absl::StatusOr<Resumption> Model::ReadCheckpoint(const std::string& path) {
+  return ReadForeignCheckpoint(path, {});
+}
+
+absl::StatusOr<Resumption> Model::ReadForeignCheckpoint(
+    const std::string& path, const std::map<std::string, Origin>& origins) {
   SK_RETURN_IF_ERROR(state_->CheckStarted());
   SK_RETURN_IF_ERROR(state_->scheduler->Flush());
   v1::TrainerMessage request;
   SK_ASSIGN_OR_RETURN(*request.mutable_load()->mutable_directory(), Absolute(path));
+  for (const auto& [name, origin] : origins) {
+    v1::Load::Origin& sent = (*request.mutable_load()->mutable_origins())[name];
+    sent.set_name(origin.name);
+    sent.set_transposed(origin.transposed);
+  }
   SK_ASSIGN_OR_RETURN(const auto answer, state_->channel->Ask(std::move(request)));
   const v1::Loaded& loaded = answer.loaded();
   if (loaded.has_error()) return FromProto(loaded.error());

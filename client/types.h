@@ -120,6 +120,12 @@ struct KeepOptions {
   std::string rescue_directory;
 };
 
+// How a checkpoint of another framework has one of the model's tensors.
+struct Origin {
+  std::string name;
+  bool transposed = false;
+};
+
 // Where a trainer goes on from, after a fault or from a checkpoint.
 struct Resumption {
   int64_t steps = 0;

@@ -1,3 +1,5 @@
+#include <nanobind/stl/map.h>
+
 #include "client/python/shared_model.h"
 
 namespace shardkeep {
@@ -14,6 +16,7 @@ auto BindStep(Method method) {
 }
 
 void BindResumption(nb::module_& module) {
+  nb::class_<Origin>(module, "Origin").def(nb::init<std::string, bool>());
   nb::class_<Resumption>(module, "Resumption")
       .def_prop_ro("tracked",
                    [](const Resumption& self) {
@@ -50,7 +53,8 @@ void BindCheckpoints(nb::class_<SharedModel>& bound) {
              return self.With(
                  [&](Model& model) { return model.AwaitSave(id, absl::Seconds(seconds)); });
            })
-      .def("read_checkpoint", Bind<const std::string&>(&Model::ReadCheckpoint))
+      .def("read_checkpoint", Bind<const std::string&, const std::map<std::string, Origin>&>(
+                                  &Model::ReadForeignCheckpoint))
       .def("load", Bind<>(&Model::Load));
 }
 

@@ -60,6 +60,26 @@ absl::Status CheckpointReader::Read(v1::Range::Array array, int tensor, int64_t 
   return absl::OkStatus();
 }
 
+absl::Status CheckpointReader::ReadTransposed(v1::Range::Array array, int tensor, int64_t offset,
+                                              std::span<std::byte> host) {
+  const TensorSpec& spec = index_.tensors[tensor];
+  const int64_t width = SizeOf(DTypeOf(array, spec.dtype));
+  const int64_t rows = spec.shape[0];
+  const int64_t count = std::ssize(host) / width;
+  std::vector<std::byte> values;
+  // Every `rows`th element of the transpose lies in one stored row, next to the one before.
+  for (int64_t first = 0; first < std::min(rows, count); ++first) {
+    const int64_t length = (count - first + rows - 1) / rows;
+    const int64_t start = (offset + first) % rows * spec.shape[1] + (offset + first) / rows;
+    values.resize(length * width);
+    SK_RETURN_IF_ERROR(Read(array, tensor, start, values));
+    for (int64_t at = 0; at < length; ++at) {
+      std::copy_n(&values[at * width], width, &host[(first + at * rows) * width]);
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckpointReader::ReadPiece(v1::Range::Array array, int tensor, int piece,
                                          int64_t offset, std::span<std::byte> host) {
   const TensorSpec& spec = index_.tensors[tensor];

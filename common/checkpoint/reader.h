@@ -19,6 +19,9 @@ class CheckpointReader final : public RangeSource {
   const CheckpointIndex& index() const { return index_; }
   absl::Status Read(v1::Range::Array array, int tensor, int64_t offset,
                     std::span<std::byte> host) override;
+  // The same, of the transpose of a row-major matrix.
+  absl::Status ReadTransposed(v1::Range::Array array, int tensor, int64_t offset,
+                              std::span<std::byte> host);
   // That of the trainer whose worker wrote this shard.
   absl::StatusOr<std::string> ReadTracked(int shard) const;
 

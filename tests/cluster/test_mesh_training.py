@@ -276,7 +276,56 @@ def test_an_overflow_in_one_part_halves_every_scale(mesh_cluster):
     assert mesh_cluster.run(overflow_on_one_rank) == [1] * 4
 
 
+def differing_replicas(job):
+    model = layers()
+    nn.init.constant_(model[3].bias, job.rank)
+    split_layers(model, level="os_g")
+
+
+def test_replicas_that_start_apart_are_refused(mesh_cluster):
+    assert_all_fail(mesh_cluster.attempt(differing_replicas), sk.UsageError, '"3.bias" is replic')
+
+
+def plain_layer_before_a_mesh(job):
+    first, layer = sk.ProcessMesh([0, 1]), nn.Linear(2, 2)
+    sk.shard_tensor(torch.ones(2), first)
+    with pytest.raises(sk.UsageError, match="conflict"):
+        sk.shard_tensor(
+            torch.ones(2), first, [sk.Replicate()], dist_attr=sk.DistAttr(first, [None])
+        )
+    if job.rank not in first:
+        with pytest.raises(sk.UsageError, match="would get no gradient here"):
+            sk.shard_tensor(layer(torch.ones(2)), first)
+
+
+def test_a_plain_layer_is_not_left_without_its_gradient(mesh_cluster):
+    mesh_cluster.run(plain_layer_before_a_mesh)
+
+
 # ---- Pipelines
+
+
+def with_a_frozen_stage(job):
+    mesh = sk.ProcessMesh([[0, 1], [2, 3]], ["pp", "dp"])
+    model = nn.Linear(4, 1, bias=False).requires_grad_(job.rank >= 2)
+    sk.group_sharded_parallel(model, adamw(model.parameters()), "os_g", group=mesh["dp"])
+    model(torch.ones(4, requires_grad=True)).backward()
+    return nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()
+
+
+def test_a_frozen_stage_gets_the_joint_norm(mesh_cluster):
+    assert mesh_cluster.run(with_a_frozen_stage) == [2.0] * 4
+
+
+def stages_as_replicas(job):
+    group, model = sk.ProcessMesh([0, 1, 2, 3]).get_group(), nn.Linear(4, 4)
+    sk.group_sharded_parallel(model, adamw(model.parameters()), "os_g")
+    with pytest.raises(sk.UsageError, match="different stages of a pipeline"):
+        PipelineStage(model, job.rank, 4, job.device, group=group).backward_maybe_with_nosync(0, {})
+
+
+def test_stages_are_not_averaged(mesh_cluster):
+    mesh_cluster.run(stages_as_replicas)
 
 
 def pipelined(job, level, kind=Schedule1F1B, folder=None):

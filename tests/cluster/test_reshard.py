@@ -205,6 +205,7 @@ def reshard_oddly(job, **odd):
         ({"placements": [sk.Shard(0)] * 2}, "for each of the mesh's 1 axes"),
         ({"specs": ["x"]}, "for a tensor of 1 dimension(s), not 2"),
         ({"placements": [sk.Shard(1)]}, "rank 3 disagrees with rank 0 on what to reshard"),
+        ({"placements": [sk.Partial("avg")]}, "with terms of avg"),
         ({"dtype": torch.int32}, "torch.int32"),
         ({"grad": True}, "with a gradient"),
     ],

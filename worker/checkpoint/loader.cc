@@ -1,5 +1,7 @@
 #include "worker/checkpoint/loader.h"
 
+#include <set>
+
 #include "absl/strings/str_join.h"
 #include "common/checkpoint/directory.h"
 #include "common/checkpoint/reader.h"
@@ -11,16 +13,42 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// The model's tensors as a checkpoint must have them.
+absl::StatusOr<Manifest> AsStored(Manifest tensors, const v1::Load& load) {
+  std::set<std::string> names;
+  for (TensorSpec& tensor : tensors) {
+    if (const auto origin = load.origins().find(tensor.name); origin != load.origins().end()) {
+      if (origin->second.transposed()) {
+        if (tensor.shape.size() != 2 || (!tensor.strides.empty() && tensor.strides[1] != 1)) {
+          return Invalid("\"", tensor.name, "\" is not a row-major matrix. Do not transpose it.");
+        }
+        std::swap(tensor.shape[0], tensor.shape[1]);
+        tensor.strides.clear();
+      }
+      tensor.name = origin->second.name();
+      tensor.aliases.clear();
+    }
+    if (!names.insert(tensor.name).second) {
+      return Invalid("two tensors are to be loaded from \"", tensor.name, "\". Name it once.");
+    }
+  }
+  return tensors;
+}
+
 // One member's try at one checkpoint.
 class Attempt {
  public:
-  Attempt(const StepContext& context, fs::path folder)
-      : context_(context), generation_(context.generation), folder_(std::move(folder)) {}
+  Attempt(const StepContext& context, const v1::Load& load, fs::path folder)
+      : context_(context),
+        generation_(context.generation),
+        load_(load),
+        folder_(std::move(folder)) {}
 
   // The members share the shards out.
   absl::Status Verify() {
     SK_ASSIGN_OR_RETURN(index_, CheckpointIndex::Read(folder_));
-    const auto matches = index_.Match(generation_.catalog().tensors);
+    SK_ASSIGN_OR_RETURN(const Manifest wanted, AsStored(generation_.catalog().tensors, load_));
+    const auto matches = index_.Match(wanted);
     SK_RETURN_IF_ERROR(WithContext("cannot load " + folder_.string(), matches.status()));
     for (const Catalog::Entry& entry : generation_.entries()) {
       matches_.push_back(entry.tensor < 0 ? -1 : (*matches)[entry.tensor]);
@@ -59,14 +87,19 @@ class Attempt {
                        std::span<std::byte> values) const {
     const TensorSpec& tensor = context_.estate.spec.tensors[run.tensor];
     const int stored = matches_[run.tensor];
-    if (!tensor.portion) return reader.Read(run.range.array(), stored, run.tensor_offset, values);
+    const auto origin = load_.origins().find(tensor.name);
+    const auto read = [&](int64_t offset, std::span<std::byte> target) {
+      return origin != load_.origins().end() && origin->second.transposed()
+                 ? reader.ReadTransposed(run.range.array(), stored, offset, target)
+                 : reader.Read(run.range.array(), stored, offset, target);
+    };
+    if (!tensor.portion) return read(run.tensor_offset, values);
     const Box piece{tensor.portion->origin, tensor.shape};
     const int64_t width = SizeOf(run.dtype);
     for (const Box::Run& row : piece.RunsIn(Box::Of(tensor.portion->whole), run.tensor_offset,
                                             run.tensor_offset + run.range.count())) {
-      SK_RETURN_IF_ERROR(
-          reader.Read(run.range.array(), stored, row.outer,
-                      values.subspan((row.inner - run.tensor_offset) * width, row.count * width)));
+      SK_RETURN_IF_ERROR(read(
+          row.outer, values.subspan((row.inner - run.tensor_offset) * width, row.count * width)));
     }
     return absl::OkStatus();
   }
@@ -101,6 +134,7 @@ class Attempt {
 
   const StepContext& context_;
   const Generation& generation_;
+  const v1::Load& load_;
   const fs::path folder_;
   CheckpointIndex index_;
   std::vector<int> matches_;  // By this member's tensor.
@@ -142,7 +176,7 @@ absl::StatusOr<std::optional<StagedLoad>> StageLoad(const StepContext& context,
       *loaded.mutable_error() = ToProto(NoneLeft(load.directory(), loaded));
       break;
     }
-    Attempt attempt(context, decision.announcement());
+    Attempt attempt(context, load, decision.announcement());
     if (!decision.has_refusal()) {
       SK_ASSIGN_OR_RETURN(decision, Share(context, attempt.Verify()));
     }

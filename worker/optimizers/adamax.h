@@ -6,7 +6,8 @@
 
 namespace shardkeep {
 
-// Adamax, as in torch.optim. Its moments are the mean and the largest gradient.
+// Adamax, as in torch.optim. Its moments are the mean and the largest gradient. Epsilon is added
+// to the new gradient, or with `eps_on_peak` to the old largest, as in Paddle.
 class AdamaxRule {
  public:
   AdamaxRule(Options& options, const History& history) : slope_(options) {
@@ -15,7 +16,8 @@ class AdamaxRule {
     rate_ = static_cast<float>(options.Number("lr", 2e-3) / (1 - std::pow(beta1, count)));
     mean_intake_ = static_cast<float>(1 - beta1);
     peak_keep_ = static_cast<float>(options.Fraction("beta2", 0.999));
-    epsilon_ = static_cast<float>(options.Number("eps", 1e-8));
+    const auto epsilon = static_cast<float>(options.Number("eps", 1e-8));
+    (options.Flag("eps_on_peak") ? peak_epsilon_ : slope_epsilon_) = epsilon;
   }
 
   SK_KERNEL static int moments() { return 2; }
@@ -26,7 +28,8 @@ class AdamaxRule {
     V& peak = moments[1];
     const V slope = slope_.Of(weight, gradient);
     mean = mean + (slope - mean) * V(mean_intake_);
-    peak = Max(peak * V(peak_keep_), Max(slope, slope * V(-1.0F)) + V(epsilon_));
+    peak = Max(peak * V(peak_keep_) + V(peak_epsilon_),
+               Max(slope, slope * V(-1.0F)) + V(slope_epsilon_));
     weight = weight - mean * V(rate_) / peak;
   }
 
@@ -35,7 +38,8 @@ class AdamaxRule {
   float rate_;
   float mean_intake_;
   float peak_keep_;
-  float epsilon_;
+  float peak_epsilon_ = 0;
+  float slope_epsilon_ = 0;
 };
 
 }  // namespace shardkeep

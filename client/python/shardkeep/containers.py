@@ -22,6 +22,8 @@ def _fill(target: Any, value: Any) -> Any:
         (target.extend if isinstance(target, list) else target.update)(value)
     elif (target.shape, target.dtype) != (value.shape, value.dtype):
         return value
+    elif hasattr(target, "set_value"):
+        target.set_value(value)
     elif hasattr(target, "copy_"):
         target.data.copy_(value)
     elif getattr(getattr(target, "flags", None), "writeable", False):

@@ -12,6 +12,7 @@ from shardkeep.session import place_in_job, session
 
 Device = TypeVar("Device")
 Value = TypeVar("Value")
+_jobs: "dict[type, Job[Any]]" = {}
 _weighing: set[bool] = set()  # Not empty once the loop is known to use batch_weight.
 
 
@@ -64,6 +65,20 @@ class StageStats:
     def overlap(self) -> float:
         """The share of the busy time that the trainer did not wait for."""
         return 1 - self.exposed_seconds / self.busy_seconds if self.busy_seconds else 0.0
+
+
+def follow_place() -> None:
+    """The job may have changed its size."""
+    for job in _jobs.values():
+        for name in ("rank", "world_size"):
+            object.__setattr__(job, name, getattr(session(), name))
+
+
+def job_on(device: Device) -> "Job[Device]":
+    """Returns the attached job, with an adapter's name for the worker's device."""
+    worker = session()
+    job = Job(worker.job, worker.rank, worker.world_size, device)
+    return _jobs.setdefault(type(device), job)
 
 
 @dataclass(frozen=True)

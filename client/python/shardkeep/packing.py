@@ -16,6 +16,7 @@ from shardkeep.errors import UsageError
 
 # The header keeps its length from step to step, so that the bytes after it do not shift.
 _HEADER_UNIT = 512
+_FRAMEWORKS = ("torch", "paddle")
 _FORMAT_NAMES = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64",
     "int32": "I32", "int16": "I16", "int8": "I8", "uint64": "U64", "uint32": "U32",
@@ -136,8 +137,11 @@ def pack(value: Any) -> bytes:
     return b"".join([struct.pack("<Q", len(text)), text, *(arrays[key].data for key in header)])
 
 
-def unpack(packed: bytes) -> Any:
-    """Raises UsageError for bytes that `pack` has not made."""
+def unpack(packed: bytes, framework: str | None = None) -> Any:
+    """Raises UsageError for bytes that `pack` has not made.
+
+    With a `framework`, the tensors of all become its own.
+    """
 
     def stored(key: str) -> bytes:
         begin, end = header[key]["data_offsets"]
@@ -147,6 +151,7 @@ def unpack(packed: bytes) -> Any:
         if not isinstance(node, list):
             return node
         kind, *parts = node
+        kind = framework if framework and kind in _FRAMEWORKS else kind
         if kind in CODECS:
             key, dtype, shape, note = parts
             return CODECS[kind].decode(Array(dtype, tuple(shape), stored(key), note))

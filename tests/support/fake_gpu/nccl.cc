@@ -42,7 +42,7 @@ struct Comm {
   std::shared_ptr<Clique> clique;
   int rank;
   std::map<std::string, int> turns = {};  // By channel.
-  std::string previous = {};  // Where the latest collective of all these ranks ran.
+  std::string previous = {};              // Where the latest collective of all these ranks ran.
   bool aborted = false;
   std::function<bool()> progress = nullptr;  // While a call is in progress; true ends that.
   std::shared_ptr<Queue> blocked = nullptr;

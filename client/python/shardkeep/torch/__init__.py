@@ -3,11 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shardkeep.core.checkpoints import SaveFuture
+from shardkeep.core.saving import load, save
 from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError
 from shardkeep.job import Group, Job, StageStats, new_group
 from shardkeep.mesh import DistAttr
-from shardkeep.torch._api import group_sharded_parallel, init, load, save, save_group_sharded_model
-from shardkeep.torch._checkpoints import SaveFuture
+from shardkeep.torch._api import group_sharded_parallel, init, save_group_sharded_model
 from shardkeep.torch._meshes import ProcessMesh
 from shardkeep.torch._sampler import BatchSampler
 

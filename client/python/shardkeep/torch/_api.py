@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from shardkeep import _native
+from shardkeep.core.engine import check_replicas_option, engine_of
+from shardkeep.core.saving import output_folder, save_whole
 from shardkeep.errors import UsageError
 from shardkeep.job import Job, whole_number
 from shardkeep.session import session
-from shardkeep.torch._checkpoints import SaveFuture, path_of
-from shardkeep.torch._engine import Engine, Setup, engine_of, engine_of_optimizer
+from shardkeep.torch._engine import Engine, Setup
 from shardkeep.torch._filling import Filling
 from shardkeep.torch._groups import arrange
 from shardkeep.torch._hybrid import check_replicas
@@ -21,8 +21,6 @@ from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._optimizers import kind_of
 from shardkeep.torch._precision import cast_at_borders, check_dtype
 from shardkeep.torch._selection import excluded_parameters
-from shardkeep.torch._state_dicts import save_whole
-from shardkeep.torch._steps import count_of
 from shardkeep.torch._stream import HomeStream
 from shardkeep.torch._tying import add_tied_gradients_in_place
 
@@ -101,8 +99,7 @@ def group_sharded_parallel(
             optimizer are then as they were, unless it is `init_fn` that has failed.
     """
     _native.check_level(str(level))
-    if replicas not in (None, 0, 1):
-        raise UsageError(f"replicas is {replicas!r}. Use 0, 1, or None for the job's --replicas.")
+    check_replicas_option(replicas)
     kind = kind_of(optimizer)
     check_dtype("param_dtype", param_dtype)
     manifest = Manifest(model, optimizer, param_dtype)
@@ -144,42 +141,6 @@ def group_sharded_parallel(
     return model, optimizer, scaler
 
 
-def save(
-    directory: str | os.PathLike[str],
-    optimizer: torch.optim.Optimizer,
-    track: Iterable[Any] | None = None,
-    keep_last: int | None = None,
-) -> SaveFuture:
-    """Starts writing a sharded checkpoint into a new folder in `directory`. All ranks call it.
-
-    It holds the state as it is now, and training goes on meanwhile. `track` is as for
-    `optimizer.steps()`, and by default what that was last given.
-    """
-    checkpoints, path = engine_of_optimizer(optimizer).checkpoints, path_of("directory", directory)
-    keep = count_of("keep_last", keep_last)
-    checkpoints.retrack(track)
-    return checkpoints.save(path, keep)
-
-
-def load(
-    directory: str | os.PathLike[str],
-    optimizer: torch.optim.Optimizer,
-    track: Iterable[Any] | None = None,
-) -> int:
-    """Loads a checkpoint, or the newest whole one in `directory`. All ranks call it.
-
-    It may be of any world size and level. Returns its number of steps.
-
-    Raises:
-        NoCheckpoint: if there is none.
-        UsageError: for one of another model, and ShardkeepError if none is whole. Nothing has
-            changed then.
-    """
-    checkpoints, path = engine_of_optimizer(optimizer).checkpoints, path_of("directory", directory)
-    checkpoints.retrack(track)
-    return checkpoints.load_now(path)
-
-
 def save_group_sharded_model(
     model: torch.nn.Module,
     output: str | os.PathLike[str],
@@ -190,15 +151,14 @@ def save_group_sharded_model(
     They are whole state dicts that plain PyTorch loads. Weights that `param_dtype` has cast are
     saved in float32. One rank is enough, and every rank that calls this writes the same files.
     """
-    state_dicts, folder = engine_of(model).state_dicts, Path(output)
-    if engine_of(model).has_parts:
+    engine = engine_of(model)
+    assert isinstance(engine, Engine)
+    if engine.has_parts:
         raise UsageError(
             "this rank holds only a part of the model. Call sk.save on all ranks, and then "
             "`shardkeep checkpoint export` for the whole weights."
         )
-    if folder.exists() and not folder.is_dir():
-        raise UsageError(f"{folder} is a file. Give a folder to save the model in.")
-    folder.mkdir(parents=True, exist_ok=True)
-    save_whole(state_dicts.weights_as_built(model), folder / "model.pt")
+    folder = output_folder(output)
+    save_whole(torch.save, engine.state_dicts.weights_as_built(model), folder / "model.pt")
     if optimizer is not None:
-        save_whole(optimizer.state_dict(), folder / "optimizer.pt")
+        save_whole(torch.save, optimizer.state_dict(), folder / "optimizer.pt")

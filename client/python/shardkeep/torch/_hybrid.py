@@ -15,10 +15,10 @@ from typing import Any
 import torch
 
 from shardkeep import collectives
+from shardkeep.core.groups import Groups
 from shardkeep.errors import UsageError
 from shardkeep.session import session
 from shardkeep.torch._gradients import Gradients
-from shardkeep.torch._groups import Groups
 from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._pieces import is_spread
 from shardkeep.torch._stand_in import StandIn

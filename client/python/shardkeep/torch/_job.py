@@ -8,7 +8,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from shardkeep.job import Job
+from shardkeep.job import Job, job_on
 from shardkeep.session import Framework, attach, session
 from shardkeep.torch._rendezvous import share
 
@@ -43,12 +43,6 @@ def join(device: torch.device | None = None) -> Job[torch.device]:
     return _job()
 
 
-def follow_place() -> None:
-    """The job may have changed its size."""
-    for name in ("rank", "world_size"):
-        object.__setattr__(_job(), name, getattr(session(), name))
-
-
 @functools.cache
 def _job() -> Job[torch.device]:
     worker = session()
@@ -57,4 +51,4 @@ def _job() -> Job[torch.device]:
         device = torch.device("cuda", worker.device_index)
         torch.cuda.set_device(device)
     os.environ[_PARENTS_JOB] = json.dumps([worker.job, worker.rank, worker.world_size, str(device)])
-    return Job(worker.job, worker.rank, worker.world_size, device)
+    return job_on(device)

@@ -1,9 +1,5 @@
 """State in and out, in PyTorch's own format."""
 
-import contextlib
-import os
-import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -127,18 +123,3 @@ class StateDicts:
         layout, shape = self._manifest.layouts[index], self._manifest.parameters[index].shape
         fits = isinstance(values, torch.Tensor) and values.shape == shape
         return fits and values.dtype == torch.float32 != layout.dtype
-
-
-def save_whole(content: Any, path: Path) -> None:
-    """Replaces the file in one move, so that a crash or another rank never leaves half of one."""
-    descriptor, part = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with open(descriptor, "wb") as file:
-            torch.save(content, file)
-            file.flush()
-            os.fchmod(descriptor, path.parent.stat().st_mode & 0o666)
-            os.fsync(descriptor)
-        os.replace(part, path)
-    finally:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(part)

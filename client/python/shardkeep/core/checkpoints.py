@@ -3,16 +3,15 @@
 import atexit
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from shardkeep import _native
+from shardkeep.core.keeping import Keeping
 from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError
 from shardkeep.packing import unpack
 from shardkeep.session import notify, session
-from shardkeep.torch._keeping import Keeping
 
 _under_way: list["SaveFuture"] = []
 
@@ -81,6 +80,18 @@ def _finish() -> None:
     _tell_of_failures(math.inf)
 
 
+@dataclass(frozen=True)
+class Foreign:
+    """How another framework's checkpoint has the model's parameters and buffers."""
+
+    names: Mapping[str, str]  # Of all of them, by the model's own.
+    transposed: frozenset[str]
+
+    def origins(self) -> dict[str, _native.Origin]:
+        pairs = self.names.items()
+        return {own: _native.Origin(other, own in self.transposed) for own, other in pairs}
+
+
 @dataclass
 class Ahead:
     """A checkpoint that steps() has resumed from, and that was saved further down the script.
@@ -123,7 +134,7 @@ class Checkpoints:
             raise UsageError("within steps(), its track is what is saved. Leave this one out.")
         tracked.objects = objects
 
-    def load_now(self, directory: str) -> int:
+    def load_now(self, directory: str, foreign: Foreign | None = None) -> int:
         keeping = self._keeping
         if keeping.iteration is not None:
             raise UsageError("a checkpoint cannot be loaded within steps(). Load it before.")
@@ -137,7 +148,8 @@ class Checkpoints:
             return self._native.committed_steps()
         while True:
             keeping.repair()
-            if self.load(directory, resuming=False) or keeping.stored()["marks"] == keeping.marks:
+            loaded = self.load(directory, resuming=False, foreign=foreign)
+            if loaded or keeping.stored()["marks"] == keeping.marks:
                 return self._native.committed_steps()
 
     def save(self, directory: str, keep_last: int) -> SaveFuture:
@@ -204,12 +216,14 @@ class Checkpoints:
         elif error is not None:
             raise error
 
-    def load(self, directory: str, resuming: bool) -> bool:
+    def load(self, directory: str, resuming: bool, foreign: Foreign | None = None) -> bool:
         """Returns False after a fault. If `resuming`, it is no error that there is none."""
         keeping, tracked = self._keeping, self._keeping.tracked
         found: list[_native.Resumption] = []
+        origins = foreign.origins() if foreign else {}
+        read = self._native.read_checkpoint
         try:
-            if not keeping.attempt(lambda: found.append(self._native.read_checkpoint(directory))):
+            if not keeping.attempt(lambda: found.append(read(directory, origins))):
                 return False
         except NoCheckpoint:
             if resuming:
@@ -220,7 +234,10 @@ class Checkpoints:
             notify(f"using the older checkpoint {checkpoint.path}, since {fault}.")
         if resuming and checkpoint.steps < self._native.committed_steps():
             return True
-        state = unpack(checkpoint.tracked) if checkpoint.tracked else None
+        state = unpack(checkpoint.tracked) if checkpoint.tracked and not foreign else None
+        if checkpoint.tracked and foreign:
+            stages = checkpoint.stages or [checkpoint.tracked]
+            tracked.restore_foreign(stages, foreign.names, checkpoint.path)
         if state is not None and checkpoint.stages:
             state = tracked.merge([unpack(stage) for stage in checkpoint.stages], checkpoint.path)
         if state is not None:
@@ -238,7 +255,7 @@ class Checkpoints:
             self._native.set_passes_in_last_step(state["passes"])
         if not keeping.flush(self._native.load):
             return False
-        torch.autograd.graph.increment_version(tracked.parameters)
+        tracked.weights_have_changed()
         keeping.saved_steps = checkpoint.steps
         again, self.ahead = self.ahead is not None, None
         if resuming and state is not None and state["looping"]:

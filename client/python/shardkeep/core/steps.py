@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 from shardkeep import collectives
 from shardkeep.batches import POSITION
+from shardkeep.core.checkpoints import Checkpoints, path_of
+from shardkeep.core.keeping import Keeping
 from shardkeep.errors import UsageError
 from shardkeep.job import whole_number
 from shardkeep.session import notify, session
-from shardkeep.torch._checkpoints import Checkpoints, path_of
-from shardkeep.torch._keeping import Keeping
 
 
 def count_of(name: str, value: Any) -> int:

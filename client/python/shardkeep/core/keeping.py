@@ -11,16 +11,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-import torch.distributed as dist
-
 from shardkeep import _native, collectives
+from shardkeep.core.link import Link
+from shardkeep.core.tracked import State, Tracked
 from shardkeep.errors import ShardkeepError, StepAborted, UsageError
+from shardkeep.job import follow_place
 from shardkeep.packing import pack, unpack
 from shardkeep.session import notify, session
-from shardkeep.torch._job import follow_place
-from shardkeep.torch._link import Link
-from shardkeep.torch._tracked import State, Tracked
-from shardkeep.torch._weights import CAN_MOVE
 
 _SECONDS_UNTIL_RESTART = 60
 
@@ -33,6 +30,12 @@ class Parts(Protocol):
 
     def take_back(self) -> None:
         """Forgets those changes, and brings what the trainer holds of the workers' up to date."""
+
+    def has_process_group(self) -> bool:
+        """Whether the framework has collectives of its own, which outlive no trainer."""
+
+    def can_move(self) -> bool:
+        """Whether the weights can follow the arena, as a job that changes its size needs."""
 
     def forget_gradients(self) -> None: ...
     def follow_arena(self) -> None: ...
@@ -134,7 +137,7 @@ class Keeping:
         if resumption.moved:
             self._parts.follow_arena()
         follow_place()
-        if session().world_size != size and dist.is_initialized():
+        if session().world_size != size and self._parts.has_process_group():
             time.sleep(_SECONDS_UNTIL_RESTART)
             raise ShardkeepError("the job has changed its size. Restart all trainers.")
         self._disturbed, self._deferred, self._resumption = True, None, resumption
@@ -178,7 +181,7 @@ class Keeping:
                 self._deferred, self._offered = step, False
             if not may_defer:
                 self.settle()
-            elif dist.is_initialized():  # Its collectives give no warning.
+            elif self._parts.has_process_group():  # Its collectives give no warning.
                 self._offer()
             return
         self._strayed = self.looping and self.iteration is None
@@ -237,7 +240,7 @@ class Keeping:
     def _terms_for(self, checkpoint_dir: str | None) -> tuple[Any, ...]:
         rescue = os.path.join(os.getcwd(), f"shardkeep-{session().job.replace('/', '-')}")
         replicas = -1 if self._replicas is None else self._replicas
-        elastic, joint = self.looping and CAN_MOVE, dist.is_initialized()
+        elastic, joint = self.looping and self._parts.can_move(), self._parts.has_process_group()
         return replicas, elastic, joint, bool(checkpoint_dir), checkpoint_dir or rescue
 
     def keep(self, checkpoint_dir: str | None) -> bool:

@@ -1,0 +1,71 @@
+"""The entry points that save and load."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from shardkeep.core.checkpoints import SaveFuture, path_of
+from shardkeep.core.engine import engine_of_optimizer
+from shardkeep.core.steps import count_of
+from shardkeep.errors import UsageError
+
+
+def save(
+    directory: str | os.PathLike[str],
+    optimizer: Any,
+    track: Iterable[Any] | None = None,
+    keep_last: int | None = None,
+) -> SaveFuture:
+    """Starts writing a sharded checkpoint into a new folder in `directory`. All ranks call it.
+
+    It holds the state as it is now, and training goes on meanwhile. `track` is as for
+    `optimizer.steps()`, and by default what that was last given.
+    """
+    checkpoints, path = engine_of_optimizer(optimizer).checkpoints, path_of("directory", directory)
+    keep = count_of("keep_last", keep_last)
+    checkpoints.retrack(track)
+    return checkpoints.save(path, keep)
+
+
+def load(
+    directory: str | os.PathLike[str],
+    optimizer: Any,
+    track: Iterable[Any] | None = None,
+) -> int:
+    """Loads a checkpoint, or the newest whole one in `directory`. All ranks call it.
+
+    It may be of any world size and level. Returns its number of steps.
+
+    Raises:
+        NoCheckpoint: if there is none.
+        UsageError: for one of another model, and ShardkeepError if none is whole. Nothing has
+            changed then.
+    """
+    checkpoints, path = engine_of_optimizer(optimizer).checkpoints, path_of("directory", directory)
+    checkpoints.retrack(track)
+    return checkpoints.load_now(path)
+
+
+def output_folder(output: str | os.PathLike[str]) -> Path:
+    folder = Path(output)
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file. Give a folder to save the model in.")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def save_whole(write: Callable[[Any, str], object], content: Any, path: Path) -> None:
+    """Replaces the file in one move, so that a crash or another rank never leaves half of one."""
+    descriptor, part = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with open(descriptor, "wb"):
+            write(content, part)
+            os.fchmod(descriptor, path.parent.stat().st_mode & 0o666)
+            os.fsync(descriptor)
+        os.replace(part, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(part)

@@ -1,0 +1,43 @@
+"""Shardkeep for Paddle. docs/paddle.md is the guide."""
+
+from paddle.distributed import Partial, Replicate, Shard
+
+from shardkeep.core.checkpoints import SaveFuture
+from shardkeep.core.saving import save
+from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError
+from shardkeep.job import Group, Job, StageStats
+from shardkeep.mesh import DistAttr
+from shardkeep.paddle._api import (
+    group_sharded_parallel,
+    init,
+    load,
+    new_group,
+    save_group_sharded_model,
+)
+from shardkeep.paddle._meshes import ProcessMesh
+from shardkeep.paddle._reshard import local, reshard, shard_tensor
+
+__all__ = [
+    "DistAttr",
+    "Group",
+    "Job",
+    "NoCheckpoint",
+    "Partial",
+    "ProcessMesh",
+    "Replicate",
+    "SaveFuture",
+    "Shard",
+    "ShardkeepError",
+    "StageStats",
+    "StepAborted",
+    "UsageError",
+    "group_sharded_parallel",
+    "init",
+    "load",
+    "local",
+    "new_group",
+    "reshard",
+    "save",
+    "save_group_sharded_model",
+    "shard_tensor",
+]

@@ -1,0 +1,166 @@
+"""The adapter's entry points."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import paddle
+
+from shardkeep import _native
+from shardkeep import job as neutral
+from shardkeep.core import saving
+from shardkeep.core.checkpoints import Foreign, path_of
+from shardkeep.core.engine import check_replicas_option, engine_of, engine_of_optimizer
+from shardkeep.core.groups import Groups, Ranks, default_step_group, ranks_of
+from shardkeep.core.selection import excluded_layers
+from shardkeep.errors import UsageError
+from shardkeep.job import Group, Job, whole_number
+from shardkeep.mesh import ProcessMesh
+from shardkeep.paddle._engine import Engine, Setup
+from shardkeep.paddle._job import join, stream
+from shardkeep.paddle._manifest import DTYPES, STATISTICS, Manifest
+from shardkeep.paddle._optimizers import kind_of
+from shardkeep.session import session
+
+Model = TypeVar("Model")
+Scaler = TypeVar("Scaler")
+
+
+def init() -> Job[str]:
+    """Joins the job, if that has not happened yet, and returns it. It sets Paddle's device."""
+    return join()
+
+
+def new_group(
+    ranks: Iterable[int] | None = None, backend: Any = None, timeout: Any = None
+) -> Group:
+    """Returns the subgroup of these ranks, by default all. Any rank may call this, alone.
+
+    The job's transport and deadline apply, whatever `backend` and `timeout` say.
+    """
+    size = join().world_size
+    return neutral.new_group(range(size) if ranks is None else ranks)
+
+
+def _ranks_of(argument: str, group: Any) -> Ranks:
+    if isinstance(group, paddle.distributed.communication.group.Group):
+        group = group.ranks
+    elif isinstance(group, ProcessMesh | paddle.distributed.ProcessMesh) and group.ndim == 1:
+        group = group.process_ids
+    return ranks_of(argument, group)
+
+
+def group_sharded_parallel(
+    model: Model,
+    optimizer: Any,
+    level: str,
+    scaler: Scaler | None = None,
+    group: Any = None,
+    offload: bool = False,
+    sync_buffers: bool = False,
+    buffer_max_size: int = 2**23,
+    segment_size: int = 2**20,
+    sync_comm: bool = False,
+    dp_group: Any = None,
+    exclude_layer: Iterable[Any] | None = None,
+    *,
+    reduce_overlap: bool = True,
+    broadcast_overlap: bool = False,
+    broadcast_groups: int = 1,
+    reduce_dtype: Any = None,
+    replicas: int | None = None,
+    name: str | None = None,
+) -> tuple[Model, Any, Scaler | None]:
+    """Shards the training of `model` over a group, and returns the very objects it was given.
+
+    The positional arguments are Paddle's, and the others those of `shardkeep.torch`, which
+    describes them all. `broadcast_overlap` is off by default: see docs/paddle.md.
+
+    Raises:
+        UsageError: for what is not supported, and when the ranks disagree. The model and the
+            optimizer are then as they were.
+    """
+    _native.check_level(str(level))
+    check_replicas_option(replicas)
+    dtypes = {str(dtype).removeprefix("paddle."): own for dtype, own in DTYPES.items()}
+    if (travels := dtypes.get(str(reduce_dtype or "float32").removeprefix("paddle."))) is None:
+        raise UsageError(f"reduce_dtype is {reduce_dtype!r}. Use one of {list(dtypes)}, or None.")
+    kind = kind_of(optimizer)
+    manifest = Manifest(model, optimizer)
+    layers: Any = model
+    whole = excluded_layers(layers.sublayers(include_self=True), exclude_layer, paddle.nn.Layer)
+    excluded = {id(parameter) for layer in whole for parameter in layer._parameters.values()}
+    largest_whole = max(whole_number("segment_size", segment_size), 0)
+    sharded = {
+        index
+        for index, parameter in enumerate(manifest.parameters)
+        if level == "p_g_os" and parameter.size > largest_whole and id(parameter) not in excluded
+    }
+    spec = _native.ModelSpec(
+        type(model).__name__ if name is None else str(name),
+        manifest.specs(sharded),
+        level,
+        whole_number("buffer_max_size", buffer_max_size),
+        whole_number("broadcast_groups", broadcast_groups, bits=32),
+        travels,
+        bool(offload),
+    )
+    device = join().device
+    if any(p.place.is_cpu_place() != (device == "cpu") for p in manifest.parameters):
+        raise UsageError(f"the model is not on {device}. Call sk.init() before building it.")
+    sharers, across = _ranks_of("group", group), _ranks_of("dp_group", dp_group)
+    groups = Groups(sharers, across, default_step_group(sharers, across, False), (), False)
+    native = session().open(spec, groups.arrangement(), stream())
+    native.set_prefetch(not sync_comm)
+    overlap = bool(reduce_overlap), bool(broadcast_overlap), broadcast_groups
+    setup = Setup(
+        model, optimizer, kind, manifest, sharded, *overlap, bool(sync_buffers), scaler, replicas
+    )
+    Engine(native, setup).install(model, optimizer)
+    return model, optimizer, scaler
+
+
+def load(
+    directory: str | os.PathLike[str],
+    optimizer: Any,
+    track: Iterable[Any] | None = None,
+    *,
+    names: Mapping[str, str] | None = None,
+    transposed: Iterable[str] | None = None,
+) -> int:
+    """Loads a checkpoint, or the newest whole one in `directory`, and returns its number of steps.
+
+    All ranks call it. With `names` or `transposed`, it is one that PyTorch has saved, and gives the
+    weights, the buffers and the optimizer's state.
+
+    Args:
+        names: PyTorch's names of parameters and buffers by this model's, where they differ.
+        transposed: the matrices whose axes PyTorch has the other way round; by default the weights
+            of all `Linear` layers.
+    """
+    if names is None and transposed is None:
+        return saving.load(directory, optimizer, track)
+    engine = engine_of_optimizer(optimizer)
+    assert isinstance(engine, Engine)
+    manifest, given = engine.manifest, dict(names or {})
+    swapped = frozenset(manifest.linear_weights if transposed is None else transposed)
+    known = {name: name for name in (*manifest.names, *manifest.buffers)}
+    for name in sorted((given.keys() - known.keys()) | (swapped - {*manifest.names})):
+        raise UsageError(f'the model has no "{name}". Use the names of its state_dict().')
+    for name, (_, key) in manifest.buffers.items():
+        known[name] = name.removesuffix(key) + STATISTICS.get(key, key)
+    engine.checkpoints.retrack(track)
+    foreign = Foreign(known | given, swapped)
+    return engine.checkpoints.load_now(path_of("directory", directory), foreign)
+
+
+def save_group_sharded_model(model: Any, output: Any, optimizer: Any = None) -> None:
+    """Writes `model.pdmodel`, and `model.pdopt` if an optimizer is given, into the folder `output`.
+
+    Both are whole, and plain Paddle loads them. One rank is enough.
+    """
+    engine_of(model)
+    folder = saving.output_folder(output)
+    saving.save_whole(paddle.save, model.state_dict(), folder / "model.pdmodel")
+    if optimizer is not None:
+        saving.save_whole(paddle.save, optimizer.state_dict(), folder / "model.pdopt")

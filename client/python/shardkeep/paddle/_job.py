@@ -1,0 +1,72 @@
+"""Joins the job."""
+
+import functools
+import os
+from typing import Any
+
+import paddle
+
+from shardkeep.errors import UsageError
+from shardkeep.job import Job, job_on
+from shardkeep.session import Framework, attach, session
+
+# What paddle.distributed.launch calls torchrun's variables.
+_VARIABLES = {
+    "RANK": "PADDLE_TRAINER_ID",
+    "WORLD_SIZE": "PADDLE_TRAINERS_NUM",
+    "LOCAL_RANK": "PADDLE_LOCAL_RANK",
+    "LOCAL_WORLD_SIZE": "PADDLE_LOCAL_SIZE",
+}
+_stores: list[Any] = []
+
+
+def store() -> Any:
+    """Paddle's own, which its collectives need too. The first call takes all ranks."""
+    if "PADDLE_MASTER" not in os.environ:
+        if "MASTER_PORT" not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
+            raise UsageError(
+                "the ranks cannot find each other. Start them with shardkeep run or "
+                "paddle.distributed.launch."
+            )
+        os.environ["PADDLE_MASTER"] = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    _stores[:] = [paddle.base.core.create_or_get_global_tcp_store()]
+    return _stores[0]
+
+
+def has_process_group() -> bool:
+    return bool(_stores) or paddle.distributed.is_initialized()
+
+
+def _share(rank: int, size: int, text: str) -> str:
+    if rank == 0:
+        store().set("shardkeep", text)
+    return bytes(store().get("shardkeep")).decode()
+
+
+def _default_device() -> tuple[str, int]:
+    kind, _, index = paddle.get_device().partition(":")
+    return ("cuda", -1 if "LOCAL_RANK" in os.environ else int(index)) if index else (kind, -1)
+
+
+def join() -> Job[str]:
+    for ours, theirs in _VARIABLES.items():
+        if theirs in os.environ:
+            os.environ.setdefault(ours, os.environ[theirs])
+    if "PADDLE_MASTER" in os.environ:
+        os.environ.setdefault("MASTER_ADDR", os.environ["PADDLE_MASTER"].rpartition(":")[0])
+    attach(Framework(lambda: None, _default_device, _share, lambda: None))
+    return _job()
+
+
+@functools.cache
+def _job() -> Job[str]:
+    device = f"gpu:{session().device_index}" if session().device == "cuda" else "cpu"
+    paddle.set_device(device)
+    return job_on(device)
+
+
+def stream() -> int:
+    """The CUDA stream on which the client works."""
+    if session().device != "cuda":
+        return 0
+    return int(paddle.device.current_stream().stream_base.cuda_stream)

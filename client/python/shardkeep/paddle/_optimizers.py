@@ -1,0 +1,101 @@
+"""Translates Paddle's optimizers into the workers' terms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+from paddle.regularizer import L2Decay
+
+from shardkeep.errors import UsageError
+
+Group = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """An optimizer that the workers implement."""
+
+    name: str
+    options: Mapping[str, str]  # Paddle's names, by the workers'.
+    moments: tuple[str, ...] = ()  # Its accumulators, in the order of the workers' moments.
+    powers: tuple[str, ...] = ()  # The options whose powers count its updates.
+
+
+_BETAS = {"beta1": "beta1", "beta2": "beta2", "eps": "epsilon"}
+_ADAM = _BETAS | {"amsgrad": "amsgrad"}, ("moment1", "moment2", "moment2_max"), ("beta1", "beta2")
+_KINDS = {
+    paddle.optimizer.SGD: Kind("sgd", {}),
+    paddle.optimizer.Momentum: Kind(
+        "sgd", {"momentum": "momentum", "nesterov": "use_nesterov"}, ("velocity",)
+    ),
+    paddle.optimizer.Adam: Kind("adam", *_ADAM),
+    paddle.optimizer.AdamW: Kind("adamw", *_ADAM),
+    paddle.optimizer.Adamax: Kind("adamax", _BETAS, ("moment", "inf_norm"), ("beta1",)),
+}
+_CLIPS = paddle.nn.ClipGradByGlobalNorm, paddle.nn.ClipGradByNorm, paddle.nn.ClipGradByValue
+
+
+def kind_of(optimizer: Any) -> Kind:
+    """Refuses an optimizer whose step the workers would not reproduce."""
+    stock = next((stock for stock in _KINDS if isinstance(optimizer, stock)), None)
+    methods = "step", "_apply_optimize", "_append_optimize_op"
+    if stock is None or any(getattr(type(optimizer), m) is not getattr(stock, m) for m in methods):
+        raise UsageError(
+            f"the optimizer {type(optimizer).__name__} is not supported. Use paddle.optimizer.SGD, "
+            "Momentum, Adam, AdamW or Adamax, without fleet.distributed_optimizer."
+        )
+    if "synchronize" in vars(optimizer):
+        raise UsageError("the optimizer is sharded already. Wrap a model and its optimizer once.")
+    for group in groups_of(optimizer):
+        clip_of(group)
+        for parameter in group["params"]:
+            options_of(optimizer, _KINDS[stock], group, parameter)
+    return _KINDS[stock]
+
+
+def groups_of(optimizer: Any) -> list[Group]:
+    groups: list[Any] = optimizer._param_groups
+    if groups and isinstance(groups[0], dict):
+        return groups
+    return [{"params": groups, "grad_clip": optimizer._grad_clip}]
+
+
+def clip_of(group: Group) -> Any:
+    clip = group["grad_clip"]
+    if clip is not None and type(clip) not in _CLIPS:
+        raise UsageError(
+            f"grad_clip is a {type(clip).__name__}, which the workers cannot run. Use "
+            "ClipGradByGlobalNorm, ClipGradByNorm or ClipGradByValue."
+        )
+    return clip
+
+
+def option_of(optimizer: Any, group: Group, key: str) -> Any:
+    return group.get(key, getattr(optimizer, f"_{key}", None))
+
+
+def options_of(optimizer: Any, kind: Kind, group: Group, parameter: Any) -> dict[str, float]:
+    """Returns a parameter's options as they are now."""
+    options = {ours: float(option_of(optimizer, group, key)) for ours, key in kind.options.items()}
+    ratio = float((getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1))
+    regularizer = getattr(parameter, "regularizer", None) or optimizer.regularization
+    if regularizer is not None and (type(regularizer) is not L2Decay or kind.name == "adamw"):
+        raise UsageError(
+            f"{parameter.name} has a regularizer {type(regularizer).__name__}, which the workers "
+            f"cannot add to {type(optimizer).__name__}. Add it to the loss."
+        )
+    if option_of(optimizer, group, "rescale_grad") not in (None, 1):
+        raise UsageError("rescale_grad is not supported. Scale the loss.")
+    decay = (
+        regularizer._coeff if regularizer else option_of(optimizer, group, "regularization_coeff")
+    )
+    if kind.name == "adamw":
+        decays = optimizer._apply_decay_param_fun is None or optimizer._apply_decay_param_fun(
+            parameter.name
+        )
+        decay = option_of(optimizer, group, "weight_decay") if decays else 0
+        ratio *= 1 if optimizer._lr_ratio is None else float(optimizer._lr_ratio(parameter))
+    if kind.name == "adamax":
+        options["eps_on_peak"] = 1
+    return options | {"lr": float(optimizer.get_lr()) * ratio, "weight_decay": float(decay or 0)}

@@ -1,0 +1,203 @@
+"""`shard_tensor`, `reshard` and `local`."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle.base.framework import EagerParamBase
+
+from shardkeep import _native
+from shardkeep.errors import UsageError
+from shardkeep.mesh import DistAttr, Grid, ProcessMesh, mesh_and_placements
+from shardkeep.paddle._job import join, stream
+from shardkeep.paddle._manifest import DTYPES
+from shardkeep.paddle._meshes import grid_of, paddle_mesh
+from shardkeep.session import session
+
+_REPLICA, _TERM = -1, -2
+_SPREADS = {_REPLICA: _native.Spread.replicate(), _TERM: _native.Spread.partial()}
+
+
+@dataclass(frozen=True)
+class _Place:
+    grid: Grid
+    codes: tuple[int, ...]  # By axis of the mesh: the tensor's axis that it shards, or as above.
+
+    @staticmethod
+    def replicated(grid: Grid) -> "_Place":
+        return _Place(grid, (_REPLICA,) * len(grid.shape))
+
+    def distribution(self) -> _native.Distribution:
+        spreads = [_SPREADS.get(code) or _native.Spread.shard(code) for code in self.codes]
+        return _native.Distribution(self.grid.shape, self.grid.ranks, spreads)
+
+    def own_shape(self, shape: list[int]) -> list[int]:
+        if session().rank not in self.grid.ranks:
+            return [0]
+        return self.distribution().piece_at(self.grid.ranks.index(session().rank), shape).shape
+
+
+def _code_of(placement: Any, dimensions: int) -> int:
+    if isinstance(placement, dist.Shard):
+        if not -dimensions <= placement.get_dim() < dimensions:
+            raise UsageError(
+                f"Shard({placement.get_dim()}) is out of range for a tensor of {dimensions} "
+                "dimension(s). Name one of its axes."
+            )
+        return int(placement.get_dim() % dimensions)
+    if isinstance(placement, dist.Replicate) or placement == dist.Partial():
+        return _TERM if placement.is_partial() else _REPLICA
+    raise UsageError(f"{placement!r} is not supported. Use Shard, Replicate, or Partial of a sum.")
+
+
+def _move(piece: Any, shape: list[int], source: _Place, target: _Place, objection: str = "") -> Any:
+    """Returns this rank's piece in the second place."""
+    piece = piece.detach().contiguous()
+    result, opaque = paddle.empty(target.own_shape(shape), piece.dtype), piece.dtype not in DTYPES
+    if source.own_shape(shape) not in ([0], piece.shape):
+        objection = f"its piece is {piece.shape}, and not {source.own_shape(shape)}."
+    resharding = _native.Resharding(
+        [*shape, piece.element_size()] if opaque else shape,
+        _native.DType.BYTE if opaque else DTYPES[piece.dtype],
+        source.distribution(),
+        target.distribution(),
+        f" (as {piece.dtype})" if opaque else "",
+        objection,
+    )
+    addresses = (tensor.data_ptr() if tensor.size else 0 for tensor in (piece, result))
+    session().reshard(resharding, next(addresses), next(addresses), stream())
+    return result
+
+
+def _place_of(tensor: Any, target: Grid) -> _Place:
+    """Of a plain tensor, the first rank's counts. Of another, its holders tell the placements."""
+    if not tensor.is_dist():
+        return _Place.replicated(Grid((1,), target.ranks[:1]))
+    place = _Place.replicated(grid := grid_of(tensor.process_mesh))
+    if session().rank in grid.ranks:
+        place = _Place(grid, tuple(_code_of(p, tensor.ndim) for p in tensor.placements))
+    if {*target.ranks} <= {*grid.ranks}:
+        return place
+    places = _Place.replicated(grid), _Place.replicated(target)
+    told = _move(paddle.to_tensor(place.codes), [len(place.codes)], *places).tolist()
+    return _Place(grid, tuple(told)) if told and session().rank not in grid.ranks else place
+
+
+def _spread(piece: Any, shape: list[int], mesh: Any, place: _Place) -> Any:
+    placements = [
+        dist.Shard(code) if code >= 0 else dist.Partial() if code == _TERM else dist.Replicate()
+        for code in place.codes
+    ]
+    if session().rank not in place.grid.ranks:
+        filling = float("nan") if piece.is_floating_point() else 0
+        piece, placements = paddle.full(shape, filling, piece.dtype), [dist.Replicate()]
+    return paddle.Tensor(piece, dims=shape, process_mesh=mesh, placements=placements)
+
+
+def _piece_of(tensor: Any) -> Any:
+    return tensor._local_value() if tensor.is_dist() else tensor
+
+
+class _Reshard(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx: Any, tensor: Any, mesh: Any, target: _Place) -> Any:
+        source = _place_of(tensor, target.grid)
+        ctx.mesh, ctx.place = None, _Place.replicated(target.grid)
+        if tensor.is_dist():
+            summed = tuple(max(code, _REPLICA) for code in source.codes)
+            # The tensor's own mesh object does not outlive it.
+            ctx.mesh = paddle_mesh(source.grid, tuple(tensor.process_mesh.dim_names))
+            ctx.place = _Place(source.grid, summed)
+        piece = _move(_piece_of(tensor), tensor.shape, source, target)
+        return _spread(piece, tensor.shape, mesh, target)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        source = _place_of(gradient, ctx.place.grid)
+        piece = _move(_piece_of(gradient), gradient.shape, source, ctx.place)
+        if ctx.mesh is not None:
+            return _spread(piece, gradient.shape, ctx.mesh, ctx.place)
+        return piece if session().rank in ctx.place.grid.ranks else _piece_of(gradient)
+
+
+def _checked(placements: Any, axes: int, dimensions: int) -> tuple[int, ...]:
+    if isinstance(placements, DistAttr):
+        return tuple(_REPLICA if a is None else a for a in placements.sharded_axes(dimensions))
+    given = [] if placements is None else placements
+    if not isinstance(given, list | tuple) or len(given) > axes:
+        raise UsageError(f"placements is {placements!r}. Give one for each of {axes} mesh axes.")
+    return (*(_code_of(p, dimensions) for p in given), *[_REPLICA] * (axes - len(given)))
+
+
+def reshard(tensor: Any, mesh: Any = None, placements: Any = None, *, dist_attr: Any = None) -> Any:
+    """Returns the tensor with other placements, on the same mesh or another. It is differentiable.
+
+    All ranks of both meshes call this alike. A rank that is off a mesh holds NaNs in place of its
+    tensors. Of a plain tensor, the values on the mesh's first rank count.
+    """
+    join()
+    mesh, placements = mesh_and_placements(mesh, placements, dist_attr)
+    if not isinstance(tensor, paddle.Tensor) or not isinstance(mesh, ProcessMesh):
+        raise UsageError(
+            f"a {type(tensor).__name__} and a {type(mesh).__name__} were given. Pass a tensor, and "
+            "an sk.ProcessMesh with placements or else an sk.DistAttr."
+        )
+    try:
+        target = _Place(mesh.grid, _checked(placements, mesh.ndim, tensor.ndim))
+    except UsageError as error:  # The other ranks raise too.
+        origin = grid_of(tensor.process_mesh) if tensor.is_dist() else mesh.grid
+        places = _Place.replicated(origin), _Place.replicated(mesh.grid)
+        _move(paddle.empty([0]), [0], *places, objection=str(error))
+        raise
+    return _Reshard.apply(tensor, paddle_mesh(mesh.grid, tuple(mesh.dim_names)), target)
+
+
+class _MeshParameter(EagerParamBase):  # type: ignore[misc]
+    """Paddle's own copy of a parameter on a mesh aborts on a CPU."""
+
+    @staticmethod
+    def like(parameter: Any, values: Any, attributes: dict[str, Any]) -> "_MeshParameter":
+        made = _MeshParameter(values.shape, values.dtype, name=parameter.name)
+        made._set_impl(values)
+        made.stop_gradient = parameter.stop_gradient
+        vars(made).update(attributes)
+        return made
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        place = {"process_mesh": self.process_mesh, "placements": self.placements}
+        values = paddle.Tensor(self._local_value().detach().clone(), dims=self.shape, **place)
+        made = memo[id(self)] = self.like(self, values, copy.deepcopy(vars(self), memo))
+        made.name += paddle.utils.unique_name.generate("_deepcopy")
+        return made
+
+
+def shard_tensor(
+    data: Any,
+    mesh: Any = None,
+    placements: Any = None,
+    dtype: Any = None,
+    place: Any = None,
+    stop_gradient: bool | None = None,
+    *,
+    dist_attr: Any = None,
+) -> Any:
+    """Spreads values over a mesh, as `reshard` does. A parameter gives a new parameter."""
+    tensor = data if isinstance(data, paddle.Tensor) else paddle.to_tensor(data, dtype, place)
+    values = tensor.detach() if isinstance(tensor, EagerParamBase) else tensor
+    result = reshard(
+        values.astype(dtype) if dtype else values, mesh, placements, dist_attr=dist_attr
+    )
+    if isinstance(tensor, EagerParamBase):
+        result = _MeshParameter.like(tensor, result, vars(tensor))
+    if stop_gradient is not None:
+        result.stop_gradient = stop_gradient
+    return result
+
+
+def local(tensor: Any) -> Any:
+    """Returns this rank's piece, which is empty off the mesh. It is not differentiable."""
+    if tensor.is_dist() and session().rank not in grid_of(tensor.process_mesh).ranks:
+        return paddle.empty([0], tensor.dtype)
+    return _piece_of(tensor).detach()

@@ -1,0 +1,107 @@
+"""The Paddle side of the trainer's own state."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import paddle
+from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
+
+from shardkeep.core import tracked as neutral
+from shardkeep.core.stages import State
+from shardkeep.errors import UsageError
+from shardkeep.packing import CODECS, Array, Codec
+from shardkeep.paddle._manifest import Manifest
+from shardkeep.paddle._optimizers import groups_of
+from shardkeep.paddle._weights import write
+
+
+def _encode_tensor(value: Any) -> Array | None:
+    if not isinstance(value, paddle.Tensor):
+        return None
+    if not value.is_dense():
+        raise UsageError("only a dense tensor can be tracked or sent. Take sk.local() of this one.")
+    host = value.detach().cpu().contiguous()
+    data = ctypes.string_at(host.data_ptr(), host.size * host.element_size()) if host.size else b""
+    return Array(str(host.dtype).removeprefix("paddle."), tuple(host.shape), data)
+
+
+def _decode_tensor(stored: Array) -> Any:
+    tensor = paddle.empty(stored.shape, stored.dtype, device="cpu")
+    if tensor.size * tensor.element_size() != len(stored.data):
+        raise ValueError("a tensor has another size than its shape")
+    if stored.data:
+        ctypes.memmove(tensor.data_ptr(), stored.data, len(stored.data))
+    return tensor.to(paddle.get_device())
+
+
+CODECS["paddle"] = Codec(_encode_tensor, _decode_tensor)
+
+
+class Tracked(neutral.Tracked):
+    """The optimizer's scheduler is among its options, and so is always tracked."""
+
+    framework = "paddle"
+    schedules = (LRScheduler, paddle.amp.GradScaler)
+    plateaus = (ReduceOnPlateau,)
+
+    def __init__(self, model: Any, optimizer: Any, scaler: Any, manifest: Manifest) -> None:
+        super().__init__(model, optimizer, scaler)
+        self._manifest = manifest
+
+    def schedule_follows_values(self) -> bool:
+        own = isinstance(self._optimizer._learning_rate, ReduceOnPlateau)
+        return own or super().schedule_follows_values()
+
+    def weights_have_changed(self) -> None:
+        """Paddle's own step counts no version either."""
+
+    def restore_structure(self, state: Mapping[str, Any]) -> None:
+        if len(state["groups"]) != len(groups_of(self._optimizer)):
+            raise UsageError("the optimizer's groups have changed. Build them all before the loop.")
+        for parameter, trains in zip(self._manifest.parameters, state["trainable"], strict=True):
+            parameter.stop_gradient = not trains
+
+    def _trainable(self) -> dict[str, bool]:
+        pairs = zip(self._manifest.names, self._manifest.parameters, strict=True)
+        return {name: not parameter.stop_gradient for name, parameter in pairs}
+
+    def _groups(self) -> list[State]:
+        rate, manifest = self._optimizer._learning_rate, self._manifest
+        return [
+            {
+                "params": "\n".join(
+                    manifest.names[i] for i in manifest.indices_of(group["params"])
+                ),
+                "lr": rate.state_dict() if isinstance(rate, LRScheduler) else rate,
+            }
+            for group in groups_of(self._optimizer)
+        ]
+
+    def _set_groups(self, groups: Sequence[State]) -> None:
+        rate, saved = self._optimizer._learning_rate, groups[0]["lr"]
+        if isinstance(rate, LRScheduler) and isinstance(saved, dict):
+            rate.set_state_dict(saved)
+        elif not isinstance(rate, LRScheduler) and not isinstance(saved, dict):
+            self._optimizer.set_lr(saved)
+
+    def _generators(self) -> State:
+        return {"paddle": [state.__getstate__() for state in paddle.get_rng_state()]}
+
+    def _set_generators(self, generators: State) -> None:
+        kind, states = paddle.base.core.GeneratorState, []
+        for saved in generators["paddle"]:
+            states.append(kind.__new__(kind))
+            states[-1].__setstate__(saved)
+        paddle.set_rng_state(states)
+
+    def _buffers(self) -> dict[str, Any]:
+        return {name: self._manifest.buffer(name) for name in self._manifest.buffers}
+
+    def _set_buffers(self, values: State) -> None:
+        for name, value in values.items():
+            old, (fields, key) = self._manifest.buffer(name), self._manifest.buffers[name]
+            if old is not None and old.shape == value.shape:
+                write(old, value.astype(old.dtype))
+            else:
+                fields["_buffers"][key] = value

@@ -1,0 +1,128 @@
+"""The Paddle adapter, against plain Paddle in one process."""
+
+import numpy
+import pytest
+
+from tests.support.cluster import Cluster
+from tests.support.paddle_cases import call
+from tests.support.processes import ROOT, run, taken_port
+
+SCRIPT = ROOT / "tests/support/paddle_script.py"
+
+
+@pytest.fixture(scope="module")
+def case():
+    """Returns a function that runs a case on two trainers, which have imported PyTorch first."""
+    clusters = []
+
+    def run_case(name, /, **arguments):
+        if clusters and not clusters[0].healthy:
+            clusters.pop().close()
+        clusters[:] = clusters or [Cluster(2, "--timeout", 60)]
+        clusters[0].run(call, case=name, **arguments)
+
+    yield run_case
+    with clusters[0] as cluster:
+        assert not cluster.healthy or cluster.finish() == [0]
+
+
+def test_optimizers_have_paddles_arithmetic(case, level):
+    case("loops.optimizers", level=level)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "scheduled",
+        "accumulating_without_clearing",
+        "idle_and_thawed",
+        "writing_weights",
+        "unusual",
+        "scaled",
+        "state_before_and_after_wrapping",
+    ],
+)
+def test_a_loop_stays_as_it_is(case, loop, level, overlap):
+    case("loops.loop", name=loop, level=level, broadcast_overlap=overlap)
+
+
+def test_a_weight_is_never_read_stale(case, level):
+    case("loops.no_stale_read", level=level)
+
+
+def test_stage_three_holds_one_layer_at_a_time(case):
+    case("loops.copies_are_released")
+
+
+def test_buffers_can_follow_the_first_rank(case):
+    case("loops.buffers_are_the_first_ranks")
+
+
+def test_what_cannot_be_done_is_refused(case):
+    case("loops.refusals")
+
+
+def test_the_examples_follow_one_process(case, tmp_path):
+    case("scenarios.example", name="paddle_stage2", output=str(tmp_path))
+    case("scenarios.example", name="paddle_overlap")
+    case("scenarios.example", name="paddle_stage3")
+
+
+@pytest.mark.parametrize("same_data", [True, False])
+def test_paddles_scenarios_in_float32(case, same_data):
+    case("scenarios.float32", same_data=same_data)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_paddles_scenarios_in_half_precision(case, dtype):
+    case("scenarios.halves", dtype=dtype)
+
+
+def test_paddles_scenario_with_shared_and_excluded_layers(case):
+    case("scenarios.shared_and_excluded")
+
+
+def test_pytorchs_checkpoint_resumes(case, level, tmp_path):
+    case("crossing.resume_from_torch", level=level, folder=tmp_path)
+
+
+def test_meshes():
+    with Cluster(4, "--timeout", 60) as cluster:
+        cluster.run(call, case="meshes.every_pair")
+        cluster.run(call, case="meshes.two_meshes")
+        assert cluster.finish() == [0]
+
+
+def train(folder, *arguments):
+    result = run("shardkeep", "run", "-n", 2, SCRIPT, folder, *arguments)
+    assert result.returncode == 0, result.stderr
+    return result.stderr
+
+
+def weights_in(folder):
+    return [dict(numpy.load(folder / f"{rank}.npz")) for rank in range(2)]
+
+
+def test_a_kill_and_a_resume_change_no_bit(tmp_path):
+    calm, struck = tmp_path / "calm", tmp_path / "struck"
+    calm.mkdir()
+    with taken_port(listening=False) as master:
+        pass
+    launch = ("-m", "paddle.distributed.launch", "--nproc_per_node=2", f"--master={master}")
+    embedded = run("python", *launch, f"--log_dir={calm}", SCRIPT, calm, "os_g", 9)
+    assert embedded.returncode == 0, embedded.stdout
+
+    struck.mkdir()
+    assert "goes on at step 2" in train(struck, "os_g", 5, 2)
+    (struck / "killed").unlink()
+    said = train(struck, "p_g_os", 9, 7)
+    assert "resuming at step 5" in said
+    assert "goes on at step 7" in said
+    numpy.testing.assert_equal(weights_in(struck), weights_in(calm))
+
+
+def test_pytorch_can_be_imported_after_paddle():
+    code = "import shardkeep.paddle as a, shardkeep.torch as b; print(a.init().rank, b.init().rank)"
+    result = run("python", "-c", code)
+    assert (result.returncode, result.stdout) == (0, "0 0\n"), result.stderr
