@@ -64,7 +64,9 @@ class Stage(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.blocks(_embed(self, x) if self.first else x)
-        return self.head(self.norm(x)) if self.last else x
+        if self.last:
+            x = self.head(self.norm(x))
+        return x
 
 
 def _embed(model: GPT | Stage, tokens: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ import shardkeep.paddle as sk
 HIDDEN = 30
 
 
-class TwoMeshes(nn.Layer):
+class TwoMeshes(nn.Layer):  # type: ignore[misc]
     def __init__(self, first: sk.ProcessMesh, second: sk.ProcessMesh) -> None:
         super().__init__()
         self.second = second

@@ -207,7 +207,7 @@ def filled_and_cast(job, level, file):
     assert model[0].weight.dtype == sk.local(model[0].weight).dtype == torch.bfloat16
     masters = optimizer.state_dict()["master_weights"]
     assert_identical(masters[2].full_tensor(), layers()[2].weight)
-    *plain, expected = plain_run()
+    *_, expected = plain_run()
     norms = train_on_rows(model, optimizer, own_rows(job))
     torch.testing.assert_close(norms, expected, rtol=0.05, atol=0, check_dtype=False)
 

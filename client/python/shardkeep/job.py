@@ -98,8 +98,8 @@ class Job(Generic[Device]):
     ) -> list[int]:
         """Returns this rank's share of the step's batch, which is the same at any world size.
 
-        Batches follow one another through the `size` samples, in another order in each epoch. Once a
-        model on a mesh is wrapped, a batch is shared among the ranks that average their gradients.
+        Batches follow one another through the `size` samples, in another order in each epoch. Once
+        a model on a mesh is wrapped, they are shared among the ranks that average their gradients.
         """
         global_batch = whole_number("global_batch", global_batch)
         place, ranks = self._data_share()

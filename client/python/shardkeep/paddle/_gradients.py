@@ -19,7 +19,7 @@ def _call_if_alive(method: "weakref.WeakMethod[Any]", index: int) -> None:
 
 
 class Gradients:
-    """What is done to gradients between passes reaches the workers in one piece, before their use."""
+    """Clearing reaches the workers in one piece, when the gradients are next used."""
 
     def __init__(
         self, native: _native.Model, manifest: Manifest, on_taken: Callable[[int], None]

@@ -29,6 +29,8 @@ def store() -> Any:
                 "paddle.distributed.launch."
             )
         os.environ["PADDLE_MASTER"] = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    # The other server crashes if ranks hang up while the first exits.
+    paddle.set_flags({"FLAGS_tcp_store_using_libuv": False})
     _stores[:] = [paddle.base.core.create_or_get_global_tcp_store()]
     return _stores[0]
 

@@ -100,7 +100,7 @@ def _piece_of(tensor: Any) -> Any:
     return tensor._local_value() if tensor.is_dist() else tensor
 
 
-class _Reshard(paddle.autograd.PyLayer):
+class _Reshard(paddle.autograd.PyLayer):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, tensor: Any, mesh: Any, target: _Place) -> Any:
         source = _place_of(tensor, target.grid)
@@ -158,14 +158,14 @@ class _MeshParameter(EagerParamBase):  # type: ignore[misc]
     """Paddle's own copy of a parameter on a mesh aborts on a CPU."""
 
     @staticmethod
-    def like(parameter: Any, values: Any, attributes: dict[str, Any]) -> "_MeshParameter":
-        made = _MeshParameter(values.shape, values.dtype, name=parameter.name)
+    def like(parameter: Any, values: Any, attributes: dict[str, Any]) -> Any:
+        made: Any = _MeshParameter(values.shape, values.dtype, name=parameter.name)
         made._set_impl(values)
         made.stop_gradient = parameter.stop_gradient
         vars(made).update(attributes)
         return made
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         place = {"process_mesh": self.process_mesh, "placements": self.placements}
         values = paddle.Tensor(self._local_value().detach().clone(), dims=self.shape, **place)
         made = memo[id(self)] = self.like(self, values, copy.deepcopy(vars(self), memo))

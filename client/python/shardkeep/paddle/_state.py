@@ -141,8 +141,8 @@ class State:
         counted = all((power is None) == (not moments) for power in powers.values())
         if not counted or any(list(values.shape) != shape for values in arrays):
             raise UsageError(
-                f'the state of "{self._manifest.names[index]}" is not that of {self._kind.name} for '
-                f"the shape {shape}. Use state that was saved for the same model and optimizer."
+                f'the state of "{self._manifest.names[index]}" is not that of {self._kind.name} '
+                f"for the shape {shape}. Use state that was saved for the same model and optimizer."
             )
         if moments and powers:
             base, power = max((self._base(group, key), p.item()) for key, p in powers.items())

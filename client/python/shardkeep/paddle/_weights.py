@@ -40,8 +40,8 @@ class _Call:
 class Weights:
     """A sharded parameter has a whole copy for a layer's forward, and again for its backward.
 
-    A copy that was fetched anywhere else, or was changed, stays until the step, and then goes to the
-    owners.
+    A copy that was fetched anywhere else, or was changed, stays until the step, and then goes to
+    the owners.
     """
 
     def __init__(

@@ -39,7 +39,7 @@ def _holders_of_the_same(parameters: list[Any], ranks: Ranks) -> Ranks:
 def arrange(manifest: Manifest, group: Any, dp_group: Any, step_group: Any) -> Groups:
     sharers, across = _ranks_of("group", group), _ranks_of("dp_group", dp_group)
     everyone = _ranks_of("step_group", step_group, any_mesh=True)
-    spread = [parameter for parameter in manifest.parameters if is_spread(parameter)]
+    spread: list[Any] = [parameter for parameter in manifest.parameters if is_spread(parameter)]
     peers = {rank for mesh in {p.device_mesh for p in spread} for rank in grid_of(mesh).ranks}
     piped = "torch.distributed.pipelining" in sys.modules and dist.is_initialized()
     related = bool(spread or piped or isinstance(group, ProcessMesh))

@@ -25,7 +25,7 @@ def _start_process_group() -> None:
     alone = job.world_size == 1 and "MASTER_PORT" not in os.environ
     dist.init_process_group(
         "nccl" if job.device.type == "cuda" else "gloo",
-        store=dist.HashStore() if alone else None,
+        store=torch._C._distributed_c10d.HashStore() if alone else None,
         rank=job.rank,
         world_size=job.world_size,
         timeout=datetime.timedelta(seconds=timeout_seconds()),

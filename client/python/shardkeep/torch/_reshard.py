@@ -22,7 +22,7 @@ from shardkeep.torch._stream import HomeStream
 
 __all__ = ["Partial", "Replicate", "Shard", "local", "reshard", "shard_tensor"]
 
-_REDUCTIONS = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
+_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def _transfer(
 
 
 def _as_its_holders_know(source: _Place, target: Grid) -> _Place:
-    """PyTorch's operators give a placeholder arbitrary placements, so the mesh's ranks tell theirs."""
+    """Operators give a placeholder arbitrary placements, so the mesh's ranks tell theirs."""
     if {*target.ranks} <= {*source.grid.ranks}:
         return source
     others = [Replicate(), *map(Partial, _REDUCTIONS)]
