@@ -38,6 +38,8 @@ def test_optimizers_have_paddles_arithmetic(case, level):
         "accumulating_without_clearing",
         "idle_and_thawed",
         "writing_weights",
+        "swapping_with_a_teacher",
+        "listed_and_set_in_forward",
         "unusual",
         "scaled",
         "state_before_and_after_wrapping",

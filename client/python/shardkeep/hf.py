@@ -36,7 +36,8 @@ class Trainer(transformers.Trainer):
         self._job = sk.init()
         self._step_loss = 0.0
         super().__init__(*args, **kwargs)
-        for name in (name for name in _RIVALS if getattr(self.args, name, None)):
+        casts = ("bf16_full_eval", "fp16_full_eval") if sharding_level == "p_g_os" else ()
+        for name in (name for name in (*_RIVALS, *casts) if getattr(self.args, name, None)):
             raise sk.UsageError(f"{name} is set, which Shardkeep cannot work with. Leave it out.")
         if self.args.world_size != self._job.world_size or self.args.n_gpu > 1:
             raise sk.UsageError(

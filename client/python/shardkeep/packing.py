@@ -17,6 +17,10 @@ from shardkeep.errors import UsageError
 # The header keeps its length from step to step, so that the bytes after it do not shift.
 _HEADER_UNIT = 512
 _FRAMEWORKS = ("torch", "paddle")
+ANOTHER_FRAMEWORK = (
+    "the tracked state is of another framework. To load a checkpoint of PyTorch's in Paddle, pass "
+    "names= to sk.load."
+)
 _FORMAT_NAMES = {
     "float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64",
     "int32": "I32", "int16": "I16", "int8": "I8", "uint64": "U64", "uint32": "U32",
@@ -152,6 +156,8 @@ def unpack(packed: bytes, framework: str | None = None) -> Any:
             return node
         kind, *parts = node
         kind = framework if framework and kind in _FRAMEWORKS else kind
+        if kind in _FRAMEWORKS and kind not in CODECS:
+            raise UsageError(ANOTHER_FRAMEWORK)
         if kind in CODECS:
             key, dtype, shape, note = parts
             return CODECS[kind].decode(Array(dtype, tuple(shape), stored(key), note))
@@ -166,6 +172,8 @@ def unpack(packed: bytes, framework: str | None = None) -> Any:
         start = 8 + struct.unpack_from("<Q", packed)[0]
         header = json.loads(packed[8:start])
         return decode(json.loads(stored("structure")))
+    except UsageError:
+        raise
     except (struct.error, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
         raise UsageError(
             f"the tracked state was not written by this kind of trainer ({error!r})."

@@ -117,6 +117,46 @@ def writing_weights(run):
     return model, optimizer
 
 
+def swapping_with_a_teacher(run):
+    model, optimizer = wrapped(run)
+    teacher = mlp()
+
+    def swap(step):
+        pairs = list(zip(teacher.parameters(), model.parameters(), strict=True))
+        with paddle.no_grad():
+            for theirs, ours in pairs if step % 2 else ():
+                paddle.assign(theirs * 0.9, ours)
+            for theirs, ours in pairs if step == 0 else ():
+                theirs.copy_(ours, False)
+            if step == 2:
+                teacher.set_state_dict(teacher.state_dict() | {"0.bias": pairs[1][1]})
+                pairs[-1][0][:] = pairs[-1][1]
+
+    run.train(model, optimizer, range(5), after=swap)
+    return model, optimizer
+
+
+class Listed(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weights = nn.ParameterList([self.create_parameter([WIDTH, WIDTH]) for _ in range(2)])
+        self.fresh = True
+
+    def forward(self, x):
+        if self.fresh:
+            nn.initializer.Constant(0.01)(self.weights[0])
+            self.fresh = False
+        for weight in self.weights:
+            x = paddle.matmul(x, weight).tanh()
+        return x
+
+
+def listed_and_set_in_forward(run):
+    model, optimizer = wrapped(run, Listed())
+    run.train(model, optimizer)
+    return model, optimizer
+
+
 class Borrowing(nn.Layer):
     def __init__(self, weight):
         super().__init__()
@@ -252,6 +292,9 @@ def refusals(job):
     model, optimizer = wrapped(run := Run(job, level="os"))
     assert model[0].weight.grad is None
     run.loss(model, 0).backward()
+    model[0].bias.clear_gradient()
+    with pytest.raises(sk.UsageError, match="one wrapped optimizer"):
+        optim.SGD(parameters=model[2].parameters()).step()
     with pytest.raises(sk.UsageError, match="grad_clip"):
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     with pytest.raises(sk.UsageError, match="none of this optimizer's parameters"):

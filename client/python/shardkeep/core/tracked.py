@@ -12,7 +12,7 @@ from shardkeep.containers import Container
 from shardkeep.core.stages import State as State
 from shardkeep.core.stages import merge_stages
 from shardkeep.errors import UsageError
-from shardkeep.packing import Named, unpack
+from shardkeep.packing import ANOTHER_FRAMEWORK, Named, unpack
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
 
@@ -153,7 +153,7 @@ class Tracked(abc.ABC):
     def check(self, state: Mapping[str, Any], source: str, regroup: bool) -> None:
         """Refuses state of another setup, before anything has changed."""
         if self.framework not in state["generators"]:
-            raise UsageError(f"{source} is of another framework. See docs/paddle.md.")
+            raise UsageError(f"cannot load {source}: {ANOTHER_FRAMEWORK}")
         self._check_optimizer(state, source)
         buffers = self._buffers()
         present = {name for name, buffer in buffers.items() if buffer is not None}

@@ -16,7 +16,7 @@ from shardkeep.paddle._gradients import Gradients
 from shardkeep.paddle._job import has_process_group
 from shardkeep.paddle._manifest import Manifest
 from shardkeep.paddle._optimizers import Kind, clip_of, groups_of, options_of
-from shardkeep.paddle._parameters import Inert
+from shardkeep.paddle._parameters import Inert, follow_copies
 from shardkeep.paddle._passes import depth
 from shardkeep.paddle._scaler import follow_scalers
 from shardkeep.paddle._state import State
@@ -64,6 +64,7 @@ class Engine(neutral.Engine):
         super().install(model, optimizer)
         self._weights.follow_layers(model)
         follow_scalers()
+        follow_copies()
         switches: dict[str, Callable[..., Any]] = {
             "_set_reduce_overlap": self._set_reduce_overlap,
             "_set_broadcast_overlap": self._set_broadcast_overlap,

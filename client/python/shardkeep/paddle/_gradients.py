@@ -29,7 +29,7 @@ class Gradients:
         self._on_taken = on_taken
         self._trainable = [not parameter.stop_gradient for parameter in manifest.parameters]
         self._end_of_pass = EndOfPass(lambda: native.end_backward())
-        self._fresh = False  # There has been a pass since the last clearing.
+        self._taken: set[int] = set()  # Since each was last cleared.
         self._cleared: dict[int, bool] = {}  # Whether to zeros.
         self._spent: set[int] = set()  # The step has clipped them, where Paddle's clips copies.
         for index, parameter in enumerate(manifest.parameters):
@@ -41,17 +41,17 @@ class Gradients:
             self._take(index)
 
     def check_none(self, index: int) -> None:
-        if self._fresh and self._trainable[index]:
+        if index in self._taken:
             raise UsageError(
-                f'the gradient of "{self._manifest.names[index]}" is with the workers. Clip with '
-                "the optimizer's grad_clip or optimizer.clip_grad_norm_, which returns the norm, "
-                "and use register_hook to see this rank's gradient."
+                f'the gradient of "{self._manifest.names[index]}" is with the workers. Train all '
+                "parameters with the one wrapped optimizer, clip with its grad_clip or "
+                "clip_grad_norm_, and use register_hook to see this rank's gradient."
             )
 
     def clear(self, index: int, set_to_zero: bool) -> None:
         self._cleared[index] = set_to_zero and self._cleared.get(index, True)
         self._spent.discard(index)
-        self._fresh = False
+        self._taken.discard(index)
 
     def spend(self, indices: Iterable[int]) -> None:
         self._spent.update(indices)
@@ -77,7 +77,7 @@ class Gradients:
 
     def forget(self) -> None:
         """The workers have dropped all gradients."""
-        self._cleared, self._spent, self._fresh = {}, set(), False
+        self._cleared, self._spent, self._taken = {}, set(), set()
 
     def _see(self, index: int) -> None:
         if not self._end_of_pass.armed or self._cleared:
@@ -97,5 +97,5 @@ class Gradients:
             raise UsageError(f'the gradient of "{name}" is sparse. Only dense ones can be sharded.')
         values = gradient.detach().contiguous().reshape([-1])  # Keeps the memory.
         paddle.Tensor.clear_gradient(parameter, False)
-        self._fresh = True
+        self._taken.add(index)
         self._native.add_gradient(index, values.data_ptr(), DTYPES[values.dtype], values)

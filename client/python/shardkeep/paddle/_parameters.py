@@ -5,6 +5,7 @@ memory, on which they raise, and every way to it that Python sees fetches the va
 """
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -102,6 +103,33 @@ for _name in dir(paddle.base.framework.EagerParamBase):
 Away.__hash__ = paddle.Tensor.__hash__  # type: ignore[method-assign]
 
 
+def _fetched(value: Any) -> Any:
+    if isinstance(value, Away):
+        value._owner.fetch(value)
+    return value
+
+
+@functools.cache
+def follow_copies() -> None:
+    """Wraps what would take a source without memory for an empty one, or write unnoticed."""
+
+    def fetching(stock: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda target, *args, **kwargs: stock(
+            target, *map(_fetched, args), **{key: _fetched(value) for key, value in kwargs.items()}
+        )
+
+    def initialize(initializer: Any, param: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(param, Present):
+            param._owner.keep(param)
+        return stock(initializer, param, *args, **kwargs)
+
+    tensor, initializer = paddle.Tensor, paddle.nn.initializer.Initializer
+    for name in ("copy_", "set_value", "__setitem__"):
+        setattr(tensor, name, fetching(getattr(tensor, name)))
+    tensor.data = property(tensor.data.__get__, fetching(tensor.data.__set__))
+    stock, initializer.__call__ = initializer.__call__, initialize
+
+
 def classes_for(kind: type, owner: Owner) -> tuple[type, type]:
     """They are the model's own, since Paddle copies a parameter's attributes with it."""
     present, away = (
@@ -111,19 +139,16 @@ def classes_for(kind: type, owner: Owner) -> tuple[type, type]:
 
 
 class Fetching(collections.OrderedDict[str, Any]):
-    """A layer's `_parameters`, through which `layer.weight` goes. Listing them fetches nothing."""
+    """A layer's `_parameters`, through which `layer.weight` goes. `items()` fetches nothing."""
 
     def __getitem__(self, key: str) -> Any:
-        parameter = super().__getitem__(key)
-        if isinstance(parameter, Away):
-            parameter._owner.fetch(parameter)
-        return parameter
+        return _fetched(super().__getitem__(key))
 
     def items(self) -> Any:
         return dict.items(self)
 
     def values(self) -> Any:
-        return dict.values(self)
+        return [_fetched(parameter) for parameter in dict.values(self)]  # For a ParameterList.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return collections.OrderedDict, (), None, None, iter(self.items())

@@ -34,7 +34,7 @@ class _Call:
     """A layer's forward that is under way."""
 
     layer: Any
-    versions: dict[int, int] = field(default_factory=dict)  # Of the copies that it has fetched.
+    versions: dict[int, object] = field(default_factory=dict)  # Of the copies that it has fetched.
 
 
 class Weights:
@@ -77,7 +77,7 @@ class Weights:
                 layer.register_forward_post_hook(Inert(self._end_call), always_call=True)
 
     def fetch(self, index: int) -> None:
-        if index not in self._away:
+        if index not in self._away or self._adopt(index):
             return
         if index not in self.sharded:
             self._native.await_weights(index)
@@ -88,7 +88,7 @@ class Weights:
         else:
             training = Purpose.BACKWARD if depth() else Purpose.FORWARD
             self._gather(index, training if paddle.is_grad_enabled() else Purpose.OTHER)
-            self._calls[-1].versions[index] = self._parameters[index].inplace_version
+            self._calls[-1].versions[index] = self._version(index)
 
     def keep(self, index: int) -> None:
         self.fetch(index)
@@ -106,6 +106,8 @@ class Weights:
     def hand_over(self) -> None:
         """Sends the copies, and takes over the values of those that were given other memory."""
         self.synchronize()
+        for index in list(self._away):
+            self._adopt(index)
         for index in (*self._homes, *sorted(self.kept)):
             parameter, home = self._parameters[index], self._homes.get(index)
             if (parameter.shape, parameter.dtype) != self._manifest.layouts[index]:
@@ -143,6 +145,22 @@ class Weights:
             if index not in self._away:
                 self._arrive(index, self._homes[index])
 
+    def _version(self, index: int) -> object:
+        return self._parameters[index].inplace_version, self._parameters[index].data_ptr()
+
+    def _adopt(self, index: int) -> bool:
+        """An operator gives memory to an output that has none. Returns whether one has, here."""
+        parameter = self._parameters[index]
+        if not paddle.Tensor._is_initialized(parameter):
+            return False
+        parameter.__class__ = self._classes[index][0]
+        self._away.discard(index)
+        if index in self.sharded:
+            self.kept.add(index)
+        else:
+            self._native.await_weights(index)
+        return True
+
     def _arrive(self, index: int, values: Any) -> None:
         self._parameters[index].__class__ = self._classes[index][0]
         values._share_buffer_to(self._parameters[index])
@@ -161,7 +179,7 @@ class Weights:
     def _release(self, indices: Iterable[int]) -> None:
         for index in indices:
             self._in_backward.pop(index, None)
-            if index not in self.kept and index not in self._away:
+            if index not in self.kept:
                 self._leave(index)
 
     def _begin_call(self, layer: Any, _: Any) -> None:
@@ -174,7 +192,7 @@ class Weights:
         if not self._calls or self._calls[-1].layer is not layer:
             return  # An earlier hook has raised.
         versions = self._calls.pop().versions
-        self.kept.update(i for i, v in versions.items() if self._parameters[i].inplace_version != v)
+        self.kept.update(i for i, v in versions.items() if self._version(i) != v)
         if versions and paddle.is_grad_enabled():
             tensors = [o for o in paddle.utils.flatten(outputs) if isinstance(o, paddle.Tensor)]
             if not tensors and outputs is not None:  # Nothing would announce its backward.
@@ -186,6 +204,6 @@ class Weights:
     def _before_backward(self, indices: list[int], _: Any) -> None:
         self._end_of_pass.arm()
         for index in reversed(indices):
-            if index in self._away:
+            if index in self._away and not self._adopt(index):
                 self._gather(index, Purpose.BACKWARD)
                 self._in_backward[index] = depth()

@@ -22,7 +22,12 @@ from shardkeep.torch._stream import HomeStream
 
 __all__ = ["Partial", "Replicate", "Shard", "local", "reshard", "shard_tensor"]
 
-_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "avg": torch.mean, "max": torch.amax, "min": torch.amin}
+_REDUCTIONS: dict[str, Any] = {
+    "sum": torch.sum,
+    "avg": torch.mean,
+    "max": torch.amax,
+    "min": torch.amin,
+}
 
 
 @dataclass(frozen=True)
