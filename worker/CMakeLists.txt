@@ -27,7 +27,7 @@ shardkeep_library(shardkeep_collectives
           collectives/nccl/clique.cc collectives/nccl/nccl_communicator.cc
           collectives/nccl/real_api.cc collectives/neighbours.cc collectives/topology.cc
   PUBLIC shardkeep_device
-  PRIVATE gloo ${CMAKE_DL_LIBS})
+  PRIVATE absl::cleanup gloo ${CMAKE_DL_LIBS})
 
 shardkeep_library(shardkeep_worker
   SOURCES attachment.cc checkpoint/loader.cc checkpoint/saver.cc checkpoint/snapshot.cc

@@ -1,13 +1,14 @@
 #include "worker/collectives/gloo_link.h"
 
-#include <gloo/rendezvous/context.h>
-#include <gloo/rendezvous/store.h>
+#include <gloo/transport/context.h>
+#include <gloo/transport/pair.h>
 #include <gloo/transport/tcp/device.h>
 #include <gloo/transport/unbound_buffer.h>
 
 #include <array>
-#include <stdexcept>
+#include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
 #include "common/clock.h"
 
@@ -24,45 +25,23 @@ absl::Status Catching(const Function& function) {
   }
 }
 
-class Store final : public gloo::rendezvous::Store {
- public:
-  Store(Rendezvous& rendezvous, std::string prefix)
-      : rendezvous_(rendezvous), prefix_(std::move(prefix)) {}
+using Context = gloo::transport::Context;
 
-  void set(const std::string& key, const std::vector<char>& data) override {
-    Require(rendezvous_.Put(prefix_ + key, std::string(data.begin(), data.end())));
-  }
-  std::vector<char> get(const std::string& key) override {
-    const absl::StatusOr<std::string> value = rendezvous_.Get(prefix_ + key);
-    Require(value.status());
-    return {value->begin(), value->end()};
-  }
-  using gloo::rendezvous::Store::wait;
-  void wait(const std::vector<std::string>& keys) override {
-    for (const std::string& key : keys) get(key);
-  }
-
- private:
-  static void Require(const absl::Status& status) {
-    if (!status.ok()) throw std::runtime_error(std::string(status.message()));
-  }
-
-  Rendezvous& rendezvous_;
-  const std::string prefix_;
-};
+// Closing is all that can be done with a connection that has failed.
+void Close(gloo::transport::Pair& pair) {
+  Catching([&] {
+    pair.close();
+    return absl::OkStatus();
+  }).IgnoreError();
+}
 
 class GlooLink final : public Link {
  public:
-  GlooLink(std::shared_ptr<gloo::Context> context, int peer, absl::Duration timeout)
+  GlooLink(std::shared_ptr<Context> context, int peer, absl::Duration timeout)
       : context_(std::move(context)), peer_(peer), timeout_(timeout) {}
 
   // After an abort Gloo may still be filling the buffers, so the connection goes first.
-  ~GlooLink() override {
-    Catching([&] {
-      context_->getPair(peer_)->close();
-      return absl::OkStatus();
-    }).IgnoreError();
-  }
+  ~GlooLink() override { Close(*context_->getPair(peer_)); }
 
   absl::Status Post(const Greeting& greeting, std::span<const std::byte> outgoing,
                     std::span<std::byte> landing) override {
@@ -134,7 +113,7 @@ class GlooLink final : public Link {
     return TimedOut("nothing came for ", absl::FormatDuration(timeout_));
   }
 
-  const std::shared_ptr<gloo::Context> context_;
+  const std::shared_ptr<Context> context_;
   const int peer_;
   const absl::Duration timeout_;
   Greeting greeting_;
@@ -147,22 +126,68 @@ class GlooLink final : public Link {
   std::array<std::unique_ptr<gloo::transport::UnboundBuffer>, 4> buffers_;
 };
 
+// Publishes where this member listens for each of `peers`, and returns where they do for it.
+absl::StatusOr<std::vector<std::vector<char>>> SwapAddresses(const Topology& topology,
+                                                             const std::string& key,
+                                                             const std::vector<int>& peers,
+                                                             Context& context) {
+  const size_t members = topology.members.size();
+  std::string own;  // An equal part for each member.
+  for (const int peer : peers) {
+    const std::vector<char> address = context.createPair(peer)->address().bytes();
+    own.resize(members * address.size());
+    std::ranges::copy(address, &own[peer * address.size()]);
+  }
+  SK_RETURN_IF_ERROR(topology.rendezvous.Put(absl::StrCat(key, "/", topology.self), own));
+  // From all members, so that the time for connecting starts when the slowest has come.
+  std::vector<std::vector<char>> addresses;
+  for (size_t member = 0; member < members && !peers.empty(); ++member) {
+    SK_ASSIGN_OR_RETURN(const std::string all,
+                        topology.rendezvous.Get(absl::StrCat(key, "/", member)));
+    const std::string_view part =
+        std::string_view(all).substr(all.size() / members * topology.self, all.size() / members);
+    addresses.emplace_back(part.begin(), part.end());
+  }
+  return addresses;
+}
+
+absl::Status ConnectPairs(const Topology& topology, const std::string& key,
+                          const std::vector<int>& peers, Context& context) {
+  SK_ASSIGN_OR_RETURN(const auto addresses, SwapAddresses(topology, key, peers, context));
+  // A peer may give up after publishing. Only closing ends Gloo's wait for it before the timeout.
+  const Interrupt done;
+  const std::jthread watch([&] {
+    if (AwaitReadable(done.descriptor(), absl::InfiniteDuration(), topology.interrupt).ok()) return;
+    for (const int peer : peers) Close(*context.getPair(peer));
+  });
+  const absl::Cleanup end_watch = [&] { done.Raise(); };
+  for (const int peer : peers) {
+    context.getPair(peer)->connect(addresses[peer]);
+    if (topology.interrupt.raised()) return absl::CancelledError("it was interrupted");
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::Status ConnectGloo(const Topology& topology, const std::string& key, Links& links) {
   const int size = static_cast<int>(topology.members.size());
+  std::vector<int> peers;
+  for (int member = 0; member < size; ++member) {
+    if (member != topology.self && !topology.members[member].shares_memory) peers.push_back(member);
+  }
   const absl::Status status = Catching([&] {
-    auto device = gloo::transport::tcp::CreateDevice(topology.host.c_str());
-    auto context = std::make_shared<gloo::rendezvous::Context>(topology.self, size);
+    const std::shared_ptr<Context> context =
+        gloo::transport::tcp::CreateDevice(topology.host.c_str())
+            ->createContext(topology.self, size);
     context->setTimeout(absl::ToChronoMilliseconds(topology.connect_timeout));
-    Store store(topology.rendezvous, key + "/");
-    context->connectFullMesh(store, device);
-    for (int member = 0; member < size; ++member) {
-      if (member == topology.self || topology.members[member].shares_memory) continue;
-      links[member] = std::make_unique<GlooLink>(context, member, topology.collective_timeout);
+    SK_RETURN_IF_ERROR(ConnectPairs(topology, key, peers, *context));
+    for (const int peer : peers) {
+      links[peer] = std::make_unique<GlooLink>(context, peer, topology.collective_timeout);
     }
     return absl::OkStatus();
   });
+  if (topology.interrupt.raised()) return status;  // Then the addresses are not to blame.
   return WithContext(absl::StrCat("rank ", topology.members[topology.self].rank,
                                   " cannot connect to its peers over Gloo; check that each "
                                   "worker's --host is an address that the others can reach"),
