@@ -1,5 +1,7 @@
 #include "common/daemon.h"
 
+#include <sys/resource.h>
+
 #include <limits>
 
 #include "absl/synchronization/mutex.h"
@@ -8,6 +10,16 @@
 
 namespace shardkeep {
 
+void PrepareForManyCallers() {
+  // The usual soft limit of 1024 is too few for a coordinator, which has one for each worker.
+  if (rlimit descriptors{}; getrlimit(RLIMIT_NOFILE, &descriptors) == 0) {
+    descriptors.rlim_cur = descriptors.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &descriptors);
+  }
+  // Distributions build Abseil with its debugging aids on, and this one is paid for at every lock.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+}
+
 Daemon::Daemon(Flags& flags) {
   flags.Add({"--log-level", "The least severe messages to log", "SHARDKEEP_LOG_LEVEL"}, log_level_,
             {"info", "warning", "error"});
@@ -15,8 +27,7 @@ Daemon::Daemon(Flags& flags) {
   flags.Add({"--ready-fd", "Write the address to this descriptor once serving, and close it"},
             ready_fd_, 0, std::numeric_limits<int>::max());
 
-  // Distributions build Abseil with its debugging aids on, and this one is paid for at every lock.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  PrepareForManyCallers();
   std::signal(SIGPIPE, SIG_IGN);  // Gloo writes to sockets whose peer may have died.
   std::signal(SIGXFSZ, SIG_IGN);  // A limit on file sizes fails a checkpoint, and not the worker.
   sigemptyset(&stop_signals_);

@@ -9,6 +9,9 @@
 
 namespace shardkeep {
 
+// Lets the process open as many connections as the system allows, and makes its locks cheap.
+void PrepareForManyCallers();
+
 // What the `main` functions of the daemons share: logging, signals and telling of readiness.
 class Daemon {
  public:

@@ -9,10 +9,30 @@ namespace {
 
 constexpr int kSizeSeals = F_SEAL_SHRINK | F_SEAL_GROW;
 
+constexpr size_t kHugePage = 2 << 20;
+constexpr int kCollapse = 25;  // MADV_COLLAPSE of Linux 6.1, which older C libraries lack.
+
+std::byte* RoundDown(std::byte* address, size_t unit) {
+  return address - reinterpret_cast<uintptr_t>(address) % unit;
+}
+
+// It starts at a multiple of kHugePage, as huge pages require.
 absl::StatusOr<std::span<std::byte>> Map(int64_t bytes, int protection, int flags, int fd) {
-  void* address = mmap(nullptr, bytes, protection, flags, fd, 0);
-  if (address == MAP_FAILED) return SystemError("cannot map ", bytes, " bytes");
-  return std::span(static_cast<std::byte*>(address), bytes);
+  void* const reserved =
+      mmap(nullptr, bytes + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (reserved == MAP_FAILED) return SystemError("cannot map ", bytes, " bytes");
+  auto* const first = static_cast<std::byte*>(reserved);
+  std::byte* const start = RoundDown(first + kHugePage - 1, kHugePage);
+  if (mmap(start, bytes, protection, flags | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    const absl::Status failure = SystemError("cannot map ", bytes, " bytes");
+    munmap(reserved, bytes + kHugePage);
+    return failure;
+  }
+  std::byte* const end = RoundDown(start + bytes + getpagesize() - 1, getpagesize());
+  if (start > first) munmap(first, start - first);
+  munmap(end, kHugePage - (start - first));
+  madvise(start, bytes, MADV_HUGEPAGE);  // Only a hint.
+  return std::span(start, bytes);
 }
 
 }  // namespace
@@ -20,7 +40,6 @@ absl::StatusOr<std::span<std::byte>> Map(int64_t bytes, int protection, int flag
 absl::StatusOr<Mapping> Mapping::Private(int64_t bytes) {
   SK_ASSIGN_OR_RETURN(auto memory,
                       Map(bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1));
-  madvise(memory.data(), memory.size(), MADV_HUGEPAGE);  // Only a hint.
   return Mapping(memory, FileDescriptor());
 }
 
@@ -31,7 +50,6 @@ absl::StatusOr<Mapping> Mapping::Shared(int64_t bytes) {
     return SystemError("cannot create ", bytes, " bytes of shared memory");
   }
   SK_ASSIGN_OR_RETURN(auto memory, Map(bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd.get()));
-  madvise(memory.data(), memory.size(), MADV_HUGEPAGE);
   return Mapping(memory, std::move(fd));
 }
 
@@ -43,7 +61,6 @@ absl::StatusOr<Mapping> Mapping::Import(FileDescriptor fd, Access access) {
   }
   const int protection = access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE;
   SK_ASSIGN_OR_RETURN(auto memory, Map(info.st_size, protection, MAP_SHARED, fd.get()));
-  madvise(memory.data(), memory.size(), MADV_HUGEPAGE);
   return Mapping(memory, FileDescriptor());
 }
 
@@ -55,9 +72,19 @@ Mapping::~Mapping() {
 }
 
 void Prefault(std::span<std::byte> bytes) {
-  const size_t into_page = reinterpret_cast<uintptr_t>(bytes.data()) % getpagesize();
-  // Kernels before 5.14 refuse, and the pages are then faulted in on first use.
-  madvise(bytes.data() - into_page, bytes.size() + into_page, MADV_POPULATE_WRITE);
+  // Kernels that lack either advice refuse it, and the pages are then faulted in on first use.
+  const auto populate = [](std::byte* from, std::byte* to) {
+    from = RoundDown(from, getpagesize());
+    madvise(from, to - from, MADV_POPULATE_WRITE);
+  };
+  std::byte* const end = bytes.data() + bytes.size();
+  // Most systems give shared memory no huge pages unless told so, for a range that is not empty.
+  for (std::byte* page = RoundDown(bytes.data(), kHugePage); page + kHugePage <= end;
+       page += kHugePage) {
+    populate(page, page + 1);
+    madvise(page, kHugePage, kCollapse);
+  }
+  populate(bytes.data(), end);
 }
 
 }  // namespace shardkeep

@@ -36,7 +36,8 @@ class Mapping {
   FileDescriptor fd_;
 };
 
-// Faults a part of a mapping in with one call, which is much cheaper than page by page.
+// Faults a part of a mapping in at once, which is much cheaper than page by page. It uses huge
+// pages if it can, and the first may begin before `bytes`.
 void Prefault(std::span<std::byte> bytes);
 
 }  // namespace shardkeep

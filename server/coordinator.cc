@@ -31,8 +31,8 @@ Coordinator::Coordinator(JobStore store, std::vector<v1::Job> records, absl::Dur
     : lease_(lease), store_(std::move(store)) {
   for (v1::Job& record : records) {
     last_serial_ = std::max(last_serial_, record.serial());
-    std::unique_ptr<Entry>& entry = jobs_[record.name()];
-    entry = std::make_unique<Entry>(std::move(record), lease_);
+    std::shared_ptr<Entry>& entry = jobs_[record.name()];
+    entry = std::make_shared<Entry>(std::move(record), lease_);
   }
   timekeeper_ = std::thread([this] { KeepTime(); });
 }
@@ -55,23 +55,27 @@ absl::StatusOr<v1::JoinNodeResponse> Coordinator::JoinNode(const v1::JoinNodeReq
 
 absl::StatusOr<v1::HeartbeatResponse> Coordinator::Heartbeat(const v1::HeartbeatRequest& request,
                                                              const Wait& wait) {
-  const std::string& job = request.caller().job();
-  // The lease counts from the heartbeat's arrival, and not from the end of its wait for news.
-  SK_ASSIGN_OR_RETURN(v1::HeartbeatResponse response, Handle(job, request, wait));
   const Wait for_news{Deadline(std::min(wait.deadline.left(), lease_ / kHeartbeatsPerLease)),
                       wait.abandoned};
-  // If the job changes meanwhile, the worker asks again at once, and so hears how.
-  Run(job, std::nullopt, for_news, [&](JobState& state) {
-    if (state.record().revision() == request.seen_revision()) return TimedOut("waiting for news");
-    return absl::OkStatus();
-  }).IgnoreError();
-  return response;
+  absl::StatusOr<v1::HeartbeatResponse> response;
+  bool renewed = false;
+  const absl::Status status =
+      Run(request.caller().job(), std::nullopt, for_news, [&](JobState& state) {
+        // The lease counts from the heartbeat's arrival, and not from the end of its wait.
+        response = std::exchange(renewed, true) ? state.News(request) : state.Apply(request);
+        const uint64_t seen = request.seen_revision();
+        const bool current =
+            seen != 0 && seen >= state.latest_news() && seen <= state.record().revision();
+        return response.ok() && current ? TimedOut("waiting for news") : response.status();
+      });
+  return absl::IsDeadlineExceeded(status) || status.ok() ? response : status;
 }
 
 absl::StatusOr<v1::PutRendezvousResponse> Coordinator::PutRendezvous(
     const v1::PutRendezvousRequest& request, const Wait& wait) {
   auto response = Handle(request.caller().job(), request, wait);
-  changed_.SignalAll();  // The rendezvous is not part of the record.
+  const absl::MutexLock lock(&mutex_);
+  Announce();  // The rendezvous is not part of the record.
   return response;
 }
 
@@ -83,10 +87,11 @@ absl::StatusOr<v1::GetStatusResponse> Coordinator::GetStatus(const v1::GetStatus
   response.set_lease_ms(absl::ToInt64Milliseconds(lease_));
   const absl::MutexLock lock(&mutex_);
   if (!request.job().empty()) SK_RETURN_IF_ERROR(Find(request.job(), std::nullopt).status());
-  for (const auto& [name, entry] : jobs_) {
+  for (const std::shared_ptr<Entry>& entry : Entries()) {
+    const std::string& name = entry->state.record().name();
     if ((!request.job().empty() && name != request.job()) || !scope.Covers(name)) continue;
-    SK_RETURN_IF_ERROR(Publish(*entry));
     *response.add_jobs() = entry->state.record();
+    SK_RETURN_IF_ERROR(Publish(*entry));
     if (request.events())
       response.mutable_events()->Add(entry->events.begin(), entry->events.end());
   }
@@ -100,23 +105,37 @@ absl::Status Coordinator::Run(const std::string& job, std::optional<int64_t> wor
                               const std::function<absl::Status(JobState&)>& event) {
   const absl::MutexLock lock(&mutex_);
   while (true) {
-    SK_ASSIGN_OR_RETURN(Entry* const entry, Find(job, world_size));
+    SK_ASSIGN_OR_RETURN(const std::shared_ptr<Entry> entry, Find(job, world_size));
     absl::Status status = event(entry->state);
-    SK_RETURN_IF_ERROR(Publish(*entry));
     // A job that no member has joined yet leaves no trace.
     if (entry->state.record().revision() == 0) jobs_.erase(job);
-    if (!absl::IsDeadlineExceeded(status) || wait.deadline.passed()) return status;
-    changed_.WaitWithTimeout(&mutex_, std::min(wait.deadline.left(), kAbandonmentCheck));
-    if (wait.abandoned()) return status;
+    const bool waits = absl::IsDeadlineExceeded(status) && !wait.deadline.passed();
+    const uint64_t heard = announcements_;
+    // A call that goes on waiting tells of nothing, and so has only news to store.
+    if (!waits || entry->announced != entry->state.latest_news()) {
+      SK_RETURN_IF_ERROR(Publish(*entry));
+    }
+    if (!waits) return status;
+    if (!AwaitNews(heard, wait)) return absl::CancelledError("the caller has gone");
   }
 }
 
-absl::StatusOr<Coordinator::Entry*> Coordinator::Find(const std::string& job,
-                                                      std::optional<int64_t> world_size) {
+bool Coordinator::AwaitNews(uint64_t heard, const Wait& wait) {
+  while (announcements_ == heard && !wait.deadline.passed() && !wait.abandoned()) {
+    news_.WaitWithTimeout(&mutex_, std::min(wait.deadline.left(), kAbandonmentCheck));
+  }
+  return !wait.abandoned();
+}
+
+absl::StatusOr<std::shared_ptr<Coordinator::Entry>> Coordinator::Find(
+    const std::string& job, std::optional<int64_t> world_size) {
   SK_RETURN_IF_ERROR(CheckName("a job's name", job));
-  const auto found = jobs_.find(job);
-  if (found != jobs_.end() && !(world_size && found->second->state.over())) {
-    return found->second.get();
+  auto found = jobs_.find(job);
+  for (; found != jobs_.end(); found = jobs_.find(job)) {
+    const std::shared_ptr<Entry> entry = found->second;
+    if (!world_size || !entry->state.over()) return entry;
+    if (entry->is_stored()) break;
+    SK_RETURN_IF_ERROR(Publish(*entry));  // Later, that would overwrite its successor.
   }
   if (!world_size) {
     return absl::NotFoundError(absl::StrCat("the coordinator has no job \"", job,
@@ -125,7 +144,7 @@ absl::StatusOr<Coordinator::Entry*> Coordinator::Find(const std::string& job,
   SK_ASSIGN_OR_RETURN(v1::Job record, JobState::NewRecord(job, *world_size));
   if (found == jobs_.end()) SK_RETURN_IF_ERROR(MakeRoom());
   record.set_serial(++last_serial_);
-  return (jobs_[job] = std::make_unique<Entry>(std::move(record), lease_)).get();
+  return jobs_[job] = std::make_shared<Entry>(std::move(record), lease_);
 }
 
 absl::Status Coordinator::MakeRoom() {
@@ -133,7 +152,8 @@ absl::Status Coordinator::MakeRoom() {
   const v1::Job* oldest = nullptr;
   for (const auto& [name, entry] : jobs_) {
     const v1::Job& record = entry->state.record();
-    if (entry->state.over() && (oldest == nullptr || record.serial() < oldest->serial())) {
+    if (entry->state.over() && entry->is_stored() &&
+        (oldest == nullptr || record.serial() < oldest->serial())) {
       oldest = &record;
     }
   }
@@ -142,16 +162,27 @@ absl::Status Coordinator::MakeRoom() {
                      " jobs. Wait for one to end, or start another coordinator.");
   }
   const std::string name = oldest->name();
+  const absl::MutexLock lock(&store_mutex_);
   SK_RETURN_IF_ERROR(store_.Erase(name));
   jobs_.erase(name);
   return absl::OkStatus();
 }
 
 absl::Status Coordinator::Publish(Entry& entry) {
-  const v1::Job& record = entry.state.record();
-  if (record.revision() == entry.stored.revision()) return absl::OkStatus();
+  const uint64_t wanted = entry.state.record().revision();
+  while (entry.storing && entry.stored.revision() < wanted) saved_.Wait(&mutex_);
+  if (entry.stored.revision() >= wanted) return absl::OkStatus();
+
+  v1::Job record = entry.state.record();
+  const uint64_t news = entry.state.latest_news();
+  entry.storing = true;
+  mutex_.Unlock();
+  const absl::Status saved = Save(record);
+  mutex_.Lock();
+  entry.storing = false;
+  saved_.SignalAll();
   // After a failure every call about the job comes here again, so none tells of what is not stored.
-  SK_RETURN_IF_ERROR(store_.Save(record));
+  SK_RETURN_IF_ERROR(saved);
   for (std::string& text : EventsBetween(entry.stored, record)) {
     LogLine(Severity::kInfo, text, record.name());
     v1::Event& event = entry.events.emplace_back();
@@ -160,9 +191,26 @@ absl::Status Coordinator::Publish(Entry& entry) {
     event.set_text(std::move(text));
     if (entry.events.size() > kRecentEvents) entry.events.pop_front();
   }
-  entry.stored = record;
-  changed_.SignalAll();
+  entry.stored = std::move(record);
+  if (std::exchange(entry.announced, news) != news) Announce();
   return absl::OkStatus();
+}
+
+absl::Status Coordinator::Save(const v1::Job& record) {
+  const absl::MutexLock lock(&store_mutex_);
+  return store_.Save(record);
+}
+
+void Coordinator::Announce() {
+  ++announcements_;
+  news_.SignalAll();
+}
+
+std::vector<std::shared_ptr<Coordinator::Entry>> Coordinator::Entries() const {
+  std::vector<std::shared_ptr<Entry>> entries;
+  entries.reserve(jobs_.size());
+  for (const auto& [name, entry] : jobs_) entries.push_back(entry);
+  return entries;
 }
 
 void Coordinator::KeepTime() {
@@ -171,8 +219,8 @@ void Coordinator::KeepTime() {
   const absl::Duration tick = lease_ / kTicksPerLease;
   while (!stopping_.WaitForNotificationWithTimeout(tick)) {
     const absl::MutexLock lock(&mutex_);
-    for (const auto& [name, entry] : jobs_) {
-      entry->state.Advance(tick);
+    for (const auto& [name, entry] : jobs_) entry->state.Advance(tick);
+    for (const std::shared_ptr<Entry>& entry : Entries()) {
       if (const absl::Status status = Publish(*entry); !status.ok()) LogError(status.message());
     }
   }

@@ -18,6 +18,9 @@
 namespace shardkeep {
 
 // Gives every JobState what it lacks: a lock, a clock, a disk, and a way to wait. Thread-safe.
+//
+// No call returns before the state that it has seen is stored. The disk is written without the
+// lock, so the changes that come meanwhile share the next write.
 class Coordinator {
  public:
   // How long a call may wait for other members.
@@ -55,25 +58,39 @@ class Coordinator {
   struct Entry {
     Entry(v1::Job record, absl::Duration lease) : stored(record), state(std::move(record), lease) {}
 
+    bool is_stored() const { return stored.revision() == state.record().revision(); }
+
     v1::Job stored;
     JobState state;
+    uint64_t announced = state.latest_news();
+    bool storing = false;
     std::deque<v1::Event> events;
   };
 
+  // Applies `event`, and again whenever there is news, for as long as it is waiting.
   absl::Status Run(const std::string& job, std::optional<int64_t> world_size, const Wait& wait,
                    const std::function<absl::Status(JobState&)>& event);
-  absl::StatusOr<Entry*> Find(const std::string& job, std::optional<int64_t> world_size)
+  // Returns false if the caller has gone. These three may release the lock for a time.
+  bool AwaitNews(uint64_t heard, const Wait& wait) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<std::shared_ptr<Entry>> Find(const std::string& job,
+                                              std::optional<int64_t> world_size)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  absl::Status MakeRoom() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Stores a changed record, and only then wakes the calls that wait for a change.
+  // Stores the record as it is now, or a later one, and only then wakes those that wait for news.
   absl::Status Publish(Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  absl::Status Save(const v1::Job& record) ABSL_LOCKS_EXCLUDED(mutex_);
+  absl::Status MakeRoom() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Announce() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::vector<std::shared_ptr<Entry>> Entries() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void KeepTime();
 
   const absl::Duration lease_;
   absl::Mutex mutex_;
-  absl::CondVar changed_;
-  JobStore store_ ABSL_GUARDED_BY(mutex_);
-  std::map<std::string, std::unique_ptr<Entry>> jobs_ ABSL_GUARDED_BY(mutex_);
+  absl::CondVar news_;
+  uint64_t announcements_ ABSL_GUARDED_BY(mutex_) = 0;
+  absl::CondVar saved_;
+  absl::Mutex store_mutex_ ABSL_ACQUIRED_AFTER(mutex_);
+  JobStore store_ ABSL_GUARDED_BY(store_mutex_);
+  std::map<std::string, std::shared_ptr<Entry>> jobs_ ABSL_GUARDED_BY(mutex_);
   uint64_t last_serial_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Notification stopping_;
   std::thread timekeeper_;

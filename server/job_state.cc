@@ -48,8 +48,8 @@ JobState::JobState(v1::Job record, absl::Duration lease)
     : record_(std::move(record)),
       lease_(lease),
       silence_(record_.members_size()),
-      negotiations_(record_),
-      recovery_(record_, negotiations_, lease) {}
+      negotiations_(record_, revisions_),
+      recovery_(record_, revisions_, negotiations_, lease) {}
 
 bool JobState::over() const {
   const auto& members = record_.members();
@@ -101,6 +101,7 @@ absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& 
       member.set_cohort(record_.cohort());
       member.set_master_address(request.master_address());
     }
+    if (running || ranks.front() == 0) revisions_.Touch();  // Other nodes wait for the first.
   }
   v1::JoinNodeResponse response;
   response.set_first_rank(ranks.front());
@@ -186,7 +187,7 @@ absl::StatusOr<v1::ReportExitResponse> JobState::Apply(const v1::ReportExitReque
     member.clear_trainer_pid();
   }
   member.set_cohort(record_.cohort());
-  Touch();
+  revisions_.Touch();
   return response;
 }
 
@@ -244,6 +245,7 @@ absl::StatusOr<v1::RegisterResponse> JobState::Apply(const v1::RegisterRequest& 
     v1::Member& member = Reset(caller.rank(), v1::MEMBER_STATE_READY);
     member.set_incarnation(caller.incarnation());
     *member.mutable_worker() = request.worker();
+    if (record_.has_keeping() || caller.rank() == 0) revisions_.Touch();
   }
   v1::RegisterResponse response;
   response.set_lease_ms(absl::ToInt64Milliseconds(lease_));
@@ -253,8 +255,13 @@ absl::StatusOr<v1::RegisterResponse> JobState::Apply(const v1::RegisterRequest& 
 
 absl::StatusOr<v1::HeartbeatResponse> JobState::Apply(const v1::HeartbeatRequest& request) {
   SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
-  SK_RETURN_IF_ERROR(CheckRange("the number of models", request.model_ids_size(), 0, kMaxGroups));
   silence_[request.caller().rank()] = absl::ZeroDuration();
+  return News(request);
+}
+
+absl::StatusOr<v1::HeartbeatResponse> JobState::News(const v1::HeartbeatRequest& request) const {
+  SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
+  SK_RETURN_IF_ERROR(CheckRange("the number of models", request.model_ids_size(), 0, kMaxGroups));
   v1::HeartbeatResponse response;
   response.set_revision(record_.revision());
   *response.mutable_job() = recovery_.News(request.caller().rank());
@@ -361,7 +368,7 @@ void JobState::AttachTrainer(int rank, int pid) {
   Reopen(members[rank], v1::MEMBER_STATE_TRAINING);
   members[rank].set_trainer_pid(pid);
   recovery_.OnTrainerAttached(rank);
-  Touch();
+  revisions_.TouchQuietly();
 }
 
 v1::Member& JobState::Reset(int rank, v1::MemberState state, int64_t allowance_ms) {
@@ -371,7 +378,7 @@ v1::Member& JobState::Reset(int rank, v1::MemberState state, int64_t allowance_m
   member.clear_worker();
   member.clear_trainer_pid();
   silence_[rank] = -absl::Milliseconds(std::max<int64_t>(allowance_ms, 0));
-  Touch();
+  revisions_.TouchQuietly();
   return member;
 }
 
@@ -379,7 +386,7 @@ void JobState::End(int rank, v1::MemberState state, absl::string_view reason) {
   v1::Member& member = *record_.mutable_members(rank);
   if (!HasWorker(member)) return;
   if (member.trainer_exited() && IsTrainerEnd(state)) return;
-  Touch();
+  revisions_.Touch();
   if (!HasEnded(member)) member.set_ended_revision(record_.revision());
   member.set_state(state);
   member.set_reason(std::string(reason));

@@ -27,6 +27,10 @@ class JobState {
   JobState& operator=(const JobState&) = delete;
 
   const v1::Job& record() const { return record_; }
+  // The last revision that may have ended a wait, or changed the answer to a heartbeat.
+  uint64_t latest_news() const { return revisions_.latest_news(); }
+  // That answer, without renewing the lease.
+  absl::StatusOr<v1::HeartbeatResponse> News(const v1::HeartbeatRequest& request) const;
   // Whether the job has had workers and has none now, so that its name can be used again.
   bool over() const;
   // Whether a launcher of that run may join this job, or take its name once it is over.
@@ -58,12 +62,12 @@ class JobState {
   absl::Status CheckCaller(const v1::Caller& caller) const;
   absl::Status Change(int rank, const v1::ReportRequest::Change& change);
   void AttachTrainer(int rank, int pid);
-  // Starts a member afresh in `state`, with a full lease and this much more.
+  // Starts a member afresh in `state`, with a full lease and this much more. It is no news.
   v1::Member& Reset(int rank, v1::MemberState state, int64_t allowance_ms = 0);
   void End(int rank, v1::MemberState state, absl::string_view reason);
-  void Touch() { record_.set_revision(record_.revision() + 1); }
 
   v1::Job record_;
+  Revisions revisions_{record_};
   const absl::Duration lease_;
   std::vector<absl::Duration> silence_;  // By rank: the time since its last heartbeat.
   Negotiations negotiations_;

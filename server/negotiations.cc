@@ -6,6 +6,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/wire.h"
+#include "common/worker_directory.h"
 
 namespace shardkeep {
 namespace {
@@ -61,7 +62,7 @@ absl::Status EndedBeforeStart(const v1::Member& member) {
 
 }  // namespace
 
-Negotiations::Negotiations(v1::Job& job) : job_(job) {
+Negotiations::Negotiations(v1::Job& job, Revisions& revisions) : job_(job), revisions_(revisions) {
   RemoveModelsWhere(
       job_, [](const v1::Model& model) { return model.phase() == v1::MODEL_PHASE_GATHERING; });
 }
@@ -91,6 +92,10 @@ absl::StatusOr<v1::OfferModelResponse> Negotiations::Offer(const v1::OfferModelR
                                                  : model.cells(place.seat).plan_digest());
   *response.mutable_cells() = model.cells();
   response.set_transport(model.transport());
+  if (request.wants_directory()) {
+    *response.mutable_directory() = DirectoryOf(job_);
+    return response;
+  }
   for (const int rank : place.group->ranks()) *response.add_workers() = job_.members(rank).worker();
   return response;
 }
@@ -99,8 +104,7 @@ absl::StatusOr<Negotiations::Place> Negotiations::TakeSeat(const v1::OfferModelR
   const int rank = request.caller().rank();
   const std::vector<int> ranks(request.group().begin(), request.group().end());
   SK_RETURN_IF_ERROR(CheckGroup(ranks, rank, job_.members_size()));
-  auto spec = std::make_shared<const ModelSpec>(FromProto(request.spec()));
-  SK_RETURN_IF_ERROR(Validate(*spec));
+  SK_ASSIGN_OR_RETURN(std::shared_ptr<const ModelSpec> spec, specs_.Get(request.spec()));
   SK_ASSIGN_OR_RETURN(v1::Group* const group, FindOrAddGroup(ranks));
 
   const int seat = static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
@@ -113,7 +117,7 @@ absl::StatusOr<Negotiations::Place> Negotiations::TakeSeat(const v1::OfferModelR
   if (model == nullptr && models.size() >= kMaxModelsPerGroup) {
     return Exhausted("a group holds at most ", kMaxModelsPerGroup, " models. Close some first.");
   }
-  Touch();
+  revisions_.TouchQuietly();
   if (model == nullptr) {
     model = models.Add();
     model->set_id(job_.revision());
@@ -122,13 +126,7 @@ absl::StatusOr<Negotiations::Place> Negotiations::TakeSeat(const v1::OfferModelR
     for (size_t i = 0; i < ranks.size(); ++i) model->add_seats();
   }
   model->mutable_seats(seat)->set_ticket(request.ticket());
-
-  auto& offers = transient_[model->id()].offers;
-  // Equal offers share one copy, or a large group would hold a manifest for every member.
-  if (!offers.empty() && CheckAgreement(0, *spec, 0, *offers.begin()->second.spec).ok()) {
-    spec = offers.begin()->second.spec;
-  }
-  offers[seat] = {std::move(spec), request.ties()};
+  transient_[model->id()].offers[seat] = {std::move(spec), request.ties()};
   return Place{group, model, seat};
 }
 
@@ -148,6 +146,7 @@ absl::Status Negotiations::ProposeIfComplete(const v1::Group& group, v1::Model& 
   model.set_generation(group.generation());
   model.set_transport(transport);
   offers.clear();
+  revisions_.Touch();
   return absl::OkStatus();
 }
 
@@ -160,11 +159,12 @@ absl::StatusOr<v1::AnswerPlanResponse> Negotiations::Answer(const v1::AnswerPlan
   }
   if (!model.seats(place.seat).accepted()) {
     model.mutable_seats(place.seat)->set_accepted(true);
-    Touch();
+    revisions_.TouchQuietly();
   }
   const std::vector<int> silent =
       RanksWhere(*place.group, model, [](const v1::Seat& seat) { return !seat.accepted(); });
   if (!silent.empty()) return TimedOut("waiting for ", NameRanks(silent), " to accept the plan.");
+  if (model.phase() != v1::MODEL_PHASE_RUNNING) revisions_.Touch();
   model.set_phase(v1::MODEL_PHASE_RUNNING);
   return v1::AnswerPlanResponse();
 }
@@ -214,7 +214,7 @@ void Negotiations::Leave(int rank, const v1::ReportRequest::Leave& leave) {
       Fail(place, Aborted(leave.departure().reason()));
     }
   }
-  Touch();
+  revisions_.Touch();
   RemoveAbandonedModels();
 }
 
@@ -409,7 +409,7 @@ void Negotiations::Fail(const Place& place, const absl::Status& status) {
   place.model->set_phase(v1::MODEL_PHASE_FAILED);
   *place.model->mutable_error() = ToProto(status);
   transient_.erase(place.model->id());
-  Touch();
+  revisions_.Touch();
 }
 
 void Negotiations::RemoveAbandonedModels() {

@@ -7,6 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "server/proposal.h"
+#include "server/revisions.h"
+#include "server/spec_cache.h"
 #include "shardkeep/v1/coordinator.pb.h"
 
 namespace shardkeep {
@@ -17,7 +19,7 @@ class Negotiations {
  public:
   // Drops the models of `job` that were still gathering offers, since specs are not stored. Their
   // workers are still calling, and so offer again.
-  explicit Negotiations(v1::Job& job);
+  Negotiations(v1::Job& job, Revisions& revisions);
 
   absl::StatusOr<v1::OfferModelResponse> Offer(const v1::OfferModelRequest& request);
   absl::StatusOr<v1::AnswerPlanResponse> Answer(const v1::AnswerPlanRequest& request);
@@ -72,9 +74,10 @@ class Negotiations {
   void Fail(const Place& place, const absl::Status& status);
   void Vacate(const Place& place, int rank);
   void RemoveAbandonedModels();
-  void Touch() { job_.set_revision(job_.revision() + 1); }
 
   v1::Job& job_;
+  Revisions& revisions_;
+  SpecCache specs_;
   std::map<uint64_t, Transient> transient_;  // By model id.
 };
 

@@ -6,13 +6,15 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/wire.h"
+#include "common/worker_directory.h"
 
 namespace shardkeep {
 
 using v1::Keeping;
 
-Recovery::Recovery(v1::Job& job, Negotiations& negotiations, absl::Duration lease)
-    : job_(job), negotiations_(negotiations), lease_(lease) {
+Recovery::Recovery(v1::Job& job, Revisions& revisions, Negotiations& negotiations,
+                   absl::Duration lease)
+    : job_(job), revisions_(revisions), negotiations_(negotiations), lease_(lease) {
   if (job_.keeping().phase() == Keeping::PHASE_MOVING) Raise(job_.keeping().cause());
 }
 
@@ -26,7 +28,7 @@ absl::StatusOr<v1::RecoverResponse> Recovery::Recover(const v1::RecoverRequest& 
     SK_RETURN_IF_ERROR(request.has_ready() ? OnReady(request.caller().rank())
                                            : OnStanding(request));
   }
-  if (kept()) return Response();
+  if (kept()) return Response(request.wants_directory());
   const v1::ModelNews news = negotiations_.News(request.model().id(), request.caller().rank());
   if (news.has_error()) return FromProto(news.error());
   return absl::NotFoundError("the job keeps no such model any more.");
@@ -41,7 +43,7 @@ absl::Status Recovery::OnFault(const v1::RecoverRequest& request) {
   if (fault.has_terms()) {
     *keeping().mutable_terms() = fault.terms();
     if (!model->cells().empty()) keeping().mutable_terms()->set_elastic(false);
-    Touch();
+    revisions_.TouchQuietly();  // Only the first member's are news, and it raises the generation.
   }
   if (request.model().generation() != keeping().generation()) return absl::OkStatus();
   if (fault.planned()) {
@@ -71,6 +73,7 @@ void Recovery::Begin(const v1::Model& model, int64_t steps) {
   job_.clear_downfall();
   job_.mutable_downfall()->set_first_step(steps);
   job_.mutable_downfall()->set_fallbacks(fallbacks);
+  revisions_.Touch();
 }
 
 // The new layout may be what has failed, as when it does not fit.
@@ -91,7 +94,7 @@ void Recovery::Raise(const std::string& cause) {
   standings_.clear();
   ready_.clear();
   change_overdue_ = absl::ZeroDuration();
-  Touch();
+  revisions_.Touch();
 }
 
 bool Recovery::Holds(const v1::Layout::Holder& holder) const {
@@ -118,7 +121,7 @@ absl::Status Recovery::OnStanding(const v1::RecoverRequest& request) {
   if (keeping().phase() == Keeping::PHASE_SETTLING) {
     const bool was_settled = settled();
     standings_[rank] = request;
-    if (settled() && !was_settled) Touch();  // Launchers wait for that.
+    if (settled() && !was_settled) revisions_.Touch();  // Launchers wait for that.
     if (settled()) Settle();
   }
   const bool current = job_.keeping().generation() == request.model().generation();
@@ -143,7 +146,7 @@ absl::Status Recovery::Admit(int rank) {
   }
   SK_RETURN_IF_ERROR(negotiations_.TransportFor(ranks).status());
   SetTenure(rank, v1::TENURE_JOINING);
-  Touch();
+  revisions_.Touch();
   return absl::OkStatus();
 }
 
@@ -214,7 +217,7 @@ void Recovery::Propose(const std::vector<int>& ranks) {
   const bool twins = terms.has_replicas() ? terms.replicas() > 0 : spread;
   if (twins && keeping().surrender().empty()) AssignWards(domains, cells(), proposal);
   keeping().set_phase(Keeping::PHASE_MOVING);
-  Touch();
+  revisions_.Touch();
   const absl::Status seated = negotiations_.Reseat(keeping().model_id(), ranks, tickets);
   if (!seated.ok()) Fall(seated);
 }
@@ -235,21 +238,24 @@ absl::Status Recovery::OnReady(int rank) {
   *keeping().mutable_layout() = keeping().proposal();
   keeping().clear_proposal();
   keeping().set_phase(Keeping::PHASE_RUNNING);
-  Touch();
+  revisions_.Touch();
   return absl::OkStatus();
 }
 
-v1::RecoverResponse Recovery::Response() const {
+v1::RecoverResponse Recovery::Response(bool wants_directory) const {
   v1::RecoverResponse response;
   *response.mutable_keeping() = keeping();
   response.set_transport(negotiations_.FindInDefaultGroup(keeping().model_id())->transport());
   *response.mutable_cells() = cells();
-  for (const v1::Member& member : job_.members()) {
-    const auto place = PlaceOf(keeping().layout(), member.rank());
-    if (HasWorker(member)) (*response.mutable_workers())[member.rank()] = member.worker();
-    if (place && !Holds(keeping().layout().holders(*place))) {
-      response.mutable_keeping()->mutable_layout()->mutable_holders(*place)->clear_incarnation();
+  for (auto& holder : *response.mutable_keeping()->mutable_layout()->mutable_holders()) {
+    if (!Holds(holder)) holder.clear_incarnation();
+  }
+  if (!wants_directory) {
+    for (const v1::Member& member : job_.members()) {
+      if (HasWorker(member)) (*response.mutable_workers())[member.rank()] = member.worker();
     }
+  } else if (keeping().phase() == Keeping::PHASE_MOVING) {
+    *response.mutable_directory() = DirectoryOf(job_);
   }
   return response;
 }
@@ -295,7 +301,7 @@ void Recovery::OnOtherModel(const std::string& name) {
   if (!keeping().obstacle().empty()) return;
   keeping().set_obstacle(absl::StrCat("The job cannot go on, as it has wrapped a second model, \"",
                                       name, "\". Start it again from its checkpoint."));
-  Touch();
+  revisions_.Touch();
   if (keeping().phase() != Keeping::PHASE_RUNNING) Raise(keeping().cause());
 }
 
@@ -303,7 +309,7 @@ bool Recovery::MayRestart(int rank) {
   if (!keeping().surrender().empty()) return false;
   const auto restarts = std::ranges::count(keeping().crashes(), rank);
   keeping().add_crashes(rank);
-  Touch();
+  revisions_.Touch();
   if (restarts < keeping().terms().max_restarts()) return true;
   Surrender(absl::StrCat(job_.members(rank).reason(), ", after ", restarts,
                          " restart(s) with no step in between (--max-restarts). ",
@@ -337,7 +343,7 @@ absl::Status Recovery::Drain(const v1::DrainRequest& request) {
   for (const int rank : request.ranks()) {
     if (!PlaceOf(keeping().layout(), rank)) SetTenure(rank, v1::TENURE_ENDED);
   }
-  Touch();
+  revisions_.Touch();
   if (keeping().phase() != Keeping::PHASE_RUNNING) Raise(keeping().cause());
   return absl::OkStatus();
 }
@@ -424,7 +430,7 @@ void Recovery::End() {
   job_.clear_keeping();
   standings_.clear();
   ready_.clear();
-  Touch();
+  revisions_.Touch();
 }
 
 }  // namespace shardkeep

@@ -17,7 +17,7 @@ namespace shardkeep {
 class Recovery {
  public:
   // A move that was under way begins again, since its rendezvous was not stored.
-  Recovery(v1::Job& job, Negotiations& negotiations, absl::Duration lease);
+  Recovery(v1::Job& job, Revisions& revisions, Negotiations& negotiations, absl::Duration lease);
 
   absl::StatusOr<v1::RecoverResponse> Recover(const v1::RecoverRequest& request);
   absl::Status Drain(const v1::DrainRequest& request);
@@ -65,15 +65,15 @@ class Recovery {
   std::vector<int> NextRanks();
   void Propose(const std::vector<int>& ranks);
   absl::Status OnReady(int rank);
-  v1::RecoverResponse Response() const;
+  v1::RecoverResponse Response(bool wants_directory) const;
 
   void Surrender(const std::string& reason);
   void Lose(const std::string& reason);
   void Fall(const absl::Status& status, bool falls_back = false);
   void End();
-  void Touch() { job_.set_revision(job_.revision() + 1); }
 
   v1::Job& job_;
+  Revisions& revisions_;
   Negotiations& negotiations_;
   const absl::Duration lease_;
   // Not stored, as the workers repeat their calls. By rank, for the present generation.

@@ -21,12 +21,13 @@ shardkeep_test_objects(test_cases
   client/keeping_test.cc client/mesh_test.cc client/mode_test.cc client/model_test.cc
   client/precision_test.cc client/story_test.cc
   common/credentials_test.cc common/division_test.cc common/dtype_test.cc common/files_test.cc
-  common/layout_test.cc common/manifest_test.cc common/plan_test.cc common/tracked_state_test.cc
-  common/transfer_plan_test.cc
+  common/layout_test.cc common/manifest_test.cc common/mapping_test.cc
+  common/plan_test.cc common/tracked_state_test.cc
+  common/transfer_plan_test.cc common/worker_directory_test.cc
   server/job_state_test.cc server/job_store_test.cc
   worker/attendance_test.cc worker/committer_test.cc worker/communicator_test.cc
   worker/cpu_kernels_test.cc worker/device_test.cc worker/gather_schedule_test.cc
-  worker/timeline_test.cc)
+  worker/gloo_link_test.cc worker/timeline_test.cc)
 
 shardkeep_test_objects(test_simulation
   simulation/process.cc simulation/simulation_test.cc simulation/world.cc)

@@ -1,6 +1,7 @@
 #include "worker/generation.h"
 
 #include "common/wire.h"
+#include "common/worker_directory.h"
 #include "worker/collectives/nccl/nccl_api.h"
 #include "worker/collectives/topology.h"
 
@@ -41,15 +42,16 @@ class Circle final : public Rendezvous {
 
  private:
   std::vector<Topology::Member> Members() const {
-    const auto& workers = negotiation_.proposal().workers();
-    const v1::WorkerInfo& own = workers[negotiation_.self()];
+    const v1::Directory& directory = negotiation_.directory();
+    const int own = negotiation_.ranks()[negotiation_.self()];
     std::vector<Topology::Member> members;
     members.reserve(members_.size());
     for (const int member : members_) {
-      const v1::WorkerInfo& peer = workers[member];
-      const bool willing = Allows(own, v1::TRANSPORT_NCCL) ||
-                           (Allows(own, v1::TRANSPORT_SHM) && Allows(peer, v1::TRANSPORT_SHM));
-      members.push_back({negotiation_.ranks()[member], willing && own.host_id() == peer.host_id()});
+      const int peer = negotiation_.ranks()[member];
+      const bool willing =
+          Allows(directory, own, v1::TRANSPORT_NCCL) ||
+          (Allows(directory, own, v1::TRANSPORT_SHM) && Allows(directory, peer, v1::TRANSPORT_SHM));
+      members.push_back({peer, willing && directory.hosts(own) == directory.hosts(peer)});
     }
     return members;
   }

@@ -127,11 +127,11 @@ void Membership::DeliverReports() {
 }
 
 void Membership::KeepLease() {
-  uint64_t seen_revision = 0;
+  v1::HeartbeatRequest beat;
   bool registered = true;
   absl::Status last;
   while (!stopping_.HasBeenNotified()) {
-    const absl::Status status = registered ? Beat(seen_revision) : Register(Briefly());
+    const absl::Status status = registered ? Beat(beat) : Register(Briefly());
     if (stopping_.HasBeenNotified()) return;
     if (status != last) {
       status.ok() ? LogInfo("in touch with the coordinator again") : LogWarning(status.message());
@@ -142,7 +142,7 @@ void Membership::KeepLease() {
     } else if (IsEviction(status)) {
       observer_.OnEvicted(Aborted(status.message()));
       registered = false;
-      seen_revision = 0;
+      beat.Clear();
       const absl::MutexLock lock(&mutex_);
       registration_.mutable_caller()->set_incarnation(RandomId());
     } else {
@@ -151,11 +151,12 @@ void Membership::KeepLease() {
   }
 }
 
-absl::Status Membership::Beat(uint64_t& seen_revision) {
-  v1::HeartbeatRequest request;
+absl::Status Membership::Beat(v1::HeartbeatRequest& request) {
   *request.mutable_caller() = caller();
-  request.set_seen_revision(seen_revision);
+  const auto asked = std::exchange(*request.mutable_model_ids(), {});
   for (const ModelId id : observer_.HeldModels()) request.add_model_ids(ToWire(id));
+  // What it has seen of the job did not cover a new model.
+  if (!std::ranges::equal(asked, request.model_ids())) request.clear_seen_revision();
   SK_ASSIGN_OR_RETURN(const auto response,
                       client_.Call(request, {.timeout = lease_ / 3, .await_coordinator = false}));
   {
@@ -163,7 +164,7 @@ absl::Status Membership::Beat(uint64_t& seen_revision) {
     last_contact_ns_ = NowNs();
     job_news_ = response.job();
   }
-  seen_revision = response.revision();
+  request.set_seen_revision(response.revision());
   observer_.OnNews(response);
   DeliverReports();
   return absl::OkStatus();

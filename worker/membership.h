@@ -69,7 +69,8 @@ class Membership {
   absl::Status BeforeCall(const absl::Status& checked);
   void DeliverReports();
   void KeepLease();
-  absl::Status Beat(uint64_t& seen_revision);
+  // Takes the last heartbeat, and leaves the next.
+  absl::Status Beat(v1::HeartbeatRequest& request);
 
   const std::string address_;
   const CoordinatorClient client_;

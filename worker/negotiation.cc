@@ -4,15 +4,16 @@
 
 #include "common/layout.h"
 #include "common/wire.h"
+#include "common/worker_directory.h"
 #include "worker/vote_tree.h"
 
 namespace shardkeep {
 
-PeerGroup GroupOf(const v1::Layout& layout, const v1::RecoverResponse& response,
-                  const WorkerOptions& options) {
+PeerGroup GroupOf(const v1::Layout& layout, const v1::Keeping& keeping,
+                  const v1::Directory& directory, const WorkerOptions& options) {
   PeerGroup group{.job = options.job,
-                  .model = ModelId{response.keeping().model_id()},
-                  .generation = GenerationId{response.keeping().generation()},
+                  .model = ModelId{keeping.model_id()},
+                  .generation = GenerationId{keeping.generation()},
                   .ranks = RanksOf(layout),
                   .twins = std::vector(layout.holders_size(), -1),
                   .self = PlaceOf(layout, options.rank).value_or(-1),
@@ -21,7 +22,7 @@ PeerGroup GroupOf(const v1::Layout& layout, const v1::RecoverResponse& response,
   for (int place = 0; place < layout.holders_size(); ++place) {
     const v1::Layout::Holder& holder = layout.holders(place);
     const bool lost = holder.incarnation() == 0;
-    group.addresses.push_back(lost ? "" : response.workers().at(holder.rank()).peer_address());
+    group.addresses.push_back(lost ? "" : directory.peer_addresses(holder.rank()));
     if (holder.has_ward()) group.twins.at(holder.ward()) = place;
   }
   return group;
@@ -43,7 +44,9 @@ absl::Status Negotiation::Offer(const v1::Open& open) {
   request.set_ticket(ToWire(ticket_));
   *request.mutable_spec() = open.spec();
   *request.mutable_ties() = open.ties();
+  request.set_wants_directory(true);
   SK_ASSIGN_OR_RETURN(proposal_, Call(std::move(request)));
+  SK_ASSIGN_OR_RETURN(directory_, TakeDirectory(proposal_, ranks_));
   return absl::OkStatus();
 }
 
@@ -78,8 +81,10 @@ absl::Status Negotiation::AwaitParent() {
   return Get(absl::StrCat("voting/", VoteTree::ParentOf(self_))).status();
 }
 
-void Negotiation::Adopt(const ModelSpec& spec, const v1::RecoverResponse& response) {
-  const PeerGroup group = GroupOf(response.keeping().proposal(), response, surroundings_.options);
+void Negotiation::Adopt(const ModelSpec& spec, const v1::RecoverResponse& response,
+                        v1::Directory directory) {
+  const v1::Keeping& keeping = response.keeping();
+  const PeerGroup group = GroupOf(keeping.proposal(), keeping, directory, surroundings_.options);
   spec_ = spec;
   ranks_ = group.ranks;
   twins_ = group.twins;
@@ -88,7 +93,7 @@ void Negotiation::Adopt(const ModelSpec& spec, const v1::RecoverResponse& respon
   proposal_.mutable_model()->set_generation(ToWire(group.generation));
   proposal_.set_transport(response.transport());
   *proposal_.mutable_cells() = response.cells();
-  for (const int rank : ranks_) *proposal_.add_workers() = response.workers().at(rank);
+  directory_ = std::move(directory);
 }
 
 PeerGroup Negotiation::group() const {
@@ -100,9 +105,7 @@ PeerGroup Negotiation::group() const {
                   .self = self_,
                   .timeout = surroundings_.options.timeout,
                   .credentials = surroundings_.options.credentials};
-  for (const v1::WorkerInfo& worker : proposal_.workers()) {
-    group.addresses.push_back(worker.peer_address());
-  }
+  for (const int rank : ranks_) group.addresses.push_back(directory_.peer_addresses(rank));
   return group;
 }
 

@@ -12,9 +12,9 @@
 
 namespace shardkeep {
 
-// The holders of one of the response's two layouts.
-PeerGroup GroupOf(const v1::Layout& layout, const v1::RecoverResponse& response,
-                  const WorkerOptions& options);
+// The holders of one of the two layouts of `keeping`.
+PeerGroup GroupOf(const v1::Layout& layout, const v1::Keeping& keeping,
+                  const v1::Directory& directory, const WorkerOptions& options);
 
 // A worker's side of agreeing on one model: Offer, then Answer, and then it serves as the
 // rendezvous.
@@ -32,7 +32,7 @@ class Negotiation final : public Rendezvous {
   // common, it waits until the member above it in the vote tree does too.
   absl::Status AwaitParent();
   // In place of those, for a kept model: takes the proposal for a later generation.
-  void Adopt(const ModelSpec& spec, const v1::RecoverResponse& response);
+  void Adopt(const ModelSpec& spec, const v1::RecoverResponse& response, v1::Directory directory);
 
   // Of all members, whatever their parts.
   PeerGroup group() const;
@@ -41,6 +41,7 @@ class Negotiation final : public Rendezvous {
   const std::vector<int>& ranks() const { return ranks_; }
   int self() const { return self_; }
   const v1::OfferModelResponse& proposal() const { return proposal_; }
+  const v1::Directory& directory() const { return directory_; }
 
   absl::Status Put(const std::string& key, const std::string& value) override;
   absl::StatusOr<std::string> Get(const std::string& key) override;
@@ -58,6 +59,7 @@ class Negotiation final : public Rendezvous {
   std::vector<int> twins_;
   int self_ = 0;
   v1::OfferModelResponse proposal_;
+  v1::Directory directory_;
 };
 
 }  // namespace shardkeep

@@ -4,6 +4,7 @@
 #include "common/limits.h"
 #include "common/logging.h"
 #include "common/wire.h"
+#include "common/worker_directory.h"
 #include "worker/layout_source.h"
 #include "worker/state_runs.h"
 
@@ -32,15 +33,14 @@ absl::StatusOr<std::shared_ptr<Shard>> Fetch(const Surroundings& surroundings, c
   return shard;
 }
 
-void WarnOfSharedDomain(const v1::RecoverResponse& response, const PeerGroup& group) {
-  const auto domain = [&](int member) -> const std::string& {
-    return response.workers().at(group.ranks[member]).failure_domain();
-  };
+void WarnOfSharedDomain(const v1::Directory& directory, const PeerGroup& group) {
+  const auto domain = [&](int member) { return directory.failure_domains(group.ranks[member]); };
   const int twin = group.twins[group.self];
   for (int other = 0; other < std::ssize(group.ranks) && twin >= 0; ++other) {
     if (domain(twin) != domain(group.self) || domain(other) == domain(twin)) continue;
-    return LogWarning("this worker's twin is in its own failure domain, ", domain(twin),
-                      ", which has most of the members. Spread them evenly to survive its loss.");
+    return LogWarning(
+        "this worker's twin is in its own failure domain, which has most of the members. ",
+        "Spread them evenly to survive its loss.");
   }
 }
 
@@ -58,6 +58,7 @@ Rejoin::Rejoin(const Surroundings& surroundings, Estate& estate, Host& host, Mod
     : surroundings_(surroundings), estate_(estate), host_(host) {
   request_.mutable_model()->set_id(ToWire(model));
   request_.set_ticket(ToWire(ticket));
+  request_.set_wants_directory(true);
 }
 
 absl::StatusOr<v1::Keeping> Rejoin::Run(uint64_t generation,
@@ -67,7 +68,7 @@ absl::StatusOr<v1::Keeping> Rejoin::Run(uint64_t generation,
   if (fault) *request_.mutable_fault() = *std::move(fault);
   absl::Status misfit;
   while (true) {
-    SK_ASSIGN_OR_RETURN(const v1::RecoverResponse response, Ask());
+    SK_ASSIGN_OR_RETURN(v1::RecoverResponse response, Ask());
     SK_RETURN_IF_ERROR(misfit);
     const v1::Keeping& keeping = response.keeping();
     // Peers know of the fault by now, and will not take a closed connection for another.
@@ -123,17 +124,19 @@ absl::StatusOr<v1::RecoverResponse> Rejoin::Ask() {
   }
 }
 
-absl::Status Rejoin::Move(const v1::RecoverResponse& response) {
+absl::Status Rejoin::Move(v1::RecoverResponse& response) {
+  SK_ASSIGN_OR_RETURN(v1::Directory directory, TakeDirectory(response));
   const std::shared_ptr<Term> term = host_.NextTerm(response.keeping().generation());
-  const auto holding = Fill(response, *term);
+  const auto holding = Fill(response, directory, *term);
   SK_RETURN_IF_ERROR(
       WithContext(absl::StrCat("rank ", surroundings_.options.rank, " cannot take its shards"),
                   holding.status()));
   (*holding)->Open(term->number);
   Negotiation negotiation(surroundings_, Ticket{request_.ticket()}, [&] { return term->halted(); });
-  negotiation.Adopt(estate_.spec, response);
+  negotiation.Adopt(estate_.spec, response, std::move(directory));
   WarnOfSharedDomain(
-      response, negotiation.group().Only(negotiation.division().ShardGroupOf(negotiation.self())));
+      negotiation.directory(),
+      negotiation.group().Only(negotiation.division().ShardGroupOf(negotiation.self())));
   SK_ASSIGN_OR_RETURN(auto generation,
                       Generation::Connect(surroundings_, negotiation, *holding, term->interrupt));
   SK_RETURN_IF_ERROR(term->Install(std::move(generation)));
@@ -142,6 +145,7 @@ absl::Status Rejoin::Move(const v1::RecoverResponse& response) {
 }
 
 absl::StatusOr<std::shared_ptr<Holding>> Rejoin::Fill(const v1::RecoverResponse& response,
+                                                      const v1::Directory& directory,
                                                       Term& term) const {
   const int rank = surroundings_.options.rank;
   const v1::Layout from = ShardLayoutOf(response.keeping().layout(), response.cells(), rank);
@@ -149,7 +153,8 @@ absl::StatusOr<std::shared_ptr<Holding>> Rejoin::Fill(const v1::RecoverResponse&
   const std::shared_ptr<Holding> old = estate_.holding();
   SK_ASSIGN_OR_RETURN(Plan old_plan, Plan::Make(estate_.spec, from.holders_size()));
   SK_ASSIGN_OR_RETURN(const Plan plan, Plan::Make(estate_.spec, to.holders_size()));
-  LayoutSource source(std::move(old_plan), GroupOf(from, response, surroundings_.options),
+  LayoutSource source(std::move(old_plan),
+                      GroupOf(from, response.keeping(), directory, surroundings_.options),
                       ShardGate::FirstVersionOf(term.number), old.get(), term.peers,
                       surroundings_.membership.lease());
   const bool stays = old && RanksOf(from) == RanksOf(to);

@@ -37,9 +37,9 @@ class Rejoin {
  private:
   absl::StatusOr<v1::RecoverResponse> Ask();
   void ReportStanding();
-  absl::Status Move(const v1::RecoverResponse& response);
+  absl::Status Move(v1::RecoverResponse& response);
   absl::StatusOr<std::shared_ptr<Holding>> Fill(const v1::RecoverResponse& response,
-                                                Term& term) const;
+                                                const v1::Directory& directory, Term& term) const;
 
   const Surroundings& surroundings_;
   Estate& estate_;

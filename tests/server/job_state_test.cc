@@ -85,6 +85,25 @@ TEST_F(JobStateTest, APlanNeedsEveryOfferAndEveryAcceptance) {
   EXPECT_EQ(state().record().groups(0).models(0).phase(), v1::MODEL_PHASE_RUNNING);
 }
 
+TEST_F(JobStateTest, OnlyTheLastOfferAndTheLastAcceptanceAreNews) {
+  const auto is_news = [&](const auto& call) {
+    const uint64_t before = state().latest_news();
+    call().IgnoreError();
+    return state().latest_news() > before;
+  };
+  const std::vector group = {0, 1, 2};
+  for (const int rank : group) EXPECT_EQ(is_news([&] { return Offer(rank, group); }), rank == 2);
+  const v1::ModelRef model = Must(Offer(0, group)).model();
+  for (const int rank : group) EXPECT_EQ(is_news([&] { return Answer(rank, model); }), rank == 2);
+}
+
+TEST_F(JobStateTest, AWorkerOfAnEarlierReleaseGetsItsPeersInFull) {
+  const v1::OfferModelResponse proposal = Propose({0, 2});
+  ASSERT_EQ(proposal.workers_size(), 2);
+  EXPECT_EQ(proposal.workers(1).host_id(), "b");
+  EXPECT_FALSE(proposal.has_directory());
+}
+
 TEST_F(JobStateTest, EachGroupGetsTheBestTransportThatAllItsMembersHave) {
   EXPECT_EQ(Propose({0, 1}).transport(), v1::TRANSPORT_SHM);
   EXPECT_EQ(Propose({0, 1, 2}).transport(), v1::TRANSPORT_GLOO);
