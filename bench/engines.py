@@ -1,48 +1,102 @@
-"""How each engine takes over a model. Each returns the module to call, and its optimizer."""
+"""How each engine takes over a model, at its best settings."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from gpt_model import GPT
 from torch import nn
 
 from bench.workloads import RANKS
 
-Engine = Callable[[GPT], tuple[nn.Module, torch.optim.Optimizer]]
 ADAMW: dict[str, Any] = {"lr": 3e-4, "weight_decay": 0.1, "fused": True}
+MAX_NORM = 1.0
+
+
+@dataclass
+class Training:
+    """The stock loop."""
+
+    module: nn.Module
+    optimizer: Any
+
+    def steps(self, count: int) -> Iterable[int]:
+        return range(count)
+
+    def learn(self, loss: Any) -> None:
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.module.parameters(), MAX_NORM)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
+class KeptTraining(Training):
+    def steps(self, count: int) -> Iterable[int]:
+        return self.optimizer.steps(count)  # type: ignore[no-any-return]
+
+
+class DeepSpeedTraining(Training):
+    """DeepSpeed takes only a loop of its own."""
+
+    def learn(self, loss: Any) -> None:
+        engine: Any = self.module
+        engine.backward(loss)
+        engine.step()
+
+
+class NoTraining(Training):
+    def learn(self, loss: Any) -> None:
+        loss.backward()
+        self.module.zero_grad()
+
+
+@dataclass(frozen=True)
+class Engine:
+    title: str
+    take_over: Callable[[Any], Training]
+    flags: tuple[str, ...] | None = None  # For `shardkeep run`. None is a peer, under torchrun.
+
 
 # Each engine imports only what it needs, since its memory is measured.
 
 
-def shardkeep(model: GPT, level: str) -> tuple[nn.Module, torch.optim.Optimizer]:
-    import shardkeep.torch as sk
-
-    optimizer = torch.optim.AdamW(model.parameters(), **ADAMW)
-    return sk.group_sharded_parallel(model, optimizer, level)[:2]
+def _adamw(model: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(model.parameters(), **ADAMW)
 
 
-def _replicate(model: GPT) -> nn.Module:
+def _ours(
+    title: str, level: str, *flags: str, loop: type[Training] = Training, **options: Any
+) -> Engine:
+    def take_over(model: nn.Module) -> Training:
+        import shardkeep.torch as sk
+
+        return loop(*sk.group_sharded_parallel(model, _adamw(model), level, **options)[:2])
+
+    return Engine(title, take_over, flags)
+
+
+def _replicate(model: nn.Module) -> nn.Module:
     dist.init_process_group("gloo")
     return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
 
-def ddp(model: GPT) -> tuple[nn.Module, torch.optim.Optimizer]:
-    return _replicate(model), torch.optim.AdamW(model.parameters(), **ADAMW)
+def ddp(model: nn.Module) -> Training:
+    return Training(_replicate(model), _adamw(model))
 
 
-def zero_redundancy(model: GPT) -> tuple[nn.Module, torch.optim.Optimizer]:
+def zero_redundancy(model: nn.Module) -> Training:
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     module = _replicate(model)
-    return module, ZeroRedundancyOptimizer(
+    optimizer = ZeroRedundancyOptimizer(
         model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **ADAMW
     )
+    return Training(module, optimizer)
 
 
-def fsdp2(model: GPT, stage: int) -> tuple[nn.Module, torch.optim.Optimizer]:
+def fsdp2(model: Any, stage: int) -> Training:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -51,16 +105,43 @@ def fsdp2(model: GPT, stage: int) -> tuple[nn.Module, torch.optim.Optimizer]:
     for block in model.blocks:
         fully_shard(block, mesh=mesh, reshard_after_forward=stage == 3)
     fully_shard(model, mesh=mesh, reshard_after_forward=False)  # Backward needs these at once.
-    return model, torch.optim.AdamW(model.parameters(), **ADAMW)
+    return Training(model, _adamw(model))
 
 
-OURS: dict[str, Engine] = {
-    level: functools.partial(shardkeep, level=level) for level in ("p_g_os", "os_g", "os")
+def deepspeed(model: nn.Module, stage: int) -> Training:
+    import deepspeed
+
+    deepspeed.init_distributed("gloo")
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": MAX_NORM,
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 10**7},
+    }
+    engine, optimizer, _, _ = deepspeed.initialize(
+        model=model, optimizer=_adamw(model), config=config
+    )
+    return DeepSpeedTraining(engine, optimizer)
+
+
+FLOOR = "alone"  # It learns nothing.
+ENGINES = {
+    "os": _ours("Shardkeep `os`", "os"),
+    "os_g": _ours("Shardkeep `os_g`", "os_g"),
+    "p_g_os": _ours("Shardkeep `p_g_os`", "p_g_os"),
+    "gloo": _ours("`os_g` over Gloo", "os_g", "--transport=gloo"),
+    "kept": _ours("`os_g` under `steps()`", "os_g", loop=KeptTraining, replicas=0),
+    "twin": _ours("`os_g` with a twin", "os_g", loop=KeptTraining, replicas=1),
+    "serial": _ours(
+        "`os_g` without overlap", "os_g", reduce_overlap=False, broadcast_overlap=False
+    ),
+    "reduce": _ours("`os_g` with reduce overlap only", "os_g", broadcast_overlap=False),
+    "groups": _ours("`os_g` with two broadcast groups", "os_g", broadcast_groups=2),
+    "ddp": Engine("DDP", ddp),
+    "zero": Engine("DDP + ZeroRedundancyOptimizer", zero_redundancy),
+    "fsdp2": Engine("FSDP2, stage 2", functools.partial(fsdp2, stage=2)),
+    "fsdp2_3": Engine("FSDP2, stage 3", functools.partial(fsdp2, stage=3)),
+    "deepspeed": Engine("DeepSpeed, stage 2", functools.partial(deepspeed, stage=2)),
+    "deepspeed_3": Engine("DeepSpeed, stage 3", functools.partial(deepspeed, stage=3)),
+    FLOOR: Engine("Forward and backward alone", lambda model: NoTraining(model, None)),
 }
-PEERS: dict[str, Engine] = {
-    "ddp": ddp,
-    "zero": zero_redundancy,
-    "fsdp2": functools.partial(fsdp2, stage=2),
-    "fsdp2_3": functools.partial(fsdp2, stage=3),
-}
-ENGINES = OURS | PEERS
+PEERS = tuple(name for name, engine in ENGINES.items() if engine.flags is None and name != FLOOR)

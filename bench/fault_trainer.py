@@ -61,22 +61,20 @@ def main(engine: str, what: str, directory: str) -> None:
         torch.optim.AdamW(model.parameters(), **ADAMW)
         (folder / "log").write_text(f"0 {time.monotonic()}\n")
         return
-    module, optimizer = ENGINES[engine](model)
+    training = ENGINES[engine].take_over(model)
+    module, optimizer = training.module, training.optimizer
     (folder / f"{os.environ['RANK']}.pid").write_text(str(os.getpid()))
     if engine == "fsdp2":
         steps = steps_of_fsdp2(module, optimizer, STEPS[what], folder / "ckpt")
     else:
         saves = {"checkpoint_dir": folder / "ckpt", "checkpoint_every": SAVE_EVERY}
-        steps = optimizer.steps(STEPS[what], **saves if what == "save" else {})  # type: ignore[attr-defined]
+        steps = optimizer.steps(STEPS[what], **saves if what == "save" else {})
     rank = int(os.environ["RANK"])
     for step in steps:
         if rank == 0:
             with (folder / "log").open("a") as log:
                 log.write(f"{step} {time.monotonic()}\n")
-        next_token_loss(module, workload.batch(step, rank)).backward()
-        torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        training.learn(next_token_loss(module, workload.batch(step, rank)))
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
 

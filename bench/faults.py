@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from bench.fault_trainer import SAVE_EVERY
-from bench.launch import DEADLINE_SECONDS, ROOT, launcher_for, variables_for
+from bench.launch import DEADLINE_SECONDS, PROGRAMS, ROOT, launcher_for, variables_for
 
 KILLED_IN = SAVE_EVERY + 6  # By then FSDP2's checkpoint is whole.
 Figures = dict[str, float]
@@ -43,14 +43,14 @@ class Job:
         if victim == "trainer":
             return int((self.folder / "1.pid").read_text())
         address = (self.folder / "output").read_text().split("--coordinator ")[1].split()[0]
-        program = Path(sys.executable).with_name("shardkeep")
+        program = PROGRAMS / "shardkeep"
         status = subprocess.check_output([program, "status", "--json", "--coordinator", address])
         return int(json.loads(status)["members"][1]["worker_pid"])
 
 
 @contextlib.contextmanager
 def running(engine: str, what: str, *flags: str) -> Iterator[Job]:
-    launcher = [sys.executable] if what == "start" else [*launcher_for(engine, "shm"), *flags]
+    launcher = [sys.executable] if what == "start" else [*launcher_for(engine), *flags]
     # Otherwise restarted ranks may find their predecessors' addresses in torchrun's store.
     variables = variables_for() | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w") as output:

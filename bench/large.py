@@ -3,21 +3,19 @@
 import collections
 import contextlib
 import json
-import os
-import subprocess
 import sys
-import time
+import tempfile
 from pathlib import Path
 
 import psutil
 import torch
 from gpt_model import next_token_loss
 
-from bench.launch import DEADLINE_SECONDS, ROOT
-from bench.workloads import Workload
+from bench.launch import PROGRAMS, Words, samples_of, started, variables_for
+from bench.workloads import WORKLOADS
 
 RANKS = 4
-WORKLOAD = Workload(rows=1, length=16, steps=4, layers=25, width=1280)
+WORKLOAD = WORKLOADS["tenfold"]
 BYTES_PER_PARAMETER = 16  # Its weight, its gradient and Adam's two moments.
 
 
@@ -30,7 +28,7 @@ def initialise(module: torch.nn.Module) -> None:
         module.reset_parameters()
 
 
-def train() -> None:
+def train(file: str) -> None:
     import shardkeep.torch as sk
 
     with torch.device("meta"):
@@ -46,7 +44,7 @@ def train() -> None:
         optimizer.zero_grad()
         losses.append(loss.item())
     if sk.init().rank == 0:
-        print(json.dumps([sum(p.numel() for p in model.parameters()), losses]))
+        Path(file).write_text(json.dumps([sum(p.numel() for p in model.parameters()), losses]))
 
 
 def _rank_of(process: psutil.Process) -> str | None:
@@ -56,22 +54,17 @@ def _rank_of(process: psutil.Process) -> str | None:
 
 def measure() -> None:
     """A member is a trainer and its worker."""
-    command = [str(Path(sys.executable).with_name("shardkeep")), "run", f"-n{RANKS}", __file__]
-    variables = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT}/examples"}
-    peak, end = 0, time.monotonic() + DEADLINE_SECONDS
-    with psutil.Popen(command, env=variables, stdout=subprocess.PIPE) as launcher:
-        while launcher.poll() is None and time.monotonic() < end:
-            sizes: collections.Counter[str | None] = collections.Counter()
-            with contextlib.suppress(psutil.Error):
-                for process in launcher.children(recursive=True):
-                    sizes[_rank_of(process)] += process.memory_full_info().pss
-            peak = max([peak, *sizes.values()])
-            time.sleep(0.01)
-        if launcher.poll() is None:
-            launcher.terminate()
-        if launcher.wait() != 0:
-            sys.exit("the large model has failed.")
-        parameters, losses = json.loads(launcher.stdout.read())
+    peak = 0
+    with tempfile.NamedTemporaryFile() as file:
+        command: Words = [PROGRAMS / "shardkeep", "run", f"-n{RANKS}", __file__, file.name]
+        with started(command, variables_for(memory=True)) as launcher:
+            for sample in samples_of(launcher):
+                sizes: collections.Counter[str | None] = collections.Counter()
+                with contextlib.suppress(psutil.Error):
+                    for process, size in sample.items():
+                        sizes[_rank_of(process)] += size
+                peak = max([peak, *sizes.values()])
+        parameters, losses = json.load(file)
     print(
         f"large: {parameters / 1e6:.0f}M parameters on {RANKS} ranks, from the meta device. The "
         f"loss goes from {losses[0]:.2f} to {losses[-1]:.2f}.\nThe largest member peaks at "
@@ -81,4 +74,4 @@ def measure() -> None:
 
 
 if __name__ == "__main__":
-    train()
+    train(sys.argv[1])

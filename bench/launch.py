@@ -1,63 +1,62 @@
-"""Runs one engine on one workload, in fresh processes."""
+"""Runs one engine on one workload, in fresh processes, on one host or across a slow link."""
 
 import contextlib
+import itertools
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from bench.engines import OURS
+from bench.engines import ENGINES
+from bench.stages import ADDRESS_VARIABLE, Scrape
 from bench.workloads import RANKS
-from tools.hosts import two_hosts
+from tools.hosts import Host, two_hosts
 
 ROOT = Path(__file__).resolve().parent.parent
+PROGRAMS = Path(sys.executable).parent
+BENCH_PROGRAMS = ROOT / "build/python/bin"
 DEADLINE_SECONDS = 900
 # Keeps freed memory in the process, in huge pages. Every engine is at its fastest with this, and at
 # its smallest without.
 TUNED_MALLOC = ":".join(
     f"glibc.malloc.{setting}" for setting in ("mmap_max=0", f"trim_threshold={2**34}", "hugetlb=1")
 )
+# In the hosts' own namespaces, where all ports are free.
+MEETING_PORT, METRICS_PORT = 7400, 9400
+
+Words = Sequence[str | Path]
 
 
 @dataclass(frozen=True)
 class Run:
     losses: list[float]  # Of all ranks, one after another.
-    seconds: list[float]  # Of each timed step on rank 0.
-    peak_bytes: int
+    seconds: float  # Of the median step on rank 0.
+    scrapes: list[Scrape]  # Of its worker, before and after the timed steps.
+    peak_bytes: int = 0
     # torchrun imports PyTorch, and so costs the peers memory that has little to do with them.
-    peak_bytes_without_launcher: int
+    peak_bytes_without_launcher: int = 0
 
 
-def launcher_for(engine: str, transport: str) -> list[str]:
-    programs = Path(sys.executable).parent
-    if engine in OURS:
-        return [str(programs / "shardkeep"), "run", f"-n{RANKS}", f"--transport={transport}"]
+def launcher_for(engine: str, transport: str = "shm") -> list[str]:
+    if (flags := ENGINES[engine].flags) is not None:
+        chosen = flags or [f"--transport={transport}"]
+        return [str(PROGRAMS / "shardkeep"), "run", f"-n{RANKS}", *chosen]
     meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [str(programs / "torchrun"), f"--nproc-per-node={RANKS}", *meeting]
-
-
-def _peaks_until_exit(launcher: psutil.Popen) -> tuple[int, int]:
-    """Samples proportional set sizes, in whose sum memory that processes share counts once."""
-    peak = peak_below = 0
-    end = time.monotonic() + DEADLINE_SECONDS
-    while launcher.poll() is None and time.monotonic() < end:
-        with contextlib.suppress(psutil.Error):
-            below = sum(child.memory_full_info().pss for child in launcher.children(recursive=True))
-            peak = max(peak, below + launcher.memory_full_info().pss)
-            peak_below = max(peak_below, below)
-        time.sleep(0.01)
-    return peak, peak_below
+    return [str(PROGRAMS / "torchrun"), f"--nproc-per-node={RANKS}", *meeting]
 
 
 def variables_for(*, memory: bool = False) -> dict[str, str]:
     return {
         **os.environ,
+        "DS_ACCELERATOR": "cpu",
         "GLIBC_TUNABLES": "" if memory else TUNED_MALLOC,
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
@@ -65,25 +64,66 @@ def variables_for(*, memory: bool = False) -> dict[str, str]:
     }
 
 
-def launch(engine: str, workload: str, transport: str, *, for_memory: bool) -> Run:
+@contextlib.contextmanager
+def started(
+    command: Words, variables: dict[str, str], *, ends: bool = True
+) -> Iterator[psutil.Popen]:
+    """Leaving waits for a program that `ends`, and exits with its output if it has failed."""
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        psutil.Popen(list(map(str, command)), env=variables, stdout=log, stderr=log) as process,
+    ):
+        try:
+            yield process
+            if ends and process.wait(DEADLINE_SECONDS) != 0:
+                log.seek(0)
+                sys.exit(f"{subprocess.list2cmdline(command)} has failed:\n{log.read()}")
+        finally:
+            if process.poll() is None:
+                process.terminate()
+
+
+def samples_of(launcher: psutil.Popen) -> Iterator[dict[psutil.Process, int]]:
+    """The proportional set sizes below it, in whose sum memory that they share counts once."""
+    end = time.monotonic() + DEADLINE_SECONDS
+    while launcher.poll() is None and time.monotonic() < end:
+        try:
+            sizes = {p: p.memory_full_info().pss for p in launcher.children(recursive=True)}
+        except psutil.Error:
+            continue
+        yield sizes
+        time.sleep(0.01)
+
+
+def _read_run(directory: str, *peaks: int) -> Run:
+    ranks = [json.loads(Path(directory, f"{rank}.json").read_text()) for rank in range(RANKS)]
+    seconds = statistics.median(b - a for a, b in itertools.pairwise(ranks[0]["starts"]))
+    losses = [loss for rank in ranks for loss in rank["losses"]]
+    return Run(losses, seconds, ranks[0]["scrapes"], *peaks)
+
+
+def launch(engine: str, workload: str, transport: str = "shm", *, for_memory: bool = False) -> Run:
     """Measures either time, under tuned malloc, or memory, whose sampling would cost time."""
-    variables = variables_for(memory=for_memory)
-    with tempfile.TemporaryDirectory() as directory, Path(directory, "log").open("w") as log:
+    peak = peak_below = 0
+    with tempfile.TemporaryDirectory() as directory:
         trainer = [str(ROOT / "bench/trainer.py"), engine, workload, directory]
         command = launcher_for(engine, transport) + trainer
-        with psutil.Popen(command, env=variables, stdout=log, stderr=subprocess.STDOUT) as launcher:
-            try:
-                peaks = _peaks_until_exit(launcher) if for_memory else (0, 0)
-                if launcher.wait(DEADLINE_SECONDS) != 0:
-                    sys.exit(f"{engine} failed on {workload}:\n{Path(log.name).read_text()}")
-            finally:
-                if launcher.poll() is None:
-                    launcher.terminate()
-        ranks = [json.loads(Path(directory, f"{rank}.json").read_text()) for rank in range(RANKS)]
-    return Run([loss for rank in ranks for loss in rank["losses"]], ranks[0]["seconds"], *peaks)
+        with started(command, variables_for(memory=for_memory)) as launcher:
+            for sizes in samples_of(launcher) if for_memory else ():
+                with contextlib.suppress(psutil.Error):
+                    peak = max(peak, sum(sizes.values()) + launcher.memory_full_info().pss)
+                peak_below = max(peak_below, sum(sizes.values()))
+        return _read_run(directory, peak, peak_below)
 
 
-def run_on_slow_link(ranks: int, script: list[str]) -> None:
+def launch_on_slow_link(engine: str, workload: str) -> Run:
+    with tempfile.TemporaryDirectory() as directory:
+        trainer = [str(ROOT / "bench/trainer.py"), engine, workload, directory]
+        run_on_slow_link(1, trainer, ours=ENGINES[engine].flags is not None)
+        return _read_run(directory)
+
+
+def run_on_slow_link(ranks: int, script: Words, *, ours: bool = True) -> None:
     """Runs that many ranks on each of two hosts, with 1 Gbit/s between them."""
     variables = variables_for() | {"GLOO_SOCKET_IFNAME": "wire"}
     with contextlib.ExitStack() as stack:
@@ -91,24 +131,30 @@ def run_on_slow_link(ranks: int, script: list[str]) -> None:
             hosts = stack.enter_context(two_hosts())
         except PermissionError as error:
             sys.exit(f"{error}. Run this as root, or choose other --workloads.")
-        log = stack.enter_context(tempfile.TemporaryFile("w+"))
-        programs, address = Path(sys.executable).parent, f"{hosts[0].address}:7400"
-
-        def start(*words: str | Path) -> subprocess.Popen[bytes]:
-            process = subprocess.Popen(words, env=variables, stdout=log, stderr=log)
-            stack.enter_context(process)
-            stack.callback(process.terminate)
-            return process
-
-        state = Path(stack.enter_context(tempfile.TemporaryDirectory()), "state.db")
-        coordinator = programs / "shardkeep-coordinator", f"--listen={address}", f"--state={state}"
-        start(*hosts[0].prefix, *coordinator)
-        launchers = []
+        first = hosts[0].address
+        if ours:
+            state = Path(stack.enter_context(tempfile.TemporaryDirectory()), "state.db")
+            flags = f"--listen={first}:{MEETING_PORT}", f"--state={state}"
+            coordinator: Words = [*hosts[0].prefix, PROGRAMS / "shardkeep-coordinator", *flags]
+            stack.enter_context(started(coordinator, variables, ends=False))
         for node, host in enumerate(hosts):
             host.limit_wire("1gbit")
-            flags = f"-n{ranks}", "--nnodes=2", f"--node-rank={node}", "--job=bench"
-            run = programs / "shardkeep", "run", *flags, f"--coordinator={address}"
-            launchers.append(start(*host.prefix, *run, *script))
-        if any(launcher.wait(DEADLINE_SECONDS) for launcher in launchers):
-            log.seek(0)
-            sys.exit(f"{script[0]} failed:\n{log.read()}")
+            launcher = (_shardkeep_run if ours else _torchrun)(ranks, first, host)
+            command = [*host.prefix, *launcher, "--nnodes=2", f"--node-rank={node}", *script]
+            stack.enter_context(started(command, variables))
+
+
+def _shardkeep_run(ranks: int, first: str, host: Host) -> Words:
+    metrics = f"{ADDRESS_VARIABLE}={host.address}:{METRICS_PORT}"
+    flags = "--job=bench", f"--coordinator={first}:{MEETING_PORT}", f"--metrics-port={METRICS_PORT}"
+    return ["env", metrics, PROGRAMS / "shardkeep", "run", f"-n{ranks}", *flags]
+
+
+def _torchrun(ranks: int, first: str, host: Host) -> Words:
+    meeting = f"--master-addr={first}", f"--master-port={MEETING_PORT}"
+    return [
+        PROGRAMS / "torchrun",
+        f"--nproc-per-node={ranks}",
+        *meeting,
+        f"--local-addr={host.address}",
+    ]

@@ -1,96 +1,63 @@
-"""Races Shardkeep against its peers. docs/performance.md gives the method."""
+"""Races Shardkeep against its peers, and its goals. docs/performance.md gives the method."""
 
 import argparse
-import itertools
-import operator
-import statistics
-import sys
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable
 
-from tqdm import tqdm
+from bench import chart, faults, growth, large, one_host, pipeline, scale, slow_link, update
+from bench.engines import ENGINES
+from bench.launch import BENCH_PROGRAMS
+from bench.report import Goal, print_goals
+from bench.rounds import Rounds
 
-from bench import faults, large, pipeline
-from bench.engines import ENGINES, OURS, PEERS
-from bench.launch import Run, launch
-from bench.workloads import WORKLOADS
 
-LOSS_TOLERANCE = 1e-3
+def _update_kernel(rounds: int) -> list[Goal]:
+    shares = update.measure(str(BENCH_PROGRAMS / "update_kernel"), "cpu", rounds).shares
+    return [Goal("The update kernel, of a copy's bandwidth", shares, 0.85, True, ".0%")]
+
+
+# What is no race of engines. Each takes the number of rounds.
+OTHERS: dict[str, Callable[[int], list[Goal] | None]] = {
+    "kernel": _update_kernel,
+    "scale": scale.measure,
+    "growth": growth.measure,
+    "large": lambda _: large.measure(),
+    "faults": faults.measure,
+    "pipeline": pipeline.measure,
+}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("./dev bench", description=__doc__)
-    add, workloads = parser.add_argument, [*WORKLOADS, "large", "faults", "pipeline"]
+    add, workloads = parser.add_argument, [*one_host.ENTRANTS, "link", *OTHERS]
     add("--workloads", nargs="+", choices=workloads, default=workloads)
-    add("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    add("--engines", nargs="+", choices=ENGINES, help="in place of each race's own")
     add("--rounds", type=int, choices=range(1, 101), metavar="N", default=3)
-    add("--transport", choices=["shm", "gloo"], default="shm", help="Shardkeep's")
-    add("--no-memory", action="store_true", help="measure only time")
+    add("--transport", choices=["shm", "gloo"], default="shm", help="Shardkeep's, on one host")
+    add("--no-memory", action="store_true", help="measure only time on `sync`")
     return parser.parse_args()
-
-
-def race(arguments: argparse.Namespace, workload: str) -> bool:
-    """Prints the workload's table, and returns whether all losses agree."""
-    engines = list(dict.fromkeys(arguments.engines))
-    # Every round has every engine, and starts with another, so that drift hits all alike.
-    turns = [
-        (engines[(first + place) % len(engines)], False)
-        for first in range(arguments.rounds)
-        for place in range(len(engines))
-    ]
-    turns += [] if arguments.no_memory else [(engine, True) for engine in engines]
-    runs: list[Run] = []
-    times: dict[str, list[float]] = defaultdict(list)
-    peaks: dict[str, Run] = {}
-    for engine, for_memory in tqdm(turns, workload, leave=False, disable=None):
-        runs.append(launch(engine, workload, arguments.transport, for_memory=for_memory))
-        if for_memory:
-            peaks[engine] = runs[-1]
-        else:
-            times[engine].append(statistics.median(runs[-1].seconds))
-    print_table(workload, times, peaks)
-    gap: float = max(
-        max(step) - min(step) for step in zip(*(run.losses for run in runs), strict=True)
-    )
-    print(f"The losses of all runs differ by at most {gap:.1e}.\n", flush=True)
-    return gap <= LOSS_TOLERANCE
-
-
-def print_table(workload: str, times: dict[str, list[float]], peaks: dict[str, Run]) -> None:
-    sizes = {
-        engine: (run.peak_bytes / 2**20, run.peak_bytes_without_launcher / 2**20)
-        for engine, run in peaks.items()
-    }
-
-    def row(name: str, rounds: list[float], memory: Iterable[float], digits: int) -> None:
-        spread = f"{min(rounds):.{digits}f} to {max(rounds):.{digits}f}"
-        start = f"{name:<18}{statistics.median(rounds):>10.{digits}f}{spread:>16}"
-        print(start + "".join(f"{size:>18.{digits}f}" for size in memory))
-
-    header = f"{workload:<18}{'ms a step':>10}{'by round':>16}"
-    print(header + (f"{'peak MiB':>18}{'without launcher':>18}" if sizes else ""))
-    for engine, rounds in times.items():
-        row(engine, [seconds * 1e3 for seconds in rounds], sizes.get(engine, ()), 0)
-    for ours, peer in itertools.product(OURS, PEERS):
-        if ours in times and peer in times:
-            memory = map(operator.truediv, sizes.get(ours, ()), sizes.get(peer, ()))
-            row(
-                f"{ours} / {peer}", list(map(operator.truediv, times[ours], times[peer])), memory, 2
-            )
 
 
 def main() -> None:
     arguments = parse_arguments()
-    raced = [workload for workload in arguments.workloads if workload in WORKLOADS]
-    disagreeing = [workload for workload in raced if not race(arguments, workload)]
-    if "large" in arguments.workloads:
-        large.measure()
-    if "faults" in arguments.workloads:
-        faults.measure(arguments.rounds)
-    if "pipeline" in arguments.workloads:
-        pipeline.measure(arguments.rounds)
-    if disagreeing:
-        sys.exit(f"the engines do not train the same model on {', '.join(disagreeing)}.")
+    chosen = list(dict.fromkeys(arguments.engines or ()))
+    races: dict[str, Rounds] = {}
+    goals: list[Goal] = []
+    for workload in dict.fromkeys(arguments.workloads):
+        if workload in OTHERS:
+            goals += OTHERS[workload](arguments.rounds) or []
+        elif workload == "link":
+            races[workload] = slow_link.race(chosen or slow_link.ENTRANTS, arguments.rounds)
+            goals += slow_link.goals(races[workload])
+        else:
+            engines = chosen or one_host.ENTRANTS[workload]
+            memory = workload == "sync" and not arguments.no_memory
+            races[workload] = one_host.race(
+                workload, engines, arguments.rounds, arguments.transport, memory
+            )
+            goals += one_host.goals(workload, races[workload])
+    if races:
+        chart.draw(races)
+    print_goals(goals)
 
 
 if __name__ == "__main__":

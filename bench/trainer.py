@@ -10,27 +10,24 @@ import torch
 from gpt_model import next_token_loss
 
 from bench.engines import ENGINES
+from bench.stages import Scrape, scrape_own_worker
 from bench.workloads import WORKLOADS
-
-WARM_UP_STEPS = 4
 
 
 def main(engine: str, workload_name: str, directory: str) -> None:
     rank, workload = int(os.environ["RANK"]), WORKLOADS[workload_name]
-    module, optimizer = ENGINES[engine](workload.model())
-    losses, seconds = [], []
+    training = ENGINES[engine].take_over(workload.model())
+    losses, starts = [], []
+    scrapes: list[Scrape] = []
     # A step ends where the next begins, so work that an engine puts off is counted all the same.
-    start = time.perf_counter()
-    for step in range(WARM_UP_STEPS + workload.steps):
-        loss = next_token_loss(module, workload.batch(step, rank))
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+    for step in training.steps(workload.warm_up + workload.steps + 1):
+        starts.append(time.perf_counter())
+        if step in (workload.warm_up, workload.warm_up + workload.steps):
+            scrapes.append(scrape_own_worker())
+        loss = next_token_loss(training.module, workload.batch(step, rank))
+        training.learn(loss)
         losses.append(loss.item())
-        previous, start = start, time.perf_counter()
-        seconds.append(start - previous)
-    result = {"losses": losses, "seconds": seconds[WARM_UP_STEPS:]}
+    result = {"losses": losses, "starts": starts[workload.warm_up :], "scrapes": scrapes}
     Path(directory, f"{rank}.json").write_text(json.dumps(result))
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

@@ -13,6 +13,7 @@ class Workload:
     rows: int  # On each rank.
     length: int
     steps: int  # That are timed in one run.
+    warm_up: int = 3
     # By default the model has 50M parameters.
     vocabulary: int = 16384
     layers: int = 8
@@ -30,9 +31,14 @@ class Workload:
 
 
 WORKLOADS = {
-    "sync": Workload(rows=1, length=16, steps=20),  # Mostly communication and update.
-    "train": Workload(rows=2, length=128, steps=8),  # Mostly forward and backward.
+    "sync": Workload(rows=1, length=16, steps=12),  # Mostly communication and update.
+    "train": Workload(rows=2, length=128, steps=6),  # Mostly forward and backward.
+    "link": Workload(rows=2, length=128, steps=4, warm_up=2),  # The same, at 1 Gbit/s.
     "demo": Workload(rows=4, length=32, steps=100, vocabulary=65, layers=2, width=384),
+    "tenfold": Workload(rows=1, length=16, steps=3, warm_up=2, layers=25, width=1280),
+    # By their numbers of tensors.
+    "thousand": Workload(rows=1, length=16, steps=12, vocabulary=64, layers=83, width=16),
+    "ten_thousand": Workload(rows=1, length=16, steps=4, vocabulary=64, layers=833, width=16),
 }
 # Two replicas of two stages, with a row in each micro-batch. The steps are those of one turn.
 PIPELINE = Workload(rows=4, length=32, steps=5, vocabulary=8192, width=384)

@@ -1,0 +1,161 @@
+#include "bench/swarm/simulated_worker.h"
+
+#include "absl/strings/str_format.h"
+#include "bench/swarm/crowd.h"
+#include "common/status.h"
+#include "common/worker_directory.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr int kWorkersOnAHost = 8;
+constexpr size_t kNcclIdBytes = 128;
+
+struct NoTensors final : Custody::State {
+  bool Ready() const override { return true; }
+  absl::Status Apply() override { return absl::OkStatus(); }
+  void Drop() override {}
+};
+
+// Of a real one's size. Nobody calls these addresses.
+v1::WorkerInfo InfoOf(int rank) {
+  const std::string host = absl::StrFormat("gpu-%04d.cluster.invalid", rank / kWorkersOnAHost);
+  v1::WorkerInfo info;
+  info.set_pid(1000 + rank);
+  info.set_hostname(host);
+  info.set_host_id(host + "/00000000-0000-0000-0000-000000000000/4026531840/1000");
+  info.set_failure_domain(host);
+  info.set_device("cuda");
+  info.set_free_bytes(int64_t{80} << 30);
+  info.add_transports(v1::TRANSPORT_NCCL);
+  info.set_peer_address(absl::StrCat(host, ":", 7480 + rank % kWorkersOnAHost));
+  info.set_metrics_address(absl::StrCat(host, ":", 9400 + rank % kWorkersOnAHost));
+  return info;
+}
+
+}  // namespace
+
+template <typename Request>
+auto SimulatedWorker::Call(Request request) {
+  return membership_->Call(std::move(request), kSwarmTimeout, absl::OkStatus);
+}
+
+absl::Status SimulatedWorker::Register(const Address& coordinator) {
+  v1::RegisterRequest request;
+  request.mutable_caller()->set_job("swarm");
+  request.mutable_caller()->set_rank(rank_);
+  request.set_world_size(world_size_);
+  *request.mutable_worker() = InfoOf(rank_);
+  SK_ASSIGN_OR_RETURN(membership_,
+                      Membership::Join(coordinator, {}, request, {kSwarmTimeout}, *this));
+  return absl::OkStatus();
+}
+
+absl::Status SimulatedWorker::Open(const v1::ModelSpec& spec, uint64_t plan_digest) {
+  v1::ReportRequest attached;
+  attached.mutable_change()->set_state(v1::MEMBER_STATE_TRAINING);
+  membership_->Report(std::move(attached));
+
+  v1::OfferModelRequest offer;
+  for (int rank = 0; rank < world_size_; ++rank) offer.add_group(rank);
+  const std::vector<int> group(offer.group().begin(), offer.group().end());
+  offer.set_ticket(ticket_);
+  *offer.mutable_spec() = spec;
+  offer.set_wants_directory(true);
+  SK_ASSIGN_OR_RETURN(v1::OfferModelResponse proposal, Call(std::move(offer)));
+  SK_RETURN_IF_ERROR(TakeDirectory(proposal, group).status());
+  if (proposal.plan_digest() != plan_digest) return absl::InternalError("the plans differ");
+  model_ = proposal.model();
+  {
+    const absl::MutexLock lock(&mutex_);
+    held_ = ModelId{model_.id()};
+  }
+  v1::AnswerPlanRequest answer;
+  *answer.mutable_model() = model_;
+  SK_RETURN_IF_ERROR(Call(std::move(answer)).status());
+  custody_.Begin(std::make_shared<NoTensors>(), model_.generation());
+  return Meet(0);
+}
+
+absl::Status SimulatedWorker::Keep() {
+  v1::RecoverRequest::Fault fault;
+  fault.set_planned(true);
+  fault.mutable_terms()->set_replicas(1);
+  fault.mutable_terms()->set_elastic(true);
+  fault.mutable_terms()->set_min_members(1);
+  return Recover(std::move(fault));
+}
+
+absl::Status SimulatedWorker::Outlive() {
+  {
+    const auto ended = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return heard_generation_ > model_.generation();
+    };
+    const absl::MutexLock lock(&mutex_);
+    if (!mutex_.AwaitWithTimeout(absl::Condition(&ended), kSwarmTimeout)) {
+      return TimedOut("rank ", rank_, " has not heard of the loss");
+    }
+  }
+  v1::RecoverRequest::Fault fault;
+  fault.set_cause("another member has ended the generation.");
+  return Recover(std::move(fault));
+}
+
+// The calls of Rejoin::Run.
+absl::Status SimulatedWorker::Recover(v1::RecoverRequest::Fault fault) {
+  v1::RecoverRequest request;
+  request.set_ticket(ticket_);
+  request.set_wants_directory(true);
+  *request.mutable_fault() = std::move(fault);
+  while (true) {
+    *request.mutable_model() = model_;
+    SK_ASSIGN_OR_RETURN(v1::RecoverResponse response, Call(request));
+    const v1::Keeping& keeping = response.keeping();
+    {
+      const absl::MutexLock lock(&mutex_);
+      model_.set_generation(keeping.generation());
+    }
+    SK_ASSIGN_OR_RETURN(const Custody::Duty duty, custody_.Follow(keeping));
+    if (duty == Custody::Duty::kRun) {
+      layout_.Swap(response.mutable_keeping()->mutable_layout());
+      return absl::OkStatus();
+    }
+    if (duty == Custody::Duty::kReport) {
+      request.mutable_standing()->set_version(custody_.seen());
+      continue;
+    }
+    request.mutable_ready();
+    if (duty != Custody::Duty::kFill) continue;
+    SK_RETURN_IF_ERROR(TakeDirectory(response).status());
+    SK_RETURN_IF_ERROR(Meet(keeping.proposal().holders(0).rank()));
+    custody_.Filled(std::make_shared<NoTensors>(), keeping);
+  }
+}
+
+absl::Status SimulatedWorker::Meet(int first_rank) {
+  if (rank_ == first_rank) {
+    v1::PutRendezvousRequest put;
+    *put.mutable_model() = model_;
+    put.set_key("nccl");
+    put.set_value(std::string(kNcclIdBytes, 'x'));
+    return Call(std::move(put)).status();
+  }
+  v1::GetRendezvousRequest get;
+  *get.mutable_model() = model_;
+  get.set_key("nccl");
+  return Call(std::move(get)).status();
+}
+
+std::vector<ModelId> SimulatedWorker::HeldModels() {
+  const absl::MutexLock lock(&mutex_);
+  return held_ ? std::vector{*held_} : std::vector<ModelId>();
+}
+
+void SimulatedWorker::OnNews(const v1::HeartbeatResponse& news) {
+  const absl::MutexLock lock(&mutex_);
+  for (const v1::ModelNews& model : news.models()) heard_generation_ = model.generation();
+}
+
+void SimulatedWorker::OnEvicted(const absl::Status& reason) { Require(reason); }
+
+}  // namespace shardkeep

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "worker/custody.h"
+#include "worker/membership.h"
+
+namespace shardkeep {
+
+// A GPU worker without a GPU. It has a real worker's connection, lease and rules of custody, and
+// makes the same calls to the coordinator, but holds no tensor and connects to no peer.
+class SimulatedWorker final : Membership::Observer {
+ public:
+  SimulatedWorker(int rank, int world_size) : rank_(rank), world_size_(world_size) {}
+  ~SimulatedWorker() override { membership_ = nullptr; }
+
+  absl::Status Register(const Address& coordinator);
+  // Until it could connect to its peers. The coordinator must propose that plan.
+  absl::Status Open(const v1::ModelSpec& spec, uint64_t plan_digest);
+  // As steps() does: asks for twins, and goes on in the next generation.
+  absl::Status Keep();
+  // Waits to hear of a fault, and goes on in the next generation.
+  absl::Status Outlive();
+  void Stop() { membership_->Resign(); }
+
+  // Of the present generation.
+  const v1::Layout& layout() const { return layout_; }
+
+ private:
+  std::vector<ModelId> HeldModels() override;
+  void OnNews(const v1::HeartbeatResponse& news) override;
+  void OnEvicted(const absl::Status& reason) override;
+
+  template <typename Request>
+  auto Call(Request request);
+  absl::Status Recover(v1::RecoverRequest::Fault fault);
+  // The first member tells all others NCCL's id.
+  absl::Status Meet(int first_rank);
+
+  const int rank_;
+  const int world_size_;
+  const uint64_t ticket_ = RandomId();
+  v1::ModelRef model_;
+  v1::Layout layout_;
+  Custody custody_{rank_};
+  absl::Mutex mutex_;
+  std::optional<ModelId> held_ ABSL_GUARDED_BY(mutex_);
+  uint64_t heard_generation_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::unique_ptr<Membership> membership_;
+};
+
+}  // namespace shardkeep
