@@ -12,25 +12,29 @@ namespace shardkeep {
 template <typename Message>
 class Mailbox {
  public:
-  // Does nothing once closed.
-  void Push(Message message) {
+  // Once closed, it drops the message and returns false.
+  bool Push(Message message) {
     const absl::MutexLock lock(&mutex_);
     if (closed_.ok()) messages_.push_back(std::move(message));
+    return closed_.ok();
   }
 
   // The next message. When none is left: the reason for closing, or DEADLINE_EXCEEDED.
   absl::StatusOr<Message> Pop(absl::Duration timeout) {
-    const auto ready = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-      return !messages_.empty() || !closed_.ok();
-    };
     const absl::MutexLock lock(&mutex_);
-    if (!ready() && timeout > absl::ZeroDuration()) {
-      mutex_.AwaitWithTimeout(absl::Condition(&ready), timeout);
-    }
+    Await(timeout);
     if (messages_.empty()) return closed_.ok() ? absl::DeadlineExceededError("") : closed_;
     Message message = std::move(messages_.front());
     messages_.pop_front();
     return message;
+  }
+
+  // All that have come, which at the timeout is none. When none is left: the reason for closing.
+  absl::StatusOr<std::deque<Message>> PopAll(absl::Duration timeout) {
+    const absl::MutexLock lock(&mutex_);
+    Await(timeout);
+    if (messages_.empty() && !closed_.ok()) return closed_;
+    return std::exchange(messages_, {});
   }
 
   // The first reason stands. Messages that have arrived can still be taken.
@@ -45,6 +49,15 @@ class Mailbox {
   }
 
  private:
+  void Await(absl::Duration timeout) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const auto ready = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return !messages_.empty() || !closed_.ok();
+    };
+    if (!ready() && timeout > absl::ZeroDuration()) {
+      mutex_.AwaitWithTimeout(absl::Condition(&ready), timeout);
+    }
+  }
+
   mutable absl::Mutex mutex_;
   std::deque<Message> messages_ ABSL_GUARDED_BY(mutex_);
   absl::Status closed_ ABSL_GUARDED_BY(mutex_);

@@ -93,7 +93,7 @@ absl::StatusOr<v1::OfferModelResponse> Negotiations::Offer(const v1::OfferModelR
   *response.mutable_cells() = model.cells();
   response.set_transport(model.transport());
   if (request.wants_directory()) {
-    *response.mutable_directory() = DirectoryOf(job_);
+    *response.mutable_directory() = directory();
     return response;
   }
   for (const int rank : place.group->ranks()) *response.add_workers() = job_.members(rank).worker();
@@ -277,6 +277,13 @@ v1::ModelNews Negotiations::News(uint64_t model_id, int rank) const {
   }
   news.set_closed(true);
   return news;
+}
+
+const v1::Directory& Negotiations::directory() {
+  if (std::exchange(directory_revision_, job_.revision()) != job_.revision()) {
+    directory_ = DirectoryOf(job_);
+  }
+  return directory_;
 }
 
 absl::StatusOr<v1::Transport> Negotiations::TransportFor(const std::vector<int>& ranks) const {

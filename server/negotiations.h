@@ -37,6 +37,7 @@ class Negotiations {
   void FailConduitsOf(int rank);
 
   v1::ModelNews News(uint64_t model_id, int rank) const;
+  const v1::Directory& directory();
 
   // For a kept model, which is in the default group.
   const v1::Model* FindInDefaultGroup(uint64_t model_id) const;
@@ -78,6 +79,8 @@ class Negotiations {
   v1::Job& job_;
   Revisions& revisions_;
   SpecCache specs_;
+  v1::Directory directory_;
+  uint64_t directory_revision_ = 0;
   std::map<uint64_t, Transient> transient_;  // By model id.
 };
 

@@ -6,7 +6,6 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/wire.h"
-#include "common/worker_directory.h"
 
 namespace shardkeep {
 
@@ -255,7 +254,7 @@ v1::RecoverResponse Recovery::Response(bool wants_directory) const {
       if (HasWorker(member)) (*response.mutable_workers())[member.rank()] = member.worker();
     }
   } else if (keeping().phase() == Keeping::PHASE_MOVING) {
-    *response.mutable_directory() = DirectoryOf(job_);
+    *response.mutable_directory() = negotiations_.directory();
   }
   return response;
 }

@@ -1,5 +1,7 @@
 #include "server/service.h"
 
+#include <future>
+
 #include "common/http_server.h"
 #include "common/rpc.h"
 #include "common/status.h"
@@ -10,19 +12,23 @@
 namespace shardkeep {
 namespace {
 
-using grpc::ServerContext;
+using Context = grpc::CallbackServerContext;
+using Reactor = grpc::ServerUnaryReactor;
 
-// Ends a little before the caller's deadline, so that the caller hears whom it was waiting for.
-Coordinator::Wait WaitOf(ServerContext* context) {
+Coordinator::Caller CallerOf(Context* context, Reactor* reactor) {
+  // A wait ends a little before the caller's, so that the caller hears whom it was waiting for.
   const absl::Duration left = absl::FromChrono(context->deadline()) - absl::Now();
   return {Deadline(std::min(left * 0.8, absl::Minutes(1))),
-          [context] { return context->IsCancelled(); }};
+          [context] { return context->IsCancelled(); },
+          [reactor](const absl::Status& status) { reactor->Finish(ToGrpc(status)); }};
 }
 
-class Service final : public v1::Coordinator::Service, public CoordinatorServer {
+class Service final : public v1::Coordinator::CallbackService, public CoordinatorServer {
  public:
   Service(std::unique_ptr<Coordinator> coordinator, Credentials credentials)
       : coordinator_(std::move(coordinator)), credentials_(std::move(credentials)) {}
+  // The server waits for its calls to end.
+  ~Service() override { coordinator_->Stop(); }
 
   absl::Status Listen(const Address& address, std::optional<int> metrics_port) {
     if (metrics_port) {
@@ -34,78 +40,77 @@ class Service final : public v1::Coordinator::Service, public CoordinatorServer 
 
   const Address& address() const override { return server_->address(); }
 
-  grpc::Status JoinNode(ServerContext* context, const v1::JoinNodeRequest* request,
-                        v1::JoinNodeResponse* response) override {
-    return Answer(context, request->job(), response,
-                  [&](const Scope&) { return coordinator_->JoinNode(*request, WaitOf(context)); });
-  }
-  grpc::Status Register(ServerContext* context, const v1::RegisterRequest* request,
-                        v1::RegisterResponse* response) override {
-    return Apply(context, request->caller().job(), *request, response, request->world_size());
-  }
-  grpc::Status Heartbeat(ServerContext* context, const v1::HeartbeatRequest* request,
-                         v1::HeartbeatResponse* response) override {
-    return Answer(context, request->caller().job(), response,
-                  [&](const Scope&) { return coordinator_->Heartbeat(*request, WaitOf(context)); });
-  }
-  grpc::Status PutRendezvous(ServerContext* context, const v1::PutRendezvousRequest* request,
-                             v1::PutRendezvousResponse* response) override {
-    return Answer(context, request->caller().job(), response, [&](const Scope&) {
-      return coordinator_->PutRendezvous(*request, WaitOf(context));
+  Reactor* Register(Context* context, const v1::RegisterRequest* request,
+                    v1::RegisterResponse* response) override {
+    const std::string& job = request->caller().job();
+    return Admitted(context, job, [&](const Scope&, Coordinator::Caller caller) {
+      coordinator_->Handle(job, *request, *response, std::move(caller), request->world_size());
     });
   }
-  grpc::Status GetStatus(ServerContext* context, const v1::GetStatusRequest* request,
-                         v1::GetStatusResponse* response) override {
-    return Answer(context, request->job(), response, [&](const Scope& scope) {
-      auto status = coordinator_->GetStatus(*request, scope);
-      if (status.ok() && metrics_) status->set_metrics_address(metrics_->address().ToString());
-      return status;
+  Reactor* GetStatus(Context* context, const v1::GetStatusRequest* request,
+                     v1::GetStatusResponse* response) override {
+    return Admitted(context, request->job(), [&](const Scope& scope, Coordinator::Caller caller) {
+      caller.finish = [this, response, finish = std::move(caller.finish)](const auto& status) {
+        if (metrics_) response->set_metrics_address(metrics_->address().ToString());
+        finish(status);
+      };
+      coordinator_->GetStatus(*request, scope, *response, std::move(caller));
     });
   }
 
-#define SK_DEFINE_HANDLER(Method, job_name)                                       \
-  grpc::Status Method(ServerContext* context, const v1::Method##Request* request, \
-                      v1::Method##Response* response) override {                  \
-    return Apply(context, request->job_name, *request, response);                 \
+#define SK_DEFINE_HANDLER(Method, job_name)                                                     \
+  Reactor* Method(Context* context, const v1::Method##Request* request,                         \
+                  v1::Method##Response* response) override {                                    \
+    return Admitted(context, request->job_name, [&](const Scope&, Coordinator::Caller caller) { \
+      coordinator_->Handle(request->job_name, *request, *response, std::move(caller));          \
+    });                                                                                         \
   }
 
+  SK_DEFINE_HANDLER(JoinNode, job())
   SK_DEFINE_HANDLER(ReportExit, job())
   SK_DEFINE_HANDLER(Drain, job())
+  SK_DEFINE_HANDLER(Heartbeat, caller().job())
   SK_DEFINE_HANDLER(Report, caller().job())
   SK_DEFINE_HANDLER(OfferModel, caller().job())
   SK_DEFINE_HANDLER(AnswerPlan, caller().job())
+  SK_DEFINE_HANDLER(PutRendezvous, caller().job())
   SK_DEFINE_HANDLER(GetRendezvous, caller().job())
   SK_DEFINE_HANDLER(Recover, caller().job())
 
  private:
   // Every call passes through here. No job has the empty name.
-  template <typename Response, typename Call>
-  grpc::Status Answer(ServerContext* context, const std::string& job, Response* response,
-                      const Call& call) {
+  template <typename Submit>
+  Reactor* Admitted(Context* context, const std::string& job, const Submit& submit) {
+    Reactor* const reactor = context->DefaultReactor();
     const absl::StatusOr<Scope> scope = Admit(*context, credentials_);
     const absl::Status admitted = scope.ok() && !job.empty() ? scope->Check(job) : scope.status();
-    if (!admitted.ok()) {
+    if (admitted.ok()) {
+      submit(*scope, CallerOf(context, reactor));
+    } else {
       ++refused_calls_;
-      return ToGrpc(admitted);
+      reactor->Finish(ToGrpc(admitted));
     }
-    absl::StatusOr<Response> result = call(*scope);
-    if (result.ok()) *response = std::move(*result);
-    return ToGrpc(result.status());
+    return reactor;
   }
 
-  template <typename Request, typename Response>
-  grpc::Status Apply(ServerContext* context, const std::string& job, const Request& request,
-                     Response* response, std::optional<int64_t> world_size = std::nullopt) {
-    return Answer(context, job, response, [&](const Scope&) {
-      return coordinator_->Handle(job, request, WaitOf(context), world_size);
-    });
+  absl::StatusOr<v1::GetStatusResponse> AwaitStatus() {
+    const v1::GetStatusRequest request;
+    v1::GetStatusResponse response;
+    const auto outcome = std::make_shared<std::promise<absl::Status>>();
+    std::future<absl::Status> finished = outcome->get_future();
+    coordinator_->GetStatus(
+        request, {}, response,
+        {Deadline(absl::ZeroDuration()), [] { return false; },
+         [outcome](const absl::Status& status) { outcome->set_value(status); }});
+    SK_RETURN_IF_ERROR(finished.get());
+    return response;
   }
 
   HttpServer::Pages Pages() {
     using Page = HttpServer::Page;
     const auto of_status = [this](auto make) {
       return [this, make] {
-        const auto status = coordinator_->GetStatus({});
+        const auto status = AwaitStatus();
         return status.ok() ? make(*status)
                            : Page{.body = status.status().ToString(), .status = 503};
       };

@@ -85,9 +85,10 @@ void TrainerLine::Deliver(v1::TrainerMessage request) {
   if (!(term = term_.lock())) return;
   Generation* const live = request.has_fetch() || request.has_read() ? term->generation() : nullptr;
   if (live == nullptr || (request.fetch().together() && live->gathers_together())) {
-    return term->requests.Push(std::move(request));
+    term->requests.Push(std::move(request));
+  } else {
+    live->fetcher().Serve(std::move(request), ReplyOf(epoch_));
   }
-  live->fetcher().Serve(std::move(request), ReplyOf(epoch_));
 }
 
 void TrainerLine::Tell(v1::WorkerMessage message) {
