@@ -50,10 +50,13 @@ void Reducer::Reduce(int bucket, std::optional<int64_t> offset, Completion done)
   }
   Stream& stream = *lane_.stream;
   const auto enqueue = [&] {
+    if (!halves_ && !lane_.counterparts && !adding) {
+      return lane_.communicator->ReduceAndMeasure(send, sum, std::move(squares), stream);
+    }
     halves_ ? SumHalves(send, sum) : lane_.communicator->ReduceScatter(send, sum, stream);
     if (lane_.counterparts) lane_.counterparts->Sum({sum, send.size() / plan.members()}, stream);
     if (adding) stream.Accumulate(std::move(additions));
-    stream.SumSquares(std::move(squares));  // Now, while the slice is in the cache.
+    stream.SumSquares(std::move(squares));
   };
   timer_.Time(kReduce, stream, elements * SizeOf(plan.reduce_dtype()), enqueue,
               [&lane = lane_, done = std::move(done)] { done(lane.Poll()); });

@@ -126,6 +126,55 @@ TEST(CpuKernels, ANormIsFiniteExactlyWhenItsValuesAre) {
   EXPECT_FALSE(std::isfinite(squares));
 }
 
+TEST(CpuKernels, ACopyOfAnyLengthAndAlignmentWritesItsTargetAlone) {
+  Draw draw(3);
+  const std::vector<float> values = draw.Normals(100'000);
+  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    for (const int most : {0, 200, 399'000, 399'000, 399'000}) {
+      const auto source = std::as_bytes(std::span(values))
+                              .subspan(draw.Between(0, 99), draw.Between(most * 2 / 3, most));
+      const int offset = draw.Between(0, 99);
+      std::vector<std::byte> copy(source.size() + 200, std::byte{7});
+      std::vector<std::byte> expected = copy;
+      std::ranges::copy(source, expected.begin() + offset);
+      CopyOnCpu(source, &copy[offset]);
+      EXPECT_TRUE(copy == expected) << hwy::TargetName(target);
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
+// A recovery measures the same gradients again, in a pass of its own.
+TEST(CpuKernels, ASumWithItsSquaresHasTheBitsOfTwoPasses) {
+  Draw draw(4);
+  for (const auto target : hwy::SupportedAndGeneratedTargets()) {
+    hwy::SetSupportedTargetsForTest(target);
+    for (const int count : {5, 1000, 70'001}) {
+      std::vector<float> sum = draw.Normals(count);
+      const std::vector<float> first = draw.Normals(count);
+      const std::vector<float> last = draw.Normals(count);
+      std::vector<float> expected(count);
+      for (int i = 0; i < count; ++i) expected[i] = first[i] + sum[i] + last[i];
+      std::array<double, 40> squares{};
+      std::vector<SumSquaresTask> tasks;
+      for (int begin = 0; begin < count && tasks.size() < squares.size();) {
+        const int length = draw.Between(0, (count - begin) / 4 + 1);
+        tasks.push_back({&sum[begin], length, &squares[tasks.size()]});
+        begin += length + draw.Between(0, 20);
+      }
+      SumOnCpu(std::array<const float*, 3>{first.data(), sum.data(), last.data()}, sum, tasks);
+      EXPECT_TRUE(sum == expected) << hwy::TargetName(target);
+      for (const SumSquaresTask& task : tasks) {
+        double alone = -1;
+        RunOnCpu(SumSquaresTask{task.values, task.count, &alone});
+        EXPECT_EQ(*task.result, alone) << hwy::TargetName(target);
+      }
+    }
+  }
+  hwy::SetSupportedTargetsForTest(0);
+}
+
 TEST(Rules, WrongOptionsAreNamed) {
   EXPECT_ERROR(MakeRule("lamb", Options({}), {}), "Use sgd, adam, adamw,");
   EXPECT_ERROR(MakeRule("sgd", Options({{"rate", 1}}), {}), "\"rate\" is not an option");

@@ -32,6 +32,12 @@ class Communicator {
 
   // `send` has one equal slice for each member, and `sum` gets the sum of this member's.
   virtual void ReduceScatter(std::span<const float> send, float* sum, Stream& stream) = 0;
+  // The same, and then `squares`, whose values lie in `sum`, in order. A CPU needs one pass.
+  virtual void ReduceAndMeasure(std::span<const float> send, float* sum,
+                                std::vector<SumSquaresTask> squares, Stream& stream) {
+    ReduceScatter(send, sum, stream);
+    stream.SumSquares(std::move(squares));
+  }
   // `slices` has one equal slice for each member, and this member's is in place.
   virtual void AllGather(std::span<std::byte> slices, Stream& stream) = 0;
   // Sums in place. All members get the same bits.

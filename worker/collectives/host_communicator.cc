@@ -13,14 +13,19 @@ HostCommunicator::HostCommunicator(int self, std::vector<int> ranks, Links links
     : self_(self), ranks_(std::move(ranks)), links_(std::move(links)) {}
 
 void HostCommunicator::ReduceScatter(std::span<const float> send, float* sum, Stream& stream) {
-  Enqueue(stream, [this, send, sum](Span& span) {
+  ReduceAndMeasure(send, sum, {}, stream);
+}
+
+void HostCommunicator::ReduceAndMeasure(std::span<const float> send, float* sum,
+                                        std::vector<SumSquaresTask> squares, Stream& stream) {
+  Enqueue(stream, [this, send, sum, squares = std::move(squares)](Span& span) {
     const size_t count = send.size() / ranks_.size();
     const size_t bytes = count * sizeof(float);
     const auto add = [&](const std::vector<const std::byte*>& received) {
       std::vector<const float*> slices(received.size());
       std::transform(received.begin(), received.end(), slices.begin(),
                      [](const std::byte* slice) { return reinterpret_cast<const float*>(slice); });
-      SumOnCpu(slices, sum, static_cast<int64_t>(count));
+      SumOnCpu(slices, {sum, count}, squares);
     };
     return SwapWithAll(Operation::kReduceScatter, std::as_bytes(send).data(), bytes, bytes, span,
                        add);
@@ -60,7 +65,7 @@ void HostCommunicator::Exchange(std::vector<Transfer> transfers, Stream& stream)
     return Swap(Operation::kExchange, transfers, span, [&](const auto& received) {
       for (const auto& [member, outgoing, incoming] : transfers) {
         if (received[member] == incoming.data()) continue;
-        std::copy_n(received[member], incoming.size(), incoming.data());
+        CopyOnCpu({received[member], incoming.size()}, incoming.data());
       }
     });
   });

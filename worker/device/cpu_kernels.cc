@@ -7,6 +7,7 @@
 #define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "worker/device/cpu_kernels.cc"
+#include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 #include <hwy/highway.h>
 
@@ -21,6 +22,20 @@ constexpr int64_t kBlock = 512;
 constexpr int kMostLanes = 16;
 using Tag = hn::CappedTag<float, kMostLanes>;
 constexpr int64_t kLanes = hn::MaxLanes(Tag());
+constexpr size_t kLineBytes = kMostLanes * sizeof(float);
+constexpr size_t kLongRunBytes = 1 << 18;
+// Processors do not fetch ahead across pages by themselves.
+constexpr int64_t kFloatsAhead = 512;
+
+bool StartsLine(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % kLineBytes == 0;
+}
+
+void FetchAhead(const float* values) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may be past the end, where no pointer may be.
+  hwy::Prefetch(reinterpret_cast<const float*>(reinterpret_cast<uintptr_t>(values) +
+                                               kFloatsAhead * sizeof(float)));
+}
 
 // The value type for rules. They are compiled without this instruction set before they are inlined
 // here, so they must see no bare vector. The destructor keeps Lanes out of registers in any call
@@ -61,9 +76,13 @@ template <typename Chosen>
   const int used = rule.moments();
   for (int64_t i = 0; i < count; i += kLanes) {
     Lanes weight = Lanes::Load(weights + i);
+    FetchAhead(weights + i);
+    FetchAhead(gradient + i);
     std::array<Lanes, kMaxMoments> kept;
     for (int m = 0; m < kMaxMoments; ++m) {
-      if (m < used) kept[m] = Lanes::Load(moments[m] + i);
+      if (m >= used) continue;
+      kept[m] = Lanes::Load(moments[m] + i);
+      FetchAhead(moments[m] + i);
     }
     rule.Apply(weight, scale == 0 ? Lanes() : Lanes::Load(gradient + i) * Lanes(scale),
                kept.data());
@@ -138,7 +157,72 @@ void CastTo(const CastTask task) {
   for (int64_t i = 0; i < task.count; ++i) target[i].bits = Half::From(task.source[i]).bits;
 }
 
+// Doubles cannot overflow here, so a sum is not finite only if a value is not. The number of
+// partial sums is fixed, so the order of additions does not depend on the vectors' width.
+class Squares {
+ public:
+  void AddLine(const float* values) {
+    for (int lane = 0; lane < kMostLanes; ++lane) {
+      const double value = values[lane];
+      partial_[lane] += value * value;
+    }
+  }
+  double TotalWith(std::span<const float> rest) const {
+    double sum = 0;
+    for (const double value : rest) sum += value * value;
+    for (const double part : partial_) sum += part;
+    return sum;
+  }
+
+ private:
+  std::array<double, kMostLanes> partial_{};
+};
+
+// Sums from `begin` to `end`, and returns the squares of that.
+double SumRun(std::span<const float* const> sources, float* target, int64_t begin, int64_t end,
+              bool past_caches) {
+  past_caches = past_caches && StartsLine(target + begin);
+  Squares squares;
+  int64_t i = begin;
+  for (; i + kMostLanes <= end; i += kMostLanes) {
+    alignas(kLineBytes) std::array<float, kMostLanes> line;
+    for (int64_t lane = 0; lane < kMostLanes; lane += kLanes) {
+      auto sum = hn::LoadU(Tag(), sources[0] + i + lane);
+      for (const float* source : sources.subspan(1)) {
+        sum = hn::Add(sum, hn::LoadU(Tag(), source + i + lane));
+      }
+      hn::Store(sum, Tag(), &line[lane]);
+      past_caches ? hn::Stream(sum, Tag(), target + i + lane)
+                  : hn::StoreU(sum, Tag(), target + i + lane);
+    }
+    for (const float* source : sources) FetchAhead(source + i);
+    squares.AddLine(line.data());
+  }
+  const std::span<const float> rest(target + i, end - i);
+  for (; i < end; ++i) {
+    float sum = sources[0][i];
+    for (const float* source : sources.subspan(1)) sum += source[i];
+    target[i] = sum;
+  }
+  return squares.TotalWith(rest);
+}
+
 }  // namespace
+
+void Copy(std::span<const std::byte> source, std::byte* target) {
+  using Bytes = hn::CappedTag<uint8_t, kLineBytes>;
+  size_t done = 0;
+  if (source.size() >= kLongRunBytes) {
+    for (; !StartsLine(target + done); ++done) target[done] = source[done];
+    const auto* const from = reinterpret_cast<const uint8_t*>(source.data());
+    for (; done + kLineBytes <= source.size(); done += hn::Lanes(Bytes())) {
+      hn::Stream(hn::LoadU(Bytes(), from + done), Bytes(),
+                 reinterpret_cast<uint8_t*>(target) + done);
+    }
+    hwy::FlushStream();
+  }
+  std::ranges::copy(source.subspan(done), target + done);
+}
 
 void Cast(const CastTask& task) {
   task.dtype == DType::kBFloat16 ? CastTo<BFloat16>(task) : CastTo<Float16>(task);
@@ -154,39 +238,29 @@ void Accumulate(const AccumulateTask& task) {
   const bool copies =
       task.scale == 0 && task.addend != nullptr && task.low == -INFINITY && task.high == INFINITY;
   if (!copies) return AccumulateFrom<float>(task);
-  std::copy_n(static_cast<const float*>(task.addend), task.count, task.target);
+  Copy(std::as_bytes(std::span(static_cast<const float*>(task.addend), task.count)),
+       reinterpret_cast<std::byte*>(task.target));
 }
 
 void SumSquares(const SumSquaresTask& task) {
-  // Doubles cannot overflow here, so a sum is not finite only if a value is not. The number of
-  // partial sums is fixed, so the order of additions does not depend on the vectors' width.
-  std::array<double, kMostLanes> partial{};
+  Squares squares;
   int64_t i = 0;
-  for (; i + kMostLanes <= task.count; i += kMostLanes) {
-    for (int lane = 0; lane < kMostLanes; ++lane) {
-      const double value = task.values[i + lane];
-      partial[lane] += value * value;
-    }
-  }
-  double sum = 0;
-  for (; i < task.count; ++i) sum += static_cast<double>(task.values[i]) * task.values[i];
-  for (const double part : partial) sum += part;
-  *task.result = sum;
+  for (; i + kMostLanes <= task.count; i += kMostLanes) squares.AddLine(task.values + i);
+  *task.result = squares.TotalWith({task.values + i, task.values + task.count});
 }
 
-void Sum(std::span<const float* const> sources, float* target, int64_t count) {
-  int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
-    auto sum = hn::LoadU(Tag(), sources[0] + i);
-    for (size_t s = 1; s < sources.size(); ++s)
-      sum = hn::Add(sum, hn::LoadU(Tag(), sources[s] + i));
-    hn::StoreU(sum, Tag(), target + i);
+void Sum(std::span<const float* const> sources, std::span<float> target,
+         std::span<const SumSquaresTask> squares) {
+  const bool is_long = target.size_bytes() >= kLongRunBytes;
+  int64_t done = 0;
+  for (const SumSquaresTask& task : squares) {
+    const int64_t begin = task.values - target.data();
+    SumRun(sources, target.data(), done, begin, is_long);
+    done = begin + task.count;
+    *task.result = SumRun(sources, target.data(), begin, done, is_long);
   }
-  for (; i < count; ++i) {
-    float sum = sources[0][i];
-    for (size_t s = 1; s < sources.size(); ++s) sum += sources[s][i];
-    target[i] = sum;
-  }
+  SumRun(sources, target.data(), done, std::ssize(target), is_long);
+  hwy::FlushStream();
 }
 
 }  // namespace shardkeep::HWY_NAMESPACE
@@ -197,6 +271,7 @@ namespace shardkeep {
 
 HWY_EXPORT(Accumulate);
 HWY_EXPORT(Cast);
+HWY_EXPORT(Copy);
 HWY_EXPORT(SumSquares);
 HWY_EXPORT(Update);
 HWY_EXPORT(Sum);
@@ -206,8 +281,13 @@ void RunOnCpu(const CastTask& task) { HWY_DYNAMIC_DISPATCH(Cast)(task); }
 void RunOnCpu(const SumSquaresTask& task) { HWY_DYNAMIC_DISPATCH(SumSquares)(task); }
 void RunOnCpu(const UpdateTask& task) { HWY_DYNAMIC_DISPATCH(Update)(task); }
 
-void SumOnCpu(std::span<const float* const> sources, float* target, int64_t count) {
-  HWY_DYNAMIC_DISPATCH(Sum)(sources, target, count);
+void CopyOnCpu(std::span<const std::byte> source, std::byte* target) {
+  HWY_DYNAMIC_DISPATCH(Copy)(source, target);
+}
+
+void SumOnCpu(std::span<const float* const> sources, std::span<float> target,
+              std::span<const SumSquaresTask> squares) {
+  HWY_DYNAMIC_DISPATCH(Sum)(sources, target, squares);
 }
 
 }  // namespace shardkeep

@@ -44,7 +44,7 @@ void CpuStream::EnqueueTasks(std::vector<Task> tasks) {
 }
 
 void CpuStream::Copy(std::span<const std::byte> source, std::byte* target) {
-  Enqueue([=](Span&) { std::copy(source.begin(), source.end(), target); });
+  Enqueue([=](Span&) { CopyOnCpu(source, target); });
 }
 
 void CpuStream::Accumulate(std::vector<AccumulateTask> tasks) { EnqueueTasks(std::move(tasks)); }
