@@ -7,6 +7,7 @@
 #include "common/status.h"
 #include "common/wire.h"
 #include "common/worker_directory.h"
+#include "server/transport_choice.h"
 
 namespace shardkeep {
 namespace {
@@ -141,7 +142,7 @@ absl::Status Negotiations::ProposeIfComplete(const v1::Group& group, v1::Model& 
   all.reserve(offers.size());
   for (const auto& [seat, offer] : offers) all.push_back(offer);
   SK_RETURN_IF_ERROR(PlanModel(SpanOf(group.ranks()), all, model));
-  SK_ASSIGN_OR_RETURN(const v1::Transport transport, TransportFor(RanksOf(group)));
+  SK_ASSIGN_OR_RETURN(const v1::Transport transport, ChooseTransport(job_, RanksOf(group)));
   model.set_phase(v1::MODEL_PHASE_PROPOSED);
   model.set_generation(group.generation());
   model.set_transport(transport);
@@ -173,13 +174,7 @@ absl::StatusOr<v1::PutRendezvousResponse> Negotiations::Put(
     const v1::PutRendezvousRequest& request) {
   SK_RETURN_IF_ERROR(CheckName("a rendezvous key", request.key()));
   SK_ASSIGN_OR_RETURN(const Place place, FindCurrent(request.caller().rank(), request.model()));
-  Transient& transient = transient_[place.model->id()];
-  transient.rendezvous_bytes += request.key().size() + request.value().size();
-  if (transient.rendezvous_bytes > kMaxRendezvousBytes) {
-    return Exhausted("a model's rendezvous holds at most ", kMaxRendezvousBytes,
-                     " bytes. Use a smaller group or fewer broadcast groups.");
-  }
-  transient.rendezvous[request.key()] = request.value();
+  SK_RETURN_IF_ERROR(transient_[place.model->id()].rendezvous.Put(request.key(), request.value()));
   return v1::PutRendezvousResponse();
 }
 
@@ -187,13 +182,9 @@ absl::StatusOr<v1::GetRendezvousResponse> Negotiations::Get(
     const v1::GetRendezvousRequest& request) {
   SK_RETURN_IF_ERROR(CheckName("a rendezvous key", request.key()));
   SK_ASSIGN_OR_RETURN(const Place place, FindCurrent(request.caller().rank(), request.model()));
-  const auto& values = transient_[place.model->id()].rendezvous;
-  const auto found = values.find(request.key());
-  if (found == values.end()) {
-    return TimedOut("waiting for a peer to publish \"", request.key(), "\".");
-  }
   v1::GetRendezvousResponse response;
-  response.set_value(found->second);
+  SK_ASSIGN_OR_RETURN(*response.mutable_value(),
+                      transient_[place.model->id()].rendezvous.Get(request.key()));
   return response;
 }
 
@@ -286,29 +277,6 @@ const v1::Directory& Negotiations::directory() {
   return directory_;
 }
 
-absl::StatusOr<v1::Transport> Negotiations::TransportFor(const std::vector<int>& ranks) const {
-  const auto all = [&](auto predicate) {
-    return std::ranges::all_of(ranks,
-                               [&](int rank) { return predicate(job_.members(rank).worker()); });
-  };
-  if (all([](const v1::WorkerInfo& worker) { return Allows(worker, v1::TRANSPORT_NCCL); })) {
-    return v1::TRANSPORT_NCCL;
-  }
-  if (all([&](const v1::WorkerInfo& worker) {
-        return Allows(worker, v1::TRANSPORT_SHM) &&
-               worker.host_id() == job_.members(ranks.front()).worker().host_id();
-      })) {
-    return v1::TRANSPORT_SHM;
-  }
-  for (const int rank : ranks) {
-    if (!Allows(job_.members(rank).worker(), v1::TRANSPORT_GLOO)) {
-      return Refused("rank ", rank, " may only use shared memory, but not all of ",
-                     NameRanks(ranks), " can share it. Start every worker with --transport auto.");
-    }
-  }
-  return v1::TRANSPORT_GLOO;
-}
-
 const v1::Model* Negotiations::FindInDefaultGroup(uint64_t model_id) const {
   const auto& models = job_.groups(0).models();
   const auto found = std::ranges::find(models, model_id, &v1::Model::id);
@@ -339,7 +307,7 @@ uint64_t Negotiations::Renew(uint64_t model_id) {
 
 absl::Status Negotiations::Reseat(uint64_t model_id, const std::vector<int>& ranks,
                                   const std::vector<uint64_t>& tickets) {
-  SK_ASSIGN_OR_RETURN(const v1::Transport transport, TransportFor(ranks));
+  SK_ASSIGN_OR_RETURN(const v1::Transport transport, ChooseTransport(job_, ranks));
   v1::Model& model = KeptModel(model_id);
   const auto old_seats = std::exchange(*model.mutable_seats(), {});
   for (const uint64_t ticket : tickets) {

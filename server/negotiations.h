@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/notice_board.h"
 #include "server/proposal.h"
 #include "server/revisions.h"
 #include "server/spec_cache.h"
@@ -42,7 +43,6 @@ class Negotiations {
   // For a kept model, which is in the default group.
   const v1::Model* FindInDefaultGroup(uint64_t model_id) const;
   bool HasDeparted(uint64_t model_id, int rank) const;
-  absl::StatusOr<v1::Transport> TransportFor(const std::vector<int>& ranks) const;
   // Begins a generation, and returns it.
   uint64_t Renew(uint64_t model_id);
   // Makes the default group of these members, each with its ticket.
@@ -61,8 +61,7 @@ class Negotiations {
   // What is not stored.
   struct Transient {
     std::map<int, ModelOffer> offers;  // By seat.
-    std::map<std::string, std::string> rendezvous;
-    size_t rendezvous_bytes = 0;
+    NoticeBoard rendezvous;
   };
 
   v1::Model& KeptModel(uint64_t model_id);

@@ -6,6 +6,7 @@
 #include "common/limits.h"
 #include "common/status.h"
 #include "common/wire.h"
+#include "server/transport_choice.h"
 
 namespace shardkeep {
 
@@ -143,7 +144,7 @@ absl::Status Recovery::Admit(int rank) {
   for (const v1::Layout::Holder& holder : keeping().layout().holders()) {
     if (Holds(holder)) ranks.push_back(holder.rank());
   }
-  SK_RETURN_IF_ERROR(negotiations_.TransportFor(ranks).status());
+  SK_RETURN_IF_ERROR(ChooseTransport(job_, ranks).status());
   SetTenure(rank, v1::TENURE_JOINING);
   revisions_.Touch();
   return absl::OkStatus();
@@ -244,6 +245,9 @@ absl::Status Recovery::OnReady(int rank) {
 v1::RecoverResponse Recovery::Response(bool wants_directory) const {
   v1::RecoverResponse response;
   *response.mutable_keeping() = keeping();
+  if (wants_directory && keeping().phase() == Keeping::PHASE_SETTLING) {
+    response.mutable_keeping()->mutable_layout()->clear_holders();
+  }
   response.set_transport(negotiations_.FindInDefaultGroup(keeping().model_id())->transport());
   *response.mutable_cells() = cells();
   for (auto& holder : *response.mutable_keeping()->mutable_layout()->mutable_holders()) {

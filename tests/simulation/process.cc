@@ -24,6 +24,7 @@ Process::Process(World& world, int own_rank, uint64_t incarnation)
   *request_.mutable_caller() = caller();
   request_.mutable_model()->set_id(world.state->record().keeping().model_id());
   request_.set_ticket(incarnation);
+  request_.set_wants_directory(true);
   request_.mutable_standing()->set_joins(true);
 }
 
