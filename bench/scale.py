@@ -51,8 +51,8 @@ def measure(rounds: int) -> list[Goal]:
     on_paper = LEVELS * statistics.median(seconds["one_level"]) + (LEVELS + 1) * ROUND_TRIP
     print(
         f"On hosts of their own, a vote would take {LEVELS} such levels, and {LEVELS + 1} round "
-        f"trips of {ROUND_TRIP * 1e6:.0f} µs: {on_paper * 1e3:.1f} ms, or {on_paper:.2%} of a step of "
-        "one second.\n"
+        f"trips of {ROUND_TRIP * 1e6:.0f} µs: {on_paper * 1e3:.1f} ms, or {on_paper:.2%} of a "
+        "step of one second.\n"
     )
     return [
         Goal(f"{WORKERS} workers: seconds to form a group", seconds["form"], 5),

@@ -10,6 +10,12 @@ namespace {
 constexpr int kTicksPerLease = 20;
 constexpr int kHeartbeatsPerLease = 10;
 
+// Most changes to a job are no news to a given member, whose heartbeat then goes on waiting.
+bool SaysTheSame(v1::HeartbeatResponse earlier, const v1::HeartbeatResponse& later) {
+  earlier.set_revision(later.revision());
+  return earlier.SerializeAsString() == later.SerializeAsString();
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Open(const std::string& state_path,
@@ -47,11 +53,14 @@ void Coordinator::Handle(const std::string& job, const v1::HeartbeatRequest& req
   auto attempt = [&, renewed = false]() mutable -> absl::Status {
     SK_ASSIGN_OR_RETURN(JobState* const state, jobs_.Find(job));
     // The lease counts from the heartbeat's arrival, and not from the end of its wait.
-    SK_ASSIGN_OR_RETURN(
-        response, std::exchange(renewed, true) ? state->News(request) : state->Apply(request));
+    const bool waited = std::exchange(renewed, true);
+    SK_ASSIGN_OR_RETURN(v1::HeartbeatResponse news,
+                        waited ? state->News(request) : state->Apply(request));
     const uint64_t seen = request.seen_revision();
     const bool current =
-        seen != 0 && seen >= state->latest_news() && seen <= state->record().revision();
+        waited ? SaysTheSame(std::move(response), news)
+               : seen != 0 && seen >= state->latest_news() && seen <= state->record().revision();
+    response = std::move(news);
     return current ? TimedOut("waiting for news") : absl::OkStatus();
   };
   caller.finish = [finish = std::move(caller.finish)](const absl::Status& status) {

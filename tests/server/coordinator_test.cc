@@ -1,0 +1,92 @@
+#include "server/coordinator.h"
+
+#include <future>
+
+#include "common/temporary_directory.h"
+#include "tests/support/expect.h"
+
+namespace shardkeep {
+namespace {
+
+class CoordinatorTest : public testing::Test {
+ protected:
+  // A heartbeat waits a tenth of this, so none here ends for want of patience.
+  static constexpr absl::Duration kLease = absl::Hours(1);
+  static constexpr int kWorldSize = 3;
+
+  template <typename Request>
+  static Request From(int rank) {
+    Request request;
+    request.mutable_caller()->set_job("job");
+    request.mutable_caller()->set_rank(rank);
+    request.mutable_caller()->set_incarnation(rank + 1);
+    return request;
+  }
+
+  template <typename... Arguments>
+  std::future<absl::Status> Begin(const auto& request, auto& response, Arguments... arguments) {
+    const auto outcome = std::make_shared<std::promise<absl::Status>>();
+    coordinator_->Handle(job_, request, response,
+                         {Deadline(kLease), [] { return false; },
+                          [outcome](const absl::Status& status) { outcome->set_value(status); }},
+                         arguments...);
+    return outcome->get_future();
+  }
+
+  static absl::Status Await(std::future<absl::Status> call) {
+    const bool ended = call.wait_for(std::chrono::minutes(1)) == std::future_status::ready;
+    return ended ? call.get() : TimedOut("the call has not ended");
+  }
+
+  absl::Status Register(int rank) {
+    auto request = From<v1::RegisterRequest>(rank);
+    request.set_world_size(kWorldSize);
+    request.mutable_worker()->add_transports(v1::TRANSPORT_GLOO);
+    v1::RegisterResponse response;
+    return Await(Begin(request, response, kWorldSize));
+  }
+
+  absl::Status Stop(int rank) {
+    auto request = From<v1::ReportRequest>(rank);
+    request.mutable_change()->set_state(v1::MEMBER_STATE_STOPPED);
+    request.mutable_change()->set_reason("it was stopped");
+    v1::ReportResponse response;
+    return Await(Begin(request, response));
+  }
+
+  const std::string job_ = "job";
+  v1::HeartbeatRequest beat_ = From<v1::HeartbeatRequest>(0);
+  v1::HeartbeatResponse news_;
+  const TemporaryDirectory scratch_ = Must(TemporaryDirectory::Make());
+  const std::unique_ptr<Coordinator> coordinator_ =
+      Must(Coordinator::Open(scratch_.path() / "state.db", kLease));
+};
+
+TEST_F(CoordinatorTest, AHeartbeatWaitsThroughChangesThatAreNoNewsToItsMember) {
+  ASSERT_OK(Register(0));
+  ASSERT_OK(Await(Begin(beat_, news_)));
+  beat_.set_seen_revision(news_.revision());
+  std::future<absl::Status> heartbeat = Begin(beat_, news_);
+
+  ASSERT_OK(Register(1));
+  ASSERT_OK(Register(2));
+  ASSERT_OK(Stop(2));
+  ASSERT_OK(Stop(1));
+  ASSERT_OK(Stop(0));
+  EXPECT_ERROR(Await(std::move(heartbeat)), "it was stopped");
+}
+
+TEST_F(CoordinatorTest, StoppingEndsTheCallsThatWaitAndThoseThatComeLater) {
+  ASSERT_OK(Register(0));
+  ASSERT_OK(Await(Begin(beat_, news_)));
+  beat_.set_seen_revision(news_.revision());
+  std::future<absl::Status> heartbeat = Begin(beat_, news_);
+  ASSERT_OK(Register(1));
+
+  coordinator_->Stop();
+  EXPECT_ERROR(Await(std::move(heartbeat)), "stopping");
+  EXPECT_ERROR(Register(2), "stopping");
+}
+
+}  // namespace
+}  // namespace shardkeep
