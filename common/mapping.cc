@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include <utility>
+
 namespace shardkeep {
 namespace {
 
@@ -17,7 +19,7 @@ std::byte* RoundDown(std::byte* address, size_t unit) {
 }
 
 // It starts at a multiple of kHugePage, as huge pages require.
-absl::StatusOr<std::span<std::byte>> Map(int64_t bytes, int protection, int flags, int fd) {
+absl::StatusOr<std::span<std::byte>> MapHuge(int64_t bytes, int protection, int flags, int fd) {
   void* const reserved =
       mmap(nullptr, bytes + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (reserved == MAP_FAILED) return SystemError("cannot map ", bytes, " bytes");
@@ -33,6 +35,14 @@ absl::StatusOr<std::span<std::byte>> Map(int64_t bytes, int protection, int flag
   munmap(end, kHugePage - (start - first));
   madvise(start, bytes, MADV_HUGEPAGE);  // Only a hint.
   return std::span(start, bytes);
+}
+
+absl::StatusOr<std::span<std::byte>> Map(int64_t bytes, int protection, int flags, int fd) {
+  if (std::cmp_greater_equal(bytes, kHugePage)) return MapHuge(bytes, protection, flags, fd);
+  // Small ones lie side by side, so that the kernel counts them as one against its limit.
+  void* const start = mmap(nullptr, bytes, protection, flags, fd, 0);
+  if (start == MAP_FAILED) return SystemError("cannot map ", bytes, " bytes");
+  return std::span(static_cast<std::byte*>(start), bytes);
 }
 
 }  // namespace

@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
+#include <vector>
 
 #include "tests/support/expect.h"
 
@@ -20,6 +22,17 @@ TEST(Mapping, PrefaultingKeepsWhatAnotherMappingHasWritten) {
     EXPECT_EQ(std::ranges::count(own.bytes(), std::byte{7}), std::min<int64_t>(size, 3)) << size;
     EXPECT_TRUE(std::ranges::equal(own.bytes(), other.bytes())) << size;
   }
+}
+
+TEST(Mapping, SmallOnesDoNotEachCountAgainstTheKernelsLimit) {
+  const auto count = [] {
+    std::ifstream maps("/proc/self/maps");
+    return std::count(std::istreambuf_iterator<char>(maps), {}, '\n');
+  };
+  const auto before = count();
+  std::vector<Mapping> mappings;
+  while (mappings.size() < 2000) mappings.push_back(Must(Mapping::Private(64)));
+  EXPECT_LT(count() - before, 200);
 }
 
 TEST(Mapping, ASizeThatCannotBeMappedIsAnError) {
