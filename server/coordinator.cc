@@ -58,7 +58,7 @@ void Coordinator::Handle(const std::string& job, const v1::HeartbeatRequest& req
                         waited ? state->News(request) : state->Apply(request));
     const uint64_t seen = request.seen_revision();
     const bool current =
-        waited ? SaysTheSame(std::move(response), news)
+        waited ? SaysTheSame(std::move(response), news) && !state->IsOutdated(request)
                : seen != 0 && seen >= state->latest_news() && seen <= state->record().revision();
     response = std::move(news);
     return current ? TimedOut("waiting for news") : absl::OkStatus();
@@ -72,10 +72,17 @@ void Coordinator::Handle(const std::string& job, const v1::HeartbeatRequest& req
 void Coordinator::Handle(const std::string& job, const v1::PutRendezvousRequest& request,
                          v1::PutRendezvousResponse& response, Caller caller) {
   const auto attempt = [&] {
-    with_news_.insert(job);  // The rendezvous is not part of the record.
-    return Apply(job, request, response);
+    SK_RETURN_IF_ERROR(Apply(job, request, response));
+    published_.insert(request.key());  // The rendezvous is not part of the record.
+    return absl::OkStatus();
   };
   Submit({job, attempt, std::move(caller)});
+}
+
+void Coordinator::Handle(const std::string& job, const v1::GetRendezvousRequest& request,
+                         v1::GetRendezvousResponse& response, Caller caller) {
+  const auto attempt = [&] { return Apply(job, request, response); };
+  Submit({job, attempt, std::move(caller), request.key()});
 }
 
 void Coordinator::GetStatus(const v1::GetStatusRequest& request, const Scope& scope,
@@ -136,16 +143,17 @@ void Coordinator::Settle() {
       const absl::Status stored = jobs_.Store(call.job);
       call.caller.finish(stored.ok() ? status : stored);
     }
-    with_news_.merge(jobs_.TakeNews());
+    const std::set<std::string> with_news = jobs_.TakeNews();
+    const std::set<std::string> published = std::exchange(published_, {});
+    const bool quiet = with_news.empty() && published.empty();
     const int64_t now = NowNs();
     std::vector<Call> due;
-    for (auto it = waiting_.begin();
-         it != waiting_.end() && (it->first <= now || !with_news_.empty());) {
+    for (auto it = waiting_.begin(); it != waiting_.end() && (it->first <= now || !quiet);) {
       const auto each = it++;
-      if (each->first > now && !with_news_.contains(each->second.job)) continue;
+      const auto& [end, call] = *each;
+      if (end > now && !with_news.contains(call.job) && !published.contains(call.key)) continue;
       due.push_back(std::move(waiting_.extract(each).mapped()));
     }
-    with_news_.clear();
     if (due.empty()) return;
     for (Call& call : due) Attempt(std::move(call));
   }

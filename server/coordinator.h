@@ -52,6 +52,8 @@ class Coordinator {
               v1::HeartbeatResponse& response, Caller caller);
   void Handle(const std::string& job, const v1::PutRendezvousRequest& request,
               v1::PutRendezvousResponse& response, Caller caller);
+  void Handle(const std::string& job, const v1::GetRendezvousRequest& request,
+              v1::GetRendezvousResponse& response, Caller caller);
   void GetStatus(const v1::GetStatusRequest& request, const Scope& scope,
                  v1::GetStatusResponse& response, Caller caller);
 
@@ -60,6 +62,7 @@ class Coordinator {
     std::string job;
     std::function<absl::Status()> attempt;  // Is repeated at news, as long as it is "waiting".
     Caller caller;
+    std::string key = {};  // Of a rendezvous. It is also repeated when that is published.
   };
   struct Answer {
     Call call;
@@ -87,7 +90,7 @@ class Coordinator {
   JobTable jobs_;
   std::multimap<int64_t, Call> waiting_;  // By the NowNs() at which patience ends.
   std::vector<Answer> unstored_;
-  std::set<std::string> with_news_;
+  std::set<std::string> published_;  // Keys of a rendezvous, since the last Settle().
   std::thread thread_;
 };
 

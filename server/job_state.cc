@@ -271,6 +271,12 @@ absl::StatusOr<v1::HeartbeatResponse> JobState::News(const v1::HeartbeatRequest&
   return response;
 }
 
+bool JobState::IsOutdated(const v1::HeartbeatRequest& request) {
+  const auto& asked = request.model_ids();
+  return std::ranges::any_of(negotiations_.SettledModelsOf(request.caller().rank()),
+                             [&](uint64_t id) { return std::ranges::count(asked, id) == 0; });
+}
+
 absl::StatusOr<v1::ReportResponse> JobState::Apply(const v1::ReportRequest& request) {
   SK_RETURN_IF_ERROR(CheckSize("a request", request));
   SK_RETURN_IF_ERROR(CheckCaller(request.caller()));

@@ -31,6 +31,8 @@ class JobState {
   uint64_t latest_news() const { return revisions_.latest_news(); }
   // That answer, without renewing the lease.
   absl::StatusOr<v1::HeartbeatResponse> News(const v1::HeartbeatRequest& request) const;
+  // Whether its member has opened a model that it does not ask about, and so should ask anew.
+  bool IsOutdated(const v1::HeartbeatRequest& request);
   // Whether the job has had workers and has none now, so that its name can be used again.
   bool over() const;
   // Whether a launcher of that run may join this job, or take its name once it is over.

@@ -270,6 +270,17 @@ v1::ModelNews Negotiations::News(uint64_t model_id, int rank) const {
   return news;
 }
 
+std::vector<uint64_t> Negotiations::SettledModelsOf(int rank) {
+  std::vector<uint64_t> ids;
+  for (const auto& [group, model, seat] : PlacesOf(rank)) {
+    if (model->phase() >= v1::MODEL_PHASE_RUNNING && model->seats(seat).ticket() != 0 &&
+        !model->seats(seat).has_departure()) {
+      ids.push_back(model->id());
+    }
+  }
+  return ids;
+}
+
 const v1::Directory& Negotiations::directory() {
   if (std::exchange(directory_revision_, job_.revision()) != job_.revision()) {
     directory_ = DirectoryOf(job_);

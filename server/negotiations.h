@@ -38,6 +38,8 @@ class Negotiations {
   void FailConduitsOf(int rank);
 
   v1::ModelNews News(uint64_t model_id, int rank) const;
+  // Those that the member has not left, and that run or have failed.
+  std::vector<uint64_t> SettledModelsOf(int rank);
   const v1::Directory& directory();
 
   // For a kept model, which is in the default group.

@@ -15,6 +15,8 @@ namespace {
 using Context = grpc::CallbackServerContext;
 using Reactor = grpc::ServerUnaryReactor;
 
+constexpr std::chrono::seconds kPageTimeout(8);  // Less than Prometheus waits for a scrape.
+
 Coordinator::Caller CallerOf(Context* context, Reactor* reactor) {
   // A wait ends a little before the caller's, so that the caller hears whom it was waiting for.
   const absl::Duration left = absl::FromChrono(context->deadline()) - absl::Now();
@@ -94,16 +96,21 @@ class Service final : public v1::Coordinator::CallbackService, public Coordinato
   }
 
   absl::StatusOr<v1::GetStatusResponse> AwaitStatus() {
-    const v1::GetStatusRequest request;
-    v1::GetStatusResponse response;
-    const auto outcome = std::make_shared<std::promise<absl::Status>>();
-    std::future<absl::Status> finished = outcome->get_future();
+    struct Exchange {
+      v1::GetStatusResponse response;
+      std::promise<absl::Status> outcome;
+    };
+    const auto exchange = std::make_shared<Exchange>();  // The call may outlast the wait.
+    std::future<absl::Status> finished = exchange->outcome.get_future();
     coordinator_->GetStatus(
-        request, {}, response,
+        v1::GetStatusRequest::default_instance(), {}, exchange->response,
         {Deadline(absl::ZeroDuration()), [] { return false; },
-         [outcome](const absl::Status& status) { outcome->set_value(status); }});
+         [exchange](const absl::Status& status) { exchange->outcome.set_value(status); }});
+    if (finished.wait_for(kPageTimeout) != std::future_status::ready) {
+      return Unavailable("the coordinator is stuck. Look at the disk that holds its --state.");
+    }
     SK_RETURN_IF_ERROR(finished.get());
-    return response;
+    return std::move(exchange->response);
   }
 
   HttpServer::Pages Pages() {

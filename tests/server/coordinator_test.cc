@@ -3,6 +3,7 @@
 #include <future>
 
 #include "common/temporary_directory.h"
+#include "common/wire.h"
 #include "tests/support/expect.h"
 
 namespace shardkeep {
@@ -54,6 +55,21 @@ class CoordinatorTest : public testing::Test {
     return Await(Begin(request, response));
   }
 
+  // Of rank 0 alone.
+  v1::ModelRef OpenModel() {
+    auto offer = From<v1::OfferModelRequest>(0);
+    offer.add_group(0);
+    offer.set_ticket(1);
+    *offer.mutable_spec() = ToProto(ModelSpec{.name = "m", .tensors = {{"w", {4}}}});
+    v1::OfferModelResponse proposal;
+    EXPECT_OK(Await(Begin(offer, proposal)));
+    auto answer = From<v1::AnswerPlanRequest>(0);
+    *answer.mutable_model() = proposal.model();
+    v1::AnswerPlanResponse response;
+    EXPECT_OK(Await(Begin(answer, response)));
+    return proposal.model();
+  }
+
   const std::string job_ = "job";
   v1::HeartbeatRequest beat_ = From<v1::HeartbeatRequest>(0);
   v1::HeartbeatResponse news_;
@@ -74,6 +90,36 @@ TEST_F(CoordinatorTest, AHeartbeatWaitsThroughChangesThatAreNoNewsToItsMember) {
   ASSERT_OK(Stop(1));
   ASSERT_OK(Stop(0));
   EXPECT_ERROR(Await(std::move(heartbeat)), "it was stopped");
+}
+
+TEST_F(CoordinatorTest, AHeartbeatEndsWhenItsMemberHasOpenedAModelThatItDoesNotAskAbout) {
+  ASSERT_OK(Register(0));
+  ASSERT_OK(Await(Begin(beat_, news_)));
+  beat_.set_seen_revision(news_.revision());
+  std::future<absl::Status> heartbeat = Begin(beat_, news_);
+
+  OpenModel();
+  EXPECT_OK(Await(std::move(heartbeat)));
+}
+
+TEST_F(CoordinatorTest, PublishingAKeyEndsTheWaitForIt) {
+  ASSERT_OK(Register(0));
+  auto get = From<v1::GetRendezvousRequest>(0);
+  *get.mutable_model() = OpenModel();
+  get.set_key("wanted");
+  v1::GetRendezvousResponse got;
+  std::future<absl::Status> wait = Begin(get, got);
+
+  for (const std::string key : {"other", "wanted"}) {
+    auto put = From<v1::PutRendezvousRequest>(0);
+    *put.mutable_model() = get.model();
+    put.set_key(key);
+    put.set_value(key + " value");
+    v1::PutRendezvousResponse response;
+    EXPECT_OK(Await(Begin(put, response)));
+  }
+  EXPECT_OK(Await(std::move(wait)));
+  EXPECT_EQ(got.value(), "wanted value");
 }
 
 TEST_F(CoordinatorTest, StoppingEndsTheCallsThatWaitAndThoseThatComeLater) {
