@@ -144,6 +144,10 @@ absl::StatusOr<std::vector<std::vector<char>>> SwapAddresses(const Topology& top
   for (size_t member = 0; member < members && !peers.empty(); ++member) {
     SK_ASSIGN_OR_RETURN(const std::string all,
                         topology.rendezvous.Get(absl::StrCat(key, "/", member)));
+    if (!topology.members[member].shares_memory && all.size() != own.size()) {
+      return Invalid("rank ", topology.members[member].rank,
+                     " runs another release of Shardkeep. Run one on all workers of a job.");
+    }
     const std::string_view part =
         std::string_view(all).substr(all.size() / members * topology.self, all.size() / members);
     addresses.emplace_back(part.begin(), part.end());
