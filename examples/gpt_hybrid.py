@@ -7,6 +7,7 @@ shardkeep run -n 2 examples/gpt_hybrid.py --pp 1 --mp 1 --checkpoint-dir ckpt --
 import argparse
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 from gpt import positive, read_text
@@ -65,7 +66,7 @@ def main() -> None:
     model = Stage(GPT(BYTES, CONTEXT, LAYERS, WIDTH, tied=False), index, pp).to(job.device)
     if mp > 1:
         split_layers(model, mesh["mp"].device_mesh)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-4)
+    optimizer: Any = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-4)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     sk.group_sharded_parallel(
         model, optimizer, arguments.level, group=mesh["dp"], segment_size=1024

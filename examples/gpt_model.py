@@ -63,10 +63,10 @@ class Stage(nn.Module):
             self.norm, self.head = whole.norm, whole.head
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = self.blocks(_embed(self, x) if self.first else x)
+        y: torch.Tensor = self.blocks(_embed(self, x) if self.first else x)
         if self.last:
-            x = self.head(self.norm(x))
-        return x
+            y = self.head(self.norm(y))
+        return y
 
 
 def _embed(model: GPT | Stage, tokens: torch.Tensor) -> torch.Tensor:

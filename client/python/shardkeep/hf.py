@@ -48,7 +48,7 @@ class Trainer(transformers.Trainer):
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         self.create_optimizer()
-        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # Within Accelerate's.
+        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)  # In Accelerate's.
         model: Any = self.model
         if "steps" not in vars(optimizer):
             sk.group_sharded_parallel(
@@ -56,7 +56,8 @@ class Trainer(transformers.Trainer):
             )
         # This adds autocast, and Accelerate wraps no model that it has prepared once.
         self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
-        return super()._prepare_for_training(*args, **kwargs)
+        stock: Any = super()
+        return stock._prepare_for_training(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         main = inputs.get(getattr(model, "main_input_name", "input_ids"))

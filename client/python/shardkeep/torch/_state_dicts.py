@@ -107,11 +107,10 @@ class StateDicts:
                 continue
             if id(value) not in found:
                 index = self._manifest.indices.get(id(value))
-                cast = index is not None and index in self._manifest.cast
                 found[id(value)] = (
                     self._state.masters_of(index)
-                    if cast
-                    else local_of(value).detach().to(HOST, copy=True)  # type: ignore[arg-type]
+                    if index is not None and index in self._manifest.cast
+                    else local_of(value).detach().to(HOST, copy=True)
                 )
             result[name] = found[id(value)]
         return result
