@@ -1,4 +1,4 @@
-"""How each engine takes over a model, at its best settings."""
+"""How each engine takes over a model. docs/performance.md lists the settings."""
 
 import functools
 from collections.abc import Callable, Iterable

@@ -27,16 +27,21 @@ def _work_of(workload: str, unit: str) -> int:
     return len(parameters) if unit == "tensors" else sum(p.numel() for p in parameters)
 
 
-def _compare(unit: str, count: int) -> list[Goal]:
+def _peak_of(workload: str) -> int:
+    return launch("os_g", workload, for_memory=True).peak_bytes
+
+
+def _compare(unit: str, count: int, floor: int) -> list[Goal]:
+    """Memory counts from `floor`, the bytes that a job takes with next to no model."""
     small, large = PAIRS[unit]
     rounds = Rounds([small, large], count, lambda workload: launch("os_g", workload))
     work = {name: _work_of(name, unit) for name in (small, large)}
-    peaks = {name: launch("os_g", name, for_memory=True).peak_bytes for name in (small, large)}
+    peaks = {name: _peak_of(name) - floor for name in (small, large)}
     rows = (
         [f"{work[name]:,}", f"{statistics.median(rounds.milliseconds(name)):.0f}", f"{peak >> 20}"]
         for name, peak in peaks.items()
     )
-    print_table([unit.capitalize(), "ms a step", "Peak MiB"], rows)
+    print_table([unit.capitalize(), "ms a step", f"Peak MiB above {floor >> 20}"], rows)
     factor = work[large] / work[small]
     return [
         Goal(f"Ten times the {unit}: time", rounds.ratios(large, small), factor, form=".1f"),
@@ -76,7 +81,8 @@ def _watch_long_run() -> list[Goal]:
 
 
 def measure(rounds: int) -> list[Goal]:
-    return [*_compare("parameters", rounds), *_compare("tensors", rounds), *_watch_long_run()]
+    floor = _peak_of("tiny")
+    return [*(goal for unit in PAIRS for goal in _compare(unit, rounds, floor)), *_watch_long_run()]
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
-"""Runs one engine on one workload, in fresh processes, on one host or across a slow link."""
+"""Runs one engine on one workload, in fresh processes, on one host."""
 
 import contextlib
 import itertools
 import json
+import math
 import os
 import statistics
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -16,21 +18,20 @@ from pathlib import Path
 import psutil
 
 from bench.engines import ENGINES
-from bench.stages import ADDRESS_VARIABLE, Scrape
+from bench.stages import Scrape
 from bench.workloads import RANKS
-from tools.hosts import Host, two_hosts
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = Path(sys.executable).parent
 BENCH_PROGRAMS = ROOT / "build/python/bin"
+# Apart from the rest, since Hugging Face's libraries import DeepSpeed if they find it.
+PEER_PACKAGES = sysconfig.get_path("purelib", "venv", {"base": f"{sys.prefix}/peers"})
 DEADLINE_SECONDS = 900
 # Keeps freed memory in the process, in huge pages. Every engine is at its fastest with this, and at
 # its smallest without.
 TUNED_MALLOC = ":".join(
     f"glibc.malloc.{setting}" for setting in ("mmap_max=0", f"trim_threshold={2**34}", "hugetlb=1")
 )
-# In the hosts' own namespaces, where all ports are free.
-MEETING_PORT, METRICS_PORT = 7400, 9400
 
 Words = Sequence[str | Path]
 
@@ -60,7 +61,7 @@ def variables_for(*, memory: bool = False) -> dict[str, str]:
         "GLIBC_TUNABLES": "" if memory else TUNED_MALLOC,
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": f"{ROOT}:{ROOT}/examples",
+        "PYTHONPATH": f"{ROOT}:{ROOT}/examples:{PEER_PACKAGES}",
     }
 
 
@@ -87,18 +88,20 @@ def samples_of(launcher: psutil.Popen) -> Iterator[dict[psutil.Process, int]]:
     """The proportional set sizes below it, in whose sum memory that they share counts once."""
     end = time.monotonic() + DEADLINE_SECONDS
     while launcher.poll() is None and time.monotonic() < end:
+        time.sleep(0.01)
         try:
             sizes = {p: p.memory_full_info().pss for p in launcher.children(recursive=True)}
         except psutil.Error:
             continue
         yield sizes
-        time.sleep(0.01)
 
 
-def _read_run(directory: str, *peaks: int) -> Run:
+def read_run(directory: str, *peaks: int) -> Run:
     ranks = [json.loads(Path(directory, f"{rank}.json").read_text()) for rank in range(RANKS)]
     seconds = statistics.median(b - a for a, b in itertools.pairwise(ranks[0]["starts"]))
     losses = [loss for rank in ranks for loss in rank["losses"]]
+    if not all(map(math.isfinite, losses)):
+        sys.exit(f"a run has diverged. Its losses are {losses}.")
     return Run(losses, seconds, ranks[0]["scrapes"], *peaks)
 
 
@@ -113,48 +116,4 @@ def launch(engine: str, workload: str, transport: str = "shm", *, for_memory: bo
                 with contextlib.suppress(psutil.Error):
                     peak = max(peak, sum(sizes.values()) + launcher.memory_full_info().pss)
                 peak_below = max(peak_below, sum(sizes.values()))
-        return _read_run(directory, peak, peak_below)
-
-
-def launch_on_slow_link(engine: str, workload: str) -> Run:
-    with tempfile.TemporaryDirectory() as directory:
-        trainer = [str(ROOT / "bench/trainer.py"), engine, workload, directory]
-        run_on_slow_link(1, trainer, ours=ENGINES[engine].flags is not None)
-        return _read_run(directory)
-
-
-def run_on_slow_link(ranks: int, script: Words, *, ours: bool = True) -> None:
-    """Runs that many ranks on each of two hosts, with 1 Gbit/s between them."""
-    variables = variables_for() | {"GLOO_SOCKET_IFNAME": "wire"}
-    with contextlib.ExitStack() as stack:
-        try:
-            hosts = stack.enter_context(two_hosts())
-        except PermissionError as error:
-            sys.exit(f"{error}. Run this as root, or choose other --workloads.")
-        first = hosts[0].address
-        if ours:
-            state = Path(stack.enter_context(tempfile.TemporaryDirectory()), "state.db")
-            flags = f"--listen={first}:{MEETING_PORT}", f"--state={state}"
-            coordinator: Words = [*hosts[0].prefix, PROGRAMS / "shardkeep-coordinator", *flags]
-            stack.enter_context(started(coordinator, variables, ends=False))
-        for node, host in enumerate(hosts):
-            host.limit_wire("1gbit")
-            launcher = (_shardkeep_run if ours else _torchrun)(ranks, first, host)
-            command = [*host.prefix, *launcher, "--nnodes=2", f"--node-rank={node}", *script]
-            stack.enter_context(started(command, variables))
-
-
-def _shardkeep_run(ranks: int, first: str, host: Host) -> Words:
-    metrics = f"{ADDRESS_VARIABLE}={host.address}:{METRICS_PORT}"
-    flags = "--job=bench", f"--coordinator={first}:{MEETING_PORT}", f"--metrics-port={METRICS_PORT}"
-    return ["env", metrics, PROGRAMS / "shardkeep", "run", f"-n{ranks}", *flags]
-
-
-def _torchrun(ranks: int, first: str, host: Host) -> Words:
-    meeting = f"--master-addr={first}", f"--master-port={MEETING_PORT}"
-    return [
-        PROGRAMS / "torchrun",
-        f"--nproc-per-node={ranks}",
-        *meeting,
-        f"--local-addr={host.address}",
-    ]
+        return read_run(directory, peak, peak_below)

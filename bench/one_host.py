@@ -29,7 +29,7 @@ LIMITS: dict[str, list[tuple[str, Sequence[str], float]]] = {
 
 def race(workload: str, engines: Sequence[str], count: int, transport: str, memory: bool) -> Rounds:
     rounds = Rounds(engines, count, lambda engine: launch(engine, workload, transport))
-    header = [f"`{workload}`", "ms a step"]
+    header = [f"`{workload}`" + " over Gloo" * (transport == "gloo"), "ms a step"]
     rows = {
         name: [ENGINES[name].title, spread(rounds.milliseconds(name), ".0f")] for name in engines
     }

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from bench.launch import ROOT, run_on_slow_link
+from bench.launch import ROOT
+from bench.launch_on_link import run_on_slow_link
 from bench.workloads import PIPELINE
 
 Results = dict[str, dict[str, list[float]]]

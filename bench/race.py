@@ -1,6 +1,7 @@
 """Races Shardkeep against its peers, and its goals. docs/performance.md gives the method."""
 
 import argparse
+import os
 from collections.abc import Callable
 
 from bench import chart, faults, growth, large, one_host, pipeline, scale, slow_link, update
@@ -34,7 +35,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, choices=range(1, 101), metavar="N", default=3)
     add("--transport", choices=["shm", "gloo"], default="shm", help="Shardkeep's, on one host")
     add("--no-memory", action="store_true", help="measure only time on `sync`")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if os.geteuid() != 0 and {"link", "pipeline"} & set(arguments.workloads):
+        parser.error("link and pipeline take root. Run this as root, or choose other --workloads.")
+    return arguments
 
 
 def main() -> None:
@@ -54,7 +58,8 @@ def main() -> None:
             races[workload] = one_host.race(
                 workload, engines, arguments.rounds, arguments.transport, memory
             )
-            goals += one_host.goals(workload, races[workload])
+            if arguments.transport == "shm":
+                goals += one_host.goals(workload, races[workload])
     if races:
         chart.draw(races)
     print_goals(goals)

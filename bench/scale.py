@@ -1,7 +1,9 @@
 """1,024 simulated workers against the real coordinator. Their program is in bench/swarm."""
 
 import json
+import math
 import os
+import select
 import statistics
 import subprocess
 import sys
@@ -12,7 +14,7 @@ from bench.launch import BENCH_PROGRAMS, DEADLINE_SECONDS, PROGRAMS
 from bench.report import Goal, print_table, spread
 
 WORKERS = 1024
-LEVELS = 4  # Of their vote tree.
+LEVELS = math.ceil(math.log(WORKERS, 8))  # Of their vote tree, with eight children to a member.
 ROUND_TRIP = 200e-6  # That a network between hosts is taken to add.
 
 
@@ -25,6 +27,8 @@ def run_swarm(workers: int) -> dict[str, float]:
         with subprocess.Popen(command, pass_fds=[writing]) as coordinator:
             os.close(writing)
             try:
+                if not select.select([ready], [], [], DEADLINE_SECONDS)[0]:
+                    sys.exit("the coordinator has not started.")
                 swarm = [str(BENCH_PROGRAMS / "swarm"), ready.readline().strip(), str(workers)]
                 result = subprocess.run(swarm, capture_output=True, timeout=DEADLINE_SECONDS)
             finally:
@@ -40,7 +44,7 @@ def measure(rounds: int) -> list[Goal]:
     titles = {
         "form": "Register, offer, accept and meet",
         "keep": "Begin `steps()`, with twins",
-        "reform": "Re-form after a loss",
+        "reform": "Re-form, once a loss is known",
         "vote": f"A vote, with all {WORKERS} on this machine",
         "one_level": "A vote of one level: a root, eight children and a witness",
     }

@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from bench.engines import ENGINES, PEERS
-from bench.launch import Run, launch_on_slow_link
+from bench.launch import Run
+from bench.launch_on_link import launch_on_slow_link
 from bench.report import Goal, print_table, spread
 from bench.rounds import Rounds
 from bench.stages import figures_of

@@ -28,7 +28,7 @@ def scrape_own_worker() -> Scrape:
 def figures_of(stage: str, scrapes: list[Scrape], steps: int) -> StageFigures:
     """From one scrape before that many steps, and one after."""
     first, last = scrapes
-    busy, overlap = (
-        f'{name}{{stage="{stage}"}}' for name in ("busy_seconds_total", "overlap_ratio")
-    )
-    return StageFigures((last[busy] - first[busy]) / steps, last[overlap])
+    samples = (f'{name}_seconds_total{{stage="{stage}"}}' for name in ("busy", "exposed"))
+    busy, exposed = (last[sample] - first[sample] for sample in samples)
+    # As stage_overlap_ratio, whose window would take in the steps that warm up.
+    return StageFigures(busy / steps, 1 - exposed / busy)

@@ -36,6 +36,7 @@ WORKLOADS = {
     "link": Workload(rows=2, length=128, steps=4, warm_up=2),  # The same, at 1 Gbit/s.
     "demo": Workload(rows=4, length=32, steps=100, vocabulary=65, layers=2, width=384),
     "tenfold": Workload(rows=1, length=16, steps=3, warm_up=2, layers=25, width=1280),
+    "tiny": Workload(rows=1, length=16, steps=50, vocabulary=64, layers=1, width=16),
     # By their numbers of tensors.
     "thousand": Workload(rows=1, length=16, steps=12, vocabulary=64, layers=83, width=16),
     "ten_thousand": Workload(rows=1, length=16, steps=4, vocabulary=64, layers=833, width=16),

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kWorkersOnAHost = 8;
 constexpr size_t kNcclIdBytes = 128;
+constexpr size_t kSocketNameBytes = 32;
 
 struct NoTensors final : Custody::State {
   bool Ready() const override { return true; }
@@ -133,16 +134,26 @@ absl::Status SimulatedWorker::Recover(v1::RecoverRequest::Fault fault) {
 }
 
 absl::Status SimulatedWorker::Meet(int first_rank) {
-  if (rank_ == first_rank) {
-    v1::PutRendezvousRequest put;
-    *put.mutable_model() = model_;
-    put.set_key("nccl");
-    put.set_value(std::string(kNcclIdBytes, 'x'));
-    return Call(std::move(put)).status();
+  SK_RETURN_IF_ERROR(rank_ == first_rank ? Put("nccl", kNcclIdBytes) : Get("nccl"));
+  SK_RETURN_IF_ERROR(Put(absl::StrCat("arenas/", rank_), kSocketNameBytes));
+  for (int rank = std::max(first_rank, rank_ - rank_ % kWorkersOnAHost); rank < rank_; ++rank) {
+    SK_RETURN_IF_ERROR(Get(absl::StrCat("arenas/", rank)));
   }
+  return absl::OkStatus();
+}
+
+absl::Status SimulatedWorker::Put(const std::string& key, size_t bytes) {
+  v1::PutRendezvousRequest put;
+  *put.mutable_model() = model_;
+  put.set_key(key);
+  put.set_value(std::string(bytes, 'x'));
+  return Call(std::move(put)).status();
+}
+
+absl::Status SimulatedWorker::Get(const std::string& key) {
   v1::GetRendezvousRequest get;
   *get.mutable_model() = model_;
-  get.set_key("nccl");
+  get.set_key(key);
   return Call(std::move(get)).status();
 }
 

@@ -35,8 +35,11 @@ class SimulatedWorker final : Membership::Observer {
   template <typename Request>
   auto Call(Request request);
   absl::Status Recover(v1::RecoverRequest::Fault fault);
-  // The first member tells all others NCCL's id.
+  // The first member tells all others NCCL's id. Those of one host learn each other's sockets, as
+  // in MapNeighbours.
   absl::Status Meet(int first_rank);
+  absl::Status Put(const std::string& key, size_t bytes);
+  absl::Status Get(const std::string& key);
 
   const int rank_;
   const int world_size_;
