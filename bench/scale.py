@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import resource
 import select
 import statistics
 import subprocess
@@ -16,14 +17,23 @@ from bench.report import Goal, print_table, spread
 WORKERS = 1024
 LEVELS = math.ceil(math.log(WORKERS, 8))  # Of their vote tree, with eight children to a member.
 ROUND_TRIP = 200e-6  # That a network between hosts is taken to add.
+LEASE_SECONDS = 60  # A thousand workers that share a few cores wait long for their turn.
+
+
+def cpu_seconds_of_children() -> float:
+    """Counts those that have ended."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def run_swarm(workers: int) -> dict[str, float]:
-    """Returns the seconds of each phase."""
+    """Returns the seconds of each phase, and those of processor time on either side."""
+    cpu_at_start = cpu_seconds_of_children()
     reading, writing = os.pipe()
     with tempfile.TemporaryDirectory() as folder, open(reading) as ready:
         flags = ["--listen=127.0.0.1:0", f"--state={Path(folder, 'state.db')}", "--log-level=error"]
-        command = [str(PROGRAMS / "shardkeep-coordinator"), *flags, f"--ready-fd={writing}"]
+        flags += [f"--lease={LEASE_SECONDS}", f"--ready-fd={writing}"]
+        command = [str(PROGRAMS / "shardkeep-coordinator"), *flags]
         with subprocess.Popen(command, pass_fds=[writing]) as coordinator:
             os.close(writing)
             try:
@@ -31,11 +41,16 @@ def run_swarm(workers: int) -> dict[str, float]:
                     sys.exit("the coordinator has not started.")
                 swarm = [str(BENCH_PROGRAMS / "swarm"), ready.readline().strip(), str(workers)]
                 result = subprocess.run(swarm, capture_output=True, timeout=DEADLINE_SECONDS)
+                cpu_after_swarm = cpu_seconds_of_children()
             finally:
                 coordinator.terminate()
     if result.returncode != 0:
         sys.exit(f"the swarm has failed:\n{result.stderr.decode()}")
-    return dict(json.loads(result.stdout))
+    return dict(
+        json.loads(result.stdout),
+        swarm_cpu=cpu_after_swarm - cpu_at_start,
+        coordinator_cpu=cpu_seconds_of_children() - cpu_after_swarm,
+    )
 
 
 def measure(rounds: int) -> list[Goal]:
@@ -47,6 +62,8 @@ def measure(rounds: int) -> list[Goal]:
         "reform": "Re-form, once a loss is known",
         "vote": f"A vote, with all {WORKERS} on this machine",
         "one_level": "A vote of one level: a root, eight children and a witness",
+        "coordinator_cpu": "Processor time in all, of the coordinator",
+        "swarm_cpu": "Processor time in all, of the workers",
     }
     rows = (
         [title, spread([1e3 * s for s in seconds[phase]], ".1f")] for phase, title in titles.items()
