@@ -15,8 +15,9 @@ struct Voter final : v1::Peer::Service {
   grpc::Status Vote(grpc::ServerContext* /*context*/, const v1::VoteRequest* request,
                     v1::Decision* response) override {
     absl::StatusOr<v1::Decision> decision = tree->Relay(request->ballot());
-    if (decision.ok()) *response = *std::move(decision);
-    return ToGrpc(decision.status());
+    if (!decision.ok()) return ToGrpc(decision.status());
+    *response = *std::move(decision);
+    return grpc::Status::OK;
   }
   grpc::Status Witness(grpc::ServerContext* /*context*/, const v1::WitnessRequest* request,
                        v1::WitnessResponse* /*response*/) override {

@@ -180,7 +180,7 @@ absl::Status ConnectGloo(const Topology& topology, const std::string& key, Links
   for (int member = 0; member < size; ++member) {
     if (member != topology.self && !topology.members[member].shares_memory) peers.push_back(member);
   }
-  const absl::Status status = Catching([&] {
+  absl::Status status = Catching([&] {
     const std::shared_ptr<Context> context =
         gloo::transport::tcp::CreateDevice(topology.host.c_str())
             ->createContext(topology.self, size);
