@@ -9,7 +9,6 @@
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
-#include "common/file_descriptor.h"
 
 namespace shardkeep {
 namespace {
@@ -83,8 +82,13 @@ absl::StatusOr<bool> IsLoopback(const Address& address) {
 }
 
 absl::StatusOr<Address> ProbePort(const Address& address) {
+  SK_ASSIGN_OR_RETURN(const ReservedPort port, ReservePort(address));
+  return port.address;
+}
+
+absl::StatusOr<ReservedPort> ReservePort(const Address& address) {
   SK_ASSIGN_OR_RETURN(const Resolved resolved, Resolve(address));
-  const FileDescriptor fd(socket(resolved->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  FileDescriptor fd(socket(resolved->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int on = 1;
   setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
   if (bind(fd.get(), resolved->ai_addr, resolved->ai_addrlen) != 0) {
@@ -92,7 +96,7 @@ absl::StatusOr<Address> ProbePort(const Address& address) {
                        ". Choose another address, or port 0 for any free port.");
   }
   SK_ASSIGN_OR_RETURN(const Address bound, BoundAddress(fd));
-  return Address{address.host, bound.port};
+  return ReservedPort{{address.host, bound.port}, std::move(fd)};
 }
 
 void Knock(const Address& address) {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "common/file_descriptor.h"
 
 namespace shardkeep {
 
@@ -25,6 +26,14 @@ absl::StatusOr<bool> IsLoopback(const Address& address);
 // Checks that a server could listen at `address`, with the system's reason if not, which gRPC and
 // the metrics server keep to themselves. Returns the address with port 0 replaced by a free port.
 absl::StatusOr<Address> ProbePort(const Address& address);
+
+// While this lives the system gives the port to nobody who asks for any free one. A server can
+// still listen on it, with SO_REUSEADDR.
+struct ReservedPort {
+  Address address;
+  FileDescriptor socket;
+};
+absl::StatusOr<ReservedPort> ReservePort(const Address& address);
 
 // Begins a connection and hangs up, to wake a server.
 void Knock(const Address& address);

@@ -93,13 +93,13 @@ class Launcher {
     if (std::getenv("SHARDKEEP_HOST") == nullptr) {
       SK_RETURN_IF_ERROR(launching_.credentials.CheckMayListen({host, 0}));
     }
-    SK_ASSIGN_OR_RETURN(const Address master, ProbePort({host, 0}));
+    SK_ASSIGN_OR_RETURN(master_port_, ReservePort({host, 0}));
     v1::JoinNodeRequest request;
     request.set_job(options_.job);
     request.set_nodes(options_.nodes);
     request.set_members_per_node(options_.members);
     if (options_.node_rank >= 0) request.set_node_rank(options_.node_rank);
-    request.set_master_address(master.ToString());
+    request.set_master_address(master_port_.address.ToString());
     request.set_start_allowance_ms(launching_.start_allowance_ms());
     request.set_launcher(launching_.id);
     request.set_run_id(options_.run_id);
@@ -298,6 +298,7 @@ class Launcher {
   RunOptions& options_;
   Keeper& keeper_;
   std::optional<Child> coordinator_;  // Unless the user has given us another.
+  ReservedPort master_port_;          // Trainers may come to use it hours from now.
   std::deque<LocalMember> members_;
   v1::Job job_;  // As last heard.
   bool coordinator_reachable_ = true;

@@ -38,6 +38,21 @@ def test_trainers_get_their_variables_and_their_very_arguments(script):
         assert variables["MASTER_PORT"] == seen[0][1]["MASTER_PORT"]
 
 
+def test_the_master_port_stays_reserved_for_a_server(script):
+    path = script("""
+import errno, socket
+master = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+try:
+    socket.socket().bind(master)
+except OSError as error:
+    print(errno.errorcode[error.errno])
+with socket.create_server(master), socket.create_connection(master, 60):
+    print("served")
+""")
+    result = run("shardkeep", "run", "-n", 1, path)
+    assert result.stdout.split() == ["EADDRINUSE", "served"], result.stderr
+
+
 @pytest.mark.parametrize(
     ("action", "code", "text"),
     [

@@ -110,7 +110,10 @@ def bytes_received(job):
         source = made_by_slicing(whole, first, [before], job.rank)
         start = job.stage_stats()["reshard"].bytes
         moved = sk.local(sk.reshard(source, second, [after]))
-        counts.append((job.stage_stats()["reshard"].bytes - start) / whole.nbytes)
+        received = job.stage_stats()["reshard"].bytes - start
+        if job.rank in {*second.process_ids} - {*first.process_ids}:
+            received -= 8  # It is told the source's placement.
+        counts.append(received / whole.nbytes)
         assert torch.equal(moved, piece_by_slicing(whole, second, [after], job.rank))
     return counts
 

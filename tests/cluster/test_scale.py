@@ -5,4 +5,5 @@ from bench.scale import run_swarm
 
 def test_a_crowd_forms_a_group_votes_and_outlives_a_loss():
     # The swarm fails unless all agree on the plan, and then on a layout in which each has a twin.
-    assert set(run_swarm(100)) == {"form", "keep", "reform", "vote", "one_level"}
+    phases = {"form", "keep", "reform", "vote", "one_level"}
+    assert set(run_swarm(100)) == {*phases, "coordinator_cpu", "swarm_cpu"}

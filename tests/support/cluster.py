@@ -54,7 +54,7 @@ class Cluster(contextlib.ExitStack):
             trainer.send((function, arguments))
         outcomes = []
         for rank in range(self.ranks) if answering is None else answering:
-            assert self._trainers[rank].poll(DEADLINE), f"rank {rank} hangs"
+            assert self._trainers[rank].poll(DEADLINE), f"rank {rank} hangs, after {outcomes}"
             outcomes.append(self._trainers[rank].recv())
         self.healthy = answering is None
         return outcomes
