@@ -16,19 +16,27 @@ constexpr int64_t kGradientBytes = sizeof(float);
 
 int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
-// Overlap needs several buckets, a cache wants a slice to be small, and the cost of a collective
-// wants it large. So buckets grow with the model and with the group, up to the user's cap.
+// Overlap needs several buckets, buffers and caches want them small, and each costs messages and
+// wake-ups. So buckets grow with the model and with the group, up to the user's cap: to make four
+// of a small model, and sixteen of one whose buffers are large enough to matter.
 int64_t ChooseBucketElements(const ModelSpec& spec, int members) {
-  constexpr int64_t kWantedBuckets = 4;
   constexpr int64_t kSmallestSlice = 1 << 15;
-  const int64_t largest_slice = spec.device == DeviceKind::kCpu ? 1 << 19 : 1 << 23;
+  int64_t ample_slice = 1 << 23;
+  int64_t largest_slice = ample_slice;
+  if (spec.device == DeviceKind::kCpu) {
+    ample_slice = 1 << 19;
+    largest_slice = spec.level == Level::kPGOs ? 1 << 20 : 1 << 21;  // Stage 3 has more buffers.
+  }
   int64_t total = 0;
   for (const TensorSpec& tensor : spec.tensors) {
     total += tensor.trainable ? RoundUp(tensor.elements(), Plan::kAlignment) : 0;
   }
-  const int64_t slices = kWantedBuckets * members;
-  int64_t slice =
-      std::clamp(RoundUp(total, slices * Plan::kAlignment) / slices, kSmallestSlice, largest_slice);
+  const auto slice_for = [&](int64_t buckets) {
+    const int64_t slices = buckets * members;
+    return RoundUp(total, slices * Plan::kAlignment) / slices;
+  };
+  int64_t slice = std::max(std::clamp(slice_for(4), kSmallestSlice, ample_slice),
+                           std::min(slice_for(16), largest_slice));
   if (spec.bucket_cap > 0) slice = std::min(slice, spec.bucket_cap / members);
   return std::max(slice / Plan::kAlignment, int64_t{1}) * Plan::kAlignment * members;
 }

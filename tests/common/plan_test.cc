@@ -110,6 +110,21 @@ TEST_P(DrawnPlan, DigestSurvivesTheWireAndTellsGroupsApart) {
 
 INSTANTIATE_TEST_SUITE_P(Members, DrawnPlan, testing::Values(1, 2, 3, 7));
 
+TEST(Plan, BucketsGrowWithTheModelAndStayASmallPartOfALargeOne) {
+  const auto buckets = [](int64_t elements, Level level) {
+    ModelSpec spec{.tensors = {{"w", {elements}}}, .bucket_cap = 1 << 23};
+    spec.level = level;
+    return Must(Plan::Make(spec, 2)).bucket_count();
+  };
+  EXPECT_EQ(buckets(1 << 16, Level::kOsG), 1);
+  EXPECT_EQ(buckets(1 << 21, Level::kOsG), 4);
+  EXPECT_EQ(buckets(1 << 23, Level::kOsG), 8);
+  EXPECT_EQ(buckets(1 << 25, Level::kOsG), 16);
+  EXPECT_EQ(buckets(1 << 26, Level::kOsG), 16);
+  EXPECT_EQ(buckets(1 << 28, Level::kOsG), 64);
+  EXPECT_EQ(buckets(1 << 26, Level::kPGOs), 32);
+}
+
 TEST(Plan, RefusesAModelWithTooManyBuckets) {
   const ModelSpec spec{.tensors = {{"w", {1 << 30}}}, .bucket_cap = 1};
   EXPECT_ERROR(Plan::Make(spec, 2), "Raise the bucket size");
