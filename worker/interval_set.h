@@ -22,6 +22,8 @@ class IntervalSet {
   std::vector<Interval> Add(Interval interval);
   // The length of the part of `interval` that is in the set.
   int64_t Overlap(Interval interval) const;
+  // Forgets the parts that have ended by then.
+  void ForgetUntil(int64_t time) { parts_.erase(parts_.begin(), parts_.upper_bound(time)); }
 
  private:
   using Parts = std::map<int64_t, int64_t>;  // End to start; they do not overlap.

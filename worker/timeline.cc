@@ -29,8 +29,10 @@ void Timeline::AddTrainerWait(Interval wait) {
 void Timeline::EndStep(Interval step) {
   const absl::MutexLock lock(&mutex_);
   Note({"step", {step.start, step.end}});
-  history_.push_back(totals_);
+  history_.push_back({step.end, totals_});
   if (history_.size() > kRecentSteps + 1) history_.pop_front();
+  // Waits are kept longer, since a checkpoint's span is told many steps after it began.
+  for (const Stage stage : kStages) busy_[stage].ForgetUntil(history_.front().ns);
 }
 
 Timeline::Totals Timeline::Read(Stage stage) const {
@@ -40,7 +42,7 @@ Timeline::Totals Timeline::Read(Stage stage) const {
 
 std::optional<double> Timeline::OverlapRatio(Stage stage) const {
   const absl::MutexLock lock(&mutex_);
-  const Totals& before = history_.front()[stage];
+  const Totals& before = history_.front().totals[stage];
   const auto busy = static_cast<double>(totals_[stage].busy_ns - before.busy_ns);
   const auto exposed = static_cast<double>(totals_[stage].exposed_ns - before.exposed_ns);
   if (busy == 0) return std::nullopt;

@@ -12,7 +12,7 @@
 namespace shardkeep {
 
 // When each stage was busy and when the trainer was blocked. Exposed time is where the two meet;
-// they may be told in any order. Thread-safe.
+// they may be told in any order, a wait within kRecentSteps. Thread-safe.
 class Timeline {
  public:
   // Over how many steps an overlap ratio is taken.
@@ -46,6 +46,11 @@ class Timeline {
   std::vector<Entry> Since(int64_t ns) const;
 
  private:
+  struct StepStart {
+    int64_t ns = 0;
+    PerStage<Totals> totals;
+  };
+
   void Note(const Entry& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   mutable absl::Mutex mutex_;
@@ -54,8 +59,8 @@ class Timeline {
   PerStage<Totals> totals_ ABSL_GUARDED_BY(mutex_);
   int64_t blocked_ns_ ABSL_GUARDED_BY(mutex_) = 0;
   std::deque<Entry> entries_ ABSL_GUARDED_BY(mutex_);
-  // The totals at the start of each recent step, and of the present one.
-  std::deque<PerStage<Totals>> history_ ABSL_GUARDED_BY(mutex_){1};
+  // Of each recent step, and of the present one.
+  std::deque<StepStart> history_ ABSL_GUARDED_BY(mutex_){1};
 };
 
 }  // namespace shardkeep

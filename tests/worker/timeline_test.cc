@@ -36,6 +36,21 @@ TEST(Timeline, TotalsEqualACountOfInstantsInWhateverOrderTheyAreTold) {
   }
 }
 
+TEST(Timeline, KeepsSpansOnlyForRecentStepsAndWaitsForLonger) {
+  Timeline timeline;
+  constexpr int64_t kSteps = Timeline::kRecentSteps + 1;
+  for (int64_t now = 0; now < 100 * kSteps; now += 100) {
+    timeline.AddSpan(kReduce, {now, now + 40}, 0);
+    timeline.AddTrainerWait({now + 50, now + 51});
+    timeline.EndStep({now, now + 100});
+  }
+  timeline.AddTrainerWait({0, 7});
+  timeline.AddTrainerWait({100, 103});
+  EXPECT_EQ(timeline.Read(kReduce).exposed_ns, 3);
+  timeline.AddSpan(kUpdate, {0, 100 * kSteps}, 0);
+  EXPECT_EQ(timeline.Read(kUpdate).exposed_ns, kSteps + 7 + 3);
+}
+
 TEST(Timeline, TheRatioForgetsOldSteps) {
   Timeline timeline;
   int64_t now = 0;
