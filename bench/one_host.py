@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from bench.engines import ENGINES, FLOOR, PEERS
 from bench.launch import launch
-from bench.report import Goal, print_table, spread
+from bench.report import Goal, print_table
 from bench.rounds import Rounds
 
 LEVELS = ("os", "os_g", "p_g_os")
@@ -29,14 +29,7 @@ LIMITS: dict[str, list[tuple[str, Sequence[str], float]]] = {
 
 def race(workload: str, engines: Sequence[str], count: int, transport: str, memory: bool) -> Rounds:
     rounds = Rounds(engines, count, lambda engine: launch(engine, workload, transport))
-    header = [f"`{workload}`" + " over Gloo" * (transport == "gloo"), "ms a step"]
-    rows = {
-        name: [ENGINES[name].title, spread(rounds.milliseconds(name), ".0f")] for name in engines
-    }
-    if rounds.has("os_g"):
-        header.append("`os_g` takes of that")
-        for name, row in rows.items():
-            row.append("" if name == "os_g" else spread(rounds.ratios("os_g", name)))
+    header, rows = rounds.table(f"`{workload}`" + " over Gloo" * (transport == "gloo"))
     if memory:
         header += ["Peak MiB", "without the launcher"]
         for name, row in rows.items():

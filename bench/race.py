@@ -28,14 +28,21 @@ OTHERS: dict[str, Callable[[int], list[Goal] | None]] = {
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("./dev bench", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "./dev bench",
+        description=__doc__,
+        epilog="engines:\n" + "\n".join(f"  {name:<13}{e.title}" for name, e in ENGINES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     add, workloads = parser.add_argument, [*one_host.ENTRANTS, "link", *OTHERS]
-    add("--workloads", nargs="+", choices=workloads, default=workloads)
-    add("--engines", nargs="+", choices=ENGINES, help="in place of each race's own")
-    add("--rounds", type=int, choices=range(1, 101), metavar="N", default=3)
+    add("--workloads", nargs="+", choices=workloads, default=workloads, help="all by default")
+    add("--engines", nargs="+", choices=ENGINES, metavar="NAME", help="in place of a race's own")
+    add("--rounds", type=int, metavar="N", default=3, help="runs of each engine; 3 by default")
     add("--transport", choices=["shm", "gloo"], default="shm", help="Shardkeep's, on one host")
     add("--no-memory", action="store_true", help="measure only time on `sync`")
     arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error("--rounds must be 1 or more.")
     if os.geteuid() != 0 and {"link", "pipeline"} & set(arguments.workloads):
         parser.error("link and pipeline take root. Run this as root, or choose other --workloads.")
     return arguments

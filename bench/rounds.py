@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tqdm import tqdm
 
-from bench.engines import FLOOR
+from bench.engines import ENGINES, FLOOR
 from bench.launch import Run
+from bench.report import spread
 
 LOSS_TOLERANCE = 1e-3
 
@@ -42,6 +43,19 @@ class Rounds:
         return min(
             present, key=lambda engine: statistics.median(self.seconds(engine)), default=None
         )
+
+    def table(self, title: str) -> tuple[list[str], dict[str, list[str]]]:
+        """The header, and each engine's row: its step, and how much of that `os_g` takes."""
+        header = [title, "ms a step"]
+        rows = {
+            name: [ENGINES[name].title, spread(self.milliseconds(name), ".0f")]
+            for name in self.runs
+        }
+        if self.has("os_g"):
+            header.append("`os_g` takes of that")
+            for name, row in rows.items():
+                row.append("" if name == "os_g" else spread(self.ratios("os_g", name)))
+        return header, rows
 
     def check_losses(self) -> None:
         """Exits unless all engines have trained the same model."""

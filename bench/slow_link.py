@@ -25,8 +25,8 @@ STAGES = ("reduce", "broadcast")
 
 def race(engines: Sequence[str], count: int) -> Rounds:
     rounds = Rounds(engines, count, lambda engine: launch_on_slow_link(engine, "link"))
-    rows = ([ENGINES[name].title, spread(rounds.milliseconds(name), ".0f")] for name in engines)
-    print_table(["`train` at 1 Gbit/s", "ms a step"], rows)
+    header, rows = rounds.table("`train` at 1 Gbit/s")
+    print_table(header, rows.values())
     if rounds.has(*CHANGES):
         _print_changes(rounds)
     rounds.check_losses()
@@ -91,4 +91,4 @@ def goals(rounds: Rounds) -> Iterator[Goal]:
             for pair in itertools.pairwise(CHANGES)
         ]
         worst = max(errors, key=statistics.median)
-        yield Goal("1 Gbit/s: the share of a step that the metrics leave unexplained", worst, 0.1)
+        yield Goal("1 Gbit/s: the metrics' error in a saving, as a share of a step", worst, 0.1)
