@@ -1,5 +1,5 @@
 shardkeep_library(shardkeep_client
-  SOURCES bucket_fill.cc conduit.cc connection.cc fetch_scheduler.cc gradient_scheduler.cc model.cc
+  SOURCES bucket_fill.cc conduit.cc connection.cc daemon_line.cc fetch_scheduler.cc gradient_scheduler.cc model.cc
           model_channel.cc model_commits.cc resharder.cc session.cc shard_access.cc trainer_arena.cc
   PUBLIC shardkeep_common
   PRIVATE shardkeep_device shardkeep_rpc)

@@ -100,11 +100,19 @@ absl::StatusOr<std::span<std::byte>> Model::Weights(int tensor) {
 }
 
 absl::StatusOr<std::span<std::byte>> Model::WeightsOnStream(int tensor) {
+  return WeightsOnStream(tensor, state_->stream);
+}
+
+absl::StatusOr<std::span<std::byte>> Model::WeightsOnStream(int tensor, void* stream) {
   SK_RETURN_IF_ERROR(state_->CheckSharded(tensor, false));
   SK_ASSIGN_OR_RETURN(const auto buckets, Buckets(tensor));
-  SK_RETURN_IF_ERROR(state_->channel->FollowWeights(buckets.first, buckets.second));
+  SK_RETURN_IF_ERROR(state_->channel->FollowWeights(
+      buckets.first, buckets.second,
+      stream == state_->stream ? std::nullopt : std::optional(stream)));
   return state_->BytesOf(tensor);
 }
+
+bool Model::WeightsAreWhole() { return state_->channel->WeightsAreWhole(); }
 
 absl::StatusOr<std::pair<int, int>> Model::Buckets(int tensor) const {
   SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));

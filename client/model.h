@@ -47,6 +47,10 @@ class Model {
   // The same, but on a GPU it is the model's stream that waits. If the group fails meanwhile, that
   // stream gets garbage and the next Step fails, so use it for training and not for saving.
   absl::StatusOr<std::span<std::byte>> WeightsOnStream(int tensor);
+  // The same for any other cudaStream_t of this trainer.
+  absl::StatusOr<std::span<std::byte>> WeightsOnStream(int tensor, void* stream);
+  // Whether all members have confirmed the last broadcast, so that Weights would not wait.
+  bool WeightsAreWhole();
   // The first bucket that holds the tensor, and the one after its last. Weights arrive by bucket.
   absl::StatusOr<std::pair<int, int>> Buckets(int tensor) const;
   // Keeps the bytes of all tensors mapped, also after the model is gone.

@@ -120,16 +120,29 @@ absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket) {
   return AwaitWeights(first_bucket, end_bucket, Weights::kWhole);
 }
 
-absl::Status ModelChannel::FollowWeights(int first_bucket, int end_bucket) {
+absl::Status ModelChannel::FollowWeights(int first_bucket, int end_bucket,
+                                         std::optional<void*> stream) {
   // After a failure, weights that were queued may be garbage.
   SK_RETURN_IF_ERROR(AwaitWeights(first_bucket, end_bucket, Weights::kQueued));
   if (!failure_.ok()) return AwaitWeights(first_bucket, end_bucket);
   for (int bucket = first_bucket; bucket < end_bucket; ++bucket) {
-    if (weights_[bucket] != Weights::kQueued) continue;
-    arena_->Follow(Plan::WeightsFence(bucket));
-    weights_[bucket] = Weights::kFollowed;
+    if (stream && weights_[bucket] != Weights::kWhole) {
+      arena_->FollowOn(Plan::WeightsFence(bucket), *stream);
+    } else if (weights_[bucket] == Weights::kQueued) {
+      arena_->Follow(Plan::WeightsFence(bucket));
+      weights_[bucket] = Weights::kFollowed;
+    }
   }
   return absl::OkStatus();
+}
+
+bool ModelChannel::WeightsAreWhole() {
+  for (auto message = inbox_->Pop(absl::ZeroDuration()); message.ok();
+       message = inbox_->Pop(absl::ZeroDuration())) {
+    Take(*std::move(message));
+  }
+  return !stepping_ && !unheard() &&
+         std::ranges::count(weights_, Weights::kWhole) == std::ssize(weights_);
 }
 
 absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket, Weights least) {

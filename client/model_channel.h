@@ -42,8 +42,11 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   absl::StatusOr<bool> AwaitReduced(uint64_t count, absl::Duration patience) override;
   // Waits until the weights of these buckets are whole. That can be so in a model that has failed.
   absl::Status AwaitWeights(int first_bucket, int end_bucket);
-  // Waits only until the trainer's stream can be made to wait for them, and does that.
-  absl::Status FollowWeights(int first_bucket, int end_bucket);
+  // Waits only until a stream can be made to wait for them, and does that. By default it is the
+  // model's own.
+  absl::Status FollowWeights(int first_bucket, int end_bucket, std::optional<void*> stream);
+  // Whether all are whole. It does not wait.
+  bool WeightsAreWhole();
 
   // These three work also in a model that has failed.
   void Fetch(int bucket, int slot, bool together) override;

@@ -175,7 +175,7 @@ absl::Status Execute(const Resharding& resharding, const std::vector<int>& group
   if (adds && resharding.dtype == DType::kFloat32) {
     copy_buffer();
   } else if (adds) {
-    stream->Cast({zeros->as<float>(), elements, target.data, resharding.dtype});
+    stream->Cast({{zeros->as<float>(), elements, target.data, resharding.dtype}});
   }
   SK_RETURN_IF_ERROR(transit.Carry(plan.relays, target, target, /*adds=*/false));
   stream->Drain();

@@ -29,6 +29,8 @@ class TrainerArena {
   void Publish(int fence);
   // Makes the trainer's later work wait, and counts that as the trainer's being blocked.
   void Follow(int fence);
+  // The same for another of its streams.
+  void FollowOn(int fence, void* stream) { shared_.fences->WaitOn(fence, stream); }
 
  private:
   const std::shared_ptr<Connection> connection_;

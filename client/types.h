@@ -17,6 +17,7 @@ namespace shardkeep {
 
 class Device;
 class Handoff;
+class WorkerLine;
 
 struct SessionOptions {
   // The worker's address, "unix:PATH". Empty takes $SHARDKEEP_WORKER, which `shardkeep run` sets.
@@ -26,7 +27,12 @@ struct SessionOptions {
   // Asked ten times a second during any wait. If it returns true, the call fails with CANCELLED.
   std::function<bool()> interrupted;
 
-  // For a worker in this process: its device, how it hands arenas over, and what stops it.
+  // Called on another thread when the worker lacks memory on the GPU, before it refuses anything.
+  // It should free what this process has merely cached there.
+  std::function<void()> release_memory;
+  // For a worker in this process: the way to it, its device, how it hands arenas over, and what
+  // stops it.
+  std::shared_ptr<WorkerLine> line;
   std::shared_ptr<Device> device;
   std::shared_ptr<Handoff> handoff;
   std::function<void()> on_closed;

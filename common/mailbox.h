@@ -37,6 +37,15 @@ class Mailbox {
     return std::exchange(messages_, {});
   }
 
+  // Waits until its reader has dealt with all messages and waits for more, or until it is closed.
+  bool AwaitIdle(absl::Duration timeout) const {
+    const auto idle = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return (messages_.empty() && waiting_ > 0) || !closed_.ok();
+    };
+    const absl::MutexLock lock(&mutex_);
+    return mutex_.AwaitWithTimeout(absl::Condition(&idle), timeout);
+  }
+
   // The first reason stands. Messages that have arrived can still be taken.
   void Close(const absl::Status& reason) {
     const absl::MutexLock lock(&mutex_);
@@ -54,13 +63,16 @@ class Mailbox {
       return !messages_.empty() || !closed_.ok();
     };
     if (!ready() && timeout > absl::ZeroDuration()) {
+      ++waiting_;
       mutex_.AwaitWithTimeout(absl::Condition(&ready), timeout);
+      --waiting_;
     }
   }
 
   mutable absl::Mutex mutex_;
   std::deque<Message> messages_ ABSL_GUARDED_BY(mutex_);
   absl::Status closed_ ABSL_GUARDED_BY(mutex_);
+  int waiting_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace shardkeep

@@ -10,14 +10,21 @@ function(shardkeep_test_objects name)
   target_compile_options(${name} PRIVATE -O0 -Wno-sign-compare -ffp-contract=off)
 endfunction()
 
-shardkeep_test_objects(test_support
+# The imitation of CUDA and NCCL needs no test framework, so that PyTorch can run on it too.
+add_library(fake_gpu STATIC
   support/fake_gpu/cuda.cc support/fake_gpu/kernels.cc support/fake_gpu/nccl.cc
-  support/fake_gpu/world.cc support/platform.cc)
-set_source_files_properties(support/fake_gpu/kernels.cc PROPERTIES COMPILE_OPTIONS -O1)
+  support/fake_gpu/world.cc)
+target_link_libraries(fake_gpu PUBLIC shardkeep_collectives)
+shardkeep_configure(fake_gpu)
+target_compile_options(fake_gpu PRIVATE -O1 -ffp-contract=off)
+
+shardkeep_test_objects(test_support support/platform.cc)
+target_link_libraries(test_support PUBLIC fake_gpu)
 
 shardkeep_test_objects(test_cases
   client/diagnosis_test.cc ../client/cli/diagnosis.cc
   client/fetch_scheduler_test.cc client/gather_test.cc client/gradient_scheduler_test.cc
+  client/gpu_memory_test.cc client/gpu_order_test.cc
   client/keeping_test.cc client/mesh_test.cc client/mode_test.cc client/model_test.cc
   client/precision_test.cc client/story_test.cc
   common/credentials_test.cc common/division_test.cc common/dtype_test.cc common/files_test.cc
@@ -33,6 +40,7 @@ shardkeep_test_objects(test_simulation
   simulation/process.cc simulation/simulation_test.cc simulation/world.cc)
 target_compile_options(test_simulation PRIVATE -O1)
 shardkeep_test_objects(test_main support/main.cc)
+target_link_libraries(test_main PUBLIC fake_gpu)
 set(test_timeout 120)
 if(SHARDKEEP_SANITIZERS STREQUAL thread)
   set(test_timeout 300)

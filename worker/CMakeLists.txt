@@ -32,7 +32,7 @@ shardkeep_library(shardkeep_collectives
 shardkeep_library(shardkeep_worker
   SOURCES attachment.cc checkpoint/loader.cc checkpoint/saver.cc checkpoint/snapshot.cc
           checkpoint/writer.cc claims.cc collector.cc commit.cc committer.cc conduit.cc
-          counterparts.cc custody.cc
+          counterparts.cc custody.cc embedded_line.cc
           fence_wait.cc fetcher.cc flags.cc gatherer.cc generation.cc hosted_model.cc
           interval_set.cc layout_source.cc membership.cc metrics.cc model_table.cc negotiation.cc
           peer_group.cc peer_reader.cc peer_service.cc plenary.cc

@@ -77,7 +77,7 @@ void Reducer::SumHalves(std::span<const float> send, float* sum) {
     transfers.push_back({member, own.subspan(member * bytes, bytes), received_from(member)});
   }
   Stream& stream = *lane_.stream;
-  stream.Cast({send.data(), std::ssize(send), own.data(), dtype});
+  stream.Cast({{send.data(), std::ssize(send), own.data(), dtype}});
   lane_.communicator->Exchange(std::move(transfers), stream);
   for (int member = 0; member < plan.members(); ++member) {
     stream.Accumulate({{.target = sum,

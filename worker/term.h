@@ -14,6 +14,8 @@ namespace shardkeep {
 // needs in order to reach it, or to break it off. Thread-safe.
 class Term {
  public:
+  using Requests = Mailbox<v1::TrainerMessage>;
+
   explicit Term(const Credentials& credentials) : peers(credentials) {}
   ~Term() {
     Halt(absl::CancelledError());
@@ -56,7 +58,9 @@ class Term {
   }
 
   std::atomic<uint64_t> number = 0;  // Model.generation, once that is known.
-  Mailbox<v1::TrainerMessage> requests;
+  // Whoever waits on it holds it, and not the term, whose end must not wait for them.
+  const std::shared_ptr<Requests> shared_requests = std::make_shared<Requests>();
+  Requests& requests = *shared_requests;
   Attendance attendance;
   const Interrupt interrupt;
   PeerClient peers;

@@ -37,15 +37,7 @@ class WorkerService final : public v1::Worker::Service {
 
   grpc::Status Describe(grpc::ServerContext* /*context*/, const v1::DescribeRequest* /*request*/,
                         v1::DescribeResponse* response) override {
-    const WorkerOptions& options = surroundings_.options;
-    response->set_job(options.job);
-    const std::vector<int> roster = RosterFor(surroundings_);
-    response->set_rank(static_cast<int>(std::ranges::find(roster, options.rank) - roster.begin()));
-    response->set_world_size(static_cast<int>(roster.size()));
-    response->set_device(std::string(NameOf(surroundings_.device.info().kind)));
-    response->set_device_uuid(surroundings_.device.info().uuid);
-    response->set_lease_ms(absl::ToInt64Milliseconds(surroundings_.membership.lease()));
-    response->set_timeout_ms(absl::ToInt64Milliseconds(options.timeout));
+    *response = DescribeToTrainer(surroundings_);
     return grpc::Status::OK;
   }
 

@@ -24,7 +24,39 @@ std::vector<int> RosterFor(const Surroundings& surroundings) {
   return roster;
 }
 
+v1::DescribeResponse DescribeToTrainer(const Surroundings& surroundings) {
+  v1::DescribeResponse response;
+  const WorkerOptions& options = surroundings.options;
+  response.set_job(options.job);
+  const std::vector<int> roster = RosterFor(surroundings);
+  response.set_rank(static_cast<int>(std::ranges::find(roster, options.rank) - roster.begin()));
+  response.set_world_size(static_cast<int>(roster.size()));
+  response.set_device(std::string(NameOf(surroundings.device.info().kind)));
+  response.set_device_uuid(surroundings.device.info().uuid);
+  response.set_lease_ms(absl::ToInt64Milliseconds(surroundings.membership.lease()));
+  response.set_timeout_ms(absl::ToInt64Milliseconds(options.timeout));
+  return response;
+}
+
+TrainerSession::TrainerSession(const Surroundings& surroundings, ModelTable& table, Reply send)
+    : surroundings_(surroundings),
+      table_(table),
+      send_(std::move(send)),
+      releases_(std::make_shared<Mailbox<v1::Done>>()),
+      collector_(surroundings) {
+  surroundings_.device.OnShortage(
+      [ask = send_, answers = releases_, patience = surroundings_.membership.lease()] {
+        answers->PopAll(absl::ZeroDuration()).IgnoreError();  // They have come too late.
+        v1::WorkerMessage message;
+        message.mutable_release_memory();
+        ask(std::move(message));
+        answers->Pop(patience).IgnoreError();
+      });
+}
+
 TrainerSession::~TrainerSession() {
+  surroundings_.device.OnShortage(nullptr);
+  releases_->Close(absl::CancelledError());
   if (!pid_) return;
   // A worker that has just been evicted has yet to inherit the model again.
   const bool kept = table_.Kept() || surroundings_.membership.job_news().kept_model() != 0;
@@ -56,6 +88,8 @@ absl::Status TrainerSession::Receive(v1::TrainerMessage message) {
     failed_ = message.goodbye().failed();
   } else if (message.has_collect()) {
     collector_.Serve(std::move(*message.mutable_collect()), send_);
+  } else if (message.has_memory_released()) {
+    releases_->Push({});
   } else if (message.has_get_stats()) {
     SendStats();
   } else if (!models_.contains(handle)) {
@@ -67,6 +101,12 @@ absl::Status TrainerSession::Receive(v1::TrainerMessage message) {
     models_[handle]->Deliver(std::move(message));
   }
   return absl::OkStatus();
+}
+
+std::shared_ptr<const Term::Requests> TrainerSession::RequestsOf(uint64_t handle) const {
+  const auto found = models_.find(handle);
+  const std::shared_ptr<Term> term = found == models_.end() ? nullptr : found->second->term();
+  return term ? term->shared_requests : nullptr;
 }
 
 absl::Status TrainerSession::Greet(const v1::Hello& hello) {

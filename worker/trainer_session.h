@@ -13,21 +13,21 @@ namespace shardkeep {
 // among them counts as the last.
 std::vector<int> RosterFor(const Surroundings& surroundings);
 
+v1::DescribeResponse DescribeToTrainer(const Surroundings& surroundings);
+
 // One attached trainer, as its worker sees it. Routes its messages. Not thread-safe.
 class TrainerSession {
  public:
   // `send` may be called from any thread, also after the session has ended.
-  TrainerSession(const Surroundings& surroundings, ModelTable& table, Reply send)
-      : surroundings_(surroundings),
-        table_(table),
-        send_(std::move(send)),
-        collector_(surroundings) {}
+  TrainerSession(const Surroundings& surroundings, ModelTable& table, Reply send);
   // Leaves the trainer's models, and tells the coordinator how the trainer ended.
   ~TrainerSession();
 
   // A failure is a breach of the protocol, and ends the session.
   absl::Status Receive(v1::TrainerMessage message);
   bool said_goodbye() const { return said_goodbye_; }
+  // Where the messages to a model wait for its thread, or null.
+  std::shared_ptr<const Term::Requests> RequestsOf(uint64_t handle) const;
 
  private:
   absl::Status Greet(const v1::Hello& hello);
@@ -39,6 +39,7 @@ class TrainerSession {
   const Surroundings surroundings_;
   ModelTable& table_;
   const Reply send_;
+  const std::shared_ptr<Mailbox<v1::Done>> releases_;  // The answers to ReleaseMemory.
   std::optional<int> pid_;
   bool said_goodbye_ = false;
   bool failed_ = false;

@@ -8,6 +8,7 @@
 #include "common/logging.h"
 #include "common/rpc.h"
 #include "worker/collectives/nccl/nccl_api.h"
+#include "worker/embedded_line.h"
 #include "worker/metrics.h"
 #include "worker/registration.h"
 #include "worker/services.h"
@@ -53,6 +54,7 @@ struct Worker::Parts {
     if (membership) membership->Resign();
     table.Clear(Aborted("rank ", options.rank, "'s worker was stopped."));
     trainer_server = nullptr;
+    if (line) line->HangUp();
     peer_server = nullptr;
     table.Clear(absl::CancelledError());  // Any that were opened meanwhile.
   }
@@ -77,6 +79,7 @@ struct Worker::Parts {
   std::unique_ptr<Membership> membership;
   std::unique_ptr<grpc::Service> trainer_service;
   std::unique_ptr<RpcServer> trainer_server;
+  std::shared_ptr<EmbeddedLine> line;  // In place of those two.
 };
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
@@ -84,7 +87,8 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
   auto parts = std::make_unique<Parts>();
   SK_RETURN_IF_ERROR(CompleteBackend(options));
   SK_ASSIGN_OR_RETURN(auto registration, DescribeWorker(options, *options.backend.device));
-  SK_RETURN_IF_ERROR(CheckSocketIsFree(options.socket_path));
+  const bool embedded = options.backend.handoff != nullptr;
+  if (!embedded) SK_RETURN_IF_ERROR(CheckSocketIsFree(options.socket_path));
   if (options.host.empty()) {
     SK_ASSIGN_OR_RETURN(options.host, LocalHostTowards(options.coordinator));
   }
@@ -109,6 +113,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
   const Surroundings surroundings{parts->options, *options.backend.device, *parts->membership,
                                   parts->telemetry, parts->pools};
   parts->table.Serve(surroundings);
+  if (embedded) return std::unique_ptr<Worker>(new Worker(std::move(parts)));
   parts->trainer_service = NewWorkerService(surroundings, parts->table);
   SK_ASSIGN_OR_RETURN(parts->trainer_server,
                       RpcServer::OnUnixSocket(options.socket_path, parts->membership->lease(),
@@ -153,6 +158,13 @@ void Worker::Drain(const std::function<absl::Status()>& check) {
   if (await(parts_->options.timeout, has_left)) {
     await(parts_->membership->lease(), [&] { return !kept->has_trainer(); });
   }
+}
+
+std::shared_ptr<WorkerLine> Worker::NewLine() {
+  if (parts_->line) parts_->line->HangUp();
+  const Surroundings surroundings{parts_->options, *parts_->options.backend.device,
+                                  *parts_->membership, parts_->telemetry, parts_->pools};
+  return parts_->line = std::make_shared<EmbeddedLine>(surroundings, parts_->table);
 }
 
 std::string Worker::address() const { return "unix:" + parts_->options.socket_path; }

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
+#include "common/worker_line.h"
 #include "worker/options.h"
 
 namespace shardkeep {
@@ -25,7 +26,9 @@ class Worker {
   // for that until `check` fails.
   void Drain(const std::function<absl::Status()>& check);
 
-  // What a trainer takes as SHARDKEEP_WORKER.
+  // How a trainer reaches an embedded worker. It takes the place of any earlier one.
+  std::shared_ptr<WorkerLine> NewLine();
+  // How it reaches any other: what it takes as SHARDKEEP_WORKER.
   std::string address() const;
   const Address& metrics_address() const;
 

@@ -8,7 +8,6 @@
 #include "common/coordinator_client.h"
 #include "common/defaults.h"
 #include "common/logging.h"
-#include "common/temporary_directory.h"
 #include "common/wire.h"
 #include "server/job_store.h"
 #include "server/service.h"
@@ -22,8 +21,8 @@ constexpr const char* kUnsupervised = "it was not started by `shardkeep run`";
 
 class Daemons {
  public:
-  absl::StatusOr<SessionOptions> Start(const EmbeddedOptions& options, const std::string& socket) {
-    SK_RETURN_IF_ERROR(ReadSettings(options, socket));
+  absl::StatusOr<SessionOptions> Start(const EmbeddedOptions& options) {
+    SK_RETURN_IF_ERROR(ReadSettings(options));
     std::string address = options.coordinator;
     if (address.empty()) {
       SK_ASSIGN_OR_RETURN(address, FindCoordinator(options));
@@ -40,8 +39,9 @@ class Daemons {
                           const bool stop = options.interrupted && options.interrupted();
                           return stop ? absl::CancelledError("interrupted") : absl::OkStatus();
                         }));
-    return SessionOptions{.worker = worker_->address(),
-                          .interrupted = options.interrupted,
+    return SessionOptions{.interrupted = options.interrupted,
+                          .release_memory = options.release_memory,
+                          .line = worker_->NewLine(),
                           .device = settings_.backend.device,
                           .handoff = settings_.backend.handoff,
                           .obstacle = options.coordinator.empty() ? kUnsupervised : ""};
@@ -60,7 +60,7 @@ class Daemons {
   }
 
  private:
-  absl::Status ReadSettings(const EmbeddedOptions& options, const std::string& socket) {
+  absl::Status ReadSettings(const EmbeddedOptions& options) {
     Flags flags("shardkeep", "");
     WorkerFlags worker(flags);
     AddLeaseFlag(flags, lease_);
@@ -70,7 +70,7 @@ class Daemons {
         flags.Parse({member != nullptr ? absl::StrCat("--rank=", member)
                                        : absl::StrCat("--rank=", options.rank),
                      absl::StrCat("--world-size=", options.world_size), "--job=" + options.job,
-                     "--device=" + options.device, "--socket=" + socket}));
+                     "--device=" + options.device, "--socket=unused"}));
     SK_ASSIGN_OR_RETURN(settings_, worker.Options());
     return absl::OkStatus();
   }
@@ -128,11 +128,8 @@ absl::StatusOr<std::unique_ptr<Session>> ConnectEmbedded(const EmbeddedOptions& 
   InitLogging({"worker", format != nullptr && std::string_view(format) == "json", options.job,
                options.rank},
               SeverityNamed(level == nullptr ? "error" : level));
-  // The socket is needed only until the session is attached, so not even a kill leaves it behind.
-  SK_ASSIGN_OR_RETURN(const TemporaryDirectory directory, TemporaryDirectory::Make());
   auto daemons = std::make_unique<Daemons>();
-  SK_ASSIGN_OR_RETURN(SessionOptions session,
-                      daemons->Start(options, directory.path() / "worker.sock"));
+  SK_ASSIGN_OR_RETURN(SessionOptions session, daemons->Start(options));
   // A forked child has none of the threads that the destructor would wait for.
   const std::shared_ptr<Daemons> shared(daemons.release(), [parent = getpid()](Daemons* held) {
     if (getpid() == parent) delete held;

@@ -30,6 +30,8 @@ struct EmbeddedOptions {
   // A lease after the session has closed, other ranks may still be at work, and may yet read this
   // one's shards. It is then asked ten times a second whether to stay for them; without it, yes.
   std::function<bool()> keep_serving;
+  // As in SessionOptions.
+  std::function<void()> release_memory;
 };
 
 // The worker takes its further settings from the variables that shardkeep-worker reads, and the

@@ -130,8 +130,14 @@ void BindModel(nb::module_& module) {
              self.With([&](Model& model) { return model.Weights(tensor).status(); });
            })
       .def("follow_weights",
-           [](SharedModel& self, int tensor) {
-             self.With([&](Model& model) { return model.WeightsOnStream(tensor).status(); });
+           [](SharedModel& self, int tensor, uintptr_t stream) {
+             self.With(
+                 [&](Model& model) { return model.WeightsOnStream(tensor, At(stream)).status(); });
+           })
+      .def("weights_are_whole",
+           [](SharedModel& self) {
+             return self.With(
+                 [](Model& model) { return absl::StatusOr<bool>(model.WeightsAreWhole()); });
            })
       .def("start",
            [](SharedModel& self) {
@@ -184,6 +190,15 @@ bool KeepServing() {
   }
 }
 
+void ReleaseMemory() {
+  const nb::gil_scoped_acquire acquire;
+  try {
+    nb::module_::import_("shardkeep.session").attr("release_memory")();
+  } catch (nb::python_error& error) {
+    error.discard_as_unraisable("giving the worker memory");
+  }
+}
+
 std::unique_ptr<Session> Embed(int rank, int world_size, std::string job, std::string device,
                                int gpu, std::string coordinator, std::string first_host,
                                const nb::callable& share) {
@@ -205,7 +220,8 @@ std::unique_ptr<Session> Embed(int rank, int world_size, std::string job, std::s
                                 std::move(first_host),
                                 share_address,
                                 HandleSignals,
-                                KeepServing};
+                                KeepServing,
+                                ReleaseMemory};
   return Check(WithoutGil([&] { return ConnectEmbedded(options); }));
 }
 
@@ -215,8 +231,10 @@ void BindSession(nb::module_& module) {
   bound
       .def_static("connect",
                   [] {
-                    return Check(WithoutGil(
-                        [] { return Session::Connect({.interrupted = HandleSignals}); }));
+                    return Check(WithoutGil([] {
+                      return Session::Connect(
+                          {.interrupted = HandleSignals, .release_memory = ReleaseMemory});
+                    }));
                   })
       .def_static("embed", Embed)
       .def_prop_ro("device_index", &Session::device_index)

@@ -20,6 +20,8 @@ struct ClusterShape {
   std::optional<fake::Timing> fake_gpus = std::nullopt;
   bool embedded = false;  // A trainer and its worker count as one process.
   Delays delays = {};
+  absl::Duration timeout = absl::Seconds(60);
+  absl::Duration lease = absl::Seconds(30);
 };
 
 inline void PrintTo(const ClusterShape& shape, std::ostream* out) { *out << shape.name; }
@@ -34,6 +36,7 @@ struct LocalCluster {
         backends(shape.members),
         worker_processes(shape.members),
         workers(shape.members),
+        trainer_processes(shape.members),
         trainer_devices(shape.members),
         sessions(shape.members) {
     StartCoordinator({"127.0.0.1", 0});
@@ -46,7 +49,7 @@ struct LocalCluster {
   void StartCoordinator(const Address& listen) {
     coordinator = nullptr;
     coordinator =
-        Must(CoordinatorServer::Start({listen, directory.path() / "state.db", absl::Seconds(30)}));
+        Must(CoordinatorServer::Start({listen, directory.path() / "state.db", shape.lease}));
     address = coordinator->address();
   }
 
@@ -60,17 +63,23 @@ struct LocalCluster {
                                         .world_size = shape.members,
                                         .socket_path = directory.path() / absl::StrCat(rank),
                                         .transport = shape.transport,
-                                        .timeout = absl::Seconds(60),
+                                        .timeout = shape.timeout,
                                         .delays = shape.delays,
                                         .backend = backends[rank],
                                         .faults = faults}));
   }
 
-  void Connect(int rank) {
-    trainer_devices[rank] = shape.embedded ? backends[rank].device : NewDevice(NewProcess(), rank);
-    sessions[rank] = Must(Session::Connect({.worker = workers[rank]->address(),
-                                            .device = trainer_devices[rank],
-                                            .handoff = backends[rank].handoff}));
+  void Connect(int rank, std::function<void()> release_memory = nullptr) {
+    sessions[rank] = nullptr;
+    trainer_processes[rank] = shape.embedded ? worker_processes[rank] : NewProcess();
+    trainer_devices[rank] =
+        shape.embedded ? backends[rank].device : NewDevice(trainer_processes[rank], rank);
+    sessions[rank] =
+        Must(Session::Connect({.worker = workers[rank]->address(),
+                               .release_memory = std::move(release_memory),
+                               .line = shape.embedded ? workers[rank]->NewLine() : nullptr,
+                               .device = trainer_devices[rank],
+                               .handoff = backends[rank].handoff}));
   }
 
   fake::Process* NewProcess() const { return world ? &world->NewProcess() : nullptr; }
@@ -90,6 +99,7 @@ struct LocalCluster {
   std::vector<Backend> backends;
   std::vector<fake::Process*> worker_processes;
   std::vector<std::unique_ptr<Worker>> workers;
+  std::vector<fake::Process*> trainer_processes;
   std::vector<std::shared_ptr<Device>> trainer_devices;
   std::vector<std::unique_ptr<Session>> sessions;
 };

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "common/logging.h"
+#include "tests/support/fake_gpu/world.h"
 
 namespace {
 
@@ -24,6 +25,7 @@ int main(int argc, char** argv) {
     testing::UnitTest::GetInstance()->listeners().Append(new ExitAtFirstFailure);
   }
   std::signal(SIGPIPE, SIG_IGN);  // As in the daemons.
+  shardkeep::fake::OnBrokenRule([](const std::string& complaint) { ADD_FAILURE() << complaint; });
   shardkeep::InitLogging("test", shardkeep::Severity::kWarning);
   return RUN_ALL_TESTS();
 }

@@ -115,7 +115,7 @@ TEST_P(DeviceTest, CastRoundsEachValue) {
         const std::vector<float> values = Draw(start).Normals(9'001);
         const auto source = bench.Upload(values).subspan(start);
         const auto target = bench.Upload(std::vector<uint16_t>(values.size())).subspan(start);
-        bench.stream().Cast({source.data(), std::ssize(source), target.data(), dtype});
+        bench.stream().Cast({{source.data(), std::ssize(source), target.data(), dtype}});
         std::vector<uint16_t> expected;
         for (const float value : std::span(values).subspan(start)) {
           expected.push_back(dtype == DType::kFloat16 ? Float16::From(value).bits

@@ -151,10 +151,20 @@ void AccumulateFrom(const AccumulateTask task) {
   }
 }
 
-template <typename Half>
-void CastTo(const CastTask task) {
+template <typename Half, typename Source>
+void CastFrom(const CastTask task) {
   auto* const target = static_cast<Half*>(task.target);
-  for (int64_t i = 0; i < task.count; ++i) target[i].bits = Half::From(task.source[i]).bits;
+  const auto* const source = static_cast<const Source*>(task.source);
+  for (int64_t i = 0; i < task.count; ++i) {
+    target[i].bits = Half::From(source == nullptr ? 0 : static_cast<float>(source[i])).bits;
+  }
+}
+
+template <typename Half>
+void CastTo(const CastTask& task) {
+  if (task.source_dtype == DType::kBFloat16) return CastFrom<Half, BFloat16>(task);
+  if (task.source_dtype == DType::kFloat16) return CastFrom<Half, Float16>(task);
+  CastFrom<Half, float>(task);
 }
 
 // Doubles cannot overflow here, so a sum is not finite only if a value is not. The number of

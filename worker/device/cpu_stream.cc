@@ -47,9 +47,32 @@ void CpuStream::Copy(std::span<const std::byte> source, std::byte* target) {
   Enqueue([=](Span&) { CopyOnCpu(source, target); });
 }
 
+void CpuStream::CopyRows(const RowsTask& task) {
+  Enqueue([task](Span&) {
+    for (int64_t row = 0; row < task.rows; ++row) {
+      CopyOnCpu({task.source + row * task.source_pitch, static_cast<size_t>(task.row_bytes)},
+                task.target + row * task.target_pitch);
+    }
+  });
+}
+
 void CpuStream::Accumulate(std::vector<AccumulateTask> tasks) { EnqueueTasks(std::move(tasks)); }
 
-void CpuStream::Cast(const CastTask& task) { EnqueueTasks(std::vector{task}); }
+void CpuStream::Cast(std::vector<CastTask> tasks) { EnqueueTasks(std::move(tasks)); }
+
+void CpuStream::Sum(const SumTask& task) {
+  std::vector<AccumulateTask> additions;  // Which this stream runs in order.
+  additions.reserve(task.parts);
+  for (int part = 0; part < task.parts; ++part) {
+    additions.push_back({.target = task.target,
+                         .count = task.count,
+                         .scale = part == 0 ? 0.0F : 1.0F,
+                         .addend = static_cast<const std::byte*>(task.addends) +
+                                   part * task.count * SizeOf(task.dtype),
+                         .addend_dtype = task.dtype});
+  }
+  EnqueueTasks(std::move(additions));
+}
 
 void CpuStream::Compare(std::vector<CompareTask> tasks) {
   Enqueue([tasks = std::move(tasks)](Span&) {
@@ -62,6 +85,10 @@ void CpuStream::Compare(std::vector<CompareTask> tasks) {
 void CpuStream::SumSquares(std::vector<SumSquaresTask> tasks) { EnqueueTasks(std::move(tasks)); }
 
 void CpuStream::Update(std::vector<UpdateTask> tasks) { EnqueueTasks(std::move(tasks)); }
+
+void CpuStream::RunOnHost(std::function<void()> work) {
+  Enqueue([work = std::move(work)](Span&) { work(); });
+}
 
 void CpuStream::Idle(absl::Duration duration) {
   Enqueue([=](Span&) { absl::SleepFor(duration); });

@@ -18,11 +18,14 @@ class CpuStream final : public Stream {
   void Enqueue(std::function<void(Span&)> work);
 
   void Copy(std::span<const std::byte> source, std::byte* target) override;
+  void CopyRows(const RowsTask& task) override;
   void Accumulate(std::vector<AccumulateTask> tasks) override;
-  void Cast(const CastTask& task) override;
+  void Cast(std::vector<CastTask> tasks) override;
+  void Sum(const SumTask& task) override;
   void Compare(std::vector<CompareTask> tasks) override;
   void SumSquares(std::vector<SumSquaresTask> tasks) override;
   void Update(std::vector<UpdateTask> tasks) override;
+  void RunOnHost(std::function<void()> work) override;
   void Idle(absl::Duration duration) override;
   std::shared_ptr<Event> Record() override;
   void Wait(std::shared_ptr<Event> event) override;

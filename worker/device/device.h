@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -45,6 +46,11 @@ class Device {
 
   virtual const DeviceInfo& info() const = 0;
   virtual int64_t FreeBytes() const = 0;
+  // A framework keeps memory that it has freed. `release` makes it give that back, and is called
+  // before this device gives up on finding room. Null takes it away.
+  virtual void OnShortage(std::function<void()> release) = 0;
+  // Returns the free bytes, after such a call if they were fewer than `wanted`.
+  virtual int64_t MakeRoom(int64_t wanted) = 0;
   // The first failure of any work so far. After one, work ends without having been done.
   virtual absl::Status Poll() const = 0;
 
@@ -55,8 +61,11 @@ class Device {
   // Maps what another process allocated with this size, and exported.
   virtual absl::StatusOr<std::unique_ptr<Buffer>> Import(FileDescriptor descriptor, int64_t bytes,
                                                          Mapping::Access access) = 0;
-  // Memory that the host may touch too, and that Stream::Copy reaches without blocking.
+  // The host's memory, pinned if there is a GPU, so that streams reach it without blocking. It may
+  // hold anything at first. Once it is let go of, it is kept for the next call of that size.
   virtual absl::StatusOr<std::unique_ptr<Buffer>> AllocateStaging(int64_t bytes) = 0;
+  // Frees what is so kept. That waits for the whole GPU, so no collective may be under way.
+  virtual void ReleaseStaging() = 0;
 
   virtual std::unique_ptr<Stream> NewStream() = 0;
   // The stream on which a trainer computes: a cudaStream_t, or on a CPU the calling thread.

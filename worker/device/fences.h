@@ -22,6 +22,8 @@ class Fences {
   virtual void Record(int fence, Stream& stream) = 0;
   // Holds the stream's later work back. If the recording process dies, that may be for ever.
   virtual void Wait(int fence, Stream& stream) = 0;
+  // The same for any stream of a trainer's, as given to Device::BorrowStream.
+  virtual void WaitOn(int fence, void* stream) = 0;
   virtual bool Reached(int fence) const = 0;
 };
 

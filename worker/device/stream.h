@@ -35,11 +35,16 @@ class Stream {
 
   // Either side may be staging memory.
   virtual void Copy(std::span<const std::byte> source, std::byte* target) = 0;
+  virtual void CopyRows(const RowsTask& task) = 0;
   virtual void Accumulate(std::vector<AccumulateTask> tasks) = 0;
-  virtual void Cast(const CastTask& task) = 0;
+  virtual void Cast(std::vector<CastTask> tasks) = 0;
+  virtual void Sum(const SumTask& task) = 0;
   virtual void Compare(std::vector<CompareTask> tasks) = 0;
   virtual void SumSquares(std::vector<SumSquaresTask> tasks) = 0;
   virtual void Update(std::vector<UpdateTask> tasks) = 0;
+  // Runs `work` on the host in its turn. It must not use the device, or wait for anything that
+  // does.
+  virtual void RunOnHost(std::function<void()> work) = 0;
   // Does nothing for a while; see Delays.
   virtual void Idle(absl::Duration duration) = 0;
 

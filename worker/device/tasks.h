@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <limits>
 
@@ -29,12 +30,33 @@ struct AccumulateTask {
   DType addend_dtype = DType::kFloat32;
 };
 
-// Rounds to a half-precision type.
+// Rounds to a half-precision type. A null source is zeros.
 struct CastTask {
-  const float* source;
+  const void* source;
   int64_t count;
   void* target;
   DType dtype;
+  DType source_dtype = DType::kFloat32;
+};
+
+// target = the sum, in float32 and in order, of `parts` runs of `count` values. The runs follow one
+// another in `addends`.
+struct SumTask {
+  const void* addends;
+  int parts;
+  DType dtype;
+  int64_t count;
+  float* target;
+};
+
+// Copies `rows` runs of `row_bytes`. A pitch is the distance between the starts of two rows.
+struct RowsTask {
+  const std::byte* source;
+  int64_t source_pitch;
+  std::byte* target;
+  int64_t target_pitch;
+  int64_t row_bytes;
+  int64_t rows;
 };
 
 // Sets *differs to 1 if any of `count` 64-bit words do, and otherwise leaves it alone.

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from shardkeep import _native
 from shardkeep.errors import ShardkeepError, StepAborted, UsageError
@@ -25,16 +26,20 @@ class Framework:
     share: Callable[[int, int, str], str]
     # Ends the framework's own connections, so that no rank waits for this one in its collectives.
     hang_up: Callable[[], None]
+    # Gives back the device memory that it has cached. It is called on another thread.
+    release_memory: Callable[[], None] = lambda: None
 
 
 _attached: list[_native.Session] = []
 _embedded_in: list[Framework] = []
+_releasers: set[Callable[[], None]] = set()
 
 
 def attach(framework: Framework) -> _native.Session:
     """Attaches on first use, and says goodbye when the process exits."""
     daemon = os.environ.get("SHARDKEEP_WORKER")
     place = None if daemon or os.environ.get("RANK") else framework.place()
+    _releasers.add(framework.release_memory)
     if not _attached:
         _attached.append(_native.Session.connect() if daemon else _embed(framework, place))
         atexit.register(_detach)
@@ -105,16 +110,33 @@ def keep_serving() -> bool:
     return True
 
 
+def release_memory() -> None:
+    """Asked by a worker that lacks memory on the device, before it refuses anything."""
+    for release in list(_releasers):
+        release()
+
+
+def _find_nccl() -> None:
+    """The worker cannot tell which Python environment it is embedded in, and so is told."""
+    for folder in sys.path:
+        library = Path(folder, "nvidia/nccl/lib/libnccl.so.2").absolute()
+        if os.path.exists(library):
+            os.environ.setdefault("SHARDKEEP_NCCL", str(library))
+
+
 def _embed(framework: Framework, place: tuple[int, int] | None) -> _native.Session:
     _embedded_in[:] = [framework]
     rank, size = place or place_in_job()
     one_host = os.environ.get("LOCAL_WORLD_SIZE", "1" if size == 1 else "") == str(size)
     device, gpu = framework.default_device()
+    device = os.environ.get("SHARDKEEP_DEVICE") or device
+    if device == "cuda":
+        _find_nccl()
     return _native.Session.embed(
         rank,
         size,
         os.environ.get("SHARDKEEP_JOB") or "embedded",
-        os.environ.get("SHARDKEEP_DEVICE") or device,
+        device,
         gpu,
         os.environ.get("SHARDKEEP_COORDINATOR", ""),
         "127.0.0.1" if one_host else os.environ.get("MASTER_ADDR", "127.0.0.1"),

@@ -7,42 +7,65 @@
 namespace shardkeep::fake {
 namespace {
 
-bool Holds(const Process& process, const AccumulateTask& task) {
-  return process.Holds(task.target, task.count * 4) &&
-         (task.addend == nullptr ||
-          process.Holds(task.addend, task.count * SizeOf(task.addend_dtype)));
-}
+// Turns a task's pointers into those that the host can follow.
+class Resolver {
+ public:
+  explicit Resolver(const Process& process) : process_(process) {}
 
-bool Holds(const Process& process, const CastTask& task) {
-  return process.Holds(task.source, task.count * 4) && process.Holds(task.target, task.count * 2);
-}
+  bool complete() const { return complete_; }
 
-bool Holds(const Process& process, const CompareTask& task) {
-  return process.Holds(task.first, task.count * 8) && process.Holds(task.second, task.count * 8) &&
-         process.Holds(task.differs, 4);
-}
+  void operator()(AccumulateTask& task) {
+    Follow(task.target, task.count * 4);
+    if (task.addend != nullptr) Follow(task.addend, task.count * SizeOf(task.addend_dtype));
+  }
+  void operator()(CastTask& task) {
+    if (task.source != nullptr) Follow(task.source, task.count * SizeOf(task.source_dtype));
+    Follow(task.target, task.count * 2);
+  }
+  void operator()(SumTask& task) {
+    Follow(task.addends, task.parts * task.count * SizeOf(task.dtype));
+    Follow(task.target, task.count * 4);
+  }
+  void operator()(CompareTask& task) {
+    Follow(task.first, task.count * 8);
+    Follow(task.second, task.count * 8);
+    Follow(task.differs, 4);
+  }
+  void operator()(SumSquaresTask& task) {
+    Follow(task.values, task.count * 4);
+    Follow(task.result, 8);
+  }
+  void operator()(UpdateTask& task) {
+    Follow(task.weights, task.count * SizeOf(task.dtype));
+    Follow(task.gradient, task.count * 4);
+    if (task.dtype != DType::kFloat32) Follow(task.master, task.count * 4);
+    for (int m = 0; m < MomentsOf(task.rule); ++m) Follow(task.moments[m], task.count * 4);
+  }
 
-bool Holds(const Process& process, const SumSquaresTask& task) {
-  return process.Holds(task.values, task.count * 4) && process.Holds(task.result, 8);
-}
+ private:
+  template <typename T>
+  void Follow(T*& pointer, int64_t bytes) {
+    pointer = reinterpret_cast<T*>(process_.Resolve(pointer, bytes));
+    complete_ = complete_ && (pointer != nullptr || bytes == 0);
+  }
 
-bool Holds(const Process& process, const UpdateTask& task) {
-  const auto holds = [&](const float* values) { return process.Holds(values, task.count * 4); };
-  return process.Holds(task.weights, task.count * SizeOf(task.dtype)) && holds(task.gradient) &&
-         (task.dtype == DType::kFloat32 || holds(task.master)) &&
-         std::all_of(task.moments.begin(), task.moments.begin() + MomentsOf(task.rule), holds);
+  const Process& process_;
+  bool complete_ = true;
+};
+
+template <typename Task>
+bool Resolve(const Process& process, std::vector<Task>& tasks) {
+  Resolver resolver(process);
+  for (Task& task : tasks) resolver(task);
+  return Require(resolver.complete(), "a kernel may touch only memory that its process holds");
 }
 
 template <typename Task, typename Run>
-Queue::Operation Checked(Process& process, std::span<const Task> given, const Run& run) {
-  const auto check = [&process](std::span<const Task> tasks) {
-    return Require(std::ranges::all_of(tasks, [&](const Task& t) { return Holds(process, t); }),
-                   "a kernel may touch only memory that its process holds");
-  };
-  check(given);
-  return [check, run, tasks = std::vector<Task>(given.begin(), given.end())](bool) {
-    if (check(tasks)) run(std::span<const Task>(tasks));
-    return true;
+std::function<void()> Checked(Process& process, std::span<const Task> given, const Run& run) {
+  std::vector<Task> now(given.begin(), given.end());
+  Resolve(process, now);
+  return [&process, run, tasks = std::vector<Task>(given.begin(), given.end())]() mutable {
+    if (Resolve(process, tasks)) run(std::span<const Task>(tasks));
   };
 }
 
@@ -65,23 +88,27 @@ void SumSquares(const kernels::Batch<SumSquaresTask>& batch) {
 
 }  // namespace
 
-Queue::Operation Kernel(Process& process, std::span<const AccumulateTask> tasks) {
+std::function<void()> Kernel(Process& process, std::span<const AccumulateTask> tasks) {
   return Checked(process, tasks, [](auto all) { kernels::ForEachBatch(all, kElementwise); });
 }
 
-Queue::Operation Kernel(Process& process, std::span<const CastTask> tasks) {
+std::function<void()> Kernel(Process& process, std::span<const CastTask> tasks) {
   return Checked(process, tasks, [](auto all) { kernels::ForEachBatch(all, kElementwise); });
 }
 
-Queue::Operation Kernel(Process& process, std::span<const CompareTask> tasks) {
+std::function<void()> Kernel(Process& process, std::span<const SumTask> tasks) {
   return Checked(process, tasks, [](auto all) { kernels::ForEachBatch(all, kElementwise); });
 }
 
-Queue::Operation Kernel(Process& process, std::span<const UpdateTask> tasks) {
+std::function<void()> Kernel(Process& process, std::span<const CompareTask> tasks) {
+  return Checked(process, tasks, [](auto all) { kernels::ForEachBatch(all, kElementwise); });
+}
+
+std::function<void()> Kernel(Process& process, std::span<const UpdateTask> tasks) {
   return Checked(process, tasks, [](auto all) { kernels::ForEachUpdate(all, kElementwise); });
 }
 
-Queue::Operation Kernel(Process& process, std::span<const SumSquaresTask> tasks) {
+std::function<void()> Kernel(Process& process, std::span<const SumSquaresTask> tasks) {
   return Checked(process, tasks, [](auto all) { kernels::ForEachBatch(all, SumSquares); });
 }
 

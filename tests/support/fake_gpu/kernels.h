@@ -6,10 +6,11 @@
 
 namespace shardkeep::fake {
 
-Queue::Operation Kernel(Process& process, std::span<const AccumulateTask> tasks);
-Queue::Operation Kernel(Process& process, std::span<const CastTask> tasks);
-Queue::Operation Kernel(Process& process, std::span<const CompareTask> tasks);
-Queue::Operation Kernel(Process& process, std::span<const UpdateTask> tasks);
-Queue::Operation Kernel(Process& process, std::span<const SumSquaresTask> tasks);
+std::function<void()> Kernel(Process& process, std::span<const AccumulateTask> tasks);
+std::function<void()> Kernel(Process& process, std::span<const CastTask> tasks);
+std::function<void()> Kernel(Process& process, std::span<const SumTask> tasks);
+std::function<void()> Kernel(Process& process, std::span<const CompareTask> tasks);
+std::function<void()> Kernel(Process& process, std::span<const UpdateTask> tasks);
+std::function<void()> Kernel(Process& process, std::span<const SumSquaresTask> tasks);
 
 }  // namespace shardkeep::fake

@@ -13,7 +13,14 @@ using enum NcclResult;
 
 // Where one collective, or one send and its receive, come together.
 struct Meeting {
+  // Or a long run would keep all that it has ever sent.
+  void Empty() {
+    for (auto& [rank, bytes] : inputs) bytes = Bytes();
+  }
+
   std::string signature;
+  size_t arrivals = 0;  // How many ranks have made their call.
+  size_t finished = 0;
   std::map<int, Mark> marks;    // By rank: its place in its stream.
   std::map<int, Bytes> inputs;  // By rank: what it had when its stream got there.
 };
@@ -33,7 +40,9 @@ struct Part {
   size_t parties;
   std::span<const std::byte> input;
   std::span<std::byte> output;
-  std::function<void(const std::map<int, Bytes>&)> finish;
+  std::function<void(const std::map<int, Bytes>&, std::span<std::byte> output)> finish;
+  std::optional<int> peer = std::nullopt;  // Of a send or a receive.
+  bool fails = false;
   Meeting* meeting = nullptr;
 };
 
@@ -43,9 +52,20 @@ struct Comm {
   int rank;
   std::map<std::string, int> turns = {};  // By channel.
   std::string previous = {};              // Where the latest collective of all these ranks ran.
+  std::set<std::string> connected = {};   // Channels.
   bool aborted = false;
+  NcclResult error = kSuccess;               // That its work on the GPU has met.
   std::function<bool()> progress = nullptr;  // While a call is in progress; true ends that.
   std::shared_ptr<Queue> blocked = nullptr;
+  std::unique_ptr<std::atomic<int>> callers = std::make_unique<std::atomic<int>>();
+};
+
+// The calls that one thread has made since GroupStart.
+struct Group {
+  std::vector<Part> parts;
+  Comm* comm = nullptr;
+  void* stream = nullptr;
+  bool aborts = false;
 };
 
 size_t SizeOf(NcclType type) {
@@ -93,34 +113,44 @@ class FakeNccl final : public NcclApi {
   }
 
   NcclResult CommGetAsyncError(NcclComm handle) override {
-    const Inside inside(*this);
+    const Inside inside(*this, handle);
     Comm& comm = *static_cast<Comm*>(handle);
     if (!Require(!comm.aborted, "an aborted communicator is gone")) return kInvalidUsage;
+    // A peer's abort is reported only now and then.
+    if (comm.clique->broken && world_->timing() == Timing::kRandom && world_->draw.OneIn(50)) {
+      comm.error = kRemoteError;
+    }
+    if (comm.error != kSuccess) return comm.error;
     if (comm.progress && world_->draw.OneIn(2) && comm.progress()) comm.progress = nullptr;
     return comm.progress ? kInProgress : kSuccess;
   }
 
   NcclResult CommAbort(NcclComm handle) override {
-    const Inside inside(*this);
+    Inside inside(*this, handle);
     Comm& comm = *static_cast<Comm*>(handle);
-    Require(grouping_, "communicators are aborted in one group");
     Require(!std::exchange(comm.aborted, true), "an aborted communicator is gone");
     comm.clique->broken |= !process_.dead;
     if (comm.blocked) comm.blocked->awaits_nccl = false;
+    if (Group* const group = OwnGroup()) {
+      group->aborts = true;
+    } else {
+      FinishAbort(inside);
+    }
     return kSuccess;
   }
 
   NcclResult GroupStart() override {
     const Inside inside(*this);
-    grouping_ = true;
+    groups_[std::this_thread::get_id()];
     return kSuccess;
   }
 
   NcclResult GroupEnd() override {
-    const Inside inside(*this);
-    grouping_ = false;
-    if (group_.empty()) return kSuccess;
-    return Begin(*group_comm_, group_stream_, std::exchange(group_, {}));
+    Inside inside(*this);
+    Group group = std::move(groups_.extract(std::this_thread::get_id()).mapped());
+    if (group.aborts) FinishAbort(inside);
+    return group.parts.empty() ? kSuccess
+                               : Begin(*group.comm, group.stream, std::move(group.parts));
   }
 
   NcclResult ReduceScatter(const void* send, void* receive, size_t count, NcclType type,
@@ -135,60 +165,74 @@ class FakeNccl final : public NcclApi {
 
   NcclResult AllGather(const void* send, void* receive, size_t count, NcclType type,
                        NcclComm handle, void* stream) override {
-    const Inside inside(*this);
-    if (std::exchange(process_.fail_next_all_gather, false)) return kRemoteError;
+    Inside inside(*this, handle);
     Comm& comm = *static_cast<Comm*>(handle);
     const size_t bytes = count * SizeOf(type);
     const std::span input(static_cast<const std::byte*>(send), bytes);
     const std::span output(static_cast<std::byte*>(receive), bytes * comm.clique->size);
     RequireApartOrAt(input, output, comm.rank * bytes);
-    return Collective("AllGather", count, type, comm, stream, input, output, [=](const auto& all) {
-      for (const auto& [rank, part] : all) std::ranges::copy(part, &output[rank * bytes]);
-    });
+    Part part = Collective("AllGather", count, type, comm, inside);
+    part.input = input;
+    part.output = output;
+    part.finish = [=](const auto& all, std::span<std::byte> whole) {
+      for (const auto& [rank, slice] : all) std::ranges::copy(slice, &whole[rank * bytes]);
+    };
+    part.fails = std::exchange(process_.fail_next_all_gather, false);
+    return Add(comm, stream, std::move(part));
   }
 
   NcclResult Send(const void* send, size_t count, NcclType type, int peer, NcclComm handle,
                   void* stream) override {
-    const Inside inside(*this);
+    Inside inside(*this, handle);
     Comm& comm = *static_cast<Comm*>(handle);
+    world_->Load(process_, "SendRecv", inside.lock);
     const std::span input(static_cast<const std::byte*>(send), count * SizeOf(type));
+    process_.bytes_sent[peer] += std::ssize(input);
     return Add(comm, stream,
-               {absl::StrCat(comm.rank, ">", peer),
-                Describe("", count, type),
-                2,
-                input,
-                {},
-                [](const auto&) {}});
+               {.channel = absl::StrCat(comm.rank, ">", peer),
+                .signature = Describe("", count, type),
+                .parties = 2,
+                .input = input,
+                .finish = [](const auto&, auto) {},
+                .peer = peer});
   }
 
   NcclResult Recv(void* receive, size_t count, NcclType type, int peer, NcclComm handle,
                   void* stream) override {
-    const Inside inside(*this);
+    Inside inside(*this, handle);
     Comm& comm = *static_cast<Comm*>(handle);
-    const std::span output(static_cast<std::byte*>(receive), count * SizeOf(type));
+    world_->Load(process_, "SendRecv", inside.lock);
+    const auto finish = [=](const auto& all, std::span<std::byte> output) {
+      std::ranges::copy(all.at(peer), output.begin());
+    };
     return Add(comm, stream,
-               {absl::StrCat(peer, ">", comm.rank),
-                Describe("", count, type),
-                2,
-                {},
-                output,
-                [=](const auto& all) { std::ranges::copy(all.at(peer), output.begin()); }});
+               {.channel = absl::StrCat(peer, ">", comm.rank),
+                .signature = Describe("", count, type),
+                .parties = 2,
+                .output = {static_cast<std::byte*>(receive), count * SizeOf(type)},
+                .finish = finish,
+                .peer = peer});
   }
 
  private:
-  // Takes the world's lock for a call, but first makes sure that no other thread is in one.
+  // Takes the world's lock for a call, but first makes sure that no other thread is in one with the
+  // same communicator.
   class Inside {
    public:
-    explicit Inside(FakeNccl& nccl) : callers_(nccl.callers_) {
-      Require(++callers_ == 1, "one thread calls NCCL at a time");
+    explicit Inside(FakeNccl& nccl, NcclComm comm = nullptr)
+        : callers_(comm == nullptr ? nullptr : static_cast<Comm*>(comm)->callers.get()) {
+      Require(callers_ == nullptr || ++*callers_ == 1, "one thread at a time uses a communicator");
       std::this_thread::yield();
-      lock_ = std::unique_lock(nccl.world_->mutex);
+      lock = World::Lock(nccl.world_->mutex);
     }
-    ~Inside() { --callers_; }
+    ~Inside() {
+      if (callers_ != nullptr) --*callers_;
+    }
+
+    World::Lock lock;
 
    private:
-    std::atomic<int>& callers_;
-    std::unique_lock<std::mutex> lock_;
+    std::atomic<int>* const callers_;
   };
 
   static std::string Describe(absl::string_view name, size_t count, NcclType type) {
@@ -202,24 +246,37 @@ class FakeNccl final : public NcclApi {
     Require(apart || part.data() == whole.data() + offset, "in place means at the rank's slice");
   }
 
-  NcclResult Reduce(absl::string_view name, const void* send, void* receive, size_t count,
+  Group* OwnGroup() {
+    const auto found = groups_.find(std::this_thread::get_id());
+    return found == groups_.end() ? nullptr : &found->second;
+  }
+
+  // NCCL waits for the communicator's kernels, and then frees memory, which waits for all others.
+  void FinishAbort(Inside& inside) { world_->AwaitDevice(process_, inside.lock, "ncclCommAbort"); }
+
+  NcclResult Reduce(const std::string& name, const void* send, void* receive, size_t count,
                     NcclType type, bool scatter, NcclComm handle, void* stream) {
-    const Inside inside(*this);
+    Inside inside(*this, handle);
     Comm& comm = *static_cast<Comm*>(handle);
     const size_t bytes = count * SizeOf(type);
     const size_t offset = scatter ? comm.rank * bytes : 0;
-    const std::span input(static_cast<const std::byte*>(send),
-                          bytes * (scatter ? comm.clique->size : 1));
-    const std::span output(static_cast<std::byte*>(receive), bytes);
-    RequireApartOrAt(output, input, offset);
-    return Collective(name, count, type, comm, stream, input, output, [=](const auto& all) {
+    Part part = Collective(name, count, type, comm, inside);
+    part.input = {static_cast<const std::byte*>(send), bytes * (scatter ? comm.clique->size : 1)};
+    part.output = {static_cast<std::byte*>(receive), bytes};
+    RequireApartOrAt(part.output, part.input, offset);
+    part.finish = [=](const auto& all, std::span<std::byte> output) {
       (type == NcclType::kFloat32 ? SumAs<float> : SumAs<double>)(all, offset, output);
-    });
+    };
+    return Add(comm, stream, std::move(part));
   }
 
-  NcclResult Collective(absl::string_view name, size_t count, NcclType type, Comm& comm,
-                        void* stream, std::span<const std::byte> input, std::span<std::byte> output,
-                        decltype(Part::finish) finish) {
+  Part Collective(const std::string& name, size_t count, NcclType type, Comm& comm,
+                  Inside& inside) {
+    world_->Load(process_, name, inside.lock);
+    for (int peer = 0; peer < comm.clique->size; ++peer) {
+      if (peer != comm.rank)
+        process_.bytes_sent[peer] += static_cast<int64_t>(count * SizeOf(type));
+    }
     // So the ranks must also agree on the order across the communicators that all of them are in.
     const std::string after = comm.turns.empty() ? "" : comm.previous;
     for (Comm& other : comms_) {
@@ -227,9 +284,9 @@ class FakeNccl final : public NcclApi {
         other.previous = comm.id;
       }
     }
-    return Add(comm, stream,
-               {"all", absl::StrCat(Describe(name, count, type), " after ", after),
-                static_cast<size_t>(comm.clique->size), input, output, std::move(finish)});
+    return {.channel = "all",
+            .signature = absl::StrCat(Describe(name, count, type), " after ", after),
+            .parties = static_cast<size_t>(comm.clique->size)};
   }
 
   NcclResult Add(Comm& comm, void* stream, Part part) {
@@ -244,19 +301,31 @@ class FakeNccl final : public NcclApi {
         !Require(meeting.signature == part.signature,
                  absl::StrCat("ranks issue the same collectives in the same order, and not ",
                               meeting.signature, " against ", part.signature));
+    ++meeting.arrivals;
     part.meeting = &meeting;
-    if (!grouping_) return Begin(comm, stream, {std::move(part)});
-    group_.push_back(std::move(part));
-    group_comm_ = &comm;
-    group_stream_ = stream;
+    Group* const group = OwnGroup();
+    if (group == nullptr) return Begin(comm, stream, {std::move(part)});
+    group->parts.push_back(std::move(part));
+    group->comm = &comm;
+    group->stream = stream;
     return kSuccess;
   }
 
-  // The work reaches its stream only after some polls.
+  // The work reaches its stream only after some polls. A first send or receive must also wait until
+  // the peer makes its call, since the two then connect.
   NcclResult Begin(Comm& comm, void* stream, std::vector<Part> parts) {
+    ++process_.collectives;
+    std::vector<const Meeting*> connecting;
+    for (const Part& part : parts) {
+      if (part.peer && comm.connected.insert(part.channel).second)
+        connecting.push_back(part.meeting);
+    }
+    process_.connections += std::ssize(connecting);
     comm.blocked = process_.streams.at(stream);
     comm.blocked->awaits_nccl = true;
-    comm.progress = [this, &comm, stream, parts = std::move(parts)] {
+    comm.progress = [this, &comm, stream, connecting, parts = std::move(parts)] {
+      const auto alone = [](const Meeting* meeting) { return meeting->arrivals < 2; };
+      if (process_.synchronizing > 0 || std::ranges::any_of(connecting, alone)) return false;
       std::exchange(comm.blocked, nullptr)->awaits_nccl = false;
       const Mark mark = world_->Enqueue(
           process_, stream, [this, &comm, parts](bool urgent) { return Run(comm, parts, urgent); });
@@ -266,14 +335,20 @@ class FakeNccl final : public NcclApi {
     return kInProgress;
   }
 
-  bool Run(const Comm& comm, const std::vector<Part>& parts, bool urgent) {
+  bool Run(Comm& comm, const std::vector<Part>& parts, bool urgent) {
+    // A collective that fails goes on spinning. Only a poll shows it, and only an abort ends it.
+    if (parts.front().fails && !comm.aborted) {
+      comm.error = kRemoteError;
+      return false;
+    }
     for (const Part& part : parts) {
       if (!Require(process_.Holds(part.input.data(), part.input.size()) &&
                        process_.Holds(part.output.data(), part.output.size()),
                    "a collective may touch only memory that its process holds")) {
         return true;
       }
-      part.meeting->inputs.try_emplace(comm.rank, part.input.begin(), part.input.end());
+      const std::byte* const input = process_.Resolve(part.input.data(), part.input.size());
+      part.meeting->inputs.try_emplace(comm.rank, input, input + part.input.size());
     }
     const auto complete = [&](const Part& part) {
       for (const auto& [rank, mark] : part.meeting->marks) world_->Reach(mark, urgent);
@@ -282,19 +357,18 @@ class FakeNccl final : public NcclApi {
     const bool broken = comm.clique->broken || comm.aborted;
     if (!broken && !std::ranges::all_of(parts, complete)) return false;
     for (const Part& part : parts) {
-      broken ? void(std::ranges::fill(part.output, kPoison)) : part.finish(part.meeting->inputs);
+      const std::span output(process_.Resolve(part.output.data(), part.output.size()),
+                             part.output.size());
+      broken ? void(std::ranges::fill(output, kPoison)) : part.finish(part.meeting->inputs, output);
+      if (++part.meeting->finished == part.parties) part.meeting->Empty();
     }
     return true;
   }
 
   const std::shared_ptr<World> world_;
   Process& process_;
-  std::atomic<int> callers_ = 0;
   std::deque<Comm> comms_;
-  bool grouping_ = false;
-  std::vector<Part> group_;
-  Comm* group_comm_ = nullptr;
-  void* group_stream_ = nullptr;
+  std::map<std::thread::id, Group> groups_;
 };
 
 }  // namespace

@@ -2,6 +2,7 @@
 // run all that against a strict implementation on the host.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -46,6 +47,7 @@ class CudaApi {
   virtual absl::Status ZeroAsync(std::span<std::byte> memory, StreamHandle stream) = 0;
   virtual absl::Status MemcpyAsync(std::span<const std::byte> source, std::byte* target,
                                    StreamHandle stream) = 0;
+  virtual absl::Status Memcpy2DAsync(const RowsTask& task, StreamHandle stream) = 0;
 
   // Of the highest priority, and not ordered against the default stream.
   virtual absl::StatusOr<StreamHandle> StreamCreate() = 0;
@@ -63,11 +65,13 @@ class CudaApi {
   // The kernels of kernels.h. `scratch` is a SquaresScratch that only this stream uses.
   virtual absl::Status Launch(std::span<const AccumulateTask> tasks, StreamHandle stream) = 0;
   virtual absl::Status Launch(std::span<const CastTask> tasks, StreamHandle stream) = 0;
+  virtual absl::Status Launch(std::span<const SumTask> tasks, StreamHandle stream) = 0;
   virtual absl::Status Launch(std::span<const CompareTask> tasks, StreamHandle stream) = 0;
   virtual absl::Status Launch(std::span<const UpdateTask> tasks, StreamHandle stream) = 0;
   virtual absl::Status Launch(std::span<const SumSquaresTask> tasks, std::byte* scratch,
                               StreamHandle stream) = 0;
   virtual absl::Status LaunchIdle(absl::Duration duration, StreamHandle stream) = 0;
+  virtual absl::Status LaunchHostFunc(std::function<void()> work, StreamHandle stream) = 0;
 };
 
 // The real table; OpenDevice explains the arguments. Says why if there is no such GPU.

@@ -1,16 +1,23 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <optional>
 
 #include "absl/synchronization/mutex.h"
 #include "worker/device/cuda/cuda_api.h"
 
 namespace shardkeep {
 
-// What all objects of one CudaDevice share: the table, and its first failure. Thread-safe.
+// What all objects of one CudaDevice share: the table, its first failure, and spare events.
+// Thread-safe.
 class CudaContext {
  public:
   explicit CudaContext(std::shared_ptr<CudaApi> api) : api_(std::move(api)) {}
+  CudaContext(const CudaContext&) = delete;
+  ~CudaContext() {
+    for (const auto& [kind, event] : spare_events_) api_->EventDestroy(event).IgnoreError();
+  }
 
   CudaApi& api() const { return *api_; }
 
@@ -31,10 +38,24 @@ class CudaContext {
     return failure_;
   }
 
+  // A step uses hundreds of events, and making one costs more than recording it.
+  EventHandle TakeEvent(EventKind kind) {
+    {
+      const absl::MutexLock lock(&mutex_);
+      if (const auto spare = spare_events_.extract(kind)) return spare.mapped();
+    }
+    return Note<EventHandle>(api_->EventCreate(kind), nullptr);
+  }
+  void KeepEvent(EventKind kind, EventHandle event) {
+    const absl::MutexLock lock(&mutex_);
+    spare_events_.emplace(kind, event);
+  }
+
  private:
   const std::shared_ptr<CudaApi> api_;
   mutable absl::Mutex mutex_;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  std::multimap<EventKind, EventHandle> spare_events_ ABSL_GUARDED_BY(mutex_);
 };
 
 // Owns an event.
@@ -42,9 +63,14 @@ class CudaEvent final : public Event {
  public:
   CudaEvent(std::shared_ptr<CudaContext> context, EventHandle handle)
       : context_(std::move(context)), handle_(handle) {}
+  // Takes a spare one, and gives it back in the end. Record it before any other use.
+  CudaEvent(std::shared_ptr<CudaContext> context, EventKind kind)
+      : context_(std::move(context)), handle_(context_->TakeEvent(kind)), pool_(kind) {}
   CudaEvent(const CudaEvent&) = delete;
   ~CudaEvent() override {
-    if (handle_ != nullptr) context_->api().EventDestroy(handle_).IgnoreError();
+    if (handle_ == nullptr) return;
+    pool_ ? context_->KeepEvent(*pool_, handle_)
+          : context_->api().EventDestroy(handle_).IgnoreError();
   }
 
   EventHandle handle() const { return handle_; }
@@ -56,6 +82,7 @@ class CudaEvent final : public Event {
  private:
   const std::shared_ptr<CudaContext> context_;
   const EventHandle handle_;
+  const std::optional<EventKind> pool_;
 };
 
 }  // namespace shardkeep

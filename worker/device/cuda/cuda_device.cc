@@ -65,8 +65,9 @@ class CudaFences final : public Fences {
   void Record(int fence, Stream& stream) override {
     context_->Note(context_->api().EventRecord(HandleOf(fence), CudaStream::HandleOf(stream)));
   }
-  void Wait(int fence, Stream& stream) override {
-    context_->Note(context_->api().StreamWaitEvent(CudaStream::HandleOf(stream), HandleOf(fence)));
+  void Wait(int fence, Stream& stream) override { WaitOn(fence, CudaStream::HandleOf(stream)); }
+  void WaitOn(int fence, void* stream) override {
+    context_->Note(context_->api().StreamWaitEvent(stream, HandleOf(fence)));
   }
   bool Reached(int fence) const override { return events_.at(fence)->Reached(); }
 
@@ -84,9 +85,7 @@ class CudaFences final : public Fences {
 class CudaDevice::Heap {
  public:
   explicit Heap(std::shared_ptr<CudaContext> context) : context_(std::move(context)) {}
-  ~Heap() {
-    for (const auto& [bytes, memory] : spare_) context_->api().FreeHost(memory).IgnoreError();
-  }
+  ~Heap() { ReleaseHost(); }
 
   // Waits for what `work` gives to the heap's stream.
   absl::Status Run(const std::function<absl::Status(CudaApi&, StreamHandle)>& work) {
@@ -102,9 +101,20 @@ class CudaDevice::Heap {
   }
 
   absl::StatusOr<std::byte*> TakeHost(int64_t bytes) {
-    const absl::MutexLock lock(&mutex_);
-    const auto spare = spare_.extract(bytes);
-    return spare ? spare.mapped() : context_->api().MallocHost(bytes);
+    {
+      const absl::MutexLock lock(&mutex_);
+      if (const auto spare = spare_.extract(bytes)) return spare.mapped();
+    }
+    return context_->api().MallocHost(bytes);
+  }
+
+  void ReleaseHost() {
+    std::multimap<int64_t, std::byte*> spare;
+    {
+      const absl::MutexLock lock(&mutex_);
+      spare.swap(spare_);
+    }
+    for (const auto& [bytes, memory] : spare) context_->api().FreeHost(memory).IgnoreError();
   }
 
   void KeepHost(int64_t bytes, std::byte* memory) {
@@ -127,12 +137,44 @@ int64_t CudaDevice::FreeBytes() const {
   return context_->Note<int64_t>(context_->api().MemGetFree(), 0);
 }
 
+void CudaDevice::OnShortage(std::function<void()> release) {
+  const absl::MutexLock lock(&mutex_);
+  release_ = std::move(release);
+}
+
+void CudaDevice::AskForMemory() {
+  std::function<void()> release;
+  {
+    const absl::MutexLock lock(&mutex_);
+    release = release_;
+  }
+  if (release) release();
+}
+
+template <typename Allocation>
+auto CudaDevice::Insist(const Allocation& allocate) {
+  auto result = allocate();
+  if (!absl::IsResourceExhausted(result.status())) return result;
+  AskForMemory();
+  return allocate();
+}
+
+int64_t CudaDevice::MakeRoom(int64_t wanted) {
+  if (const int64_t free = FreeBytes(); free >= wanted) return free;
+  AskForMemory();
+  return FreeBytes();
+}
+
 absl::StatusOr<std::unique_ptr<Buffer>> CudaDevice::Allocate(int64_t bytes) {
-  std::byte* memory = nullptr;
-  SK_RETURN_IF_ERROR(heap_->Run([&](CudaApi& api, StreamHandle stream) -> absl::Status {
-    SK_ASSIGN_OR_RETURN(memory, api.MallocAsync(bytes, stream));
-    return api.ZeroAsync({memory, static_cast<size_t>(bytes)}, stream);
-  }));
+  const auto allocate = [&]() -> absl::StatusOr<std::byte*> {
+    std::byte* fresh = nullptr;
+    SK_RETURN_IF_ERROR(heap_->Run([&](CudaApi& api, StreamHandle stream) -> absl::Status {
+      SK_ASSIGN_OR_RETURN(fresh, api.MallocAsync(bytes, stream));
+      return api.ZeroAsync({fresh, static_cast<size_t>(bytes)}, stream);
+    }));
+    return fresh;
+  };
+  SK_ASSIGN_OR_RETURN(std::byte* const memory, Insist(allocate));
   return std::make_unique<CudaBuffer>(std::span(memory, bytes), [heap = heap_, memory] {
     heap->Run([&](CudaApi& api, StreamHandle stream) { return api.FreeAsync(memory, stream); })
         .IgnoreError();
@@ -141,7 +183,11 @@ absl::StatusOr<std::unique_ptr<Buffer>> CudaDevice::Allocate(int64_t bytes) {
 
 absl::StatusOr<std::unique_ptr<Buffer>> CudaDevice::AllocateShared(int64_t bytes) {
   SK_ASSIGN_OR_RETURN(const int64_t rounded, RoundToGranules(context_->api(), bytes));
-  SK_ASSIGN_OR_RETURN(const MemoryHandle memory, context_->api().MemCreate(rounded));
+  const auto allocate = [&] {
+    FreeBytes();  // Which makes the pool behind Allocate give back what it does not use.
+    return context_->api().MemCreate(rounded);
+  };
+  SK_ASSIGN_OR_RETURN(const MemoryHandle memory, Insist(allocate));
   SK_ASSIGN_OR_RETURN(auto buffer, Map(context_, memory, bytes, rounded, /*exported=*/true));
   SK_RETURN_IF_ERROR(heap_->Zero(buffer->bytes()));
   return buffer;
@@ -155,12 +201,16 @@ absl::StatusOr<std::unique_ptr<Buffer>> CudaDevice::Import(FileDescriptor descri
 }
 
 absl::StatusOr<std::unique_ptr<Buffer>> CudaDevice::AllocateStaging(int64_t bytes) {
-  const auto rounded = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(bytes)));
+  // Sizes that are close share a spare, and none wastes more than a sixty-fourth.
+  const auto unit = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes / 64) | 256));
+  const int64_t rounded = (std::max<int64_t>(bytes, 1) + unit - 1) / unit * unit;
   SK_ASSIGN_OR_RETURN(std::byte* const memory, heap_->TakeHost(rounded));
   return std::make_unique<CudaBuffer>(std::span(memory, bytes), [heap = heap_, rounded, memory] {
     heap->KeepHost(rounded, memory);
   });
 }
+
+void CudaDevice::ReleaseStaging() { heap_->ReleaseHost(); }
 
 std::unique_ptr<Stream> CudaDevice::NewStream() { return std::make_unique<CudaStream>(context_); }
 

@@ -13,11 +13,7 @@ CudaStream::CudaStream(std::shared_ptr<CudaContext> context, std::optional<Strea
     : context_(std::move(context)),
       api_(context_->api()),
       owned_(!borrowed),
-      handle_(borrowed ? *borrowed : context_->Note<StreamHandle>(api_.StreamCreate(), nullptr)) {
-  constexpr size_t kBytes = sizeof(kernels::SquaresScratch);
-  scratch_ = context_->Note<std::byte*>(api_.MallocAsync(kBytes, handle_), nullptr);
-  if (scratch_ != nullptr) context_->Note(api_.ZeroAsync({scratch_, kBytes}, handle_));
-}
+      handle_(borrowed ? *borrowed : context_->Note<StreamHandle>(api_.StreamCreate(), nullptr)) {}
 
 CudaStream::~CudaStream() {
   if (scratch_ != nullptr) api_.FreeAsync(scratch_, handle_).IgnoreError();
@@ -29,11 +25,24 @@ void CudaStream::Copy(std::span<const std::byte> source, std::byte* target) {
   if (!source.empty()) context_->Note(api_.MemcpyAsync(source, target, handle_));
 }
 
+void CudaStream::CopyRows(const RowsTask& task) {
+  // CUDA takes no larger pitch, and rows that are so far apart are few.
+  if (std::max(task.source_pitch, task.target_pitch) <= std::numeric_limits<int32_t>::max()) {
+    return context_->Note(api_.Memcpy2DAsync(task, handle_));
+  }
+  for (int64_t row = 0; row < task.rows; ++row) {
+    Copy({task.source + row * task.source_pitch, static_cast<size_t>(task.row_bytes)},
+         task.target + row * task.target_pitch);
+  }
+}
+
 void CudaStream::Accumulate(std::vector<AccumulateTask> tasks) {
   context_->Note(api_.Launch(tasks, handle_));
 }
 
-void CudaStream::Cast(const CastTask& task) {
+void CudaStream::Cast(std::vector<CastTask> tasks) { context_->Note(api_.Launch(tasks, handle_)); }
+
+void CudaStream::Sum(const SumTask& task) {
   context_->Note(api_.Launch(std::span(&task, 1), handle_));
 }
 
@@ -42,6 +51,11 @@ void CudaStream::Compare(std::vector<CompareTask> tasks) {
 }
 
 void CudaStream::SumSquares(std::vector<SumSquaresTask> tasks) {
+  if (scratch_ == nullptr) {
+    constexpr size_t kBytes = sizeof(kernels::SquaresScratch);
+    scratch_ = context_->Note<std::byte*>(api_.MallocAsync(kBytes, handle_), nullptr);
+    if (scratch_ != nullptr) context_->Note(api_.ZeroAsync({scratch_, kBytes}, handle_));
+  }
   if (scratch_ != nullptr) context_->Note(api_.Launch(tasks, scratch_, handle_));
 }
 
@@ -49,13 +63,16 @@ void CudaStream::Update(std::vector<UpdateTask> tasks) {
   context_->Note(api_.Launch(tasks, handle_));
 }
 
+void CudaStream::RunOnHost(std::function<void()> work) {
+  context_->Note(api_.LaunchHostFunc(std::move(work), handle_));
+}
+
 void CudaStream::Idle(absl::Duration duration) {
   context_->Note(api_.LaunchIdle(duration, handle_));
 }
 
 std::shared_ptr<CudaEvent> CudaStream::Record(EventKind kind) {
-  auto event = std::make_shared<CudaEvent>(
-      context_, context_->Note<EventHandle>(api_.EventCreate(kind), nullptr));
+  auto event = std::make_shared<CudaEvent>(context_, kind);
   context_->Note(api_.EventRecord(event->handle(), handle_));
   return event;
 }

@@ -17,11 +17,14 @@ class CudaStream final : public Stream {
   static StreamHandle HandleOf(Stream& stream) { return dynamic_cast<CudaStream&>(stream).handle_; }
 
   void Copy(std::span<const std::byte> source, std::byte* target) override;
+  void CopyRows(const RowsTask& task) override;
   void Accumulate(std::vector<AccumulateTask> tasks) override;
-  void Cast(const CastTask& task) override;
+  void Cast(std::vector<CastTask> tasks) override;
+  void Sum(const SumTask& task) override;
   void Compare(std::vector<CompareTask> tasks) override;
   void SumSquares(std::vector<SumSquaresTask> tasks) override;
   void Update(std::vector<UpdateTask> tasks) override;
+  void RunOnHost(std::function<void()> work) override;
   void Idle(absl::Duration duration) override;
   std::shared_ptr<Event> Record() override { return Record(EventKind::kPlain); }
   void Wait(std::shared_ptr<Event> event) override;
@@ -36,7 +39,7 @@ class CudaStream final : public Stream {
   CudaApi& api_;
   const bool owned_;
   StreamHandle handle_;
-  std::byte* scratch_;
+  std::byte* scratch_ = nullptr;  // For SumSquares, from its first call.
   std::shared_ptr<CudaEvent> span_start_;
   CpuStream observer_;  // Polls for the end of each span, in order.
 };

@@ -137,27 +137,65 @@ SK_KERNEL void Run(const AccumulateTask& task, const Share& share) {
   Accumulate<float>(task, share);
 }
 
-template <typename Half>
+template <typename Half, typename Source>
 struct Casting {
   template <int Width>
   SK_KERNEL void At(int64_t index) const {
-    const Pack<float, Width> values = PackAt<Width>(task.source, index);
+    Pack<Source, Width> values{};
+    if (task.source != nullptr)
+      values = PackAt<Width>(static_cast<const Source*>(task.source), index);
     Pack<Half, Width> halves{};
-    for (int i = 0; i < Width; ++i) halves.at[i] = Half::From(values.at[i]);
+    for (int i = 0; i < Width; ++i) halves.at[i] = Half::From(static_cast<float>(values.at[i]));
     PackAt<Width>(static_cast<Half*>(task.target), index) = halves;
   }
 
   const CastTask task;
 };
 
-template <typename Half>
-SK_KERNEL void Cast(const CastTask& task, const Share& share) {
-  const Casting<Half> work{task};
+template <typename Half, typename Source>
+SK_KERNEL void CastFrom(const CastTask& task, const Share& share) {
+  const Casting<Half, Source> work{task};
   share.Visit<8>(Aligned(task.source, task.target), work);
 }
 
+template <typename Half>
+SK_KERNEL void CastTo(const CastTask& task, const Share& share) {
+  if (task.source_dtype == DType::kBFloat16) return CastFrom<Half, BFloat16>(task, share);
+  if (task.source_dtype == DType::kFloat16) return CastFrom<Half, Float16>(task, share);
+  CastFrom<Half, float>(task, share);
+}
+
 SK_KERNEL void Run(const CastTask& task, const Share& share) {
-  task.dtype == DType::kBFloat16 ? Cast<BFloat16>(task, share) : Cast<Float16>(task, share);
+  task.dtype == DType::kBFloat16 ? CastTo<BFloat16>(task, share) : CastTo<Float16>(task, share);
+}
+
+template <typename Addend>
+struct Summing {
+  template <int Width>
+  SK_KERNEL void At(int64_t index) const {
+    Pack<float, Width> sums{};
+    for (int part = 0; part < task.parts; ++part) {
+      const Pack<Addend, Width> addends =
+          PackAt<Width>(static_cast<const Addend*>(task.addends), part * task.count + index);
+      for (int i = 0; i < Width; ++i) sums.at[i] += static_cast<float>(addends.at[i]);
+    }
+    PackAt<Width>(task.target, index) = sums;
+  }
+
+  const SumTask task;
+};
+
+template <typename Addend>
+SK_KERNEL void Sum(const SumTask& task, const Share& share) {
+  constexpr int kWidth = 16 / sizeof(Addend);
+  const Summing<Addend> work{task};
+  share.Visit<kWidth>(Aligned(task.addends, task.target) && task.count % kWidth == 0, work);
+}
+
+SK_KERNEL void Run(const SumTask& task, const Share& share) {
+  if (task.dtype == DType::kBFloat16) return Sum<BFloat16>(task, share);
+  if (task.dtype == DType::kFloat16) return Sum<Float16>(task, share);
+  Sum<float>(task, share);
 }
 
 struct Comparing {

@@ -97,6 +97,10 @@ void Launch(std::span<const CastTask> tasks, cudaStream_t stream) {
   ForEachBatch(tasks, LaunchElementwise{stream});
 }
 
+void Launch(std::span<const SumTask> tasks, cudaStream_t stream) {
+  ForEachBatch(tasks, LaunchElementwise{stream});
+}
+
 void Launch(std::span<const CompareTask> tasks, cudaStream_t stream) {
   ForEachBatch(tasks, LaunchElementwise{stream});
 }
@@ -117,8 +121,8 @@ void LaunchIdle(int64_t nanoseconds, cudaStream_t stream) {
 }
 
 void LoadAll() {
-  Load(Elementwise<AccumulateTask>, Elementwise<CastTask>, Elementwise<CompareTask>, SumSquares,
-       Idle);
+  Load(Elementwise<AccumulateTask>, Elementwise<CastTask>, Elementwise<SumTask>,
+       Elementwise<CompareTask>, SumSquares, Idle);
   LoadUpdates(std::type_identity<Rule>());
 }
 

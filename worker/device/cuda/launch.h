@@ -11,6 +11,7 @@ namespace shardkeep::kernels {
 
 void Launch(std::span<const AccumulateTask> tasks, cudaStream_t stream);
 void Launch(std::span<const CastTask> tasks, cudaStream_t stream);
+void Launch(std::span<const SumTask> tasks, cudaStream_t stream);
 void Launch(std::span<const CompareTask> tasks, cudaStream_t stream);
 void Launch(std::span<const UpdateTask> tasks, cudaStream_t stream);
 void Launch(std::span<const SumSquaresTask> tasks, std::byte* scratch, cudaStream_t stream);

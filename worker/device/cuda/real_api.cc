@@ -5,6 +5,7 @@
 #include <fcntl.h>
 
 #include <mutex>
+#include <tuple>
 
 #include "absl/strings/escaping.h"
 #include "worker/device/cuda/cuda_api.h"
@@ -148,6 +149,12 @@ class RealApi final : public CudaApi {
                    AsStream(stream));
   }
 
+  absl::Status Memcpy2DAsync(const RowsTask& task, StreamHandle stream) override {
+    return SK_CUDA(cudaMemcpy2DAsync, task.target, task.target_pitch, task.source,
+                   task.source_pitch, task.row_bytes, task.rows, cudaMemcpyDefault,
+                   AsStream(stream));
+  }
+
   absl::StatusOr<StreamHandle> StreamCreate() override {
     int least = 0;
     int greatest = 0;
@@ -221,6 +228,11 @@ class RealApi final : public CudaApi {
   absl::Status Launch(std::span<const CastTask> tasks, StreamHandle stream) override {
     return Launching([&] { kernels::Launch(tasks, AsStream(stream)); });
   }
+
+  absl::Status Launch(std::span<const SumTask> tasks, StreamHandle stream) override {
+    return Launching([&] { kernels::Launch(tasks, AsStream(stream)); });
+  }
+
   absl::Status Launch(std::span<const CompareTask> tasks, StreamHandle stream) override {
     return Launching([&] { kernels::Launch(tasks, AsStream(stream)); });
   }
@@ -237,6 +249,15 @@ class RealApi final : public CudaApi {
   absl::Status LaunchIdle(absl::Duration duration, StreamHandle stream) override {
     return Launching(
         [&] { kernels::LaunchIdle(absl::ToInt64Nanoseconds(duration), AsStream(stream)); });
+  }
+
+  absl::Status LaunchHostFunc(std::function<void()> work, StreamHandle stream) override {
+    using Work = std::function<void()>;
+    const auto run = [](void* given) { (*std::unique_ptr<Work>(static_cast<Work*>(given)))(); };
+    auto owned = std::make_unique<Work>(std::move(work));
+    SK_RETURN_IF_ERROR(SK_CUDA(cudaLaunchHostFunc, AsStream(stream), run, owned.get()));
+    std::ignore = owned.release();  // `run` frees it.
+    return absl::OkStatus();
   }
 
  private:

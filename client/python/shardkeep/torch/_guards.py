@@ -173,7 +173,7 @@ class Guards:
         """
         index = self._indices[id(parameter)]
         if checked and self._stream.is_current():
-            self._native.follow_weights(index)
+            self._native.follow_weights(index, self._stream.handle)
         else:
             self._native.await_weights(index)
         self._restore([index, *self._within[self._buckets[index][1] - 1]])

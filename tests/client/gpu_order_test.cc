@@ -1,0 +1,129 @@
+// A worker's collectives beside those of its trainer, on the imitated GPU.
+#include <latch>
+
+#include "common/clock.h"
+#include "tests/support/decay.h"
+#include "tests/support/threads.h"
+
+namespace shardkeep {
+namespace {
+
+// An NCCL communicator of the trainer's own, as for tensor parallelism or a loss.
+class ProcessGroup {
+ public:
+  static NcclId NewId(const LocalCluster& cluster) {
+    NcclId id{};
+    cluster.backends[0].nccl->GetUniqueId(&id);
+    return id;
+  }
+
+  ProcessGroup(const LocalCluster& cluster, int rank, const NcclId& id, Workbench& bench)
+      : nccl_(*cluster.backends[rank].nccl), value_(bench.Upload(std::vector{0.0}).data()) {
+    Complete(nccl_.CommInitRank(&comm_, cluster.shape.members, id, rank));
+  }
+
+  void AllReduce() {
+    Complete(nccl_.AllReduce(value_, value_, 1, NcclType::kFloat64, comm_, nullptr));
+  }
+
+ private:
+  void Complete(NcclResult result) {
+    while (result == NcclResult::kInProgress) result = nccl_.CommGetAsyncError(comm_);
+    EXPECT_EQ(result, NcclResult::kSuccess);
+  }
+
+  NcclApi& nccl_;
+  NcclComm comm_ = nullptr;
+  double* const value_;
+};
+
+class GpuOrderTest : public testing::TestWithParam<Level> {
+ protected:
+  // The short lease makes a worker give up soon on a peer that is late.
+  static ClusterShape Embedded(absl::Duration lease = absl::Seconds(30)) {
+    return {.name = "embedded",
+            .members = 2,
+            .transport = "nccl",
+            .fake_gpus = fake::Timing::kRandom,
+            .embedded = true,
+            .lease = lease};
+  }
+
+  const ModelSpec spec = Decay::Spec(GetParam());
+};
+
+TEST_P(GpuOrderTest, FirstLaunchesBetweenTheTrainersOwnCollectivesDoNotDeadlock) {
+  constexpr int kTrained = 6;
+  const std::vector<float> expected = Decay::Reference(spec, kTrained);
+  const LocalCluster cluster(Embedded());
+  const NcclId id = ProcessGroup::NewId(cluster);
+  OnEach(2, [&](int rank) {
+    Decay trainer(cluster, rank, spec);
+    ASSERT_TRUE(trainer.Open().ok());
+    ProcessGroup group(cluster, rank, id, trainer.bench());
+    int kernel = 0;
+    const auto launch = [&] {
+      cluster.world->Launch(*cluster.trainer_processes[rank], nullptr, absl::StrCat(++kernel),
+                            [] {});
+    };
+    trainer.after_each_layer = [&] {
+      if (rank == 0) launch();
+      group.AllReduce();
+      if (rank == 1) launch();
+    };
+    EXPECT_OK(trainer.TrainTo(kTrained));
+    trainer.after_each_layer = [] {};
+    ExpectClose(Must(trainer.Weights()), expected);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Levels, GpuOrderTest,
+                         testing::Values(Level::kOs, Level::kOsG, Level::kPGOs),
+                         [](const auto& named) { return std::string(NameOf(named.param)); });
+
+TEST(GpuAbortTest, CommunicatorsThatShareAStreamAreAbortedTogether) {
+  for (int attempt = 0; attempt < 3 && !HasFailure(); ++attempt) {
+    LocalCluster cluster({"daemons", 4, "nccl", fake::Timing::kRandom});
+    cluster.world->patience = absl::Seconds(20);
+    const auto locked = [&](const auto& action) {
+      const std::lock_guard lock(cluster.world->mutex);
+      return action(cluster.worker_processes);
+    };
+    std::latch started(4);
+    std::latch failed(3);
+    OnEach(4, [&](int rank) {
+      Decay trainer(cluster, rank, Decay::Spec(Level::kOsG));
+      EXPECT_OK(trainer.Open(
+          {.group = {rank / 2 * 2, rank / 2 * 2 + 1}, .dp_group = {rank % 2, rank % 2 + 2}}));
+      EXPECT_OK(trainer.TrainTo(1));
+      EXPECT_OK(trainer.model().Synchronize());
+      if (rank != 3) {
+        started.arrive_and_wait();
+        EXPECT_ERROR(trainer.TrainTo(2), "rank 3's worker");
+        return failed.count_down();
+      }
+      // This GPU stands still. Its worker stops once its peers have work of both their groups on
+      // their streams.
+      const auto launched = [](auto& all) { return std::pair(all[1]->collectives, all[2]->collectives); };
+      locked([](auto& all) { all[3]->dead = true; });
+      const std::pair before = locked(launched);
+      started.arrive_and_wait();
+      const std::jthread stop([&] {
+        const Deadline deadline(absl::Seconds(30));
+        for (Backoff backoff; !deadline.passed(); backoff.Pause()) {
+          const std::pair now = locked(launched);
+          if (now.first >= before.first + 2 && now.second >= before.second + 2) break;
+        }
+        cluster.workers[3] = nullptr;
+      });
+      const std::jthread revive([&] {
+        failed.wait();
+        locked([](auto& all) { all[3]->dead = false; });
+      });
+      EXPECT_FALSE(trainer.TrainTo(2).ok());
+    });
+  }
+}
+
+}  // namespace
+}  // namespace shardkeep
