@@ -4,6 +4,40 @@
 #include <set>
 
 namespace shardkeep {
+namespace {
+
+// The tasks of one launch.
+class Batch {
+ public:
+  Batch(const BucketFill::Target& buffer, BucketFill::Writer& writer)
+      : buffer_(buffer), writer_(writer) {}
+
+  // Null `values` are zeros.
+  void Put(const Piece& piece, const std::byte* values, DType dtype, bool adds) {
+    std::byte* const target = buffer_.data + piece.offset * SizeOf(buffer_.dtype);
+    if (buffer_.dtype != DType::kFloat32) {
+      return casts_.push_back({values, piece.count, target, buffer_.dtype, dtype});
+    }
+    additions_.push_back({.target = reinterpret_cast<float*>(target),
+                          .count = piece.count,
+                          .scale = adds ? 1.0F : 0.0F,
+                          .addend = values,
+                          .addend_dtype = dtype});
+  }
+
+  void Launch() {
+    if (!additions_.empty()) writer_.Write(std::exchange(additions_, {}));
+    if (!casts_.empty()) writer_.Cast(std::exchange(casts_, {}));
+  }
+
+ private:
+  const BucketFill::Target buffer_;
+  BucketFill::Writer& writer_;
+  std::vector<AccumulateTask> additions_;
+  std::vector<CastTask> casts_;
+};
+
+}  // namespace
 
 void BucketFill::Keep(int tensor, const Gradient& gradient) {
   const auto piece =
@@ -12,39 +46,36 @@ void BucketFill::Keep(int tensor, const Gradient& gradient) {
   kept_.emplace_back(piece - bucket_.pieces.begin(), gradient);
 }
 
-void BucketFill::Write(float* buffer, const Writer& write) {
-  std::vector<AccumulateTask> tasks;
-  std::set<size_t> targets;  // The tasks of one call run side by side, and so must not share one.
+void BucketFill::Write(const Target& buffer, Writer& writer) {
+  Batch batch(buffer, writer);
+  std::set<size_t> targets;  // The tasks of one launch run side by side, and so must not share one.
   for (const auto& [index, gradient] : kept_) {
     if (!targets.insert(index).second) {
-      write(std::exchange(tasks, {}));
+      batch.Launch();
       targets = {index};
     }
     const Piece& piece = bucket_.pieces[index];
     const auto* source = static_cast<const std::byte*>(gradient.data);
-    tasks.push_back({.target = buffer + piece.offset,
-                     .count = piece.count,
-                     .scale = written_[index] ? 1.0F : 0.0F,
-                     .addend = source + piece.tensor_offset * SizeOf(gradient.dtype),
-                     .addend_dtype = gradient.dtype});
+    batch.Put(piece, source + piece.tensor_offset * SizeOf(gradient.dtype), gradient.dtype,
+              written_[index]);
     written_[index] = true;
   }
-  write(std::move(tasks));
+  batch.Launch();
   kept_.clear();
 }
 
-std::vector<int> BucketFill::Seal(float* buffer, const Writer& write) const {
+std::vector<int> BucketFill::Seal(const Target& buffer, Writer& writer) const {
   std::vector<int> tensors;
-  std::vector<AccumulateTask> zeros;
+  Batch zeros(buffer, writer);
   for (size_t index = 0; index < written_.size(); ++index) {
     const Piece& piece = bucket_.pieces[index];
     if (written_[index]) {
       tensors.push_back(piece.tensor);
     } else {
-      zeros.push_back({buffer + piece.offset, piece.count, 0});
+      zeros.Put(piece, nullptr, DType::kFloat32, /*adds=*/false);
     }
   }
-  if (!tensors.empty() && !zeros.empty()) write(std::move(zeros));
+  if (!tensors.empty()) zeros.Launch();
   return tensors;
 }
 

@@ -12,7 +12,19 @@ namespace shardkeep {
 // One bucket's gradients in one round: those that wait to be written, and those that have been.
 class BucketFill {
  public:
-  using Writer = std::function<void(std::vector<AccumulateTask>)>;
+  // Does the tasks, or at least orders them before any bucket that is issued later.
+  class Writer {
+   public:
+    virtual ~Writer() = default;
+    virtual void Write(std::vector<AccumulateTask> tasks) = 0;
+    virtual void Cast(std::vector<CastTask> tasks) = 0;
+  };
+
+  // One of half precision takes each tensor's gradient once.
+  struct Target {
+    std::byte* data;
+    DType dtype;
+  };
 
   explicit BucketFill(const Bucket& bucket) : bucket_(bucket), written_(bucket.pieces.size()) {}
 
@@ -20,10 +32,10 @@ class BucketFill {
   bool has_kept() const { return !kept_.empty(); }
 
   // Moves the kept gradients into `buffer`, adding to any that were written before.
-  void Write(float* buffer, const Writer& write);
+  void Write(const Target& buffer, Writer& writer);
   // Zeroes the pieces that had no gradient, and returns the tensors of the others. If there are no
   // others, `buffer` is not touched.
-  std::vector<int> Seal(float* buffer, const Writer& write) const;
+  std::vector<int> Seal(const Target& buffer, Writer& writer) const;
 
  private:
   const Bucket& bucket_;

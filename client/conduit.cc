@@ -10,9 +10,11 @@ namespace shardkeep {
 absl::StatusOr<std::unique_ptr<Conduit>> Conduit::Open(std::shared_ptr<Connection> connection,
                                                        const std::vector<int>& group) {
   constexpr int64_t kPage = 4096;
-  constexpr int64_t kPagesEachWay = 2048;
+  // Each round waits for the device and takes a vote, in which time a GPU would move far more.
+  const int64_t pages_each_way =
+      connection->device().info().kind == DeviceKind::kCpu ? 2048 : 16384;
   const int64_t others = std::max<int64_t>(std::ssize(group) - 1, 1);
-  const int64_t lane_bytes = std::max<int64_t>(kPagesEachWay / others, 1) * kPage;
+  const int64_t lane_bytes = std::max<int64_t>(pages_each_way / others, 1) * kPage;
   const ModelSpec spec{.name = "reshard",
                        .tensors = {{"lanes", {2 * others * lane_bytes}, DType::kByte, false}},
                        .device = connection->device().info().kind,
@@ -28,8 +30,8 @@ absl::StatusOr<std::unique_ptr<Conduit>> Conduit::Open(std::shared_ptr<Connectio
   if (answer.opened().plan_digest() != conduit->plan_.digest()) {
     return Refused("the trainer and its worker plan differently. Run one release in both.");
   }
-  SK_ASSIGN_OR_RETURN(conduit->arena_, TrainerArena::Attach(std::move(connection), answer.opened(),
-                                                            conduit->plan_.arena_bytes(), nullptr));
+  SK_ASSIGN_OR_RETURN(conduit->arena_,
+                      TrainerArena::Attach(std::move(connection), answer.opened(), nullptr));
   return conduit;
 }
 

@@ -20,13 +20,18 @@ absl::StatusOr<int> FetchScheduler::Acquire(int bucket, Purpose purpose) {
   const std::vector<int> window = Window(bucket, purpose);
   SK_ASSIGN_OR_RETURN(const bool stalled, IsStalled());
   if (!stalled) {
-    SK_ASSIGN_OR_RETURN(const auto slot, AcquireInRing(window, purpose != Purpose::kOther));
+    // Without NCCL a GPU's weights would cross the network by way of the host.
+    const bool checks = started_ && plan_.device() != DeviceKind::kCpu;
+    const Company otherwise = checks ? Company::kChecked : Company::kAlone;
+    SK_ASSIGN_OR_RETURN(
+        const auto slot,
+        AcquireInRing(window, purpose == Purpose::kOther ? otherwise : Company::kTogether));
     if (slot) return *slot;
   }
   const int spare = ring_size();
   if (slots_[spare].bucket != bucket) {
     SK_RETURN_IF_ERROR(AwaitIdle(spare).status());
-    Fetch(bucket, spare, /*together=*/false);
+    SK_RETURN_IF_ERROR(Fetch(bucket, spare, Company::kAlone));
   }
   SK_RETURN_IF_ERROR(CheckFetched(spare));
   return spare;
@@ -69,11 +74,11 @@ std::vector<int> FetchScheduler::Window(int bucket, Purpose purpose) {
 }
 
 absl::StatusOr<std::optional<int>> FetchScheduler::AcquireInRing(const std::vector<int>& window,
-                                                                 bool together) {
+                                                                 Company company) {
   const std::span<Slot> ring = std::span(slots_).first(ring_size());
   // What a collective gives is checked only by the next vote, so no other read may take it.
   for (Slot& slot : ring) {
-    if (slot.together && !together) slot.bucket.reset();
+    if (slot.company == Company::kTogether && company != Company::kTogether) slot.bucket.reset();
   }
   std::optional<int> first;
   for (const int bucket : window) {
@@ -88,7 +93,7 @@ absl::StatusOr<std::optional<int>> FetchScheduler::AcquireInRing(const std::vect
     if (missing) {
       SK_ASSIGN_OR_RETURN(const bool idle, AwaitIdle(index));
       if (!idle) return std::nullopt;
-      Fetch(bucket, index, together);
+      SK_RETURN_IF_ERROR(Fetch(bucket, index, company));
     }
     slot->last_use = ++uses_;
     if (!first) first = index;
@@ -100,7 +105,8 @@ absl::StatusOr<std::optional<int>> FetchScheduler::AcquireInRing(const std::vect
 }
 
 absl::StatusOr<bool> FetchScheduler::AwaitIdle(int slot) {
-  const absl::Duration patience = slots_[slot].together ? kPatience : absl::InfiniteDuration();
+  const absl::Duration patience =
+      slots_[slot].company == Company::kAlone ? absl::InfiniteDuration() : kPatience;
   SK_ASSIGN_OR_RETURN(const auto outcome, worker_.AwaitFetch(slot, patience));
   slots_[slot].stalled = !outcome;
   return outcome.has_value();
@@ -122,10 +128,10 @@ absl::Status FetchScheduler::CheckFetched(int slot) {
   return *outcome;
 }
 
-void FetchScheduler::Fetch(int bucket, int slot, bool together) {
+absl::Status FetchScheduler::Fetch(int bucket, int slot, Company company) {
   slots_[slot].bucket = bucket;
-  slots_[slot].together = together;
-  worker_.Fetch(bucket, slot, together);
+  slots_[slot].company = company;
+  return worker_.Fetch(bucket, slot, company);
 }
 
 }  // namespace shardkeep

@@ -16,12 +16,19 @@ namespace shardkeep {
 // same loop thus fetch the same, and their workers can do it in collectives.
 class FetchScheduler {
  public:
+  enum class Company {
+    kAlone,
+    kTogether,  // In a collective, which only the next vote checks.
+    kChecked,   // In a collective that all members confirm, if they all want one now.
+  };
+
   class Worker {
    public:
     virtual ~Worker() = default;
-    virtual void Fetch(int bucket, int slot, bool together) = 0;
+    virtual absl::Status Fetch(int bucket, int slot, Company company) = 0;
     // Returns the outcome of the slot's latest fetch, or nothing if `patience` runs out first. Only
-    // a fetch that is not `together` may be awaited without end.
+    // a fetch that is alone may be awaited without end. On a GPU it may be only the trainer's
+    // stream that waits.
     virtual absl::StatusOr<std::optional<absl::Status>> AwaitFetch(int slot,
                                                                    absl::Duration patience) = 0;
   };
@@ -34,6 +41,8 @@ class FetchScheduler {
       : plan_(plan), worker_(worker), slots_(plan.fetch_slots()) {}
 
   void SetPrefetch(bool prefetch) { prefetch_ = prefetch; }
+  // Until the model has started, all fetches are alone.
+  void SetStarted(bool started) { started_ = started; }
 
   // Returns the slot that holds the bucket, until the next call.
   absl::StatusOr<int> Acquire(int bucket, Purpose purpose);
@@ -44,7 +53,7 @@ class FetchScheduler {
  private:
   struct Slot {
     std::optional<int> bucket;
-    bool together = false;
+    Company company = Company::kAlone;
     bool stalled = false;  // Its fetch has outlasted the patience, and may end at any time.
     uint64_t last_use = 0;
   };
@@ -52,17 +61,18 @@ class FetchScheduler {
   // The bucket, and those that are expected after it.
   std::vector<int> Window(int bucket, Purpose purpose);
   // Returns nothing if it stalls.
-  absl::StatusOr<std::optional<int>> AcquireInRing(const std::vector<int>& window, bool together);
+  absl::StatusOr<std::optional<int>> AcquireInRing(const std::vector<int>& window, Company company);
   absl::StatusOr<bool> AwaitIdle(int slot);
   absl::StatusOr<bool> IsStalled();
   absl::Status CheckFetched(int slot);
-  void Fetch(int bucket, int slot, bool together);
+  absl::Status Fetch(int bucket, int slot, Company company);
   // The last slot is kept out of the ring, for when that has stalled.
   int ring_size() const { return static_cast<int>(slots_.size()) - 1; }
 
   const Plan& plan_;
   Worker& worker_;
   bool prefetch_ = true;
+  bool started_ = false;
   std::vector<Slot> slots_;
   uint64_t uses_ = 0;
   // The buckets that training has read in this step and in the last, and the place in the second.

@@ -20,13 +20,23 @@ GradientScheduler::GradientScheduler(const Plan& plan, std::vector<bool> trainab
 absl::Status GradientScheduler::Add(int tensor, const Gradient& gradient) {
   if (late_.contains(tensor)) SK_RETURN_IF_ERROR(EndPass());
   if (!in_pass_) SK_RETURN_IF_ERROR(BeginPass());
+  SK_ASSIGN_OR_RETURN(Gradient kept, KeptFormOf(tensor, gradient));
   Round& round = rounds_.back();
   if (round.released && !round.expected[tensor]) {
-    late_[tensor] = gradient;
+    late_[tensor] = std::move(kept);
     return absl::OkStatus();
   }
-  Keep(round, tensor, gradient);
+  Keep(round, tensor, kept);
   return Pump();
+}
+
+absl::StatusOr<Gradient> GradientScheduler::KeptFormOf(int tensor, const Gradient& gradient) {
+  if (!held_up_ || plan_.device() == DeviceKind::kCpu) return gradient;
+  int64_t bytes = 0;
+  for (const Extent& extent : plan_.Extents(tensor)) bytes += extent.count * SizeOf(gradient.dtype);
+  held_bytes_ += bytes;
+  if (held_bytes_ <= Plan::kSlots * plan_.slot_bytes()) return gradient;
+  return worker_.Spill(gradient, bytes);
 }
 
 absl::Status GradientScheduler::BeginPass() {
@@ -105,6 +115,8 @@ void GradientScheduler::SetOrder(std::vector<int> order) {
 GradientScheduler::Round& GradientScheduler::OpenRound(bool resident) {
   if (rounds_.empty() || rounds_.back().closed) {
     rounds_.push_back({.resident = resident, .expected = std::vector<bool>(plan_.tensors())});
+  } else {
+    rounds_.back().merged = true;
   }
   return rounds_.back();
 }
@@ -120,6 +132,7 @@ GradientScheduler::Entry& GradientScheduler::EntryOf(Round& round, int bucket) {
 void GradientScheduler::Keep(Round& round, int tensor, const Gradient& gradient) {
   const bool expected = round.expected[tensor];
   round.expected[tensor] = false;
+  round.merged = round.merged || (round.resident && !expected);
   const Placement& placement = plan_.placement(tensor);
   for (int bucket = placement.end_bucket; bucket-- > placement.first_bucket;) {
     Entry& entry = EntryOf(round, bucket);
@@ -132,10 +145,11 @@ void GradientScheduler::Keep(Round& round, int tensor, const Gradient& gradient)
 }
 
 absl::Status GradientScheduler::Pump() {
+  held_up_ = false;
   while (!rounds_.empty()) {
     Round& round = rounds_.front();
-    if (round.released && !round.announced) Announce(round);
-    if (round.closed && round.entries.empty()) {
+    if (round.released && !round.announced) SK_RETURN_IF_ERROR(Announce(round));
+    if (round.closed && round.entries.empty() && round.announced) {
       rounds_.pop_front();
       continue;
     }
@@ -145,17 +159,26 @@ absl::Status GradientScheduler::Pump() {
     SK_ASSIGN_OR_RETURN(const bool written, WriteNext(round));
     if (!written) break;
   }
+  if (!held_up_) held_bytes_ = 0;
   return absl::OkStatus();
 }
 
-void GradientScheduler::Announce(Round& round) {
-  std::vector<int> buckets;
-  for (auto& [place, entry] : round.entries) {
-    entry.issue_index = issued_ + buckets.size();
-    buckets.push_back(order_[place]);
+absl::Status GradientScheduler::Announce(Round& round) {
+  const bool patient = patience_ == absl::InfiniteDuration();
+  if (patient || !round.postponed) {
+    v1::BeginRound announcement;
+    for (auto& [place, entry] : round.entries) {
+      entry.issue_index = issued_ + announcement.buckets_size();
+      announcement.add_buckets(order_[place]);
+    }
+    announcement.set_merged(round.merged);
+    announcement.set_patient(patient);
+    announcement.set_again(round.postponed);
+    SK_ASSIGN_OR_RETURN(round.announced, worker_.BeginRound(announcement));
+    round.postponed = !round.announced;
   }
-  round.announced = true;
-  worker_.BeginRound(buckets);
+  held_up_ = round.postponed && !round.resident;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<bool> GradientScheduler::IssueNext(Round& round) {
@@ -165,7 +188,8 @@ absl::StatusOr<bool> GradientScheduler::IssueNext(Round& round) {
   const int bucket = order_[place];
   std::optional<int> slot;
   if (!round.resident) slot = static_cast<int>(entry.issue_index % Plan::kSlots);
-  worker_.Issue(bucket, slot, entry.fill.Seal(BufferOf(round, bucket, entry), write_));
+  SK_RETURN_IF_ERROR(
+      worker_.Issue(bucket, slot, entry.fill.Seal(BufferOf(round, bucket, entry), worker_)));
   round.entries.erase(round.entries.begin());
   ++issued_;
   if (round.resident) resident_free_at_[bucket] = issued_;
@@ -185,7 +209,7 @@ absl::StatusOr<bool> GradientScheduler::WriteNext(Round& round) {
   if (free_at > issued_) return false;  // That bucket itself awaits a gradient of this pass.
   SK_ASSIGN_OR_RETURN(const bool free, AwaitReduced(free_at));
   if (!free) return false;
-  entry.fill.Write(BufferOf(round, bucket, entry), write_);
+  entry.fill.Write(BufferOf(round, bucket, entry), worker_);
   round.unwritten.erase(place);
   return true;
 }
@@ -193,14 +217,16 @@ absl::StatusOr<bool> GradientScheduler::WriteNext(Round& round) {
 absl::StatusOr<bool> GradientScheduler::AwaitReduced(uint64_t count) {
   SK_ASSIGN_OR_RETURN(const bool reduced, worker_.AwaitReduced(count, patience_));
   if (!reduced) patience_ = absl::ZeroDuration();  // For the rest of this pass.
+  held_up_ = held_up_ || !reduced;
   return reduced;
 }
 
-float* GradientScheduler::BufferOf(const Round& round, int bucket, const Entry& entry) const {
-  const int64_t offset =
-      round.resident ? plan_.buckets()[bucket].resident_offset
-                     : plan_.slot_offset(static_cast<int>(entry.issue_index % Plan::kSlots));
-  return reinterpret_cast<float*>(arena_ + offset);
+BucketFill::Target GradientScheduler::BufferOf(const Round& round, int bucket,
+                                               const Entry& entry) const {
+  const Bucket& layout = plan_.buckets()[bucket];
+  if (round.resident) return {arena_ + layout.resident_offset, DType::kFloat32};
+  return {arena_ + plan_.slot_offset(static_cast<int>(entry.issue_index % Plan::kSlots)),
+          layout.gradient_dtype};
 }
 
 }  // namespace shardkeep

@@ -9,6 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/bucket_fill.h"
+#include "shardkeep/v1/gradients.pb.h"
 
 namespace shardkeep {
 
@@ -19,14 +20,16 @@ namespace shardkeep {
 // result, depends only on the calls made here, and never on timing or on overlap.
 class GradientScheduler {
  public:
-  class Worker {
+  class Worker : public BucketFill::Writer {
    public:
-    virtual ~Worker() = default;
-    // Does the tasks, or at least orders them before any bucket that is issued later.
-    virtual void Write(std::vector<AccumulateTask> tasks) = 0;
-    virtual void BeginRound(const std::vector<int>& buckets) = 0;
-    virtual void Issue(int bucket, std::optional<int> slot, const std::vector<int>& tensors) = 0;
-    // Waits until `count` issued buckets have been reduced. False if `patience` runs out first.
+    // False if the round is postponed, which one that is patient never is.
+    virtual absl::StatusOr<bool> BeginRound(const v1::BeginRound& round) = 0;
+    virtual absl::Status Issue(int bucket, std::optional<int> slot,
+                               const std::vector<int>& tensors) = 0;
+    // Returns a copy in the host's memory, from which Write and Cast can read.
+    virtual absl::StatusOr<Gradient> Spill(const Gradient& gradient, int64_t bytes) = 0;
+    // Waits until `count` issued buckets have been reduced, or until later writes can be made
+    // to wait for that. False if `patience` runs out first.
     virtual absl::StatusOr<bool> AwaitReduced(uint64_t count, absl::Duration patience) = 0;
   };
 
@@ -71,6 +74,9 @@ class GradientScheduler {
     bool released = false;  // Its buckets are issued as they complete.
     bool closed = false;    // It takes no more gradients.
     bool announced = false;
+    bool postponed =
+        false;            // Its announcement was, and must wait until this trainer can be patient.
+    bool merged = false;  // It may have more than one gradient for a tensor.
     std::vector<bool> expected;    // By tensor.
     std::map<int, Entry> entries;  // By place in the order; issued ones are removed.
     std::set<int> unwritten;       // The places of entries that keep gradients.
@@ -85,17 +91,18 @@ class GradientScheduler {
 
   // Writes and issues all that can be, waiting for buffers as long as `patience_` allows.
   absl::Status Pump();
-  void Announce(Round& round);
+  absl::Status Announce(Round& round);
+  // While a peer holds things up, a GPU keeps only as many gradients as its slots would.
+  absl::StatusOr<Gradient> KeptFormOf(int tensor, const Gradient& gradient);
   // Each returns whether it got anywhere.
   absl::StatusOr<bool> IssueNext(Round& round);
   absl::StatusOr<bool> WriteNext(Round& round);
   absl::StatusOr<bool> AwaitReduced(uint64_t count);
-  float* BufferOf(const Round& round, int bucket, const Entry& entry) const;
+  BucketFill::Target BufferOf(const Round& round, int bucket, const Entry& entry) const;
 
   const Plan& plan_;
   std::byte* const arena_;
   Worker& worker_;
-  const BucketFill::Writer write_ = std::bind_front(&Worker::Write, &worker_);
   std::vector<bool> trainable_;
   bool no_sync_ = false;
   bool overlap_ = true;
@@ -115,6 +122,8 @@ class GradientScheduler {
   int passes_in_last_step_ = 0;
 
   absl::Duration patience_ = kPatience;
+  bool held_up_ = false;    // By a peer, at the end of the last Pump.
+  int64_t held_bytes_ = 0;  // That have been kept on the device since.
   uint64_t issued_ = 0;
   std::vector<uint64_t> resident_free_at_;  // By bucket: the count of reduced buckets it takes.
 };

@@ -66,8 +66,7 @@ absl::Status Model::State::Attach(const v1::Opened& opened) {
     return Refused("the trainer derives another plan than its worker. Run one release in both.");
   }
   if (!opened.arena_socket().empty() || opened.handoff_key() != 0) {
-    SK_ASSIGN_OR_RETURN(arena,
-                        TrainerArena::Attach(connection, opened, next.arena_bytes(), stream));
+    SK_ASSIGN_OR_RETURN(arena, TrainerArena::Attach(connection, opened, stream));
   }
   plan = std::move(next);
   channel->Attach(arena, opened.version());
@@ -78,6 +77,7 @@ absl::Status Model::State::Attach(const v1::Opened& opened) {
   scheduler->SetOverlap(overlap.reduce);
   shards = std::make_unique<ShardAccess>(plan, opened.member(), *channel, *arena);
   shards->fetches().SetPrefetch(prefetch);
+  shards->fetches().SetStarted(started);
   norms.clear();
   used.reset();
   committed_steps = opened.steps();
@@ -127,7 +127,7 @@ absl::Status Model::Start() {
   v1::TrainerMessage request;
   request.mutable_start();
   if (!state_->inherited) SK_RETURN_IF_ERROR(state_->channel->Ask(std::move(request)).status());
-  state_->started = true;
+  state_->shards->fetches().SetStarted(state_->started = true);
   return absl::OkStatus();
 }
 

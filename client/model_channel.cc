@@ -24,7 +24,9 @@ ModelChannel::~ModelChannel() {
 void ModelChannel::Attach(std::shared_ptr<TrainerArena> arena, uint64_t version) {
   arena_ = std::move(arena);
   version_ = version;
-  reduced_ = 0;
+  reduced_ = queued_ = followed_ = 0;
+  last_gradient_fence_ = Plan::kStepFence;
+  fetches_queued_.assign(plan_.fetch_slots(), false);
   unanswered_reads_ = 0;
   weights_.assign(plan_.bucket_count(), Weights::kWhole);
   fetches_.assign(plan_.fetch_slots(), absl::OkStatus());
@@ -45,13 +47,22 @@ absl::Status ModelChannel::Post(v1::TrainerMessage request) {
   if (request.has_start() || request.has_step() || request.has_share_bytes() ||
       request.has_keep() || request.has_save() || request.has_load()) {
     arena_->Publish(Plan::kStepFence);
-    SK_RETURN_IF_ERROR(arena_->device().Poll());  // Gradients may not have been written.
+    SK_RETURN_IF_ERROR(CheckDevice());  // Gradients may not have been written.
   }
   stepping_ = request.has_step();
   deferred_ = request.step().deferred();
   changing_ = stepping_ && request.step().kind() != v1::Step::KIND_FLUSH;
   Send(std::move(request));
   return absl::OkStatus();
+}
+
+// A daemon's events die with it, and then it is the daemon that must be named.
+absl::Status ModelChannel::CheckDevice() {
+  absl::Status status = arena_->device().Poll();
+  if (status.ok() || connection_->handoff() != nullptr) return status;
+  const Deadline deadline(absl::Milliseconds(connection_->worker().lease_ms()));
+  ReceiveUntil([&] { return ended_; }, deadline).IgnoreError();
+  return ended_ && !interrupted_ ? failure_ : status;
 }
 
 absl::StatusOr<v1::WorkerMessage> ModelChannel::Conclude(bool early) {
@@ -73,8 +84,12 @@ void ModelChannel::OfferConclusion() {
 absl::StatusOr<v1::WorkerMessage> ModelChannel::AwaitAnswer() {
   const absl::Status status =
       Await([&] { return answer_.has_value(); }, connection_->NewDeadline());
-  if (status.ok()) return *std::move(answer_);
-  // The group will carry the request out all the same, and this trainer would be out of step.
+  SK_RETURN_IF_ERROR(OrGiveUp(status));
+  return *std::move(answer_);
+}
+
+// The group will carry the request out all the same, and this trainer would be out of step.
+absl::Status ModelChannel::OrGiveUp(const absl::Status& status) {
   failure_.Update(absl::IsCancelled(status)
                       ? Aborted("an earlier call was interrupted, so this model cannot train on.")
                       : status);
@@ -91,29 +106,60 @@ void ModelChannel::Edit(const v1::Edit& edit) {
   held_edit_ = edit;
 }
 
-void ModelChannel::BeginRound(const std::vector<int>& buckets) {
-  v1::TrainerMessage message;
-  message.mutable_begin_round()->mutable_buckets()->Add(buckets.begin(), buckets.end());
-  Send(std::move(message));
+absl::StatusOr<Gradient> ModelChannel::Spill(const Gradient& gradient, int64_t bytes) {
+  const absl::StatusOr<const std::byte*> copy =
+      arena_->Spill({static_cast<const std::byte*>(gradient.data), static_cast<size_t>(bytes)});
+  failure_.Update(copy.status());  // The gradient is lost, so no step must follow.
+  SK_RETURN_IF_ERROR(copy.status());
+  return Gradient{*copy, gradient.dtype};
 }
 
-void ModelChannel::Issue(int bucket, std::optional<int> slot, const std::vector<int>& tensors) {
-  if (!tensors.empty()) arena_->Publish(Plan::GradientFence(bucket, slot));
+absl::StatusOr<bool> ModelChannel::BeginRound(const v1::BeginRound& round) {
+  if (round.again()) arena_->Publish(Plan::kStepFence);
+  round_begun_.reset();
+  v1::TrainerMessage message;
+  *message.mutable_begin_round() = round;
+  Send(std::move(message));
+  if (plan_.device() == DeviceKind::kCpu) return true;
+  SK_RETURN_IF_ERROR(
+      OrGiveUp(Await([&] { return round_begun_.has_value(); }, connection_->NewDeadline())));
+  SK_RETURN_IF_ERROR(AwaitLaunches());
+  return round_begun_.value_or(false);
+}
+
+absl::Status ModelChannel::AwaitLaunches() {
+  if (plan_.device() == DeviceKind::kCpu || worker_is_held_up_) return absl::OkStatus();
+  // The worker gives up its own waits sooner.
+  const Deadline deadline(absl::Milliseconds(4 * connection_->worker().lease_ms()));
+  SK_RETURN_IF_ERROR(OrGiveUp(connection_->AwaitLaunches(handle_, deadline)));
+  worker_is_held_up_ = deadline.passed();
+  return absl::OkStatus();
+}
+
+absl::Status ModelChannel::Issue(int bucket, std::optional<int> slot,
+                                 const std::vector<int>& tensors) {
+  if (!tensors.empty()) arena_->Publish(last_gradient_fence_ = Plan::GradientFence(bucket, slot));
   v1::TrainerMessage message;
   v1::BucketReady& ready = *message.mutable_bucket_ready();
   ready.set_bucket(bucket);
   if (slot) ready.set_slot(*slot);
   ready.mutable_tensors()->Add(tensors.begin(), tensors.end());
   Send(std::move(message));
+  return AwaitLaunches();
 }
 
 absl::StatusOr<bool> ModelChannel::AwaitReduced(uint64_t count, absl::Duration patience) {
-  const bool patient = patience == absl::InfiniteDuration();
-  const absl::Status status = Await([&] { return reduced_ >= count; },
-                                    patient ? connection_->NewDeadline() : Deadline(patience));
-  if (status.ok()) return true;
-  if (!patient && absl::IsDeadlineExceeded(status) && failure_.ok()) return false;
-  return status;
+  const auto known = [&] { return std::max(reduced_, queued_) >= count; };
+  const absl::Status status =
+      ReceiveWithin(patience, last_gradient_fence_, [&] { return ended_ || known(); });
+  if (!known()) {
+    if (status.ok()) return failure_;
+    const bool patient = patience == absl::InfiniteDuration();
+    if (patient || !absl::IsDeadlineExceeded(status) || !failure_.ok()) return status;
+    return false;
+  }
+  if (count > std::max(reduced_, followed_)) arena_->Follow(Plan::ReducedFence(followed_ = count));
+  return true;
 }
 
 absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket) {
@@ -156,25 +202,29 @@ absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket, Weight
   return unheard() ? failure_ : absl::OkStatus();
 }
 
-void ModelChannel::Fetch(int bucket, int slot, bool together) {
-  arena_->Publish(plan_.FetchFence(slot));
+absl::Status ModelChannel::Fetch(int bucket, int slot, FetchScheduler::Company company) {
+  const bool together = company != FetchScheduler::Company::kAlone && !ended_;
+  arena_->Publish(Plan::FetchFence(slot));
   fetches_[slot].reset();
   v1::TrainerMessage message;
   v1::Fetch& fetch = *message.mutable_fetch();
   fetch.set_bucket(bucket);
   fetch.set_slot(slot);
   fetch.set_version(version_);
-  fetch.set_together(together && !ended_);
+  fetch.set_together(together);
+  fetch.set_checked(company == FetchScheduler::Company::kChecked);
   Send(std::move(message));
+  return together ? AwaitLaunches() : absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<absl::Status>> ModelChannel::AwaitFetch(int slot,
                                                                      absl::Duration patience) {
   const bool patient = patience == absl::InfiniteDuration();
-  const absl::Status status =
-      ReceiveUntil([&] { return unheard() || fetches_[slot].has_value(); },
-                   patient ? connection_->NewDeadline() : Deadline(patience));
+  const absl::Status status = ReceiveWithin(
+      patience, Plan::FetchFence(slot), [&] { return unheard() || fetches_[slot].has_value(); });
   if (unheard()) return failure_;
+  if (fetches_queued_[slot]) arena_->Follow(Plan::FetchedFence(slot));
+  fetches_queued_[slot] = false;
   if (status.ok() || (!patient && absl::IsDeadlineExceeded(status))) return fetches_[slot];
   return status;
 }
@@ -293,11 +343,27 @@ absl::Status ModelChannel::ReceiveUntil(const std::function<bool()>& done,
   return absl::OkStatus();
 }
 
+absl::Status ModelChannel::ReceiveWithin(absl::Duration patience, int fence,
+                                         const std::function<bool()>& done) {
+  const Deadline longest = connection_->NewDeadline();
+  if (patience == absl::InfiniteDuration()) return ReceiveUntil(done, longest);
+  // A GPU may have seconds of this trainer's work before it, for which no peer is to blame.
+  while (patience > absl::ZeroDuration() && !longest.passed()) {
+    absl::Status status = ReceiveUntil(done, Deadline(absl::ZeroDuration()));
+    if (!absl::IsDeadlineExceeded(status)) return status;
+    if (arena_->HasReached(fence)) break;
+    status = ReceiveUntil(done, Deadline(absl::Milliseconds(200)));
+    if (!absl::IsDeadlineExceeded(status)) return status;
+  }
+  return ReceiveUntil(done, Deadline(patience));
+}
+
 void ModelChannel::Take(v1::WorkerMessage message) {
   if (message.has_fetched()) {
     const v1::Fetched& fetched = message.fetched();
     fetches_.at(fetched.slot()) =
         fetched.has_error() ? FromProto(fetched.error()) : absl::OkStatus();
+    fetches_queued_.at(fetched.slot()) = fetched.queued();
   } else if (message.has_values()) {
     values_ = std::move(*message.mutable_values());
     --unanswered_reads_;
@@ -320,7 +386,9 @@ void ModelChannel::Take(v1::WorkerMessage message) {
 
 void ModelChannel::TakeAnswer(v1::WorkerMessage message) {
   if (message.has_buckets_reduced()) {
-    reduced_ = message.buckets_reduced().count();
+    (message.buckets_reduced().queued() ? queued_ : reduced_) = message.buckets_reduced().count();
+  } else if (message.has_round_begun()) {
+    round_begun_ = !message.round_begun().postponed();
   } else if (message.has_weights_ready()) {
     weights_.at(message.weights_ready().bucket()) = Weights::kWhole;
   } else if (message.has_weights_queued()) {
@@ -330,7 +398,7 @@ void ModelChannel::TakeAnswer(v1::WorkerMessage message) {
       weights_.at(bucket) = Weights::kInFlight;
     }
     version_ += message.has_stepped() ? 1 : 0;
-    stepping_ = changing_ = false;
+    stepping_ = changing_ = worker_is_held_up_ = false;
     just_kept_ = message.has_kept() && !message.kept().has_refusal();
     if (message.stepped().pause() || just_kept_) {
       failure_ = Aborted("the model goes on in another generation. Resume it.");

@@ -37,9 +37,15 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   void Edit(const v1::Edit& edit);
 
   void Write(std::vector<AccumulateTask> tasks) override { arena_->Write(std::move(tasks)); }
-  void BeginRound(const std::vector<int>& buckets) override;
-  void Issue(int bucket, std::optional<int> slot, const std::vector<int>& tensors) override;
+  void Cast(std::vector<CastTask> tasks) override { arena_->Cast(std::move(tasks)); }
+  absl::StatusOr<Gradient> Spill(const Gradient& gradient, int64_t bytes) override;
+  absl::StatusOr<bool> BeginRound(const v1::BeginRound& round) override;
+  absl::Status Issue(int bucket, std::optional<int> slot, const std::vector<int>& tensors) override;
   absl::StatusOr<bool> AwaitReduced(uint64_t count, absl::Duration patience) override;
+  // Waits until an embedded worker has launched what this trainer has asked of it. Its collectives
+  // and the trainer's own are then in the program's order, which is the same on all ranks.
+  absl::Status AwaitLaunches();
+
   // Waits until the weights of these buckets are whole. That can be so in a model that has failed.
   absl::Status AwaitWeights(int first_bucket, int end_bucket);
   // Waits only until a stream can be made to wait for them, and does that. By default it is the
@@ -49,7 +55,7 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   bool WeightsAreWhole();
 
   // These three work also in a model that has failed.
-  void Fetch(int bucket, int slot, bool together) override;
+  absl::Status Fetch(int bucket, int slot, FetchScheduler::Company company) override;
   absl::StatusOr<std::optional<absl::Status>> AwaitFetch(int slot,
                                                          absl::Duration patience) override;
   absl::StatusOr<v1::Values> Read(v1::Read read);
@@ -81,12 +87,17 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   // Whether the worker ignores this trainer, whose weights may be of no step at all.
   bool unheard() const { return interrupted_ || cut_off_; }
   void Send(v1::TrainerMessage message);
+  // Returns `status`. If that is a failure, it is also the model's.
+  absl::Status OrGiveUp(const absl::Status& status);
+  absl::Status CheckDevice();
   void SendHeldEdit();
   // Waits until the weights of these buckets have come at least as far as `least`.
   absl::Status AwaitWeights(int first_bucket, int end_bucket, Weights least);
   // Reads messages until `done`. The first gives up when the model fails.
   absl::Status Await(const std::function<bool()>& done, const Deadline& deadline);
   absl::Status ReceiveUntil(const std::function<bool()>& done, const Deadline& deadline);
+  // The same, for a peer. `patience` counts from when the trainer's own work has reached `fence`.
+  absl::Status ReceiveWithin(absl::Duration patience, int fence, const std::function<bool()>& done);
   void Take(v1::WorkerMessage message);
   void TakeAnswer(v1::WorkerMessage message);
   void End(const absl::Status& status, bool for_good);
@@ -110,10 +121,19 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
       false;  // The step that was last asked for may change weights, and has no answer.
   std::optional<v1::WorkerMessage> answer_;
   bool stepping_ = false;  // The worker may begin an update at any moment.
+  // How many buckets have been reduced, are on the worker's stream, and are awaited on the
+  // trainer's.
   uint64_t reduced_ = 0;
-  std::vector<Weights> weights_;                      // By bucket.
-  uint64_t version_ = 0;                              // How many steps have been answered.
+  uint64_t queued_ = 0;
+  uint64_t followed_ = 0;
+  int last_gradient_fence_ = Plan::kStepFence;
+  std::optional<bool> round_begun_;
+  bool worker_is_held_up_ = false;  // In this step, by a peer that may be waiting for this trainer.
+  std::vector<Weights> weights_;    // By bucket.
+  uint64_t version_ = 0;            // How many steps have been answered.
   std::vector<std::optional<absl::Status>> fetches_;  // By slot. Nothing while one is under way.
+  std::vector<bool>
+      fetches_queued_;  // By slot: whether the trainer's stream has yet to wait for it.
   int unanswered_reads_ = 0;
   v1::Values values_;
   TrackedState sent_;

@@ -57,6 +57,8 @@ absl::StatusOr<StepOutcome> Model::State::Concluded(
   if (stepped.has_refusal()) return FromProto(stepped.refusal());
   committed_steps = stepped.steps();
   last_commit = stepped;
+  SK_RETURN_IF_ERROR(channel->AwaitLaunches());
+  arena->ReleaseSpilled();
   if (!overlap.broadcast && !stepped.pause()) {
     SK_RETURN_IF_ERROR(channel->AwaitWeights(0, plan.bucket_count()));
   }

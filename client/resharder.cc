@@ -42,6 +42,73 @@ std::string Describe(const Resharding& resharding) {
                       resharding.target.ToString());
 }
 
+// Turns copies of the rows of a box, which are alike and evenly spaced, into one.
+class RowCopier {
+ public:
+  explicit RowCopier(Stream& stream) : stream_(stream) {}
+  RowCopier(const RowCopier&) = delete;
+  ~RowCopier() { Flush(); }
+
+  void Copy(const std::byte* source, std::byte* target, int64_t bytes) {
+    if (rows_.rows == 1 && bytes == rows_.row_bytes) {
+      rows_.source_pitch = std::max<int64_t>(source - rows_.source, bytes);
+      rows_.target_pitch = std::max<int64_t>(target - rows_.target, bytes);
+    }
+    if (rows_.rows == 0 || bytes != rows_.row_bytes ||
+        source - rows_.source != rows_.rows * rows_.source_pitch ||
+        target - rows_.target != rows_.rows * rows_.target_pitch) {
+      Flush();
+      rows_ = {source, bytes, target, bytes, bytes, 0};
+    }
+    ++rows_.rows;
+  }
+
+ private:
+  void Flush() {
+    if (rows_.rows > 0) stream_.CopyRows(rows_);
+  }
+
+  Stream& stream_;
+  RowsTask rows_{};
+};
+
+// Copies or adds the elements of one move to a piece, in as few launches as it can.
+class Placer {
+ public:
+  // With `adds`, the target is float32.
+  Placer(Stream& stream, DType dtype, const Held& target, bool adds)
+      : stream_(stream), dtype_(dtype), target_(target), adds_(adds), copier_(stream) {}
+  Placer(const Placer&) = delete;
+  ~Placer() {
+    if (adds_) stream_.Accumulate(std::move(additions_));
+  }
+
+  // `values` are the elements of `box` from `begin` to `end`.
+  void Put(const std::byte* values, const Box& box, int64_t begin, int64_t end) {
+    const int64_t width = SizeOf(dtype_);
+    for (const Box::Run& run : box.RunsIn(target_.box, begin, end)) {
+      const std::byte* const first = values + (run.inner - begin) * width;
+      if (adds_) {
+        additions_.push_back({.target = reinterpret_cast<float*>(target_.data) + run.outer,
+                              .count = run.count,
+                              .scale = 1,
+                              .addend = first,
+                              .addend_dtype = dtype_});
+      } else {
+        copier_.Copy(first, target_.data + run.outer * width, run.count * width);
+      }
+    }
+  }
+
+ private:
+  Stream& stream_;
+  const DType dtype_;
+  const Held& target_;
+  const bool adds_;
+  RowCopier copier_;
+  std::vector<AccumulateTask> additions_;
+};
+
 // One rank's work in one resharding. What passes between two ranks is the elements of their moves,
 // one after another, a lane's worth in each round.
 class Transit {
@@ -63,8 +130,9 @@ class Transit {
     for (const auto& [from, to, box] : moves) {
       if (from != to) longest = std::max(longest, loads[{from, to}] += box.elements());
       if (from != rank_ || to != rank_) continue;
+      Placer placer(stream_, dtype_, target, adds);
       for (const Box::Run& run : box.RunsIn(source.box, 0, box.elements())) {
-        Put(source.data + run.outer * width_, box, run.inner, run.inner + run.count, target, adds);
+        placer.Put(source.data + run.outer * width_, box, run.inner, run.inner + run.count);
       }
     }
     for (int64_t start = 0; start < longest; start += conduit_.lane_bytes() / width_) {
@@ -108,39 +176,20 @@ class Transit {
     std::vector<int64_t> incoming(group_.size());
     for (const Load& load : LoadsOf(moves, /*outgoing=*/true, start, outgoing)) {
       std::byte* const lane = conduit_.outgoing(load.member) + load.offset;
+      RowCopier copier(stream_);
       for (const Box::Run& run : load.box.RunsIn(source.box, load.begin, load.end)) {
-        stream_.Copy({source.data + run.outer * width_, static_cast<size_t>(run.count * width_)},
-                     lane + (run.inner - load.begin) * width_);
+        copier.Copy(source.data + run.outer * width_, lane + (run.inner - load.begin) * width_,
+                    run.count * width_);
       }
     }
     const std::vector<Load> arriving = LoadsOf(moves, /*outgoing=*/false, start, incoming);
     stream_.Drain();
     SK_RETURN_IF_ERROR(conduit_.Swap(outgoing, incoming, std::exchange(description_, ""), ""));
     for (const Load& load : arriving) {
-      Put(conduit_.incoming(load.member) + load.offset, load.box, load.begin, load.end, target,
-          adds);
+      Placer(stream_, dtype_, target, adds)
+          .Put(conduit_.incoming(load.member) + load.offset, load.box, load.begin, load.end);
     }
     return absl::OkStatus();
-  }
-
-  // `values` are the elements of `box` from `begin` to `end`.
-  void Put(const std::byte* values, const Box& box, int64_t begin, int64_t end, const Held& target,
-           bool adds) {
-    std::vector<AccumulateTask> additions;
-    for (const Box::Run& run : box.RunsIn(target.box, begin, end)) {
-      const std::byte* const first = values + (run.inner - begin) * width_;
-      if (adds) {
-        additions.push_back({.target = reinterpret_cast<float*>(target.data) + run.outer,
-                             .count = run.count,
-                             .scale = 1,
-                             .addend = first,
-                             .addend_dtype = dtype_});
-      } else {
-        stream_.Copy({first, static_cast<size_t>(run.count * width_)},
-                     target.data + run.outer * width_);
-      }
-    }
-    if (adds) stream_.Accumulate(std::move(additions));
   }
 
   const DType dtype_;

@@ -7,14 +7,14 @@
 namespace shardkeep {
 namespace {
 
-absl::StatusOr<SharedArena> Import(Device& device, const v1::Opened& opened, int64_t bytes) {
+absl::StatusOr<SharedArena> Import(Device& device, const v1::Opened& opened) {
   SK_ASSIGN_OR_RETURN(const LocalSocket socket, LocalSocket::Connect(opened.arena_socket()));
   char carrier = 0;
   SK_ASSIGN_OR_RETURN(FileDescriptor descriptor,
                       socket.Receive(BytesOf(carrier), absl::Seconds(30), Interrupt()));
   SharedArena arena;
-  SK_ASSIGN_OR_RETURN(arena.buffer,
-                      device.Import(std::move(descriptor), bytes, Mapping::Access::kReadWrite));
+  SK_ASSIGN_OR_RETURN(arena.buffer, device.Import(std::move(descriptor), opened.arena_bytes(),
+                                                  Mapping::Access::kReadWrite));
   SK_ASSIGN_OR_RETURN(arena.fences, device.ImportFences(opened.fences()));
   return arena;
 }
@@ -22,10 +22,10 @@ absl::StatusOr<SharedArena> Import(Device& device, const v1::Opened& opened, int
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<TrainerArena>> TrainerArena::Attach(
-    std::shared_ptr<Connection> connection, const v1::Opened& opened, int64_t bytes, void* stream) {
+    std::shared_ptr<Connection> connection, const v1::Opened& opened, void* stream) {
   Handoff* const handoff = connection->handoff();
   auto shared = handoff != nullptr ? handoff->Take(opened.handoff_key())
-                                   : Import(connection->device(), opened, bytes);
+                                   : Import(connection->device(), opened);
   SK_RETURN_IF_ERROR(WithContext(
       "cannot map the arena; a trainer must share its worker's host, network namespace and user",
       shared.status()));
@@ -44,6 +44,22 @@ TrainerArena::TrainerArena(std::shared_ptr<Connection> connection, SharedArena s
     : connection_(std::move(connection)),
       shared_(std::move(shared)),
       stream_(device().BorrowStream(stream)) {}
+
+absl::StatusOr<const std::byte*> TrainerArena::Spill(std::span<const std::byte> source) {
+  auto copy = device().AllocateStaging(std::ssize(source));
+  SK_RETURN_IF_ERROR(
+      WithContext("a peer is late, and the host has no room for the gradients that wait for it",
+                  copy.status()));
+  std::byte* const target = spilled_.emplace_back(*std::move(copy))->as<std::byte>();
+  stream_->Copy(source, target);
+  return target;
+}
+
+void TrainerArena::ReleaseSpilled() {
+  if (spilled_.empty()) return;
+  spilled_.clear();
+  device().ReleaseStaging();
+}
 
 void TrainerArena::Publish(int fence) {
   if (shared_.fences) shared_.fences->Record(fence, *stream_);

@@ -13,18 +13,25 @@ namespace shardkeep {
 class TrainerArena {
  public:
   static absl::StatusOr<std::shared_ptr<TrainerArena>> Attach(
-      std::shared_ptr<Connection> connection, const v1::Opened& opened, int64_t bytes,
-      void* stream);
+      std::shared_ptr<Connection> connection, const v1::Opened& opened, void* stream);
   TrainerArena(std::shared_ptr<Connection> connection, SharedArena shared, void* stream);
 
   std::span<std::byte> bytes() const { return shared_.buffer->bytes(); }
   Device& device() const { return connection_->device(); }
 
   void Write(std::vector<AccumulateTask> tasks) { stream_->Accumulate(std::move(tasks)); }
+  void Cast(std::vector<CastTask> tasks) { stream_->Cast(std::move(tasks)); }
   void Copy(std::span<const std::byte> source, std::byte* target) { stream_->Copy(source, target); }
   absl::Status Download(std::span<const std::byte> source, std::byte* host) {
     return bridge_->Download(source, host);
   }
+  // Copies to pinned memory, which lasts until ReleaseSpilled.
+  absl::StatusOr<const std::byte*> Spill(std::span<const std::byte> source);
+  // Call once the stream's work on that has run.
+  void ReleaseSpilled();
+
+  // Whether the trainer's work has got as far as a fence that it has published.
+  bool HasReached(int fence) const { return !shared_.fences || shared_.fences->Reached(fence); }
   // Marks the trainer's work so far, for the worker to wait for. Call it before telling the worker.
   void Publish(int fence);
   // Makes the trainer's later work wait, and counts that as the trainer's being blocked.
@@ -36,6 +43,7 @@ class TrainerArena {
   const std::shared_ptr<Connection> connection_;
   const SharedArena shared_;
   std::optional<HostBridge> bridge_;
+  std::vector<std::unique_ptr<Buffer>> spilled_;
   std::unique_ptr<Stream> stream_;  // Destroyed first, which finishes the work on the memory.
 };
 

@@ -1,6 +1,6 @@
 shardkeep_library(shardkeep_common
   SOURCES address.cc box.cc catalog.cc credentials.cc digest.cc division.cc ids.cc layout.cc
-          limits.cc local_socket.cc logging.cc manifest.cc mapping.cc mesh.cc plan.cc
+          limits.cc local_socket.cc logging.cc manifest.cc mapping.cc mesh.cc footprint.cc plan.cc
           temporary_directory.cc tracked_state.cc transfer_plan.cc wire.cc worker_directory.cc
   PUBLIC shardkeep_messages absl::status absl::statusor absl::strings absl::str_format
          absl::synchronization absl::time

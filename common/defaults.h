@@ -25,14 +25,15 @@ inline void AddTimeoutFlag(Flags& flags, double& seconds) {
 
 // What a job does about faults. A launcher passes it on to its workers.
 struct FaultPolicy {
-  int replicas = -1;  // Negative for 1 across several failure domains, and else 0.
+  int replicas = -1;  // Negative for 1 on GPUs and across failure domains, and else 0.
   int min_members = 0;
   int max_restarts = 3;
 };
 
 inline void AddFaultFlags(Flags& flags, FaultPolicy& policy) {
   flags.Add(
-      {"--replicas", "Copies of each shard on another worker, 0 or 1; by default 1 across hosts",
+      {"--replicas",
+       "Copies of each shard on another worker, 0 or 1; by default 1 on GPUs and across hosts",
        "SHARDKEEP_REPLICAS"},
       policy.replicas, 0, 1);
   flags.Add({"--min-members", "Go on with the survivors of a loss, down to so many members",

@@ -132,6 +132,7 @@ absl::Status Validate(const ModelSpec& spec) {
   }
   SK_RETURN_IF_ERROR(CheckRange("the bucket size", spec.bucket_cap, 0, kMaxElements));
   SK_RETURN_IF_ERROR(CheckRange("broadcast_groups", spec.broadcast_groups, 1, kMaxBroadcastGroups));
+  SK_RETURN_IF_ERROR(CheckRange("the number of moments", spec.moments, 0, 3));
   SK_RETURN_IF_ERROR(CheckRange("the number of shard groups", spec.shard_groups, 1, kMaxMembers));
   SK_RETURN_IF_ERROR(CheckRange("the number of tensors", std::ssize(spec.tensors), 1, kMaxTensors));
   std::set<absl::string_view> names;
@@ -172,6 +173,10 @@ absl::Status CheckAgreement(int rank, const ModelSpec& spec, int other_rank,
                    " against ", theirs, ". ", remedy);
   };
 
+  const auto cap_of = [](const ModelSpec& own) {
+    return own.bucket_cap == kNoBucketCap ? "the default" : absl::StrCat(own.bucket_cap);
+  };
+
   SK_RETURN_IF_ERROR(compare("the level", NameOf(spec.level), NameOf(other.level), kSameOptions));
   for (size_t i = 0; i < std::max(spec.tensors.size(), other.tensors.size()); ++i) {
     const std::string name = QuotedName(spec.tensors, i);
@@ -190,7 +195,7 @@ absl::Status CheckAgreement(int rank, const ModelSpec& spec, int other_rank,
   SK_RETURN_IF_ERROR(
       compare("reduce_dtype", NameOf(spec.reduce_dtype), NameOf(other.reduce_dtype), kSameOptions));
   SK_RETURN_IF_ERROR(compare("offload", spec.offload, other.offload, kSameOptions));
-  SK_RETURN_IF_ERROR(compare("the bucket size", spec.bucket_cap, other.bucket_cap, kSameOptions));
+  SK_RETURN_IF_ERROR(compare("the bucket size", cap_of(spec), cap_of(other), kSameOptions));
   return compare("broadcast_groups", spec.broadcast_groups, other.broadcast_groups, kSameOptions);
 }
 

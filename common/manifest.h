@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "common/dtype.h"
+#include "common/limits.h"
 
 namespace shardkeep {
 
@@ -58,13 +59,16 @@ constexpr absl::string_view NameOf(DeviceKind kind) {
   return kind == DeviceKind::kCpu ? "cpu" : "cuda";
 }
 
+inline constexpr int64_t kNoBucketCap = kMaxElements;
+
 // All that the members who average their gradients must agree on.
 struct ModelSpec {
   std::string name = "model";
   Manifest tensors;
   Level level = Level::kOsG;
-  // The most elements in a bucket. Zero turns fusion off.
-  int64_t bucket_cap = int64_t{1} << 23;
+  // The most elements in a bucket, whose size is otherwise chosen for the device and the model.
+  // Zero turns fusion off.
+  int64_t bucket_cap = kNoBucketCap;
   // How many communicators share the broadcast.
   int broadcast_groups = 1;
   // Session::Open sets it to the worker's.
@@ -73,6 +77,8 @@ struct ModelSpec {
   DType reduce_dtype = DType::kFloat32;
   // Whether a GPU's optimizer state and update are on the host.
   bool offload = false;
+  // How many arrays the optimizer will keep for each weight. Only checks for room depend on it.
+  int moments = 2;
   // How many shard groups train these tensors. The session sets it, and the next.
   int shard_groups = 1;
   // Whether it is no model, and only holds the bytes that Session::Reshard sends.

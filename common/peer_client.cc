@@ -73,6 +73,7 @@ void PeerClient::Abort() { impl_->Abort(); }
   }
 
 SK_DEFINE_CALL(Vote, Decision)
+SK_DEFINE_CALL(Barrier, BarrierResponse)
 SK_DEFINE_CALL(Read, ReadResponse)
 SK_DEFINE_CALL(Witness, WitnessResponse)
 SK_DEFINE_CALL(Mirror, MirrorResponse)

@@ -21,6 +21,7 @@ class PeerClient {
   using Peer = const std::string&;  // Its address.
 
   Result<v1::Decision> Call(Peer, const v1::VoteRequest&, absl::Duration timeout);
+  Result<v1::BarrierResponse> Call(Peer, const v1::BarrierRequest&, absl::Duration timeout);
   Result<v1::ReadResponse> Call(Peer, const v1::ReadRequest&, absl::Duration timeout);
   Result<v1::WitnessResponse> Call(Peer, const v1::WitnessRequest&, absl::Duration timeout);
   Result<v1::MirrorResponse> Call(Peer, const v1::MirrorRequest&, absl::Duration timeout);

@@ -17,26 +17,37 @@ constexpr int64_t kGradientBytes = sizeof(float);
 int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
 // Overlap needs several buckets, buffers and caches want them small, and each costs messages and
-// wake-ups. So buckets grow with the model and with the group, up to the user's cap: to make four
-// of a small model, and sixteen of one whose buffers are large enough to matter.
-int64_t ChooseBucketElements(const ModelSpec& spec, int members) {
+// wake-ups. So buckets grow with the model and with the group: to make four of a small model, and
+// sixteen of one whose buffers are large enough to matter.
+int64_t SliceOnCpu(const ModelSpec& spec, int members, int64_t trained) {
   constexpr int64_t kSmallestSlice = 1 << 15;
-  int64_t ample_slice = 1 << 23;
-  int64_t largest_slice = ample_slice;
-  if (spec.device == DeviceKind::kCpu) {
-    ample_slice = 1 << 19;
-    largest_slice = spec.level == Level::kPGOs ? 1 << 20 : 1 << 21;  // Stage 3 has more buffers.
-  }
-  int64_t total = 0;
-  for (const TensorSpec& tensor : spec.tensors) {
-    total += tensor.trainable ? RoundUp(tensor.elements(), Plan::kAlignment) : 0;
-  }
+  constexpr int64_t kAmpleSlice = 1 << 19;
+  constexpr int64_t kLargestBucket = 1 << 23;
+  const int64_t largest_slice = spec.level == Level::kPGOs ? 1 << 20 : 1 << 21;  // It has more.
   const auto slice_for = [&](int64_t buckets) {
     const int64_t slices = buckets * members;
-    return RoundUp(total, slices * Plan::kAlignment) / slices;
+    return RoundUp(trained, slices * Plan::kAlignment) / slices;
   };
-  int64_t slice = std::max(std::clamp(slice_for(4), kSmallestSlice, ample_slice),
-                           std::min(slice_for(16), largest_slice));
+  const int64_t slice = std::max(std::clamp(slice_for(4), kSmallestSlice, kAmpleSlice),
+                                 std::min(slice_for(16), largest_slice));
+  return spec.bucket_cap == kNoBucketCap ? std::min(slice, kLargestBucket / members) : slice;
+}
+
+// On a GPU each collective costs about 0.2 ms, and the first gather and the last reduction overlap
+// nothing. A few dozen buckets keep both small, and the slots a small part of the model.
+int64_t SliceOnGpu(int members, int64_t elements, DType dtype) {
+  constexpr int64_t kBuckets = 48;
+  constexpr int64_t kFewestElements = 1 << 22;
+  constexpr int64_t kMostBytes = 1 << 28;
+  return std::clamp(elements / kBuckets, kFewestElements, kMostBytes / SizeOf(dtype)) / members;
+}
+
+int64_t ChooseBucketElements(const ModelSpec& spec, int members, int64_t trained, int64_t sharded,
+                             const TensorSpec& first) {
+  // A frozen model is gathered at stage 3, and never reduced.
+  int64_t slice = spec.device == DeviceKind::kCpu
+                      ? SliceOnCpu(spec, members, trained)
+                      : SliceOnGpu(members, first.trainable ? trained : sharded, first.dtype);
   if (spec.bucket_cap > 0) slice = std::min(slice, spec.bucket_cap / members);
   return std::max(slice / Plan::kAlignment, int64_t{1}) * Plan::kAlignment * members;
 }
@@ -85,21 +96,28 @@ absl::StatusOr<Plan> Plan::Make(const ModelSpec& spec, int members) {
   SK_RETURN_IF_ERROR(CheckRange("the size of a group", members, 1, kMaxMembers));
   Plan plan(members, spec);
   plan.placements_.resize(spec.tensors.size());
-  const int64_t bucket_elements = ChooseBucketElements(spec, members);
-  for (const std::vector<int>& run : SortIntoRuns(spec)) {
-    SK_RETURN_IF_ERROR(plan.Pack(spec, run, bucket_elements));
+  int64_t trained = 0;
+  int64_t sharded = 0;
+  for (const TensorSpec& tensor : spec.tensors) {
+    trained += tensor.trainable ? RoundUp(tensor.elements(), kAlignment) : 0;
+    sharded += IsSharded(spec, tensor) ? tensor.elements() : 0;
   }
-
+  for (const std::vector<int>& run : SortIntoRuns(spec)) {
+    SK_RETURN_IF_ERROR(plan.Pack(
+        spec, run, ChooseBucketElements(spec, members, trained, sharded, spec.tensors[run[0]])));
+  }
   plan.slots_offset_ = RoundUp(plan.slots_offset_, kPageBytes);
-  plan.SizeSlots();
-  int64_t end =
-      RoundUp(plan.agenda_offset() + plan.agenda_entries() * int64_t{sizeof(double)}, kPageBytes);
+  plan.shards_bytes_ = RoundUp(plan.shards_bytes_, kPageBytes);
   if (spec.device != DeviceKind::kCpu) {
     plan.has_resident_buffers_ =
         spec.level == Level::kOs && std::ranges::all_of(plan.buckets_, [](const Bucket& bucket) {
           return bucket.trainable || bucket.dtype == DType::kByte;
         });
   }
+  plan.SizeSlots();
+
+  int64_t end =
+      RoundUp(plan.agenda_offset() + plan.agenda_entries() * int64_t{sizeof(double)}, kPageBytes);
   for (Bucket& bucket : plan.buckets_) {
     if (!plan.has_resident_buffers_) break;
     bucket.resident_offset = end;
@@ -110,20 +128,27 @@ absl::StatusOr<Plan> Plan::Make(const ModelSpec& spec, int members) {
 }
 
 void Plan::SizeSlots() {
+  const auto grow = [](int64_t& size, int64_t bytes) {
+    size = std::max(size, RoundUp(bytes, kPageBytes));
+  };
+  const bool on_cpu = device_ == DeviceKind::kCpu;
   for (const Bucket& bucket : buckets_) {
-    slot_bytes_ = std::max(slot_bytes_, RoundUp(bucket.elements * kGradientBytes, kPageBytes));
-    if (!bucket.sharded) continue;
-    fetch_slot_bytes_ = std::max(fetch_slot_bytes_, RoundUp(bucket.weight_bytes(), kPageBytes));
+    const bool bytes = bucket.dtype == DType::kByte;
+    largest_slice_ = std::max(largest_slice_, bucket.slice_elements / (bytes ? kGradientBytes : 1));
+    if (bytes && !on_cpu) continue;
+    grow(slot_bytes_, bucket.elements * SizeOf(bucket.gradient_dtype));
+    grow(zeros_bytes_, has_resident_buffers_ ? bucket.elements * kGradientBytes : slot_bytes_);
+    if (const DType travelling = travel_dtype(bucket); travelling != DType::kFloat32) {
+      sends_halves_ = true;
+      if (has_resident_buffers_ || travelling != bucket.gradient_dtype) {
+        grow(halves_bytes_, bucket.elements * SizeOf(travelling));
+      }
+    }
+    if (bucket.sharded) grow(fetch_slot_bytes_, bucket.weight_bytes());
   }
-  // A GPU should have its next tensor whole by the time that it is done with the present one. A
-  // CPU gains more from slots that stay in its cache.
-  constexpr int kFewest = 4;
-  const int most = device_ == DeviceKind::kCpu ? kFewest : 16;
-  for (const Placement& placement : placements_) {
-    if (!placement.sharded) continue;
-    const int wanted = placement.end_bucket - placement.first_bucket + 2;
-    fetch_slots_ = std::max(fetch_slots_, std::clamp(wanted, kFewest, most));
-  }
+  // A CPU gains from few slots, which stay in its cache.
+  constexpr int kCpuFetchSlots = 4;
+  if (fetch_slot_bytes_ > 0) fetch_slots_ = on_cpu ? kCpuFetchSlots : kGpuFetchSlots;
 }
 
 absl::Status Plan::Pack(const ModelSpec& spec, const std::vector<int>& run,
@@ -132,7 +157,9 @@ absl::Status Plan::Pack(const ModelSpec& spec, const std::vector<int>& run,
   const TensorSpec& first = manifest[run.front()];
   const bool sharded = IsSharded(spec, first);
   const int64_t sharers = sharded ? members_ : 1;
-  const int64_t run_offset = RoundUp(slots_offset_, kAlignment * kGradientBytes);
+  int64_t& end = sharded ? shards_bytes_ : slots_offset_;
+  const int64_t run_offset = RoundUp(end, kAlignment * kGradientBytes);
+  const bool widens = device_ == DeviceKind::kCpu || first.dtype == DType::kByte;
   const int first_bucket = bucket_count();
   int64_t run_elements = 0;
   for (const int tensor : run) run_elements += RoundUp(manifest[tensor].elements(), kAlignment);
@@ -144,6 +171,7 @@ absl::Status Plan::Pack(const ModelSpec& spec, const std::vector<int>& run,
   for (int64_t start = 0; start < run_elements; start += bucket_elements) {
     const int64_t elements = std::min(bucket_elements, run_elements - start);
     buckets_.push_back({.dtype = first.dtype,
+                        .gradient_dtype = widens ? DType::kFloat32 : first.dtype,
                         .trainable = first.trainable,
                         .sharded = sharded,
                         .elements = elements,
@@ -166,7 +194,7 @@ absl::Status Plan::Pack(const ModelSpec& spec, const std::vector<int>& run,
     placements_[tensor].end_bucket = bucket;
     position += RoundUp(elements, kAlignment);
   }
-  slots_offset_ = run_offset + run_elements / sharers * SizeOf(first.dtype);
+  end = run_offset + run_elements / sharers * SizeOf(first.dtype);
   return absl::OkStatus();
 }
 

@@ -22,11 +22,12 @@ struct Piece {
 // each member. Member m owns slice m.
 struct Bucket {
   DType dtype;
+  DType gradient_dtype;  // In a slot. A GPU leaves half-precision gradients as they are.
   bool trainable;
   bool sharded;      // A member keeps only the weights of its own slice.
   int64_t elements;  // Padding included.
   int64_t slice_elements;
-  int64_t weights_offset;   // In the arena, in bytes.
+  int64_t weights_offset;   // In bytes: in the arena, or if it is sharded in the owner's shards.
   int64_t resident_offset;  // Of its own float32 gradient buffer in the arena, in bytes.
   std::vector<Piece> pieces;
 
@@ -56,11 +57,14 @@ struct Extent : Piece {
 // A pure function of a spec and the size of its shard group: coordinator, workers and trainers
 // each derive it, and compare digests.
 //
-// The arena holds, in this order: weights; a ring of gradient slots; a bucket of zeros; a
-// bucket of gradients in half precision; slots for fetched weights; the workers' agenda; a resident
-// gradient buffer for every bucket. Pages that are never touched cost nothing, so level os pays for
-// no slots, and os_g for resident buffers only under no_sync. A GPU has no such pages, so there a
-// plan has resident buffers only if it is sure to use them all.
+// The arena holds, in this order: whole weights; a ring of gradient slots; a bucket of zeros; a
+// bucket of gradients rounded to half precision; slots for fetched weights; the workers' agenda; a
+// resident gradient buffer for every bucket. Pages that are never touched cost nothing, so level os
+// pays for no slots, and os_g for resident buffers only under no_sync. A GPU has no such pages, so
+// there a plan has resident buffers only if it is sure to use them all.
+//
+// A member's slices of sharded weights are apart from the arena, whose size thus hardly depends on
+// the number of members.
 class Plan {
  public:
   // Tensors and slices start at multiples of this many elements.
@@ -77,6 +81,10 @@ class Plan {
   Level level() const { return level_; }
   DeviceKind device() const { return device_; }
   DType reduce_dtype() const { return reduce_dtype_; }
+  // In which a bucket's gradients travel, unless they are sums of several passes.
+  DType travel_dtype(const Bucket& bucket) const {
+    return reduce_dtype_ == DType::kFloat32 ? bucket.gradient_dtype : reduce_dtype_;
+  }
   bool offloaded() const { return offloaded_; }
   // Without them every backward pass is reduced, whatever the level, and also under no_sync.
   bool has_resident_buffers() const { return has_resident_buffers_; }
@@ -90,43 +98,65 @@ class Plan {
   // The order in which buckets are reduced until a better one is learnt.
   std::vector<int> BackwardOrder() const;
 
+  // How many float32 values hold any slice.
+  int64_t largest_slice() const { return largest_slice_; }
+  // Whether some gradients travel in half precision.
+  bool sends_halves() const { return sends_halves_; }
+  // Of a member's slices of all sharded buckets.
+  int64_t shards_bytes() const { return shards_bytes_; }
+
   // Offsets and sizes in the arena, in bytes.
   int64_t weights_bytes() const { return slots_offset_; }
   int64_t slot_bytes() const { return slot_bytes_; }
   int64_t slot_offset(int slot) const { return slots_offset_ + slot * slot_bytes_; }
   int64_t zeros_offset() const { return slot_offset(kSlots); }
-  int64_t halves_offset() const { return zeros_offset() + slot_bytes_; }
-  // The trainer's, or zero if no bucket is sharded. After them comes one that the worker gathers
-  // into when only other trainers want the bucket.
+  int64_t halves_offset() const { return zeros_offset() + zeros_bytes_; }
+  // The trainer's, or zero if no bucket is sharded. On a CPU one more follows them, which the
+  // worker gathers into when only other trainers want the bucket.
   int fetch_slots() const { return fetch_slots_; }
-  int64_t fetch_bytes() const { return (fetch_slots_ + 1) * fetch_slot_bytes_; }
+  int64_t fetch_slot_bytes() const { return fetch_slot_bytes_; }
+  int64_t fetch_bytes() const {
+    return (fetch_slots_ + (device_ == DeviceKind::kCpu ? 1 : 0)) * fetch_slot_bytes_;
+  }
   int64_t fetch_offset(int slot) const {
-    const int64_t halves = reduce_dtype_ == DType::kFloat32 ? 0 : slot_bytes_;
-    return halves_offset() + halves + slot * fetch_slot_bytes_;
+    return halves_offset() + halves_bytes_ + slot * fetch_slot_bytes_;
   }
   int64_t agenda_offset() const { return fetch_offset(0) + fetch_bytes(); }
   int64_t arena_bytes() const { return arena_bytes_; }
+  // What is allocated for it. On a GPU that leaves room for the plan of another number of members.
+  int64_t arena_capacity() const {
+    return arena_bytes_ + (device_ == DeviceKind::kCpu ? 0 : arena_bytes_ / 128 + (1 << 16));
+  }
 
-  static constexpr int kAgendaCounts = 12;
+  static constexpr int kAgendaCounts = 23;
   // How many doubles the workers all-reduce when they meet; see worker/agenda.h.
   int64_t agenda_entries() const {
-    return kAgendaCounts + 2 * int64_t{tensors()} + 2 * int64_t{bucket_count()};
+    return kAgendaCounts + 2 * int64_t{tensors()} + 3 * int64_t{bucket_count()};
   }
 
-  // The numbers of the fences on a GPU. At the first the trainer has finished with the weights; at
-  // the next it has filled a gradient buffer; at the third a bucket's new weights have arrived; at
-  // the last the trainer has emptied a fetch slot.
+  // The numbers of the fences on a GPU. The trainer records the first three: it has finished with
+  // the weights, has filled a gradient buffer, or has emptied a fetch slot.
   static constexpr int kStepFence = 0;
   static int GradientFence(int bucket, std::optional<int> slot) {
-    return 1 + slot.value_or(kSlots + 2 * bucket);
+    return slot ? 1 + *slot : kFixedFences + 2 * bucket;
   }
-  static int WeightsFence(int bucket) { return 2 + kSlots + 2 * bucket; }
-  int FetchFence(int slot) const { return 1 + kSlots + 2 * bucket_count() + slot; }
-  int fence_count() const { return FetchFence(fetch_slots_); }
+  static int FetchFence(int slot) { return 1 + kSlots + slot; }
+  // The worker records these: it has reduced the `count`th bucket, has filled a fetch slot, or has
+  // a bucket's new weights.
+  static int ReducedFence(uint64_t count) {
+    return FetchFence(kGpuFetchSlots) + static_cast<int>(count % kSlots);
+  }
+  static int FetchedFence(int slot) { return FetchFence(kGpuFetchSlots) + kSlots + slot; }
+  static int WeightsFence(int bucket) { return kFixedFences + 2 * bucket + 1; }
+  int fence_count() const { return kFixedFences + 2 * bucket_count(); }
 
   uint64_t digest() const;
 
  private:
+  // Enough for a transformer's layer and the one after it, and a spare.
+  static constexpr int kGpuFetchSlots = 5;
+  static constexpr int kFixedFences = 1 + 2 * kSlots + 2 * kGpuFetchSlots;
+
   Plan(int members, const ModelSpec& spec)
       : members_(members),
         shard_groups_(spec.shard_groups),
@@ -150,6 +180,11 @@ class Plan {
   std::vector<Bucket> buckets_;
   int64_t slots_offset_ = 0;
   int64_t slot_bytes_ = 0;
+  int64_t zeros_bytes_ = 0;
+  int64_t halves_bytes_ = 0;
+  int64_t shards_bytes_ = 0;
+  int64_t largest_slice_ = 0;
+  bool sends_halves_ = false;
   int fetch_slots_ = 0;
   int64_t fetch_slot_bytes_ = 0;
   int64_t arena_bytes_ = 0;

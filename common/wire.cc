@@ -27,6 +27,7 @@ v1::ModelSpec ToProto(const ModelSpec& spec) {
   proto.set_device(static_cast<v1::DeviceKind>(spec.device));
   proto.set_reduce_dtype(static_cast<v1::DType>(spec.reduce_dtype));
   proto.set_offload(spec.offload);
+  proto.set_moments(spec.moments);
   proto.set_shard_groups(spec.shard_groups);
   proto.set_conduit(spec.conduit);
   for (const TensorSpec& tensor : spec.tensors) {
@@ -54,6 +55,7 @@ ModelSpec FromProto(const v1::ModelSpec& proto) {
                  .broadcast_groups = proto.broadcast_groups(),
                  .device = static_cast<DeviceKind>(proto.device()),
                  .offload = proto.offload(),
+                 .moments = proto.moments(),
                  .shard_groups = proto.shard_groups() == 0 ? 1 : proto.shard_groups(),
                  .conduit = proto.conduit()};
   if (proto.reduce_dtype() != v1::DTYPE_UNSPECIFIED) {

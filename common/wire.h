@@ -41,4 +41,9 @@ std::string NameRanks(std::span<const int> ranks);
 // Checks that `group` is ascending, lies within the job and contains `rank`.
 absl::Status CheckGroup(std::span<const int> group, int rank, int world_size);
 
+// The type of an array's elements, for weights of type `weights`.
+constexpr DType DTypeOf(v1::Range::Array array, DType weights) {
+  return array == v1::Range::ARRAY_WEIGHTS ? weights : DType::kFloat32;
+}
+
 }  // namespace shardkeep

@@ -214,7 +214,9 @@ void Recovery::Propose(const std::vector<int>& ranks) {
   }
   const v1::Terms& terms = keeping().terms();
   const bool spread = std::ranges::count(domains, domains.front()) < std::ssize(domains);
-  const bool twins = terms.has_replicas() ? terms.replicas() > 0 : spread;
+  // A trainer's fault on a GPU takes its worker with it, whether that is embedded or under MPS.
+  const bool on_gpus = job_.members(ranks.front()).worker().device() == NameOf(DeviceKind::kCuda);
+  const bool twins = terms.has_replicas() ? terms.replicas() > 0 : spread || on_gpus;
   if (twins && keeping().surrender().empty()) AssignWards(domains, cells(), proposal);
   keeping().set_phase(Keeping::PHASE_MOVING);
   revisions_.Touch();

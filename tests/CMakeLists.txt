@@ -24,7 +24,7 @@ target_link_libraries(test_support PUBLIC fake_gpu)
 shardkeep_test_objects(test_cases
   client/diagnosis_test.cc ../client/cli/diagnosis.cc
   client/fetch_scheduler_test.cc client/gather_test.cc client/gradient_scheduler_test.cc
-  client/gpu_memory_test.cc client/gpu_order_test.cc
+  client/gpu_memory_test.cc client/gpu_order_test.cc client/gpu_step_test.cc
   client/keeping_test.cc client/mesh_test.cc client/mode_test.cc client/model_test.cc
   client/precision_test.cc client/story_test.cc
   common/credentials_test.cc common/division_test.cc common/dtype_test.cc common/files_test.cc
@@ -34,7 +34,8 @@ shardkeep_test_objects(test_cases
   server/coordinator_test.cc server/job_state_test.cc server/job_store_test.cc
   worker/attendance_test.cc worker/committer_test.cc worker/communicator_test.cc
   worker/cpu_kernels_test.cc worker/device_test.cc worker/gather_schedule_test.cc
-  worker/gloo_link_test.cc worker/timeline_test.cc)
+  worker/gloo_link_test.cc worker/half_reduction_test.cc support/fake_gpu/world_test.cc
+  worker/timeline_test.cc)
 
 shardkeep_test_objects(test_simulation
   simulation/process.cc simulation/simulation_test.cc simulation/world.cc)

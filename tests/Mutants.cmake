@@ -35,16 +35,16 @@ shardkeep_mutant(worker_ignores_trainers_fence worker/fence_wait.cc
 shardkeep_mutant(trainer_ignores_workers_fence client/trainer_arena.cc
   "shared_.fences->Wait(fence, *stream_)" "" ${story})
 shardkeep_mutant(fetch_overwrites_a_slot_in_use client/model_channel.cc
-  "arena_->Publish(plan_.FetchFence(slot))" "" ${gathers})
-shardkeep_mutant(skipped_gather_is_not_joined worker/step_driver.cc
-  "JoinGathers(gathers_.Tick())" "gathers_.Tick()" ${gathers})
+  "arena_->Publish(Plan::FetchFence(slot))" "" ${gathers})
+shardkeep_mutant(skipped_gather_is_not_joined worker/gpu_sequencer.cc
+  "return JoinGathers(due)" "return absl::OkStatus()" ${gathers})
 shardkeep_mutant(collectives_in_swapped_order worker/gatherer.cc
   "turn_++ %" "(turn_++ + self_) %" ${story})
 shardkeep_mutant(own_abort_is_trusted worker/collectives/nccl/nccl_communicator.cc
   "return clique_->Poll()" "return absl::OkStatus()"
   "*/CommunicatorTest.AnAbortedCollective*/fake_late")
-shardkeep_mutant(peers_abort_is_trusted worker/commit.cc
-  "SK_RETURN_IF_ERROR(context_.Confirm())" "context_.generation.Drain()"
+shardkeep_mutant(peers_abort_is_trusted worker/generation.cc
+  "confirmations_.Await({}).status()" "status"
   "GpuPairTest.WeightsThatAPeersAbortHasSpoiltAreNotHandedOut")
 
 # Each of these lacks one rule of "Keeping state" in docs/architecture.md.

@@ -23,14 +23,16 @@ else()
 endif()
 
 shardkeep_library(shardkeep_collectives
-  SOURCES collectives/gloo_link.cc collectives/host_communicator.cc collectives/shm_link.cc
+  SOURCES collectives/gloo_link.cc collectives/half_reduction.cc
+          collectives/host_communicator.cc collectives/shm_link.cc
           collectives/nccl/clique.cc collectives/nccl/nccl_communicator.cc
           collectives/nccl/real_api.cc collectives/neighbours.cc collectives/topology.cc
   PUBLIC shardkeep_device
   PRIVATE absl::cleanup gloo ${CMAKE_DL_LIBS})
 
 shardkeep_library(shardkeep_worker
-  SOURCES attachment.cc checkpoint/loader.cc checkpoint/saver.cc checkpoint/snapshot.cc
+  SOURCES attachment.cc barrier_tree.cc gpu_sequencer.cc host_updater.cc sequencer.cc state_mover.cc
+          checkpoint/loader.cc checkpoint/saver.cc checkpoint/snapshot.cc
           checkpoint/writer.cc claims.cc collector.cc commit.cc committer.cc conduit.cc
           counterparts.cc custody.cc embedded_line.cc
           fence_wait.cc fetcher.cc flags.cc gatherer.cc generation.cc hosted_model.cc

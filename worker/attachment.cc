@@ -1,7 +1,10 @@
 #include "worker/attachment.h"
 
+#include <numeric>
+
 #include "common/limits.h"
 #include "common/wire.h"
+#include "worker/device/cpu_device.h"
 #include "worker/layout_source.h"
 #include "worker/state_runs.h"
 
@@ -22,6 +25,8 @@ absl::Status SendWithArena(const StepContext& context, v1::WorkerMessage& messag
                            v1::Opened& opened) {
   const WorkerOptions& options = context.surroundings.options;
   const SharedArena& shared = context.store.shared();
+  opened.set_arena_bytes(std::ssize(shared.buffer->bytes()));
+  context.estate.trainers_fences.insert(shared.fences);
   if (options.backend.handoff) {
     opened.set_handoff_key(options.backend.handoff->Put(shared));
     context.reply(message);
@@ -38,6 +43,7 @@ absl::Status SendWithArena(const StepContext& context, v1::WorkerMessage& messag
     SK_RETURN_IF_ERROR(socket.Send(BytesOf(carrier), shared.buffer->Export()));
   }
   context.estate.trainers_arena = shared.buffer;
+  context.estate.trainers_plan = context.store.plan().digest();
   return absl::OkStatus();
 }
 
@@ -46,8 +52,8 @@ absl::Status HandOver(const StepContext& context, v1::WorkerMessage& message, v1
                      SendWithArena(context, message, opened));
 }
 
-// Overwrites the arena's weights with the owners' private ones.
-absl::Status RefreshWeights(const StepContext& context, uint64_t version) {
+// Overwrites the arena's weights with the owners' private ones, without the other members' threads.
+absl::Status RefreshAlone(const StepContext& context, uint64_t version) {
   const Plan& plan = context.store.plan();
   Device& device = context.surroundings.device;
   LayoutSource source(plan, context.generation.group(), version, &context.generation.holding(),
@@ -70,6 +76,28 @@ absl::Status RefreshWeights(const StepContext& context, uint64_t version) {
     }
   }
   return absl::OkStatus();
+}
+
+// Beside a GPU, twins are the default, and take the host's memory.
+absl::Status CheckRoomForTwins(const StepContext& context, const v1::Terms& terms) {
+  const bool wanted = !terms.has_replicas() || terms.replicas() > 0;
+  if (!context.on_gpu() || !wanted || context.generation.holding().ward) return absl::OkStatus();
+  const int64_t own =
+      FootprintOf(context.store.plan(), {context.estate.spec.moments, true, true}).host[kTwin];
+  int64_t needed = own * context.generation.members_on_host();
+  int64_t free = CpuDevice().FreeBytes();
+  if (const int64_t limit = context.surroundings.options.memory_limit;
+      limit > 0 && needed <= free) {
+    const auto& held = context.surroundings.telemetry.memory;
+    needed = own;
+    free = std::accumulate(held.begin(), held.end(), limit, std::minus<int64_t>());
+  }
+  if (needed <= free) return absl::OkStatus();
+  return Exhausted(
+      "rank ", context.surroundings.options.rank, "'s host needs ", needed,
+      " bytes of its own memory for the twins of the shards, and lacks ", needed - free,
+      " of them. Give it more, or train without twins by --replicas 0, in which case a "
+      "lost rank costs the steps since the last checkpoint.");
 }
 
 v1::Terms TermsOf(const v1::Keep& keep, const WorkerOptions& options) {
@@ -95,14 +123,27 @@ absl::Status AnswerOpen(const StepContext& context, bool inherited, uint64_t ver
   return HandOver(context, message, *message.mutable_opened());
 }
 
-absl::Status AnswerResume(const StepContext& context, const v1::Resume& resume, uint64_t version) {
-  const bool same_arena = context.estate.trainers_arena.lock() == context.store.shared().buffer;
-  if (same_arena) SK_RETURN_IF_ERROR(context.AwaitTrainer(Plan::kStepFence));
+absl::Status AnswerResume(const StepContext& context, const v1::Resume& resume, uint64_t version,
+                          Sequencer& sequencer) {
+  const Plan& plan = context.store.plan();
+  const bool same_memory = context.estate.trainers_arena.lock() == context.store.shared().buffer;
+  const bool same_arena = same_memory && context.estate.trainers_plan == plan.digest();
+  if (same_memory) SK_RETURN_IF_ERROR(context.AwaitTrainer(Plan::kStepFence));
+  if (same_memory && !same_arena) {
+    // The last plan had other things where this one has its zeros.
+    const auto zeros =
+        context.store.ArenaBytes(plan.zeros_offset(), plan.halves_offset() - plan.zeros_offset());
+    context.generation.first_lane().stream->Accumulate(
+        {{reinterpret_cast<float*>(zeros.data()), std::ssize(zeros) / int64_t{sizeof(float)}, 0}});
+  }
   SK_RETURN_IF_ERROR(context.generation.gatherer().Drain());
   context.generation.fetcher().Pause();
   context.shard().edits().Clear();
   if (!resume.has_gradients()) context.store.ForgetGradients();
-  if (!same_arena || !resume.has_weights()) SK_RETURN_IF_ERROR(RefreshWeights(context, version));
+  if (!same_arena || !resume.has_weights()) {
+    SK_ASSIGN_OR_RETURN(const bool refreshed, sequencer.RefreshWeights());
+    if (!refreshed) SK_RETURN_IF_ERROR(RefreshAlone(context, version));
+  }
 
   const ShardStore::Progress& progress = context.store.progress();
   context.ReplyTracked(progress.tracked);
@@ -128,6 +169,7 @@ absl::Status AnswerKeep(const StepContext& context, const v1::Keep& keep) {
   const bool was_kept = estate.kept;
   absl::Status obstacle = keep.obstacle().empty() ? CheckRange("replicas", terms.replicas(), 0, 1)
                                                   : Refused(keep.obstacle());
+  if (obstacle.ok()) obstacle = CheckRoomForTwins(context, terms);
   if (obstacle.ok() && !was_kept) obstacle = context.shard().GoPrivate();
   if (!obstacle.ok()) {
     *ballot.mutable_objection() = ToProto(obstacle);

@@ -46,8 +46,9 @@ absl::StatusOr<std::optional<v1::Error>> Commit::Prepare() {
   absl::Status objection = holding_.own->Prepare(step_, totals_, next_);
   if (holding_.ward) {
     ShardStore::Progress wards = next_;
-    SK_ASSIGN_OR_RETURN(wards.tracked, context_.generation.replicator().Replicate(
-                                           BucketsWithGradients(), next_.tracked));
+    SK_ASSIGN_OR_RETURN(wards.tracked,
+                        context_.generation.replicator().Replicate(
+                            BucketsWithGradients(), totals_.clamped() != 0, next_.tracked));
     objection.Update(holding_.ward->Prepare(step_, totals_, std::move(wards)));
   }
   if (objection.ok()) return std::nullopt;
@@ -104,10 +105,8 @@ absl::Status Commit::Broadcast(uint64_t version) {
     message.mutable_weights_ready()->set_bucket(bucket);
     return message;
   };
-  std::shared_ptr<Event> last;
   std::vector<int> broadcast;
   const auto publish = [&](int bucket, std::shared_ptr<Event> updated) {
-    last = updated;
     if (context_.store.plan().buckets()[bucket].sharded) return;
     broadcast.push_back(bucket);
     generation.gatherer().Broadcast(
@@ -122,11 +121,13 @@ absl::Status Commit::Broadcast(uint64_t version) {
     SK_RETURN_IF_ERROR(shard->Apply(shard == holding_.own.get() ? publish : Shard::Publisher(),
                                     [&gate = shard->gate(), version] { gate.Open(version); }));
   }
-  if (!last) return absl::OkStatus();
-  generation.reducer().HoldUntil(last);
-  if (!context_.on_gpu()) return absl::OkStatus();
-  SK_RETURN_IF_ERROR(context_.Confirm());
-  for (const int bucket : broadcast) context_.reply(ready(bucket));
+  generation.reducer().HoldUntil(holding_.own->applied());
+  if (!context_.on_gpu() || broadcast.empty()) return absl::OkStatus();
+  generation.Confirm(
+      [ready, broadcast, send = context_.reply, &term = context_.term](const absl::Status& status) {
+        if (!status.ok()) return term.Halt(status);
+        for (const int bucket : broadcast) send(ready(bucket));
+      });
   return absl::OkStatus();
 }
 

@@ -20,13 +20,10 @@ absl::StatusOr<std::unique_ptr<Counterparts>> Counterparts::Connect(const Topolo
       ShareOfEach(std::max(topology.slice_floats, 2 * plan.agenda_entries()), members);
   SK_ASSIGN_OR_RETURN(counterparts->buffer_,
                       topology.device.AllocateShared(share * members * int64_t{sizeof(float)}));
-  SK_ASSIGN_OR_RETURN(
-      auto communicators,
-      shardkeep::Connect(
-          {topology.members, topology.self, topology.uses_gloo, topology.host,
-           topology.connect_timeout, topology.collective_timeout, topology.device,
-           *counterparts->buffer_, topology.rendezvous, topology.interrupt, topology.nccl, share},
-          1));
+  Topology own = topology;
+  own.arena = counterparts->buffer_.get();
+  own.slice_floats = share;
+  SK_ASSIGN_OR_RETURN(auto communicators, shardkeep::Connect(own, 1));
   counterparts->communicator_ = std::move(communicators[0]);
   return counterparts;
 }

@@ -12,7 +12,8 @@ namespace shardkeep {
 // pass through a buffer of their own, and are otherwise as a Communicator's.
 class Counterparts {
  public:
-  // `topology` is of those members. Its arena is not used.
+  // `topology` is of those members. Its arena is not used, and its sibling is the shard
+  // group's communicator.
   static absl::StatusOr<std::unique_ptr<Counterparts>> Connect(const Topology& topology,
                                                                const Plan& plan);
 

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "worker/checkpoint/saver.h"
 #include "worker/holding.h"
@@ -25,7 +26,12 @@ struct Estate {
   std::atomic<bool> kept = false;  // Whether faults are outlived. Any thread may read it.
   // Set when a generation is ended on purpose: what to tell the coordinator.
   std::optional<v1::RecoverRequest::Fault> planned;
+  // What the trainer was last given. Its buffer may be gone.
   std::weak_ptr<Buffer> trainers_arena;
+  uint64_t trainers_plan = 0;  // The digest.
+  // All that it has ever been given. It records them until it hears of a recovery, and CUDA's
+  // events die with their exporter.
+  std::set<std::shared_ptr<Fences>> trainers_fences;
   int64_t saved_steps = 0;  // As the present generation began with.
 };
 

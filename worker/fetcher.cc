@@ -64,7 +64,7 @@ void Fetcher::Abandon() {
 absl::Status Fetcher::Fetch(const v1::Fetch& fetch) {
   const Plan& plan = store_.plan();
   SK_RETURN_IF_ERROR(CheckFetch(plan, fetch));
-  SK_RETURN_IF_ERROR(AwaitFence(surroundings_, store_, plan.FetchFence(fetch.slot()), [this] {
+  SK_RETURN_IF_ERROR(AwaitFence(surroundings_, store_, Plan::FetchFence(fetch.slot()), [this] {
     return abandoned_ ? absl::CancelledError() : absl::OkStatus();
   }));
   Span span{.start_ns = NowNs()};
@@ -89,8 +89,8 @@ absl::Status Fetcher::FetchSlice(const v1::Fetch& fetch, int member) {
   const Bucket& bucket = store_.plan().buckets()[fetch.bucket()];
   std::byte* const target =
       store_.FetchSlot(fetch.slot(), fetch.bucket()).data() + member * bucket.slice_bytes();
-  if (const Buffer* arena = member == store_.member() ? &store_.arena() : arenas_[member].get()) {
-    stream_->Copy(arena->bytes().subspan(bucket.weights_offset, bucket.slice_bytes()), target);
+  if (const Buffer* shards = member == store_.member() ? store_.shards() : arenas_[member].get()) {
+    stream_->Copy(shards->bytes().subspan(bucket.weights_offset, bucket.slice_bytes()), target);
     return absl::OkStatus();
   }
   v1::Range range;

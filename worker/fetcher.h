@@ -23,6 +23,8 @@ class Fetcher {
   // Finishes all that it has taken, as this member is about to vote or to change its slices.
   void Pause();
   void Hurry() { reader_.Hurry(); }
+  // Whether it has mapped all members' shards, and so needs no network.
+  bool reaches_all() const { return std::ranges::count(arenas_, nullptr) <= 1; }
   // The trainer has gone.
   void Abandon();
 

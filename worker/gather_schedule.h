@@ -12,22 +12,27 @@ namespace shardkeep {
 // The gathers that all members do together in a step: those that the first member's trainer asked
 // for in the step before. It knows no network, clock or thread.
 //
-// Each is tied to a tick, which is a meeting or the reduction of a bucket. All members go through
-// the same ticks, and finish a tick's gathers before it, so they issue all collectives in one order
-// whatever their trainers ask for.
+// Each is tied to a tick, such as the start of a round or the reduction of a bucket. All members go
+// through the same ticks, and finish a tick's gathers before it, so they issue all collectives in
+// one order whatever their trainers ask for.
 class GatherSchedule {
  public:
   using Gathers = google::protobuf::RepeatedPtrField<v1::Gather>;
   static constexpr int kMostGathers = 1 << 18;
 
-  // The trainer wants `bucket`. Returns the buckets to gather now, of which it is the last, or
-  // nothing if it is not due before the next tick.
-  std::vector<int> Want(int bucket) {
-    if (wanted_.size() < kMostGathers) {
-      v1::Gather& gather = *wanted_.Add();
-      gather.set_tick(tick_);
-      gather.set_bucket(bucket);
-    }
+  // The trainer wants `bucket` for training.
+  void Note(int bucket) {
+    if (wanted_.size() >= kMostGathers) return;
+    v1::Gather& gather = *wanted_.Add();
+    gather.set_tick(tick_);
+    gather.set_bucket(bucket);
+  }
+
+  bool IsNext(int bucket) { return due_.begin() != EndOfTick() && due_.front().bucket() == bucket; }
+
+  // Returns the buckets to gather now, of which `bucket` is the last, or nothing if it is not due
+  // before the next tick.
+  std::vector<int> Take(int bucket) {
     const auto end = EndOfTick();
     const auto found = std::find_if(
         due_.begin(), end, [&](const v1::Gather& gather) { return gather.bucket() == bucket; });
@@ -35,17 +40,29 @@ class GatherSchedule {
   }
 
   // Returns the buckets that must be gathered before the tick.
+  std::vector<int> TakeRest() { return TakeUntil(EndOfTick()); }
+  // The same, and then counts the tick.
   std::vector<int> Tick() {
-    const auto end = EndOfTick();
+    std::vector<int> rest = TakeRest();
     ++tick_;
-    return TakeUntil(end);
+    return rest;
   }
+  // Whether the step before had more ticks than this one has had so far.
+  bool goes_on() const { return tick_ < agreed_ticks_; }
 
+  // Whether this trainer has wanted just what was on the schedule.
+  bool was_followed() const {
+    return std::ranges::equal(wanted_, agreed_, [](const v1::Gather& a, const v1::Gather& b) {
+      return a.tick() == b.tick() && a.bucket() == b.bucket();
+    });
+  }
   // What this trainer has wanted in the step.
   Gathers TakeWanted() { return std::exchange(wanted_, {}); }
+
   void BeginStep(const Gathers& agreed) {
+    agreed_ = agreed;
     due_.assign(agreed.begin(), agreed.end());
-    tick_ = 0;
+    agreed_ticks_ = std::exchange(tick_, 0);
   }
 
  private:
@@ -64,6 +81,8 @@ class GatherSchedule {
 
   int64_t tick_ = 0;
   Due due_;
+  Gathers agreed_;
+  int64_t agreed_ticks_ = 0;
   Gathers wanted_;
 };
 

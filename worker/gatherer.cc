@@ -32,15 +32,16 @@ void Gatherer::Scatter(std::span<std::byte> slices, std::span<const std::byte> p
   }
 }
 
-void Gatherer::Gather(int bucket, int slot, Completion done) {
+void Gatherer::Gather(int bucket, std::byte* target, Completion done) {
   Communicator& communicator = *lanes_[0].communicator;
   Stream& stream = *lanes_[0].stream;
-  const std::span<std::byte> weights = store_.FetchSlot(slot, bucket);
+  const std::span<std::byte> weights(target, store_.plan().buckets()[bucket].weight_bytes());
   const size_t bytes = store_.plan().buckets()[bucket].slice_bytes();
   const auto enqueue = [&] {
     stream.Copy({store_.SliceWeights(bucket), bytes}, &weights[self_ * bytes]);
     communicator.AllGather(weights, stream);
   };
+  if (const auto& updated = shard_.UpdateOf(bucket)) stream.Wait(updated);
   timer_.Time(kGather, stream, std::ssize(weights), enqueue,
               [&communicator, done = std::move(done)] { done(communicator.Poll()); });
 }

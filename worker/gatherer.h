@@ -3,15 +3,15 @@
 #include <span>
 
 #include "worker/lane.h"
-#include "worker/shard_store.h"
+#include "worker/shard.h"
 
 namespace shardkeep {
 
 // Brings the owners' weights into every member's arena.
 class Gatherer {
  public:
-  Gatherer(const ShardStore& store, int self, std::span<Lane> lanes, StageTimer timer)
-      : store_(store), self_(self), lanes_(lanes), timer_(timer) {}
+  Gatherer(Shard& shard, int self, std::span<Lane> lanes, StageTimer timer)
+      : shard_(shard), store_(shard.store()), self_(self), lanes_(lanes), timer_(timer) {}
 
   // Gives all members the first member's values of a bucket that is not sharded.
   void AdoptFirstMember(int bucket);
@@ -19,9 +19,8 @@ class Gatherer {
   // as far as they lie within `part`.
   void Scatter(std::span<std::byte> slices, std::span<const std::byte> part);
 
-  // Fills a fetch slot with a sharded bucket, behind the update and any reduction.
-  void Gather(int bucket, int slot, Completion done);
-
+  // Fills `target` with the owners' weights of a bucket, behind its update and any reduction.
+  void Gather(int bucket, std::byte* target, Completion done);
   // Shares the slices of `bucket` once `updated` is reached, and records its fence. Buckets take
   // the lanes in turn.
   void Broadcast(int bucket, std::shared_ptr<Event> updated, Completion done);
@@ -30,6 +29,7 @@ class Gatherer {
   absl::Status Drain();
 
  private:
+  const Shard& shard_;
   const ShardStore& store_;
   const int self_;
   const std::span<Lane> lanes_;

@@ -77,7 +77,7 @@ void HostedModel::Leave(const std::string& reason, bool crashed) {
   if (term) {
     if (Generation* const live = term->generation()) live->fetcher().Abandon();
     term->requests.Close(status);
-    if (!term->attendance.Check().ok()) term->Halt(status);
+    if (!term->attendance.Check().ok()) term->HaltWhenConfirmed(status);
   }
   ReportDeparture();
 }
@@ -120,7 +120,9 @@ void HostedModel::OnNews(const v1::ModelNews& news) {
     term->Halt(Aborted("another member has ended the generation."));
   } else if (news.has_departure()) {
     term->attendance.Limit(news.departure().meetings(), Aborted(news.departure().reason()));
-    if (const absl::Status status = term->attendance.Check(); !status.ok()) term->Halt(status);
+    if (const absl::Status status = term->attendance.Check(); !status.ok()) {
+      term->HaltWhenConfirmed(status);
+    }
   }
 }
 
@@ -179,8 +181,10 @@ absl::Status HostedModel::Open(const v1::Open& open, Reply reply) {
   }
   SK_ASSIGN_OR_RETURN(auto shard, negotiation.Answer());
   estate_.custody.Begin(std::make_shared<Holding>(std::move(shard), nullptr), term->number);
-  SK_ASSIGN_OR_RETURN(auto generation, Generation::Connect(surroundings_, negotiation,
-                                                           estate_.holding(), term->interrupt));
+  const std::shared_ptr<Holding> holding = estate_.holding();
+  SK_ASSIGN_OR_RETURN(auto generation, Generation::Connect(
+                                           surroundings_, negotiation, holding->own->store().plan(),
+                                           [&](Lane*) { return holding; }, term->interrupt));
   SK_RETURN_IF_ERROR(term->Install(std::move(generation)));
   SK_RETURN_IF_ERROR(negotiation.AwaitParent());
   const StepContext context = ContextOf(*term, std::move(reply));
@@ -226,6 +230,7 @@ void HostedModel::Run(absl::Status ending) {
             NameRanks(RanksOf(keeping->layout())), ", after: ", keeping->cause());
     if (!fault || !fault->has_terms()) ++surroundings_.telemetry.recoveries;
     estate_.saved_steps = keeping->saved_steps();
+    surroundings_.device.ReleaseStaging();  // Which the old shards have left.
     const StepContext context = ContextOf(*term, line_.Connect(term));
     ending = StepDriver(context, ShardGate::FirstVersionOf(term->number)).Run();
   }
@@ -328,6 +333,7 @@ void HostedModel::Finish(const absl::Status& ending) {
   Generation* const generation = term ? term->generation() : nullptr;
   if (generation != nullptr && surroundings_.options.backend.nccl) AwaitCulprit(*term);
   if (term && !term->attendance.Check().ok()) {
+    if (generation != nullptr) generation->AwaitConfirmations();
     // A member has left. Its peers hear that for themselves, but must not be restarted.
     if (estate_.kept)
       surroundings_.membership.Blame(ticket_, term->attendance.Check()).IgnoreError();

@@ -27,25 +27,6 @@ auto LayoutSource::Ask(int member, Request request) {
   }
 }
 
-absl::Status LayoutSource::Read(v1::Range::Array array, int tensor, int64_t offset,
-                                std::span<std::byte> host) {
-  if (extents_.empty() || extents_.front().tensor != tensor) extents_ = plan_.Extents(tensor);
-  const int64_t width = SizeOf(DTypeOf(array, plan_.buckets()[extents_.front().bucket].dtype));
-  auto extent = std::ranges::upper_bound(extents_, offset, {}, &Extent::tensor_offset) - 1;
-  for (; !host.empty(); ++extent) {
-    const int64_t skipped = offset - extent->tensor_offset;
-    v1::Range range;
-    range.set_array(array);
-    range.set_bucket(extent->bucket);
-    range.set_offset(extent->offset + skipped);
-    range.set_count(std::min(extent->count - skipped, std::ssize(host) / width));
-    SK_RETURN_IF_ERROR(ReadSlice(extent->member, range, host.first(range.count() * width)));
-    host = host.subspan(range.count() * width);
-    offset += range.count();
-  }
-  return absl::OkStatus();
-}
-
 absl::Status LayoutSource::ReadSlice(int member, const v1::Range& range,
                                      std::span<std::byte> host) {
   if (Shard* shard = LocalCopy(member)) return shard->gate().Read(version_, range, lease_, host);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "common/range_source.h"
 #include "worker/holding.h"
 #include "worker/peer_group.h"
 
@@ -8,7 +7,7 @@ namespace shardkeep {
 
 // A kept model's state at one version of its gates, read from whoever holds each part in a
 // layout: this worker, the owner, or its twin. Not thread-safe.
-class LayoutSource final : public RangeSource {
+class LayoutSource {
  public:
   // `local` is what this worker holds in the layout, or null.
   LayoutSource(Plan plan, PeerGroup group, uint64_t version, const Holding* local,
@@ -20,8 +19,6 @@ class LayoutSource final : public RangeSource {
         lease_(lease),
         version_(version) {}
 
-  absl::Status Read(v1::Range::Array array, int tensor, int64_t offset,
-                    std::span<std::byte> host) override;
   absl::Status ReadSlice(int member, const v1::Range& range, std::span<std::byte> host);
   // Gives `store` the histories and the progress that `member` has.
   absl::Status Recall(int member, ShardStore& store);
@@ -37,7 +34,6 @@ class LayoutSource final : public RangeSource {
   PeerClient& peers_;
   const absl::Duration lease_;
   const uint64_t version_;
-  std::vector<Extent> extents_;  // Of the tensor that was read last.
 };
 
 }  // namespace shardkeep

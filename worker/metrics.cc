@@ -12,9 +12,6 @@ using prometheus::MetricType;
 
 constexpr std::array<const char*, kOutcomes> kOutcomeNames = {"committed", "skipped", "refused",
                                                               "aborted"};
-constexpr std::array<const char*, kMemoryKinds> kMemoryNames = {
-    "parameters",     "gradient_buffers", "gradient_shard",
-    "master_weights", "optimizer_state",  "twin"};
 
 void AddStages(const Timeline& timeline, MetricFamilies& out) {
   const auto label = [](Stage stage) {

@@ -23,6 +23,15 @@ class PeerService final : public v1::Peer::Service {
     });
   }
 
+  grpc::Status Barrier(ServerContext* context, const v1::BarrierRequest* request,
+                       v1::BarrierResponse* response) override {
+    return InGeneration(*context, *request, [&](Generation& generation) -> absl::Status {
+      BarrierTree& tree = request->confirms() ? generation.confirmations() : generation.meetings();
+      SK_ASSIGN_OR_RETURN(*response, tree.Relay(*request));
+      return absl::OkStatus();
+    });
+  }
+
   grpc::Status Witness(ServerContext* context, const v1::WitnessRequest* request,
                        v1::WitnessResponse* /*response*/) override {
     return InGeneration(*context, *request, [&](Generation& generation) {

@@ -7,12 +7,15 @@ namespace shardkeep {
 using OwnedPiece = ShardStore::OwnedPiece;
 
 absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(ShardStore& store, Device& device,
-                                                         Lane& lane, StageTimer timer) {
+                                                         const std::vector<int>& hosts, Lane& lane,
+                                                         StageTimer timer) {
   std::unique_ptr<Reducer> reducer(new Reducer(store, lane, timer));
   const Plan& plan = store.plan();
-  SK_ASSIGN_OR_RETURN(reducer->incoming_, device.Allocate(plan.slot_bytes() / plan.members()));
-  if (plan.reduce_dtype() != DType::kFloat32) {
-    SK_ASSIGN_OR_RETURN(reducer->halves_, device.Allocate(plan.slot_bytes() / 2));
+  SK_ASSIGN_OR_RETURN(reducer->incoming_,
+                      device.Allocate(plan.largest_slice() * int64_t{sizeof(float)}));
+  if (plan.sends_halves()) {
+    SK_ASSIGN_OR_RETURN(reducer->halves_,
+                        HalfReduction::Create(device, hosts, store.member(), plan.largest_slice()));
   }
   SK_ASSIGN_OR_RETURN(reducer->squares_,
                       device.Allocate((store.piece_count() + 1) * int64_t{sizeof(double)}));
@@ -24,15 +27,33 @@ absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(ShardStore& store, Devi
       if (piece.scale != 0) squares.push_back(reducer->SquaresTaskFor(piece));
     }
   }
+  // NCCL connects two members at their first exchange, which should not be in a backward pass.
+  std::unique_ptr<Buffer> zeros;
+  if (reducer->halves_ && plan.device() != DeviceKind::kCpu) {
+    SK_ASSIGN_OR_RETURN(zeros, device.Allocate(plan.members() * Plan::kAlignment * 2));
+    reducer->halves_->Run(zeros->bytes(), DType::kBFloat16, reducer->incoming_->as<float>(),
+                          *lane.communicator, *lane.stream);
+  }
   lane.stream->SumSquares(std::move(squares));
+  lane.stream->Drain();
+  SK_RETURN_IF_ERROR(lane.Poll());
   return reducer;
 }
 
-void Reducer::Reduce(int bucket, std::optional<int64_t> offset, Completion done) {
+Stream& Reducer::stream() {
+  if (hold_) lane_.stream->Wait(std::exchange(hold_, nullptr));
+  return *lane_.stream;
+}
+
+void Reducer::Reduce(int bucket, const Source& source, Completion done) {
   const Plan& plan = store_.plan();
-  const int64_t elements = plan.buckets()[bucket].elements;
-  const std::span<const float> send(
-      store_.arena().as<float>() + offset.value_or(plan.zeros_offset()) / sizeof(float), elements);
+  const Bucket& layout = plan.buckets()[bucket];
+  const DType travelling = source.merged ? plan.reduce_dtype() : plan.travel_dtype(layout);
+  const DType stored = !source.offset    ? travelling
+                       : source.resident ? DType::kFloat32
+                                         : layout.gradient_dtype;
+  std::span<const std::byte> send = store_.ArenaBytes(source.offset.value_or(plan.zeros_offset()),
+                                                      layout.elements * SizeOf(stored));
   ShardStore::Slice& slice = store_.slice(bucket);
   const bool adding = std::any_of(slice.pieces.begin(), slice.pieces.end(),
                                   [](const OwnedPiece& piece) { return piece.scale != 0; });
@@ -48,44 +69,31 @@ void Reducer::Reduce(int bucket, std::optional<int64_t> offset, Completion done)
     piece.scale = 1;
     squares.push_back(SquaresTaskFor(piece));
   }
-  Stream& stream = *lane_.stream;
+  Stream& stream = this->stream();
   const auto enqueue = [&] {
-    if (!halves_ && !lane_.counterparts && !adding) {
-      return lane_.communicator->ReduceAndMeasure(send, sum, std::move(squares), stream);
+    if (stored != travelling) {
+      const std::span<std::byte> rounded =
+          store_.ArenaBytes(plan.halves_offset(), layout.elements * SizeOf(travelling));
+      stream.Cast({{send.data(), layout.elements, rounded.data(), travelling, stored}});
+      send = rounded;
     }
-    halves_ ? SumHalves(send, sum) : lane_.communicator->ReduceScatter(send, sum, stream);
-    if (lane_.counterparts) lane_.counterparts->Sum({sum, send.size() / plan.members()}, stream);
+    const std::span floats(reinterpret_cast<const float*>(send.data()),
+                           send.size() / sizeof(float));
+    if (travelling != DType::kFloat32) {
+      halves_->Run(send, travelling, sum, *lane_.communicator, stream);
+    } else if (!lane_.counterparts && !adding) {
+      return lane_.communicator->ReduceAndMeasure(floats, sum, std::move(squares), stream);
+    } else {
+      lane_.communicator->ReduceScatter(floats, sum, stream);
+    }
+    if (lane_.counterparts) {
+      lane_.counterparts->Sum({sum, static_cast<size_t>(layout.slice_elements)}, stream);
+    }
     if (adding) stream.Accumulate(std::move(additions));
     stream.SumSquares(std::move(squares));
   };
-  timer_.Time(kReduce, stream, elements * SizeOf(plan.reduce_dtype()), enqueue,
+  timer_.Time(kReduce, stream, layout.elements * SizeOf(travelling), enqueue,
               [&lane = lane_, done = std::move(done)] { done(lane.Poll()); });
-}
-
-void Reducer::SumHalves(std::span<const float> send, float* sum) {
-  const Plan& plan = store_.plan();
-  const DType dtype = plan.reduce_dtype();
-  const int64_t count = std::ssize(send) / plan.members();
-  const int64_t bytes = count * SizeOf(dtype);
-  const std::span<std::byte> own = store_.ArenaBytes(plan.halves_offset(), bytes * plan.members());
-  const auto received_from = [&](int member) {
-    return (member == store_.member() ? own : halves_->bytes()).subspan(member * bytes, bytes);
-  };
-  std::vector<Transfer> transfers;
-  for (int member = 0; member < plan.members(); ++member) {
-    if (member == store_.member()) continue;
-    transfers.push_back({member, own.subspan(member * bytes, bytes), received_from(member)});
-  }
-  Stream& stream = *lane_.stream;
-  stream.Cast({{send.data(), std::ssize(send), own.data(), dtype}});
-  lane_.communicator->Exchange(std::move(transfers), stream);
-  for (int member = 0; member < plan.members(); ++member) {
-    stream.Accumulate({{.target = sum,
-                        .count = count,
-                        .scale = member == 0 ? 0.0F : 1.0F,
-                        .addend = received_from(member).data(),
-                        .addend_dtype = dtype}});
-  }
 }
 
 void Reducer::Apply(const v1::Edit& edit, int64_t rounds) {
@@ -124,14 +132,14 @@ void Reducer::Clamp(const v1::Edit& edit) {
       squares.push_back(SquaresTaskFor(*piece));
     }
   }
-  lane_.stream->Accumulate(std::move(clamps));
+  stream().Accumulate(std::move(clamps));
   lane_.stream->SumSquares(std::move(squares));
 }
 
 void Reducer::Measure(Agenda& agenda) {
   const double* squares = staging_->as<double>();
-  lane_.stream->Copy(squares_->bytes().first(store_.piece_count() * sizeof(double)),
-                     staging_->bytes().data());
+  stream().Copy(squares_->bytes().first(store_.piece_count() * sizeof(double)),
+                staging_->bytes().data());
   lane_.stream->Drain();
   for (int index = 0; index < store_.plan().tensors(); ++index) {
     const ShardStore::Tensor& tensor = store_.tensor(index);

@@ -4,6 +4,7 @@
 
 #include "shardkeep/v1/worker.pb.h"
 #include "worker/agenda.h"
+#include "worker/collectives/half_reduction.h"
 #include "worker/lane.h"
 #include "worker/shard_store.h"
 
@@ -12,13 +13,21 @@ namespace shardkeep {
 // Sums the members' gradients into their owners' slices, and keeps their norms.
 class Reducer {
  public:
+  // Where this member's gradients for a bucket are.
+  struct Source {
+    std::optional<int64_t> offset;  // In the arena. Without one they are zeros.
+    bool resident = false;
+    // Whether some member's are sums of several passes, which half precision would not hold.
+    bool merged = false;
+  };
+
+  // `hosts` is as in HalfReduction. All members call it together.
   static absl::StatusOr<std::unique_ptr<Reducer>> Create(ShardStore& store, Device& device,
-                                                         Lane& lane, StageTimer timer);
+                                                         const std::vector<int>& hosts, Lane& lane,
+                                                         StageTimer timer);
 
-  // Adds every member's gradients for `bucket` to what its owners hold. This member's are at
-  // `offset` in the arena, or are zeros.
-  void Reduce(int bucket, std::optional<int64_t> offset, Completion done);
-
+  // Adds every member's gradients for `bucket` to what its owners hold.
+  void Reduce(int bucket, const Source& source, Completion done);
   // Applies a valid edit to this member's slices. `rounds` is how many have gone before it.
   void Apply(const v1::Edit& edit, int64_t rounds);
 
@@ -27,15 +36,17 @@ class Reducer {
   // Replaces `agenda` by its sum over all members.
   absl::Status Share(Agenda& agenda);
 
-  // Keeps later work from changing gradients that an update, up to `event`, still reads.
-  void HoldUntil(std::shared_ptr<Event> event) { lane_.stream->Wait(std::move(event)); }
+  // Keeps its later work from touching gradients that an update, up to `event`, still reads.
+  void HoldUntil(std::shared_ptr<Event> event) { hold_ = std::move(event); }
+  // One slice, which other work on the lane may use between two reductions.
+  std::span<std::byte> scratch() const { return incoming_->bytes(); }
 
  private:
   Reducer(ShardStore& store, Lane& lane, StageTimer timer)
       : store_(store), lane_(lane), timer_(timer) {}
 
-  // A reduce-scatter that moves half-precision values, and sums them in float32.
-  void SumHalves(std::span<const float> send, float* sum);
+  // The lane's, behind what holds it.
+  Stream& stream();
   float* GradientOf(const ShardStore::OwnedPiece& piece) const;
   SumSquaresTask SquaresTaskFor(const ShardStore::OwnedPiece& piece) const;
   void Clamp(const v1::Edit& edit);
@@ -44,8 +55,9 @@ class Reducer {
   Lane& lane_;
   const StageTimer timer_;
   std::unique_ptr<Buffer> incoming_;  // One slice, for a sum that must be added to an earlier one.
-  std::unique_ptr<Buffer> halves_;    // Every member's slice, under a reduce_dtype.
-  std::unique_ptr<Buffer> squares_;   // By piece: of the values stored, before their scale.
+  std::unique_ptr<HalfReduction> halves_;
+  std::shared_ptr<Event> hold_;
+  std::unique_ptr<Buffer> squares_;  // By piece: of the values stored, before their scale.
   std::unique_ptr<Buffer> staging_;
 };
 

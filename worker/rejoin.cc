@@ -6,30 +6,26 @@
 #include "common/wire.h"
 #include "common/worker_directory.h"
 #include "worker/layout_source.h"
-#include "worker/state_runs.h"
+#include "worker/state_mover.h"
 
 namespace shardkeep {
 namespace {
 
 using Role = ShardStore::Role;
 
-// Makes a shard of the next layout, with the tracked state of the old layout's `donor`.
-absl::StatusOr<std::shared_ptr<Shard>> Fetch(const Surroundings& surroundings, const Plan& plan,
-                                             int member, Role role, LayoutSource& source,
-                                             std::optional<int> donor) {
-  SK_ASSIGN_OR_RETURN(auto shard, Shard::Create(plan, member, role, surroundings));
+// Makes an empty shard of the next layout, with the tracked state of the old layout's `donor`.
+absl::StatusOr<std::shared_ptr<Shard>> NewShard(const Surroundings& surroundings, const Plan& plan,
+                                                int member, Role role, const SharedArena& arena,
+                                                LayoutSource& source, std::optional<int> donor) {
+  SK_ASSIGN_OR_RETURN(auto shard, Shard::Create(plan, member, role, surroundings, arena));
   ShardStore& store = shard->store();
-  if (role == Role::kOwner) SK_RETURN_IF_ERROR(shard->GoPrivate());
+  if (role == Role::kOwner) {
+    SK_RETURN_IF_ERROR(shard->GoPrivate());
+    surroundings.device.Commit(store.ArenaBytes(0, plan.weights_bytes()));
+    if (store.shards() != nullptr) surroundings.device.Commit(store.shards()->bytes());
+  }
   SK_RETURN_IF_ERROR(source.Recall(donor.value_or(0), store));
   store.progress().borrowed = !donor;
-  std::vector<std::byte> buffer(kMaxRangeElements * sizeof(float));
-  const auto moments = [&](int tensor) { return store.tensor(tensor).past.history.moments; };
-  for (const StateRun& run : RunsOf(store, moments)) {
-    const std::span<std::byte> values = std::span(buffer).first(run.bytes());
-    SK_RETURN_IF_ERROR(source.Read(run.range.array(), run.tensor, run.tensor_offset, values));
-    SK_RETURN_IF_ERROR(shard->gate().Write(run.range, values));
-  }
-  if (role == Role::kOwner) surroundings.device.Commit(store.ArenaBytes(0, plan.weights_bytes()));
   return shard;
 }
 
@@ -127,50 +123,81 @@ absl::StatusOr<v1::RecoverResponse> Rejoin::Ask() {
 absl::Status Rejoin::Move(v1::RecoverResponse& response) {
   SK_ASSIGN_OR_RETURN(v1::Directory directory, TakeDirectory(response));
   const std::shared_ptr<Term> term = host_.NextTerm(response.keeping().generation());
-  const auto holding = Fill(response, directory, *term);
-  SK_RETURN_IF_ERROR(
-      WithContext(absl::StrCat("rank ", surroundings_.options.rank, " cannot take its shards"),
-                  holding.status()));
-  (*holding)->Open(term->number);
+  const int rank = surroundings_.options.rank;
+  const v1::Layout from = ShardLayoutOf(response.keeping().layout(), response.cells(), rank);
+  const v1::Layout to = ShardLayoutOf(response.keeping().proposal(), response.cells(), rank);
+  SK_ASSIGN_OR_RETURN(const Plan plan, Plan::Make(estate_.spec, to.holders_size()));
+  const std::string cannot = absl::StrCat("rank ", rank, " cannot take its shards");
+  SK_RETURN_IF_ERROR(WithContext(cannot, MakeRoom(from, to, plan)));
+
+  const PeerGroup holders = GroupOf(from, response.keeping(), directory, surroundings_.options);
+  std::shared_ptr<Holding> holding;
+  const auto fill = [&](Lane* lane) -> absl::StatusOr<std::shared_ptr<Holding>> {
+    const auto filled = Fill(from, to, plan, holders, *term, lane);
+    SK_RETURN_IF_ERROR(WithContext(cannot, filled.status()));
+    (*filled)->Open(term->number);
+    return holding = *filled;
+  };
   Negotiation negotiation(surroundings_, Ticket{request_.ticket()}, [&] { return term->halted(); });
   negotiation.Adopt(estate_.spec, response, std::move(directory));
   WarnOfSharedDomain(
       negotiation.directory(),
       negotiation.group().Only(negotiation.division().ShardGroupOf(negotiation.self())));
   SK_ASSIGN_OR_RETURN(auto generation,
-                      Generation::Connect(surroundings_, negotiation, *holding, term->interrupt));
+                      Generation::Connect(surroundings_, negotiation, plan, fill, term->interrupt));
   SK_RETURN_IF_ERROR(term->Install(std::move(generation)));
-  estate_.custody.Filled(*holding, response.keeping());
+  estate_.custody.Filled(holding, response.keeping());
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<Holding>> Rejoin::Fill(const v1::RecoverResponse& response,
-                                                      const v1::Directory& directory,
-                                                      Term& term) const {
-  const int rank = surroundings_.options.rank;
-  const v1::Layout from = ShardLayoutOf(response.keeping().layout(), response.cells(), rank);
-  const v1::Layout to = ShardLayoutOf(response.keeping().proposal(), response.cells(), rank);
+// The old shard must last until the new layout is stored, but on a GPU it need not last there.
+absl::Status Rejoin::MakeRoom(const v1::Layout& from, const v1::Layout& to,
+                              const Plan& plan) const {
   const std::shared_ptr<Holding> old = estate_.holding();
-  SK_ASSIGN_OR_RETURN(Plan old_plan, Plan::Make(estate_.spec, from.holders_size()));
-  SK_ASSIGN_OR_RETURN(const Plan plan, Plan::Make(estate_.spec, to.holders_size()));
-  LayoutSource source(std::move(old_plan),
-                      GroupOf(from, response.keeping(), directory, surroundings_.options),
-                      ShardGate::FirstVersionOf(term.number), old.get(), term.peers,
-                      surroundings_.membership.lease());
-  const bool stays = old && RanksOf(from) == RanksOf(to);
+  const int place = PlaceOf(to, surroundings_.options.rank).value_or(0);
+  if (plan.device() == DeviceKind::kCpu || !old || old->own->store().on_host() ||
+      !StateMover::IsNew(from, to, place, Role::kOwner)) {
+    return absl::OkStatus();
+  }
+  ShardStore& store = old->own->store();
+  int moments = 0;
+  for (int tensor = 0; tensor < plan.tensors(); ++tensor) {
+    moments = std::max(moments, store.tensor(tensor).past.history.moments);
+  }
+  constexpr int64_t kForNccl = int64_t{1} << 30;
+  const int64_t needed = FootprintOf(plan, {moments, /*kept=*/true}).device_total() + kForNccl -
+                         (ShardStore::Fits(plan, store.shared()) ? plan.arena_capacity() : 0);
+  return surroundings_.device.MakeRoom(needed) >= needed ? absl::OkStatus()
+                                                         : old->own->gate().Evacuate();
+}
+
+absl::StatusOr<std::shared_ptr<Holding>> Rejoin::Fill(const v1::Layout& from, const v1::Layout& to,
+                                                      const Plan& plan, const PeerGroup& holders,
+                                                      Term& term, Lane* lane) const {
+  const std::shared_ptr<Holding> old = estate_.holding();
+  SK_ASSIGN_OR_RETURN(const Plan old_plan, Plan::Make(estate_.spec, from.holders_size()));
+  LayoutSource source(old_plan, holders, ShardGate::FirstVersionOf(term.number), old.get(),
+                      term.peers, surroundings_.membership.lease());
+  const int place = PlaceOf(to, surroundings_.options.rank).value_or(0);
   const auto obtain = [&](int member, Role role) -> absl::StatusOr<std::shared_ptr<Shard>> {
-    const auto kept = !stays ? nullptr : role == Role::kOwner ? old->own : old->ward;
-    if (kept && kept->store().member() == member) return kept;
-    return Fetch(surroundings_, plan, member, role, source,
-                 PlaceOf(from, to.holders(member).rank()));
+    if (old && !StateMover::IsNew(from, to, place, role)) {
+      if (role == Role::kTwin) return old->ward;
+      if (!old->own->store().on_host()) return old->own;
+    }
+    return NewShard(surroundings_, plan, member, role,
+                    old ? old->own->store().shared() : SharedArena(), source,
+                    PlaceOf(from, to.holders(member).rank()));
   };
-  const int place = *PlaceOf(to, rank);
   SK_ASSIGN_OR_RETURN(auto own, obtain(place, Role::kOwner));
   std::shared_ptr<Shard> ward;
   if (to.holders(place).has_ward()) {
     SK_ASSIGN_OR_RETURN(ward, obtain(to.holders(place).ward(), Role::kTwin));
   }
-  return std::make_shared<Holding>(std::move(own), std::move(ward));
+  auto holding = std::make_shared<Holding>(std::move(own), std::move(ward));
+  SK_RETURN_IF_ERROR(
+      StateMover({old_plan, from, old.get()}, {plan, to, holding.get()}, place, source)
+          .Run(surroundings_.device, lane));
+  return holding;
 }
 
 absl::StatusOr<ModelSpec> RecallSpec(const Surroundings& surroundings, ModelId model,

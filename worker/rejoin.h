@@ -38,8 +38,11 @@ class Rejoin {
   absl::StatusOr<v1::RecoverResponse> Ask();
   void ReportStanding();
   absl::Status Move(v1::RecoverResponse& response);
-  absl::StatusOr<std::shared_ptr<Holding>> Fill(const v1::RecoverResponse& response,
-                                                const v1::Directory& directory, Term& term) const;
+  // The layouts are of this worker's shard group, and `holders` are the first's.
+  absl::Status MakeRoom(const v1::Layout& from, const v1::Layout& to, const Plan& plan) const;
+  absl::StatusOr<std::shared_ptr<Holding>> Fill(const v1::Layout& from, const v1::Layout& to,
+                                                const Plan& plan, const PeerGroup& holders,
+                                                Term& term, Lane* lane) const;
 
   const Surroundings& surroundings_;
   Estate& estate_;

@@ -1,13 +1,36 @@
 #include "worker/replicator.h"
 
+#include "common/clock.h"
 #include "common/limits.h"
 
 namespace shardkeep {
 
-absl::StatusOr<TrackedState> Replicator::Replicate(const std::vector<int>& buckets,
+Replicator::Replicator(Holding& holding, PeerGroup group, Lane& lane, std::span<std::byte> scratch,
+                       StageTimer timer)
+    : holding_(holding),
+      group_(std::move(group)),
+      lane_(lane),
+      scratch_(scratch),
+      fresh_(holding.own->store().plan().bucket_count()),
+      timer_(timer) {}
+
+void Replicator::WarmUp() {
+  if (holding_.ward && holding_.ward->store().on_host()) Swap(scratch_.first(1), scratch_.last(1));
+}
+
+absl::Status Replicator::AfterReduction(int bucket, bool last) {
+  fresh_[bucket] = false;
+  const bool now = last && holding_.ward && holding_.ward->store().on_host();
+  return now ? SwapGradients(bucket) : absl::OkStatus();
+}
+
+absl::StatusOr<TrackedState> Replicator::Replicate(const std::vector<int>& buckets, bool changed,
                                                    const TrackedState& tracked) {
   holding_.ward->Drain();  // Its last update reads the gradients.
-  for (const int bucket : buckets) SK_RETURN_IF_ERROR(SwapGradients(bucket));
+  if (changed) fresh_.assign(fresh_.size(), false);
+  for (const int bucket : buckets) {
+    if (!fresh_[bucket]) SK_RETURN_IF_ERROR(SwapGradients(bucket));
+  }
   SK_RETURN_IF_ERROR(SendRest(tracked));
   SK_RETURN_IF_ERROR(TakeRest());
   lane_.stream->Drain();
@@ -21,17 +44,33 @@ absl::Status Replicator::SwapGradients(int bucket) {
   SK_RETURN_IF_ERROR(own.EnsureGradient(bucket));
   SK_RETURN_IF_ERROR(ward.EnsureGradient(bucket));
   const std::span<std::byte> gradient = own.slice(bucket).gradient->bytes();
-  // What is sent must lie in the arena, whose slots are idle at a vote.
-  const std::span<std::byte> slot = own.ArenaBytes(own.plan().slot_offset(0), std::ssize(gradient));
-  const std::span<std::byte> incoming = ward.slice(bucket).gradient->bytes();
-  const int twin = group_.twins[group_.self];
-  std::vector<Transfer> transfers = {{twin, slot, {}}, {ward.member(), {}, incoming}};
-  if (twin == ward.member()) transfers = {{twin, slot, incoming}};
-  timer_.Time(kReplicate, *lane_.stream, std::ssize(gradient), [&] {
-    lane_.stream->Copy(gradient, slot.data());
-    lane_.communicator->Exchange(std::move(transfers), *lane_.stream);
+  const std::span<std::byte> wards = ward.slice(bucket).gradient->bytes();
+  Stream& stream = *lane_.stream;
+  timer_.Time(kReplicate, stream, std::ssize(gradient), [&] {
+    if (!ward.on_host()) {
+      // What is sent must lie in the arena, whose slots are idle at a vote.
+      const auto slot = own.ArenaBytes(own.plan().slot_offset(0), std::ssize(gradient));
+      stream.Copy(gradient, slot.data());
+      return Swap(slot, wards);
+    }
+    Swap(gradient, scratch_.first(wards.size()));
+    if (auto updated = holding_.ward->UpdateOf(bucket); updated && !updated->Reached()) {
+      stream.RunOnHost([updated] {
+        for (Backoff backoff; !updated->Reached();) backoff.Pause();
+      });
+    }
+    stream.Copy(scratch_.first(wards.size()), wards.data());
   });
+  fresh_[bucket] = true;
   return absl::OkStatus();
+}
+
+void Replicator::Swap(std::span<const std::byte> outgoing, std::span<std::byte> incoming) {
+  const int twin = group_.twins[group_.self];
+  const int ward = holding_.ward->store().member();
+  std::vector<Transfer> transfers = {{twin, outgoing, {}}, {ward, {}, incoming}};
+  if (twin == ward) transfers = {{twin, outgoing, incoming}};
+  lane_.communicator->Exchange(std::move(transfers), *lane_.stream);
 }
 
 absl::Status Replicator::SendRest(const TrackedState& tracked) {

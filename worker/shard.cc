@@ -5,12 +5,13 @@
 namespace shardkeep {
 
 absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(Plan plan, int member, ShardStore::Role role,
-                                                     const Surroundings& surroundings) {
+                                                     const Surroundings& surroundings,
+                                                     const SharedArena& arena) {
   Device& device = surroundings.device;
   std::shared_ptr<Shard> shard(new Shard(device));
   SK_ASSIGN_OR_RETURN(shard->store_,
                       ShardStore::Create(std::move(plan), member, role, surroundings.options,
-                                         surroundings.telemetry));
+                                         surroundings.telemetry, arena));
   SK_ASSIGN_OR_RETURN(shard->gate_, ShardGate::Create(*shard->store_, device));
   shard->edits_.emplace(*shard->store_, *shard->gate_);
   SK_ASSIGN_OR_RETURN(
@@ -109,12 +110,15 @@ absl::Status Shard::Apply(const Publisher& publish, std::function<void()> done) 
   if (!pending_) return absl::InternalError("a commit was not prepared here.");
   SK_RETURN_IF_ERROR(edits_->Apply());
   const bool updates = pending_->step->kind() != v1::Step::KIND_LOAD;
-  for (const int bucket : ChangingBuckets()) {
+  std::vector<int> buckets = ChangingBuckets();
+  // A twin's gradients are next written during backward, which begins with the last buckets.
+  if (store_->on_host()) std::ranges::reverse(buckets);
+  for (const int bucket : buckets) {
     auto event = updates ? updater_->Update(pending_->update, bucket) : updater_->Publish(bucket);
     if (publish) publish(bucket, std::move(event));
   }
   store_->progress() = std::move(pending_->next);
-  updater_->Conclude(
+  applied_ = updater_->Conclude(
       pending_->update, done ? std::move(done) : [] {});
   pending_.reset();
   return absl::OkStatus();

@@ -17,8 +17,10 @@ class Shard {
   // Gets each bucket whose weights change, and the event at which the arena has them.
   using Publisher = std::function<void(int bucket, std::shared_ptr<Event>)>;
 
+  // `arena` is as in ShardStore.
   static absl::StatusOr<std::shared_ptr<Shard>> Create(Plan plan, int member, ShardStore::Role role,
-                                                       const Surroundings& surroundings);
+                                                       const Surroundings& surroundings,
+                                                       const SharedArena& arena = {});
   ~Shard();
 
   ShardStore& store() { return *store_; }
@@ -46,6 +48,10 @@ class Shard {
   // Forgets it.
   void Withdraw();
   void Drain() { updater_->Drain(); }
+  // The events at which the latest commits are done: with one bucket, and with all. They may be
+  // null.
+  const std::shared_ptr<Event>& UpdateOf(int bucket) const { return updater_->LatestOf(bucket); }
+  const std::shared_ptr<Event>& applied() const { return applied_; }
 
  private:
   struct Pending {
@@ -62,6 +68,7 @@ class Shard {
   std::optional<ShardEdits> edits_;
   std::unique_ptr<Updater> updater_;
   std::optional<Pending> pending_;
+  std::shared_ptr<Event> applied_;
   std::unique_ptr<Buffer> differences_;  // By bucket: whether its two copies differ.
   const std::unique_ptr<Stream> stream_;
   std::optional<HostBridge> bridge_;

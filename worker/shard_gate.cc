@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "common/limits.h"
-#include "common/range_source.h"
+#include "common/wire.h"
 
 namespace shardkeep {
 
@@ -108,6 +108,11 @@ absl::Status ShardGate::Write(const v1::Range& range, std::span<const std::byte>
   if (!place.offloaded) return bridge_->Upload(values, place.data);
   std::ranges::copy(values, place.data);
   return absl::OkStatus();
+}
+
+absl::Status ShardGate::Evacuate() {
+  const absl::MutexLock lock(&mutex_);
+  return store_.Evacuate();
 }
 
 absl::Status ShardGate::CopyIn(const v1::Range& range, const std::byte* source) {

@@ -41,6 +41,8 @@ class ShardGate {
   absl::Status Write(const v1::Range& range, std::span<const std::byte> values);
   // The same, from the device's memory.
   absl::Status CopyIn(const v1::Range& range, const std::byte* source);
+  // As in ShardStore. Readers wait meanwhile.
+  absl::Status Evacuate();
 
  private:
   ShardGate(ShardStore& store, Device& device) : store_(store), stream_(device.NewStream()) {}

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "common/limits.h"
+#include "worker/device/cpu_device.h"
 
 namespace shardkeep {
 namespace {
@@ -19,14 +20,21 @@ v1::History ShardStore::Past::ToWire() const {
   return wire;
 }
 
+bool ShardStore::Fits(const Plan& plan, const SharedArena& arena) {
+  // A CPU has no fences, and its peers expect an arena of the plan's very size.
+  return arena.fences && arena.fences->size() >= plan.fence_count() &&
+         std::ssize(arena.buffer->bytes()) >= plan.arena_bytes();
+}
+
 absl::StatusOr<std::unique_ptr<ShardStore>> ShardStore::Create(Plan plan, int member, Role role,
                                                                const WorkerOptions& options,
-                                                               Telemetry& telemetry) {
+                                                               Telemetry& telemetry,
+                                                               const SharedArena& arena) {
   std::unique_ptr<ShardStore> store(new ShardStore(
       std::move(plan), member, role, *options.backend.device, options.memory_limit, telemetry));
   SK_RETURN_IF_ERROR(role == Role::kTwin
-                         ? store->AllocatePrivateWeights()
-                         : store->AllocateArena(/*exported=*/!options.backend.handoff));
+                         ? store->AllocateTwin()
+                         : store->AllocateArena(/*exported=*/!options.backend.handoff, arena));
   return store;
 }
 
@@ -36,6 +44,7 @@ ShardStore::ShardStore(Plan plan, int member, Role role, Device& device, int64_t
       member_(member),
       role_(role),
       device_(device),
+      on_host_(role == Role::kTwin && plan_.device() != DeviceKind::kCpu),
       memory_limit_(memory_limit),
       telemetry_(telemetry),
       slices_(plan_.bucket_count()),
@@ -54,28 +63,72 @@ ShardStore::~ShardStore() {
   for (int kind = 0; kind < kMemoryKinds; ++kind) telemetry_.memory[kind] -= held_[kind];
 }
 
-absl::Status ShardStore::AllocateArena(bool exported) {
-  // On a CPU only what is touched costs memory.
-  const bool lazy = plan_.device() == DeviceKind::kCpu;
-  const bool lazily_resident = lazy && plan_.level() == Level::kOs;
-  int64_t slots_bytes = lazily_resident ? 0 : Plan::kSlots * plan_.slot_bytes();
-  if (!lazy) {
-    slots_bytes = plan_.arena_bytes() - plan_.weights_bytes() - plan_.fetch_bytes();
+absl::Status ShardStore::AllocateArena(bool exported, const SharedArena& earlier) {
+  const bool reuses = Fits(plan_, earlier);
+  const Footprint::Bytes fixed = FixedBytes(plan_);
+  const Footprint::Bytes all = FootprintOf(plan_, {}).device;
+  SK_RETURN_IF_ERROR(CheckRoom(all[kWeights] + all[kGradientBuffers] + all[kGradientShard] -
+                                   (reuses ? plan_.arena_capacity() : 0),
+                               kWeights));
+  if (reuses) {
+    shared_ = earlier;
+  } else {
+    SK_ASSIGN_OR_RETURN(shared_.buffer, device_.AllocateShared(plan_.arena_capacity()));
+    const int fences =
+        plan_.fence_count() + plan_.fence_count() / 4;  // Another plan may have more.
+    SK_ASSIGN_OR_RETURN(shared_.fences, device_.NewFences(fences, exported));
+  }
+  if (plan_.shards_bytes() > 0) {
+    SK_ASSIGN_OR_RETURN(shards_, device_.AllocateShared(plan_.shards_bytes()));
+  }
+  if (plan_.device() == DeviceKind::kCpu) {
+    // The weights' pages are left to the trainer, which frees its own copy as it fills them.
+    device_.Commit(ArenaBytes(plan_.slot_offset(0), fixed[kGradientBuffers]));
+  } else {
     resident_in_use_.assign(resident_in_use_.size(), true);
   }
-  const int64_t weights_bytes = plan_.weights_bytes() + plan_.fetch_bytes();
-  int64_t needed = weights_bytes + slots_bytes;
-  for (int bucket = 0; bucket < plan_.bucket_count(); ++bucket) {
-    if (!plan_.buckets()[bucket].trainable) continue;
-    needed += SliceBytes(bucket) * (lazily_resident ? 1 + plan_.members() : 1);
+  Account(kWeights, fixed[kWeights]);
+  Account(kGradientBuffers, fixed[kGradientBuffers]);
+  return absl::OkStatus();
+}
+
+absl::Status ShardStore::AllocateTwin() {
+  SK_RETURN_IF_ERROR(AllocatePrivateWeights());
+  // Pinning is slow, and the gradients are first needed in the middle of a backward pass.
+  for (int bucket = 0; bucket < plan_.bucket_count() && on_host_; ++bucket) {
+    if (plan_.buckets()[bucket].trainable) SK_RETURN_IF_ERROR(EnsureGradient(bucket));
   }
-  SK_RETURN_IF_ERROR(CheckRoom(needed, kWeights));
-  SK_ASSIGN_OR_RETURN(shared_.buffer, device_.AllocateShared(plan_.arena_bytes()));
-  SK_ASSIGN_OR_RETURN(shared_.fences, device_.NewFences(plan_.fence_count(), exported));
-  // The weights' pages are left to the trainer, which frees its own copy as it fills them.
-  device_.Commit(ArenaBytes(plan_.slot_offset(0), slots_bytes));
-  Account(kWeights, weights_bytes);
-  Account(kGradientBuffers, slots_bytes);
+  return absl::OkStatus();
+}
+
+absl::Status ShardStore::Evacuate() {
+  const std::unique_ptr<Stream> stream = device_.NewStream();
+  // All is copied before anything is freed, so a failure loses nothing.
+  std::vector<std::pair<std::unique_ptr<Buffer>*, std::unique_ptr<Buffer>>> copies;
+  const auto copy = [&](std::unique_ptr<Buffer>& home, std::span<const std::byte> values) {
+    SK_ASSIGN_OR_RETURN(auto pinned, device_.AllocateStaging(std::ssize(values)));
+    stream->Copy(values, pinned->bytes().data());
+    copies.emplace_back(&home, std::move(pinned));
+    return absl::OkStatus();
+  };
+  absl::Status status;
+  for (int bucket = 0; bucket < plan_.bucket_count() && status.ok(); ++bucket) {
+    Slice& slice = slices_[bucket];
+    const auto bytes = static_cast<size_t>(plan_.buckets()[bucket].slice_bytes());
+    status.Update(copy(slice.weights, {SliceWeights(bucket), bytes}));
+    if (plan_.offloaded()) continue;
+    if (slice.master) status.Update(copy(slice.master, slice.master->bytes()));
+    for (auto& moment : slice.moments) {
+      if (moment) status.Update(copy(moment, moment->bytes()));
+    }
+  }
+  stream->Drain();
+  SK_RETURN_IF_ERROR(WithContext("cannot move the old shards to the host's memory", status));
+  SK_RETURN_IF_ERROR(device_.Poll());
+  for (auto& [home, pinned] : copies) *home = std::move(pinned);
+  for (Slice& slice : slices_) slice.gradient = nullptr;
+  shards_ = nullptr;
+  on_host_ = true;
   return absl::OkStatus();
 }
 
@@ -86,7 +139,9 @@ std::span<std::byte> ShardStore::BucketWeights(int bucket) const {
 
 std::byte* ShardStore::SliceWeights(int bucket) const {
   const auto& weights = slices_[bucket].weights;
-  return weights ? weights->as<std::byte>() : ArenaWeights(bucket);
+  if (weights) return weights->as<std::byte>();
+  const Bucket& layout = plan_.buckets()[bucket];
+  return layout.sharded ? shards_->as<std::byte>() + layout.weights_offset : ArenaWeights(bucket);
 }
 
 bool ShardStore::IsExposed(int bucket) const {
@@ -105,7 +160,7 @@ absl::Status ShardStore::AllocatePrivateWeights() {
   SK_RETURN_IF_ERROR(CheckRoom(needed, kWeights));
   for (const int bucket : lacking) {
     const int64_t bytes = plan_.buckets()[bucket].slice_bytes();
-    SK_ASSIGN_OR_RETURN(slices_[bucket].weights, device_.Allocate(bytes));
+    SK_ASSIGN_OR_RETURN(slices_[bucket].weights, Allocate(bytes, kWeights));
     Account(kMasters, bytes);
   }
   return absl::OkStatus();
@@ -127,8 +182,7 @@ void ShardStore::ForgetGradients() {
 
 std::byte* ShardStore::ArenaWeights(int bucket) const {
   const Bucket& layout = plan_.buckets()[bucket];
-  return arena().as<std::byte>() + layout.weights_offset +
-         (layout.sharded ? 0 : member_ * layout.slice_bytes());
+  return arena().as<std::byte>() + layout.weights_offset + member_ * layout.slice_bytes();
 }
 
 absl::StatusOr<ShardStore::Place> ShardStore::Locate(const v1::Range& range) {
@@ -140,7 +194,8 @@ absl::StatusOr<ShardStore::Place> ShardStore::Locate(const v1::Range& range) {
                                 bucket.slice_elements - range.offset()));
   const bool weights = range.array() == v1::Range::ARRAY_WEIGHTS;
   const int64_t width = weights ? SizeOf(bucket.dtype) : kFloatBytes;
-  Place place{nullptr, static_cast<size_t>(range.count() * width), !weights && plan_.offloaded()};
+  Place place{nullptr, static_cast<size_t>(range.count() * width),
+              IsOnHost(weights ? kWeights : kMoments)};
   if (weights) {
     place.data = SliceWeights(range.bucket()) + range.offset() * width;
   } else if (const auto& buffer = ArrayOf(range)) {
@@ -163,8 +218,15 @@ std::unique_ptr<Buffer>& ShardStore::ArrayOf(const v1::Range& range) {
   return slice.moments[range.array() - v1::Range::ARRAY_MOMENT_0];
 }
 
-Device& ShardStore::DeviceFor(MemoryKind kind) {
-  return plan_.offloaded() && (kind == kMasters || kind == kMoments) ? host_ : device_;
+bool ShardStore::IsOnHost(MemoryKind kind) const {
+  return on_host_ || (plan_.offloaded() && (kind == kMasters || kind == kMoments));
+}
+
+absl::StatusOr<std::unique_ptr<Buffer>> ShardStore::Allocate(int64_t bytes, MemoryKind kind) {
+  if (!IsOnHost(kind)) return device_.Allocate(bytes);
+  SK_ASSIGN_OR_RETURN(auto buffer, device_.AllocateStaging(bytes));
+  std::ranges::fill(buffer->bytes(), std::byte{0});
+  return buffer;
 }
 
 absl::Status ShardStore::EnsureGradient(int bucket) {
@@ -202,21 +264,22 @@ void ShardStore::NoteResidentUse(int bucket) {
 }
 
 absl::Status ShardStore::CheckRoom(int64_t bytes, MemoryKind kind) {
-  int64_t free = DeviceFor(kind).FreeBytes();
+  int64_t free = IsOnHost(kind) ? CpuDevice().FreeBytes() : device_.MakeRoom(bytes);
   if (memory_limit_ > 0) {
     const int64_t held =
         std::accumulate(telemetry_.memory.begin(), telemetry_.memory.end(), int64_t{0});
     free = std::min(free, memory_limit_ - held);
   }
   if (bytes <= free) return absl::OkStatus();
-  return Exhausted("it needs ", bytes, " bytes for ",
-                   kind == kWeights ? "weights and gradients" : "optimizer state", ", and lacks ",
-                   bytes - free, " of them. Use more members, a higher level, or more memory.");
+  const char* const purpose = kind == kWeights ? "weights and gradients" : "optimizer state";
+  return Exhausted("it needs ", bytes, " bytes for ", role_ == Role::kTwin ? "a twin" : purpose,
+                   ", and lacks ", bytes - free, " of them. Use more members, ",
+                   role_ == Role::kTwin ? "--replicas 0" : "a higher level", ", or more memory.");
 }
 
 absl::Status ShardStore::Ensure(std::unique_ptr<Buffer>& buffer, int bucket, MemoryKind kind) {
   if (buffer) return absl::OkStatus();
-  SK_ASSIGN_OR_RETURN(buffer, DeviceFor(kind).Allocate(SliceBytes(bucket)));
+  SK_ASSIGN_OR_RETURN(buffer, Allocate(SliceBytes(bucket), kind));
   Account(kind, SliceBytes(bucket));
   return absl::OkStatus();
 }

@@ -10,7 +10,6 @@
 #include "common/plan.h"
 #include "common/tracked_state.h"
 #include "shardkeep/v1/worker.pb.h"
-#include "worker/device/cpu_device.h"
 #include "worker/options.h"
 #include "worker/telemetry.h"
 
@@ -19,7 +18,8 @@ namespace shardkeep {
 // The state of one member's slices: with its owner, beside the arena, or with its twin. It holds
 // no connection and no stream. Not thread-safe.
 //
-// A slice's buffers are allocated when first needed, so frozen tensors cost none.
+// A slice's buffers are allocated when first needed, so frozen tensors cost none. Beside a GPU, a
+// twin's are all in the host's pinned memory.
 class ShardStore {
  public:
   enum class Role { kOwner, kTwin };
@@ -72,10 +72,15 @@ class ShardStore {
     TrackedState tracked;
   };
 
-  // Refuses, with the bytes that it lacks, before it allocates anything.
+  // Whether an arena can serve this plan too.
+  static bool Fits(const Plan& plan, const SharedArena& arena);
+
+  // Refuses, with the bytes that it lacks, before it allocates anything. An owner takes an `arena`
+  // that fits in place of a new one, and leaves its bytes as they are.
   static absl::StatusOr<std::unique_ptr<ShardStore>> Create(Plan plan, int member, Role role,
                                                             const WorkerOptions& options,
-                                                            Telemetry& telemetry);
+                                                            Telemetry& telemetry,
+                                                            const SharedArena& arena);
   ~ShardStore();
 
   const Plan& plan() const { return plan_; }
@@ -85,9 +90,14 @@ class ShardStore {
     return arena().bytes().subspan(offset, size);
   }
   int member() const { return member_; }
+  // Its slices of the sharded buckets, which the other workers of the host map. Null if none is.
+  const Buffer* shards() const { return shards_.get(); }
+  // Whether the host holds all of it, though the model is on a GPU.
+  bool on_host() const { return on_host_; }
   // Of a bucket that is not sharded.
   std::span<std::byte> BucketWeights(int bucket) const;
-  // The weights that count, and their place in the arena, which may be the same.
+  // The weights that count, and their place in the arena, which may be the same. A sharded bucket
+  // has none there.
   std::byte* SliceWeights(int bucket) const;
   std::byte* ArenaWeights(int bucket) const;
   // Whether the trainer can write the second.
@@ -100,7 +110,7 @@ class ShardStore {
   struct Place {
     std::byte* data;  // Null if its array has not been allocated.
     size_t size;
-    bool offloaded;
+    bool offloaded;  // It is in the host's pinned memory.
   };
   absl::StatusOr<Place> Locate(const v1::Range& range);
   absl::Status EnsureArray(const v1::Range& range);
@@ -114,6 +124,9 @@ class ShardStore {
   absl::Status AllocatePrivateWeights();
   void FreePrivateWeights();
   void ForgetGradients();
+  // Moves an owner's state from the GPU to the host, to make room for its successor. It can then
+  // only be read.
+  absl::Status Evacuate();
 
   absl::Status EnsureGradient(int bucket);
   // `moments` gives, by bucket, how many the next update needs there.
@@ -125,9 +138,11 @@ class ShardStore {
   ShardStore(Plan plan, int member, Role role, Device& device, int64_t memory_limit,
              Telemetry& telemetry);
 
-  absl::Status AllocateArena(bool exported);
+  absl::Status AllocateArena(bool exported, const SharedArena& earlier);
+  absl::Status AllocateTwin();
   std::unique_ptr<Buffer>& ArrayOf(const v1::Range& range);
-  Device& DeviceFor(MemoryKind kind);
+  bool IsOnHost(MemoryKind kind) const;
+  absl::StatusOr<std::unique_ptr<Buffer>> Allocate(int64_t bytes, MemoryKind kind);
   absl::Status CheckRoom(int64_t bytes, MemoryKind kind);
   absl::Status Ensure(std::unique_ptr<Buffer>& buffer, int bucket, MemoryKind kind);
   int64_t SliceBytes(int bucket) const;
@@ -137,11 +152,12 @@ class ShardStore {
   const int member_;
   const Role role_;
   Device& device_;
-  CpuDevice host_;
+  bool on_host_;
   const int64_t memory_limit_;  // Zero leaves it to the device.
   Telemetry& telemetry_;
   std::array<int64_t, kMemoryKinds> held_{};
   SharedArena shared_;
+  std::unique_ptr<Buffer> shards_;
   std::vector<Slice> slices_;
   std::vector<Tensor> tensors_;
   std::vector<bool> resident_in_use_;

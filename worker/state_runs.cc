@@ -1,7 +1,7 @@
 #include "worker/state_runs.h"
 
 #include "common/limits.h"
-#include "common/range_source.h"
+#include "common/wire.h"
 
 namespace shardkeep {
 

@@ -9,6 +9,17 @@ absl::Status StepContext::AwaitTrainer(int fence) const {
   return AwaitFence(surroundings, store, fence, [this] { return term.requests.closed(); });
 }
 
+absl::Status StepContext::FollowTrainer(int fence) const {
+  if (!on_gpu() || !embedded()) return AwaitTrainer(fence);
+  store.shared().fences->Wait(fence, *generation.first_lane().stream);
+  return absl::OkStatus();
+}
+
+void StepContext::ReplyBehindFence(int fence, v1::WorkerMessage message) const {
+  store.shared().fences->Record(fence, *generation.first_lane().stream);
+  reply(std::move(message));
+}
+
 absl::StatusOr<v1::Decision> StepContext::Poll(v1::Ballot ballot) const {
   SK_RETURN_IF_ERROR(generation.gatherer().Drain());
   Span unused;

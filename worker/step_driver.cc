@@ -26,7 +26,8 @@ StepDriver::StepDriver(const StepContext& context, uint64_t version)
       arriving_(context.store.progress().tracked),
       tracked_(arriving_),
       order_(plan_.BackwardOrder()),
-      version_(version) {}
+      version_(version),
+      absence_(context.estate.kept ? Absence::kUntilResume : Absence::kNone) {}
 
 absl::Status StepDriver::Run() {
   while (true) {
@@ -39,10 +40,10 @@ absl::Status StepDriver::Run() {
 
 absl::StatusOr<v1::TrainerMessage> StepDriver::NextRequest(absl::Duration patience) {
   while (true) {
-    // A trainer may compute for any time; if it dies or freezes, the mailbox is closed.
-    SK_ASSIGN_OR_RETURN(auto request, context_.term.requests.Pop(patience));
+    SK_ASSIGN_OR_RETURN(auto request, AwaitRequest(patience));
     if (request.has_fetch()) {
-      SK_RETURN_IF_ERROR(Fetch(request));
+      SK_RETURN_IF_ERROR(CheckFetch(plan_, request.fetch()));
+      SK_RETURN_IF_ERROR(sequencer_->Fetch(request));
     } else if (request.has_write()) {
       SK_RETURN_IF_ERROR(context_.shard().edits().Hold(std::move(*request.mutable_write())));
     } else if (request.has_track()) {
@@ -53,6 +54,17 @@ absl::StatusOr<v1::TrainerMessage> StepDriver::NextRequest(absl::Duration patien
   }
 }
 
+// A trainer may compute for any time; if it dies or freezes, the mailbox is closed.
+absl::StatusOr<v1::TrainerMessage> StepDriver::AwaitRequest(absl::Duration patience) {
+  Term::Requests& requests = context_.term.requests;
+  while (absence_ != Absence::kNone && context_.on_gpu()) {
+    auto request = requests.Pop(absl::Milliseconds(5));
+    if (request.ok() || !requests.closed().ok()) return request.ok() ? request : requests.Pop({});
+    SK_RETURN_IF_ERROR(sequencer_->StandBy(absence_ == Absence::kRoundPostponed));
+  }
+  return requests.Pop(patience);
+}
+
 absl::Status StepDriver::Serve(const v1::TrainerMessage& request) {
   if (request.has_share_bytes()) return ShareBytes();
   if (request.has_begin_round()) return BeginRound(request.begin_round());
@@ -60,10 +72,7 @@ absl::Status StepDriver::Serve(const v1::TrainerMessage& request) {
   if (request.has_measure()) return Measure(request.measure());
   if (request.has_step()) return Step(request.step());
   if (request.has_open()) return AnswerOpen(context_, /*inherited=*/true, version_);
-  if (request.has_resume() && context_.estate.kept) {
-    arriving_ = tracked_ = context_.store.progress().tracked;
-    return AnswerResume(context_, request.resume(), version_);
-  }
+  if (request.has_resume() && context_.estate.kept) return Resume(request.resume());
   if (request.has_keep() || request.has_save() || request.has_load()) {
     SK_RETURN_IF_ERROR(Convene());
     if (request.has_keep()) return AnswerKeep(context_, request.keep());
@@ -74,29 +83,10 @@ absl::Status StepDriver::Serve(const v1::TrainerMessage& request) {
   return Invalid("the trainer sent a message out of turn, of kind ", request.kind_case(), ".");
 }
 
-absl::Status StepDriver::Fetch(const v1::TrainerMessage& request) {
-  const v1::Fetch& fetch = request.fetch();
-  SK_RETURN_IF_ERROR(CheckFetch(plan_, fetch));
-  const std::vector<int> due = gathers_.Want(fetch.bucket());
-  if (due.empty()) {
-    context_.generation.fetcher().Serve(request, context_.reply);
-    return absl::OkStatus();
-  }
-  SK_RETURN_IF_ERROR(BeginMeeting());
-  JoinGathers(std::span(due).first(due.size() - 1));
-  SK_RETURN_IF_ERROR(context_.AwaitTrainer(plan_.FetchFence(fetch.slot())));
-  v1::WorkerMessage fetched;
-  fetched.mutable_fetched()->set_slot(fetch.slot());
-  context_.generation.gatherer().Gather(fetch.bucket(), fetch.slot(),
-                                        context_.ReplyOnSuccess(fetched));
-  return absl::OkStatus();
-}
-
-void StepDriver::JoinGathers(std::span<const int> buckets) {
-  for (const int bucket : buckets) {
-    context_.generation.gatherer().Gather(bucket, plan_.fetch_slots(),
-                                          context_.ReplyOnSuccess(std::nullopt));
-  }
+absl::Status StepDriver::Resume(const v1::Resume& resume) {
+  arriving_ = tracked_ = context_.store.progress().tracked;
+  absence_ = Absence::kNone;
+  return AnswerResume(context_, resume, version_, *sequencer_);
 }
 
 absl::Status StepDriver::ShareBytes() {
@@ -116,7 +106,22 @@ absl::Status StepDriver::BeginRound(const v1::BeginRound& round) {
     if (plan_.buckets()[bucket].dtype == DType::kByte) return Invalid("bytes have no gradient.");
     own.senders(bucket) = 1;
   }
-  return Meet(std::move(own)).status();
+  own.merged() = round.merged() ? 1 : 0;
+  // This trainer has gone on since, and the others may not have. So the round must need nothing
+  // more of its stream, which may hold collectives with them.
+  if (round.again()) SK_RETURN_IF_ERROR(context_.AwaitTrainer(Plan::kStepFence));
+  absence_ = Absence::kNone;
+  SK_ASSIGN_OR_RETURN(const auto totals, Meet(std::move(own), round.patient()));
+  if (totals) return absl::OkStatus();
+  absence_ = Absence::kRoundPostponed;
+  AnswerRound(/*postponed=*/true);
+  return absl::OkStatus();
+}
+
+void StepDriver::AnswerRound(bool postponed) const {
+  v1::WorkerMessage message;
+  message.mutable_round_begun()->set_postponed(postponed);
+  if (context_.on_gpu()) context_.reply(std::move(message));
 }
 
 absl::Status StepDriver::Edit(const v1::Edit& edit) {
@@ -132,6 +137,7 @@ absl::Status StepDriver::Edit(const v1::Edit& edit) {
     SK_RETURN_IF_ERROR(MeetUntilQuiet(Agenda(plan_)).status());
   }
   sum_in_use_ = !clears;
+  clamped_ = clamped_ || edit.kind() == v1::Edit::KIND_CLAMP;
   context_.generation.reducer().Apply(edit, rounds_);
   return absl::OkStatus();
 }
@@ -176,19 +182,23 @@ absl::Status StepDriver::Step(const v1::Step& step) {
   for (int tensor = 0; tensor < plan_.tensors() && findings_.overflow; ++tensor) {
     totals.squares(tensor) = HUGE_VAL;
   }
+  context_.generation.AwaitConfirmations();
   context_.estate.saver.Unpin();
   context_.generation.gate().Close(version_++);
   SK_ASSIGN_OR_RETURN(ShardStore::Progress next, ProgressAfter(step, totals));
   Commit commit(context_, step, totals, std::move(next));
   SK_ASSIGN_OR_RETURN(const v1::Decision decision,
-                      commit.Decide(counts ? gathers_.TakeWanted() : GatherSchedule::Gathers()));
+                      commit.Decide(counts ? sequencer_->TakeWanted() : GatherSchedule::Gathers()));
 
   v1::WorkerMessage message;
   LearnOrder(totals, *message.mutable_stepped());
   const Outcome outcome = commit.Describe(decision, *message.mutable_stepped());
   const bool pause = message.stepped().pause();
   if (counts) {
-    gathers_.BeginStep(decision.gathers());
+    sequencer_->BeginStep(decision.gathers(), totals);
+    expected_last_round_ = rounds_ + (rounds_ - rounds_before_step_);
+    rounds_before_step_ = rounds_;
+    clamped_ = false;
     const int64_t started_ns = std::exchange(step_start_ns_, NowNs());
     context_.surroundings.telemetry.EndStep(outcome, {started_ns, step_start_ns_});
   }
@@ -197,6 +207,7 @@ absl::Status StepDriver::Step(const v1::Step& step) {
   SK_RETURN_IF_ERROR(context_.generation.Poll());
   SK_RETURN_IF_ERROR(commit.Apply(decision, version_));
   if (!pause) return absl::OkStatus();
+  context_.generation.AwaitConfirmations();
   context_.estate.planned.emplace();
   return Aborted("the members change.");
 }
@@ -206,6 +217,8 @@ absl::StatusOr<Agenda> StepDriver::MeetForStep(const v1::Step& step) {
   own.at_step() = own.committing() = 1;
   own.updating() = step.groups().empty() ? 0 : 1;
   own.resumable() = step.resumable() ? 1 : 0;
+  own.clamped() = clamped_ ? 1 : 0;
+  sequencer_->Review(own);
   for (int i = 0; i < step.observed_order_size(); ++i) {
     SK_RETURN_IF_ERROR(CheckIndex("a bucket", step.observed_order(i), plan_.bucket_count()));
     own.place(step.observed_order(i)) = i + 1;
@@ -263,26 +276,19 @@ absl::StatusOr<ShardStore::Progress> StepDriver::ProgressAfter(const v1::Step& s
   return next;
 }
 
-absl::Status StepDriver::BeginMeeting() {
-  if (std::exchange(meeting_, true)) return absl::OkStatus();
-  SK_RETURN_IF_ERROR(context_.generation.gatherer().Drain());
-  return context_.term.attendance.Begin();
-}
-
-absl::StatusOr<Agenda> StepDriver::Meet(Agenda own) {
-  SK_RETURN_IF_ERROR(BeginMeeting());
-  JoinGathers(gathers_.Tick());
-  if (own.with_gradients() == 0) context_.generation.reducer().Measure(own);
-  Agenda totals = own;
-  SK_RETURN_IF_ERROR(context_.generation.reducer().Share(totals));
+absl::StatusOr<std::optional<Agenda>> StepDriver::Meet(Agenda own, bool patient) {
+  SK_RETURN_IF_ERROR(sequencer_->BeginMeeting());
+  SK_ASSIGN_OR_RETURN(std::optional<Agenda> met, sequencer_->Meet(own, patient));
+  if (!met) return met;
+  Agenda& totals = *met;
   const bool round = totals.with_gradients() != 0;
   if (!round) SK_RETURN_IF_ERROR(context_.term.attendance.Settle());
   if (totals.wanting_bytes() != 0) SK_RETURN_IF_ERROR(AdoptBytes());
   if (round) SK_RETURN_IF_ERROR(RunRound(own, totals));
   // A member that wants bytes is about to run another pass.
   quiet_ = !round && (quiet_ || totals.wanting_bytes() == 0);
-  meeting_ = false;
-  return totals;
+  sequencer_->EndMeeting();
+  return met;
 }
 
 absl::Status StepDriver::AdoptBytes() {
@@ -295,8 +301,8 @@ absl::Status StepDriver::AdoptBytes() {
 
 absl::StatusOr<Agenda> StepDriver::MeetUntilQuiet(const Agenda& own) {
   while (true) {
-    SK_ASSIGN_OR_RETURN(Agenda totals, Meet(own));
-    if (quiet_ && totals.wanting_bytes() == 0) return totals;
+    SK_ASSIGN_OR_RETURN(std::optional<Agenda> totals, Meet(own));
+    if (totals && quiet_ && totals->wanting_bytes() == 0) return *std::move(totals);
   }
 }
 
@@ -318,21 +324,28 @@ absl::Status StepDriver::RunRound(Agenda& own, Agenda& totals) {
   std::vector<int> buckets = order_;
   std::erase_if(buckets, [&](int bucket) { return totals.senders(bucket) == 0; });
   for (const int bucket : buckets) SK_RETURN_IF_ERROR(context_.store.EnsureGradient(bucket));
+  if (own.with_gradients() != 0) AnswerRound(/*postponed=*/false);
   for (const int bucket : buckets) {
-    std::optional<int64_t> offset;
+    Reducer::Source source;
     std::optional<v1::WorkerMessage> receipt;
     if (own.senders(bucket) != 0) {
-      SK_ASSIGN_OR_RETURN(offset, AwaitBucket(bucket));
+      SK_ASSIGN_OR_RETURN(source, AwaitBucket(bucket));
       receipt.emplace().mutable_buckets_reduced()->set_count(++buckets_received_);
     }
-    JoinGathers(gathers_.Tick());
-    context_.generation.reducer().Reduce(bucket, offset,
-                                         context_.ReplyOnSuccess(std::move(receipt)));
+    source.merged = totals.merged() != 0;
+    SK_RETURN_IF_ERROR(sequencer_->BeforeReduction());
+    context_.generation.reducer().Reduce(bucket, source, context_.ReplyOnSuccess(receipt));
+    if (receipt && sequencer_->waits_on_stream()) {
+      receipt->mutable_buckets_reduced()->set_queued(true);
+      context_.ReplyBehindFence(Plan::ReducedFence(buckets_received_), *std::move(receipt));
+    }
+    SK_RETURN_IF_ERROR(
+        context_.generation.replicator().AfterReduction(bucket, rounds_ >= expected_last_round_));
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<int64_t>> StepDriver::AwaitBucket(int bucket) {
+absl::StatusOr<Reducer::Source> StepDriver::AwaitBucket(int bucket) {
   SK_ASSIGN_OR_RETURN(const auto request, NextRequest());
   const v1::BucketReady& ready = request.bucket_ready();
   if (!request.has_bucket_ready() || ready.bucket() != bucket) {
@@ -345,16 +358,16 @@ absl::StatusOr<std::optional<int64_t>> StepDriver::AwaitBucket(int bucket) {
                                   placement.first_bucket, placement.end_bucket - 1));
     context_.store.tensor(tensor).has_gradient = true;
   }
-  if (ready.tensors().empty()) return std::nullopt;
+  if (ready.tensors().empty()) return Reducer::Source();
   if (ready.has_slot()) {
     SK_RETURN_IF_ERROR(CheckIndex("a slot", ready.slot(), Plan::kSlots));
-    SK_RETURN_IF_ERROR(context_.AwaitTrainer(Plan::GradientFence(bucket, ready.slot())));
-    return plan_.slot_offset(ready.slot());
+    SK_RETURN_IF_ERROR(context_.FollowTrainer(Plan::GradientFence(bucket, ready.slot())));
+    return Reducer::Source{.offset = plan_.slot_offset(ready.slot())};
   }
   if (!plan_.has_resident_buffers()) return Invalid("this plan's buckets need a slot.");
-  SK_RETURN_IF_ERROR(context_.AwaitTrainer(Plan::GradientFence(bucket, std::nullopt)));
+  SK_RETURN_IF_ERROR(context_.FollowTrainer(Plan::GradientFence(bucket, std::nullopt)));
   context_.store.NoteResidentUse(bucket);
-  return plan_.buckets()[bucket].resident_offset;
+  return Reducer::Source{.offset = plan_.buckets()[bucket].resident_offset, .resident = true};
 }
 
 void StepDriver::LearnOrder(Agenda& totals, v1::Stepped& stepped) {

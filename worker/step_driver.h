@@ -3,8 +3,8 @@
 #include <vector>
 
 #include "worker/checkpoint/loader.h"
-#include "worker/gather_schedule.h"
 #include "worker/plenary.h"
+#include "worker/sequencer.h"
 #include "worker/step_context.h"
 
 namespace shardkeep {
@@ -24,7 +24,8 @@ class StepDriver {
   absl::StatusOr<v1::TrainerMessage> NextRequest(
       absl::Duration patience = absl::InfiniteDuration());
   absl::Status Serve(const v1::TrainerMessage& request);
-  absl::Status Fetch(const v1::TrainerMessage& request);
+  absl::StatusOr<v1::TrainerMessage> AwaitRequest(absl::Duration patience);
+  absl::Status Resume(const v1::Resume& resume);
   absl::Status ShareBytes();
   absl::Status BeginRound(const v1::BeginRound& round);
   absl::Status Edit(const v1::Edit& edit);
@@ -33,12 +34,10 @@ class StepDriver {
   // For a request that all members make together, and that is no step.
   absl::Status Convene();
 
-  // Does nothing if the meeting has begun. The gathers that lead up to it are part of it.
-  absl::Status BeginMeeting();
-  // Joins the gathers that are due and that this trainer has not asked for.
-  void JoinGathers(std::span<const int> buckets);
-  // Sums `own` over all members, and runs the round that any of them has asked for.
-  absl::StatusOr<Agenda> Meet(Agenda own);
+  // Sums `own` over all members, and runs the round that any of them has asked for. A member that
+  // is not `patient` may get nothing.
+  absl::StatusOr<std::optional<Agenda>> Meet(Agenda own, bool patient = true);
+  void AnswerRound(bool postponed) const;
   // Joins the rounds of other members until none has gradients left.
   absl::StatusOr<Agenda> MeetUntilQuiet(const Agenda& own);
   // The same, and then with the model's other parts. A member that is at the step, or is choosing
@@ -46,8 +45,8 @@ class StepDriver {
   absl::StatusOr<Agenda> MeetAll(Agenda own, std::span<const int> chosen = {});
   absl::Status AdoptBytes();
   absl::Status RunRound(Agenda& own, Agenda& totals);
-  // Waits for the trainer's gradients for `bucket`. Returns where they are, unless it has none.
-  absl::StatusOr<std::optional<int64_t>> AwaitBucket(int bucket);
+  // Waits for the trainer's gradients for `bucket`, and returns where they are.
+  absl::StatusOr<Reducer::Source> AwaitBucket(int bucket);
 
   // Meets until all members are at the step, and their trainers let it go ahead.
   absl::StatusOr<Agenda> MeetForStep(const v1::Step& step);
@@ -65,11 +64,16 @@ class StepDriver {
   TrackedState arriving_;
   TrackedState tracked_;
   std::optional<StagedLoad> load_;
-  GatherSchedule gathers_;
+  const std::unique_ptr<Sequencer> sequencer_ = Sequencer::For(context_);
   std::vector<int> order_;
   uint64_t version_;  // See ShardGate.
-  bool meeting_ = false;
+  // Why the trainer may be away for long, while other members need this one.
+  enum class Absence { kNone, kUntilResume, kRoundPostponed } absence_;
   int64_t rounds_ = 0;
+  // The last round of a step is expected to be as in the step before.
+  int64_t rounds_before_step_ = 0;
+  int64_t expected_last_round_ = 0;
+  bool clamped_ = false;  // Since the last update.
   uint64_t buckets_received_ = 0;
   bool quiet_ = true;        // No round has run since all members last met without gradients.
   bool sum_in_use_ = false;  // The latest request measured, scaled or clamped the gradients.

@@ -4,21 +4,13 @@
 #include <atomic>
 #include <cmath>
 
+#include "common/footprint.h"
 #include "worker/timeline.h"
 
 namespace shardkeep {
 
-// These index arrays, and so are plain enums.
+// It indexes arrays, and so is a plain enum.
 enum Outcome { kCommitted, kSkipped, kRefused, kAborted, kOutcomes };
-enum MemoryKind {
-  kWeights,
-  kGradientBuffers,
-  kGradientShard,
-  kMasters,
-  kMoments,
-  kTwin,
-  kMemoryKinds
-};
 
 // All that a worker measures, summed over its models. Thread-safe.
 class Telemetry {

@@ -33,6 +33,12 @@ class Term {
     stop_.request_stop();
     if (generation_) generation_->Abort();
   }
+  // The same, once the last broadcast has been confirmed. A member that leaves sees that through.
+  void HaltWhenConfirmed(const absl::Status& status) {
+    Generation* const live = generation();
+    live == nullptr ? Halt(status) : live->AfterConfirmations([this, status] { Halt(status); });
+  }
+
   absl::Status halted() const {
     const absl::MutexLock lock(&mutex_);
     return halted_;

@@ -84,7 +84,11 @@ void TrainerLine::Deliver(v1::TrainerMessage request) {
   }
   if (!(term = term_.lock())) return;
   Generation* const live = request.has_fetch() || request.has_read() ? term->generation() : nullptr;
-  if (live == nullptr || (request.fetch().together() && live->gathers_together())) {
+  // A read that must be checked is no faster in a collective than from the GPUs of this host.
+  const v1::Fetch& fetch = request.fetch();
+  if (live == nullptr ||
+      (fetch.together() && live->gathers_together() && term->requests.closed().ok() &&
+       !(fetch.checked() && live->fetcher().reaches_all()))) {
     term->requests.Push(std::move(request));
   } else {
     live->fetcher().Serve(std::move(request), ReplyOf(epoch_));

@@ -27,10 +27,18 @@ absl::Status CheckMembership(const v1::Step& step, int tensors) {
 
 absl::StatusOr<std::unique_ptr<Updater>> Updater::Create(ShardStore& store, Device& device,
                                                          StageTimer timer, Stage stage) {
-  std::unique_ptr<Updater> updater(new Updater(store, device, timer, stage));
-  if (const Plan& plan = store.plan(); plan.offloaded()) {
-    SK_ASSIGN_OR_RETURN(updater->staging_,
-                        device.AllocateStaging(2 * plan.slot_bytes() / plan.members()));
+  std::unique_ptr<Updater> updater(new Updater(store, timer, stage));
+  const Plan& plan = store.plan();
+  if (store.on_host() || plan.offloaded()) updater->host_.emplace();
+  if (store.on_host()) {
+    updater->pipes_.push_back({nullptr, std::make_unique<CpuStream>()});
+  } else if (!plan.offloaded()) {
+    updater->pipes_.push_back({nullptr, device.NewStream()});
+  }
+  for (int turn = 0; turn < 2 && plan.offloaded() && !store.on_host(); ++turn) {
+    SK_ASSIGN_OR_RETURN(auto staging,
+                        device.AllocateStaging(2 * plan.largest_slice() * int64_t{sizeof(float)}));
+    updater->pipes_.push_back({std::move(staging), device.NewStream()});
   }
   return updater;
 }
@@ -113,35 +121,42 @@ std::shared_ptr<Event> Updater::Update(const Prepared& prepared, int bucket) {
   const Bucket& layout = store_.plan().buckets()[bucket];
   const Buffer& gradient = *store_.slice(bucket).gradient;
   const std::span<std::byte> weights(store_.SliceWeights(bucket), layout.slice_bytes());
+  const Buffer* const staging = PipeOf(bucket).staging.get();
+  Stream& stream = *PipeOf(bucket).stream;
   const std::span<std::byte> updated =
-      staging_ ? staging_->bytes().subspan(gradient.bytes().size(), weights.size()) : weights;
-  std::vector<UpdateTask> tasks =
-      TasksFor(prepared, bucket, (staging_ ? *staging_ : gradient).as<float>(), updated.data());
+      staging != nullptr ? staging->bytes().subspan(gradient.bytes().size(), weights.size())
+                         : weights;
+  std::vector<UpdateTask> tasks = TasksFor(
+      prepared, bucket, (staging != nullptr ? *staging : gradient).as<float>(), updated.data());
   if (tasks.empty()) return Publish(bucket);
+
   int64_t bytes = 0;
   for (const UpdateTask& task : tasks) bytes += task.count * SizeOf(layout.dtype);
-  if (!staging_) {
-    timer_.Time(stage_, *stream_, bytes, [&] { stream_->Update(std::move(tasks)); });
-    return Publish(bucket);
-  }
-  timer_.Time(stage_, host_, bytes, [&] {
-    stream_->Copy(gradient.bytes(), staging_->as<std::byte>());
-    stream_->Copy(weights, updated.data());  // The trainer may have changed them.
-    stream_->Drain();
-    host_.Update(std::move(tasks));
-    stream_->Copy(updated, weights.data());
+  timer_.Time(stage_, stream, bytes, [&] {
+    if (!host_) return stream.Update(std::move(tasks));
+    if (staging != nullptr) {
+      stream.Copy(gradient.bytes(), staging->as<std::byte>());
+      stream.Copy(weights, updated.data());  // The trainer may have changed them.
+    }
+    stream.RunOnHost([this, tasks = std::move(tasks)] { host_->Run(tasks); });
+    if (staging != nullptr) stream.Copy(updated, weights.data());
   });
   return Publish(bucket);
 }
 
 std::shared_ptr<Event> Updater::Publish(int bucket) {
+  Stream& stream = *PipeOf(bucket).stream;
   if (const auto& weights = store_.slice(bucket).weights; weights && store_.IsExposed(bucket)) {
-    stream_->Copy(weights->bytes(), store_.ArenaWeights(bucket));
+    stream.Copy(weights->bytes(), store_.ArenaWeights(bucket));
   }
-  return stream_->Record();
+  return latest_[bucket] = stream.Record();
 }
 
-void Updater::Conclude(const Prepared& prepared, std::function<void()> done) {
+void Updater::Drain() {
+  for (const Pipe& pipe : pipes_) pipe.stream->Drain();
+}
+
+std::shared_ptr<Event> Updater::Conclude(const Prepared& prepared, std::function<void()> done) {
   for (int index = 0; index < std::ssize(prepared.tensors); ++index) {
     const auto& entry = prepared.tensors[index];
     if (!entry) continue;
@@ -150,8 +165,11 @@ void Updater::Conclude(const Prepared& prepared, std::function<void()> done) {
     ++tensor.history.updates;
     tensor.history.moments = std::max(tensor.history.moments, MomentsOf(entry->rule));
   }
-  stream_->BeginSpan();
-  stream_->EndSpan([done = std::move(done)](const Span&) { done(); });
+  Stream& stream = *pipes_.front().stream;
+  if (pipes_.size() > 1) stream.Wait(pipes_.back().stream->Record());
+  stream.BeginSpan();
+  stream.EndSpan([done = std::move(done)](const Span&) { done(); });
+  return stream.Record();
 }
 
 }  // namespace shardkeep

@@ -6,6 +6,7 @@
 #include "shardkeep/v1/worker.pb.h"
 #include "worker/agenda.h"
 #include "worker/device/cpu_stream.h"
+#include "worker/host_updater.h"
 #include "worker/lane.h"
 #include "worker/shard_store.h"
 
@@ -37,24 +38,32 @@ class Updater {
   // Does only the last part of that, for weights that were written.
   std::shared_ptr<Event> Publish(int bucket);
   // Records the update in the tensors' histories. `done` is called, on another thread, once all
-  // slices have their new values.
-  void Conclude(const Prepared& prepared, std::function<void()> done);
-
-  void Drain() { stream_->Drain(); }
+  // slices have their new values, and the event is reached then.
+  std::shared_ptr<Event> Conclude(const Prepared& prepared, std::function<void()> done);
+  // The event of a bucket's latest Update or Publish, or null.
+  const std::shared_ptr<Event>& LatestOf(int bucket) const { return latest_[bucket]; }
+  void Drain();
 
  private:
-  Updater(ShardStore& store, Device& device, StageTimer timer, Stage stage)
-      : store_(store), stream_(device.NewStream()), timer_(timer), stage_(stage) {}
+  // Under offload there are two, which buckets take in turn, so that one's copies overlap the
+  // other's arithmetic. Otherwise there is one, without a buffer.
+  struct Pipe {
+    std::unique_ptr<Buffer> staging;  // A slice's gradients and weights, on the host.
+    std::unique_ptr<Stream> stream;
+  };
 
+  Updater(ShardStore& store, StageTimer timer, Stage stage)
+      : store_(store), latest_(store.plan().bucket_count()), timer_(timer), stage_(stage) {}
+
+  Pipe& PipeOf(int bucket) { return pipes_[bucket % pipes_.size()]; }
   std::vector<UpdateTask> TasksFor(const Prepared& prepared, int bucket, const float* gradient,
                                    std::byte* weights) const;
   absl::Status PrepareGroup(const v1::ParameterGroup& group, Agenda& totals, Prepared& prepared);
 
   ShardStore& store_;
-  // Under offload: a slice's gradients and weights on the host, and the thread that waits for them.
-  std::unique_ptr<Buffer> staging_;
-  CpuStream host_{/*own_thread=*/false};
-  const std::unique_ptr<Stream> stream_;
+  std::optional<HostUpdater> host_;  // If the arithmetic of a GPU's model is the host's.
+  std::vector<Pipe> pipes_;
+  std::vector<std::shared_ptr<Event>> latest_;
   const StageTimer timer_;
   const Stage stage_;
 };

@@ -11,6 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "client/embedded/embedded.h"
 #include "client/python/shared_model.h"
+#include "common/footprint.h"
 #include "common/status.h"
 #include "common/version.h"
 
@@ -52,17 +53,23 @@ void BindTypes(nb::module_& module) {
         self.portion = {std::move(whole), std::move(origin)};
       });
   nb::class_<ModelSpec>(module, "ModelSpec")
-      .def("__init__",
-           [](ModelSpec* self, std::string name, Manifest tensors, const std::string& level,
-              int64_t bucket_cap, int broadcast_groups, DType reduce_dtype, bool offload) {
-             new (self) ModelSpec{.name = std::move(name),
-                                  .tensors = std::move(tensors),
-                                  .level = Check(ParseLevel(level)),
-                                  .bucket_cap = bucket_cap,
-                                  .broadcast_groups = broadcast_groups,
-                                  .reduce_dtype = reduce_dtype,
-                                  .offload = offload};
-           });
+      .def(
+          "__init__",
+          [](ModelSpec* self, std::string name, Manifest tensors, const std::string& level,
+             std::optional<int64_t> bucket_cap, int broadcast_groups, DType reduce_dtype,
+             bool offload, int moments) {
+            new (self) ModelSpec{.name = std::move(name),
+                                 .tensors = std::move(tensors),
+                                 .level = Check(ParseLevel(level)),
+                                 .bucket_cap = bucket_cap.value_or(kNoBucketCap),
+                                 .broadcast_groups = broadcast_groups,
+                                 .reduce_dtype = reduce_dtype,
+                                 .offload = offload,
+                                 .moments = moments};
+          },
+          nb::arg("name"), nb::arg("tensors"), nb::arg("level"), nb::arg("bucket_cap").none(),
+          nb::arg("broadcast_groups"), nb::arg("reduce_dtype"), nb::arg("offload"),
+          nb::arg("moments") = 2);
   nb::enum_<Purpose>(module, "Purpose")
       .value("FORWARD", Purpose::kForward)
       .value("BACKWARD", Purpose::kBackward)
@@ -81,6 +88,35 @@ void BindTypes(nb::module_& module) {
       .def_ro("exposed_seconds", &StageStats::exposed_seconds)
       .def_ro("peer_wait_seconds", &StageStats::peer_wait_seconds)
       .def_ro("bytes", &StageStats::bytes);
+}
+
+struct Estimate : Footprint {
+  int buckets;
+};
+
+Estimate EstimateFor(ModelSpec spec, int members, int shard_groups, const std::string& device,
+                     bool kept, bool twin) {
+  spec.device = device == NameOf(DeviceKind::kCpu) ? DeviceKind::kCpu : DeviceKind::kCuda;
+  spec.shard_groups = shard_groups;
+  const Plan plan = Check(Plan::Make(spec, members));
+  return {FootprintOf(plan, {spec.moments, kept, twin}), plan.bucket_count()};
+}
+
+nb::dict ByKind(const Footprint::Bytes& bytes) {
+  nb::dict named;
+  for (int kind = 0; kind < kMemoryKinds; ++kind) named[kMemoryNames[kind]] = bytes[kind];
+  return named;
+}
+
+void BindFootprint(nb::module_& module) {
+  nb::class_<Estimate>(module, "Footprint")
+      .def_prop_ro("device", [](const Estimate& self) { return ByKind(self.device); })
+      .def_prop_ro("host", [](const Estimate& self) { return ByKind(self.host); })
+      .def_ro("buckets", &Estimate::buckets)
+      .def_ro("collectives", &Estimate::collectives)
+      .def_ro("bytes_moved", &Estimate::bytes_moved)
+      .def_ro("twin_transfers", &Estimate::twin_transfers);
+  module.def("footprint", EstimateFor);
 }
 
 void BindShards(nb::class_<SharedModel>& bound) {
@@ -276,6 +312,7 @@ NB_MODULE(_native, module) {
   module.def("check_level",
              [](const std::string& level) { shardkeep::Check(shardkeep::ParseLevel(level)); });
   shardkeep::BindTypes(module);
+  shardkeep::BindFootprint(module);
   shardkeep::BindModel(module);
   shardkeep::BindSession(module);
 }

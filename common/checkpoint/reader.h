@@ -5,20 +5,21 @@
 #include <string>
 
 #include "common/checkpoint/index.h"
-#include "common/range_source.h"
+#include "common/wire.h"
 
 namespace shardkeep {
 
 // Reads a checkpoint, whatever the members that wrote it. It checks no checksum of a shard: see
 // VerifyFile. Tensors are numbered as in the index.
-class CheckpointReader final : public RangeSource {
+class CheckpointReader {
  public:
   static absl::StatusOr<CheckpointReader> Open(const std::filesystem::path& folder,
                                                CheckpointIndex index);
 
   const CheckpointIndex& index() const { return index_; }
-  absl::Status Read(v1::Range::Array array, int tensor, int64_t offset,
-                    std::span<std::byte> host) override;
+  // Fills `host` with a tensor's elements from `offset` on, in memory order. Masters that were
+  // never made read as zeros.
+  absl::Status Read(v1::Range::Array array, int tensor, int64_t offset, std::span<std::byte> host);
   // The same, of the transpose of a row-major matrix.
   absl::Status ReadTransposed(v1::Range::Array array, int tensor, int64_t offset,
                               std::span<std::byte> host);

@@ -19,10 +19,11 @@ struct LazyWorker final : FetchScheduler::Worker {
     bool pending;
   };
 
-  void Fetch(int bucket, int slot, bool together) override {
+  absl::Status Fetch(int bucket, int slot, FetchScheduler::Company company) override {
     EXPECT_FALSE(slots[slot].pending) << "two fetches write to one slot";
-    slots[slot] = {bucket, version, together, true};
+    slots[slot] = {bucket, version, company != FetchScheduler::Company::kAlone, true};
     fetched.push_back(bucket);
+    return absl::OkStatus();
   }
   absl::StatusOr<std::optional<absl::Status>> AwaitFetch(int slot,
                                                          absl::Duration patience) override {

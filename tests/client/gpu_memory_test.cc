@@ -1,38 +1,23 @@
 // What a job needs of the imitated GPU's memory, also while it changes its size.
 #include <latch>
 
+#include "common/footprint.h"
 #include "tests/support/decay.h"
 #include "tests/support/threads.h"
-#include "common/clock.h"
-#include "common/coordinator_client.h"
 
 namespace shardkeep {
 namespace {
 
 constexpr int kLastStep = 4;
 
-ClusterShape OnGpus(int members, bool embedded) {
-  return {"gpus", members, "nccl", fake::Timing::kRandom, embedded};
-}
+ModelSpec LargeSpec(Level level) { return Decay::Spec(level, DType::kBFloat16, 1 << 14, 24); }
 
-ModelSpec LargeSpec(Level level) { return Decay::Spec(level, DType::kBFloat16, 1 << 15, 24); }
-
-// The workers recover without their trainers, which hear of it only at their next call.
-void AwaitLayoutOf(int members, const LocalCluster& cluster) {
-  v1::GetStatusRequest request;
-  request.set_job("job");
-  CoordinatorClient coordinator(cluster.address, {});
-  const Deadline deadline(absl::Seconds(30));
-  for (Backoff backoff; !deadline.passed(); backoff.Pause()) {
-    const v1::Job job = Must(coordinator.Call(request, {.timeout = absl::Seconds(30)})).jobs(0);
-    if (!job.has_keeping() || job.keeping().layout().holders_size() == members) return;
-  }
-}
-
-// Trains a kept model. With `loses_last`, the last member's worker stops after two steps.
-void TrainKept(LocalCluster& cluster, const ModelSpec& spec, bool loses_last,
-               const std::vector<float>& expected) {
+// Trains a kept model. With `loses_last`, the last member's worker stops after two steps. Rank 0
+// goes on first, and the other trainers use their old arena once more after that.
+void TrainKept(LocalCluster& cluster, const ModelSpec& spec, bool loses_last) {
+  const std::vector<float> expected = Decay::Reference(spec, kLastStep);
   std::latch halfway(cluster.shape.members);
+  std::latch resumed(1);
   OnEach(cluster.shape.members, [&](int rank) {
     Decay trainer(cluster, rank, spec);
     EXPECT_OK(trainer.Open());
@@ -40,46 +25,124 @@ void TrainKept(LocalCluster& cluster, const ModelSpec& spec, bool loses_last,
     EXPECT_OK(trainer.TrainTo(2));
     halfway.arrive_and_wait();
     if (loses_last && rank == cluster.shape.members - 1) return cluster.workers[rank].reset();
-    if (loses_last) AwaitLayoutOf(cluster.shape.members - 1, cluster);
+    if (loses_last && rank == 0) {
+      EXPECT_OK(trainer.model().AwaitInterruption());
+      EXPECT_OK(trainer.model().Resume());
+      resumed.count_down();
+    }
+    if (loses_last) resumed.wait();
     EXPECT_OK(trainer.TrainTo(kLastStep));
-    ExpectClose(Must(trainer.Weights()), expected, 0.02);
+    ExpectClose(Must(trainer.Weights()), expected, 0.01);
     EXPECT_OK(cluster.trainer_devices[rank]->Poll());
   });
 }
 
-class GpuShrinkTest : public testing::TestWithParam<std::tuple<Level, bool>> {
+// Three members need a third more of these buckets than four, and so other events.
+TEST(GpuResizeTest, TrainersGoOnWithEventsThatAreAlive) {
+  ModelSpec spec = Decay::Spec(Level::kOsG, DType::kFloat32, 1280, 10);
+  spec.bucket_cap = 128;
+  LocalCluster cluster(OnGpus(4, /*embedded=*/false), {.min_members = 3});
+  TrainKept(cluster, spec, /*loses_last=*/true);
+}
+
+class GpuMemoryTest : public testing::TestWithParam<Level> {
  protected:
-  const ModelSpec spec = LargeSpec(std::get<0>(GetParam()));
-  const bool embedded = std::get<1>(GetParam());
-  const std::vector<float> expected = Decay::Reference(spec, kLastStep);
+  // The most that a GPU has held.
+  int64_t PeakOf(int members, int replicas) const {
+    LocalCluster cluster(OnGpus(members, embedded), {.replicas = replicas});
+    TrainKept(cluster, spec, /*loses_last=*/false);
+    int64_t peak = 0;
+    for (int gpu = 0; gpu < members; ++gpu) peak = std::max(peak, cluster.world->PeakBytes(gpu));
+    return peak;
+  }
+
+  const ModelSpec spec = LargeSpec(GetParam());
+  const bool embedded = GetParam() == Level::kOs;
 };
 
-TEST_P(GpuShrinkTest, TrainersGoOnWithEventsThatAreAlive) {
-  LocalCluster cluster(OnGpus(4, embedded), {.replicas = 1, .min_members = 3});
-  TrainKept(cluster, spec, /*loses_last=*/true, expected);
+TEST_P(GpuMemoryTest, ShrinkingFitsWhereverTheSmallerJobWouldWithoutTwins) {
+  LocalCluster cluster(OnGpus(4, embedded), {.min_members = 3});
+  cluster.world->SetCapacity(PeakOf(3, /*replicas=*/0));
+  TrainKept(cluster, spec, /*loses_last=*/true);
 }
 
-TEST_P(GpuShrinkTest, ItFitsWhereverTheSmallerJobWould) {
-  int64_t needed = 0;
-  {
-    LocalCluster smaller(OnGpus(3, embedded), {.replicas = 1});
-    TrainKept(smaller, spec, /*loses_last=*/false, expected);
-    for (int gpu = 0; gpu < 3; ++gpu) needed = std::max(needed, smaller.world->PeakBytes(gpu));
-  }
-  LocalCluster cluster(OnGpus(4, embedded), {.replicas = 1, .min_members = 3});
-  cluster.world->SetCapacity(needed);
-  TrainKept(cluster, spec, /*loses_last=*/true, expected);
+TEST_P(GpuMemoryTest, TheFootprintIsWhatTheWorkerHolds) {
+  ModelSpec large = Decay::Spec(GetParam(), DType::kBFloat16, 1 << 17, 8);
+  large.device = DeviceKind::kCuda;
+  const Footprint planned = FootprintOf(Must(Plan::Make(large, 2)), {.kept = true, .twin = true});
+  const LocalCluster cluster(OnGpus(2));
+  OnEach(2, [&](int rank) {
+    Decay trainer(cluster, rank, large);
+    const int64_t trainers = cluster.world->UsedBytes(rank);
+    const auto pinned = [&] {
+      return cluster.WithWorker(rank, [](auto& own) { return own.pinned_bytes; });
+    };
+    EXPECT_OK(trainer.Open());
+    EXPECT_OK(trainer.Keep());
+    const int64_t pinned_before = pinned();
+    EXPECT_OK(trainer.TrainTo(1));
+    EXPECT_NEAR(cluster.world->UsedBytes(rank) - trainers, planned.device_total(),
+                planned.device_total() * 0.05);
+    // Of the twin's 18 bytes for a weight, the masters and moments come with the first step.
+    EXPECT_NEAR(pinned() - pinned_before, planned.host_total() * 12.0 / 18,
+                planned.host_total() * 0.05);
+  });
 }
 
-INSTANTIATE_TEST_SUITE_P(Jobs, GpuShrinkTest,
-                         testing::Values(std::tuple(Level::kOsG, false),
-                                         std::tuple(Level::kOs, true),
-                                         std::tuple(Level::kPGOs, false)),
-                         [](const auto& named) {
-                           return std::string(NameOf(std::get<0>(named.param)));
-                         });
+INSTANTIATE_TEST_SUITE_P(Levels, GpuMemoryTest, testing::ValuesIn(kLevels), NameOfLevel);
 
-TEST(GpuMemoryTest, TheTrainerIsAskedForItsCacheBeforeAStepIsRefused) {
+TEST(GpuTwinTest, AHostWithoutRoomRefusesAtTheStartAndNamesTheWayOut) {
+  ModelSpec spec = LargeSpec(Level::kOsG);
+  spec.device = DeviceKind::kCuda;
+  const Footprint planned = FootprintOf(Must(Plan::Make(spec, 2)), {.kept = true, .twin = true});
+  ClusterShape shape = OnGpus(2);
+  shape.memory_limit =
+      FootprintOf(Must(Plan::Make(spec, 2)), {}).device[kWeights] + planned.host_total();
+  const LocalCluster cluster(shape);
+  OnEach(2, [&](int rank) {
+    Decay trainer(cluster, rank, spec);
+    EXPECT_OK(trainer.Open());
+    const absl::Status refusal = trainer.model().Keep({});
+    EXPECT_TRUE(absl::IsResourceExhausted(refusal));
+    EXPECT_ERROR(refusal, absl::StrCat("needs ", planned.host_total(), " bytes"));
+    EXPECT_ERROR(refusal, "--replicas 0");
+    EXPECT_OK(trainer.model().Keep({.replicas = 0}));
+  });
+}
+
+TEST(GpuTwinTest, AWorkerThatIsReplacedGetsItsStateAndItsWeightsOverNccl) {
+  const ModelSpec spec = Decay::Spec(Level::kOsG);
+  const std::vector<float> expected = Decay::Reference(spec, kLastStep);
+  LocalCluster cluster(OnGpus(2));
+  std::latch halfway(2);
+  const auto sent = [&] {
+    return cluster.WithWorker(0, [](auto& own) { return own.bytes_sent[1]; });
+  };
+  OnEach(2, [&](int rank) {
+    std::optional<Decay> trainer(std::in_place, cluster, rank, spec);
+    EXPECT_OK(trainer->Open());
+    EXPECT_OK(trainer->Keep());
+    EXPECT_OK(trainer->TrainTo(2));
+    halfway.arrive_and_wait();
+    if (rank == 1) {
+      const int64_t before = sent();
+      cluster.workers[1] = nullptr;
+      trainer.reset();
+      cluster.StartWorker(1);
+      cluster.Connect(1);
+      EXPECT_OK(trainer.emplace(cluster, 1, spec).Open());
+      EXPECT_OK(trainer->Keep());
+      // Three arrays of its own shard and of its ward's, and then the other half of the weights.
+      EXPECT_GE(sent() - before, (3 + 3 + 1) * std::ssize(expected) / 2 * 4);
+    } else {
+      EXPECT_OK(trainer->model().AwaitInterruption());
+    }
+    EXPECT_OK(trainer->TrainTo(kLastStep));
+    ExpectClose(Must(trainer->Weights()), expected, 0);
+  });
+}
+
+TEST(GpuShortageTest, TheTrainerIsAskedForItsCacheBeforeAStepIsRefused) {
   const ModelSpec spec = Decay::Spec(Level::kOsG);
   const std::vector<float> expected = Decay::Reference(spec, 2);
   for (const bool embedded : {false, true}) {

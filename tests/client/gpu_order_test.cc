@@ -40,13 +40,10 @@ class ProcessGroup {
 class GpuOrderTest : public testing::TestWithParam<Level> {
  protected:
   // The short lease makes a worker give up soon on a peer that is late.
-  static ClusterShape Embedded(absl::Duration lease = absl::Seconds(30)) {
-    return {.name = "embedded",
-            .members = 2,
-            .transport = "nccl",
-            .fake_gpus = fake::Timing::kRandom,
-            .embedded = true,
-            .lease = lease};
+  static ClusterShape Impatient(int members) {
+    ClusterShape shape = OnGpus(members);
+    shape.lease = absl::Seconds(2);
+    return shape;
   }
 
   const ModelSpec spec = Decay::Spec(GetParam());
@@ -55,7 +52,7 @@ class GpuOrderTest : public testing::TestWithParam<Level> {
 TEST_P(GpuOrderTest, FirstLaunchesBetweenTheTrainersOwnCollectivesDoNotDeadlock) {
   constexpr int kTrained = 6;
   const std::vector<float> expected = Decay::Reference(spec, kTrained);
-  const LocalCluster cluster(Embedded());
+  const LocalCluster cluster(OnGpus(2));
   const NcclId id = ProcessGroup::NewId(cluster);
   OnEach(2, [&](int rank) {
     Decay trainer(cluster, rank, spec);
@@ -77,9 +74,70 @@ TEST_P(GpuOrderTest, FirstLaunchesBetweenTheTrainersOwnCollectivesDoNotDeadlock)
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Levels, GpuOrderTest,
-                         testing::Values(Level::kOs, Level::kOsG, Level::kPGOs),
-                         [](const auto& named) { return std::string(NameOf(named.param)); });
+// Rank 1 begins a step only when rank 0 has ended its backward pass, in which both have collectives
+// of their own. Then both wait for one more, as for a loss.
+TEST_P(GpuOrderTest, ARankThatIsVeryLateCostsNoDeadlockAndFewGradients) {
+  constexpr int kSteady = 4;
+  const std::vector<float> expected = Decay::Reference(spec, kSteady + 2);
+  const LocalCluster cluster(Impatient(2));
+  const NcclId id = ProcessGroup::NewId(cluster);
+  std::latch first_is_through(1);
+  OnEach(2, [&](int rank) {
+    Decay trainer(cluster, rank, spec);
+    ASSERT_OK(trainer.Open());
+    ProcessGroup group(cluster, rank, id, trainer.bench());
+    EXPECT_OK(trainer.TrainTo(kSteady));
+    EXPECT_OK(trainer.Forward());
+    if (rank == 1) first_is_through.wait();
+    int64_t most_kept = 0;
+    trainer.after_each_layer = [&] {
+      most_kept = std::max<int64_t>(most_kept, trainer.gradients.use_count() - 1);
+      // At stage 3 the next read would wait for it, and so for the rank that is late.
+      if (GetParam() != Level::kPGOs) group.AllReduce();
+    };
+    EXPECT_OK(trainer.Backward());
+    trainer.after_each_layer = [] {};
+    if (rank == 0) first_is_through.count_down();
+    EXPECT_LE(most_kept, Plan::kSlots);
+    group.AllReduce();
+    cluster.world->Synchronize(*cluster.trainer_processes[rank]);
+    EXPECT_OK(trainer.Update());
+    EXPECT_OK(trainer.TrainTo(kSteady + 2));
+    ExpectClose(Must(trainer.Weights()), expected);
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(Levels, GpuOrderTest, testing::ValuesIn(kLevels), NameOfLevel);
+
+// With ten members the barrier has two levels. The last evaluates alone for a while.
+TEST(GpuMeetingTest, OneRankMayReadAloneWhileTheOthersWaitForItOrHaveLeft) {
+  const ModelSpec spec = Decay::Spec(Level::kPGOs, DType::kFloat32, 640, 6);
+  const std::vector<float> halfway = Decay::Reference(spec, 1);
+  const std::vector<float> expected = Decay::Reference(spec, 2);
+  ClusterShape shape = OnGpus(10);
+  shape.lease = absl::Seconds(10);
+  const LocalCluster cluster(shape);
+  cluster.WithWorker(9, [](fake::Process& process) { process.imports_nothing = true; });
+  std::latch read(1);
+  std::latch left(9);
+  OnEach(10, [&](int rank) {
+    std::optional<Decay> trainer(std::in_place, cluster, rank, spec);
+    ASSERT_OK(trainer->Open());
+    EXPECT_OK(trainer->TrainTo(1));
+    if (rank == 9) {
+      ExpectClose(Must(trainer->Weights()), halfway);
+      read.count_down();
+    }
+    read.wait();
+    EXPECT_OK(trainer->TrainTo(2));
+    if (rank == 9) {
+      left.wait();
+      return ExpectClose(Must(trainer->Weights()), expected);
+    }
+    trainer.reset();
+    left.count_down();
+  });
+}
 
 TEST(GpuAbortTest, CommunicatorsThatShareAStreamAreAbortedTogether) {
   for (int attempt = 0; attempt < 3 && !HasFailure(); ++attempt) {
@@ -104,7 +162,9 @@ TEST(GpuAbortTest, CommunicatorsThatShareAStreamAreAbortedTogether) {
       }
       // This GPU stands still. Its worker stops once its peers have work of both their groups on
       // their streams.
-      const auto launched = [](auto& all) { return std::pair(all[1]->collectives, all[2]->collectives); };
+      const auto launched = [](auto& all) {
+        return std::pair(all[1]->collectives, all[2]->collectives);
+      };
       locked([](auto& all) { all[3]->dead = true; });
       const std::pair before = locked(launched);
       started.arrive_and_wait();

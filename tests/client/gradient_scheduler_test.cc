@@ -35,17 +35,28 @@ class LateWorker final : public GradientScheduler::Worker {
     }
   }
 
-  void BeginRound(const std::vector<int>& buckets) override {
-    EXPECT_TRUE(announced_.empty());
-    announced_.assign(buckets.begin(), buckets.end());
-    rounds.push_back(buckets);
+  void Cast(std::vector<CastTask> /*tasks*/) override { ADD_FAILURE() << "all is float32"; }
+
+  absl::StatusOr<Gradient> Spill(const Gradient& gradient, int64_t bytes) override {
+    const auto* values = static_cast<const float*>(gradient.data);
+    return Gradient{spilled_.emplace_back(values, values + bytes / sizeof(float)).data()};
   }
 
-  void Issue(int bucket, std::optional<int> slot, const std::vector<int>& tensors) override {
-    ASSERT_TRUE(!announced_.empty() && announced_.front() == bucket);
+  absl::StatusOr<bool> BeginRound(const v1::BeginRound& round) override {
+    if (plan.device() != DeviceKind::kCpu && !round.patient() && stalls_()) return false;
+    EXPECT_TRUE(announced_.empty());
+    announced_.assign(round.buckets().begin(), round.buckets().end());
+    rounds.emplace_back(round.buckets().begin(), round.buckets().end());
+    return true;
+  }
+
+  absl::Status Issue(int bucket, std::optional<int> slot,
+                     const std::vector<int>& tensors) override {
+    if (announced_.empty() || announced_.front() != bucket) return Invalid("it was not announced");
     announced_.pop_front();
     const int64_t offset = slot ? plan.slot_offset(*slot) : plan.buckets()[bucket].resident_offset;
     issued.emplace_back(bucket, tensors.empty() ? nullptr : &arena[offset / sizeof(float)]);
+    return absl::OkStatus();
   }
 
   absl::StatusOr<bool> AwaitReduced(uint64_t count, absl::Duration patience) override {
@@ -77,6 +88,7 @@ class LateWorker final : public GradientScheduler::Worker {
  private:
   const std::function<bool()> stalls_;
   std::deque<int> announced_;
+  std::deque<std::vector<float>> spilled_;
   uint64_t reduced_ = 0;
 };
 

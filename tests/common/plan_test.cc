@@ -69,7 +69,8 @@ TEST_P(DrawnPlan, RegionsOfTheArenaDoNotOverlap) {
         {plan.arena_bytes(), 0}};
     for (const Bucket& bucket : plan.buckets()) {
       ASSERT_LE(bucket.elements * 4, plan.slot_bytes());
-      regions.emplace_back(bucket.weights_offset,
+      // The shards are checked as if they lay before the arena.
+      regions.emplace_back(bucket.weights_offset - (bucket.sharded ? plan.shards_bytes() : 0),
                            bucket.sharded ? bucket.slice_bytes() : bucket.weight_bytes());
       ASSERT_TRUE(!bucket.sharded ||
                   plan.fetch_offset(0) + bucket.weight_bytes() <= plan.fetch_offset(1));

@@ -1,8 +1,9 @@
 #pragma once
 
+#include <cmath>
+#include <cstring>
 #include <numeric>
 
-#include "tests/support/draw.h"
 #include "tests/support/local_cluster.h"
 #include "tests/support/workbench.h"
 
@@ -120,11 +121,12 @@ class Decay {
   std::vector<std::byte> InitialValues(int tensor) const {
     const TensorSpec& spec = spec_.tensors[tensor];
     std::vector<std::byte> bytes;
-    for (const float value : Draw(tensor).Normals(spec.elements())) {
+    const int64_t width = SizeOf(spec.dtype);
+    bytes.resize(spec.elements() * width);
+    for (int64_t i = 0; i < spec.elements(); ++i) {
+      const float value = std::sin(static_cast<float>(i + int64_t{1000} * tensor));
       const BFloat16 half = BFloat16::From(value);
-      const auto own = spec.dtype == DType::kFloat32 ? std::as_bytes(std::span(&value, 1))
-                                                     : std::as_bytes(std::span(&half, 1));
-      bytes.insert(bytes.end(), own.begin(), own.end());
+      std::memcpy(&bytes[i * width], width == 4 ? static_cast<const void*>(&value) : &half, width);
     }
     return bytes;
   }
@@ -148,10 +150,24 @@ class Decay {
   std::vector<std::span<std::byte>> copies_;
 };
 
+// Members with a GPU each.
+inline ClusterShape OnGpus(int members, bool embedded = true) {
+  return {"gpus", members, "nccl", fake::Timing::kRandom, embedded};
+}
+
+inline std::string NameOfLevel(const testing::TestParamInfo<Level>& named) {
+  return std::string(NameOf(named.param));
+}
+
+inline constexpr std::array kLevels = {Level::kOs, Level::kOsG, Level::kPGOs};
+
 inline void ExpectClose(const std::vector<float>& actual, const std::vector<float>& expected,
                         double tolerance = 1e-5) {
   ASSERT_EQ(actual.size(), expected.size());
-  for (size_t i = 0; i < actual.size(); ++i) ASSERT_NEAR(actual[i], expected[i], tolerance) << i;
+  const auto near = [&](float a, float b) { return std::abs(a - b) <= tolerance; };
+  const auto [own, other] = std::ranges::mismatch(actual, expected, near);
+  EXPECT_TRUE(own == actual.end())
+      << *own << " against " << *other << " at " << own - actual.begin();
 }
 
 }  // namespace shardkeep

@@ -22,6 +22,7 @@ struct ClusterShape {
   Delays delays = {};
   absl::Duration timeout = absl::Seconds(60);
   absl::Duration lease = absl::Seconds(30);
+  int64_t memory_limit = 0;
 };
 
 inline void PrintTo(const ClusterShape& shape, std::ostream* out) { *out << shape.name; }
@@ -63,6 +64,7 @@ struct LocalCluster {
                                         .world_size = shape.members,
                                         .socket_path = directory.path() / absl::StrCat(rank),
                                         .transport = shape.transport,
+                                        .memory_limit = shape.memory_limit,
                                         .timeout = shape.timeout,
                                         .delays = shape.delays,
                                         .backend = backends[rank],
@@ -80,6 +82,13 @@ struct LocalCluster {
                                .line = shape.embedded ? workers[rank]->NewLine() : nullptr,
                                .device = trainer_devices[rank],
                                .handoff = backends[rank].handoff}));
+  }
+
+  // Calls `action` with a worker's process on the imitated GPUs, under their lock.
+  template <typename Action>
+  auto WithWorker(int rank, const Action& action) const {
+    const std::lock_guard lock(world->mutex);
+    return action(*worker_processes[rank]);
   }
 
   fake::Process* NewProcess() const { return world ? &world->NewProcess() : nullptr; }

@@ -91,7 +91,7 @@ std::vector<std::unique_ptr<Communicator>> Member::Connect(int count, absl::Dura
                     .connect_timeout = kLong,
                     .collective_timeout = timeout,
                     .device = *device,
-                    .arena = *arena,
+                    .arena = arena.get(),
                     .rendezvous = *this,
                     .interrupt = never_,
                     .nccl = nccl_};
@@ -112,6 +112,11 @@ void Member::Barrier() {
 void Member::SetDead(bool dead) {
   const std::lock_guard lock(world_->mutex);
   process_->dead = dead;
+}
+
+std::map<int, int64_t> Member::BytesSent() const {
+  const std::lock_guard lock(world_->mutex);
+  return process_->bytes_sent;
 }
 
 std::string Member::PathOf(const std::string& key) const {

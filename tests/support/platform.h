@@ -43,6 +43,7 @@ class Member final : public Rendezvous {
   void Barrier();
   // Of a fake GPU: its streams stand still, or go on again, and no peer is told.
   void SetDead(bool dead);
+  std::map<int, int64_t> BytesSent() const;
 
   absl::Status Put(const std::string& key, const std::string& value) override;
   absl::StatusOr<std::string> Get(const std::string& key) override;

@@ -127,6 +127,62 @@ TEST_P(DeviceTest, CastRoundsEachValue) {
   });
 }
 
+TEST_P(DeviceTest, CastsOfAnyTypeHaveTheBitsOfTheCpu) {
+  Run([](Device& device) {
+    for (const DType from : kFloatTypes) {
+      for (const DType to : {DType::kBFloat16, DType::kFloat16}) {
+        Draw draw(4);
+        Mirrors arrays{Workbench(device)};
+        arrays.Add(DrawValues(draw, from));
+        arrays.Add(DrawValues(draw, to));
+        std::vector<CastTask> tasks;
+        for (const auto& piece : DrawPieces(draw)) {
+          const bool zeros = draw.OneIn(4);
+          const auto task = [&](Mirrors::Side side) {
+            const void* source = zeros ? nullptr : arrays.At(side, 0, piece.first, from);
+            return CastTask{source, piece.second, arrays.At(side, 1, piece.first, to), to, from};
+          };
+          RunOnCpu(task(Mirrors::kHost));
+          tasks.push_back(task(Mirrors::kDevice));
+        }
+        arrays.bench.stream().Cast(tasks);
+        arrays.ExpectSameBits();
+      }
+    }
+  });
+}
+
+TEST_P(DeviceTest, SumAddsHalvesInFloat) {
+  Run([](Device& device) {
+    for (const int count : {9'000, 9'001}) {
+      Workbench bench(device);
+      std::vector<BFloat16> parts;
+      std::vector<float> expected(count);
+      for (const float value : Draw(count).Normals(int64_t{3} * count)) {
+        expected[parts.size() % count] += static_cast<float>(BFloat16::From(value));
+        parts.push_back(BFloat16::From(value));
+      }
+      const std::span<float> sums = bench.Upload(std::vector<float>(count, 7));
+      bench.stream().Sum({bench.Upload(parts).data(), 3, DType::kBFloat16, count, sums.data()});
+      EXPECT_TRUE(bench.Read(sums) == expected);
+    }
+  });
+}
+
+TEST_P(DeviceTest, RowsAreCopiedAndTheHostTakesItsTurn) {
+  Run([](Device& device) {
+    Workbench bench(device);
+    const std::span<char> source = bench.Upload(std::vector{'a', 'b', '-', 'c', 'd', '-'});
+    const auto target = Must(device.AllocateStaging(4));
+    std::string seen;
+    bench.stream().Idle(kDelay);
+    bench.stream().CopyRows({std::as_bytes(source).data(), 3, target->as<std::byte>(), 2, 2, 2});
+    bench.stream().RunOnHost([&] { seen.assign(target->as<char>(), 4); });
+    bench.stream().Drain();
+    EXPECT_EQ(seen, "abcd");
+  });
+}
+
 TEST_P(DeviceTest, CompareFindsOneBit) {
   Run([](Device& device) {
     Workbench bench(device);

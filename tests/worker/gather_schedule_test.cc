@@ -13,7 +13,8 @@ constexpr int kTick = -1;
 std::vector<int> Play(GatherSchedule& schedule, const std::vector<int>& requests) {
   std::vector<int> issued;
   for (const int request : requests) {
-    const std::vector<int> due = request == kTick ? schedule.Tick() : schedule.Want(request);
+    if (request != kTick) schedule.Note(request);
+    const std::vector<int> due = request == kTick ? schedule.Tick() : schedule.Take(request);
     issued.insert(issued.end(), due.begin(), due.end());
     if (request == kTick) issued.push_back(kTick);
     EXPECT_TRUE(request == kTick || due.empty() || due.back() == request);

@@ -41,7 +41,7 @@ class HalfAMeeting final : public Rendezvous {
                         .connect_timeout = absl::Hours(1),
                         .collective_timeout = absl::Hours(1),
                         .device = device,
-                        .arena = *arena,
+                        .arena = arena.get(),
                         .rendezvous = *this,
                         .interrupt = interrupt},
                        "gloo", links);

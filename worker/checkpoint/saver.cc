@@ -65,9 +65,9 @@ absl::Status Saver::Begin(const StepContext& context, const v1::Save& save, uint
     (*ballot.mutable_notes())[cell.part()] = NoteOfHistories(context.store);
   }
   // Of all that hold the same, the first writes it.
-  auto snapshot = Snapshot::Pin(context.generation.holding().own, version, [&](int tensor) {
-    return cell.shard_group() == 0 && writer.entries[tensor].first;
-  });
+  auto snapshot = Snapshot::Pin(
+      context.generation.holding().own, surroundings_.device, version,
+      [&](int tensor) { return cell.shard_group() == 0 && writer.entries[tensor].first; });
   absl::StatusOr<std::filesystem::path> folder = std::filesystem::path();
   if (writer.group.self == 0) folder = BeginCheckpoint(save.directory(), writer.index.steps);
   if (snapshot.ok() && folder.ok()) {

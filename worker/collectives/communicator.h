@@ -19,8 +19,8 @@ struct Transfer {
 // Collectives among the members of a group, who are numbered from zero.
 //
 // A collective is work on a stream: it returns at once. One thread issues them, in the same order
-// on every member, and a communicator is used with one stream. What is sent must lie in the arena
-// that the communicator was made for.
+// on every member, and a communicator is used with one stream. On a CPU, what is sent must lie in
+// the arena that the communicator was made for.
 //
 // A collective that fails still completes, with garbage in its outputs, and so do all after it.
 // Only Poll tells the difference, so nothing may trust an output without asking. Under NCCL even

@@ -9,7 +9,7 @@ using Greet = std::function<absl::Status(int, LocalSocket, FileDescriptor)>;
 absl::Status Introduce(const Topology& topology, LocalSocket socket, std::vector<bool>& met,
                        const Greet& greet) {
   int member = topology.self;
-  SK_RETURN_IF_ERROR(socket.Send(BytesOf(member), topology.arena.Export()));
+  SK_RETURN_IF_ERROR(socket.Send(BytesOf(member), topology.arena->Export()));
   SK_ASSIGN_OR_RETURN(
       FileDescriptor descriptor,
       socket.Receive(BytesOf(member), topology.connect_timeout, topology.interrupt));
@@ -54,7 +54,7 @@ absl::StatusOr<PeerArenas> MapNeighbours(const Topology& topology) {
   PeerArenas arenas(topology.members.size());
   SK_RETURN_IF_ERROR(
       MeetNeighbours(topology, "arenas", [&](int member, LocalSocket, FileDescriptor arena) {
-        auto mapped = topology.device.Import(std::move(arena), std::ssize(topology.arena.bytes()),
+        auto mapped = topology.device.Import(std::move(arena), std::ssize(topology.arena->bytes()),
                                              Mapping::Access::kRead);
         if (mapped.ok()) arenas[member] = *std::move(mapped);
         return absl::OkStatus();

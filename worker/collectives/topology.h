@@ -19,6 +19,7 @@ struct Topology {
   struct Member {
     int rank;            // In the job; errors name it.
     bool shares_memory;  // With this member.
+    int host = 0;        // Equal for the members of one host.
   };
 
   std::vector<Member> members;
@@ -30,11 +31,13 @@ struct Topology {
   absl::Duration collective_timeout;
 
   Device& device;
-  const Buffer& arena;  // Must outlive the communicators.
+  const Buffer* arena;  // Must outlive the communicators. NCCL needs none.
   Rendezvous& rendezvous;
   const Interrupt& interrupt;               // Gives up connecting. Must outlive the communicators.
   std::shared_ptr<NcclApi> nccl = nullptr;  // If set, it carries everything.
   int64_t slice_floats = 32;  // Of the largest reduction to come, which NCCL prepares for.
+  // Any communicator that will share a stream with the new ones. They then fail together.
+  const Communicator* sibling = nullptr;
 };
 
 // Connects `count` independent communicators. All members call it together.

@@ -16,6 +16,7 @@ class Fences {
  public:
   virtual ~Fences() = default;
 
+  virtual int size() const = 0;
   // For Device::ImportFences in another process.
   virtual absl::StatusOr<std::string> Export() const = 0;
 

@@ -35,12 +35,27 @@ class ModelSpec:
         name: str,
         tensors: Sequence[TensorSpec],
         level: str,
-        bucket_cap: int,
+        bucket_cap: int | None,
         broadcast_groups: int,
         reduce_dtype: DType,
         offload: bool,
+        moments: int = 2,
         /,
     ) -> None: ...
+
+class Footprint:
+    """common/footprint.h describes it."""
+
+    device: dict[str, int]
+    host: dict[str, int]
+    buckets: int
+    collectives: int
+    bytes_moved: int
+    twin_transfers: int
+
+def footprint(
+    spec: ModelSpec, members: int, shard_groups: int, device: str, kept: bool, twin: bool, /
+) -> Footprint: ...
 
 class Arrangement:
     def __init__(

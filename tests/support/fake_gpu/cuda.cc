@@ -71,6 +71,7 @@ class FakeCuda final : public CudaApi {
   }
   absl::StatusOr<MemoryHandle> MemImport(int descriptor) override {
     const Lock lock(world_->mutex);
+    if (process_.imports_nothing) return Refused("that GPU is out of reach");
     const int own = fcntl(descriptor, F_DUPFD_CLOEXEC, 0);
     handles_[own] = world_->exported[InfoOf(own).st_ino].lock();
     return own;

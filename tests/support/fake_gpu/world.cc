@@ -90,6 +90,7 @@ void World::Launch(Process& process, StreamHandle stream, const std::string& ker
                    std::function<void()> work) {
   Lock lock(mutex);
   Load(process, kernel, lock);
+  AwaitTurn(process, lock);
   Enqueue(process, stream, [work = std::move(work)](bool) {
     work();
     return true;
@@ -165,7 +166,6 @@ void World::Load(Process& process, const std::string& kernel, Lock& lock) {
   if (process.kernels.insert(kernel).second) {
     AwaitDevice(process, lock, absl::StrCat("the first launch of ", kernel));
   }
-  AwaitTurn(process, lock);
 }
 
 bool World::Step(Queue& queue, bool urgent) {

@@ -65,6 +65,7 @@ struct Process {
   bool dead = false;
   bool fail_next_all_gather = false;
   bool fail_next_kernel = false;
+  bool imports_nothing = false;       // As if its peers were on other hosts.
   bool pause_at_next_update = false;  // Pauses the world when that is launched.
 
   // What tests count.

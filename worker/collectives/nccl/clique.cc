@@ -12,20 +12,12 @@ constexpr absl::Duration kAbortTimeout = absl::Seconds(60);
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<NcclClique>> NcclClique::Connect(const Topology& topology,
-                                                                int count) {
-  std::shared_ptr<NcclClique> clique(new NcclClique(topology, count));
-  for (int index = 0; index < count; ++index) SK_RETURN_IF_ERROR(clique->Join(topology, index));
-  return clique;
-}
-
-NcclClique::NcclClique(const Topology& topology, int count)
+NcclClique::NcclClique(const Topology& topology)
     : api_(topology.nccl),
       device_(dynamic_cast<const CudaDevice&>(topology.device)),
       interrupt_(topology.interrupt),
       rank_(topology.members[topology.self].rank),
-      timeout_(std::max(topology.connect_timeout, topology.collective_timeout)),
-      comms_(count),
+      timeout_(topology.collective_timeout),
       watchdog_([this] { Watch(); }) {}
 
 // Destroying a communicator in good order needs its peers, and aborting one does not.
@@ -34,25 +26,27 @@ NcclClique::~NcclClique() {
   watchdog_.join();
 }
 
-absl::Status NcclClique::Join(const Topology& topology, int index) {
-  const std::string key = absl::StrCat("nccl/", index);
+absl::StatusOr<int> NcclClique::Join(const Topology& topology, const std::string& key) {
   NcclId id{};
   if (topology.self == 0) {
     // This starts the listener that the others will call, so the id must be made here.
     SK_RETURN_IF_ERROR(device_.MakeCurrent());
-    SK_RETURN_IF_ERROR(Explain([&] {
-      const absl::MutexLock lock(&api_->calls);
-      return api_->GetUniqueId(&id);
-    }()));
+    SK_RETURN_IF_ERROR(Explain(api_->GetUniqueId(&id)));
     SK_RETURN_IF_ERROR(topology.rendezvous.Put(key, {id.bytes.begin(), id.bytes.end()}));
   } else {
     SK_ASSIGN_OR_RETURN(const std::string bytes, topology.rendezvous.Get(key));
     bytes.copy(id.bytes.data(), id.bytes.size());
   }
   const auto members = static_cast<int>(topology.members.size());
+  const int index = [this] {
+    const absl::MutexLock lock(&calls_);
+    comms_.push_back(nullptr);
+    return static_cast<int>(comms_.size()) - 1;
+  }();
   Complete(index,
            [&](NcclComm& comm) { return api_->CommInitRank(&comm, members, id, topology.self); });
-  return Poll();
+  SK_RETURN_IF_ERROR(Poll());
+  return index;
 }
 
 void NcclClique::Issue(int index, Stream& stream, const Call& call) {
@@ -68,7 +62,7 @@ void NcclClique::Complete(int index, const std::function<NcclResult(NcclComm&)>&
   bool called = false;
   for (Backoff backoff;; backoff.Pause()) {
     {
-      const absl::MutexLock lock(&api_->calls);
+      const absl::MutexLock lock(&calls_);
       if (!Poll().ok()) break;
       NcclComm& comm = comms_[index];
       const NcclResult result =
@@ -132,7 +126,7 @@ absl::Status NcclClique::Inspect() {
     if (in_flight_.empty()) return absl::OkStatus();
     if (in_flight_.front().deadline.passed()) return Overdue(in_flight_.front().deadline);
   }
-  const absl::MutexLock lock(&api_->calls);
+  const absl::MutexLock lock(&calls_);
   for (NcclComm comm : comms_) {
     const NcclResult result =
         comm == nullptr ? NcclResult::kSuccess : api_->CommGetAsyncError(comm);
@@ -144,7 +138,7 @@ absl::Status NcclClique::Inspect() {
 void NcclClique::AbortAll() {
   device_.MakeCurrent().IgnoreError();
   // In one group: alone, each would wait for the GPU, and so for a collective of the next.
-  const absl::MutexLock lock(&api_->calls);
+  const absl::MutexLock lock(&calls_);
   api_->GroupStart();
   for (NcclComm& comm : comms_) {
     if (comm != nullptr) api_->CommAbort(std::exchange(comm, nullptr));

@@ -14,7 +14,8 @@
 
 namespace shardkeep {
 
-// One member's NCCL communicators for one group. They fail, and are aborted, together.
+// All of one member's NCCL communicators for one generation. They fail, and are aborted, together:
+// an abort waits for the whole GPU, where the collective of another may be stuck.
 //
 // NCCL does not always report a peer's death, and an aborted collective looks complete. So a
 // watchdog gives each collective a deadline, and the failure is set before anything is aborted.
@@ -22,9 +23,12 @@ class NcclClique {
  public:
   using Call = std::function<NcclResult(NcclApi&, NcclComm)>;
 
-  // Makes `count` communicators from fresh ids. All members call it together.
-  static absl::StatusOr<std::shared_ptr<NcclClique>> Connect(const Topology& topology, int count);
+  explicit NcclClique(const Topology& topology);
   ~NcclClique();
+
+  // Makes a communicator from a fresh id, and returns its index. All of `topology`'s members call
+  // it together, with a key that is new.
+  absl::StatusOr<int> Join(const Topology& topology, const std::string& key);
 
   // Makes `call` with a communicator, and returns once its work is on `stream`, or never will be.
   // One thread does so.
@@ -42,9 +46,6 @@ class NcclClique {
     Deadline deadline;
   };
 
-  NcclClique(const Topology& topology, int count);
-
-  absl::Status Join(const Topology& topology, int index);
   // Calls NCCL unless something has failed, and polls until the call is no longer in progress.
   void Complete(int index, const std::function<NcclResult(NcclComm&)>& call);
   absl::Status Explain(NcclResult result) const;
@@ -58,7 +59,8 @@ class NcclClique {
   const Interrupt& interrupt_;
   const int rank_;
   absl::Duration timeout_;
-  std::vector<NcclComm> comms_;  // Guarded by the lock around all calls to NCCL.
+  absl::Mutex calls_ ABSL_ACQUIRED_BEFORE(mutex_);  // Held around every call and every group.
+  std::vector<NcclComm> comms_ ABSL_GUARDED_BY(calls_);
 
   mutable absl::Mutex mutex_;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);

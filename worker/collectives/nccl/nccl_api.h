@@ -8,7 +8,6 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "absl/synchronization/mutex.h"
 
 namespace shardkeep {
 
@@ -44,6 +43,7 @@ struct NcclConfig {
 };
 
 // Each function is the NCCL call of its name. Reductions are sums: ncclAvg would round 1/n.
+// Threads may call at once with different communicators, and a group is one thread's.
 class NcclApi {
  public:
   virtual ~NcclApi() = default;
@@ -67,9 +67,6 @@ class NcclApi {
                           void* stream) = 0;
   virtual NcclResult Recv(void* receive, size_t count, NcclType type, int peer, NcclComm comm,
                           void* stream) = 0;
-
-  // Held around every call and every group, so that no two threads are inside NCCL at once.
-  absl::Mutex calls;
 };
 
 // The real table, from the first libnccl.so.2 of: one that is loaded already, as PyTorch's is;

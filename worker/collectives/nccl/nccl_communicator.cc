@@ -56,6 +56,8 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
+  const std::shared_ptr<NcclClique>& clique() const { return clique_; }
+
   absl::Status Poll() const override { return clique_->Poll(); }
   void Abort() override { clique_->Fail(absl::CancelledError("the collective was aborted")); }
 
@@ -71,7 +73,9 @@ class NcclCommunicator final : public Communicator {
 absl::Status WarmUp(const Topology& topology,
                     const std::vector<std::unique_ptr<Communicator>>& communicators) {
   const size_t members = topology.members.size();
-  const auto largest = static_cast<size_t>(std::max<int64_t>(topology.slice_floats, 2));
+  constexpr int64_t kLargeFloats = 1 << 24;  // From here on the choice is the same.
+  const auto largest = static_cast<size_t>(std::max<int64_t>(
+      std::min(topology.slice_floats, kLargeFloats / std::ssize(topology.members)), 2));
   SK_ASSIGN_OR_RETURN(
       const auto buffer,
       topology.device.Allocate(static_cast<int64_t>(largest * members * sizeof(float))));
@@ -93,10 +97,13 @@ absl::Status WarmUp(const Topology& topology,
 
 absl::StatusOr<std::vector<std::unique_ptr<Communicator>>> ConnectNccl(const Topology& topology,
                                                                        int count) {
-  SK_ASSIGN_OR_RETURN(const auto clique, NcclClique::Connect(topology, count));
+  const auto clique = topology.sibling == nullptr
+                          ? std::make_shared<NcclClique>(topology)
+                          : dynamic_cast<const NcclCommunicator&>(*topology.sibling).clique();
+  clique->SetTimeout(std::max(topology.connect_timeout, topology.collective_timeout));
   std::vector<std::unique_ptr<Communicator>> communicators;
-  communicators.reserve(count);
-  for (int index = 0; index < count; ++index) {
+  for (int number = 0; number < count; ++number) {
+    SK_ASSIGN_OR_RETURN(const int index, clique->Join(topology, absl::StrCat("nccl/", number)));
     communicators.push_back(std::make_unique<NcclCommunicator>(clique, index, topology));
   }
   SK_RETURN_IF_ERROR(WarmUp(topology, communicators));

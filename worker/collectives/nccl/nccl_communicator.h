@@ -6,7 +6,8 @@
 
 namespace shardkeep {
 
-// `topology` must have a CudaDevice and NCCL. Aborting one communicator aborts them all.
+// `topology` must have a CudaDevice and NCCL. Aborting one communicator aborts them all, and
+// the sibling's too.
 absl::StatusOr<std::vector<std::unique_ptr<Communicator>>> ConnectNccl(const Topology& topology,
                                                                        int count);
 

@@ -54,6 +54,7 @@ class CudaFences final : public Fences {
     return event.status();
   }
 
+  int size() const override { return static_cast<int>(events_.size()); }
   absl::StatusOr<std::string> Export() const override {
     std::string handles;
     for (const auto& event : events_) {

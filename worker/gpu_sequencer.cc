@@ -1,0 +1,193 @@
+#include "worker/gpu_sequencer.h"
+
+namespace shardkeep {
+namespace {
+
+// A trainer that has put a round off has gone on, and may be blocking its worker's launches.
+bool CanGather(Agenda& totals) { return totals.gathering() != 0 && totals.postponing() == 0; }
+
+}  // namespace
+
+GpuSequencer::GpuSequencer(const StepContext& context)
+    : Sequencer(context), plan_(context.store.plan()) {}
+
+// Giving up is slow, and a peer is far more often late than stuck, unless the ranks are known to
+// differ.
+absl::Duration GpuSequencer::patience() const {
+  const absl::Duration lease = context_.surroundings.membership.lease();
+  return even_steps_owed_ > 0 ? lease / 5 : 3 * lease;
+}
+
+absl::Status GpuSequencer::Fetch(const v1::TrainerMessage& request) {
+  const v1::Fetch& fetch = request.fetch();
+  if (!fetch.checked()) gathers_.Note(fetch.bucket());
+  if (following_ && !fetch.checked()) return FollowSchedule(request);
+
+  Agenda own(plan_);
+  own.gathering() = own.wanting(fetch.bucket()) = 1;
+  own.checking() = fetch.checked() ? 1 : 0;
+  const bool scheduled =
+      steady_ && !in_round_ && !fetch.checked() && gathers_.IsNext(fetch.bucket());
+  own.on_schedule() = scheduled ? 1 : 0;
+  std::optional<Agenda> totals;
+  if (!following_) {
+    // The members may be at different places in their programs, so the gather must need nothing
+    // more of this trainer's stream.
+    if (!scheduled) SK_RETURN_IF_ERROR(context_.AwaitTrainer(Plan::FetchFence(fetch.slot())));
+    // One rank alone may evaluate or save, also when its peers have gone.
+    const absl::Duration brief = context_.surroundings.membership.lease() / 10;
+    const Deadline deadline(stood_up_         ? absl::ZeroDuration()
+                            : fetch.checked() ? brief
+                                              : patience());
+    totals = Sum(std::move(own), deadline).value_or(std::nullopt);
+    if (totals && !CanGather(*totals)) totals.reset();
+    stood_up_ = !totals;
+  }
+  if (!totals) {
+    FetchAlone(request);
+    return absl::OkStatus();
+  }
+  following_ = totals->on_schedule() == plan_.trainers();
+  return following_ ? FollowSchedule(request) : GatherWanted(*totals, &fetch);
+}
+
+absl::Status GpuSequencer::GatherWanted(Agenda& totals, const v1::Fetch* fetch, bool refreshes) {
+  Generation& generation = context_.generation;
+  if (totals.gathering() > totals.checking()) steady_ = false;
+  for (int bucket = 0; bucket < plan_.bucket_count(); ++bucket) {
+    const bool whole = totals.refreshing() != 0 && context_.store.IsExposed(bucket);
+    if (!whole && totals.wanting(bucket) == 0) continue;
+    const bool fetched = fetch != nullptr && fetch->bucket() == bucket;
+    if (fetched && !fetch->checked()) {
+      SK_RETURN_IF_ERROR(GatherForTrainer(*fetch, /*queued=*/false));
+    } else if (fetched || (whole && refreshes)) {
+      const auto target = fetched ? context_.store.FetchSlot(fetch->slot(), bucket)
+                                  : context_.store.BucketWeights(bucket);
+      generation.gatherer().Gather(bucket, target.data(), context_.ReplyOnSuccess(std::nullopt));
+    } else {
+      SK_RETURN_IF_ERROR(JoinGathers({&bucket, 1}));
+    }
+  }
+  if (totals.checking() == 0) return absl::OkStatus();
+
+  // The neighbour of a member that has failed may get garbage, and no error.
+  SK_RETURN_IF_ERROR(generation.gatherer().Drain());
+  generation.DropSpareBucket();
+  SK_RETURN_IF_ERROR(generation.meetings().Await({}).status());
+  if (fetch != nullptr && fetch->checked()) {
+    v1::WorkerMessage message;
+    message.mutable_fetched()->set_slot(fetch->slot());
+    context_.reply(std::move(message));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status GpuSequencer::BeginMeeting() {
+  return std::exchange(meeting_, true) ? absl::OkStatus() : context_.term.attendance.Begin();
+}
+
+absl::StatusOr<std::optional<Agenda>> GpuSequencer::Meet(Agenda own, bool patient) {
+  if (std::exchange(following_, false)) SK_RETURN_IF_ERROR(JoinGathers(gathers_.TakeRest()));
+  if (own.with_gradients() == 0) {
+    context_.generation.reducer().Measure(own);
+    SK_RETURN_IF_ERROR(context_.generation.Poll());
+  }
+  SK_ASSIGN_OR_RETURN(
+      std::optional<Agenda> totals,
+      SumWhenAllAreReady(own, patient ? std::nullopt : std::optional(Deadline(patience()))));
+  if (!totals || totals->with_gradients() == 0) return totals;
+  joined_empty_ = joined_empty_ || own.with_gradients() == 0;
+  if (!gathers_.Tick().empty() || totals->with_gradients() != plan_.trainers()) steady_ = false;
+  in_round_ = true;
+  following_ = steady_ && gathers_.goes_on();
+  return totals;
+}
+
+absl::Status GpuSequencer::BeforeReduction() {
+  const std::vector<int> due = gathers_.Tick();
+  if (following_) return JoinGathers(due);
+  if (plan_.fetch_slots() == 0) return absl::OkStatus();
+  return SumWhenAllAreReady(Agenda(plan_), std::nullopt).status();
+}
+
+void GpuSequencer::EndMeeting() {
+  Sequencer::EndMeeting();
+  following_ = in_round_ = false;
+}
+
+absl::Status GpuSequencer::StandBy(bool postponing) {
+  Agenda own(plan_);
+  own.standing_by() = 1;
+  own.postponing() = postponing ? 1 : 0;
+  // If a peer is gone, the coordinator will say so.
+  auto totals = Sum(std::move(own), Deadline(absl::Milliseconds(20))).value_or(std::nullopt);
+  return totals && CanGather(*totals) ? GatherWanted(*totals) : absl::OkStatus();
+}
+
+absl::StatusOr<bool> GpuSequencer::RefreshWeights() {
+  if (following_) return false;
+  Agenda own(plan_);
+  own.gathering() = own.checking() = own.refreshing() = 1;
+  SK_ASSIGN_OR_RETURN(std::optional<Agenda> totals,
+                      Sum(std::move(own), Deadline(context_.surroundings.membership.lease())));
+  if (!totals || !CanGather(*totals)) return false;
+  SK_RETURN_IF_ERROR(GatherWanted(*totals, nullptr, /*refreshes=*/true));
+  return true;
+}
+
+absl::StatusOr<std::optional<Agenda>> GpuSequencer::SumWhenAllAreReady(
+    const Agenda& own, const std::optional<Deadline>& deadline) {
+  while (true) {
+    SK_ASSIGN_OR_RETURN(std::optional<Agenda> totals, Sum(own, deadline));
+    if (!totals) return totals;
+    if (totals->gathering() == 0 && totals->standing_by() == 0) return totals;
+    if (CanGather(*totals)) SK_RETURN_IF_ERROR(GatherWanted(*totals));
+    // A trainer that has put this round off may be waiting for this one by now.
+    if (deadline && (deadline->passed() || totals->postponing() != 0)) return std::nullopt;
+  }
+}
+
+absl::StatusOr<std::optional<Agenda>> GpuSequencer::Sum(Agenda own,
+                                                        const std::optional<Deadline>& deadline) {
+  // Most meetings are about few entries, which come first.
+  BarrierTree::Sums entries(own.entries().begin(), own.entries().end());
+  while (!entries.empty() && entries.back() == 0) entries.pop_back();
+  BarrierTree& barrier = context_.generation.meetings();
+  const int64_t start_ns = NowNs();
+  std::optional<BarrierTree::Sums> sums;
+  if (deadline) {
+    SK_ASSIGN_OR_RETURN(sums, barrier.Join(entries, deadline->left()));
+  } else {
+    SK_ASSIGN_OR_RETURN(sums, barrier.Await(entries));
+  }
+  if (const int64_t end_ns = NowNs(); own.standing_by() == 0) {
+    context_.surroundings.telemetry.timeline.AddSpan(own.gathering() != 0 ? kGather : kReduce,
+                                                     {start_ns, end_ns, end_ns - start_ns}, 0);
+  }
+  if (!sums) return std::nullopt;
+  stood_up_ = false;
+  sums->resize(own.entries().size());
+  std::ranges::copy(*sums, own.entries().begin());
+  return own;
+}
+
+void GpuSequencer::Review(Agenda& own) const {
+  own.off_schedule() = gathers_.was_followed() ? 0 : 1;
+  own.uneven() = joined_empty_ ? 1 : 0;
+  own.daemons() = context_.embedded() ? 0 : 1;
+}
+
+void GpuSequencer::BeginStep(const GatherSchedule::Gathers& agreed, Agenda& totals) {
+  constexpr int kProbation = 100;
+  Sequencer::BeginStep(agreed, totals);
+  bool even = totals.uneven() == 0;
+  for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {
+    even = even && (totals.users(tensor) == 0 || totals.users(tensor) == plan_.trainers());
+  }
+  even_steps_owed_ = even ? std::max(even_steps_owed_ - 1, 0) : kProbation;
+  steady_ = totals.off_schedule() == 0;
+  embedded_ = totals.daemons() == 0;
+  joined_empty_ = false;
+}
+
+}  // namespace shardkeep

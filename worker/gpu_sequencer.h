@@ -1,0 +1,56 @@
+#pragma once
+
+#include "worker/sequencer.h"
+
+namespace shardkeep {
+
+// A collective spins on a GPU until all members have launched it, and meanwhile a free or a first
+// launch in the same process blocks. So none is launched unless all members are known to follow:
+// they meet on the host first, at a barrier that a member can give up without a trace.
+//
+// One meeting covers a whole round. In a steady step, which is like the one before it on every
+// member, one also covers all gathers up to the next round. In other steps each gather has its own.
+class GpuSequencer final : public Sequencer {
+ public:
+  explicit GpuSequencer(const StepContext& context);
+
+  absl::Status Fetch(const v1::TrainerMessage& request) override;
+  absl::Status BeginMeeting() override;
+  absl::StatusOr<std::optional<Agenda>> Meet(Agenda own, bool patient) override;
+  absl::Status BeforeReduction() override;
+  void EndMeeting() override;
+  absl::Status StandBy(bool postponing) override;
+  absl::StatusOr<bool> RefreshWeights() override;
+  bool waits_on_stream() const override { return steady_ && embedded_ && even_steps_owed_ == 0; }
+  void Review(Agenda& own) const override;
+  void BeginStep(const GatherSchedule::Gathers& agreed, Agenda& totals) override;
+
+ private:
+  // Sums `own` over all members. Nothing if the deadline passes first, and without one it fails at
+  // the job's timeout.
+  absl::StatusOr<std::optional<Agenda>> Sum(Agenda own, const std::optional<Deadline>& deadline);
+  // The same, again and again, until nobody wants weights or is away. It gathers what is wanted.
+  absl::StatusOr<std::optional<Agenda>> SumWhenAllAreReady(const Agenda& own,
+                                                           const std::optional<Deadline>& deadline);
+  // Gathers what the members want. `fetch` is this one's wish, if it has one.
+  absl::Status GatherWanted(Agenda& totals, const v1::Fetch* fetch = nullptr,
+                            bool refreshes = false);
+  // How long training waits for members that may be waiting for it elsewhere.
+  absl::Duration patience() const;
+
+  const Plan& plan_;
+
+  // All members agree on these.
+  bool steady_ = false;     // The last step kept to its schedule, and so has this one, so far.
+  bool embedded_ = false;   // All workers are.
+  bool following_ = false;  // Gathers are taken from the schedule, with no meeting of their own.
+  bool in_round_ = false;
+  // How many steps must pass in which all members have gradients for the same tensors, before a
+  // stream may wait for a collective. That wait cannot be given up.
+  int even_steps_owed_ = 0;
+
+  bool joined_empty_ = false;  // In this step, this member has joined a round without gradients.
+  bool stood_up_ = false;      // It has given a gather up, and has not met the others since.
+};
+
+}  // namespace shardkeep
