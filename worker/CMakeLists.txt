@@ -21,6 +21,9 @@ if(SHARDKEEP_HAS_CUDA)
 else()
   target_sources(shardkeep_device PRIVATE device/cuda/no_toolkit.cc)
 endif()
+# OpenGpu is compiled apart from its caller, so that a test can link another in its place.
+set_source_files_properties(device/cuda/no_toolkit.cc device/cuda/real_api.cc PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)
 
 shardkeep_library(shardkeep_collectives
   SOURCES collectives/gloo_link.cc collectives/half_reduction.cc
