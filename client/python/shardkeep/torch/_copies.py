@@ -157,7 +157,7 @@ class Copies:
             return self._kept[index]
         copy = self._idle.pop(index, None)
         # What NCCL has gathered for training is checked only by the next vote.
-        if copy and purpose is Purpose.OTHER is not copy.purpose and self.device.type == "cuda":
+        if copy and purpose is Purpose.OTHER is not copy.purpose and self.device.type != "cpu":
             copy = copy if copy.changed or copy.exposed else None
         self._idle[index] = copy = copy or _Copy(self._gather(index, purpose), purpose)
         return copy
@@ -168,9 +168,8 @@ class Copies:
             self._write_initial(index, copy)
         elif copy.exposed and not self._must_keep(copy):
             current = self._gather(index, Purpose.OTHER)
-            self._stream.lend(current)
             bits = _BITS[current.element_size()]
-            copy.changed = not torch.equal(copy.values.view(bits), current.view(bits))
+            copy.changed = not self._stream.equal(copy.values.view(bits), current.view(bits))
         if self._must_keep(copy):
             copy.exposed = True
             self._kept[index] = copy

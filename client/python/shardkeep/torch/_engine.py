@@ -3,7 +3,7 @@
 import contextlib
 import types
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from shardkeep.core.link import Link
 from shardkeep.errors import UsageError
 from shardkeep.session import session
 from shardkeep.torch._buffers import Buffers
+from shardkeep.torch._compiled import covered_by_entries
 from shardkeep.torch._copies import Copies
 from shardkeep.torch._filling import Filling
 from shardkeep.torch._gradients import Gradients
@@ -97,6 +98,7 @@ class Engine(neutral.Engine):
             native, manifest.parameters, manifest.names, stream, setup.groups.averaged()
         )
         self._guards = Guards(native, manifest.parameters, manifest.pieces, self._weights, stream)
+        self._model = setup.model
         self._optimizer = setup.optimizer
         self._ranks = setup.groups.group or range(session().world_size)
         super().__init__(client, link, tracked, setup.replicas, self._copies.lock)
@@ -195,7 +197,7 @@ class Engine(neutral.Engine):
         torch.autograd.graph.increment_version(
             [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         )
-        unguarded = self._weights.unguardable() if self._overlap else range(len(self._parameters))
+        unguarded = self._unguarded()
         # Only if every read of the new values would be seen can their commit wait.
         defers = deferrable and not (unguarded or self._copies.keeps_any or self._state.keeps_any)
         if deferrable:
@@ -215,6 +217,15 @@ class Engine(neutral.Engine):
             lift(self._parameters[index])
         if not deferrable:
             self._share_buffers()
+
+    def _unguarded(self) -> Sequence[int]:
+        """Returns the parameters whose new values the step must wait for."""
+        if not self._overlap:
+            return range(len(self._parameters))
+        if not self._guards.on_gpu:
+            return self._weights.unguardable(())
+        covered = covered_by_entries(self._model, self._indices, self._guards)
+        return self._weights.unguardable(covered)
 
     def _end_step(self) -> None:
         with self._copies.lock:

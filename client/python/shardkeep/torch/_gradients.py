@@ -70,7 +70,7 @@ class Gradients:
         self._standing: set[int] = set()  # Those whose stand-in was in place when last seen.
         self._unknown: set[int] = set()  # This rank has no gradient for them, but another may.
         self._indices = {id(parameter): index for index, parameter in enumerate(parameters)}
-        self._watch = Watch(parameters, self._before_access)
+        self._watch = Watch(self._before_access)
         self._task = -1
         for index, parameter in enumerate(parameters):
             if parameter.dtype != self._stand_ins[index].dtype:

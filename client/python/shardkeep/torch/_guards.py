@@ -3,16 +3,23 @@
 While its value is on its way, a parameter's class is a subclass of its own that sees every
 operation. The first that needs the value waits, and restores the class, so later ones cost nothing.
 A few of PyTorch's functions do not ask the class. For those, the parameter's memory is a trap.
+
+On a GPU, training does not wait on the host. Each stream that uses the parameter follows its
+broadcast, and the guard stays until all ranks have confirmed that. So whatever would save the value
+still waits for the confirmation, and raises if the broadcast has failed.
 """
 
 import collections
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
 from shardkeep import _native
+from shardkeep.torch._purpose import serves_training
 from shardkeep.torch._stream import HomeStream
+from shardkeep.torch._watch import change_class, class_of
 
 if TYPE_CHECKING:
     from shardkeep.torch._weights import Weights
@@ -35,8 +42,12 @@ _METADATA = frozenset(
 
 # What hands the value out as it is.
 _EXPORTS = frozenset(
-    [torch.Tensor.data.__get__, torch.detach]  # type: ignore[attr-defined]
+    [torch.Tensor.data.__get__, torch.clone, torch.detach]  # type: ignore[attr-defined]
     + [getattr(torch.Tensor, name) for name in ("clone", "cpu", "detach", "item", "tolist")]
+)
+# What gives the parameter other memory.
+_ASSIGNMENTS = frozenset(
+    [torch.Tensor.data.__set__, torch.Tensor.set_]  # type: ignore[attr-defined]
 )
 
 
@@ -65,10 +76,16 @@ class _Guarded:
         found = list(_guarded_in([args, list(kwargs.values())]))
         if not found:  # It is in some container that is not known here.
             cls._guards.lift_all()
-        # What is computed for a backward pass is checked by the next vote, and other reads are not.
-        checked = torch.is_grad_enabled() and func not in _EXPORTS
+        elif cls._guards.on_gpu and _may_follow(func, types):
+            for parameter in found:
+                _follow(parameter)
+            with torch._C.DisableTorchFunctionSubclass():
+                result = func(*args, **kwargs)
+                if not isinstance(result, torch.Tensor) or result.device == cls._guards.device:
+                    return result
+            # The value has left the GPU, so it is read again once it is sure.
         for parameter in found:
-            lift(parameter, checked)
+            lift(parameter)
         return func(*args, **kwargs)
 
     # Every step reads and clears this, and the way above costs several times as much.
@@ -98,18 +115,38 @@ class _GuardedSpread(_Guarded):
 
     @property
     def _local_tensor(self) -> Any:
-        return lift(self)._local_tensor
+        if not (self._guards.on_gpu and serves_training()):
+            return lift(self)._local_tensor
+        piece = self._guards.piece_of(self)
+        _follow(piece)
+        return piece
 
     @_local_tensor.setter
     def _local_tensor(self, value: Any) -> None:
         lift(self)._local_tensor = value
 
 
-def lift(parameter: Any, checked: bool = False) -> Any:
+def _may_follow(func: Callable[..., Any], types: Sequence[type[Any]]) -> bool:
+    """Whether the operation can run with the guards in place, ahead of the confirmation."""
+    # It would run past the __torch_function__ of every class, and so none other may have one.
+    kinds = (kind._unguarded if issubclass(kind, _Guarded) else kind for kind in types)
+    plain = all(
+        kind is torch.Tensor or kind.__torch_function__ is torch._C._disabled_torch_function_impl
+        for kind in kinds
+    )
+    return plain and func not in _EXPORTS and func not in _ASSIGNMENTS and serves_training()
+
+
+def lift(parameter: Any) -> Any:
     """Waits for a parameter's value if it is guarded, and returns the parameter."""
     if isinstance(parameter, _Guarded):
-        parameter._guards.await_value(parameter, checked)
+        parameter._guards.await_value(parameter)
     return parameter
+
+
+def _follow(parameter: Any) -> None:
+    if isinstance(parameter, _Guarded):
+        parameter._guards.follow(parameter)
 
 
 def _guarded_in(values: Sequence[Any]) -> Iterator[_Guarded]:
@@ -131,6 +168,8 @@ class Guards:
         weights: "Weights",
         stream: HomeStream,
     ) -> None:
+        self.device = stream.device
+        self.on_gpu = stream.device.type != "cpu"
         self._native = native
         self._homes = weights.homes
         self._traps = weights.traps
@@ -149,12 +188,15 @@ class Guards:
 
     def follow_plan(self) -> None:
         self._buckets = [self._native.buckets(index) for index in range(len(self._parameters))]
+        # Since the last step: the pairs of a bucket and the handle of a stream that follows it.
+        self._followed: set[tuple[int, int]] = set()
         self._within = collections.defaultdict(list)  # By bucket: what lies in no other.
         for index, (first, end) in enumerate(self._buckets):
             if end == first + 1:
                 self._within[first].append(index)
 
     def set_all(self) -> None:
+        self._followed.clear()
         for index, trap in self._traps.items():
             parameter = self._parameters[index]
             parameter.data = trap
@@ -166,23 +208,52 @@ class Guards:
         self._native.synchronize()
         self._restore(self._traps)
 
-    def await_value(self, parameter: object, checked: bool) -> None:
-        """Also lifts the guards of the parameters that arrive with this one.
-
-        If the use is `checked`, only the GPU's stream waits, and may get garbage after a fault.
-        """
+    def await_value(self, parameter: object) -> None:
+        """Also lifts the guards of the parameters that arrive with this one."""
         index = self._indices[id(parameter)]
-        if checked and self._stream.is_current():
-            self._native.follow_weights(index, self._stream.handle)
-        else:
-            self._native.await_weights(index)
+        self._native.await_weights(index)
         self._restore([index, *self._within[self._buckets[index][1] - 1]])
+
+    def follow(self, parameter: object) -> None:
+        """Makes the current stream wait for the value, which may be garbage after a fault."""
+        index, stream = self._indices[id(parameter)], self._stream.current_handle()
+        wanted = {(bucket, stream) for bucket in range(*self._buckets[index])}
+        if not wanted <= self._followed:
+            self._native.follow_weights(index, stream)
+            self._followed |= wanted
+        if self._native.weights_are_whole():
+            self._restore(self._traps)
+            return
+        with torch._C.DisableTorchFunctionSubclass():
+            self._parameters[index].data = self._homes[index]
+
+    def piece_of(self, parameter: object) -> torch.Tensor:
+        return self._parameters[self._indices[id(parameter)]]
+
+    @contextlib.contextmanager
+    def set_aside(self, indices: Sequence[int]) -> Iterator[None]:
+        """For code that must see no guard, and uses these parameters on the current stream."""
+        prepare = _follow if serves_training() else lift
+        for index in indices:
+            prepare(self._parameters[index])
+        guarded = [(t, class_of(t)) for index in indices for t in self._guarded_tensors(index)]
+        for tensor, _ in guarded:
+            change_class(tensor, tensor._unguarded)
+        try:
+            yield
+        finally:
+            for tensor, kind in guarded:
+                change_class(tensor, kind)
+
+    def _guarded_tensors(self, index: int) -> list[_Guarded]:
+        tensors = self._parameters[index], self._spread.get(index)
+        return [tensor for tensor in tensors if isinstance(tensor, _Guarded)]
 
     def _restore(self, indices: Iterable[int]) -> None:
         for index in indices:
             parameter: Any = self._parameters[index]
             if isinstance(parameter, _Guarded):
-                parameter.__class__ = parameter._unguarded
+                change_class(parameter, parameter._unguarded)
                 self._parameters[index].data = self._homes[index]
                 if isinstance(whole := self._spread.get(index), _Guarded):
-                    whole.__class__ = whole._unguarded
+                    change_class(whole, whole._unguarded)

@@ -8,6 +8,7 @@ import os
 import torch
 import torch.distributed as dist
 
+from shardkeep.errors import UsageError
 from shardkeep.job import Job, job_on
 from shardkeep.session import Framework, attach, session
 from shardkeep.torch._rendezvous import share
@@ -17,6 +18,12 @@ _PARENTS_JOB = "SHARDKEEP_PARENTS_JOB"
 
 def _place() -> tuple[int, int] | None:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else None
+
+
+def accelerator_type() -> str | None:
+    """Returns PyTorch's name for the GPUs that it was built for, such as "cuda"."""
+    accelerator = torch.accelerator.current_accelerator()
+    return None if accelerator is None else accelerator.type
 
 
 def hang_up() -> None:
@@ -37,9 +44,12 @@ def join(device: torch.device | None = None) -> Job[torch.device]:
             return device.type, -1 if device.index is None else device.index
         if not torch.cuda.is_available():
             return "cpu", -1
-        return "cuda", -1 if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
+        return (
+            "cuda",
+            -1 if "LOCAL_RANK" in os.environ else torch.accelerator.current_device_index(),
+        )
 
-    attach(Framework(_place, default_device, share, hang_up))
+    attach(Framework(_place, default_device, share, hang_up, torch.accelerator.empty_cache))
     return _job()
 
 
@@ -48,7 +58,12 @@ def _job() -> Job[torch.device]:
     worker = session()
     device = torch.device("cpu")
     if worker.device == "cuda":
-        device = torch.device("cuda", worker.device_index)
-        torch.cuda.set_device(device)
+        if (kind := accelerator_type()) is None:
+            raise UsageError(
+                "this rank's worker is on a GPU, but this PyTorch was built without CUDA. Install "
+                "one with it, or choose the CPU with --device (SHARDKEEP_DEVICE)."
+            )
+        device = torch.device(kind, worker.device_index)
+        torch.accelerator.set_device_index(device.index)
     os.environ[_PARENTS_JOB] = json.dumps([worker.job, worker.rank, worker.world_size, str(device)])
     return job_on(device)

@@ -10,6 +10,7 @@ from torch import nn
 from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.torch._gradients import DTYPES, is_hooked
+from shardkeep.torch._job import accelerator_type
 from shardkeep.torch._meshes import grid_of
 from shardkeep.torch._pieces import box_of, is_spread, local_of, take_piece
 from shardkeep.torch._precision import parameters_to_cast
@@ -154,5 +155,5 @@ def _check_parameter(name: str, parameter: torch.Tensor) -> None:
             f'"{name}" is a {type(parameter).__name__} of {parameter.dtype}, {parameter.layout}. '
             "Parameters must be plain dense tensors of float32, bfloat16 or float16."
         )
-    if parameter.device.type not in ("cpu", "cuda", "meta"):
+    if parameter.device.type not in ("cpu", "meta", accelerator_type()):
         raise UsageError(f'"{name}" is on {parameter.device}. Put it on the CPU or on a CUDA GPU.')

@@ -18,9 +18,13 @@ from torch import nn
 from shardkeep._native import Purpose
 from shardkeep.errors import UsageError
 from shardkeep.torch._copies import Copies
+from shardkeep.torch._purpose import purpose, serves_training
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _HALVES = (torch.bfloat16, torch.float16)
+_COPYING = frozenset(
+    getattr(torch.ops.aten, name).default for name in ("_to_copy", "clone", "copy_")
+)
 # What needs only the shape of its first argument.
 _BLIND = frozenset(
     [f"{kind}_like" for kind in ("empty", "full", "ones", "rand", "randn", "zeros")]
@@ -244,12 +248,9 @@ def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return views if isinstance(layouts, list) else views[0]
 
 
-def _purpose() -> Purpose:
-    if torch._C._current_graph_task_id() != -1:
-        return Purpose.BACKWARD
-    # An autograd.Function, such as a reentrant checkpoint, runs its forward with both modes off.
-    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return Purpose.FORWARD if torch.is_grad_enabled() or in_function else Purpose.OTHER
+def _purpose_of(func: Any) -> Purpose:
+    """A copy that is made outside training may be about to be saved."""
+    return Purpose.OTHER if func in _COPYING and not serves_training() else purpose()
 
 
 def _run(
@@ -263,7 +264,7 @@ def _run(
     for copies, indices in wanted.items():
         with copies.lock:
             copies.make_room(set(indices))
-    purpose = _purpose()
+    used_for = _purpose_of(func)
 
     def whole(argument: Any, changing: bool) -> Any:
         if isinstance(argument, list | tuple):
@@ -272,7 +273,7 @@ def _run(
             return argument
         source = argument._source
         with source.copies.lock:
-            return source.within(source.copies.use(source.index, purpose, changing))
+            return source.within(source.copies.use(source.index, used_for, changing))
 
     result = func(
         *[whole(argument, place in changes) for place, argument in enumerate(args)],

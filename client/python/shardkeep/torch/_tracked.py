@@ -11,6 +11,7 @@ from shardkeep.core import tracked as neutral
 from shardkeep.core.stages import State
 from shardkeep.errors import UsageError
 from shardkeep.packing import CODECS, Array, Codec
+from shardkeep.torch._job import accelerator_type
 from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._pieces import is_spread
 
@@ -32,7 +33,8 @@ def _decode_tensor(stored: Array) -> torch.Tensor:
     if tensor.nbytes != len(stored.data):
         raise ValueError("a tensor has another size than its shape")
     ctypes.memmove(tensor.data_ptr(), stored.data, tensor.nbytes)
-    return tensor.cuda() if stored.note == "cuda" and torch.cuda.is_available() else tensor
+    on_gpu = stored.note == accelerator_type() and torch.accelerator.is_available()
+    return tensor.to(stored.note) if on_gpu else tensor
 
 
 CODECS["torch"] = Codec(_encode_tensor, _decode_tensor)
@@ -105,14 +107,14 @@ class Tracked(neutral.Tracked):
 
     def _generators(self) -> State:
         generators = {"torch": torch.get_rng_state()}
-        if self._device.type == "cuda":
-            generators["cuda"] = torch.cuda.get_rng_state(self._device)
+        if (device := self._device).type != "cpu":
+            generators[device.type] = torch.get_device_module(device).get_rng_state(device)
         return generators
 
     def _set_generators(self, generators: State) -> None:
         torch.set_rng_state(generators["torch"])
-        if "cuda" in generators and self._device.type == "cuda":
-            torch.cuda.set_rng_state(generators["cuda"], self._device)
+        if (device := self._device).type in generators:
+            torch.get_device_module(device).set_rng_state(generators[device.type], device)
 
     def _buffers(self) -> dict[str, Any]:
         return {

@@ -1,6 +1,6 @@
 """Moves parameters into the arena."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -120,8 +120,9 @@ class Weights:
 
     def settle(self) -> None:
         """Call once the model has started."""
-        if self.device.type == "cuda":
-            torch.cuda.empty_cache()  # The optimizer's state needs the room that they have left.
+        if self.device.type != "cpu":
+            # The optimizer's state needs the room that the original weights have left.
+            torch.accelerator.empty_cache()
         # Autograd would make them afresh for each graph, and the count of holders would vary.
         self._accumulators = [_accumulator(parameter) for parameter in self._manifest.parameters]
         self._storages = {index: home.untyped_storage() for index, home in self.homes.items()}
@@ -177,11 +178,12 @@ class Weights:
         for index, values in moved.items():
             parameters[index].data = self.homes[index].copy_(values)
 
-    def unguardable(self) -> list[int]:
+    def unguardable(self, covered: Container[int]) -> list[int]:
         """Returns the parameters that may be read where no guard can see it.
 
         That is through another tensor in the same memory, by C++ code that holds the parameter, as
-        TorchScript does, or by compiled code, in which a guard would break the graph.
+        TorchScript does, or by compiled code, in which a guard would break the graph. The
+        compiled code of the `covered` parameters looks after that itself.
         """
         parameters = self._manifest.parameters
         return [
@@ -189,5 +191,5 @@ class Weights:
             for index, storage in self._storages.items()
             if _users(storage) > self._own_users[index]
             or parameters[index]._use_count() > _OWN_HOLDERS
-            or "_dynamo_static_input_type" in vars(parameters[index])
+            or ("_dynamo_static_input_type" in vars(parameters[index]) and index not in covered)
         ]
