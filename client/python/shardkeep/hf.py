@@ -15,6 +15,27 @@ __all__ = ["Trainer"]
 _RIVALS = ("deepspeed", "fsdp", "parallelism_config", "auto_find_batch_size")
 
 
+class _Tally(transformers.TrainerCallback):
+    """Adds a step's figures up on the device, and records them once the step has waited for it."""
+
+    def __init__(self, job: sk.Job[torch.device]) -> None:
+        self._job = job
+        self._passes: list[tuple[int, int | torch.Tensor, torch.Tensor]] = []
+
+    def add(self, samples: int, tokens: int | torch.Tensor, loss: torch.Tensor) -> None:
+        """Takes one micro-batch, with its share of the step's loss."""
+        self._passes.append((samples, tokens, loss))
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._passes.clear()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._passes:
+            samples, tokens, losses = zip(*self._passes, strict=True)
+            self._passes.clear()
+            self._job.record(sum(samples), int(sum(tokens)), sum(loss.float() for loss in losses))
+
+
 class Trainer(transformers.Trainer):
     """`transformers.Trainer`, with Shardkeep in place of its DistributedDataParallel.
 
@@ -34,8 +55,9 @@ class Trainer(transformers.Trainer):
         self.sharding_level = sharding_level
         self.sharding_options = dict(sharding_options or {})
         self._job = sk.init()
-        self._step_loss = 0.0
+        self._tally = _Tally(self._job)
         super().__init__(*args, **kwargs)
+        self.add_callback(self._tally)
         casts = ("bf16_full_eval", "fp16_full_eval") if sharding_level == "p_g_os" else ()
         for name in (name for name in (*_RIVALS, *casts) if getattr(self.args, name, None)):
             raise sk.UsageError(f"{name} is set, which Shardkeep cannot work with. Leave it out.")
@@ -62,14 +84,12 @@ class Trainer(transformers.Trainer):
     def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
         main = inputs.get(getattr(model, "main_input_name", "input_ids"))
         mask = inputs.get("attention_mask")
-        samples = tokens = 0
+        samples = 0
+        tokens: int | torch.Tensor = 0
         if torch.is_tensor(main):
             samples, tokens = len(main), 0 if main.is_floating_point() else main.numel()
         if tokens and torch.is_tensor(mask) and mask.shape == main.shape:
-            tokens = int(mask.count_nonzero())
+            tokens = mask.count_nonzero()
         loss = super().training_step(model, inputs, *args, **kwargs)
-        self._step_loss += loss.item()  # Each pass has its share of the step's.
-        last = self.accelerator.sync_gradients
-        self._job.record(samples, tokens, self._step_loss if last else None)
-        self._step_loss = 0.0 if last else self._step_loss
+        self._tally.add(samples, tokens, loss)
         return loss
