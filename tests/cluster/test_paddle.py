@@ -53,6 +53,10 @@ def test_a_weight_is_never_read_stale(case, level):
     case("loops.no_stale_read", level=level)
 
 
+def test_on_a_gpu_a_save_waits_for_the_confirmation_and_training_does_not(case):
+    case("loops.forward_only_follows")
+
+
 def test_stage_three_holds_one_layer_at_a_time(case):
     case("loops.copies_are_released")
 

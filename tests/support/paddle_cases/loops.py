@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import numpy
 import paddle
@@ -14,6 +15,8 @@ from paddle.regularizer import L1Decay, L2Decay
 from paddle_model import CLASSES, WIDTH, adamw, batch, mlp
 
 import shardkeep.paddle as sk
+from shardkeep import _native
+from shardkeep.paddle import _job
 from tests.support.paddle_cases.common import Run, arrays, assert_agrees, assert_close
 
 ADAM = {"learning_rate": 0.01, "epsilon": 1e-3}
@@ -246,6 +249,38 @@ def no_stale_read(job, level):
             numpy.testing.assert_allclose(read(ours), theirs.numpy(), 1e-4, 2e-6)
     Run(job).train(model, optimizer, [0])
     assert all(paddle.sum(parameter).isfinite() for parameter in model.get_all_parameters())
+
+
+def forward_only_follows(job):
+    """As on a GPU whose broadcast is not yet confirmed. On a CPU, following it is a wait."""
+    awaited = []
+    stock = _native.Model.await_weights
+
+    def await_weights(native, index):
+        awaited.append(index)
+        stock(native, index)
+
+    def loop(run):
+        model, optimizer = wrapped(run)
+        for step in range(3):
+            inputs, classes = batch(step, *run.share)
+            outputs = recompute(model[2:], model[:2](inputs))
+            nn.functional.cross_entropy(outputs, classes).backward()
+            assert not awaited
+            model.parameters()[0].numpy()
+            assert awaited == ([0] if run.job and step else [])
+            optimizer.step()
+            optimizer.clear_grad()
+            awaited.clear()
+        return model, optimizer
+
+    with (
+        mock.patch.object(_job, "on_gpu", return_value=True),
+        mock.patch.object(_job, "stream", return_value=0),
+        mock.patch.object(_native.Model, "weights_are_whole", return_value=False),
+        mock.patch.object(_native.Model, "await_weights", await_weights),
+    ):
+        assert_agrees(job, loop, level="os_g", broadcast_overlap=True)
 
 
 def copies_are_released(job):

@@ -50,25 +50,34 @@ def _default_device() -> tuple[str, int]:
     return ("cuda", -1 if "LOCAL_RANK" in os.environ else int(index)) if index else (kind, -1)
 
 
+def _release_memory() -> None:
+    if paddle.is_compiled_with_cuda():
+        paddle.device.cuda.empty_cache()
+
+
 def join() -> Job[str]:
     for ours, theirs in _VARIABLES.items():
         if theirs in os.environ:
             os.environ.setdefault(ours, os.environ[theirs])
     if "PADDLE_MASTER" in os.environ:
         os.environ.setdefault("MASTER_ADDR", os.environ["PADDLE_MASTER"].rpartition(":")[0])
-    attach(Framework(lambda: None, _default_device, _share, lambda: None))
+    attach(Framework(lambda: None, _default_device, _share, lambda: None, _release_memory))
     return _job()
 
 
 @functools.cache
 def _job() -> Job[str]:
-    device = f"gpu:{session().device_index}" if session().device == "cuda" else "cpu"
+    device = f"gpu:{session().device_index}" if on_gpu() else "cpu"
     paddle.set_device(device)
     return job_on(device)
 
 
+def on_gpu() -> bool:
+    return session().device == "cuda"
+
+
 def stream() -> int:
-    """The CUDA stream on which the client works."""
-    if session().device != "cuda":
+    """Returns the handle of the current CUDA stream. The client works on that of wrapping."""
+    if not on_gpu():
         return 0
     return int(paddle.device.current_stream().stream_base.cuda_stream)

@@ -1,23 +1,38 @@
-"""Where in a backward pass the trainer is."""
+"""Where in a forward or backward pass the trainer is."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 import paddle
 
 
-def depth() -> int:
-    """How many PyLayers are in their backward. `recompute` runs a whole pass within one."""
-    count = 0
+def _callers(function: str, kind: type) -> Iterator[Any]:
+    """Yields the first argument of each running function of that name, if it is of that kind."""
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         code = frame.f_code
-        if code.co_name == "backward" and code.co_argcount:
+        if code.co_name == function and code.co_argcount:
             first = frame.f_locals.get(code.co_varnames[0])
-            count += isinstance(first, paddle.autograd.PyLayerContext)
+            if isinstance(first, kind):
+                yield first
         frame = frame.f_back
-    return count
+
+
+def depth() -> int:
+    """How many PyLayers are in their backward. `recompute` runs a whole pass within one."""
+    return sum(1 for _ in _callers("backward", paddle.autograd.PyLayerContext))
+
+
+def in_training_forward() -> bool:
+    """Whether a layer's forward is under way that a backward pass can follow."""
+    layer = next(_callers("__call__", paddle.nn.Layer), None)
+    if layer is None or paddle.is_grad_enabled():
+        return layer is not None
+    # A PyLayer, such as that of `recompute`, runs its forward without gradients.
+    contexts = _callers("forward", paddle.autograd.PyLayerContext)
+    return layer.training and next(contexts, None) is not None
 
 
 class EndOfPass:

@@ -10,9 +10,10 @@ import paddle
 from shardkeep import _native
 from shardkeep._native import Purpose
 from shardkeep.errors import UsageError
+from shardkeep.paddle import _job
 from shardkeep.paddle._manifest import Manifest
 from shardkeep.paddle._parameters import Fetching, Inert, Owner, classes_for
-from shardkeep.paddle._passes import EndOfPass, depth
+from shardkeep.paddle._passes import EndOfPass, depth, in_training_forward
 
 
 def in_arena(native: _native.Model, index: int, shape: list[int], dtype: Any) -> Any:
@@ -42,6 +43,10 @@ class Weights:
 
     A copy that was fetched anywhere else, or was changed, stays until the step, and then goes to
     the owners.
+
+    On a GPU, a training forward makes only its stream wait for a whole parameter. That gets its
+    memory back, but counts as away until all ranks have confirmed the broadcast. So any other use
+    still waits for the confirmation, and raises if the broadcast has failed.
     """
 
     def __init__(
@@ -53,6 +58,8 @@ class Weights:
         self._manifest = manifest
         self._parameters = manifest.parameters
         self._away: set[int] = set()
+        self._unconfirmed: set[int] = set()  # Away, but with their memory.
+        self._on_gpu = _job.on_gpu()
         self._calls: list[_Call] = []
         self._in_backward: dict[int, int] = {}  # The depth of the pass that has fetched each.
         self._end_of_pass = EndOfPass(lambda: self._release(list(self._in_backward)))
@@ -76,12 +83,15 @@ class Weights:
                 layer.register_forward_pre_hook(Inert(self._begin_call))
                 layer.register_forward_post_hook(Inert(self._end_call), always_call=True)
 
-    def fetch(self, index: int) -> None:
+    def fetch(self, index: int, may_follow: bool = True) -> None:
         if index not in self._away or self._adopt(index):
             return
         if index not in self.sharded:
-            self._native.await_weights(index)
-            self._arrive(index, self._homes[index])
+            if may_follow and self._on_gpu and in_training_forward():
+                self._follow(index)
+            else:
+                self._native.await_weights(index)
+                self._make_present(index)
         elif not self._calls:
             self._gather(index, Purpose.OTHER)
             self.kept.add(index)
@@ -91,7 +101,7 @@ class Weights:
             self._calls[-1].versions[index] = self._version(index)
 
     def keep(self, index: int) -> None:
-        self.fetch(index)
+        self.fetch(index, may_follow=False)
         if index in self.sharded:
             self.kept.add(index)
 
@@ -101,7 +111,7 @@ class Weights:
 
     def synchronize(self) -> None:
         for index in self._homes:
-            self.fetch(index)
+            self.fetch(index, may_follow=False)
 
     def hand_over(self) -> None:
         """Sends the copies, and takes over the values of those that were given other memory."""
@@ -142,8 +152,25 @@ class Weights:
     def follow_arena(self) -> None:
         for index in self._homes:
             self._homes[index] = in_arena(self._native, index, *self._manifest.layouts[index])
-            if index not in self._away:
+            if index not in self._away or index in self._unconfirmed:
                 self._arrive(index, self._homes[index])
+
+    def _follow(self, index: int) -> None:
+        self._native.follow_weights(index, _job.stream())
+        self._make_present(index)
+        if not self._native.weights_are_whole():
+            self._parameters[index].__class__ = self._classes[index][1]
+            self._away.add(index)
+            self._unconfirmed.add(index)
+
+    def _make_present(self, index: int) -> None:
+        """Gives a whole parameter its memory, unless it has that or other memory already."""
+        if index in self._unconfirmed:
+            self._unconfirmed.remove(index)
+            self._away.remove(index)
+            self._parameters[index].__class__ = self._classes[index][0]
+        else:
+            self._arrive(index, self._homes[index])
 
     def _version(self, index: int) -> object:
         return self._parameters[index].inplace_version, self._parameters[index].data_ptr()
@@ -151,7 +178,7 @@ class Weights:
     def _adopt(self, index: int) -> bool:
         """An operator gives memory to an output that has none. Returns whether one has, here."""
         parameter = self._parameters[index]
-        if not paddle.Tensor._is_initialized(parameter):
+        if index in self._unconfirmed or not paddle.Tensor._is_initialized(parameter):
             return False
         parameter.__class__ = self._classes[index][0]
         self._away.discard(index)
@@ -165,6 +192,7 @@ class Weights:
         self._parameters[index].__class__ = self._classes[index][0]
         values._share_buffer_to(self._parameters[index])
         self._away.discard(index)
+        self._unconfirmed.discard(index)
 
     def _leave(self, index: int) -> None:
         paddle.Tensor.get_tensor(self._parameters[index])._clear()
