@@ -1,0 +1,156 @@
+"""The PyTorch adapter's device code, on the rig, against one process on the CPU.
+
+The rig is an imitation. These tests say nothing about a real GPU's kernels or speed.
+"""
+
+import contextlib
+import copy
+import functools
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import shardkeep.torch as sk
+from tests.rig import controls
+from tests.rig.loops import DEVICE_LOOPS, under_autocast
+from tests.rig.streams import on_device, paused_at_the_update
+from tests.rig.trainer import Rig, assert_follows_the_cpu, run_on_device, shared_rig
+from tests.support.loops import LOOPS
+from tests.support.models import WIDTH, adamw, mlp, train, weights, wrapped
+from tests.support.runs import Sharded, sample
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with shared_rig() as get:
+        yield get
+
+
+@pytest.mark.parametrize("loop", LOOPS + DEVICE_LOOPS)
+def test_agrees_with_the_cpu(rig, loop, level):
+    assert_follows_the_cpu(rig(), loop, level=level)
+
+
+def test_autocast_agrees_with_the_cpu(rig):
+    assert_follows_the_cpu(rig(), under_autocast, level="os_g")
+
+
+def plain(model):
+    return model
+
+
+def reentrant(model):
+    return lambda x: checkpoint(model[1:], model[0](x), use_reentrant=True)
+
+
+def not_reentrant(model):
+    return lambda x: checkpoint(model[1:], model[0](x), use_reentrant=False)
+
+
+def compiled_blocks(model):
+    if on_device():
+        torch.compiler.reset()
+        model[0] = torch.compile(model[0], backend="aot_eager", fullgraph=True)
+        model[1].compile(backend="aot_eager", fullgraph=True)
+    return model
+
+
+class Block(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+def never_waiting(run, prepare, under_steps):
+    """In the last steps, the device stands still from the update until backward has returned."""
+    model, optimizer = wrapped(run, nn.Sequential(Block(WIDTH, 31), Block(31, WIDTH), mlp()))
+    function, batches = prepare(model), sample(0, shape=(5, 4, WIDTH))
+    with contextlib.ExitStack() as pause:
+        for step in optimizer.steps(5) if under_steps and on_device() else range(5):
+            function(batches[step]).square().mean().backward()
+            if step > 2 and on_device():
+                assert all(type(parameter) is not nn.Parameter for parameter in model.parameters())
+            pause.close()
+            if step in (2, 3):
+                pause.enter_context(paused_at_the_update())
+            optimizer.step()
+            optimizer.zero_grad()
+    return list(weights(model).values())
+
+
+@pytest.mark.parametrize(
+    ("prepare", "level", "under_steps"),
+    [
+        (plain, "os", False),
+        (plain, "os_g", False),
+        (plain, "os_g", True),
+        (reentrant, "os_g", False),
+        (not_reentrant, "os_g", False),
+        (compiled_blocks, "os_g", False),
+    ],
+)
+def test_a_steady_step_waits_for_the_device_only_at_the_vote(rig, prepare, level, under_steps):
+    loop = functools.partial(never_waiting, prepare=prepare, under_steps=under_steps)
+    assert_follows_the_cpu(rig(), loop, level=level, buffer_max_size=2**23)
+
+
+class Offloading(nn.Module):
+    def forward(self, parameter):
+        return parameter.to("cpu")
+
+
+EXPORTS = [
+    lambda model: Offloading()(model[0].weight),
+    lambda model: model.state_dict(),
+    lambda model: torch.save(model, io.BytesIO()),
+    copy.deepcopy,
+    lambda model: model[0].weight.cpu(),
+    lambda model: model[0].weight.half(),
+    lambda model: nn.utils.parameters_to_vector(model.parameters()),
+]
+
+
+def exports_after_a_failed_broadcast(run):
+    model, optimizer = wrapped(run, mlp())
+    train(run, model, optimizer, range(3))
+    batch = torch.ones(WIDTH)
+    model(batch).sum().backward()
+    optimizer.synchronize()
+    controls.fail_next_broadcast()
+    with controls.paused_at_the_update():
+        optimizer.step()
+        model(batch).sum().backward()
+    refused = []
+    for index, export in enumerate(EXPORTS):
+        try:
+            export(model)
+        except sk.ShardkeepError:
+            refused.append(index)
+    return refused
+
+
+def test_no_weight_can_be_saved_after_a_failed_broadcast():
+    options = {"level": "os_g", "buffer_max_size": 2**23}
+    with Rig() as own:
+        (refused,) = own.run(run_on_device, loop=exports_after_a_failed_broadcast, **options)
+    assert refused == list(range(len(EXPORTS)))
+
+
+def first_step_with_a_full_cache(run):
+    """The optimizer's state is made at that step, and fits only in what PyTorch has cached."""
+    model, optimizer = wrapped(run, nn.Linear(512, 512), adamw)
+    model(torch.ones(512)).square().sum().backward()
+    torch.empty(2**23)
+    sharded = isinstance(run, Sharded)
+    with controls.with_room_for(0) if sharded else contextlib.nullcontext():
+        optimizer.step()
+        result = weights(model)
+    assert not sharded or torch.accelerator.memory_reserved() < 2**25
+    return result
+
+
+def test_the_cache_is_emptied_before_the_worker_refuses():
+    with Rig() as own:
+        assert_follows_the_cpu(own, first_step_with_a_full_cache, level="os", buffer_max_size=2**23)

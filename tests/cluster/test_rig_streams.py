@@ -1,0 +1,173 @@
+"""Every wait between streams in the adapter is needed, and so is every `record_stream`.
+
+Each loop here is right in plain PyTorch, and arranges the one order of streams that shows a fault.
+The rig runs a stream only when something waits for it, or when the loop lets it run ahead.
+"""
+
+import pytest
+import torch
+from torch import nn
+
+from tests.rig.mutants import ordering_statements, without
+from tests.rig.streams import Side, paused_at_the_update
+from tests.rig.trainer import assert_follows_the_cpu, run_on_device, shared_rig
+from tests.support.models import WIDTH, error_of, mlp, sgd, train, weights
+from tests.support.runs import run_unsharded
+
+# When a model goes, its worker frees memory. That waits for all streams, and so would order them.
+_kept = []
+
+
+@pytest.fixture(scope="module")
+def rig():
+    with shared_rig() as get:
+        yield get
+
+
+def trained(run, model=None, **options):
+    model = mlp() if model is None else model
+    optimizer = sgd(model.parameters())
+    run.wrap(model, optimizer, buffer_max_size=2**23, **options)
+    _kept.append((model, optimizer))
+    train(run, model, optimizer, range(3))
+    return model, optimizer, Side()
+
+
+def forward_on_two_streams(run):
+    model, optimizer, side = trained(run)
+    batch = torch.ones(WIDTH)
+    error_of(model, 0).backward()
+    with paused_at_the_update(first=side.stream):
+        optimizer.step()
+        side.fork()
+        at_home = model(batch)
+        with side.current():
+            aside = model(batch)
+    side.join()
+    return at_home, aside
+
+
+def gradient_made_aside(run):
+    model, optimizer, side = trained(run)
+    error_of(model, 0).backward()
+    side.fork()
+    with side.current():
+        model[0].bias.grad.add_(torch.ones(31))
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    side.join()
+    optimizer.step()
+    return weights(model)
+
+
+def gradient_freed_aside(run):
+    model, optimizer, side = trained(run)
+    with run.no_sync(model):
+        error_of(model, 0).backward()
+        with side.ahead_of_home():
+            model[0].bias.grad.add_(torch.ones(31))
+    optimizer.step()
+    return weights(model)
+
+
+def weight_written_aside(run):
+    model, optimizer, side = trained(run)
+    error_of(model, 0).backward()
+    with side.between_fork_and_join(), torch.no_grad():
+        model[0].weight.mul_(0.5)
+        optimizer.step()
+    return weights(model)
+
+
+def buffer_written_aside(run):
+    model = mlp()
+    model.register_buffer("count", torch.zeros(3))
+    model, _, side = trained(run, model, sync_buffers=True)
+    with side.between_fork_and_join():
+        model.count.add_(1)
+        model(torch.ones(WIDTH))
+    return model.count
+
+
+def read_ahead_of_its_copy(run, read):
+    model, _, side = trained(run)
+    with torch.no_grad():
+        read(model[0].weight)  # The bucket is then here, and the host need not wait for it.
+        with side.ahead_of_home():
+            return read(model[2].weight)
+
+
+def used_aside(run):
+    return read_ahead_of_its_copy(run, lambda parameter: parameter * 2)
+
+
+def detached_aside(run):
+    return read_ahead_of_its_copy(run, lambda parameter: parameter.detach() * 2)
+
+
+def copy_released_while_used_aside(run):
+    model, _, side = trained(run)
+    with torch.no_grad():
+        with side.current():
+            result = model[0].weight * 2
+        model[2].weight * 2
+    side.let_home_run_ahead()
+    side.join()
+    return result
+
+
+def alias_read_aside_after_a_step(run):
+    model, optimizer, side = trained(run)
+    alias = model[0].weight.detach()
+    error_of(model, 0).backward()
+    with side.between_fork_and_join():
+        optimizer.step()
+        return alias.cpu()
+
+
+def alias_written_aside_and_released(run):
+    model, _, side = trained(run)
+    with torch.no_grad():
+        with side.current():
+            model[0].weight.data.mul_(0.5)
+        for index in (2, 4):
+            model[index].weight * 2
+    side.join()
+    return weights(model)
+
+
+# By the statement, the loop that shows its absence and the level for that.
+CATCHERS = {
+    "Buffers.share.catch_up": (buffer_written_aside, "os_g"),
+    "Copies._write.catch_up": (weight_written_aside, "p_g_os"),
+    "Copies.end_step.lend": (alias_read_aside_after_a_step, "p_g_os"),
+    "Copies.expose.lend": (detached_aside, "p_g_os"),
+    "Copies.use.lend": (used_aside, "p_g_os"),
+    "Engine.hand_over.catch_up": (weight_written_aside, "os_g"),
+    "Gradients.accumulate.catch_up": (gradient_made_aside, "os_g"),
+    "Guards.follow.follow_weights": (forward_on_two_streams, "os_g"),
+    "HomeStream.catch_up.record_stream": (gradient_freed_aside, "os"),
+    "HomeStream.catch_up.wait_stream": (gradient_made_aside, "os_g"),
+    "HomeStream.equal.wait_stream": (alias_written_aside_and_released, "p_g_os"),
+    "HomeStream.lend.record_stream": (copy_released_while_used_aside, "p_g_os"),
+    "HomeStream.lend.wait_stream": (used_aside, "p_g_os"),
+}
+
+
+def test_every_statement_has_a_mutant():
+    assert sorted(ordering_statements()) == sorted(CATCHERS)
+
+
+def run_without(job, statement, **arguments):
+    with without(statement):
+        return run_on_device(job, **arguments)
+
+
+@pytest.mark.parametrize("statement", CATCHERS)
+def test_the_loop_agrees_with_the_cpu_and_not_without_the_statement(rig, statement):
+    loop, level = CATCHERS[statement]
+    # This also loads the loop's kernels, whose first launches wait for all streams.
+    assert_follows_the_cpu(rig(), loop, level=level)
+    assert_follows_the_cpu(rig(), loop, level=level)
+    (mutated,) = rig().run(run_without, statement=statement, loop=loop, level=level)
+    with pytest.raises(AssertionError, match="not close"):
+        torch.testing.assert_close(mutated, run_unsharded(loop, 1), rtol=1e-4, atol=1e-6)
