@@ -4,12 +4,16 @@ Each loop here is right in plain PyTorch, and arranges the one order of streams 
 The rig runs a stream only when something waits for it, or when the loop lets it run ahead.
 """
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
 
+from shardkeep import _native
+from shardkeep.torch._weights import bytes_in_arena
 from tests.rig.mutants import ordering_statements, without
-from tests.rig.streams import Side, paused_at_the_update
+from tests.rig.streams import Side, on_device, paused_at_the_update
 from tests.rig.trainer import assert_follows_the_cpu, run_on_device, shared_rig
 from tests.support.models import WIDTH, error_of, mlp, sgd, train, weights
 from tests.support.runs import run_unsharded
@@ -79,19 +83,28 @@ def weight_written_aside(run):
 
 
 def buffer_written_aside(run):
-    model = mlp()
+    """One rank gets nothing from sharing, so this looks at what it would have sent to others."""
+    model, side, sent = mlp(), Side(), []
     model.register_buffer("count", torch.zeros(3))
-    model, _, side = trained(run, model, sync_buffers=True)
+    stock = _native.Model.share_bytes
+
+    def share_bytes(native):
+        stock(native)
+        with side.home:
+            sent.append(bytes_in_arena(native, 6).view(torch.float32).cpu())
+
+    with mock.patch.object(_native.Model, "share_bytes", share_bytes):
+        trained(run, model, sync_buffers=True)
     with side.between_fork_and_join():
         model.count.add_(1)
         model(torch.ones(WIDTH))
-    return model.count
+    return sent[-1] if on_device() else model.count
 
 
 def read_ahead_of_its_copy(run, read):
     model, _, side = trained(run)
     with torch.no_grad():
-        read(model[0].weight)  # The bucket is then here, and the host need not wait for it.
+        model[0].weight * 2  # The bucket is then here, and the host need not wait for it.
         with side.ahead_of_home():
             return read(model[2].weight)
 
