@@ -15,12 +15,12 @@ from torch.utils.checkpoint import checkpoint
 
 import shardkeep.torch as sk
 from tests.rig import controls
-from tests.rig.loops import DEVICE_LOOPS, under_autocast
+from tests.rig.loops import DEVICE_LOOPS, six_steps, under_autocast, with_dropout
 from tests.rig.streams import on_device, paused_at_the_update
 from tests.rig.trainer import Rig, assert_follows_the_cpu, run_on_device, shared_rig
 from tests.support.loops import LOOPS
 from tests.support.models import WIDTH, adamw, mlp, train, weights, wrapped
-from tests.support.runs import Sharded, sample
+from tests.support.runs import Sharded, run_unsharded, sample
 
 
 @pytest.fixture(scope="module")
@@ -34,8 +34,33 @@ def test_agrees_with_the_cpu(rig, loop, level):
     assert_follows_the_cpu(rig(), loop, level=level)
 
 
+@pytest.mark.parametrize("loop", LOOPS + DEVICE_LOOPS)
+def test_agrees_with_the_cpu_while_the_guards_stay(rig, loop):
+    assert_follows_the_cpu(rig(), loop, level="os_g", slow_to_confirm=True)
+
+
 def test_autocast_agrees_with_the_cpu(rig):
     assert_follows_the_cpu(rig(), under_autocast, level="os_g")
+
+
+def until(run, end, folder):
+    model, optimizer = wrapped(run, with_dropout(), adamw)
+    steps = []
+    for step in optimizer.steps(end, checkpoint_dir=folder):
+        train(run, model, optimizer, [step])
+        steps.append(step)
+    return steps, weights(model)
+
+
+def test_steps_resumes_in_a_new_process(tmp_path, level):
+    """Only a process that wraps one model has its state kept, and its commits deferred."""
+    for end in (3, 6):
+        loop = functools.partial(until, end=end, folder=tmp_path)
+        with Rig() as own:
+            (result,) = own.run(run_on_device, loop=loop, level=level)
+            assert own.finish() == [0]
+    expected = [3, 4, 5], run_unsharded(six_steps, 1)
+    torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-6)
 
 
 def plain(model):
@@ -63,7 +88,7 @@ class Block(nn.Linear):
         return super().forward(x).tanh()
 
 
-def never_waiting(run, prepare, under_steps):
+def never_waiting(run, prepare, under_steps=False):
     """In the last steps, the device stands still from the update until backward has returned."""
     model, optimizer = wrapped(run, nn.Sequential(Block(WIDTH, 31), Block(31, WIDTH), mlp()))
     function, batches = prepare(model), sample(0, shape=(5, 4, WIDTH))
@@ -81,19 +106,24 @@ def never_waiting(run, prepare, under_steps):
 
 
 @pytest.mark.parametrize(
-    ("prepare", "level", "under_steps"),
+    ("prepare", "level"),
     [
-        (plain, "os", False),
-        (plain, "os_g", False),
-        (plain, "os_g", True),
-        (reentrant, "os_g", False),
-        (not_reentrant, "os_g", False),
-        (compiled_blocks, "os_g", False),
+        (plain, "os"),
+        (plain, "os_g"),
+        (reentrant, "os_g"),
+        (not_reentrant, "os_g"),
+        (compiled_blocks, "os_g"),
     ],
 )
-def test_a_steady_step_waits_for_the_device_only_at_the_vote(rig, prepare, level, under_steps):
-    loop = functools.partial(never_waiting, prepare=prepare, under_steps=under_steps)
+def test_a_steady_step_waits_for_the_device_only_at_the_vote(rig, prepare, level):
+    loop = functools.partial(never_waiting, prepare=prepare)
     assert_follows_the_cpu(rig(), loop, level=level, buffer_max_size=2**23)
+
+
+def test_a_step_under_steps_waits_for_the_device_only_at_the_vote():
+    loop = functools.partial(never_waiting, prepare=plain, under_steps=True)
+    with Rig() as own:
+        assert_follows_the_cpu(own, loop, level="os_g", buffer_max_size=2**23)
 
 
 class Offloading(nn.Module):
@@ -118,7 +148,7 @@ def exports_after_a_failed_broadcast(run):
     batch = torch.ones(WIDTH)
     model(batch).sum().backward()
     optimizer.synchronize()
-    controls.fail_next_broadcast()
+    controls.fail_next_all_gather()
     with controls.paused_at_the_update():
         optimizer.step()
         model(batch).sum().backward()
@@ -133,9 +163,25 @@ def exports_after_a_failed_broadcast(run):
 
 def test_no_weight_can_be_saved_after_a_failed_broadcast():
     options = {"level": "os_g", "buffer_max_size": 2**23}
-    with Rig() as own:
+    # The worker reports the failure only after a lease, in which a peer might be named.
+    with Rig(SHARDKEEP_LEASE="3") as own:
         (refused,) = own.run(run_on_device, loop=exports_after_a_failed_broadcast, **options)
     assert refused == list(range(len(EXPORTS)))
+
+
+def copied_while_gathers_fail(run):
+    model, optimizer = wrapped(run, mlp())
+    train(run, model, optimizer, range(3))
+    model(torch.ones(WIDTH)).sum().backward()
+    if on_device():
+        controls.fail_next_all_gather()
+    optimizer.step()
+    return [parameter.double() for parameter in model.parameters()]
+
+
+def test_a_copy_of_a_sharded_weight_does_not_come_from_an_unchecked_gather():
+    with Rig() as own:
+        assert_follows_the_cpu(own, copied_while_gathers_fail, level="p_g_os")
 
 
 def first_step_with_a_full_cache(run):

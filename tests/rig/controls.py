@@ -62,6 +62,6 @@ def run_ahead(stream):
     _gpu().RigRunAhead(_handle(stream))
 
 
-def fail_next_broadcast():
-    """The next all-gather leaves garbage, and reports its error late."""
-    _gpu().RigFailNextBroadcast()
+def fail_next_all_gather():
+    """The next broadcast or gather leaves garbage, and reports its error late."""
+    _gpu().RigFailNextAllGather()

@@ -151,7 +151,7 @@ void RigRunAhead(Stream stream) {
   RunAheadLocked(stream);
 }
 
-void RigFailNextBroadcast() {
+void RigFailNextAllGather() {
   const std::lock_guard lock(TheMachine().world->mutex);
   TheMachine().process.fail_next_all_gather = true;
 }

@@ -46,7 +46,7 @@ void RigResume(Stream first);
 void RigHold(Stream stream);
 void RigRelease();
 void RigRunAhead(Stream stream);
-void RigFailNextBroadcast();
+void RigFailNextAllGather();
 }
 
 }  // namespace shardkeep::rig::gpu

@@ -14,7 +14,7 @@ from tests.support.runs import Sharded
 
 
 def with_dropout():
-    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout(0.3), mlp())
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Dropout(0.3), mlp(), nn.BatchNorm1d(WIDTH))
 
 
 def scaled_with_an_overflow(run):
@@ -93,33 +93,50 @@ def other_checkpoint(run):
     return checkpointed(run, reentrant=False)
 
 
-def resumed(run, stretch):
-    """Trains for six steps. The sharded run does that in two stretches, with a model for each."""
-    with tempfile.TemporaryDirectory() as folder:
-        for first, end in [(0, 3), (3, 6)] if isinstance(run, Sharded) else [(0, 6)]:
-            torch.manual_seed(first)
-            model, optimizer = wrapped(run, with_dropout(), adamw)
-            steps = stretch(optimizer, folder, first, end) if isinstance(run, Sharded) else range(6)
-            train(run, model, optimizer, steps)
+def six_steps(run):
+    model, optimizer = wrapped(run, with_dropout(), adamw)
+    train(run, model, optimizer, range(6))
     return weights(model)
 
 
 def saved_and_loaded(run):
-    def stretch(optimizer, folder, first, end):
-        assert first == 0 or sk.load(folder, optimizer) == first
-        yield from range(first, end)
+    if not isinstance(run, Sharded):
+        return six_steps(run)
+    with tempfile.TemporaryDirectory() as folder:
+        model, optimizer = wrapped(run, with_dropout(), adamw)
+        train(run, model, optimizer, range(3))
         sk.save(folder, optimizer).result()
+        model, optimizer = wrapped(run, with_dropout(), adamw)
+        train(run, model, optimizer, range(sk.load(folder, optimizer), 6))
+    return weights(model)
 
-    return resumed(run, stretch)
+
+def tracking_a_tensor(run):
+    """It comes back from a checkpoint on the device that it was on."""
+    model, optimizer = wrapped(run, mlp())
+    tracked = [torch.arange(3.0)]
+    if isinstance(run, Sharded):
+        with tempfile.TemporaryDirectory() as folder:
+            sk.save(folder, optimizer, track=[tracked]).result()
+            tracked.clear()
+            sk.load(folder, optimizer, track=[tracked])
+    assert tracked[0].device == model[0].weight.device
+    return tracked
 
 
-def resumed_under_steps(run):
-    def stretch(optimizer, folder, first, end):
-        for expected, step in enumerate(optimizer.steps(end, checkpoint_dir=folder), first):
-            assert step == expected
-            yield step
+def filled_from_the_meta_device(run):
+    def fill(module):
+        if isinstance(module, nn.Linear | nn.BatchNorm1d):
+            module.reset_parameters()
 
-    return resumed(run, stretch)
+    with torch.device("meta"):
+        model = with_dropout()
+    if not isinstance(run, Sharded):
+        model.to_empty(device="cpu").apply(fill)
+    optimizer = sgd(model.parameters())
+    run.wrap(model, optimizer, init_fn=fill)
+    train(run, model, optimizer)
+    return weights(model)
 
 
 DEVICE_LOOPS = [
@@ -130,5 +147,6 @@ DEVICE_LOOPS = [
     reentrant_checkpoint,
     other_checkpoint,
     saved_and_loaded,
-    resumed_under_steps,
+    tracking_a_tensor,
+    filled_from_the_meta_device,
 ]

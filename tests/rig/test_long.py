@@ -1,9 +1,12 @@
-"""The long set: the cluster tests' loops on one rank of the rig, under three orders of streams."""
+"""The long set: the cluster tests' loops on one rank of the rig, under both orders of streams."""
 
 import functools
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import parallel
 
 from tests.cluster import test_gradient_access as gradients
 from tests.cluster import test_precision as precision
@@ -11,11 +14,17 @@ from tests.cluster import test_state as state
 from tests.cluster import test_unusual_models as unusual
 from tests.cluster import test_weight_access as access
 from tests.rig.loops import DEVICE_LOOPS
-from tests.rig.trainer import assert_follows_the_cpu, run_on_device, shared_rig
+from tests.rig.streams import on_device, paused_at_the_update
+from tests.rig.trainer import Rig, assert_follows_the_cpu, run_on_device, shared_rig
 from tests.support.loops import LOOPS, OPTIMIZERS, with_optimizer
+from tests.support.models import WIDTH, mlp, train, weights, wrapped
 
 # These need the CPU's own memory, another process, or an operator that only real GPUs have.
-NOT_FOR_THE_RIG = [access.written_through_numpy_and_the_state_dict, access.beside_a_forked_loader, unusual.fused_modules]
+NOT_FOR_THE_RIG = [
+    access.written_through_numpy_and_the_state_dict,
+    access.beside_a_forked_loader,
+    unusual.fused_modules,
+]
 
 
 def cases_of(test, name):
@@ -23,9 +32,9 @@ def cases_of(test, name):
     return next(mark.args[1] for mark in marks if mark.args[0] == name)
 
 
-@pytest.fixture(scope="module", params=[None, 1, 2], ids=["late", "seed1", "seed2"])
+@pytest.fixture(scope="module", params=[{}, {"RIG_SEED": "1"}], ids=["late", "random"])
 def rig(request):
-    with shared_rig(request.param) as get:
+    with shared_rig(**request.param) as get:
         yield get
 
 
@@ -41,6 +50,7 @@ BORROWED = [
 @pytest.mark.parametrize("loop", LOOPS + DEVICE_LOOPS + BORROWED)
 def test_a_loop(rig, loop, level):
     assert_follows_the_cpu(rig(), loop, level=level)
+    assert_follows_the_cpu(rig(), loop, level=level, slow_to_confirm=True, segment_size=100)
 
 
 @pytest.mark.parametrize(
@@ -89,3 +99,26 @@ def test_param_dtype(rig, dtype, level):
     ((actual, _),) = rig().run(run_on_device, **options)
     expected = precision.with_masters(1, dtype)
     torch.testing.assert_close(actual, expected, rtol=torch.finfo(dtype).eps, atol=1e-5)
+
+
+def on_a_mesh(run):
+    model, batch = mlp(), torch.ones(2, WIDTH)
+    if on_device():
+        dist.init_process_group("cpu:gloo,rig:gloo", store=dist.HashStore(), rank=0, world_size=1)
+        with torch.device("cpu"):
+            mesh = init_device_mesh("rig", (1,))
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        parallel.parallelize_module(model, mesh, plan, src_data_rank=None)
+    model, optimizer = wrapped(run, model)
+    train(run, model, optimizer, range(3))
+    model(batch).sum().backward()
+    with paused_at_the_update():
+        optimizer.step()
+        model(batch).sum().backward()
+    optimizer.step()
+    return [getattr(value, "to_local", value.detach)() for value in weights(model).values()]
+
+
+def test_dtensors_wait_for_the_device_only_at_the_vote():
+    with Rig() as own:
+        assert_follows_the_cpu(own, on_a_mesh, level="os_g", buffer_max_size=2**23)

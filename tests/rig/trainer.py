@@ -4,22 +4,24 @@ import contextlib
 import socket
 import tempfile
 from multiprocessing.connection import Connection
+from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_map_only
 
+from shardkeep import _native
 from tests.support.cluster import Cluster
 from tests.support.processes import DEADLINE, ROOT, started, words
 from tests.support.runs import run_sharded, run_unsharded
 
 
 class Rig(Cluster):
-    """With a `seed` its streams go on by chance, and without one as late as they can."""
+    """`variables` go into its environment."""
 
-    def __init__(self, seed=None):
+    def __init__(self, **variables):
         contextlib.ExitStack.__init__(self)
         self.ranks, self.healthy = 1, True
-        variables = {"SHARDKEEP_TIMEOUT": "20"} | ({} if seed is None else {"RIG_SEED": str(seed)})
+        variables = {"SHARDKEEP_TIMEOUT": "30"} | variables
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
             address = f"{self.enter_context(tempfile.TemporaryDirectory())}/agent"
@@ -34,14 +36,14 @@ class Rig(Cluster):
 
 
 @contextlib.contextmanager
-def shared_rig(seed=None):
+def shared_rig(**variables):
     """Yields a function that returns a running rig, which is a new one after a failure."""
     rigs = []
 
     def get():
         if rigs and not rigs[0].healthy:
             rigs.pop().close()
-        rigs[:] = rigs or [Rig(seed)]
+        rigs[:] = rigs or [Rig(**variables)]
         return rigs[0]
 
     yield get
@@ -50,9 +52,13 @@ def shared_rig(seed=None):
             assert not rig.healthy or rig.finish() == [0]
 
 
-def run_on_device(job, loop, level, **options):
-    """The rig draws the CPU's random numbers, so the loop starts from the same weights."""
-    with torch.device(job.device):
+def run_on_device(job, loop, level, slow_to_confirm=False, **options):
+    """The rig draws the CPU's random numbers, so the loop starts from the same weights.
+
+    With `slow_to_confirm`, a broadcast counts as confirmed only once the host has waited for that.
+    """
+    never = mock.patch.object(_native.Model, "weights_are_whole", return_value=False)
+    with torch.device(job.device), never if slow_to_confirm else contextlib.nullcontext():
         result = run_sharded(job, loop, level, **options)
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), result)
 

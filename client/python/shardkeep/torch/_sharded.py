@@ -8,7 +8,7 @@ saves no weights, and nothing depends on which module uses which.
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -248,9 +248,10 @@ def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     return views if isinstance(layouts, list) else views[0]
 
 
-def _purpose_of(func: Any) -> Purpose:
-    """A copy that is made outside training may be about to be saved."""
-    return Purpose.OTHER if func in _COPYING and not serves_training() else purpose()
+def _purpose_of(func: Any, models: Iterable[Copies]) -> Purpose:
+    """A copy that is made outside training may be about to be saved, and so must be right."""
+    copies_on_gpu = func in _COPYING and any(copies.device.type != "cpu" for copies in models)
+    return Purpose.OTHER if copies_on_gpu and not serves_training() else purpose()
 
 
 def _run(
@@ -264,7 +265,7 @@ def _run(
     for copies, indices in wanted.items():
         with copies.lock:
             copies.make_room(set(indices))
-    used_for = _purpose_of(func)
+    used_for = _purpose_of(func, wanted)
 
     def whole(argument: Any, changing: bool) -> Any:
         if isinstance(argument, list | tuple):
