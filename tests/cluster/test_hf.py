@@ -32,13 +32,15 @@ def test_it_trains_saves_and_resumes_as_the_stock_one(cluster, reference, tmp_pa
     cluster.run(call, case="follows_the_stock_trainer", **arguments)
 
 
-def test_tokens_reach_the_metrics_without_the_padding(cluster, tmp_path):
+def test_the_loss_and_the_tokens_without_padding_reach_the_metrics(cluster, tmp_path):
     def tokens():
         return sum(cluster.metrics(rank).get("shardkeep_tokens_total", 0) for rank in range(2))
 
     before = tokens()
-    cluster.run(call, case="trains_once", folder=tmp_path)
+    logged = cluster.run(call, case="trains_once", folder=tmp_path)[0]
     assert tokens() - before == 6 * 2 * 8 * 14
+    losses = [cluster.metrics(rank)["shardkeep_loss"] for rank in range(2)]
+    assert sum(losses) / 2 == pytest.approx(logged, abs=1e-4)
 
 
 def test_the_stock_trainer_and_accelerate_say_what_to_use(cluster, tmp_path):

@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardkeep.torch as sk
+from shardkeep import _native
 from tests.rig import controls
 from tests.rig.loops import DEVICE_LOOPS, six_steps, under_autocast, with_dropout
 from tests.rig.streams import on_device, paused_at_the_update
@@ -169,19 +171,25 @@ def test_no_weight_can_be_saved_after_a_failed_broadcast():
     assert refused == list(range(len(EXPORTS)))
 
 
-def copied_while_gathers_fail(run):
-    model, optimizer = wrapped(run, mlp())
-    train(run, model, optimizer, range(3))
-    model(torch.ones(WIDTH)).sum().backward()
-    if on_device():
-        controls.fail_next_all_gather()
-    optimizer.step()
-    return [parameter.double() for parameter in model.parameters()]
+def purposes_of_gathers(run):
+    purposes = []
+    stock = _native.Model.read_weights
+
+    def read_weights(native, index, address, purpose):
+        purposes.append(purpose.name)
+        stock(native, index, address, purpose)
+
+    with mock.patch.object(_native.Model, "read_weights", read_weights):
+        model, _ = wrapped(run, nn.Linear(WIDTH, WIDTH, bias=False))
+    model(torch.ones(WIDTH))
+    model.weight.half()
+    return purposes
 
 
-def test_a_copy_of_a_sharded_weight_does_not_come_from_an_unchecked_gather():
-    with Rig() as own:
-        assert_follows_the_cpu(own, copied_while_gathers_fail, level="p_g_os")
+def test_a_copy_of_a_sharded_weight_is_not_made_from_what_training_has_gathered(rig):
+    """Only the next vote checks those gathers."""
+    (purposes,) = rig().run(run_on_device, loop=purposes_of_gathers, level="p_g_os")
+    assert purposes == ["FORWARD", "OTHER"]
 
 
 def first_step_with_a_full_cache(run):

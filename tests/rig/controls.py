@@ -58,7 +58,7 @@ def held(stream):
 
 
 def run_ahead(stream):
-    """Runs as much of the stream's work as can run now, and of other streams' only what it needs."""
+    """Runs as much of the stream's work as can run now, and of others' only what it needs."""
     _gpu().RigRunAhead(_handle(stream))
 
 

@@ -105,7 +105,9 @@ def follows_the_stock_trainer(job, reference, folder, variant, level):
 
 
 def trains_once(job, folder):
-    trainer_for(folder, "accumulating", "os_g").train()
+    trainer = trainer_for(folder, "accumulating", "os_g")
+    trainer.train()
+    return [log["loss"] for log in trainer.state.log_history if "loss" in log][-1]
 
 
 def stock_tools_say_what_to_use(job, folder):

@@ -246,7 +246,7 @@ class Guards:
                 change_class(tensor, kind)
 
     def _guarded_tensors(self, index: int) -> list[_Guarded]:
-        tensors = self._parameters[index], self._spread.get(index)
+        tensors: list[object] = [self._parameters[index], self._spread.get(index)]
         return [tensor for tensor in tensors if isinstance(tensor, _Guarded)]
 
     def _restore(self, indices: Iterable[int]) -> None:
