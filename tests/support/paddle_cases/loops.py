@@ -16,7 +16,7 @@ from paddle_model import CLASSES, WIDTH, adamw, batch, mlp
 
 import shardkeep.paddle as sk
 from shardkeep import _native
-from shardkeep.paddle import _job
+from shardkeep.paddle import _weights
 from tests.support.paddle_cases.common import Run, arrays, assert_agrees, assert_close
 
 ADAM = {"learning_rate": 0.01, "epsilon": 1e-3}
@@ -263,6 +263,7 @@ def forward_only_follows(job):
     def loop(run):
         model, optimizer = wrapped(run)
         for step in range(3):
+            awaited.clear()
             inputs, classes = batch(step, *run.share)
             outputs = recompute(model[2:], model[:2](inputs))
             nn.functional.cross_entropy(outputs, classes).backward()
@@ -271,12 +272,10 @@ def forward_only_follows(job):
             assert awaited == ([0] if run.job and step else [])
             optimizer.step()
             optimizer.clear_grad()
-            awaited.clear()
         return model, optimizer
 
     with (
-        mock.patch.object(_job, "on_gpu", return_value=True),
-        mock.patch.object(_job, "stream", return_value=0),
+        mock.patch.object(_weights, "_job", on_gpu=lambda: True, stream=lambda: 0),
         mock.patch.object(_native.Model, "weights_are_whole", return_value=False),
         mock.patch.object(_native.Model, "await_weights", await_weights),
     ):
