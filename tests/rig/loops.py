@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardkeep.torch as sk
-from tests.rig.streams import Side
+from tests.rig.streams import Side, used_here
 from tests.support.models import WIDTH, adamw, error_of, mlp, sgd, train, weights, wrapped
 from tests.support.runs import Sharded
 
@@ -72,8 +72,8 @@ def a_layer_on_a_side_stream(run):
     def function(x):
         x = model[:2](x)
         with side.between_fork_and_join():
-            x = model[2](x)
-        return model[3:](x)
+            x = model[2](used_here(x))
+        return model[3:](used_here(x))
 
     train(run, function, optimizer)
     return weights(model)

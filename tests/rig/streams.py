@@ -11,6 +11,13 @@ def on_device():
     return torch.get_default_device().type != "cpu"
 
 
+def used_here(tensor):
+    """Tells the allocator that the current stream uses a tensor that another has made."""
+    if on_device():
+        tensor.record_stream(torch.accelerator.current_stream())
+    return tensor
+
+
 class Side:
     """A second stream. The one that is current when it is made is called home."""
 
