@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
-#include <thread>
 
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
@@ -37,8 +36,6 @@ class Backoff {
  public:
   void Pause() const {
     const absl::Duration passed = absl::Nanoseconds(NowNs() - start_ns_);
-    // The shortest sleep takes about 55 microseconds, and most of NCCL's calls are over by then.
-    if (passed < absl::Microseconds(150)) return std::this_thread::yield();
     absl::SleepFor(std::clamp(passed / 64, absl::Microseconds(5), absl::Milliseconds(2)));
   }
 

@@ -46,6 +46,13 @@ shardkeep_mutant(own_abort_is_trusted worker/collectives/nccl/nccl_communicator.
 shardkeep_mutant(peers_abort_is_trusted worker/generation.cc
   "confirmations_.Await({}).status()" "status"
   "GpuPairTest.WeightsThatAPeersAbortHasSpoiltAreNotHandedOut")
+shardkeep_mutant(worker_launches_when_it_likes client/model_channel.cc
+  "plan_.device() == DeviceKind::kCpu || worker_is_held_up_" "true"
+  "*/GpuOrderTest.FirstLaunches*")
+shardkeep_mutant(trainer_ignores_its_reduction client/model_channel.cc
+  "count > std::max(reduced_, followed_)" "false" "*/GpuStepTest.ATrainerGetsFrom*/os_g")
+shardkeep_mutant(old_events_are_destroyed worker/attachment.cc
+  "context.estate.trainers_fences.insert(shared.fences)" "" "GpuResizeTest.*")
 
 # Each of these lacks one rule of "Keeping state" in docs/architecture.md.
 set(mutant_objects test_simulation)

@@ -67,7 +67,7 @@ TEST(GpuPlanTest, ARunningLlamaTakesNoMoreThanItsPlanSays) {
     ModelSpec spec = Llama(level, kShrink);
     spec.bucket_cap = PlanOnGpus(Llama(level), kRanks).buckets()[0].elements / kShrink / kShrink;
     const Footprint planned = FootprintOf(PlanOnGpus(spec, kRanks), {});
-    const LocalCluster cluster(OnGpus(kRanks));
+    const LocalCluster cluster({"late", kRanks, "nccl", fake::Timing::kLate, /*embedded=*/true});
     OnEach(kRanks, [&, most = most](int rank) {
       Decay trainer(cluster, rank, spec);
       ASSERT_OK(trainer.Open());

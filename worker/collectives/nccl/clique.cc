@@ -60,7 +60,9 @@ void NcclClique::Complete(int index, const std::function<NcclResult(NcclComm&)>&
   const Deadline deadline(timeout_);
   Fail(device_.MakeCurrent());
   bool called = false;
-  for (Backoff backoff;; backoff.Pause()) {
+  // The shortest sleep takes about 55 microseconds, and most calls are over by then.
+  const Deadline spinning(absl::Microseconds(100));
+  for (const Backoff backoff;;) {
     {
       const absl::MutexLock lock(&calls_);
       if (!Poll().ok()) break;
@@ -71,6 +73,7 @@ void NcclClique::Complete(int index, const std::function<NcclResult(NcclComm&)>&
       if (result != NcclResult::kInProgress) Fail(Explain(result));
     }
     if (deadline.passed()) Fail(Overdue(deadline));
+    if (spinning.passed()) backoff.Pause();
   }
   // Until then a thread of NCCL's may still put the work on the stream.
   Fail(Poll());
