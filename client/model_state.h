@@ -51,7 +51,7 @@ struct Model::State {
   absl::Status AfterScheduling(const absl::Status& status) {
     if (channel->failure().ok()) return status;
     scheduler->Abandon();
-    return absl::OkStatus();
+    return absl::IsCancelled(status) ? status : absl::OkStatus();
   }
 
   absl::Status Edit(v1::Edit edit, std::span<const int> tensors) {
