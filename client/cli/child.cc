@@ -9,6 +9,8 @@
 #include <cstring>
 
 #include "absl/strings/str_split.h"
+#include "client/cli/mps.h"
+#include "client/cli/say.h"
 
 namespace shardkeep {
 namespace {
@@ -66,6 +68,13 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
 
 }  // namespace
 
+void EndGpuWork(const std::vector<pid_t>& processes) {
+  const absl::Status status = TerminateMpsClients(processes).status();
+  if (status.ok()) return;
+  Say(absl::StrCat("MPS has not ended the GPU work of a process that must be killed: ",
+                   status.message(), ". If others on that GPU now fail, restart MPS."));
+}
+
 int ExitCodeOf(int wait_status) {
   return WIFSIGNALED(wait_status) ? kSignalledBase + WTERMSIG(wait_status)
                                   : WEXITSTATUS(wait_status);
@@ -96,14 +105,16 @@ absl::StatusOr<Child> Child::Start(std::string name, Command command) {
 
 void Child::Signal(int signal) const {
   if (!running()) return;
+  if (signal == SIGKILL) EndGpuWork({pid_});
   kill(pid_, signal);
   kill(pid_, SIGCONT);
 }
 
 void Child::Kill() {
+  if (!running()) return;
+  EndGpuWork({pid_});
   int status = 0;
-  if (running() && kill(pid_, SIGKILL) == 0 && waitpid(pid_, &status, 0) == pid_)
-    wait_status_ = status;
+  if (kill(pid_, SIGKILL) == 0 && waitpid(pid_, &status, 0) == pid_) wait_status_ = status;
 }
 
 int Child::exit_code() const { return ExitCodeOf(wait_status_.value()); }

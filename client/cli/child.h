@@ -43,7 +43,7 @@ class Child {
   // Also wakes a stopped process, so that it gets the signal.
   void Signal(int signal) const;
 
-  // Ends it, if it runs, and waits for that.
+  // Ends its work on a GPU and then the process, if it runs, and waits for that.
   void Kill();
 
   // Once it has ended: the code that a shell would give, and the same in words.
@@ -59,6 +59,10 @@ class Child {
   FileDescriptor ready_;
   std::optional<int> wait_status_;
 };
+
+// Comes before a signal that ends these processes, so that the others on their GPU are not harmed.
+// A failure is only reported, since the processes must end all the same.
+void EndGpuWork(const std::vector<pid_t>& processes);
 
 // The exit code that a shell gives for a result of waitpid.
 int ExitCodeOf(int wait_status);

@@ -52,6 +52,7 @@ std::vector<pid_t> OwnChildren() {
 void CleanUp(const TemporaryDirectory& directory) {
   // The children of each process that dies become ours, and go in the next turn.
   for (auto children = OwnChildren(); !children.empty(); children = OwnChildren()) {
+    EndGpuWork(children);
     std::erase_if(children, [](pid_t child) { return kill(child, SIGKILL) != 0; });
     if (children.empty()) break;
     for (const pid_t child : children) waitpid(child, nullptr, 0);

@@ -38,6 +38,8 @@ class Launcher {
     }
     if (!exit_code.ok() && !keeper_.stop()) Say(exit_code.status().message());
     if (keeper_.stop()) exit_code = kSignalledBase + keeper_.stop()->signal;
+    // SIGTERM ends a trainer on the spot, whereas a worker first finishes its work on the GPU.
+    EndGpuWork(RunningProcesses(Each(&LocalMember::trainer)));
     Terminate(Each(&LocalMember::trainer));
     Terminate(Each(&LocalMember::worker));
     if (coordinator_) Terminate({&*coordinator_});
@@ -273,6 +275,14 @@ class Launcher {
 
   static bool AnyRunning(const std::vector<Child*>& children) {
     return std::ranges::any_of(children, &Child::running);
+  }
+
+  static std::vector<pid_t> RunningProcesses(const std::vector<Child*>& children) {
+    std::vector<pid_t> processes;
+    for (const Child* child : children) {
+      if (child->running()) processes.push_back(child->pid());
+    }
+    return processes;
   }
 
   void AwaitEnd(const std::vector<Child*>& children, absl::Duration timeout) {

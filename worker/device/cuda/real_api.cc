@@ -2,12 +2,14 @@
 // called, so a program with this in it starts on a machine that has none.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 
 #include <mutex>
 #include <tuple>
 
 #include "absl/strings/escaping.h"
+#include "common/clock.h"
 #include "worker/device/cuda/cuda_api.h"
 #include "worker/device/cuda/launch.h"
 
@@ -284,9 +286,30 @@ class RealApi final : public CudaApi {
   std::once_flag loaded_;
 };
 
+// After a client's fatal fault, MPS turns new clients away until all the old ones have exited. This
+// asks the driver directly, since the runtime may keep the error of its first call for good. Other
+// errors are left for the runtime to report.
+absl::Status AwaitMpsServer() {
+  void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
+  if (driver == nullptr) return absl::OkStatus();
+  const auto initialize = reinterpret_cast<decltype(&cuInit)>(dlsym(driver, "cuInit"));
+  const Deadline deadline(absl::Seconds(30));
+  while (initialize != nullptr && initialize(0) == CUDA_ERROR_MPS_SERVER_NOT_READY) {
+    if (deadline.passed()) {
+      return Unavailable("the GPU's MPS server has accepted no client for ",
+                         absl::FormatDuration(deadline.length()),
+                         ", as happens after a fatal fault. End the processes that still use that ",
+                         "GPU, or restart MPS.");
+    }
+    absl::SleepFor(absl::Milliseconds(250));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<CudaApi>> OpenGpu(int local_rank, const std::string& uuid) {
+  SK_RETURN_IF_ERROR(AwaitMpsServer());
   int count = 0;
   if (const cudaError_t error = cudaGetDeviceCount(&count); error != cudaSuccess || count == 0) {
     return Refused("there is no GPU to use (", cudaGetErrorString(error), "). CUDA ",
