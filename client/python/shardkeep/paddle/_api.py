@@ -19,7 +19,7 @@ from shardkeep.mesh import ProcessMesh
 from shardkeep.paddle._engine import Engine, Setup
 from shardkeep.paddle._job import join, stream
 from shardkeep.paddle._manifest import DTYPES, STATISTICS, Manifest
-from shardkeep.paddle._optimizers import kind_of
+from shardkeep.paddle._optimizers import count_moments, kind_of
 from shardkeep.session import session
 
 Model = TypeVar("Model")
@@ -58,7 +58,7 @@ def group_sharded_parallel(
     group: Any = None,
     offload: bool = False,
     sync_buffers: bool = False,
-    buffer_max_size: int = 2**23,
+    buffer_max_size: int | None = None,
     segment_size: int = 2**20,
     sync_comm: bool = False,
     dp_group: Any = None,
@@ -100,10 +100,11 @@ def group_sharded_parallel(
         type(model).__name__ if name is None else str(name),
         manifest.specs(sharded),
         level,
-        whole_number("buffer_max_size", buffer_max_size),
+        None if buffer_max_size is None else whole_number("buffer_max_size", buffer_max_size),
         whole_number("broadcast_groups", broadcast_groups, bits=32),
         travels,
         bool(offload),
+        count_moments(optimizer, kind),
     )
     device = join().device
     if any(p.place.is_cpu_place() != (device == "cpu") for p in manifest.parameters):

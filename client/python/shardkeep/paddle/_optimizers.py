@@ -75,6 +75,18 @@ def option_of(optimizer: Any, group: Group, key: str) -> Any:
     return group.get(key, getattr(optimizer, f"_{key}", None))
 
 
+def count_moments(optimizer: Any, kind: Kind) -> int:
+    """Returns the most arrays that a group keeps for each weight, with its present options."""
+    optional = {"velocity": "momentum", "moment2_max": "amsgrad"}
+    return max(
+        sum(
+            key not in optional or bool(option_of(optimizer, group, optional[key]))
+            for key in kind.moments
+        )
+        for group in groups_of(optimizer)
+    )
+
+
 def options_of(optimizer: Any, kind: Kind, group: Group, parameter: Any) -> dict[str, float]:
     """Returns a parameter's options as they are now."""
     options = {ours: float(option_of(optimizer, group, key)) for ours, key in kind.options.items()}

@@ -4,11 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from shardkeep.core.checkpoints import SaveFuture
+from shardkeep.core.estimate import Estimate
 from shardkeep.core.saving import load, save
 from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError
 from shardkeep.job import Group, Job, StageStats, new_group
 from shardkeep.mesh import DistAttr
 from shardkeep.torch._api import group_sharded_parallel, init, save_group_sharded_model
+from shardkeep.torch._estimate import estimate
 from shardkeep.torch._meshes import ProcessMesh
 from shardkeep.torch._sampler import BatchSampler
 
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "BatchSampler",
     "DistAttr",
+    "Estimate",
     "Group",
     "Job",
     "NoCheckpoint",
@@ -30,6 +33,7 @@ __all__ = [
     "StageStats",
     "StepAborted",
     "UsageError",
+    "estimate",
     "group_sharded_parallel",
     "init",
     "load",

@@ -6,21 +6,18 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardkeep import _native
-from shardkeep.core.engine import check_replicas_option, engine_of
+from shardkeep.core.engine import engine_of
 from shardkeep.core.saving import output_folder, save_whole
 from shardkeep.errors import UsageError
-from shardkeep.job import Job, whole_number
+from shardkeep.job import Job
 from shardkeep.session import session
 from shardkeep.torch._engine import Engine, Setup
 from shardkeep.torch._filling import Filling
 from shardkeep.torch._groups import arrange
 from shardkeep.torch._hybrid import check_replicas
 from shardkeep.torch._job import join
-from shardkeep.torch._manifest import Manifest
-from shardkeep.torch._optimizers import kind_of
-from shardkeep.torch._precision import cast_at_borders, check_dtype
-from shardkeep.torch._selection import excluded_parameters
+from shardkeep.torch._precision import cast_at_borders
+from shardkeep.torch._spec import describe
 from shardkeep.torch._stream import HomeStream
 from shardkeep.torch._tying import add_tied_gradients_in_place
 
@@ -44,7 +41,7 @@ def group_sharded_parallel(
     group: Any = None,
     offload: bool = False,
     sync_buffers: bool = False,
-    buffer_max_size: int = 2**23,
+    buffer_max_size: int | None = None,
     segment_size: int = 2**16,
     sync_comm: bool = False,
     dp_group: Any = None,
@@ -76,7 +73,8 @@ def group_sharded_parallel(
         offload: whether a GPU's optimizer state and update are on the host.
         sync_buffers: whether all ranks get the first's buffers before each training forward, and
             at each step.
-        buffer_max_size: the most elements in a bucket. 0 turns fusion off.
+        buffer_max_size: the most elements in a bucket. By default buckets are sized for the device
+            and the model, and 0 turns fusion off.
         segment_size: at "p_g_os", parameters of at most this many elements stay whole.
         sync_comm: at "p_g_os", turns prefetching off.
         dp_group: the ranks that have this one's place in other such groups. Those hold replicas of
@@ -98,35 +96,27 @@ def group_sharded_parallel(
         UsageError: for what is not supported, and when the ranks disagree. The model and the
             optimizer are then as they were, unless it is `init_fn` that has failed.
     """
-    _native.check_level(str(level))
-    check_replicas_option(replicas)
-    kind = kind_of(optimizer)
-    check_dtype("param_dtype", param_dtype)
-    manifest = Manifest(model, optimizer, param_dtype)
-    excluded = excluded_parameters(model, exclude_layer)
-    largest_whole = max(whole_number("segment_size", segment_size), 0)
-    sharded = {
-        index
-        for index, parameter in enumerate(manifest.parameters)
-        if level == "p_g_os"
-        and manifest.pieces[index].numel() > largest_whole
-        and id(parameter) not in excluded
-    }
-    filling = Filling(model, manifest, init_fn, weights)
-    spec = _native.ModelSpec(
-        type(model).__name__ if name is None else str(name),
-        manifest.specs(sharded),
+    described = describe(
+        model,
+        optimizer,
         level,
-        whole_number("buffer_max_size", buffer_max_size),
-        whole_number("broadcast_groups", broadcast_groups, bits=32),
-        check_dtype("reduce_dtype", reduce_dtype),
-        bool(offload),
+        offload=offload,
+        buffer_max_size=buffer_max_size,
+        segment_size=segment_size,
+        exclude_layer=exclude_layer,
+        broadcast_groups=broadcast_groups,
+        param_dtype=param_dtype,
+        reduce_dtype=reduce_dtype,
+        replicas=replicas,
+        name=name,
     )
+    kind, manifest, sharded = described.kind, described.manifest, described.sharded
+    filling = Filling(model, manifest, init_fn, weights)
     device = join(manifest.device()).device
     manifest.check_device(device)
     stream = HomeStream(device)
     groups = arrange(manifest, group, dp_group, step_group)
-    native = session().open(spec, groups.arrangement(), stream.handle)
+    native = session().open(described.spec, groups.arrangement(), stream.handle)
     everyone = len(groups.step_group) in (0, session().world_size)
     if native.parts() > 1 and everyone and not native.inherited():
         check_replicas(manifest, groups)

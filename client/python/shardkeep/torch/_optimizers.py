@@ -68,6 +68,15 @@ def kind_of(optimizer: Any) -> Kind:
     return _KINDS[stock]
 
 
+def count_moments(optimizer: torch.optim.Optimizer, kind: Kind) -> int:
+    """Returns the most arrays that a group keeps for each weight, with its present options."""
+    optional = {"momentum_buffer": "momentum", "max_exp_avg_sq": "amsgrad"}
+    return max(
+        sum(key not in optional or bool(group[optional[key]]) for key in kind.moments_for(group))
+        for group in optimizer.param_groups
+    )
+
+
 def read_groups(
     optimizer: torch.optim.Optimizer, kind: Kind, indices: Mapping[int, int]
 ) -> list[_native.ParameterGroup]:

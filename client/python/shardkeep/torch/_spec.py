@@ -1,0 +1,66 @@
+"""Turns wrapping's arguments into what the workers are told. Wrapping and estimating share it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from shardkeep import _native
+from shardkeep.core.engine import check_replicas_option
+from shardkeep.job import whole_number
+from shardkeep.torch._manifest import Manifest
+from shardkeep.torch._optimizers import Kind, count_moments, kind_of
+from shardkeep.torch._precision import check_dtype
+from shardkeep.torch._selection import excluded_parameters
+
+
+@dataclass(frozen=True)
+class Description:
+    kind: Kind
+    manifest: Manifest
+    sharded: set[int]  # The parameters that no rank holds whole, by their index in the manifest.
+    spec: _native.ModelSpec
+
+
+def describe(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    level: str,
+    *,
+    offload: bool,
+    buffer_max_size: int | None,
+    segment_size: int,
+    exclude_layer: Iterable[Any] | None,
+    broadcast_groups: int,
+    param_dtype: torch.dtype | None,
+    reduce_dtype: torch.dtype | None,
+    replicas: int | None,
+    name: str | None,
+) -> Description:
+    """Checks these arguments of `group_sharded_parallel`. A model off a mesh needs no job."""
+    _native.check_level(str(level))
+    check_replicas_option(replicas)
+    kind = kind_of(optimizer)
+    check_dtype("param_dtype", param_dtype)
+    manifest = Manifest(model, optimizer, param_dtype)
+    excluded = excluded_parameters(model, exclude_layer)
+    largest_whole = max(whole_number("segment_size", segment_size), 0)
+    sharded = {
+        index
+        for index, parameter in enumerate(manifest.parameters)
+        if level == "p_g_os"
+        and manifest.pieces[index].numel() > largest_whole
+        and id(parameter) not in excluded
+    }
+    spec = _native.ModelSpec(
+        type(model).__name__ if name is None else str(name),
+        manifest.specs(sharded),
+        level,
+        None if buffer_max_size is None else whole_number("buffer_max_size", buffer_max_size),
+        whole_number("broadcast_groups", broadcast_groups, bits=32),
+        check_dtype("reduce_dtype", reduce_dtype),
+        bool(offload),
+        count_moments(optimizer, kind),
+    )
+    return Description(kind, manifest, sharded, spec)
