@@ -76,6 +76,9 @@ gtest_discover_tests(shardkeep_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES
 add_executable(gpu_probes gpu/probes.cc)
 target_link_libraries(gpu_probes PRIVATE test_support)
 shardkeep_configure(gpu_probes)
+add_executable(mps_client gpu/mps_client.cc ../client/cli/mps.cc)
+target_link_libraries(mps_client PRIVATE test_support)
+shardkeep_configure(mps_client)
 
 if(NOT SHARDKEEP_SANITIZERS)
   include(Mutants.cmake)
