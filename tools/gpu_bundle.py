@@ -16,10 +16,13 @@ from tools.build_record import ROOT, inputs_by_source, output_of
 
 LIMIT_BYTES = 50 * 2**20
 PROGRAMS = (
-    "gpu_probes", "shardkeep", "shardkeep-coordinator", "shardkeep-worker", "shardkeep_tests",
-    "update_kernel",
+    "gpu_probes", "mps_client", "shardkeep", "shardkeep-coordinator", "shardkeep-worker",
+    "shardkeep_tests", "update_kernel",
 )  # fmt: skip
-SCRIPTS = ("LICENSE", "bench/update.py", "tests/support/*.py", "tools/gpu_check.py")
+SCRIPTS = (
+    "LICENSE", "bench/gpu_*.py", "bench/llama.py", "bench/report.py", "bench/update.py",
+    "tests/gpu/*.py", "tests/support/*.py", "tools/gpu_check.py", "tools/gpu_part.py",
+)  # fmt: skip
 # The other machine's own must be used, since its Python has loaded them.
 SYSTEM_LIBRARY = re.compile(r"(ld-linux|lib(c|m|dl|pthread|rt|resolv|stdc\+\+|gcc_s)\.so)")
 

@@ -1,56 +1,74 @@
-"""Checks the CUDA path on a real GPU, within five minutes. docs/gpu.md describes it."""
+"""Checks the CUDA path on a real GPU, within nine minutes. docs/gpu.md describes it."""
 
 import argparse
 import os
 import re
-import signal
-import subprocess
+import resource
 import sys
-import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+from tools.gpu_part import GRACE_SECONDS, Outcome, Part, run_part
+
 ROOT = Path(__file__).resolve().parent.parent
-BUDGET_SECONDS = 255  # The bundle first builds its extension.
+BUDGET_SECONDS = 520  # That leaves some of the nine minutes for starting this program.
 
 
 @dataclass(frozen=True)
-class Check:
-    name: str
-    command: list[str | Path]
-    proof: str  # What the output must match, so that running nothing does not pass.
+class Phase:
+    """Parts that run side by side."""
+
+    weight: int  # Its claim, against the later phases, on the time that is left.
+    parts: Sequence[Part]
 
 
-def checks_of_results(programs: Path, device: str) -> list[Check]:
+def checks_of_results(programs: Path, device: str) -> list[Part]:
     platform = "real_gpu" if device == "cuda" else "mixed_in_processes"
     script: list[str | Path] = [sys.executable, ROOT / "tests/support/loops_script.py"]
     launch: list[str | Path] = [programs / "shardkeep", "run", f"--device={device}"]
-    checks = [
-        Check(
+    kill: list[str | Path] = [sys.executable, "-m", "tests.gpu.kill_check", programs, device]
+    parts = [
+        Part(
             f"{suite} contract",
             [programs / "shardkeep_tests", f"--gtest_filter=Contract/{suite}Test.*/{platform}"],
             r"PASSED  \] [1-9]",
         )
         for suite in ("Device", "Communicator")
     ]
-    checks.append(Check("one rank under plain python", script, f"of 1 agrees on {device}"))
-    checks += [
-        Check(f"two ranks, {mode}", [*launch, "-n2", f"--mode={mode}", *script], "1 of 2 agrees")
+    parts.append(Part("one rank under plain python", script, f"of 1 agrees on {device}"))
+    parts += [
+        Part(f"two ranks, {mode}", [*launch, "-n2", f"--mode={mode}", *script], "1 of 2 agrees")
         for mode in ("daemon", "embedded")
     ]
-    return checks
+    parts += [
+        Part(f"a killed rank at {level}", [*kill, level], "undisturbed")
+        for level in ("os_g", "p_g_os")
+    ]
+    return parts
 
 
-def measurements(programs: Path, device: str) -> list[Check]:
-    update: list[str | Path] = [sys.executable, "-m", "bench.update", programs / "update_kernel"]
-    benchmark = Check("update benchmark", [*update, device], "times as fast")
-    # Last, since it leaves a stream stuck on purpose.
-    probes = Check("open questions", [programs / "gpu_probes"], "dead process's event")
-    return [benchmark, probes] if device == "cuda" else [benchmark]
+def phases_of(programs: Path, device: str) -> list[Phase]:
+    """A measurement has the card to itself. The probes are last, since they break things."""
+
+    def module(name: str, program: Path) -> list[str | Path]:
+        return [sys.executable, "-m", name, program, device]
+
+    update = module("bench.update", programs / "update_kernel")
+    race = module("bench.gpu_race", programs)
+    mps = module("tests.gpu.mps_probe", programs / "mps_client")
+    probes = Part("open questions", [programs / "gpu_probes"], "dead process's event")
+    return [
+        Phase(30, checks_of_results(programs, device)),
+        Phase(8, [Part("update benchmark", update, "times as fast")]),
+        Phase(42, [Part("race against DDP and FSDP2", race, "of FSDP2")]),
+        *([Phase(8, [probes])] if device == "cuda" else []),
+        Phase(12, [Part("faults under MPS", mps, "a new client")]),
+    ]
 
 
 def environment(device: str) -> dict[str, str]:
@@ -69,47 +87,71 @@ def environment(device: str) -> dict[str, str]:
     return variables | dict(os.environ) | {"PYTHONPATH": variables["PYTHONPATH"]}
 
 
-def run(check: Check, device: str, end: float) -> bool:
-    start = time.monotonic()
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = subprocess.Popen(
-            check.command, env=environment(device), stdout=log, stderr=log, start_new_session=True
-        )
-        try:
-            verdict = "ok" if process.wait(max(end - start, 1)) == 0 else "FAILED"
-        except subprocess.TimeoutExpired:
-            verdict = "TIMED OUT"
-        finally:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-        log.seek(0)
-        output = log.read()
-    if verdict == "ok" and not re.search(check.proof, output):
-        verdict = "FAILED"
-    shown = re.findall("finding: (.*)", output) if verdict == "ok" else output.splitlines()[-60:]
-    headline = f"{verdict:<10}{check.name} ({time.monotonic() - start:.0f} s)"
-    print("\n          ".join([headline, *shown]), flush=True)
-    return verdict == "ok"
+def run_phases(
+    phases: Sequence[Phase],
+    variables: Mapping[str, str],
+    seconds: float,
+    on_outcome: Callable[[Outcome], None],
+) -> list[Outcome]:
+    """A phase that hangs uses up only its share, and one that is quick leaves more to the rest."""
+    end = time.monotonic() + seconds
+    outcomes = []
+    for index, phase in enumerate(phases):
+        share = phase.weight / sum(later.weight for later in phases[index:])
+        limit = max(share * (end - time.monotonic()) - 2 * GRACE_SECONDS, 1)
+        with ThreadPoolExecutor(len(phase.parts)) as pool:
+            running = [pool.submit(run_part, part, variables, limit) for part in phase.parts]
+            for finished in as_completed(running):
+                on_outcome(finished.result())
+        outcomes += [finished.result() for finished in running]
+    return outcomes
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("gpu-check", description=__doc__)
+    add = parser.add_argument
+    add("--programs", type=Path, required=True, help="the built programs' folder")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses")
+    add("--only", metavar="TEXT", default="", help="run the parts that have this in their names")
+    add("--log", type=Path, help="the file for all output; by default beside the programs' folder")
+    add("--spent", type=float, default=0, help="the seconds that the bundle's build has taken")
+    return parser.parse_args()
+
+
+def choose(phases: Sequence[Phase], text: str) -> list[Phase]:
+    chosen = [Phase(p.weight, [part for part in p.parts if text in part.name]) for p in phases]
+    if not any(phase.parts for phase in chosen):
+        names = "; ".join(part.name for phase in phases for part in phase.parts)
+        sys.exit(f'no part has "{text}" in its name. The parts are: {names}.')
+    return [phase for phase in chosen if phase.parts]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser("gpu-check", description=__doc__)
-    parser.add_argument("--programs", type=Path, required=True, help="the built programs' folder")
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu rehearses")
-    arguments = parser.parse_args()
+    start = time.monotonic()
+    arguments = parse_arguments()
     programs, device = arguments.programs.resolve(), arguments.device
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("PyTorch finds no GPU here. To rehearse the check without one, add --device cpu.")
-
-    start = time.monotonic()
-    # Most of their time is spent starting up. A check that hangs must leave the others theirs.
-    with ThreadPoolExecutor(5) as pool:
-        checks = checks_of_results(programs, device)
-        passed = list(pool.map(lambda c: run(c, device, start + 0.7 * BUDGET_SECONDS), checks))
-    passed += [run(c, device, start + BUDGET_SECONDS) for c in measurements(programs, device)]
     where = torch.cuda.get_device_name() if device == "cuda" else "the CPU, which is no GPU run"
-    print(f"{sum(passed)} of {len(passed)} passed in {time.monotonic() - start:.0f} s on {where}")
-    sys.exit(0 if all(passed) else 1)
+    phases = choose(phases_of(programs, device), arguments.only)
+    log = (arguments.log or programs.parent / "gpu-check.log").resolve()
+    try:
+        log.write_text(f"PyTorch {torch.__version__} on {where}\n")
+    except OSError as error:
+        sys.exit(f"cannot write the log: {error}. Choose another file with --log.")
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Dumping a part's memory would take minutes.
+
+    def report(outcome: Outcome) -> None:
+        print(outcome.headline() if outcome.passed else outcome.details(), flush=True)
+        with log.open("a") as file:
+            file.write(f"\n==== {outcome.headline()}\n{outcome.output}")
+
+    left = BUDGET_SECONDS - arguments.spent - (time.monotonic() - start)
+    outcomes = run_phases(phases, environment(device), left, report)
+    print("\nSummary", *(outcome.summary() for outcome in outcomes), sep="\n")
+    passed, seconds = sum(outcome.passed for outcome in outcomes), time.monotonic() - start
+    print(f"{passed} of {len(outcomes)} passed in {seconds:.0f} s on {where}. All output: {log}")
+    sys.exit(0 if passed == len(outcomes) else 1)
 
 
 if __name__ == "__main__":
