@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import itertools
 
 import pytest
 import torch
@@ -45,7 +44,7 @@ def train(job, case, level):
     kept.append(model)
 
 
-@pytest.mark.parametrize(("case", "level"), itertools.product(CASES, LEVELS))
+@pytest.mark.parametrize("case", CASES)
 def test_it_is_within_five_percent_of_a_running_job(case, level):
     with torch.device("meta"):
         model, optimizer, steps, options = build(case)
