@@ -44,7 +44,10 @@ def train(job, case, level):
     kept.append(model)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "level"),
+    [("plain", "os"), ("cast", "os_g"), ("frozen", "p_g_os"), *(("twin", own) for own in LEVELS)],
+)
 def test_it_is_within_five_percent_of_a_running_job(case, level):
     with torch.device("meta"):
         model, optimizer, steps, options = build(case)

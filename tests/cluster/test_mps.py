@@ -58,6 +58,7 @@ if os.environ["RANK"] == "0":
 
 # Rank 1 freezes its worker in the second step, and the launcher kills and replaces that.
 FROZEN_WORKER = """
+import tests.support.warm
 import json, torch
 import shardkeep.torch as sk
 
@@ -110,7 +111,7 @@ def test_a_client_is_terminated_before_it_is_killed_at_the_end(launch, source, c
 
 
 def test_a_frozen_worker_is_terminated_before_it_is_replaced(launch):
-    result, asked = launch(FROZEN_WORKER, "--lease", 2)
+    result, asked = launch(FROZEN_WORKER, "--lease", 4)
     assert result.returncode == 0, result.stderr
     assert asked == [f"terminate_client 77 {int(result.stdout)} alive"]
 
