@@ -79,8 +79,8 @@ class Block(nn.Module):
         )
         x = x + self.output(attended.transpose(1, 2).flatten(2))
         normed = self.mlp_norm(x)
-        x = x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
-        return x
+        result: torch.Tensor = x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
+        return result
 
 
 class Llama(nn.Module):
