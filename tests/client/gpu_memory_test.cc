@@ -41,7 +41,9 @@ void TrainKept(LocalCluster& cluster, const ModelSpec& spec, bool loses_last) {
 TEST(GpuResizeTest, TrainersGoOnWithEventsThatAreAlive) {
   ModelSpec spec = Decay::Spec(Level::kOsG, DType::kFloat32, 1280, 10);
   spec.bucket_cap = 128;
-  LocalCluster cluster(OnGpus(4, /*embedded=*/false), {.min_members = 3});
+  ClusterShape shape = OnGpus(4, /*embedded=*/false);
+  shape.lease = absl::Seconds(10);
+  LocalCluster cluster(shape, {.min_members = 3});
   TrainKept(cluster, spec, /*loses_last=*/true);
 }
 

@@ -42,7 +42,7 @@ class GpuOrderTest : public testing::TestWithParam<Level> {
   // The short lease makes a worker give up soon on a peer that is late.
   static ClusterShape Impatient(int members) {
     ClusterShape shape = OnGpus(members);
-    shape.lease = absl::Seconds(2);
+    shape.lease = absl::Seconds(3);
     return shape;
   }
 

@@ -65,7 +65,7 @@ TEST(GpuPlanTest, ARunningLlamaTakesNoMoreThanItsPlanSays) {
   constexpr int kRanks = 8;
   for (const auto& [level, most] : {std::pair(Level::kOsG, 130), std::pair(Level::kPGOs, 200)}) {
     ModelSpec spec = Llama(level, kShrink);
-    spec.bucket_cap = PlanOnGpus(Llama(level), kRanks).buckets()[0].elements / kShrink / kShrink;
+    spec.bucket_cap = PlanOnGpus(Llama(level), kRanks).largest_slice() * kRanks / kShrink / kShrink;
     const Footprint planned = FootprintOf(PlanOnGpus(spec, kRanks), {});
     const LocalCluster cluster({"late", kRanks, "nccl", fake::Timing::kLate, /*embedded=*/true});
     OnEach(kRanks, [&, most = most](int rank) {
