@@ -107,11 +107,11 @@ void ModelChannel::Edit(const v1::Edit& edit) {
 }
 
 absl::StatusOr<Gradient> ModelChannel::Spill(const Gradient& gradient, int64_t bytes) {
-  const absl::StatusOr<const std::byte*> copy =
+  const auto copy =
       arena_->Spill({static_cast<const std::byte*>(gradient.data), static_cast<size_t>(bytes)});
   failure_.Update(copy.status());  // The gradient is lost, so no step must follow.
   SK_RETURN_IF_ERROR(copy.status());
-  return Gradient{*copy, gradient.dtype};
+  return Gradient{copy->get(), gradient.dtype, *copy};
 }
 
 absl::StatusOr<bool> ModelChannel::BeginRound(const v1::BeginRound& round) {

@@ -54,11 +54,13 @@ absl::StatusOr<StepOutcome> Model::State::Concluded(
   used.emplace(stepped.used().begin(), stepped.used().end());
   if (!stepped.order().empty())
     scheduler->SetOrder({stepped.order().begin(), stepped.order().end()});
-  if (stepped.has_refusal()) return FromProto(stepped.refusal());
-  committed_steps = stepped.steps();
-  last_commit = stepped;
+  if (!stepped.has_refusal()) {
+    committed_steps = stepped.steps();
+    last_commit = stepped;
+  }
   SK_RETURN_IF_ERROR(channel->AwaitLaunches());
   arena->ReleaseSpilled();
+  if (stepped.has_refusal()) return FromProto(stepped.refusal());
   if (!overlap.broadcast && !stepped.pause()) {
     SK_RETURN_IF_ERROR(channel->AwaitWeights(0, plan.bucket_count()));
   }
@@ -220,6 +222,7 @@ absl::StatusOr<Resumption> Model::Resume(bool keep_edits) {
     const absl::Status attached = state_->Attach(opened);
     if (!attached.ok() && failures < kMostFailures) continue;
     SK_RETURN_IF_ERROR(attached);
+    state_->arena->ReleaseSpilled();
     state_->TakePlace(opened, resumed.generation());
     state_->awaits_resume = state_->stepped_since_resume = false;
     state_->last_commit.set_early(!resumed.exact());

@@ -45,19 +45,27 @@ TrainerArena::TrainerArena(std::shared_ptr<Connection> connection, SharedArena s
       shared_(std::move(shared)),
       stream_(device().BorrowStream(stream)) {}
 
-absl::StatusOr<const std::byte*> TrainerArena::Spill(std::span<const std::byte> source) {
-  auto copy = device().AllocateStaging(std::ssize(source));
-  SK_RETURN_IF_ERROR(
-      WithContext("a peer is late, and the host has no room for the gradients that wait for it",
-                  copy.status()));
-  std::byte* const target = spilled_.emplace_back(*std::move(copy))->as<std::byte>();
-  stream_->Copy(source, target);
-  return target;
+absl::StatusOr<std::shared_ptr<const void>> TrainerArena::Spill(std::span<const std::byte> source) {
+  std::shared_ptr<Buffer> copy;
+  if (const auto spare = spares_->extract(source.size())) {
+    copy = spare.mapped();
+  } else {
+    auto fresh = device().AllocateStaging(std::ssize(source));
+    SK_RETURN_IF_ERROR(
+        WithContext("a peer is late, and the host has no room for the gradients that wait for it",
+                    fresh.status()));
+    copy = *std::move(fresh);
+  }
+  stream_->Copy(source, copy->as<std::byte>());
+  return std::shared_ptr<const void>(copy->as<std::byte>(), [copy, spares = spares_](const void*) {
+    spares->emplace(copy->bytes().size(), copy);
+  });
 }
 
 void TrainerArena::ReleaseSpilled() {
-  if (spilled_.empty()) return;
-  spilled_.clear();
+  if (spares_->empty()) return;
+  stream_->Drain();
+  spares_->clear();
   device().ReleaseStaging();
 }
 

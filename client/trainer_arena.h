@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 
@@ -25,9 +26,9 @@ class TrainerArena {
   absl::Status Download(std::span<const std::byte> source, std::byte* host) {
     return bridge_->Download(source, host);
   }
-  // Copies to pinned memory, which lasts until ReleaseSpilled.
-  absl::StatusOr<const std::byte*> Spill(std::span<const std::byte> source);
-  // Call once the stream's work on that has run.
+  // Copies to pinned memory. Once the result is let go of, a later call may reuse that.
+  absl::StatusOr<std::shared_ptr<const void>> Spill(std::span<const std::byte> source);
+  // Frees what has been let go of, after the stream's work on it.
   void ReleaseSpilled();
 
   // Whether the trainer's work has got as far as a fence that it has published.
@@ -43,7 +44,8 @@ class TrainerArena {
   const std::shared_ptr<Connection> connection_;
   const SharedArena shared_;
   std::optional<HostBridge> bridge_;
-  std::vector<std::unique_ptr<Buffer>> spilled_;
+  using Spares = std::multimap<size_t, std::shared_ptr<Buffer>>;  // By size.
+  const std::shared_ptr<Spares> spares_ = std::make_shared<Spares>();
   std::unique_ptr<Stream> stream_;  // Destroyed first, which finishes the work on the memory.
 };
 

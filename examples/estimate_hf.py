@@ -4,6 +4,7 @@ python examples/estimate_hf.py examples/llama-3-8b.json --world-size 8
 """
 
 import argparse
+import json
 import sys
 from pathlib import Path
 
@@ -32,15 +33,19 @@ def build_without_memory(path: Path, dtype: str) -> torch.nn.Module:
     if not file.is_file():
         sys.exit(f"there is no file {file}. Pass a model's config.json, or its folder.")
     try:
-        config = AutoConfig.from_pretrained(file, trust_remote_code=False)
+        fields = json.loads(file.read_bytes())
+        # The attention's kernel changes no parameter, and need not be installed here.
+        fields = {key: value for key, value in fields.items() if "attn_implementation" not in key}
+        if fields.pop("quantization_config", None):
+            print(f"The config's quantization is left out: this is for training in {dtype}.")
         with torch.device("meta"):
             model: torch.nn.Module = AutoModelForCausalLM.from_config(
-                config, dtype=getattr(torch, dtype), trust_remote_code=False
+                AutoConfig.for_model(**fields), dtype=getattr(torch, dtype), trust_remote_code=False
             )
-    except (OSError, TypeError, ValueError) as error:
+    except Exception as error:  # A wrong field may raise anything.
         sys.exit(
             f"Transformers cannot build a causal language model from {file}. Build the model on "
-            f"the meta device yourself, and call sk.estimate. The error was: {error}"
+            f"the meta device yourself, and call sk.estimate. The error was: {error!r}"
         )
     return model
 

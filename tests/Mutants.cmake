@@ -52,7 +52,7 @@ shardkeep_mutant(worker_launches_when_it_likes client/model_channel.cc
 shardkeep_mutant(trainer_ignores_its_reduction client/model_channel.cc
   "count > std::max(reduced_, followed_)" "false" "*/GpuStepTest.ATrainerGetsFrom*/os_g")
 shardkeep_mutant(old_events_are_destroyed worker/attachment.cc
-  "context.estate.trainers_fences.insert(shared.fences)" "" "GpuResizeTest.*")
+  "context.estate.trainers_fences.insert(shared.fences)" "" "GpuResizeTest.TrainersGoOn*")
 
 # Each of these lacks one rule of "Keeping state" in docs/architecture.md.
 set(mutant_objects test_simulation)

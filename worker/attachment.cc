@@ -129,8 +129,8 @@ absl::Status AnswerResume(const StepContext& context, const v1::Resume& resume, 
   const bool same_memory = context.estate.trainers_arena.lock() == context.store.shared().buffer;
   const bool same_arena = same_memory && context.estate.trainers_plan == plan.digest();
   if (same_memory) SK_RETURN_IF_ERROR(context.AwaitTrainer(Plan::kStepFence));
-  if (same_memory && !same_arena) {
-    // The last plan had other things where this one has its zeros.
+  if (context.on_gpu()) {
+    // The arena may have served a plan that had other things where this one has its zeros.
     const auto zeros =
         context.store.ArenaBytes(plan.zeros_offset(), plan.halves_offset() - plan.zeros_offset());
     context.generation.first_lane().stream->Accumulate(

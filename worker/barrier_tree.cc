@@ -33,13 +33,18 @@ absl::StatusOr<std::optional<BarrierTree::Sums>> BarrierTree::Join(const Sums& o
 absl::StatusOr<BarrierTree::Sums> BarrierTree::Await(const Sums& own) {
   SK_ASSIGN_OR_RETURN(std::optional<Sums> sums, Join(own, group_.timeout));
   if (sums) return *std::move(sums);
-  std::vector<int> missing;
   const absl::MutexLock lock(&mutex_);
-  for (const int child : children_) {
-    if (!arrivals_.contains(child)) missing.push_back(group_.ranks[child]);
+  const auto members = static_cast<int>(group_.ranks.size());
+  std::vector<int> missing;
+  bool has_children = false;
+  for (const int member : last_failure_.missing()) {
+    if (member < 0 || member >= members) continue;
+    missing.push_back(group_.ranks[member]);
+    has_children = has_children || (member > 0 && member * VoteTree::kFanOut + 1 < members);
   }
   return Aborted("rank ", group_.ranks[group_.self], " gave up waiting for ",
-                 missing.empty() ? "its peers" : NameRanks(missing), " after ",
+                 missing.empty() ? "its peers" : NameRanks(missing),
+                 has_children ? ", or for a rank that reports through it," : "", " after ",
                  absl::FormatDuration(group_.timeout),
                  ". Every rank must reach the same steps; if one may take that long, raise "
                  "--timeout.");
@@ -51,7 +56,12 @@ absl::StatusOr<std::optional<v1::BarrierRequest>> BarrierTree::Collect(const Sum
     return aborted_ || arrivals_.size() == children_.size();
   };
   const absl::MutexLock lock(&mutex_);
-  if (!mutex_.AwaitWithTimeout(absl::Condition(&settled), deadline.left())) return std::nullopt;
+  joining_ = true;
+  if (!mutex_.AwaitWithTimeout(absl::Condition(&settled), deadline.left())) {
+    last_failure_ = Failure();
+    joining_ = false;
+    return std::nullopt;
+  }
   if (aborted_) return absl::CancelledError("the meeting was aborted");
 
   auto request = group_.New<v1::BarrierRequest>();
@@ -90,6 +100,8 @@ absl::StatusOr<v1::BarrierResponse> BarrierTree::AskParent(const v1::BarrierRequ
 void BarrierTree::Release(const v1::BarrierResponse& outcome) {
   const absl::MutexLock lock(&mutex_);
   if (outcome.passed()) ++passed_;
+  if (!outcome.passed()) last_failure_ = outcome;
+  joining_ = false;
   std::erase_if(arrivals_, [&](const auto& entry) {
     Arrival& arrival = *entry.second;
     arrival.bound = false;
@@ -115,9 +127,19 @@ absl::StatusOr<v1::BarrierResponse> BarrierTree::Relay(const v1::BarrierRequest&
   const auto unbound = [&] { return !arrival.bound; };
   mutex_.Await(absl::Condition(&unbound));
   if (arrival.outcome) return *std::move(arrival.outcome);
+  v1::BarrierResponse failure = Failure();
   arrivals_.erase(request.member());
   if (aborted_) return Aborted("the meeting ended without a result");
-  return v1::BarrierResponse();
+  return failure;
+}
+
+v1::BarrierResponse BarrierTree::Failure() const {
+  v1::BarrierResponse failure;
+  if (!joining_) failure.add_missing(group_.self);
+  for (const int child : children_) {
+    if (!arrivals_.contains(child)) failure.add_missing(child);
+  }
+  return failure;
 }
 
 void BarrierTree::Abort() {

@@ -46,6 +46,8 @@ class BarrierTree {
                                                             const Deadline& deadline);
   absl::StatusOr<v1::BarrierResponse> AskParent(const v1::BarrierRequest& request);
   void Release(const v1::BarrierResponse& outcome);
+  // For a member that gives up now.
+  v1::BarrierResponse Failure() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const PeerGroup group_;
   const bool confirms_;
@@ -55,7 +57,9 @@ class BarrierTree {
   absl::Mutex mutex_;
   uint64_t passed_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<int, Arrival*> arrivals_ ABSL_GUARDED_BY(mutex_);  // By member.
+  v1::BarrierResponse last_failure_ ABSL_GUARDED_BY(mutex_);  // Of this member's latest Join.
   bool aborted_ ABSL_GUARDED_BY(mutex_) = false;
+  bool joining_ ABSL_GUARDED_BY(mutex_) = false;  // This member is waiting for its children.
 };
 
 }  // namespace shardkeep

@@ -1,10 +1,16 @@
 #include "worker/gpu_sequencer.h"
 
+#include <bit>
+
 namespace shardkeep {
 namespace {
 
-// A trainer that has put a round off has gone on, and may be blocking its worker's launches.
-bool CanGather(Agenda& totals) { return totals.gathering() != 0 && totals.postponing() == 0; }
+// A trainer that has put a round off has gone on, and may be blocking its worker's launches. A
+// member that expects to follow the schedule has not waited for its trainer's stream, and will come
+// again.
+bool CanGather(Agenda& totals) {
+  return totals.gathering() != 0 && totals.postponing() == 0 && totals.on_schedule() == 0;
+}
 
 }  // namespace
 
@@ -23,36 +29,48 @@ absl::Status GpuSequencer::Fetch(const v1::TrainerMessage& request) {
   if (!fetch.checked()) gathers_.Note(fetch.bucket());
   if (following_ && !fetch.checked()) return FollowSchedule(request);
 
-  Agenda own(plan_);
-  own.gathering() = own.wanting(fetch.bucket()) = 1;
-  own.checking() = fetch.checked() ? 1 : 0;
-  const bool scheduled =
-      steady_ && !in_round_ && !fetch.checked() && gathers_.IsNext(fetch.bucket());
-  own.on_schedule() = scheduled ? 1 : 0;
   std::optional<Agenda> totals;
   if (!following_) {
-    // The members may be at different places in their programs, so the gather must need nothing
-    // more of this trainer's stream.
-    if (!scheduled) SK_RETURN_IF_ERROR(context_.AwaitTrainer(Plan::FetchFence(fetch.slot())));
-    // One rank alone may evaluate or save, also when its peers have gone.
-    const absl::Duration brief = context_.surroundings.membership.lease() / 10;
-    const Deadline deadline(stood_up_         ? absl::ZeroDuration()
-                            : fetch.checked() ? brief
-                                              : patience());
-    totals = Sum(std::move(own), deadline).value_or(std::nullopt);
-    if (totals && !CanGather(*totals)) totals.reset();
-    stood_up_ = !totals;
+    SK_ASSIGN_OR_RETURN(totals, MeetForFetch(fetch));
   }
   if (!totals) {
     FetchAlone(request);
     return absl::OkStatus();
   }
-  following_ = totals->on_schedule() == plan_.trainers();
+  following_ = totals->on_schedule() != 0;
   return following_ ? FollowSchedule(request) : GatherWanted(*totals, &fetch);
+}
+
+absl::StatusOr<std::optional<Agenda>> GpuSequencer::MeetForFetch(const v1::Fetch& fetch) {
+  // One rank alone may evaluate or save, also when its peers have gone. So after a failure it waits
+  // ever more rarely, which still lets ranks that were only late find each other again.
+  unsigned& given_up = given_up_[fetch.checked() ? 1 : 0];
+  absl::Duration length = context_.surroundings.membership.lease() / 10;
+  if (given_up == 0 && !fetch.checked()) length = patience();
+  if (given_up != 0 && !std::has_single_bit(given_up)) length = absl::ZeroDuration();
+
+  Agenda own(plan_);
+  own.gathering() = own.wanting(fetch.bucket()) = 1;
+  own.checking() = fetch.checked() ? 1 : 0;
+  own.on_schedule() =
+      steady_ && !in_round_ && !fetch.checked() && gathers_.IsNext(fetch.bucket()) ? 1 : 0;
+  for (bool awaited = false;; own.on_schedule() = 0) {
+    // The members may be at different places in their programs, so the gather must need nothing
+    // more of this trainer's stream.
+    if (own.on_schedule() == 0 && !std::exchange(awaited, true)) {
+      SK_RETURN_IF_ERROR(context_.AwaitTrainer(Plan::FetchFence(fetch.slot())));
+    }
+    std::optional<Agenda> totals = Sum(own, Deadline(length)).value_or(std::nullopt);
+    if (!totals || totals->postponing() != 0) break;
+    if (CanGather(*totals) || totals->on_schedule() == plan_.trainers()) return totals;
+  }
+  ++given_up;
+  return std::nullopt;
 }
 
 absl::Status GpuSequencer::GatherWanted(Agenda& totals, const v1::Fetch* fetch, bool refreshes) {
   Generation& generation = context_.generation;
+  given_up_ = {};
   if (totals.gathering() > totals.checking()) steady_ = false;
   for (int bucket = 0; bucket < plan_.bucket_count(); ++bucket) {
     const bool whole = totals.refreshing() != 0 && context_.store.IsExposed(bucket);
@@ -113,6 +131,7 @@ absl::Status GpuSequencer::BeforeReduction() {
 void GpuSequencer::EndMeeting() {
   Sequencer::EndMeeting();
   following_ = in_round_ = false;
+  given_up_ = {};
 }
 
 absl::Status GpuSequencer::StandBy(bool postponing) {
@@ -128,8 +147,11 @@ absl::StatusOr<bool> GpuSequencer::RefreshWeights() {
   if (following_) return false;
   Agenda own(plan_);
   own.gathering() = own.checking() = own.refreshing() = 1;
-  SK_ASSIGN_OR_RETURN(std::optional<Agenda> totals,
-                      Sum(std::move(own), Deadline(context_.surroundings.membership.lease())));
+  const Deadline deadline(context_.surroundings.membership.lease());
+  std::optional<Agenda> totals;
+  do {
+    SK_ASSIGN_OR_RETURN(totals, Sum(own, deadline));
+  } while (totals && totals->on_schedule() != 0);
   if (!totals || !CanGather(*totals)) return false;
   SK_RETURN_IF_ERROR(GatherWanted(*totals, nullptr, /*refreshes=*/true));
   return true;
@@ -137,7 +159,7 @@ absl::StatusOr<bool> GpuSequencer::RefreshWeights() {
 
 absl::StatusOr<std::optional<Agenda>> GpuSequencer::SumWhenAllAreReady(
     const Agenda& own, const std::optional<Deadline>& deadline) {
-  while (true) {
+  for (const Deadline longest(context_.surroundings.options.timeout); !longest.passed();) {
     SK_ASSIGN_OR_RETURN(std::optional<Agenda> totals, Sum(own, deadline));
     if (!totals) return totals;
     if (totals->gathering() == 0 && totals->standing_by() == 0) return totals;
@@ -145,6 +167,11 @@ absl::StatusOr<std::optional<Agenda>> GpuSequencer::SumWhenAllAreReady(
     // A trainer that has put this round off may be waiting for this one by now.
     if (deadline && (deadline->passed() || totals->postponing() != 0)) return std::nullopt;
   }
+  return Aborted(
+      "some rank's trainer has not come to this step within ",
+      absl::FormatDuration(context_.surroundings.options.timeout),
+      ". `shardkeep status` shows each rank's progress. If one may take that long, raise "
+      "--timeout.");
 }
 
 absl::StatusOr<std::optional<Agenda>> GpuSequencer::Sum(Agenda own,
@@ -165,7 +192,6 @@ absl::StatusOr<std::optional<Agenda>> GpuSequencer::Sum(Agenda own,
                                                      {start_ns, end_ns, end_ns - start_ns}, 0);
   }
   if (!sums) return std::nullopt;
-  stood_up_ = false;
   sums->resize(own.entries().size());
   std::ranges::copy(*sums, own.entries().begin());
   return own;

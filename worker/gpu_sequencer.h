@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "worker/sequencer.h"
 
 namespace shardkeep {
@@ -32,6 +34,8 @@ class GpuSequencer final : public Sequencer {
   // The same, again and again, until nobody wants weights or is away. It gathers what is wanted.
   absl::StatusOr<std::optional<Agenda>> SumWhenAllAreReady(const Agenda& own,
                                                            const std::optional<Deadline>& deadline);
+  // Meets the others for a gather. Nothing if they do not come, or cannot gather now.
+  absl::StatusOr<std::optional<Agenda>> MeetForFetch(const v1::Fetch& fetch);
   // Gathers what the members want. `fetch` is this one's wish, if it has one.
   absl::Status GatherWanted(Agenda& totals, const v1::Fetch* fetch = nullptr,
                             bool refreshes = false);
@@ -50,7 +54,9 @@ class GpuSequencer final : public Sequencer {
   int even_steps_owed_ = 0;
 
   bool joined_empty_ = false;  // In this step, this member has joined a round without gradients.
-  bool stood_up_ = false;      // It has given a gather up, and has not met the others since.
+  // How many gathers it has given up since it last met the others: for training, and for other
+  // reads.
+  std::array<unsigned, 2> given_up_{};
 };
 
 }  // namespace shardkeep

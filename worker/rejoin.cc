@@ -128,6 +128,7 @@ absl::Status Rejoin::Move(v1::RecoverResponse& response) {
   const v1::Layout to = ShardLayoutOf(response.keeping().proposal(), response.cells(), rank);
   SK_ASSIGN_OR_RETURN(const Plan plan, Plan::Make(estate_.spec, to.holders_size()));
   const std::string cannot = absl::StrCat("rank ", rank, " cannot take its shards");
+  surroundings_.device.ReleaseStaging();  // A new twin needs the room that a checkpoint has left.
   SK_RETURN_IF_ERROR(WithContext(cannot, MakeRoom(from, to, plan)));
 
   const PeerGroup holders = GroupOf(from, response.keeping(), directory, surroundings_.options);

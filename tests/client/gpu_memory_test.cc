@@ -47,6 +47,26 @@ TEST(GpuResizeTest, TrainersGoOnWithEventsThatAreAlive) {
   TrainKept(cluster, spec, /*loses_last=*/true);
 }
 
+// The trainer plays an earlier plan, which has left its values all over the arena.
+TEST(GpuResizeTest, ARankWithoutGradientsSendsZerosWhateverItsArenaHasHeld) {
+  ModelSpec spec = Decay::Spec(Level::kOsG, DType::kFloat32, 960, 1);
+  spec.device = DeviceKind::kCuda;
+  const Plan plan = Must(Plan::Make(spec, 2));
+  const LocalCluster cluster(OnGpus(2, /*embedded=*/false));
+  OnEach(2, [&](int rank) {
+    Decay trainer(cluster, rank, spec);
+    EXPECT_OK(trainer.Open());
+    EXPECT_OK(trainer.Keep());
+    Model& model = trainer.model();
+    trainer.bench().Write(std::vector(plan.arena_bytes() / 4, 7.0F), Must(model.Weights(0)).data());
+    const float* const twos = trainer.bench().Upload(std::vector(960, 2.0F)).data();
+    EXPECT_OK(model.Resume());
+    EXPECT_OK(rank == 0 ? model.AddGradient(0, {twos, DType::kFloat32, trainer.gradients})
+                        : absl::OkStatus());
+    EXPECT_NEAR(Must(model.GradientNorm(std::array{0})), std::sqrt(960), 1e-5);
+  });
+}
+
 class GpuMemoryTest : public testing::TestWithParam<Level> {
  protected:
   // The most that a GPU has held.

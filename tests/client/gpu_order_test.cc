@@ -139,6 +139,22 @@ TEST(GpuMeetingTest, OneRankMayReadAloneWhileTheOthersWaitForItOrHaveLeft) {
   });
 }
 
+TEST(GpuMeetingTest, ARankThatNeverComesIsNamed) {
+  for (const int absent : {0, 1}) {
+    ClusterShape shape = OnGpus(2);
+    shape.timeout = absl::Seconds(3);
+    const LocalCluster cluster(shape);
+    std::latch failed(1);
+    OnEach(2, [&](int rank) {
+      Decay trainer(cluster, rank, Decay::Spec(Level::kOsG));
+      EXPECT_OK(trainer.Open());
+      if (rank == absent) return failed.wait();
+      EXPECT_ERROR(trainer.Update(), absl::StrCat("gave up waiting for rank ", absent));
+      failed.count_down();
+    });
+  }
+}
+
 TEST(GpuAbortTest, CommunicatorsThatShareAStreamAreAbortedTogether) {
   for (int attempt = 0; attempt < 3 && !HasFailure(); ++attempt) {
     LocalCluster cluster({"daemons", 4, "nccl", fake::Timing::kRandom});

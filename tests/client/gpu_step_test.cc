@@ -32,7 +32,8 @@ Plan PlanOnGpus(ModelSpec spec, int members) {
   return Must(Plan::Make(spec, members));
 }
 
-// Llama-3-8B, with each width divided by `shrink`. A layer's matrices count as one, as do its norms.
+// Llama-3-8B, with each width divided by `shrink`. A layer's matrices count as one, as do its
+// norms.
 ModelSpec Llama(Level level, int64_t shrink = 1) {
   const int64_t width = 4096 / shrink;
   ModelSpec spec{.level = level};
@@ -67,7 +68,7 @@ TEST(GpuPlanTest, ARunningLlamaTakesNoMoreThanItsPlanSays) {
     ModelSpec spec = Llama(level, kShrink);
     spec.bucket_cap = PlanOnGpus(Llama(level), kRanks).largest_slice() * kRanks / kShrink / kShrink;
     const Footprint planned = FootprintOf(PlanOnGpus(spec, kRanks), {});
-    const LocalCluster cluster({"late", kRanks, "nccl", fake::Timing::kLate, /*embedded=*/true});
+    const LocalCluster cluster(OnGpus(kRanks));
     OnEach(kRanks, [&, most = most](int rank) {
       Decay trainer(cluster, rank, spec);
       ASSERT_OK(trainer.Open());

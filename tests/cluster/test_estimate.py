@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 
 import pytest
 import torch
@@ -100,6 +101,13 @@ def test_groups_decide_how_many_ranks_share_the_model():
     assert hybrid.collectives_per_step > eight.collectives_per_step
 
 
+@pytest.mark.parametrize("group", [[0, 0, 1], [0, 8], True])
+def test_an_impossible_group_is_refused(group):
+    model, optimizer, _, _ = build("cast")
+    with pytest.raises(sk.UsageError, match="group is"):
+        sk.estimate(model, optimizer, "os_g", world_size=8, group=group)
+
+
 def test_it_changes_neither_model_nor_optimizer():
     model, optimizer, _, options = build("cast")
     before, attributes = copy.deepcopy(model.state_dict()), set(vars(optimizer))
@@ -134,7 +142,8 @@ def test_a_wrong_argument_is_explained(options, text):
 
 
 def test_the_example_prints_the_table_for_a_models_folder(tmp_path):
-    (tmp_path / "config.json").write_text(LLAMA.read_text())
+    fields = json.loads(LLAMA.read_text()) | {"attn_implementation": "flash_attention_2"}
+    (tmp_path / "config.json").write_text(json.dumps(fields), encoding="utf-8-sig")
     result = run("python", ROOT / "examples/estimate_hf.py", tmp_path, HF_HUB_OFFLINE="1")
     assert result.returncode == 0, result.stderr
     for level in LEVELS:

@@ -93,14 +93,14 @@ class Block(nn.Linear):
 def never_waiting(run, prepare, under_steps=False):
     """In the last steps, the device stands still from the update until backward has returned."""
     model, optimizer = wrapped(run, nn.Sequential(Block(WIDTH, 31), Block(31, WIDTH), mlp()))
-    function, batches = prepare(model), sample(0, shape=(5, 4, WIDTH))
+    function, batches = prepare(model), sample(0, shape=(6, 4, WIDTH))
     with contextlib.ExitStack() as pause:
-        for step in optimizer.steps(5) if under_steps and on_device() else range(5):
+        for step in optimizer.steps(6) if under_steps and on_device() else range(6):
             function(batches[step]).square().mean().backward()
-            if step > 2 and on_device():
+            if step > 3 and on_device():
                 assert all(type(parameter) is not nn.Parameter for parameter in model.parameters())
             pause.close()
-            if step in (2, 3):
+            if step in (3, 4):
                 pause.enter_context(paused_at_the_update())
             optimizer.step()
             optimizer.zero_grad()
@@ -115,11 +115,13 @@ def never_waiting(run, prepare, under_steps=False):
         (reentrant, "os_g"),
         (not_reentrant, "os_g"),
         (compiled_blocks, "os_g"),
+        (plain, "p_g_os"),
+        (not_reentrant, "p_g_os"),
     ],
 )
 def test_a_steady_step_waits_for_the_device_only_at_the_vote(rig, prepare, level):
     loop = functools.partial(never_waiting, prepare=prepare)
-    assert_follows_the_cpu(rig(), loop, level=level, buffer_max_size=2**23)
+    assert_follows_the_cpu(rig(), loop, level=level)
 
 
 def test_a_step_under_steps_waits_for_the_device_only_at_the_vote():

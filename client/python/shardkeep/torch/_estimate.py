@@ -64,9 +64,9 @@ def estimate(
 
 def _arrange(world_size: int, group: Any, dp_group: Any) -> tuple[int, int]:
     """Returns how many ranks share the model, and how many such groups there are."""
-    world_size = _count_ranks("world_size", whole_number("world_size", world_size))
-    members = world_size if group is None else _count_ranks("group", group)
-    shard_groups = 1 if dp_group is None else _count_ranks("dp_group", dp_group)
+    world_size = _count_ranks("world_size", whole_number("world_size", world_size), 0)
+    members = world_size if group is None else _count_ranks("group", group, world_size)
+    shard_groups = 1 if dp_group is None else _count_ranks("dp_group", dp_group, world_size)
     if group is None and shard_groups > 1:
         raise UsageError("dp_group needs a group to shard within. Pass group too.")
     if members * shard_groups > world_size:
@@ -77,10 +77,15 @@ def _arrange(world_size: int, group: Any, dp_group: Any) -> tuple[int, int]:
     return members, shard_groups
 
 
-def _count_ranks(argument: str, group: Any) -> int:
-    ranks = group.ranks if isinstance(group, Group) else group
-    count = len(ranks) if isinstance(ranks, list | tuple | range) else ranks
-    if not isinstance(count, int):
+def _count_ranks(argument: str, group: Any, world_size: int) -> int:
+    count = ranks = group.ranks if isinstance(group, Group) else group
+    if isinstance(ranks, list | tuple | range):
+        count = len(ranks)
+        if len({rank for rank in ranks if rank in range(world_size)}) < count:
+            raise UsageError(
+                f"{argument} is {group!r}. List ranks from 0 to {world_size - 1}, each once."
+            )
+    if not isinstance(count, int) or isinstance(count, bool):
         raise UsageError(f"{argument} is {group!r}. For an estimate, pass its number of ranks.")
     if count < 1:
         raise UsageError(f"{argument} is {group!r}, but there must be at least one rank.")
