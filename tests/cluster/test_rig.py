@@ -19,10 +19,10 @@ from shardkeep import _native
 from tests.rig import controls
 from tests.rig.loops import DEVICE_LOOPS, six_steps, under_autocast, with_dropout
 from tests.rig.streams import on_device, paused_at_the_update
-from tests.rig.trainer import Rig, assert_follows_the_cpu, run_on_device, shared_rig
+from tests.rig.trainer import Rig, assert_follows_the_cpu, run_on_cpu, run_on_device, shared_rig
 from tests.support.loops import LOOPS
 from tests.support.models import WIDTH, adamw, mlp, train, weights, wrapped
-from tests.support.runs import Sharded, run_unsharded, sample
+from tests.support.runs import Sharded, sample
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +61,7 @@ def test_steps_resumes_in_a_new_process(tmp_path, level):
         with Rig() as own:
             (result,) = own.run(run_on_device, loop=loop, level=level)
             assert own.finish() == [0]
-    expected = [3, 4, 5], run_unsharded(six_steps, 1)
+    expected = [3, 4, 5], run_on_cpu(six_steps)
     torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-6)
 
 

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map_only
 from shardkeep import _native
 from tests.support.cluster import Cluster
 from tests.support.processes import DEADLINE, ROOT, started, words
-from tests.support.runs import run_sharded, run_unsharded
+from tests.support.runs import Unsharded, run_sharded
 
 
 class Rig(Cluster):
@@ -63,6 +63,17 @@ def run_on_device(job, loop, level, slow_to_confirm=False, **options):
     return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().cpu(), result)
 
 
+def run_on_cpu(loop):
+    """With one thread, as the rig has, since the order of a kernel's sums follows the threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        torch.manual_seed(0)
+        return loop(Unsharded(1))
+    finally:
+        torch.set_num_threads(threads)
+
+
 def assert_follows_the_cpu(rig, loop, rtol=1e-4, atol=1e-6, **options):
     (actual,) = rig.run(run_on_device, loop=loop, **options)
-    torch.testing.assert_close(actual, run_unsharded(loop, 1), rtol=rtol, atol=atol)
+    torch.testing.assert_close(actual, run_on_cpu(loop), rtol=rtol, atol=atol)
