@@ -181,7 +181,7 @@ absl::Status HostedModel::Open(const v1::Open& open, Reply reply) {
   }
   SK_ASSIGN_OR_RETURN(auto shard, negotiation.Answer());
   estate_.custody.Begin(std::make_shared<Holding>(std::move(shard), nullptr), term->number);
-  const std::shared_ptr<Holding> holding = estate_.holding();
+  std::shared_ptr<Holding> holding = estate_.holding();
   SK_ASSIGN_OR_RETURN(auto generation, Generation::Connect(
                                            surroundings_, negotiation, holding->own->store().plan(),
                                            [&](Lane*) { return holding; }, term->interrupt));
