@@ -14,7 +14,7 @@ struct Counts {
   static Counts Of(const LocalCluster& cluster, int rank) {
     return cluster.WithWorker(rank, [](const fake::Process& process) {
       Counts counts{process.collectives, process.connections, 0};
-      for (const auto& [peer, bytes] : process.bytes_sent) counts.bytes += bytes;
+      for (const auto& [peer, sent] : process.bytes_sent) counts.bytes += sent;
       return counts;
     });
   }
@@ -78,8 +78,9 @@ TEST(GpuPlanTest, ARunningLlamaTakesNoMoreThanItsPlanSays) {
       const Counts step = Counts::Of(cluster, rank) - before;
       EXPECT_LE(step.collectives, std::min<int64_t>(planned.collectives, most));
       EXPECT_GE(step.collectives, planned.collectives * 0.95);
-      EXPECT_LE(step.bytes, planned.bytes_moved / kRanks * (kRanks - 1));
-      EXPECT_GE(step.bytes, planned.bytes_moved / kRanks * (kRanks - 1) * 0.95);
+      const int64_t to_peers = planned.bytes_moved / kRanks * (kRanks - 1);
+      EXPECT_LE(step.bytes, to_peers);
+      EXPECT_GE(step.bytes, to_peers * 0.95);
     });
   }
 }

@@ -57,7 +57,8 @@ TEST(HalfReduction, SumsExactlyOnAnyHosts) {
 
 TEST(HalfReduction, AHostSendsEachSliceOnce) {
   const std::vector<int64_t> crossing = ReduceOn({0, 0, 0, 0, 1, 1, 1, 1});
-  EXPECT_EQ(std::accumulate(crossing.begin(), crossing.begin() + 4, 0), 4 * kSlice * sizeof(float));
+  EXPECT_EQ(std::accumulate(crossing.begin(), crossing.begin() + 4, int64_t{0}),
+            sizeof(float) * 4 * kSlice);
 }
 
 }  // namespace

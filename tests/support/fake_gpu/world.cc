@@ -119,11 +119,11 @@ std::byte* World::Map(Process& process, std::byte* alias, int64_t bytes,
 
 absl::StatusOr<std::byte*> World::Allocate(Process& process, int gpu, int64_t bytes) {
   SK_ASSIGN_OR_RETURN(auto charge, Charge(gpu, bytes));
-  constexpr std::align_val_t kAlignment{256};
+  static constexpr std::align_val_t kAlignment{256};
   auto* const alias = static_cast<std::byte*>(operator new(bytes, kAlignment));
   std::fill_n(alias, bytes, kPoison);
   return Map(process, alias, bytes,
-             {alias, [charge, kAlignment](void* held) { operator delete(held, kAlignment); }});
+             {alias, [charge](void* held) { operator delete(held, kAlignment); }});
 }
 
 Mark World::Enqueue(Process& process, StreamHandle stream, Queue::Operation operation) {
