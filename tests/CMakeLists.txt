@@ -43,8 +43,10 @@ target_compile_options(test_simulation PRIVATE -O1)
 shardkeep_test_objects(test_main support/main.cc)
 target_link_libraries(test_main PUBLIC fake_gpu)
 set(test_timeout 120)
+if(SHARDKEEP_SANITIZERS)
+  set(test_timeout 300)  # They run the imitated GPU's kernels several times as slowly.
+endif()
 if(SHARDKEEP_SANITIZERS STREQUAL thread)
-  set(test_timeout 300)
   target_sources(test_main PRIVATE support/tsan.cc)
 endif()
 
