@@ -74,9 +74,9 @@ class GradientScheduler {
     bool released = false;  // Its buckets are issued as they complete.
     bool closed = false;    // It takes no more gradients.
     bool announced = false;
-    bool postponed =
-        false;            // Its announcement was, and must wait until this trainer can be patient.
-    bool merged = false;  // It may have more than one gradient for a tensor.
+    // The workers have put it off. It is announced again when this trainer can wait without end.
+    bool postponed = false;
+    bool merged = false;           // It may have more than one gradient for a tensor.
     std::vector<bool> expected;    // By tensor.
     std::map<int, Entry> entries;  // By place in the order; issued ones are removed.
     std::set<int> unwritten;       // The places of entries that keep gradients.

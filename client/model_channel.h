@@ -132,8 +132,8 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   std::vector<Weights> weights_;    // By bucket.
   uint64_t version_ = 0;            // How many steps have been answered.
   std::vector<std::optional<absl::Status>> fetches_;  // By slot. Nothing while one is under way.
-  std::vector<bool>
-      fetches_queued_;  // By slot: whether the trainer's stream has yet to wait for it.
+  // By slot: whether the trainer's stream has yet to wait for its fetch.
+  std::vector<bool> fetches_queued_;
   int unanswered_reads_ = 0;
   v1::Values values_;
   TrackedState sent_;

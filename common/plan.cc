@@ -23,7 +23,8 @@ int64_t SliceOnCpu(const ModelSpec& spec, int members, int64_t trained) {
   constexpr int64_t kSmallestSlice = 1 << 15;
   constexpr int64_t kAmpleSlice = 1 << 19;
   constexpr int64_t kLargestBucket = 1 << 23;
-  const int64_t largest_slice = spec.level == Level::kPGOs ? 1 << 20 : 1 << 21;  // It has more.
+  // Stage 3 has more buffers.
+  const int64_t largest_slice = spec.level == Level::kPGOs ? 1 << 20 : 1 << 21;
   const auto slice_for = [&](int64_t buckets) {
     const int64_t slices = buckets * members;
     return RoundUp(trained, slices * Plan::kAlignment) / slices;

@@ -1,7 +1,5 @@
 #include "worker/attachment.h"
 
-#include <numeric>
-
 #include "common/limits.h"
 #include "common/wire.h"
 #include "worker/device/cpu_device.h"
@@ -88,9 +86,8 @@ absl::Status CheckRoomForTwins(const StepContext& context, const v1::Terms& term
   int64_t free = CpuDevice().FreeBytes();
   if (const int64_t limit = context.surroundings.options.memory_limit;
       limit > 0 && needed <= free) {
-    const auto& held = context.surroundings.telemetry.memory;
     needed = own;
-    free = std::accumulate(held.begin(), held.end(), limit, std::minus<int64_t>());
+    free = limit - context.surroundings.telemetry.memory_total();
   }
   if (needed <= free) return absl::OkStatus();
   return Exhausted(

@@ -117,8 +117,7 @@ v1::InspectResponse Inspect(const Telemetry& telemetry, const v1::InspectRequest
   response.set_samples(telemetry.samples);
   response.set_tokens(telemetry.tokens);
   response.set_loss(telemetry.loss);
-  for (const auto& bytes : telemetry.memory)
-    response.set_memory_bytes(response.memory_bytes() + bytes);
+  response.set_memory_bytes(telemetry.memory_total());
   if (request.trace_ns() <= 0) return response;
   for (const Timeline::Entry& entry :
        telemetry.timeline.Since(response.now_ns() - request.trace_ns())) {

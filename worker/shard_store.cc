@@ -1,7 +1,5 @@
 #include "worker/shard_store.h"
 
-#include <numeric>
-
 #include "common/limits.h"
 #include "worker/device/cpu_device.h"
 
@@ -74,8 +72,8 @@ absl::Status ShardStore::AllocateArena(bool exported, const SharedArena& earlier
     shared_ = earlier;
   } else {
     SK_ASSIGN_OR_RETURN(shared_.buffer, device_.AllocateShared(plan_.arena_capacity()));
-    const int fences =
-        plan_.fence_count() + plan_.fence_count() / 4;  // Another plan may have more.
+    // A later plan that reuses this arena may need more fences.
+    const int fences = plan_.fence_count() + plan_.fence_count() / 4;
     SK_ASSIGN_OR_RETURN(shared_.fences, device_.NewFences(fences, exported));
   }
   if (plan_.shards_bytes() > 0) {
@@ -265,11 +263,7 @@ void ShardStore::NoteResidentUse(int bucket) {
 
 absl::Status ShardStore::CheckRoom(int64_t bytes, MemoryKind kind) {
   int64_t free = IsOnHost(kind) ? CpuDevice().FreeBytes() : device_.MakeRoom(bytes);
-  if (memory_limit_ > 0) {
-    const int64_t held =
-        std::accumulate(telemetry_.memory.begin(), telemetry_.memory.end(), int64_t{0});
-    free = std::min(free, memory_limit_ - held);
-  }
+  if (memory_limit_ > 0) free = std::min(free, memory_limit_ - telemetry_.memory_total());
   if (bytes <= free) return absl::OkStatus();
   const char* const purpose = kind == kWeights ? "weights and gradients" : "optimizer state";
   return Exhausted("it needs ", bytes, " bytes for ", role_ == Role::kTwin ? "a twin" : purpose,

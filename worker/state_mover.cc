@@ -26,8 +26,7 @@ v1::Range RangeWithin(const Extent& extent, int array, int64_t tensor_offset, in
 
 bool StateMover::IsNew(const v1::Layout& from, const v1::Layout& to, int place,
                        ShardStore::Role role) {
-  const auto same_rank = [](const auto& a, const auto& b) { return a.rank() == b.rank(); };
-  if (!std::ranges::equal(from.holders(), to.holders(), same_rank)) return true;
+  if (RanksOf(from) != RanksOf(to)) return true;
   const v1::Layout::Holder& old = from.holders(place);
   if (old.incarnation() != to.holders(place).incarnation()) return true;
   return role == ShardStore::Role::kTwin &&

@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <cmath>
+#include <numeric>
 
 #include "common/footprint.h"
 #include "worker/timeline.h"
@@ -42,6 +43,7 @@ class Telemetry {
   std::array<std::atomic<int64_t>, kStepBounds.size()> step_bins{};
   std::atomic<double> step_seconds = 0;
   std::array<std::atomic<int64_t>, kMemoryKinds> memory{};
+  int64_t memory_total() const { return std::accumulate(memory.begin(), memory.end(), int64_t{0}); }
   std::atomic<int64_t> recoveries = 0;
   std::atomic<double> recovery_seconds = 0;
   std::atomic<int64_t> checkpoint_unix_seconds = 0;

@@ -34,11 +34,12 @@ absl::StatusOr<std::unique_ptr<Updater>> Updater::Create(ShardStore& store, Devi
     updater->pipes_.push_back({nullptr, std::make_unique<CpuStream>()});
   } else if (!plan.offloaded()) {
     updater->pipes_.push_back({nullptr, device.NewStream()});
-  }
-  for (int turn = 0; turn < 2 && plan.offloaded() && !store.on_host(); ++turn) {
-    SK_ASSIGN_OR_RETURN(auto staging,
-                        device.AllocateStaging(2 * plan.largest_slice() * int64_t{sizeof(float)}));
-    updater->pipes_.push_back({std::move(staging), device.NewStream()});
+  } else {
+    const int64_t bytes = 2 * plan.largest_slice() * int64_t{sizeof(float)};
+    for (int turn = 0; turn < 2; ++turn) {
+      SK_ASSIGN_OR_RETURN(auto staging, device.AllocateStaging(bytes));
+      updater->pipes_.push_back({std::move(staging), device.NewStream()});
+    }
   }
   return updater;
 }

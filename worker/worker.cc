@@ -59,6 +59,10 @@ struct Worker::Parts {
     table.Clear(absl::CancelledError());  // Any that were opened meanwhile.
   }
 
+  Surroundings surroundings() {
+    return {options, *options.backend.device, *membership, telemetry, pools};
+  }
+
   HttpServer::Pages Pages() {
     using Page = HttpServer::Page;
     return {
@@ -110,8 +114,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
       Membership::Join(options.coordinator, options.credentials, std::move(registration),
                        {options.connect_timeout, check}, parts->table));
 
-  const Surroundings surroundings{parts->options, *options.backend.device, *parts->membership,
-                                  parts->telemetry, parts->pools};
+  const Surroundings surroundings = parts->surroundings();
   parts->table.Serve(surroundings);
   if (embedded) return std::unique_ptr<Worker>(new Worker(std::move(parts)));
   parts->trainer_service = NewWorkerService(surroundings, parts->table);
@@ -162,9 +165,7 @@ void Worker::Drain(const std::function<absl::Status()>& check) {
 
 std::shared_ptr<WorkerLine> Worker::NewLine() {
   if (parts_->line) parts_->line->HangUp();
-  const Surroundings surroundings{parts_->options, *parts_->options.backend.device,
-                                  *parts_->membership, parts_->telemetry, parts_->pools};
-  return parts_->line = std::make_shared<EmbeddedLine>(surroundings, parts_->table);
+  return parts_->line = std::make_shared<EmbeddedLine>(parts_->surroundings(), parts_->table);
 }
 
 std::string Worker::address() const { return "unix:" + parts_->options.socket_path; }

@@ -69,7 +69,7 @@ void BindTypes(nb::module_& module) {
           },
           nb::arg("name"), nb::arg("tensors"), nb::arg("level"), nb::arg("bucket_cap").none(),
           nb::arg("broadcast_groups"), nb::arg("reduce_dtype"), nb::arg("offload"),
-          nb::arg("moments") = 2);
+          nb::arg("moments"));
   nb::enum_<Purpose>(module, "Purpose")
       .value("FORWARD", Purpose::kForward)
       .value("BACKWARD", Purpose::kBackward)

@@ -42,8 +42,8 @@ class Snapshot {
   Device& device_;
   const uint64_t version_;
   const std::vector<StateRun> runs_;
-  std::vector<int64_t>
-      offsets_;  // In `spare_`. On a CPU its pages cost nothing until they are used.
+  // In `spare_`, whose pages cost nothing on a CPU until they are used.
+  std::vector<int64_t> offsets_;
   const std::unique_ptr<Buffer> spare_;
   absl::Mutex mutex_;
   std::shared_ptr<Shard> shard_ ABSL_GUARDED_BY(mutex_);  // Null once it is no longer needed.

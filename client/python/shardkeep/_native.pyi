@@ -39,7 +39,7 @@ class ModelSpec:
         broadcast_groups: int,
         reduce_dtype: DType,
         offload: bool,
-        moments: int = 2,
+        moments: int,
         /,
     ) -> None: ...
 

@@ -144,7 +144,6 @@ class FakeCuda final : public CudaApi {
     SK_RETURN_IF_ERROR(Rule(task.row_bytes <= std::min(task.source_pitch, task.target_pitch),
                             "a row is no longer than its pitch"));
     return Later(stream, [&process = process_, task] {
-      ++process.copies;
       for (int64_t row = 0; row < task.rows && task.row_bytes > 0; ++row) {
         const std::byte* from =
             process.Resolve(task.source + row * task.source_pitch, task.row_bytes);

@@ -71,7 +71,6 @@ struct Process {
   // What tests count.
   int64_t collectives = 0;  // A group is one.
   int64_t connections = 0;  // That a send or a receive has had to make.
-  int64_t copies = 0;
   int64_t events_made = 0;
   int64_t pinned_bytes = 0;
   std::map<int, int64_t> bytes_sent;  // By the receiver's rank.

@@ -13,6 +13,7 @@ from shardkeep.core.checkpoints import Foreign, path_of
 from shardkeep.core.engine import check_replicas_option, engine_of, engine_of_optimizer
 from shardkeep.core.groups import Groups, Ranks, default_step_group, ranks_of
 from shardkeep.core.selection import excluded_layers
+from shardkeep.core.spec import model_spec
 from shardkeep.errors import UsageError
 from shardkeep.job import Group, Job, whole_number
 from shardkeep.mesh import ProcessMesh
@@ -96,15 +97,16 @@ def group_sharded_parallel(
         for index, parameter in enumerate(manifest.parameters)
         if level == "p_g_os" and parameter.size > largest_whole and id(parameter) not in excluded
     }
-    spec = _native.ModelSpec(
-        type(model).__name__ if name is None else str(name),
+    spec = model_spec(
+        model,
         manifest.specs(sharded),
         level,
-        None if buffer_max_size is None else whole_number("buffer_max_size", buffer_max_size),
-        whole_number("broadcast_groups", broadcast_groups, bits=32),
-        travels,
-        bool(offload),
-        count_moments(optimizer, kind),
+        name=name,
+        buffer_max_size=buffer_max_size,
+        broadcast_groups=broadcast_groups,
+        reduce_dtype=travels,
+        offload=offload,
+        moments=count_moments(optimizer, kind),
     )
     device = join().device
     if any(p.place.is_cpu_place() != (device == "cpu") for p in manifest.parameters):

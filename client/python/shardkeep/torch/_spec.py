@@ -8,6 +8,7 @@ import torch
 
 from shardkeep import _native
 from shardkeep.core.engine import check_replicas_option
+from shardkeep.core.spec import model_spec
 from shardkeep.job import whole_number
 from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._optimizers import Kind, count_moments, kind_of
@@ -53,14 +54,15 @@ def describe(
         and manifest.pieces[index].numel() > largest_whole
         and id(parameter) not in excluded
     }
-    spec = _native.ModelSpec(
-        type(model).__name__ if name is None else str(name),
+    spec = model_spec(
+        model,
         manifest.specs(sharded),
         level,
-        None if buffer_max_size is None else whole_number("buffer_max_size", buffer_max_size),
-        whole_number("broadcast_groups", broadcast_groups, bits=32),
-        check_dtype("reduce_dtype", reduce_dtype),
-        bool(offload),
-        count_moments(optimizer, kind),
+        name=name,
+        buffer_max_size=buffer_max_size,
+        broadcast_groups=broadcast_groups,
+        reduce_dtype=check_dtype("reduce_dtype", reduce_dtype),
+        offload=offload,
+        moments=count_moments(optimizer, kind),
     )
     return Description(kind, manifest, sharded, spec)
