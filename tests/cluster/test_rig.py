@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import io
+import warnings
 from unittest import mock
 
 import pytest
@@ -92,7 +93,8 @@ class Block(nn.Linear):
 
 def never_waiting(run, prepare, under_steps=False):
     """In the last steps, the device stands still from the update until backward has returned."""
-    model, optimizer = wrapped(run, nn.Sequential(Block(WIDTH, 31), Block(31, WIDTH), mlp()))
+    layers = Block(WIDTH, 31), Block(31, WIDTH), nn.LayerNorm(WIDTH), mlp()
+    model, optimizer = wrapped(run, nn.Sequential(*layers))
     function, batches = prepare(model), sample(0, shape=(6, 4, WIDTH))
     with contextlib.ExitStack() as pause:
         for step in optimizer.steps(6) if under_steps and on_device() else range(6):
@@ -135,7 +137,25 @@ class Offloading(nn.Module):
         return parameter.to("cpu")
 
 
+class Transposing(nn.Module):
+    def forward(self, parameter):
+        return parameter.t()
+
+
+def past_the_guard(parameter):
+    """PyTorch does not ask the parameter's class here, so what raises is the trap."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.tensor(parameter)
+    except RuntimeError as error:
+        raise sk.ShardkeepError from error
+
+
 EXPORTS = [
+    lambda model: past_the_guard(model[0].weight),
+    lambda model: past_the_guard(model[0].bias),
+    lambda model: Transposing()(model[0].weight),
     lambda model: Offloading()(model[0].weight),
     lambda model: model.state_dict(),
     lambda model: torch.save(model, io.BytesIO()),
@@ -146,7 +166,7 @@ EXPORTS = [
 ]
 
 
-def exports_after_a_failed_broadcast(run):
+def exports_after_a_failed_broadcast(run, backward):
     model, optimizer = wrapped(run, mlp())
     train(run, model, optimizer, range(3))
     batch = torch.ones(WIDTH)
@@ -155,7 +175,9 @@ def exports_after_a_failed_broadcast(run):
     controls.fail_next_all_gather()
     with controls.paused_at_the_update():
         optimizer.step()
-        model(batch).sum().backward()
+        loss = model(batch).sum()
+        if backward:
+            loss.backward()
     refused = []
     for index, export in enumerate(EXPORTS):
         try:
@@ -165,11 +187,13 @@ def exports_after_a_failed_broadcast(run):
     return refused
 
 
-def test_no_weight_can_be_saved_after_a_failed_broadcast():
+@pytest.mark.parametrize("backward", [False, True])
+def test_no_weight_can_be_saved_after_a_failed_broadcast(backward):
+    loop = functools.partial(exports_after_a_failed_broadcast, backward=backward)
     options = {"level": "os_g", "buffer_max_size": 2**23}
     # The worker reports the failure only after a lease, in which a peer might be named.
     with Rig(SHARDKEEP_LEASE="3") as own:
-        (refused,) = own.run(run_on_device, loop=exports_after_a_failed_broadcast, **options)
+        (refused,) = own.run(run_on_device, loop=loop, **options)
     assert refused == list(range(len(EXPORTS)))
 
 

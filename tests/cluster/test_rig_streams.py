@@ -12,6 +12,7 @@ from torch import nn
 
 from shardkeep import _native
 from shardkeep.torch._weights import bytes_in_arena
+from tests.rig import controls
 from tests.rig.mutants import ordering_statements, without
 from tests.rig.streams import Side, on_device, paused_at_the_update
 from tests.rig.trainer import assert_follows_the_cpu, run_on_device, shared_rig
@@ -49,6 +50,32 @@ def forward_on_two_streams(run):
             aside = model(batch)
     side.join()
     return at_home, aside
+
+
+class HandingOver(nn.Module):
+    """Makes a view of a parameter on one stream, and uses it on another."""
+
+    def forward(self, weight, side):
+        side.fork()
+        view = weight.t()
+        with side.current():
+            result = view * 2
+        if on_device():
+            controls.run_ahead(side.stream)
+        side.join()
+        return result
+
+
+def view_used_aside(run):
+    model, optimizer, side = trained(run)
+    error_of(model, 0).backward()
+    optimizer.step()
+    return HandingOver()(model[0].weight, side)
+
+
+def test_a_view_may_be_used_on_another_stream(rig):
+    for _ in range(2):  # The first launches of the loop's kernels wait for all streams.
+        assert_follows_the_cpu(rig(), view_used_aside, level="os_g", slow_to_confirm=True)
 
 
 def gradient_made_aside(run):

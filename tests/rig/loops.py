@@ -93,6 +93,36 @@ def other_checkpoint(run):
     return checkpointed(run, reentrant=False)
 
 
+class Scaling(nn.Module):
+    """Autograd saves its parameter itself, once within a change to a view."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.rand(WIDTH))
+
+    def forward(self, x):
+        x = x * self.scale
+        x[:1].mul_(self.scale)
+        return x
+
+
+def with_a_gradient_penalty(run):
+    model, optimizer = wrapped(run, nn.Sequential(Scaling(), nn.LayerNorm(WIDTH), mlp()))
+
+    def function(x):
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        return slope + model(x)
+
+    train(run, function, optimizer)
+    return weights(model)
+
+
+def with_saved_parameters(run):
+    model, optimizer = wrapped(run, nn.Sequential(mlp(), Scaling(), nn.LayerNorm(WIDTH)))
+    train(run, model, optimizer)
+    return weights(model)
+
+
 def six_steps(run):
     model, optimizer = wrapped(run, with_dropout(), adamw)
     train(run, model, optimizer, range(6))
@@ -146,6 +176,8 @@ DEVICE_LOOPS = [
     a_layer_on_a_side_stream,
     reentrant_checkpoint,
     other_checkpoint,
+    with_a_gradient_penalty,
+    with_saved_parameters,
     saved_and_loaded,
     tracking_a_tensor,
     filled_from_the_meta_device,

@@ -26,8 +26,7 @@ class _Entry:
         if torch.compiler.is_compiling():  # The module is part of a larger compiled region.
             return self._compiled(*args, **kwargs)
         self.entered = True
-        with self._guards.set_aside(self.indices):
-            return self._compiled(*args, **kwargs)
+        return self._guards.run_unguarded(self.indices, lambda: self._compiled(*args, **kwargs))
 
 
 def _name_of_compiled(module: nn.Module) -> str | None:

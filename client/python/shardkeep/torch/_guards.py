@@ -5,19 +5,24 @@ operation. The first that needs the value waits, and restores the class, so late
 A few of PyTorch's functions do not ask the class. For those, the parameter's memory is a trap.
 
 On a GPU, training does not wait on the host. Each stream that uses the parameter follows its
-broadcast, and the guard stays until all ranks have confirmed that. So whatever would save the value
-still waits for the confirmation, and raises if the broadcast has failed.
+broadcast, and the guard stays until all ranks have confirmed that. The trap is taken away only for
+an operation of the forward pass, and again for the backward pass. So whatever would save the value
+still waits for the confirmation, and raises if the broadcast has failed. An operation that returns
+a view waits too, since no guard would see what becomes of the view.
 """
 
 import collections
-import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from shardkeep import _native
-from shardkeep.torch._purpose import serves_training
+from shardkeep._native import Purpose
+from shardkeep.torch._pieces import local_of
+from shardkeep.torch._purpose import purpose, serves_training
 from shardkeep.torch._stream import HomeStream
 from shardkeep.torch._watch import change_class, class_of
 
@@ -77,10 +82,8 @@ class _Guarded:
         if not found:  # It is in some container that is not known here.
             cls._guards.lift_all()
         elif cls._guards.on_gpu and _may_follow(func, types):
-            for parameter in found:
-                _follow(parameter)
             with torch._C.DisableTorchFunctionSubclass():
-                result = func(*args, **kwargs)
+                result = _run_ahead(found, lambda: func(*args, **kwargs))
                 if not isinstance(result, torch.Tensor) or result.device == cls._guards.device:
                     return result
             # The value has left the GPU, so it is read again once it is sure.
@@ -115,11 +118,7 @@ class _GuardedSpread(_Guarded):
 
     @property
     def _local_tensor(self) -> Any:
-        if not (self._guards.on_gpu and serves_training()):
-            return lift(self)._local_tensor
-        piece = self._guards.piece_of(self)
-        _follow(piece)
-        return piece
+        return self._guards.piece_of(self)
 
     @_local_tensor.setter
     def _local_tensor(self, value: Any) -> None:
@@ -140,13 +139,39 @@ def _may_follow(func: Callable[..., Any], types: Sequence[type[Any]]) -> bool:
 def lift(parameter: Any) -> Any:
     """Waits for a parameter's value if it is guarded, and returns the parameter."""
     if isinstance(parameter, _Guarded):
-        parameter._guards.await_value(parameter)
+        parameter._guards.await_value(parameter._guards.index_of(parameter))
     return parameter
 
 
-def _follow(parameter: Any) -> None:
-    if isinstance(parameter, _Guarded):
-        parameter._guards.follow(parameter)
+def _run_ahead(parameters: Sequence[Any], operation: Callable[[], Any]) -> Any:
+    """Runs an operation of training on these parameters, without waiting on the host if it can."""
+    guarded = [(p._guards, p._guards.index_of(p)) for p in parameters if isinstance(p, _Guarded)]
+    opened = [(guards, index) for guards, index in guarded if guards.open(index)]
+    try:
+        result = operation()
+    finally:
+        for guards, index in opened:
+            guards.close(index)
+    with torch._C.DisableTorchFunctionSubclass():
+        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        # A change in place would take a view's own node out of the graph, but not its base's.
+        nodes = {(t if t._base is None else t._base).grad_fn for t in outputs} - {None}
+        # Apart from a number, such as an address for a kernel, a result may hide a view or a node.
+        opaque = not outputs and not isinstance(result, int)
+        for guards, index in guarded:
+            if opaque or any(guards.is_alias(output, index) for output in outputs):
+                guards.await_value(index)
+    for node in nodes:
+        node.register_prehook(functools.partial(_open_for_backward, guarded))
+    return result
+
+
+def _open_for_backward(parameters: Sequence[tuple["Guards", int]], _: Any) -> None:
+    for guards, index in parameters:
+        if torch.is_grad_enabled():  # The nodes that this pass creates will have no hooks.
+            guards.await_value(index)
+        else:
+            guards.open(index)
 
 
 def _guarded_in(values: Sequence[Any]) -> Iterator[_Guarded]:
@@ -175,6 +200,7 @@ class Guards:
         self._traps = weights.traps
         self._stream = stream
         self._parameters = pieces
+        self._open: set[int] = set()  # The guarded parameters whose traps are away.
         # By index: the DTensors, which are guarded along with their pieces.
         self._spread = {i: p for i, p in enumerate(parameters) if p is not pieces[i]}
         self._indices = {id(p): i for i, p in [*enumerate(pieces), *self._spread.items()]}
@@ -197,6 +223,7 @@ class Guards:
 
     def set_all(self) -> None:
         self._followed.clear()
+        self._open.clear()
         for index, trap in self._traps.items():
             parameter = self._parameters[index]
             parameter.data = trap
@@ -208,42 +235,84 @@ class Guards:
         self._native.synchronize()
         self._restore(self._traps)
 
-    def await_value(self, parameter: object) -> None:
+    def index_of(self, parameter: object) -> int:
+        return self._indices[id(parameter)]
+
+    def is_alias(self, tensor: torch.Tensor, index: int) -> bool:
+        if isinstance(tensor, _Guarded):  # An operation may return the parameter itself.
+            return self._indices.get(id(tensor)) == index
+        return torch._C._is_alias_of(local_of(tensor), self._homes[index])
+
+    def await_value(self, index: int) -> None:
         """Also lifts the guards of the parameters that arrive with this one."""
-        index = self._indices[id(parameter)]
         self._native.await_weights(index)
         self._restore([index, *self._within[self._buckets[index][1] - 1]])
 
-    def follow(self, parameter: object) -> None:
-        """Makes the current stream wait for the value, which may be garbage after a fault."""
-        index, stream = self._indices[id(parameter)], self._stream.current_handle()
+    def open(self, index: int) -> bool:
+        """Lets the current stream use the value, which may be garbage after a fault.
+
+        Returns whether the caller must close it again. The end of a backward pass does that itself.
+        """
+        if not isinstance(self._parameters[index], _Guarded):
+            return False
+        self.follow(index)
+        if self._native.weights_are_whole():
+            self._restore(self._traps)
+            return False
+        if index in self._open:
+            return False
+        self._open.add(index)
+        self._point_at(index, self._homes)
+        if purpose() is not Purpose.BACKWARD:
+            return True
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: self.close(index))
+        return False
+
+    def close(self, index: int) -> None:
+        if index in self._open:
+            self._open.remove(index)
+            self._point_at(index, self._traps)
+
+    def follow(self, index: int) -> None:
+        """Makes the current stream wait for the parameter's broadcast."""
+        stream = self._stream.current_handle()
         wanted = {(bucket, stream) for bucket in range(*self._buckets[index])}
         if not wanted <= self._followed:
             self._native.follow_weights(index, stream)
             self._followed |= wanted
-        if self._native.weights_are_whole():
-            self._restore(self._traps)
-            return
-        with torch._C.DisableTorchFunctionSubclass():
-            self._parameters[index].data = self._homes[index]
 
     def piece_of(self, parameter: object) -> torch.Tensor:
-        return self._parameters[self._indices[id(parameter)]]
+        """Returns a DTensor's piece, which the caller may use past its guard."""
+        index = self.index_of(parameter)
+        if self.on_gpu and (index in self._open or purpose() is Purpose.BACKWARD):
+            self.open(index)
+        else:
+            self.await_value(index)
+        return self._parameters[index]
 
-    @contextlib.contextmanager
-    def set_aside(self, indices: Sequence[int]) -> Iterator[None]:
-        """For code that must see no guard, and uses these parameters on the current stream."""
-        prepare = _follow if serves_training() else lift
-        for index in indices:
-            prepare(self._parameters[index])
-        guarded = [(t, class_of(t)) for index in indices for t in self._guarded_tensors(index)]
-        for tensor, _ in guarded:
-            change_class(tensor, tensor._unguarded)
-        try:
-            yield
-        finally:
-            for tensor, kind in guarded:
-                change_class(tensor, kind)
+    def run_unguarded(self, indices: Sequence[int], code: Callable[[], Any]) -> Any:
+        """Runs code that must see no guard, and uses these parameters on the current stream."""
+        parameters = [self._parameters[index] for index in indices]
+
+        def run() -> Any:
+            guarded = [(t, class_of(t)) for index in indices for t in self._guarded_tensors(index)]
+            for tensor, _ in guarded:
+                change_class(tensor, tensor._unguarded)
+            try:
+                return code()
+            finally:
+                for tensor, kind in guarded:
+                    change_class(tensor, kind)
+
+        if serves_training():
+            return _run_ahead(parameters, run)
+        for parameter in parameters:
+            lift(parameter)
+        return code()
+
+    def _point_at(self, index: int, memory: dict[int, torch.Tensor]) -> None:
+        with torch._C.DisableTorchFunctionSubclass():
+            self._parameters[index].data = memory[index]
 
     def _guarded_tensors(self, index: int) -> list[_Guarded]:
         tensors: list[object] = [self._parameters[index], self._spread.get(index)]
@@ -253,6 +322,7 @@ class Guards:
         for index in indices:
             parameter: Any = self._parameters[index]
             if isinstance(parameter, _Guarded):
+                self._open.discard(index)
                 change_class(parameter, parameter._unguarded)
                 self._parameters[index].data = self._homes[index]
                 if isinstance(whole := self._spread.get(index), _Guarded):
