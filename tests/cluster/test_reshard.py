@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import shardkeep.torch as sk
-from shardkeep.torch._pieces import spread
+from shardkeep.torch._meshes.dtensors import spread
 from tests.support.cluster import assert_all_fail
 from tests.support.runs import assert_identical, sample
 

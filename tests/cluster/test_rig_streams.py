@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shardkeep import _native
-from shardkeep.torch._weights import bytes_in_arena
+from shardkeep.torch._weights.arena import bytes_in_arena
 from tests.rig import controls
 from tests.rig.mutants import ordering_statements, without
 from tests.rig.streams import Side, on_device, paused_at_the_update

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import shardkeep.torch
 
+_ADAPTER = Path(shardkeep.torch.__file__).parent
 _ORDERING = {"catch_up", "follow_weights", "lend", "record_stream", "wait_event", "wait_stream"}
 
 
@@ -27,7 +28,7 @@ def _statements(tree):
 
 
 def _sources():
-    for path in sorted(Path(shardkeep.torch.__file__).parent.glob("*.py")):
+    for path in sorted(_ADAPTER.rglob("*.py")):
         yield path, ast.parse(path.read_text())
 
 
@@ -55,7 +56,8 @@ def without(wanted):
     )
     statement.value = ast.copy_location(ast.Constant(None), statement.value)
     names = wanted.split(".")[:2]
-    module = importlib.import_module(f"shardkeep.torch.{path.stem}")
+    parts = path.relative_to(_ADAPTER).with_suffix("").parts
+    module = importlib.import_module(".".join(["shardkeep.torch", *parts]))
     method = functools.reduce(getattr, names, module)
     original = method.__code__
     method.__code__ = functools.reduce(_code_named, names, compile(tree, path, "exec"))

@@ -15,7 +15,14 @@ from shardkeep.torch._meshes import ProcessMesh
 from shardkeep.torch._sampler import BatchSampler
 
 if TYPE_CHECKING:
-    from shardkeep.torch._reshard import Partial, Replicate, Shard, local, reshard, shard_tensor
+    from shardkeep.torch._meshes.reshard import (
+        Partial,
+        Replicate,
+        Shard,
+        local,
+        reshard,
+        shard_tensor,
+    )
 
 __all__ = [
     "BatchSampler",
@@ -50,4 +57,4 @@ def __getattr__(name: str) -> Any:
     """The rest needs PyTorch's DTensors, which are slow to import."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("shardkeep.torch._reshard"), name)
+    return getattr(importlib.import_module("shardkeep.torch._meshes.reshard"), name)

@@ -12,14 +12,13 @@ from shardkeep.errors import UsageError
 from shardkeep.job import Job
 from shardkeep.session import session
 from shardkeep.torch._engine import Engine, Setup
-from shardkeep.torch._filling import Filling
-from shardkeep.torch._groups import arrange
-from shardkeep.torch._hybrid import check_replicas
-from shardkeep.torch._job import join
 from shardkeep.torch._precision import cast_at_borders
-from shardkeep.torch._spec import describe
-from shardkeep.torch._stream import HomeStream
+from shardkeep.torch._runtime.job import join
+from shardkeep.torch._runtime.stream import HomeStream
+from shardkeep.torch._spec.description import describe
+from shardkeep.torch._spec.groups import arrange, check_replicas
 from shardkeep.torch._tying import add_tied_gradients_in_place
+from shardkeep.torch._weights.filling import Filling
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Scaler = TypeVar("Scaler")

@@ -16,20 +16,21 @@ from shardkeep.core.groups import Groups
 from shardkeep.core.link import Link
 from shardkeep.errors import UsageError
 from shardkeep.session import session
-from shardkeep.torch._buffers import Buffers
-from shardkeep.torch._compiled import covered_by_entries
-from shardkeep.torch._copies import Copies
-from shardkeep.torch._filling import Filling
-from shardkeep.torch._gradients import Gradients
-from shardkeep.torch._guards import Guards, lift
-from shardkeep.torch._hybrid import clip_jointly, follow_pipelines
-from shardkeep.torch._manifest import Manifest
-from shardkeep.torch._optimizers import Kind, indices_of, read_groups
-from shardkeep.torch._state import State
-from shardkeep.torch._state_dicts import StateDicts
-from shardkeep.torch._stream import HomeStream
-from shardkeep.torch._tracked import Tracked
-from shardkeep.torch._weights import CAN_MOVE, Weights
+from shardkeep.torch._gradients.clipping import clip_jointly
+from shardkeep.torch._gradients.hooks import Gradients
+from shardkeep.torch._pipelines import follow_pipelines
+from shardkeep.torch._runtime.stream import HomeStream
+from shardkeep.torch._spec.manifest import Manifest
+from shardkeep.torch._spec.optimizers import Kind, indices_of, read_groups
+from shardkeep.torch._stage3.copies import Copies
+from shardkeep.torch._state.optimizer import State
+from shardkeep.torch._state.state_dicts import StateDicts
+from shardkeep.torch._state.tracked import Tracked
+from shardkeep.torch._weights.arena import CAN_MOVE, Weights
+from shardkeep.torch._weights.buffers import Buffers
+from shardkeep.torch._weights.compiled import covered_by_entries
+from shardkeep.torch._weights.filling import Filling
+from shardkeep.torch._weights.guards import Guards, lift
 
 
 def _around_micro_batch(stage: Any, last: bool) -> contextlib.AbstractContextManager[None] | None:

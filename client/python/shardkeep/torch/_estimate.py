@@ -10,8 +10,8 @@ from shardkeep.core.estimate import Estimate, estimate_for
 from shardkeep.errors import UsageError
 from shardkeep.job import Group, whole_number
 from shardkeep.torch._api import group_sharded_parallel
-from shardkeep.torch._pieces import is_spread
-from shardkeep.torch._spec import describe
+from shardkeep.torch._meshes.dtensors import is_spread
+from shardkeep.torch._spec.description import describe
 
 
 def estimate(

@@ -7,28 +7,6 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from shardkeep import _native
-from shardkeep.errors import UsageError
-from shardkeep.torch._gradients import DTYPES
-
-
-def check_dtype(argument: str, dtype: Any) -> _native.DType:
-    """Returns the client's name for a dtype that was passed, where None means float32."""
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype in DTYPES):
-        raise UsageError(
-            f"{argument} is {dtype!r}. Use torch.bfloat16, torch.float16, torch.float32 or None."
-        )
-    return DTYPES[dtype or torch.float32]
-
-
-def parameters_to_cast(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
-    """By `id`. A norm with running statistics stays in float32, as its kernels ask."""
-    if dtype in (None, torch.float32):
-        return set()
-    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._NormBase)]
-    kept = {id(parameter) for norm in norms for parameter in norm.parameters()}
-    return {id(p) for p in model.parameters() if p.dtype == torch.float32} - kept
-
 
 @dataclass
 class _CastInputs:

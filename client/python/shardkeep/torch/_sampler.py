@@ -8,7 +8,7 @@ import torch
 from shardkeep.batches import POSITION
 from shardkeep.errors import UsageError
 from shardkeep.job import whole_number
-from shardkeep.torch._job import join
+from shardkeep.torch._runtime.job import join
 
 Batch = TypeVar("Batch")
 

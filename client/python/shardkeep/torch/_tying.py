@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardkeep.torch._manifest import Manifest
-from shardkeep.torch._sharded import Sharded
+from shardkeep.torch._spec.manifest import Manifest
+from shardkeep.torch._stage3.parameter import Sharded
 
 
 def _without_base(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...] | None:

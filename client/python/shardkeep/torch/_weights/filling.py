@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from shardkeep.errors import UsageError
-from shardkeep.torch._manifest import Manifest
-from shardkeep.torch._weights import Weights
+from shardkeep.torch._spec.manifest import Manifest
+from shardkeep.torch._weights.arena import Weights
 
 InitFn = Callable[[nn.Module], Any]
 _BLANK_BYTE = 0xA5

@@ -17,8 +17,8 @@ from torch import nn
 
 from shardkeep._native import Purpose
 from shardkeep.errors import UsageError
-from shardkeep.torch._copies import Copies
-from shardkeep.torch._purpose import purpose, serves_training
+from shardkeep.torch._runtime.purpose import purpose, serves_training
+from shardkeep.torch._stage3.copies import Copies
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _HALVES = (torch.bfloat16, torch.float16)

@@ -1,4 +1,4 @@
-"""`ProcessMesh`, and the DeviceMesh behind it."""
+"""Meshes of ranks and the DTensors on them. `ProcessMesh` wraps PyTorch's DeviceMesh."""
 
 import atexit
 import datetime
@@ -14,7 +14,7 @@ from shardkeep import mesh as neutral
 from shardkeep.errors import UsageError
 from shardkeep.mesh import Grid
 from shardkeep.session import timeout_seconds
-from shardkeep.torch._job import hang_up, join
+from shardkeep.torch._runtime.job import hang_up, join
 
 # By grid and names. Making one takes all ranks, so they are made in the order of their declaration.
 _device_meshes: dict[tuple[Grid, tuple[str, ...]], DeviceMesh | None] = {}

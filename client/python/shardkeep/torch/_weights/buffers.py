@@ -7,9 +7,9 @@ from torch import nn
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
-from shardkeep.torch._manifest import Manifest
-from shardkeep.torch._stream import HomeStream
-from shardkeep.torch._weights import bytes_in_arena, move_into_arena
+from shardkeep.torch._runtime.stream import HomeStream
+from shardkeep.torch._spec.manifest import Manifest
+from shardkeep.torch._weights.arena import bytes_in_arena, move_into_arena
 
 
 class Buffers:

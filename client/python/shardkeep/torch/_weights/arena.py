@@ -7,10 +7,10 @@ import torch
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
-from shardkeep.torch._copies import Copies, laid_out
-from shardkeep.torch._manifest import Manifest
-from shardkeep.torch._pieces import local_of, piece_like, spread_like
-from shardkeep.torch._sharded import become, shard
+from shardkeep.torch._meshes.dtensors import local_of, piece_like, spread_like
+from shardkeep.torch._spec.manifest import Manifest
+from shardkeep.torch._stage3.copies import Copies, laid_out
+from shardkeep.torch._stage3.parameter import become, shard
 
 _FIXED = ("shape", "dtype", "device")
 _OWN_HOLDERS = 2  # A parameter's Python object and its accumulator.

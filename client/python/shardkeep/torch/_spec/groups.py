@@ -3,15 +3,17 @@
 import sys
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from shardkeep import collectives
 from shardkeep.core.groups import Groups, Ranks, default_step_group, ranks_of
 from shardkeep.errors import UsageError
 from shardkeep.session import session
-from shardkeep.torch._manifest import Manifest
 from shardkeep.torch._meshes import ProcessMesh, grid_of
-from shardkeep.torch._pieces import is_spread
+from shardkeep.torch._meshes.dtensors import is_spread
+from shardkeep.torch._spec.manifest import Manifest
 
 
 def _ranks_of(argument: str, group: Any, any_mesh: bool = False) -> Ranks:
@@ -53,3 +55,23 @@ def arrange(manifest: Manifest, group: Any, dp_group: Any, step_group: Any) -> G
             )
         sharers = _holders_of_the_same(spread, ranks)
     return Groups(sharers, across, everyone, tuple(sorted(peers)), step_group is not None)
+
+
+def check_replicas(manifest: Manifest, groups: Groups) -> None:
+    """On all ranks of the job. Parts keep their own initial weights, which must be the same."""
+    counts = session().rank == groups.group[0] and groups.mesh_peers
+    checksums = {
+        name: int(p.detach().contiguous().flatten().view(torch.int16).sum())
+        for name, p in zip(manifest.names, manifest.parameters, strict=True)
+        if counts and not is_spread(p) and not p.is_meta
+    }
+    offers = collectives.gather("group_sharded_parallel", (groups.mesh_peers, checksums))
+    first: dict[tuple[Any, str], tuple[int, int]] = {}
+    for rank, (peers, offer) in enumerate(offers):
+        for name, checksum in offer.items():
+            other, expected = first.setdefault((peers, name), (rank, checksum))
+            if checksum != expected:
+                raise UsageError(
+                    f'"{name}" is replicated over a mesh, but differs between the ranks {other} '
+                    f"and {rank}. Seed all ranks alike before building the model."
+                )

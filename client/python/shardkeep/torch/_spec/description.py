@@ -8,12 +8,12 @@ import torch
 
 from shardkeep import _native
 from shardkeep.core.engine import check_replicas_option
+from shardkeep.core.selection import excluded_layers
 from shardkeep.core.spec import model_spec
 from shardkeep.job import whole_number
-from shardkeep.torch._manifest import Manifest
-from shardkeep.torch._optimizers import Kind, count_moments, kind_of
-from shardkeep.torch._precision import check_dtype
-from shardkeep.torch._selection import excluded_parameters
+from shardkeep.torch._runtime.dtypes import check_dtype
+from shardkeep.torch._spec.manifest import Manifest
+from shardkeep.torch._spec.optimizers import Kind, count_moments, kind_of
 
 
 @dataclass(frozen=True)
@@ -66,3 +66,11 @@ def describe(
         moments=count_moments(optimizer, kind),
     )
     return Description(kind, manifest, sharded, spec)
+
+
+def excluded_parameters(model: torch.nn.Module, exclude_layer: Iterable[Any] | None) -> set[int]:
+    """Returns, by `id`, the own parameters of the layers named, and of those under TorchScript."""
+    modules = list(model.modules())
+    layers = [module for module in modules if type(module).__module__.startswith("torch.jit.")]
+    layers += excluded_layers(modules, exclude_layer, torch.nn.Module)
+    return {id(parameter) for layer in layers for parameter in layer.parameters(recurse=False)}

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from shardkeep.errors import UsageError
 from shardkeep.job import Job, job_on
 from shardkeep.session import Framework, attach, session
-from shardkeep.torch._rendezvous import share
+from shardkeep.torch._runtime.rendezvous import share
 
 _PARENTS_JOB = "SHARDKEEP_PARENTS_JOB"
 

@@ -14,10 +14,10 @@ import torch
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
-from shardkeep.torch._copies import laid_out
-from shardkeep.torch._manifest import Manifest
-from shardkeep.torch._optimizers import Group, Kind, indices_of
-from shardkeep.torch._pieces import local_of, piece_like, spread_like
+from shardkeep.torch._meshes.dtensors import local_of, piece_like, spread_like
+from shardkeep.torch._spec.manifest import Manifest
+from shardkeep.torch._spec.optimizers import Group, Kind, indices_of
+from shardkeep.torch._stage3.copies import laid_out
 
 HOST = torch.device("cpu")
 

@@ -11,9 +11,9 @@ from shardkeep.core import tracked as neutral
 from shardkeep.core.stages import State
 from shardkeep.errors import UsageError
 from shardkeep.packing import CODECS, Array, Codec
-from shardkeep.torch._job import accelerator_type
-from shardkeep.torch._manifest import Manifest
-from shardkeep.torch._pieces import is_spread
+from shardkeep.torch._meshes.dtensors import is_spread
+from shardkeep.torch._runtime.job import accelerator_type
+from shardkeep.torch._spec.manifest import Manifest
 
 _MEMBERSHIP = ("params", "param_names")
 

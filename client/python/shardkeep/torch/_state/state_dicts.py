@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from shardkeep.errors import UsageError
-from shardkeep.torch._manifest import Manifest
-from shardkeep.torch._optimizers import Kind, indices_of
-from shardkeep.torch._pieces import local_of, spread_like
-from shardkeep.torch._state import HOST, State, check_entry
+from shardkeep.torch._meshes.dtensors import local_of, spread_like
+from shardkeep.torch._spec.manifest import Manifest
+from shardkeep.torch._spec.optimizers import Kind, indices_of
+from shardkeep.torch._state.optimizer import HOST, State, check_entry
 
 # Beside "state" and "param_groups". A plain optimizer ignores it.
 _MASTERS = "master_weights"

@@ -14,11 +14,18 @@ from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.mesh import DistAttr, Grid, mesh_and_placements
 from shardkeep.session import session
-from shardkeep.torch._gradients import DTYPES
-from shardkeep.torch._job import join
 from shardkeep.torch._meshes import ProcessMesh, grid_of
-from shardkeep.torch._pieces import box_of, distribution_of, is_simple, is_spread, local_of, spread
-from shardkeep.torch._stream import HomeStream
+from shardkeep.torch._meshes.dtensors import (
+    box_of,
+    distribution_of,
+    is_simple,
+    is_spread,
+    local_of,
+    spread,
+)
+from shardkeep.torch._runtime.dtypes import DTYPES
+from shardkeep.torch._runtime.job import join
+from shardkeep.torch._runtime.stream import HomeStream
 
 __all__ = ["Partial", "Replicate", "Shard", "local", "reshard", "shard_tensor"]
 

@@ -14,20 +14,18 @@ a view waits too, since no guard would see what becomes of the view.
 import collections
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from shardkeep import _native
 from shardkeep._native import Purpose
-from shardkeep.torch._pieces import local_of
-from shardkeep.torch._purpose import purpose, serves_training
-from shardkeep.torch._stream import HomeStream
-from shardkeep.torch._watch import change_class, class_of
-
-if TYPE_CHECKING:
-    from shardkeep.torch._weights import Weights
+from shardkeep.torch._gradients.watch import change_class, class_of
+from shardkeep.torch._meshes.dtensors import local_of
+from shardkeep.torch._runtime.purpose import purpose, serves_training
+from shardkeep.torch._runtime.stream import HomeStream
+from shardkeep.torch._weights.arena import Weights
 
 _GRAD: Any = torch.Tensor.grad
 _PROPERTIES = (
@@ -190,7 +188,7 @@ class Guards:
         native: _native.Model,
         parameters: Sequence[torch.Tensor],
         pieces: Sequence[torch.Tensor],
-        weights: "Weights",
+        weights: Weights,
         stream: HomeStream,
     ) -> None:
         self.device = stream.device

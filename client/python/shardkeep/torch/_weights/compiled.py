@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardkeep.torch._guards import Guards
+from shardkeep.torch._weights.guards import Guards
 
 
 class _Entry:

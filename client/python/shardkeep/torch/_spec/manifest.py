@@ -9,12 +9,12 @@ from torch import nn
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
-from shardkeep.torch._gradients import DTYPES, is_hooked
-from shardkeep.torch._job import accelerator_type
+from shardkeep.torch._gradients.hooks import is_hooked
 from shardkeep.torch._meshes import grid_of
-from shardkeep.torch._pieces import box_of, is_spread, local_of, take_piece
-from shardkeep.torch._precision import parameters_to_cast
-from shardkeep.torch._sharded import Sharded
+from shardkeep.torch._meshes.dtensors import box_of, is_spread, local_of, take_piece
+from shardkeep.torch._runtime.dtypes import DTYPES
+from shardkeep.torch._runtime.job import accelerator_type
+from shardkeep.torch._stage3.parameter import Sharded
 
 
 class Manifest:
@@ -157,3 +157,12 @@ def _check_parameter(name: str, parameter: torch.Tensor) -> None:
         )
     if parameter.device.type not in ("cpu", "meta", accelerator_type()):
         raise UsageError(f'"{name}" is on {parameter.device}. Put it on the CPU or on a CUDA GPU.')
+
+
+def parameters_to_cast(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
+    """By `id`. A norm with running statistics stays in float32, as its kernels ask."""
+    if dtype in (None, torch.float32):
+        return set()
+    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._NormBase)]
+    kept = {id(parameter) for norm in norms for parameter in norm.parameters()}
+    return {id(p) for p in model.parameters() if p.dtype == torch.float32} - kept

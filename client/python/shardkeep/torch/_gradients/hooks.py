@@ -8,16 +8,11 @@ import torch
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
-from shardkeep.torch._pieces import PieceGradient, is_spread, local_of
-from shardkeep.torch._stand_in import StandIn
-from shardkeep.torch._stream import HomeStream
-from shardkeep.torch._watch import Watch, gradient_of, unwatch
-
-DTYPES = {
-    torch.float32: _native.DType.FLOAT32,
-    torch.bfloat16: _native.DType.BFLOAT16,
-    torch.float16: _native.DType.FLOAT16,
-}
+from shardkeep.torch._gradients.sharded import StandIn
+from shardkeep.torch._gradients.watch import Watch, gradient_of, unwatch
+from shardkeep.torch._meshes.dtensors import PieceGradient, is_spread, local_of
+from shardkeep.torch._runtime.dtypes import DTYPES
+from shardkeep.torch._runtime.stream import HomeStream
 
 
 class _Hook:

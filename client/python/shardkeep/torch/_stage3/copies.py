@@ -17,8 +17,8 @@ import torch
 from shardkeep import _native
 from shardkeep._native import Purpose
 from shardkeep.errors import UsageError
-from shardkeep.torch._pool import Pool
-from shardkeep.torch._stream import HomeStream
+from shardkeep.torch._runtime.stream import HomeStream
+from shardkeep.torch._stage3.pool import Pool
 
 _BITS = {2: torch.int16, 4: torch.int32}
 _OWN_USERS = 2  # Of a storage: the copy, and the storage's Python object.

@@ -1,0 +1,1 @@
+"""Sends gradients from autograd to the workers, and provides what `.grad` holds afterwards."""

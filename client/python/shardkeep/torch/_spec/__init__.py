@@ -1,0 +1,1 @@
+"""Checks a model, its optimizer and its groups of ranks, and describes them to the workers."""
