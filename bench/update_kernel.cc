@@ -5,7 +5,7 @@
 #include <functional>
 
 #include "absl/strings/numbers.h"
-#include "worker/device/device.h"
+#include "common/device/device.h"
 
 namespace shardkeep {
 namespace {

@@ -1,6 +1,9 @@
 shardkeep_library(shardkeep_client
-  SOURCES bucket_fill.cc conduit.cc connection.cc daemon_line.cc fetch_scheduler.cc gradient_scheduler.cc model.cc
-          model_channel.cc model_commits.cc resharder.cc session.cc shard_access.cc trainer_arena.cc
+  SOURCES internal/bucket_fill.cc internal/connection.cc internal/daemon_channel.cc
+          internal/fetch_scheduler.cc internal/gradient_scheduler.cc internal/model.cc
+          internal/model_channel.cc internal/model_commits.cc internal/reshard_channel.cc
+          internal/resharder.cc internal/session.cc internal/shard_access.cc
+          internal/trainer_arena.cc
   PUBLIC shardkeep_common
   PRIVATE shardkeep_device shardkeep_rpc)
 add_library(shardkeep::client ALIAS shardkeep_client)
@@ -12,9 +15,9 @@ shardkeep_library(shardkeep_embedded
 add_library(shardkeep::embedded ALIAS shardkeep_embedded)
 
 shardkeep_program(shardkeep
-  SOURCES cli/checkpoint.cc cli/child.cc cli/diagnosis.cc cli/drain.cc cli/keeper.cc cli/launching.cc
+  SOURCES cli/checkpoint.cc cli/child.cc cli/diagnosis.cc cli/drain.cc cli/launching.cc
           cli/launcher.cc cli/local_member.cc cli/main.cc cli/mps.cc cli/run_options.cc cli/say.cc
-          cli/status.cc cli/target.cc cli/token.cc cli/top.cc cli/trace.cc
+          cli/status.cc cli/supervisor.cc cli/target.cc cli/token.cc cli/top.cc cli/trace.cc
   PRIVATE shardkeep_checkpoint shardkeep_device shardkeep_rpc nlohmann_json::nlohmann_json)
 
 if(SKBUILD)

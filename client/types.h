@@ -10,14 +10,14 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "common/manifest.h"
-#include "common/mesh.h"
+#include "common/sharding/manifest.h"
+#include "common/sharding/mesh.h"
 
 namespace shardkeep {
 
 class Device;
 class Handoff;
-class WorkerLine;
+class WorkerChannel;
 
 struct SessionOptions {
   // The worker's address, "unix:PATH". Empty takes $SHARDKEEP_WORKER, which `shardkeep run` sets.
@@ -32,7 +32,7 @@ struct SessionOptions {
   std::function<void()> release_memory;
   // For a worker in this process: the way to it, its device, how it hands arenas over, and what
   // stops it.
-  std::shared_ptr<WorkerLine> line;
+  std::shared_ptr<WorkerChannel> line;
   std::shared_ptr<Device> device;
   std::shared_ptr<Handoff> handoff;
   std::function<void()> on_closed;

@@ -4,9 +4,11 @@ include(CMakePackageConfigHelpers)
 set(headers ${CMAKE_INSTALL_INCLUDEDIR}/shardkeep)
 install(FILES client/model.h client/session.h client/types.h DESTINATION ${headers}/client)
 install(FILES client/embedded/embedded.h DESTINATION ${headers}/client/embedded)
-install(FILES common/box.h common/dtype.h common/manifest.h common/mesh.h common/status.h
-              common/version.h
-        DESTINATION ${headers}/common)
+install(FILES common/status.h common/version.h DESTINATION ${headers}/common)
+install(FILES common/base/limits.h DESTINATION ${headers}/common/base)
+install(FILES common/sharding/box.h common/sharding/dtype.h common/sharding/manifest.h
+              common/sharding/mesh.h
+        DESTINATION ${headers}/common/sharding)
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/shardkeep)
 install(EXPORT shardkeep NAMESPACE shardkeep:: FILE Targets.cmake DESTINATION ${package})

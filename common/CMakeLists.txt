@@ -1,7 +1,11 @@
 shardkeep_library(shardkeep_common
-  SOURCES address.cc box.cc catalog.cc credentials.cc digest.cc division.cc ids.cc layout.cc
-          limits.cc local_socket.cc logging.cc manifest.cc mapping.cc mesh.cc footprint.cc plan.cc
-          temporary_directory.cc tracked_state.cc transfer_plan.cc wire.cc worker_directory.cc
+  SOURCES base/digest.cc base/ids.cc base/limits.cc base/logging.cc base/mapping.cc
+          base/temporary_directory.cc
+          net/address.cc net/credentials.cc net/local_socket.cc
+          sharding/box.cc sharding/catalog.cc sharding/division.cc sharding/footprint.cc
+          sharding/layout.cc sharding/manifest.cc sharding/mesh.cc sharding/plan.cc
+          sharding/tracked_state.cc sharding/transfer_plan.cc sharding/wire.cc
+          sharding/worker_directory.cc
   PUBLIC shardkeep_messages absl::status absl::statusor absl::strings absl::str_format
          absl::synchronization absl::time
   PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::xxhash spdlog::spdlog)
@@ -13,15 +17,42 @@ shardkeep_library(shardkeep_checkpoint
   PRIVATE absl::cleanup nlohmann_json::nlohmann_json PkgConfig::xxhash)
 
 shardkeep_library(shardkeep_rpc
-  SOURCES coordinator_client.cc peer_client.cc rpc.cc
+  SOURCES net/coordinator_client.cc net/peer_client.cc net/rpc.cc
   PUBLIC shardkeep_common shardkeep_stubs)
 
 shardkeep_library(shardkeep_program
-  SOURCES credential_flags.cc daemon.cc flags.cc
+  SOURCES base/daemon.cc base/flags.cc net/credential_flags.cc
   PUBLIC shardkeep_common
   PRIVATE CLI11::CLI11 OpenSSL::Crypto)
 
 shardkeep_library(shardkeep_http
-  SOURCES http_server.cc
+  SOURCES net/http_server.cc
   PUBLIC shardkeep_common prometheus-cpp::core
   PRIVATE civetweb::civetweb-cpp civetweb::civetweb)
+
+shardkeep_library(shardkeep_device
+  SOURCES device/cpu_device.cc device/cpu_kernels.cc device/cpu_stream.cc device/device.cc
+          device/cuda/cuda_device.cc device/cuda/cuda_stream.cc device/host_bridge.cc
+          optimizers/options.cc optimizers/rule.cc
+  PUBLIC shardkeep_common
+  PRIVATE PkgConfig::highway)
+# A fused multiply-add rounds differently, and only some of the instruction sets have one.
+set_source_files_properties(device/cpu_kernels.cc PROPERTIES COMPILE_OPTIONS
+  "-ffp-contract=off;-fno-trapping-math;$<$<CONFIG:Release>:-O3>")
+
+if(SHARDKEEP_HAS_CUDA)
+  add_library(shardkeep_kernels STATIC device/cuda/launch.cu)
+  target_include_directories(shardkeep_kernels PRIVATE ${PROJECT_SOURCE_DIR})
+  # Without fused multiply-adds, as on the CPU. A kernel that spills registers fails the build.
+  target_compile_options(shardkeep_kernels PRIVATE --expt-relaxed-constexpr --fmad=false
+    -Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error)
+  target_link_libraries(shardkeep_kernels PUBLIC CUDA::cudart_static)
+  shardkeep_export(shardkeep_kernels)
+  target_sources(shardkeep_device PRIVATE device/cuda/real_api.cc)
+  target_link_libraries(shardkeep_device PRIVATE shardkeep_kernels)
+else()
+  target_sources(shardkeep_device PRIVATE device/cuda/no_toolkit.cc)
+endif()
+# OpenGpu is compiled apart from its caller, so that a test can link another in its place.
+set_source_files_properties(device/cuda/no_toolkit.cc device/cuda/real_api.cc PROPERTIES
+  SKIP_UNITY_BUILD_INCLUSION ON)

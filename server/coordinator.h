@@ -9,8 +9,8 @@
 #include <thread>
 #include <vector>
 
-#include "common/clock.h"
-#include "common/mailbox.h"
+#include "common/base/clock.h"
+#include "common/base/mailbox.h"
 #include "common/status.h"
 #include "server/job_table.h"
 

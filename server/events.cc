@@ -3,8 +3,8 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
-#include "common/layout.h"
-#include "common/wire.h"
+#include "common/sharding/layout.h"
+#include "common/sharding/wire.h"
 
 namespace shardkeep {
 namespace {
@@ -22,10 +22,10 @@ void AddMember(const v1::Member& before, const v1::Member& after, Events& events
   if (after.trainer_pid() != before.trainer_pid() && after.trainer_pid() != 0) {
     add("'s trainer has attached");
   }
-  if (after.tenure() == before.tenure()) return;
-  if (after.tenure() == v1::TENURE_JOINING) add(" is joining");
-  if (after.tenure() == v1::TENURE_LEAVING) add(" is leaving");
-  if (after.tenure() == v1::TENURE_ENDED) add(" is out of the job");
+  if (after.roster_state() == before.roster_state()) return;
+  if (after.roster_state() == v1::ROSTER_STATE_JOINING) add(" is joining");
+  if (after.roster_state() == v1::ROSTER_STATE_LEAVING) add(" is leaving");
+  if (after.roster_state() == v1::ROSTER_STATE_REMOVED) add(" is out of the job");
 }
 
 void AddModels(const v1::Job& before, const v1::Job& after, Events& events) {
@@ -36,7 +36,7 @@ void AddModels(const v1::Job& before, const v1::Job& after, Events& events) {
   for (const v1::Group& group : after.groups()) {
     for (const v1::Model& model : group.models()) {
       if (model.phase() == phases[model.id()] || model.phase() < v1::MODEL_PHASE_RUNNING) continue;
-      if (model.conduit() && !model.has_error()) continue;
+      if (model.reshard_channel() && !model.has_error()) continue;
       events.push_back(absl::StrCat(
           "model \"", model.name(), "\" ",
           model.has_error() ? "has failed: " + model.error().message() : "is running"));
@@ -64,8 +64,8 @@ Events EventsBetween(const v1::Job& before, const v1::Job& after) {
         "generation ", keeping.generation(), " runs on ", NameRanks(RanksOf(keeping.layout())),
         TwinOf(keeping.layout(), 0) ? ", with twins" : ", without twins"));
   }
-  if (before.has_keeping() && !after.has_keeping() && after.downfall().has_error()) {
-    events.push_back(after.downfall().error().message());
+  if (before.has_keeping() && !after.has_keeping() && after.job_failure().has_error()) {
+    events.push_back(after.job_failure().error().message());
   }
   return events;
 }

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/limits.h"
+#include "common/base/limits.h"
+#include "common/sharding/wire.h"
 #include "common/status.h"
-#include "common/wire.h"
 
 namespace shardkeep {
 namespace {
@@ -64,8 +64,8 @@ absl::Status JobState::CheckRun(const std::string& run_id) const {
     return TimedOut("waiting for another run of job \"", record_.name(),
                     "\" to end. Stop that one, or choose another --job.");
   }
-  if (!record_.downfall().gave_up()) return absl::OkStatus();
-  return Refused("this run has given up: ", record_.downfall().error().message(),
+  if (!record_.job_failure().gave_up()) return absl::OkStatus();
+  return Refused("this run has given up: ", record_.job_failure().error().message(),
                  " Mend the cause, and start the job with another --run-id.");
 }
 
@@ -91,14 +91,14 @@ absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& 
     }
   }
   if (ranks.empty()) {
-    const bool running = record_.has_keeping() || record_.downfall().falls_back();
+    const bool running = record_.has_keeping() || record_.job_failure().falls_back();
     SK_ASSIGN_OR_RETURN(
         ranks, running ? RanksOfLatecomer(request.members_per_node()) : RanksOfNode(request));
     if (record_.run_id().empty()) record_.set_run_id(request.run_id());
     for (const int rank : ranks) {
       v1::Member& member = Reset(rank, v1::MEMBER_STATE_STARTING, request.start_allowance_ms());
       member.set_launcher(request.launcher());
-      member.set_cohort(record_.cohort());
+      member.set_restart_epoch(record_.restart_epoch());
       member.set_master_address(request.master_address());
     }
     if (running || ranks.front() == 0) revisions_.Touch();  // Other nodes wait for the first.
@@ -107,7 +107,7 @@ absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& 
   response.set_first_rank(ranks.front());
   response.mutable_ranks()->Add(ranks.begin(), ranks.end());
   response.set_master_address(record_.master_address());
-  response.set_cohort(record_.cohort());
+  response.set_restart_epoch(record_.restart_epoch());
   return response;
 }
 
@@ -143,12 +143,13 @@ absl::StatusOr<std::vector<int>> JobState::RanksOfLatecomer(int count) {
   SK_RETURN_IF_ERROR(CheckRange("the number of members", count, 1, kMaxMembers));
   std::vector<int> ranks;
   for (const v1::Member& member : record_.members()) {
-    if (member.tenure() == v1::TENURE_HELD && !HasWorker(member) && std::ssize(ranks) < count) {
+    if (member.roster_state() == v1::ROSTER_STATE_ACTIVE && !HasWorker(member) &&
+        std::ssize(ranks) < count) {
       ranks.push_back(member.rank());
     }
   }
   const int64_t extra = count - std::ssize(ranks);
-  if (extra > 0 && !record_.keeping().terms().elastic()) {
+  if (extra > 0 && !record_.keeping().policy().elastic()) {
     return absl::AlreadyExistsError(absl::StrCat(
         "job \"", record_.name(), "\" is running, and has room for ", ranks.size(),
         " more member(s). Only a loop under optimizer.steps() grows. Choose another --job."));
@@ -162,7 +163,7 @@ absl::StatusOr<std::vector<int>> JobState::RanksOfLatecomer(int count) {
 int JobState::AddSpare() {
   v1::Member& member = *record_.add_members();
   member.set_rank(record_.members_size() - 1);
-  member.set_tenure(v1::TENURE_SPARE);
+  member.set_roster_state(v1::ROSTER_STATE_SPARE);
   silence_.emplace_back();
   return member.rank();
 }
@@ -174,10 +175,10 @@ absl::StatusOr<v1::ReportExitResponse> JobState::Apply(const v1::ReportExitReque
     return Invalid("an exit must be reported as finished, failed or lost.");
   }
   v1::ReportExitResponse response;
-  SK_ASSIGN_OR_RETURN(const auto fate, Judge(request));
-  response.set_fate(fate);
-  response.set_cohort(record_.cohort());
-  if (fate != v1::ReportExitResponse::FATE_RESTART) return response;
+  SK_ASSIGN_OR_RETURN(const auto action, Judge(request));
+  response.set_action(action);
+  response.set_restart_epoch(record_.restart_epoch());
+  if (action != v1::ReportExitResponse::ACTION_RESTART) return response;
 
   v1::Member& member = *record_.mutable_members(request.rank());
   if (!IsTrainerEnd(request.state())) {
@@ -186,48 +187,50 @@ absl::StatusOr<v1::ReportExitResponse> JobState::Apply(const v1::ReportExitReque
     Reopen(member, member.has_worker() ? v1::MEMBER_STATE_READY : v1::MEMBER_STATE_STARTING);
     member.clear_trainer_pid();
   }
-  member.set_cohort(record_.cohort());
+  member.set_restart_epoch(record_.restart_epoch());
   revisions_.Touch();
   return response;
 }
 
-absl::StatusOr<v1::ReportExitResponse::Fate> JobState::Judge(const v1::ReportExitRequest& request) {
+absl::StatusOr<v1::ReportExitResponse::Action> JobState::Judge(
+    const v1::ReportExitRequest& request) {
   using Response = v1::ReportExitResponse;
   const int rank = request.rank();
   v1::Member& member = *record_.mutable_members(rank);
   const bool supervised = request.launcher() != 0;
-  if (supervised && request.launcher() != member.launcher()) return Response::FATE_DISMISSED;
+  if (supervised && request.launcher() != member.launcher()) return Response::ACTION_DISMISS;
   const bool news = !member.trainer_exited();
   const bool of_trainer = IsTrainerEnd(request.state());
   End(rank, request.state(), request.reason());
   if (of_trainer) member.set_trainer_exited(true);
-  if (!supervised) return Response::FATE_FINAL;
-  if (member.tenure() == v1::TENURE_LEAVING || member.tenure() == v1::TENURE_ENDED) {
-    return Response::FATE_DISMISSED;
+  if (!supervised) return Response::ACTION_NONE;
+  if (member.roster_state() == v1::ROSTER_STATE_LEAVING ||
+      member.roster_state() == v1::ROSTER_STATE_REMOVED) {
+    return Response::ACTION_DISMISS;
   }
-  if (request.cohort() != record_.cohort()) {
-    const bool goes_on = record_.has_keeping() || record_.downfall().falls_back();
-    return goes_on ? Response::FATE_RESTART : Response::FATE_FINAL;
+  if (request.restart_epoch() != record_.restart_epoch()) {
+    const bool goes_on = record_.has_keeping() || record_.job_failure().falls_back();
+    return goes_on ? Response::ACTION_RESTART : Response::ACTION_NONE;
   }
   if (!record_.has_keeping() || request.state() == v1::MEMBER_STATE_FINISHED ||
-      member.tenure() != v1::TENURE_HELD || recovery_.HasDeparted(rank)) {
-    return Response::FATE_FINAL;
+      member.roster_state() != v1::ROSTER_STATE_ACTIVE || recovery_.HasDeparted(rank)) {
+    return Response::ACTION_NONE;
   }
   if (of_trainer && news) recovery_.OnTrainerCrashed(rank, request.reason() + ".");
-  if (!record_.has_keeping()) return Response::FATE_FINAL;
+  if (!record_.has_keeping()) return Response::ACTION_NONE;
   if (!recovery_.settled()) return TimedOut("waiting for the survivors to report.");
-  if (!recovery_.MayRestart(rank)) return Response::FATE_FINAL;
-  if (record_.keeping().terms().joint()) record_.set_cohort(record_.cohort() + 1);
-  return Response::FATE_RESTART;
+  if (!recovery_.MayRestart(rank)) return Response::ACTION_NONE;
+  if (record_.keeping().policy().joint()) record_.set_restart_epoch(record_.restart_epoch() + 1);
+  return Response::ACTION_RESTART;
 }
 
 absl::StatusOr<v1::RegisterResponse> JobState::Apply(const v1::RegisterRequest& request) {
   const v1::Caller& caller = request.caller();
   SK_RETURN_IF_ERROR(CheckSize("a request", request));
   // Such a job may have changed its size.
-  if (!record_.has_downfall()) SK_RETURN_IF_ERROR(CheckWorldSize(request.world_size()));
+  if (!record_.has_job_failure()) SK_RETURN_IF_ERROR(CheckWorldSize(request.world_size()));
   if (caller.rank() == record_.members_size() && caller.incarnation() != 0 &&
-      caller.rank() < kMaxMembers && record_.keeping().terms().elastic()) {
+      caller.rank() < kMaxMembers && record_.keeping().policy().elastic()) {
     AddSpare();
   }
   SK_RETURN_IF_ERROR(CheckIndex("the rank", caller.rank(), record_.members_size()));
@@ -295,7 +298,7 @@ absl::StatusOr<v1::ReportResponse> JobState::Apply(const v1::ReportRequest& requ
 
 absl::StatusOr<v1::OfferModelResponse> JobState::Apply(const v1::OfferModelRequest& request) {
   SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
-  if (record_.has_keeping() && !request.spec().conduit()) {
+  if (record_.has_keeping() && !request.spec().reshard_channel()) {
     SK_RETURN_IF_ERROR(Validate(FromProto(request.spec())));
     recovery_.OnOtherModel(request.spec().name());
   }
@@ -350,7 +353,7 @@ absl::Status JobState::Change(int rank, const v1::ReportRequest::Change& change)
   } else if (IsTrainerEnd(change.state()) || change.state() == v1::MEMBER_STATE_STOPPED) {
     // Its launcher may have been quicker to tell, and be starting the next trainer.
     const bool late = record_.members(rank).state() == v1::MEMBER_STATE_READY &&
-                      record_.has_downfall() && IsTrainerEnd(change.state());
+                      record_.has_job_failure() && IsTrainerEnd(change.state());
     if (!late) End(rank, change.state(), change.reason());
   } else {
     return Invalid("a report must hold a leave, a fault or a change of state.");
@@ -401,7 +404,8 @@ void JobState::End(int rank, v1::MemberState state, absl::string_view reason) {
     return;
   }
   if (record_.has_keeping()) recovery_.OnWorkerEnded(rank);
-  record_.has_keeping() ? negotiations_.FailConduitsOf(rank) : negotiations_.OnWorkerEnded(rank);
+  record_.has_keeping() ? negotiations_.FailReshardChannelsOf(rank)
+                        : negotiations_.OnWorkerEnded(rank);
 }
 
 }  // namespace shardkeep

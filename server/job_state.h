@@ -59,7 +59,7 @@ class JobState {
   absl::StatusOr<std::vector<int>> RanksOfNode(const v1::JoinNodeRequest& request);
   absl::StatusOr<std::vector<int>> RanksOfLatecomer(int count);
   int AddSpare();
-  absl::StatusOr<v1::ReportExitResponse::Fate> Judge(const v1::ReportExitRequest& request);
+  absl::StatusOr<v1::ReportExitResponse::Action> Judge(const v1::ReportExitRequest& request);
   absl::Status CheckWorldSize(int64_t world_size) const;
   absl::Status CheckCaller(const v1::Caller& caller) const;
   absl::Status Change(int rank, const v1::ReportRequest::Change& change);

@@ -3,7 +3,7 @@
 #include <fcntl.h>
 #include <sqlite3.h>
 
-#include "common/file_descriptor.h"
+#include "common/base/file_descriptor.h"
 
 namespace shardkeep {
 namespace {

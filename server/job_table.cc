@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "common/limits.h"
-#include "common/logging.h"
+#include "common/base/limits.h"
+#include "common/base/logging.h"
 #include "common/status.h"
 #include "common/version.h"
 #include "server/events.h"

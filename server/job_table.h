@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "common/credentials.h"
+#include "common/net/credentials.h"
 #include "server/job_state.h"
 #include "server/job_store.h"
 

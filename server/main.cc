@@ -1,7 +1,7 @@
-#include "common/credential_flags.h"
-#include "common/daemon.h"
-#include "common/defaults.h"
-#include "common/flags.h"
+#include "common/base/daemon.h"
+#include "common/base/defaults.h"
+#include "common/base/flags.h"
+#include "common/net/credential_flags.h"
 #include "server/service.h"
 
 int main(int argc, char** argv) {

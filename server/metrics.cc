@@ -4,10 +4,10 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
-#include "common/address.h"
-#include "common/layout.h"
-#include "common/metric_families.h"
-#include "common/wire.h"
+#include "common/net/address.h"
+#include "common/net/metric_families.h"
+#include "common/sharding/layout.h"
+#include "common/sharding/wire.h"
 
 namespace shardkeep {
 namespace {
@@ -17,7 +17,7 @@ using Type = MetricFamilies::Type;
 // Of a job that is meant to have twins: the shards that the loss of one domain would take.
 std::optional<int> UnprotectedShards(const v1::Job& job) {
   const v1::Layout& layout = job.keeping().layout();
-  if (!TwinOf(layout, 0) && job.keeping().terms().replicas() == 0) return std::nullopt;
+  if (!TwinOf(layout, 0) && job.keeping().policy().replicas() == 0) return std::nullopt;
   const auto domain = [&](std::optional<int> place) -> std::optional<std::string> {
     if (!place) return std::nullopt;
     const v1::Member& member = job.members(layout.holders(*place).rank());
@@ -57,7 +57,7 @@ std::string MetricsText(const v1::GetStatusResponse& status, int64_t refused_cal
   for (const v1::Job* job : jobs) {
     std::map<std::string, int> counts;
     for (const v1::Member& member : job->members()) {
-      if (member.tenure() != v1::TENURE_ENDED) ++counts[NameOf(member.state())];
+      if (member.roster_state() != v1::ROSTER_STATE_REMOVED) ++counts[NameOf(member.state())];
     }
     for (const auto& [state, count] : counts) {
       out.Add(count, {{"job_name", job->name()}, {"state", state}});
@@ -69,8 +69,8 @@ std::string MetricsText(const v1::GetStatusResponse& status, int64_t refused_cal
   }
   out.Begin("job_failed", Type::Gauge, "1 if a job under steps() has stopped short of its end.");
   for (const v1::Job& job : status.jobs()) {
-    const v1::Downfall& downfall = job.downfall();
-    out.Add(downfall.has_error() && !downfall.falls_back(), {{"job_name", job.name()}});
+    const v1::JobFailure& job_failure = job.job_failure();
+    out.Add(job_failure.has_error() && !job_failure.falls_back(), {{"job_name", job.name()}});
   }
   out.Begin("job_unprotected_shards", Type::Gauge, "Shards that lack the twin they should have.");
   for (const v1::Job* job : jobs) {

@@ -2,24 +2,24 @@
 
 #include <algorithm>
 
-#include "common/division.h"
-#include "common/limits.h"
+#include "common/base/limits.h"
+#include "common/sharding/division.h"
+#include "common/sharding/wire.h"
+#include "common/sharding/worker_directory.h"
 #include "common/status.h"
-#include "common/wire.h"
-#include "common/worker_directory.h"
 #include "server/transport_choice.h"
 
 namespace shardkeep {
 namespace {
 
 // What a member whose trainer has left sees through of a new generation: its opening.
-constexpr uint64_t kMeetingsAtStart = 1;
+constexpr uint64_t kSyncsAtStart = 1;
 
 template <typename Predicate>
 std::vector<int> RanksWhere(const v1::Group& group, const v1::Model& model, Predicate predicate) {
   std::vector<int> ranks;
-  for (int seat = 0; seat < model.seats_size(); ++seat) {
-    if (predicate(model.seats(seat))) ranks.push_back(group.ranks(seat));
+  for (int participant = 0; participant < model.participants_size(); ++participant) {
+    if (predicate(model.participants(participant))) ranks.push_back(group.ranks(participant));
   }
   return ranks;
 }
@@ -44,14 +44,14 @@ std::optional<v1::Departure> DepartureFor(const v1::Group& group, const v1::Mode
                                           int rank) {
   const auto own = std::ranges::find(group.ranks(), rank) - group.ranks().begin();
   std::optional<v1::Departure> first;
-  for (int seat = 0; seat < model.seats_size(); ++seat) {
-    if (!model.seats(seat).has_departure()) continue;
-    v1::Departure departure = model.seats(seat).departure();
+  for (int participant = 0; participant < model.participants_size(); ++participant) {
+    if (!model.participants(participant).has_departure()) continue;
+    v1::Departure departure = model.participants(participant).departure();
     if (own < model.cells_size() &&
-        model.cells(seat).part() != model.cells(static_cast<int>(own)).part()) {
-      departure.set_meetings(departure.meetings() | kMeetingsOfAPart);
+        model.cells(participant).part() != model.cells(static_cast<int>(own)).part()) {
+      departure.set_syncs(departure.syncs() | kSyncsOfAPart);
     }
-    if (!first || departure.meetings() < first->meetings()) first = std::move(departure);
+    if (!first || departure.syncs() < first->syncs()) first = std::move(departure);
   }
   return first;
 }
@@ -69,10 +69,10 @@ Negotiations::Negotiations(v1::Job& job, Revisions& revisions) : job_(job), revi
 }
 
 absl::StatusOr<v1::OfferModelResponse> Negotiations::Offer(const v1::OfferModelRequest& request) {
-  if (request.ticket() == 0) return Invalid("an offer needs a ticket that is not zero.");
-  Place place = FindByTicket(request.caller().rank(), request.ticket());
+  if (request.offer_id() == 0) return Invalid("an offer needs a ticket that is not zero.");
+  Place place = FindByOfferId(request.caller().rank(), request.offer_id());
   if (place.model == nullptr) {
-    SK_ASSIGN_OR_RETURN(place, TakeSeat(request));
+    SK_ASSIGN_OR_RETURN(place, AddParticipant(request));
     if (absl::Status status = ProposeIfComplete(*place.group, *place.model); !status.ok()) {
       Fail(place, status);
     }
@@ -81,7 +81,9 @@ absl::StatusOr<v1::OfferModelResponse> Negotiations::Offer(const v1::OfferModelR
   const v1::Model& model = *place.model;
   if (model.has_error()) return FromProto(model.error());
   if (model.phase() == v1::MODEL_PHASE_GATHERING) {
-    const auto absent = [](const v1::Seat& seat) { return seat.ticket() == 0; };
+    const auto absent = [](const v1::Participant& participant) {
+      return participant.offer_id() == 0;
+    };
     return TimedOut("waiting for ", NameRanks(RanksWhere(*place.group, model, absent)),
                     " to open \"", model.name(),
                     "\". Every rank of a group must wrap its models in the same order.");
@@ -90,7 +92,7 @@ absl::StatusOr<v1::OfferModelResponse> Negotiations::Offer(const v1::OfferModelR
   response.mutable_model()->set_id(model.id());
   response.mutable_model()->set_generation(model.generation());
   response.set_plan_digest(model.cells().empty() ? model.plan_digest()
-                                                 : model.cells(place.seat).plan_digest());
+                                                 : model.cells(place.participant).plan_digest());
   *response.mutable_cells() = model.cells();
   response.set_transport(model.transport());
   if (request.wants_directory()) {
@@ -101,18 +103,21 @@ absl::StatusOr<v1::OfferModelResponse> Negotiations::Offer(const v1::OfferModelR
   return response;
 }
 
-absl::StatusOr<Negotiations::Place> Negotiations::TakeSeat(const v1::OfferModelRequest& request) {
+absl::StatusOr<Negotiations::Place> Negotiations::AddParticipant(
+    const v1::OfferModelRequest& request) {
   const int rank = request.caller().rank();
   const std::vector<int> ranks(request.group().begin(), request.group().end());
   SK_RETURN_IF_ERROR(CheckGroup(ranks, rank, job_.members_size()));
   SK_ASSIGN_OR_RETURN(std::shared_ptr<const ModelSpec> spec, specs_.Get(request.spec()));
   SK_ASSIGN_OR_RETURN(v1::Group* const group, FindOrAddGroup(ranks));
 
-  const int seat = static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
+  const int participant =
+      static_cast<int>(std::find(ranks.begin(), ranks.end(), rank) - ranks.begin());
   auto& models = *group->mutable_models();
   const auto open = std::find_if(models.begin(), models.end(), [&](const v1::Model& model) {
-    return model.phase() == v1::MODEL_PHASE_GATHERING && model.seats(seat).ticket() == 0 &&
-           model.conduit() == spec->conduit;
+    return model.phase() == v1::MODEL_PHASE_GATHERING &&
+           model.participants(participant).offer_id() == 0 &&
+           model.reshard_channel() == spec->reshard_channel;
   });
   v1::Model* model = open == models.end() ? nullptr : &*open;
   if (model == nullptr && models.size() >= kMaxModelsPerGroup) {
@@ -123,12 +128,12 @@ absl::StatusOr<Negotiations::Place> Negotiations::TakeSeat(const v1::OfferModelR
     model = models.Add();
     model->set_id(job_.revision());
     model->set_name(spec->name);
-    model->set_conduit(spec->conduit);
-    for (size_t i = 0; i < ranks.size(); ++i) model->add_seats();
+    model->set_reshard_channel(spec->reshard_channel);
+    for (size_t i = 0; i < ranks.size(); ++i) model->add_participants();
   }
-  model->mutable_seats(seat)->set_ticket(request.ticket());
-  transient_[model->id()].offers[seat] = {std::move(spec), request.ties()};
-  return Place{group, model, seat};
+  model->mutable_participants(participant)->set_offer_id(request.offer_id());
+  transient_[model->id()].offers[participant] = {std::move(spec), request.ties()};
+  return Place{group, model, participant};
 }
 
 absl::Status Negotiations::ProposeIfComplete(const v1::Group& group, v1::Model& model) {
@@ -140,7 +145,7 @@ absl::Status Negotiations::ProposeIfComplete(const v1::Group& group, v1::Model& 
 
   std::vector<ModelOffer> all;
   all.reserve(offers.size());
-  for (const auto& [seat, offer] : offers) all.push_back(offer);
+  for (const auto& [participant, offer] : offers) all.push_back(offer);
   SK_RETURN_IF_ERROR(PlanModel(SpanOf(group.ranks()), all, model));
   SK_ASSIGN_OR_RETURN(const v1::Transport transport, ChooseTransport(job_, RanksOf(group)));
   model.set_phase(v1::MODEL_PHASE_PROPOSED);
@@ -158,12 +163,13 @@ absl::StatusOr<v1::AnswerPlanResponse> Negotiations::Answer(const v1::AnswerPlan
     Fail(place, FromProto(request.refusal()));
     return FromProto(model.error());
   }
-  if (!model.seats(place.seat).accepted()) {
-    model.mutable_seats(place.seat)->set_accepted(true);
+  if (!model.participants(place.participant).accepted()) {
+    model.mutable_participants(place.participant)->set_accepted(true);
     revisions_.TouchQuietly();
   }
   const std::vector<int> silent =
-      RanksWhere(*place.group, model, [](const v1::Seat& seat) { return !seat.accepted(); });
+      RanksWhere(*place.group, model,
+                 [](const v1::Participant& participant) { return !participant.accepted(); });
   if (!silent.empty()) return TimedOut("waiting for ", NameRanks(silent), " to accept the plan.");
   if (model.phase() != v1::MODEL_PHASE_RUNNING) revisions_.Touch();
   model.set_phase(v1::MODEL_PHASE_RUNNING);
@@ -189,17 +195,17 @@ absl::StatusOr<v1::GetRendezvousResponse> Negotiations::Get(
 }
 
 void Negotiations::Leave(int rank, const v1::ReportRequest::Leave& leave) {
-  const Place place = FindByTicket(rank, leave.ticket());
+  const Place place = FindByOfferId(rank, leave.offer_id());
   if (place.model == nullptr) return;
-  v1::Seat& seat = *place.model->mutable_seats(place.seat);
+  v1::Participant& participant = *place.model->mutable_participants(place.participant);
   if (place.model->phase() == v1::MODEL_PHASE_GATHERING) {
-    seat.Clear();
-    transient_[place.model->id()].offers.erase(place.seat);
+    participant.Clear();
+    transient_[place.model->id()].offers.erase(place.participant);
   } else {
-    *seat.mutable_departure() = leave.departure();
-    seat.mutable_departure()->set_rank(rank);
+    *participant.mutable_departure() = leave.departure();
+    participant.mutable_departure()->set_rank(rank);
     if (leave.generation() != 0 && leave.generation() != place.model->generation()) {
-      seat.mutable_departure()->set_meetings(kMeetingsAtStart);
+      participant.mutable_departure()->set_syncs(kSyncsAtStart);
     }
     if (place.model->phase() == v1::MODEL_PHASE_PROPOSED) {
       Fail(place, Aborted(leave.departure().reason()));
@@ -210,7 +216,7 @@ void Negotiations::Leave(int rank, const v1::ReportRequest::Leave& leave) {
 }
 
 v1::Error Negotiations::Fault(int rank, const v1::ReportRequest::Fault& fault) {
-  const Place place = FindByTicket(rank, fault.ticket());
+  const Place place = FindByOfferId(rank, fault.offer_id());
   if (place.model == nullptr) return fault.error();
   Fail(place, FromProto(fault.error()));
   return place.model->error();
@@ -234,9 +240,9 @@ void Negotiations::OnWorkerEnded(int rank) {
   RemoveAbandonedModels();
 }
 
-void Negotiations::FailConduitsOf(int rank) {
+void Negotiations::FailReshardChannelsOf(int rank) {
   for (const Place& place : PlacesOf(rank)) {
-    if (place.model->conduit()) Vacate(place, rank);
+    if (place.model->reshard_channel()) Vacate(place, rank);
   }
   RemoveAbandonedModels();
 }
@@ -244,13 +250,14 @@ void Negotiations::FailConduitsOf(int rank) {
 void Negotiations::Vacate(const Place& place, int rank) {
   const std::string& reason = job_.members(rank).reason();
   Fail(place, Aborted(reason, ". Look at its host and its log, then start the job again."));
-  v1::Departure& departure = *place.model->mutable_seats(place.seat)->mutable_departure();
+  v1::Departure& departure =
+      *place.model->mutable_participants(place.participant)->mutable_departure();
   departure.set_rank(rank);
   departure.set_reason(reason);
 }
 
-v1::ModelNews Negotiations::News(uint64_t model_id, int rank) const {
-  v1::ModelNews news;
+v1::ModelView Negotiations::News(uint64_t model_id, int rank) const {
+  v1::ModelView news;
   news.set_id(model_id);
   for (const v1::Group& group : job_.groups()) {
     for (const v1::Model& model : group.models()) {
@@ -263,8 +270,8 @@ v1::ModelNews Negotiations::News(uint64_t model_id, int rank) const {
       return news;
     }
   }
-  if (job_.downfall().model_id() == model_id && job_.downfall().has_error()) {
-    *news.mutable_error() = job_.downfall().error();
+  if (job_.job_failure().model_id() == model_id && job_.job_failure().has_error()) {
+    *news.mutable_error() = job_.job_failure().error();
   }
   news.set_closed(true);
   return news;
@@ -272,9 +279,10 @@ v1::ModelNews Negotiations::News(uint64_t model_id, int rank) const {
 
 std::vector<uint64_t> Negotiations::SettledModelsOf(int rank) {
   std::vector<uint64_t> ids;
-  for (const auto& [group, model, seat] : PlacesOf(rank)) {
-    if (model->phase() >= v1::MODEL_PHASE_RUNNING && model->seats(seat).ticket() != 0 &&
-        !model->seats(seat).has_departure()) {
+  for (const auto& [group, model, participant] : PlacesOf(rank)) {
+    if (model->phase() >= v1::MODEL_PHASE_RUNNING &&
+        model->participants(participant).offer_id() != 0 &&
+        !model->participants(participant).has_departure()) {
       ids.push_back(model->id());
     }
   }
@@ -299,9 +307,10 @@ v1::Model& Negotiations::KeptModel(uint64_t model_id) {
 }
 
 bool Negotiations::HasDeparted(uint64_t model_id, int rank) const {
-  return std::ranges::any_of(FindInDefaultGroup(model_id)->seats(), [&](const v1::Seat& seat) {
-    return seat.has_departure() && seat.departure().rank() == rank;
-  });
+  return std::ranges::any_of(
+      FindInDefaultGroup(model_id)->participants(), [&](const v1::Participant& participant) {
+        return participant.has_departure() && participant.departure().rank() == rank;
+      });
 }
 
 uint64_t Negotiations::Renew(uint64_t model_id) {
@@ -309,24 +318,24 @@ uint64_t Negotiations::Renew(uint64_t model_id) {
   v1::Model& model = KeptModel(model_id);
   group.set_generation(group.generation() + 1);
   model.set_generation(group.generation());
-  for (v1::Seat& seat : *model.mutable_seats()) {
-    if (seat.has_departure()) seat.mutable_departure()->set_meetings(kMeetingsAtStart);
+  for (v1::Participant& participant : *model.mutable_participants()) {
+    if (participant.has_departure()) participant.mutable_departure()->set_syncs(kSyncsAtStart);
   }
   transient_.erase(model_id);
   return model.generation();
 }
 
-absl::Status Negotiations::Reseat(uint64_t model_id, const std::vector<int>& ranks,
-                                  const std::vector<uint64_t>& tickets) {
+absl::Status Negotiations::ReplaceParticipants(uint64_t model_id, const std::vector<int>& ranks,
+                                               const std::vector<uint64_t>& offer_ids) {
   SK_ASSIGN_OR_RETURN(const v1::Transport transport, ChooseTransport(job_, ranks));
   v1::Model& model = KeptModel(model_id);
-  const auto old_seats = std::exchange(*model.mutable_seats(), {});
-  for (const uint64_t ticket : tickets) {
-    const auto old = std::ranges::find(old_seats, ticket, &v1::Seat::ticket);
-    v1::Seat& seat = *model.add_seats();
-    if (old != old_seats.end()) seat = *old;
-    seat.set_ticket(ticket);
-    seat.set_accepted(true);
+  const auto old_participants = std::exchange(*model.mutable_participants(), {});
+  for (const uint64_t offer_id : offer_ids) {
+    const auto old = std::ranges::find(old_participants, offer_id, &v1::Participant::offer_id);
+    v1::Participant& participant = *model.add_participants();
+    if (old != old_participants.end()) participant = *old;
+    participant.set_offer_id(offer_id);
+    participant.set_accepted(true);
   }
   model.set_transport(transport);
   *job_.mutable_groups(0)->mutable_ranks() = {ranks.begin(), ranks.end()};
@@ -352,9 +361,10 @@ std::vector<Negotiations::Place> Negotiations::PlacesOf(int rank) {
   return places;
 }
 
-Negotiations::Place Negotiations::FindByTicket(int rank, uint64_t ticket) {
+Negotiations::Place Negotiations::FindByOfferId(int rank, uint64_t offer_id) {
   for (const Place& place : PlacesOf(rank)) {
-    if (ticket != 0 && place.model->seats(place.seat).ticket() == ticket) return place;
+    if (offer_id != 0 && place.model->participants(place.participant).offer_id() == offer_id)
+      return place;
   }
   return {};
 }
@@ -400,9 +410,11 @@ void Negotiations::Fail(const Place& place, const absl::Status& status) {
 
 void Negotiations::RemoveAbandonedModels() {
   RemoveModelsWhere(job_, [&](const v1::Model& model) {
-    const bool held = std::any_of(
-        model.seats().begin(), model.seats().end(),
-        [](const v1::Seat& seat) { return seat.ticket() != 0 && !seat.has_departure(); });
+    const bool held =
+        std::any_of(model.participants().begin(), model.participants().end(),
+                    [](const v1::Participant& participant) {
+                      return participant.offer_id() != 0 && !participant.has_departure();
+                    });
     if (!held) transient_.erase(model.id());
     return !held;
   });

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/notice_board.h"
 #include "server/proposal.h"
+#include "server/rendezvous_store.h"
 #include "server/revisions.h"
 #include "server/spec_cache.h"
 #include "shardkeep/v1/coordinator.pb.h"
@@ -35,9 +35,9 @@ class Negotiations {
   void OnTrainerEnded(int rank);
   void OnWorkerEnded(int rank);
   // The same for a job that keeps its model.
-  void FailConduitsOf(int rank);
+  void FailReshardChannelsOf(int rank);
 
-  v1::ModelNews News(uint64_t model_id, int rank) const;
+  v1::ModelView News(uint64_t model_id, int rank) const;
   // Those that the member has not left, and that run or have failed.
   std::vector<uint64_t> SettledModelsOf(int rank);
   const v1::Directory& directory();
@@ -48,8 +48,8 @@ class Negotiations {
   // Begins a generation, and returns it.
   uint64_t Renew(uint64_t model_id);
   // Makes the default group of these members, each with its ticket.
-  absl::Status Reseat(uint64_t model_id, const std::vector<int>& ranks,
-                      const std::vector<uint64_t>& tickets);
+  absl::Status ReplaceParticipants(uint64_t model_id, const std::vector<int>& ranks,
+                                   const std::vector<uint64_t>& offer_ids);
   // Forgets the model, and leaves the default group to these members.
   void Retire(uint64_t model_id, const std::vector<int>& ranks);
 
@@ -58,20 +58,20 @@ class Negotiations {
   struct Place {
     v1::Group* group = nullptr;
     v1::Model* model = nullptr;
-    int seat = 0;
+    int participant = 0;
   };
   // What is not stored.
   struct Transient {
     std::map<int, ModelOffer> offers;  // By seat.
-    NoticeBoard rendezvous;
+    RendezvousStore rendezvous;
   };
 
   v1::Model& KeptModel(uint64_t model_id);
   std::vector<Place> PlacesOf(int rank);
-  Place FindByTicket(int rank, uint64_t ticket);
+  Place FindByOfferId(int rank, uint64_t offer_id);
   absl::StatusOr<Place> FindCurrent(int rank, const v1::ModelRef& ref);
   absl::StatusOr<v1::Group*> FindOrAddGroup(const std::vector<int>& ranks);
-  absl::StatusOr<Place> TakeSeat(const v1::OfferModelRequest& request);
+  absl::StatusOr<Place> AddParticipant(const v1::OfferModelRequest& request);
   absl::Status ProposeIfComplete(const v1::Group& group, v1::Model& model);
   void Fail(const Place& place, const absl::Status& status);
   void Vacate(const Place& place, int rank);

@@ -1,8 +1,8 @@
 #include "server/proposal.h"
 
-#include "common/division.h"
-#include "common/limits.h"
-#include "common/plan.h"
+#include "common/base/limits.h"
+#include "common/sharding/division.h"
+#include "common/sharding/plan.h"
 #include "common/status.h"
 
 namespace shardkeep {
@@ -20,7 +20,7 @@ absl::Status PlanModel(std::span<const int> ranks, std::span<const ModelOffer> o
       if (offers[member].spec == spec) continue;
       SK_RETURN_IF_ERROR(CheckAgreement(ranks[member], *offers[member].spec, ranks[leader], *spec));
     }
-    const int64_t groups = std::ssize(division.CounterpartsOf(leader));
+    const int64_t groups = std::ssize(division.SameSliceOwners(leader));
     SK_RETURN_IF_ERROR(
         CheckRange("the number of shard groups", spec->shard_groups, groups, groups));
     SK_ASSIGN_OR_RETURN(const Plan plan,

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "absl/status/status.h"
-#include "common/manifest.h"
+#include "common/sharding/manifest.h"
 #include "shardkeep/v1/job.pb.h"
 
 namespace shardkeep {

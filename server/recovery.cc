@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "common/layout.h"
-#include "common/limits.h"
+#include "common/base/limits.h"
+#include "common/sharding/layout.h"
+#include "common/sharding/wire.h"
 #include "common/status.h"
-#include "common/wire.h"
 #include "server/transport_choice.h"
 
 namespace shardkeep {
@@ -26,10 +26,10 @@ absl::StatusOr<v1::RecoverResponse> Recovery::Recover(const v1::RecoverRequest& 
     SK_RETURN_IF_ERROR(OnFault(request));
   } else if (kept() && request.model().generation() == keeping().generation()) {
     SK_RETURN_IF_ERROR(request.has_ready() ? OnReady(request.caller().rank())
-                                           : OnStanding(request));
+                                           : OnCommitReport(request));
   }
   if (kept()) return Response(request.wants_directory());
-  const v1::ModelNews news = negotiations_.News(request.model().id(), request.caller().rank());
+  const v1::ModelView news = negotiations_.News(request.model().id(), request.caller().rank());
   if (news.has_error()) return FromProto(news.error());
   return absl::NotFoundError("the job keeps no such model any more.");
 }
@@ -38,11 +38,11 @@ absl::Status Recovery::OnFault(const v1::RecoverRequest& request) {
   const v1::RecoverRequest::Fault& fault = request.fault();
   const v1::Model* model = negotiations_.FindInDefaultGroup(request.model().id());
   if (model == nullptr || model->phase() != v1::MODEL_PHASE_RUNNING) return absl::OkStatus();
-  if (fault.has_terms() && !job_.has_keeping()) Begin(*model, fault.steps());
+  if (fault.has_policy() && !job_.has_keeping()) Begin(*model, fault.steps());
   if (job_.keeping().model_id() != model->id()) return absl::OkStatus();
-  if (fault.has_terms()) {
-    *keeping().mutable_terms() = fault.terms();
-    if (!model->cells().empty()) keeping().mutable_terms()->set_elastic(false);
+  if (fault.has_policy()) {
+    *keeping().mutable_policy() = fault.policy();
+    if (!model->cells().empty()) keeping().mutable_policy()->set_elastic(false);
     revisions_.TouchQuietly();  // Only the first member's are news, and it raises the generation.
   }
   if (request.model().generation() != keeping().generation()) return absl::OkStatus();
@@ -69,18 +69,23 @@ void Recovery::Begin(const v1::Model& model, int64_t steps) {
     holder.set_rank(rank);
     holder.set_incarnation(job_.members(rank).incarnation());
   }
-  const int fallbacks = job_.downfall().first_step() == steps ? job_.downfall().fallbacks() : 0;
-  job_.clear_downfall();
-  job_.mutable_downfall()->set_first_step(steps);
-  job_.mutable_downfall()->set_fallbacks(fallbacks);
+  const int fallbacks =
+      job_.job_failure().first_step() == steps ? job_.job_failure().fallbacks() : 0;
+  job_.clear_job_failure();
+  job_.mutable_job_failure()->set_first_step(steps);
+  job_.mutable_job_failure()->set_fallbacks(fallbacks);
   revisions_.Touch();
 }
 
 // The new layout may be what has failed, as when it does not fit.
 void Recovery::CallOffChanges(const std::string& cause) {
   for (v1::Member& member : *job_.mutable_members()) {
-    if (member.tenure() != v1::TENURE_JOINING && member.tenure() != v1::TENURE_LEAVING) continue;
-    member.set_tenure(member.tenure() == v1::TENURE_JOINING ? v1::TENURE_ENDED : v1::TENURE_HELD);
+    if (member.roster_state() != v1::ROSTER_STATE_JOINING &&
+        member.roster_state() != v1::ROSTER_STATE_LEAVING)
+      continue;
+    member.set_roster_state(member.roster_state() == v1::ROSTER_STATE_JOINING
+                                ? v1::ROSTER_STATE_REMOVED
+                                : v1::ROSTER_STATE_ACTIVE);
     member.set_reason(cause);
   }
 }
@@ -91,7 +96,7 @@ void Recovery::Raise(const std::string& cause) {
   keeping().set_generation(negotiations_.Renew(keeping().model_id()));
   keeping().set_phase(Keeping::PHASE_SETTLING);
   keeping().clear_proposal();
-  standings_.clear();
+  commit_reports_.clear();
   ready_.clear();
   change_overdue_ = absl::ZeroDuration();
   revisions_.Touch();
@@ -105,22 +110,22 @@ bool Recovery::Holds(const v1::Layout::Holder& holder) const {
 bool Recovery::settled() const {
   return keeping().phase() != Keeping::PHASE_SETTLING ||
          std::ranges::all_of(keeping().layout().holders(), [&](const v1::Layout::Holder& holder) {
-           return !Holds(holder) || standings_.contains(holder.rank());
+           return !Holds(holder) || commit_reports_.contains(holder.rank());
          });
 }
 
-absl::Status Recovery::OnStanding(const v1::RecoverRequest& request) {
+absl::Status Recovery::OnCommitReport(const v1::RecoverRequest& request) {
   const int rank = request.caller().rank();
-  if (!PlaceOf(keeping().layout(), rank) && TenureOf(rank) != v1::TENURE_JOINING) {
+  if (!PlaceOf(keeping().layout(), rank) && RosterStateOf(rank) != v1::ROSTER_STATE_JOINING) {
     // Trainers that restart together could not start one at a time.
-    const bool joint = keeping().terms().joint() && TenureOf(rank) == v1::TENURE_SPARE;
-    if (!request.standing().joins() && !joint)
+    const bool joint = keeping().policy().joint() && RosterStateOf(rank) == v1::ROSTER_STATE_SPARE;
+    if (!request.commit_report().joins() && !joint)
       return TimedOut("waiting for a trainer to join with.");
     SK_RETURN_IF_ERROR(Admit(rank));
   }
   if (keeping().phase() == Keeping::PHASE_SETTLING) {
     const bool was_settled = settled();
-    standings_[rank] = request;
+    commit_reports_[rank] = request;
     if (settled() && !was_settled) revisions_.Touch();  // Launchers wait for that.
     if (settled()) Settle();
   }
@@ -128,7 +133,7 @@ absl::Status Recovery::OnStanding(const v1::RecoverRequest& request) {
   if (!current || job_.keeping().phase() == Keeping::PHASE_MOVING) return absl::OkStatus();
   std::vector<int> absent = RanksOf(keeping().layout());
   std::erase_if(absent, [&](int other) {
-    return standings_.contains(other) || TenureOf(other) == v1::TENURE_ENDED;
+    return commit_reports_.contains(other) || RosterStateOf(other) == v1::ROSTER_STATE_REMOVED;
   });
   if (absent.empty()) return TimedOut("waiting for the end of a step, to join.");
   return TimedOut("waiting for ", NameRanks(absent), " to come back. Start it again with the same ",
@@ -137,7 +142,7 @@ absl::Status Recovery::OnStanding(const v1::RecoverRequest& request) {
 
 absl::Status Recovery::Admit(int rank) {
   if (!CanResize()) return Refused("job \"", job_.name(), "\" cannot change its size.");
-  if (TenureOf(rank) == v1::TENURE_ENDED && job_.members(rank).launcher() != 0) {
+  if (RosterStateOf(rank) == v1::ROSTER_STATE_REMOVED && job_.members(rank).launcher() != 0) {
     return Refused("rank ", rank, " cannot join: ", job_.members(rank).reason());
   }
   std::vector<int> ranks = {rank};
@@ -145,39 +150,40 @@ absl::Status Recovery::Admit(int rank) {
     if (Holds(holder)) ranks.push_back(holder.rank());
   }
   SK_RETURN_IF_ERROR(ChooseTransport(job_, ranks).status());
-  SetTenure(rank, v1::TENURE_JOINING);
+  SetRosterState(rank, v1::ROSTER_STATE_JOINING);
   revisions_.Touch();
   return absl::OkStatus();
 }
 
 // If one holder saw a commit, all had voted for it, and so all can apply it.
 void Recovery::Settle() {
-  uint64_t version = keeping().version();
+  uint64_t commit_id = keeping().commit_id();
   int64_t saved = keeping().saved_steps();
   for (const v1::Layout::Holder& holder : keeping().layout().holders()) {
     if (!Holds(holder)) continue;
-    const v1::RecoverRequest::Standing& standing = standings_[holder.rank()].standing();
-    version = std::max(version, standing.version());
-    saved = std::max(saved, standing.saved_steps());
+    const v1::RecoverRequest::CommitReport& commit_report =
+        commit_reports_[holder.rank()].commit_report();
+    commit_id = std::max(commit_id, commit_report.commit_id());
+    saved = std::max(saved, commit_report.saved_steps());
   }
   keeping().set_saved_steps(saved);
-  if (version != keeping().version()) {
-    keeping().set_version(version);
+  if (commit_id != keeping().commit_id()) {
+    keeping().set_commit_id(commit_id);
     keeping().clear_crashes();
     keeping().clear_faults();
   }
   // The survivors of a crash may give up a generation or two before they hear of it.
-  if (keeping().faults() > 2 + keeping().terms().max_restarts() + 2 * keeping().crashes_size()) {
+  if (keeping().faults() > 2 + keeping().policy().max_restarts() + 2 * keeping().crashes_size()) {
     keeping().clear_faults();
-    if (!keeping().surrender().empty()) return Fall(Aborted(keeping().surrender()));
-    return Surrender(
+    if (!keeping().stop_reason().empty()) return Fall(Aborted(keeping().stop_reason()));
+    return SaveAndStop(
         absl::StrCat(keeping().cause(), " That keeps happening, with no step between."));
   }
   const std::vector<int> ranks = NextRanks();
   if (!cells().empty() && ranks != RanksOf(keeping().layout())) {
     return Fall(Aborted(keeping().cause(), " A model on a mesh needs all its ranks."));
   }
-  const auto reported = [&](int rank) { return standings_.contains(rank); };
+  const auto reported = [&](int rank) { return commit_reports_.contains(rank); };
   if (std::ranges::all_of(ranks, reported)) Propose(ranks);
 }
 
@@ -186,16 +192,18 @@ std::vector<int> Recovery::NextRanks() {
   std::vector<int> ranks;
   std::vector<int> leaving;
   for (const v1::Member& member : job_.members()) {
-    if (member.tenure() == v1::TENURE_HELD || member.tenure() == v1::TENURE_JOINING) {
+    if (member.roster_state() == v1::ROSTER_STATE_ACTIVE ||
+        member.roster_state() == v1::ROSTER_STATE_JOINING) {
       (HasWorker(member) ? ranks : missing).push_back(member.rank());
     }
-    if (member.tenure() == v1::TENURE_LEAVING) leaving.push_back(member.rank());
+    if (member.roster_state() == v1::ROSTER_STATE_LEAVING) leaving.push_back(member.rank());
   }
   // Newcomers take the places of the lost, and a job that gives up waits for nobody.
-  const bool giving_up = !keeping().surrender().empty();
-  if (giving_up || CountTenure(v1::TENURE_JOINING) >= std::ssize(missing)) missing.clear();
+  const bool giving_up = !keeping().stop_reason().empty();
+  if (giving_up || CountInRosterState(v1::ROSTER_STATE_JOINING) >= std::ssize(missing))
+    missing.clear();
   ranks.insert(ranks.end(), missing.begin(), missing.end());
-  if (giving_up) std::erase_if(ranks, [&](int rank) { return !standings_.contains(rank); });
+  if (giving_up) std::erase_if(ranks, [&](int rank) { return !commit_reports_.contains(rank); });
   std::ranges::sort(ranks);
   return ranks.empty() ? leaving : ranks;
 }
@@ -204,23 +212,24 @@ void Recovery::Propose(const std::vector<int>& ranks) {
   v1::Layout& proposal = *keeping().mutable_proposal();
   proposal.set_generation(keeping().generation());
   std::vector<std::string> domains;
-  std::vector<uint64_t> tickets;
+  std::vector<uint64_t> offer_ids;
   for (const int rank : ranks) {
     v1::Layout::Holder& holder = *proposal.add_holders();
     holder.set_rank(rank);
     holder.set_incarnation(job_.members(rank).incarnation());
     domains.push_back(job_.members(rank).worker().failure_domain());
-    tickets.push_back(standings_[rank].ticket());
+    offer_ids.push_back(commit_reports_[rank].offer_id());
   }
-  const v1::Terms& terms = keeping().terms();
+  const v1::RecoveryPolicy& policy = keeping().policy();
   const bool spread = std::ranges::count(domains, domains.front()) < std::ssize(domains);
   // A trainer's fault on a GPU takes its worker with it, whether that is embedded or under MPS.
   const bool on_gpus = job_.members(ranks.front()).worker().device() == NameOf(DeviceKind::kCuda);
-  const bool twins = terms.has_replicas() ? terms.replicas() > 0 : spread || on_gpus;
-  if (twins && keeping().surrender().empty()) AssignWards(domains, cells(), proposal);
+  const bool twins = policy.has_replicas() ? policy.replicas() > 0 : spread || on_gpus;
+  if (twins && keeping().stop_reason().empty()) AssignTwins(domains, cells(), proposal);
   keeping().set_phase(Keeping::PHASE_MOVING);
   revisions_.Touch();
-  const absl::Status seated = negotiations_.Reseat(keeping().model_id(), ranks, tickets);
+  const absl::Status seated =
+      negotiations_.ReplaceParticipants(keeping().model_id(), ranks, offer_ids);
   if (!seated.ok()) Fall(seated);
 }
 
@@ -232,11 +241,11 @@ absl::Status Recovery::OnReady(int rank) {
   std::erase_if(busy, [&](int other) { return ready_.contains(other); });
   if (!busy.empty()) return TimedOut("waiting for ", NameRanks(busy), " to fetch its state.");
 
-  if (keeping().terms().joint() && ranks != RanksOf(keeping().layout())) {
-    job_.set_cohort(job_.cohort() + 1);
+  if (keeping().policy().joint() && ranks != RanksOf(keeping().layout())) {
+    job_.set_restart_epoch(job_.restart_epoch() + 1);
   }
-  for (const int old : RanksOf(keeping().layout())) SetTenure(old, v1::TENURE_ENDED);
-  for (const int next : ranks) SetTenure(next, v1::TENURE_HELD);
+  for (const int old : RanksOf(keeping().layout())) SetRosterState(old, v1::ROSTER_STATE_REMOVED);
+  for (const int next : ranks) SetRosterState(next, v1::ROSTER_STATE_ACTIVE);
   *keeping().mutable_layout() = keeping().proposal();
   keeping().clear_proposal();
   keeping().set_phase(Keeping::PHASE_RUNNING);
@@ -269,14 +278,14 @@ void Recovery::OnWorkerEnded(int rank) {
   const v1::Layout& layout = keeping().layout();
   const std::string cause = job_.members(rank).reason() + ".";
   const bool in_layout = PlaceOf(layout, rank).has_value();
-  const bool takes_part = in_layout || TenureOf(rank) == v1::TENURE_JOINING;
-  if (TenureOf(rank) != v1::TENURE_HELD || HasDeparted(rank) ||
-      (CanResize() && CountTenure(v1::TENURE_HELD) > Floor())) {
-    SetTenure(rank, v1::TENURE_ENDED);
+  const bool takes_part = in_layout || RosterStateOf(rank) == v1::ROSTER_STATE_JOINING;
+  if (RosterStateOf(rank) != v1::ROSTER_STATE_ACTIVE || HasDeparted(rank) ||
+      (CanResize() && CountInRosterState(v1::ROSTER_STATE_ACTIVE) > Floor())) {
+    SetRosterState(rank, v1::ROSTER_STATE_REMOVED);
     if (in_layout) keeping().add_crashes(rank);
   }
   if (!takes_part) return;
-  if (keeping().terms().joint() && keeping().terms().embedded()) {
+  if (keeping().policy().joint() && keeping().policy().embedded()) {
     return Lose(absl::StrCat(cause, " All trainers must restart, and their workers are in them."));
   }
   for (int place = 0; place < layout.holders_size(); ++place) {
@@ -290,15 +299,16 @@ void Recovery::OnWorkerEnded(int rank) {
 }
 
 void Recovery::OnTrainerAttached(int rank) {
-  if (standings_.contains(rank)) standings_[rank].mutable_standing()->set_joins(true);
+  if (commit_reports_.contains(rank))
+    commit_reports_[rank].mutable_commit_report()->set_joins(true);
 }
 
 // Only the survivors know whether a step was committed since the last crash. But if this member had
 // no trainer when it last reported, none was, and another generation would make them redo it again.
 void Recovery::OnTrainerCrashed(int rank, const std::string& cause) {
-  const auto found = standings_.find(rank);
-  const bool known = found == standings_.end() ? keeping().phase() == Keeping::PHASE_SETTLING
-                                               : !found->second.standing().joins();
+  const auto found = commit_reports_.find(rank);
+  const bool known = found == commit_reports_.end() ? keeping().phase() == Keeping::PHASE_SETTLING
+                                                    : !found->second.commit_report().joins();
   if (!known) Raise(cause);
 }
 
@@ -311,14 +321,14 @@ void Recovery::OnOtherModel(const std::string& name) {
 }
 
 bool Recovery::MayRestart(int rank) {
-  if (!keeping().surrender().empty()) return false;
+  if (!keeping().stop_reason().empty()) return false;
   const auto restarts = std::ranges::count(keeping().crashes(), rank);
   keeping().add_crashes(rank);
   revisions_.Touch();
-  if (restarts < keeping().terms().max_restarts()) return true;
-  Surrender(absl::StrCat(job_.members(rank).reason(), ", after ", restarts,
-                         " restart(s) with no step in between (--max-restarts). ",
-                         "Look at its output, and mend the cause."));
+  if (restarts < keeping().policy().max_restarts()) return true;
+  SaveAndStop(absl::StrCat(job_.members(rank).reason(), ", after ", restarts,
+                           " restart(s) with no step in between (--max-restarts). ",
+                           "Look at its output, and mend the cause."));
   return false;
 }
 
@@ -335,18 +345,20 @@ absl::Status Recovery::Drain(const v1::DrainRequest& request) {
   std::set<int> leaving;
   for (const int rank : request.ranks()) {
     SK_RETURN_IF_ERROR(CheckIndex("the rank", rank, job_.members_size()));
-    if (TenureOf(rank) == v1::TENURE_HELD) leaving.insert(rank);
+    if (RosterStateOf(rank) == v1::ROSTER_STATE_ACTIVE) leaving.insert(rank);
   }
-  const int floor = request.if_spare() ? Floor() : std::max(keeping().terms().min_members(), 1);
-  if (!leaving.empty() && CountTenure(v1::TENURE_HELD) - std::ssize(leaving) < floor) {
+  const int floor = request.if_spare() ? Floor() : std::max(keeping().policy().min_members(), 1);
+  if (!leaving.empty() &&
+      CountInRosterState(v1::ROSTER_STATE_ACTIVE) - std::ssize(leaving) < floor) {
     return Refused("job \"", job_.name(), "\" must keep ", floor,
                    " member(s). Add another first, or start it with a lower --min-members.");
   }
   for (const int rank : leaving) {
-    SetTenure(rank, HasWorker(job_.members(rank)) ? v1::TENURE_LEAVING : v1::TENURE_ENDED);
+    SetRosterState(
+        rank, HasWorker(job_.members(rank)) ? v1::ROSTER_STATE_LEAVING : v1::ROSTER_STATE_REMOVED);
   }
   for (const int rank : request.ranks()) {
-    if (!PlaceOf(keeping().layout(), rank)) SetTenure(rank, v1::TENURE_ENDED);
+    if (!PlaceOf(keeping().layout(), rank)) SetRosterState(rank, v1::ROSTER_STATE_REMOVED);
   }
   revisions_.Touch();
   if (keeping().phase() != Keeping::PHASE_RUNNING) Raise(keeping().cause());
@@ -366,74 +378,77 @@ void Recovery::Review() {
   if (model->has_error()) Fall(FromProto(model->error()));
 }
 
-v1::JobNews Recovery::News(int rank) const {
-  v1::JobNews news;
+v1::JobView Recovery::News(int rank) const {
+  v1::JobView news;
   news.set_kept_model(keeping().model_id());
   news.set_generation(keeping().generation());
-  news.set_tenure(TenureOf(rank));
+  news.set_roster_state(RosterStateOf(rank));
   news.set_change_wanted(job_.has_keeping() &&
-                         CountTenure(v1::TENURE_JOINING) + CountTenure(v1::TENURE_LEAVING) > 0);
-  if (job_.groups(0).ranks_size() < job_.members_size() || job_.has_downfall()) {
+                         CountInRosterState(v1::ROSTER_STATE_JOINING) +
+                                 CountInRosterState(v1::ROSTER_STATE_LEAVING) >
+                             0);
+  if (job_.groups(0).ranks_size() < job_.members_size() || job_.has_job_failure()) {
     const std::vector<int> roster = RosterOf(job_);
     news.mutable_roster()->Add(roster.begin(), roster.end());
   }
   return news;
 }
 
-int Recovery::CountTenure(v1::Tenure tenure) const {
-  return static_cast<int>(std::ranges::count(job_.members(), tenure, &v1::Member::tenure));
+int Recovery::CountInRosterState(v1::RosterState roster_state) const {
+  return static_cast<int>(
+      std::ranges::count(job_.members(), roster_state, &v1::Member::roster_state));
 }
 
 bool Recovery::CanResize() const {
-  const v1::Terms& terms = keeping().terms();
-  return terms.elastic() && !(terms.joint() && terms.embedded()) && keeping().obstacle().empty();
+  const v1::RecoveryPolicy& policy = keeping().policy();
+  return policy.elastic() && !(policy.joint() && policy.embedded()) && keeping().obstacle().empty();
 }
 
 int Recovery::Floor() const {
-  const int wanted = keeping().terms().min_members();
+  const int wanted = keeping().policy().min_members();
   return wanted > 0 ? wanted : keeping().first_size();
 }
 
-void Recovery::Surrender(const std::string& reason) {
-  keeping().set_surrender(reason);
+void Recovery::SaveAndStop(const std::string& reason) {
+  keeping().set_stop_reason(reason);
   Raise(reason);
 }
 
 void Recovery::Lose(const std::string& reason) {
   const bool supervised = std::ranges::all_of(
       RanksOf(keeping().layout()), [&](int rank) { return job_.members(rank).launcher() != 0; });
-  if (!keeping().terms().checkpoints()) {
+  if (!keeping().policy().checkpoints()) {
     return Fall(Aborted(reason, " There is no checkpoint_dir to fall back to."));
   }
-  if (!supervised || !keeping().obstacle().empty() || !keeping().surrender().empty() ||
-      job_.downfall().fallbacks() >= keeping().terms().max_restarts()) {
+  if (!supervised || !keeping().obstacle().empty() || !keeping().stop_reason().empty() ||
+      job_.job_failure().fallbacks() >= keeping().policy().max_restarts()) {
     return Fall(Aborted(reason, " Mend the cause, and start the job again from its checkpoint."));
   }
   Fall(Aborted(reason, " The job falls back to its newest checkpoint."), /*falls_back=*/true);
 }
 
 void Recovery::Fall(const absl::Status& status, bool falls_back) {
-  v1::Downfall& downfall = *job_.mutable_downfall();
-  downfall.set_model_id(keeping().model_id());
-  *downfall.mutable_error() = ToProto(status);
-  downfall.set_falls_back(falls_back);
-  downfall.set_gave_up(!keeping().surrender().empty());
-  downfall.set_fallbacks(downfall.fallbacks() + 1);
-  if (falls_back) job_.set_cohort(job_.cohort() + 1);
+  v1::JobFailure& job_failure = *job_.mutable_job_failure();
+  job_failure.set_model_id(keeping().model_id());
+  *job_failure.mutable_error() = ToProto(status);
+  job_failure.set_falls_back(falls_back);
+  job_failure.set_gave_up(!keeping().stop_reason().empty());
+  job_failure.set_fallbacks(job_failure.fallbacks() + 1);
+  if (falls_back) job_.set_restart_epoch(job_.restart_epoch() + 1);
   End();
 }
 
 void Recovery::End() {
   std::vector<int> ranks;
   for (v1::Member& member : *job_.mutable_members()) {
-    const bool stays =
-        PlaceOf(keeping().layout(), member.rank()) && (member.tenure() != v1::TENURE_ENDED);
-    member.set_tenure(stays ? v1::TENURE_HELD : v1::TENURE_ENDED);
+    const bool stays = PlaceOf(keeping().layout(), member.rank()) &&
+                       (member.roster_state() != v1::ROSTER_STATE_REMOVED);
+    member.set_roster_state(stays ? v1::ROSTER_STATE_ACTIVE : v1::ROSTER_STATE_REMOVED);
     if (stays) ranks.push_back(member.rank());
   }
   negotiations_.Retire(keeping().model_id(), ranks.empty() ? RanksOf(keeping().layout()) : ranks);
   job_.clear_keeping();
-  standings_.clear();
+  commit_reports_.clear();
   ready_.clear();
   revisions_.Touch();
 }

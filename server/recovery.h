@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "common/division.h"
+#include "common/sharding/division.h"
 #include "server/negotiations.h"
 
 namespace shardkeep {
@@ -39,7 +39,7 @@ class Recovery {
 
   // Notices that the model has failed or been closed.
   void Review();
-  v1::JobNews News(int rank) const;
+  v1::JobView News(int rank) const;
 
  private:
   v1::Keeping& keeping() { return *job_.mutable_keeping(); }
@@ -47,9 +47,11 @@ class Recovery {
   const Cells& cells() const {
     return negotiations_.FindInDefaultGroup(keeping().model_id())->cells();
   }
-  v1::Tenure TenureOf(int rank) const { return job_.members(rank).tenure(); }
-  void SetTenure(int rank, v1::Tenure tenure) { job_.mutable_members(rank)->set_tenure(tenure); }
-  int CountTenure(v1::Tenure tenure) const;
+  v1::RosterState RosterStateOf(int rank) const { return job_.members(rank).roster_state(); }
+  void SetRosterState(int rank, v1::RosterState roster_state) {
+    job_.mutable_members(rank)->set_roster_state(roster_state);
+  }
+  int CountInRosterState(v1::RosterState roster_state) const;
   bool Holds(const v1::Layout::Holder& holder) const;
   bool CanResize() const;
   int Floor() const;
@@ -59,7 +61,7 @@ class Recovery {
   absl::Status OnFault(const v1::RecoverRequest& request);
   void Begin(const v1::Model& model, int64_t steps);
   void CallOffChanges(const std::string& cause);
-  absl::Status OnStanding(const v1::RecoverRequest& request);
+  absl::Status OnCommitReport(const v1::RecoverRequest& request);
   absl::Status Admit(int rank);
   void Settle();
   std::vector<int> NextRanks();
@@ -67,7 +69,7 @@ class Recovery {
   absl::Status OnReady(int rank);
   v1::RecoverResponse Response(bool wants_directory) const;
 
-  void Surrender(const std::string& reason);
+  void SaveAndStop(const std::string& reason);
   void Lose(const std::string& reason);
   void Fall(const absl::Status& status, bool falls_back = false);
   void End();
@@ -77,7 +79,7 @@ class Recovery {
   Negotiations& negotiations_;
   const absl::Duration lease_;
   // Not stored, as the workers repeat their calls. By rank, for the present generation.
-  std::map<int, v1::RecoverRequest> standings_;
+  std::map<int, v1::RecoverRequest> commit_reports_;
   std::set<int> ready_;
   absl::Duration change_overdue_;
 };

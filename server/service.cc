@@ -2,8 +2,8 @@
 
 #include <future>
 
-#include "common/http_server.h"
-#include "common/rpc.h"
+#include "common/net/http_server.h"
+#include "common/net/rpc.h"
 #include "common/status.h"
 #include "server/coordinator.h"
 #include "server/metrics.h"

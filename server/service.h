@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "common/credentials.h"
+#include "common/net/credentials.h"
 
 namespace shardkeep {
 

@@ -1,7 +1,7 @@
 #include "server/spec_cache.h"
 
+#include "common/sharding/wire.h"
 #include "common/status.h"
-#include "common/wire.h"
 
 namespace shardkeep {
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "common/manifest.h"
+#include "common/sharding/manifest.h"
 #include "shardkeep/v1/model.pb.h"
 
 namespace shardkeep {

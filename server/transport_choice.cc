@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "common/limits.h"
+#include "common/base/limits.h"
+#include "common/sharding/wire.h"
 #include "common/status.h"
-#include "common/wire.h"
 
 namespace shardkeep {
 

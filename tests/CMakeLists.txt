@@ -32,7 +32,7 @@ shardkeep_test_objects(test_cases
   common/plan_test.cc common/tracked_state_test.cc
   common/transfer_plan_test.cc common/worker_directory_test.cc
   server/coordinator_test.cc server/job_state_test.cc server/job_store_test.cc
-  worker/attendance_test.cc worker/committer_test.cc worker/communicator_test.cc
+  worker/exit_barrier_test.cc worker/committer_test.cc worker/communicator_test.cc
   worker/cpu_kernels_test.cc worker/device_test.cc worker/gather_schedule_test.cc
   worker/gloo_link_test.cc worker/half_reduction_test.cc support/fake_gpu/world_test.cc
   worker/timeline_test.cc)

@@ -27,52 +27,52 @@ set(mutant_objects test_cases test_support)
 set(story "*/StoryTest.*/fake_late")
 set(gathers "*/GatherTest.*/fake_late")
 
-shardkeep_mutant(stream_ignores_event worker/device/cuda/cuda_stream.cc
+shardkeep_mutant(stream_ignores_event common/device/cuda/cuda_stream.cc
   "context_->Note(api_.StreamWaitEvent(" "if (false) context_->Note(api_.StreamWaitEvent("
   "*/DeviceTest.AStreamWaitsForAnothersEvent/fake_late")
-shardkeep_mutant(worker_ignores_trainers_fence worker/fence_wait.cc
+shardkeep_mutant(worker_ignores_trainers_fence worker/state/fence_wait.cc
   "!fences->Reached(fence)" "false" ${story})
-shardkeep_mutant(trainer_ignores_workers_fence client/trainer_arena.cc
+shardkeep_mutant(trainer_ignores_workers_fence client/internal/trainer_arena.cc
   "shared_.fences->Wait(fence, *stream_)" "" ${story})
-shardkeep_mutant(fetch_overwrites_a_slot_in_use client/model_channel.cc
+shardkeep_mutant(fetch_overwrites_a_slot_in_use client/internal/model_channel.cc
   "arena_->Publish(Plan::FetchFence(slot))" "" ${gathers})
-shardkeep_mutant(skipped_gather_is_not_joined worker/gpu_sequencer.cc
+shardkeep_mutant(skipped_gather_is_not_joined worker/step/gpu_sequencer.cc
   "return JoinGathers(due)" "return absl::OkStatus()" ${gathers})
-shardkeep_mutant(collectives_in_swapped_order worker/gatherer.cc
+shardkeep_mutant(collectives_in_swapped_order worker/step/gatherer.cc
   "turn_++ %" "(turn_++ + self_) %" ${story})
 shardkeep_mutant(own_abort_is_trusted worker/collectives/nccl/nccl_communicator.cc
   "return clique_->Poll()" "return absl::OkStatus()"
   "*/CommunicatorTest.AnAbortedCollective*/fake_late")
-shardkeep_mutant(peers_abort_is_trusted worker/generation.cc
+shardkeep_mutant(peers_abort_is_trusted worker/step/data_plane.cc
   "confirmations_.Await({}).status()" "status"
   "GpuPairTest.WeightsThatAPeersAbortHasSpoiltAreNotHandedOut")
-shardkeep_mutant(worker_launches_when_it_likes client/model_channel.cc
+shardkeep_mutant(worker_launches_when_it_likes client/internal/model_channel.cc
   "plan_.device() == DeviceKind::kCpu || worker_is_held_up_" "true"
   "*/GpuOrderTest.FirstLaunches*")
-shardkeep_mutant(trainer_ignores_its_reduction client/model_channel.cc
+shardkeep_mutant(trainer_ignores_its_reduction client/internal/model_channel.cc
   "count > std::max(reduced_, followed_)" "false" "*/GpuStepTest.ATrainerGetsFrom*/os_g")
-shardkeep_mutant(old_events_are_destroyed worker/attachment.cc
-  "context.estate.trainers_fences.insert(shared.fences)" "" "GpuResizeTest.TrainersGoOn*")
+shardkeep_mutant(old_events_are_destroyed worker/step/handover.cc
+  "model_.trainers_fences.insert(shared.fences)" "" "GpuResizeTest.TrainersGoOn*")
 
 # Each of these lacks one rule of "Keeping state" in docs/architecture.md.
 set(mutant_objects test_simulation)
 set(simulation "*/SimulationTest.*")
 
-shardkeep_mutant(vote_before_the_twin_has_the_gradient worker/custody.cc
+shardkeep_mutant(vote_before_the_twin_has_the_gradient worker/protocol/shard_lifecycle.cc
   "!current_.state->Ready()" "false" ${simulation})
-shardkeep_mutant(one_domain_holds_the_decision worker/committer.cc
+shardkeep_mutant(one_domain_holds_the_decision worker/protocol/committer.cc
   "return has_witness_ &&" "return false &&" ${simulation})
-shardkeep_mutant(gradients_go_before_the_outcome worker/custody.cc
+shardkeep_mutant(gradients_go_before_the_outcome worker/protocol/shard_lifecycle.cc
   "{ seen_ = seen" "{ current_.state->Drop(), seen_ = seen" ${simulation})
-shardkeep_mutant(copies_have_no_step_number worker/custody.cc
-  "if (version == version_)" "if (version == 0)" ${simulation})
-shardkeep_mutant(old_decisions_are_accepted worker/committer.cc
-  "if (fenced_)" "if (false)" ${simulation})
+shardkeep_mutant(copies_have_no_step_number worker/protocol/shard_lifecycle.cc
+  "if (commit == last_commit_)" "if (commit == CommitId{0})" ${simulation})
+shardkeep_mutant(old_decisions_are_accepted worker/protocol/committer.cc
+  "if (stopped_)" "if (false)" ${simulation})
 shardkeep_mutant(one_survivors_commit_is_not_enough server/recovery.cc
-  "std::max(version, standing.version())" "standing.version()" ${simulation})
+  "std::max(commit_id, commit_report.commit_id())" "commit_report.commit_id()" ${simulation})
 shardkeep_mutant(an_evicted_worker_counts server/recovery.cc
   " && member.incarnation() == holder.incarnation()" "" ${simulation})
 shardkeep_mutant(layout_is_stored_before_it_is_held server/recovery.cc
   "if (!busy.empty())" "if (busy.size() > 1)" ${simulation})
-shardkeep_mutant(old_slices_are_freed_first worker/custody.cc
-  "version_ = keeping.version()" "Set(current_, {}), version_ = keeping.version()" ${simulation})
+shardkeep_mutant(old_slices_are_freed_first worker/protocol/shard_lifecycle.cc
+  "last_commit_ = CommitId{" "Set(current_, {}), last_commit_ = CommitId{" ${simulation})

@@ -5,12 +5,12 @@
 #include "bench/swarm/crowd.h"
 #include "bench/swarm/simulated_worker.h"
 #include "bench/swarm/votes.h"
-#include "common/daemon.h"
-#include "common/layout.h"
-#include "common/plan.h"
+#include "common/base/daemon.h"
+#include "common/sharding/layout.h"
+#include "common/sharding/plan.h"
+#include "common/sharding/wire.h"
 #include "common/status.h"
-#include "common/wire.h"
-#include "worker/vote_tree.h"
+#include "worker/peers/vote_tree.h"
 
 namespace shardkeep {
 namespace {

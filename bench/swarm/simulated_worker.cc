@@ -2,8 +2,8 @@
 
 #include "absl/strings/str_format.h"
 #include "bench/swarm/crowd.h"
+#include "common/sharding/worker_directory.h"
 #include "common/status.h"
-#include "common/worker_directory.h"
 
 namespace shardkeep {
 namespace {
@@ -12,7 +12,7 @@ constexpr int kWorkersOnAHost = 8;
 constexpr size_t kNcclIdBytes = 128;
 constexpr size_t kSocketNameBytes = 32;
 
-struct NoTensors final : Custody::State {
+struct NoTensors final : ShardLifecycle::State {
   bool Ready() const override { return true; }
   absl::Status Apply() override { return absl::OkStatus(); }
   void Drop() override {}
@@ -60,7 +60,7 @@ absl::Status SimulatedWorker::Open(const v1::ModelSpec& spec, uint64_t plan_dige
   v1::OfferModelRequest offer;
   for (int rank = 0; rank < world_size_; ++rank) offer.add_group(rank);
   const std::vector<int> group(offer.group().begin(), offer.group().end());
-  offer.set_ticket(ticket_);
+  offer.set_offer_id(offer_id_);
   *offer.mutable_spec() = spec;
   offer.set_wants_directory(true);
   SK_ASSIGN_OR_RETURN(v1::OfferModelResponse proposal, Call(std::move(offer)));
@@ -74,16 +74,16 @@ absl::Status SimulatedWorker::Open(const v1::ModelSpec& spec, uint64_t plan_dige
   v1::AnswerPlanRequest answer;
   *answer.mutable_model() = model_;
   SK_RETURN_IF_ERROR(Call(std::move(answer)).status());
-  custody_.Begin(std::make_shared<NoTensors>(), model_.generation());
+  lifecycle_.Begin(std::make_shared<NoTensors>(), model_.generation());
   return Meet(0);
 }
 
 absl::Status SimulatedWorker::Keep() {
   v1::RecoverRequest::Fault fault;
   fault.set_planned(true);
-  fault.mutable_terms()->set_replicas(1);
-  fault.mutable_terms()->set_elastic(true);
-  fault.mutable_terms()->set_min_members(1);
+  fault.mutable_policy()->set_replicas(1);
+  fault.mutable_policy()->set_elastic(true);
+  fault.mutable_policy()->set_min_members(1);
   return Recover(std::move(fault));
 }
 
@@ -102,10 +102,10 @@ absl::Status SimulatedWorker::Outlive() {
   return Recover(std::move(fault));
 }
 
-// The calls of Rejoin::Run.
+// The calls of WorkerRecovery::Run.
 absl::Status SimulatedWorker::Recover(v1::RecoverRequest::Fault fault) {
   v1::RecoverRequest request;
-  request.set_ticket(ticket_);
+  request.set_offer_id(offer_id_);
   request.set_wants_directory(true);
   *request.mutable_fault() = std::move(fault);
   while (true) {
@@ -116,20 +116,20 @@ absl::Status SimulatedWorker::Recover(v1::RecoverRequest::Fault fault) {
       const absl::MutexLock lock(&mutex_);
       model_.set_generation(keeping.generation());
     }
-    SK_ASSIGN_OR_RETURN(const Custody::Duty duty, custody_.Follow(keeping));
-    if (duty == Custody::Duty::kRun) {
+    SK_ASSIGN_OR_RETURN(const ShardLifecycle::Duty duty, lifecycle_.Follow(keeping));
+    if (duty == ShardLifecycle::Duty::kRun) {
       layout_.Swap(response.mutable_keeping()->mutable_layout());
       return absl::OkStatus();
     }
-    if (duty == Custody::Duty::kReport) {
-      request.mutable_standing()->set_version(custody_.seen());
+    if (duty == ShardLifecycle::Duty::kReport) {
+      request.mutable_commit_report()->set_commit_id(ToWire(lifecycle_.seen()));
       continue;
     }
     request.mutable_ready();
-    if (duty != Custody::Duty::kFill) continue;
+    if (duty != ShardLifecycle::Duty::kFill) continue;
     SK_RETURN_IF_ERROR(TakeDirectory(response).status());
     SK_RETURN_IF_ERROR(Meet(keeping.proposal().holders(0).rank()));
-    custody_.Filled(std::make_shared<NoTensors>(), keeping);
+    lifecycle_.Filled(std::make_shared<NoTensors>(), keeping);
   }
 }
 
@@ -162,9 +162,9 @@ std::vector<ModelId> SimulatedWorker::HeldModels() {
   return held_ ? std::vector{*held_} : std::vector<ModelId>();
 }
 
-void SimulatedWorker::OnNews(const v1::HeartbeatResponse& news) {
+void SimulatedWorker::OnView(const v1::HeartbeatResponse& news) {
   const absl::MutexLock lock(&mutex_);
-  for (const v1::ModelNews& model : news.models()) heard_generation_ = model.generation();
+  for (const v1::ModelView& model : news.models()) heard_generation_ = model.generation();
 }
 
 void SimulatedWorker::OnEvicted(const absl::Status& reason) { Require(reason); }

@@ -3,8 +3,8 @@
 #include <memory>
 #include <optional>
 
-#include "worker/custody.h"
-#include "worker/membership.h"
+#include "worker/peers/membership.h"
+#include "worker/protocol/shard_lifecycle.h"
 
 namespace shardkeep {
 
@@ -29,7 +29,7 @@ class SimulatedWorker final : Membership::Observer {
 
  private:
   std::vector<ModelId> HeldModels() override;
-  void OnNews(const v1::HeartbeatResponse& news) override;
+  void OnView(const v1::HeartbeatResponse& news) override;
   void OnEvicted(const absl::Status& reason) override;
 
   template <typename Request>
@@ -43,10 +43,10 @@ class SimulatedWorker final : Membership::Observer {
 
   const int rank_;
   const int world_size_;
-  const uint64_t ticket_ = RandomId();
+  const uint64_t offer_id_ = RandomId();
   v1::ModelRef model_;
   v1::Layout layout_;
-  Custody custody_{rank_};
+  ShardLifecycle lifecycle_{rank_};
   absl::Mutex mutex_;
   std::optional<ModelId> held_ ABSL_GUARDED_BY(mutex_);
   uint64_t heard_generation_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -3,10 +3,10 @@
 #include <numeric>
 
 #include "bench/swarm/crowd.h"
-#include "common/rpc.h"
+#include "common/net/rpc.h"
 #include "common/status.h"
 #include "shardkeep/v1/peer.grpc.pb.h"
-#include "worker/vote_tree.h"
+#include "worker/peers/vote_tree.h"
 
 namespace shardkeep {
 namespace {
@@ -29,10 +29,10 @@ struct Voter final : v1::Peer::Service {
 };
 
 // As many claims, and as long, as AdamW with two parameter groups makes.
-v1::Ballot BallotOfAStep(int version) {
+v1::Ballot BallotOfAStep(int commit_id) {
   constexpr int kClaims = 23;
   v1::Ballot ballot;
-  ballot.set_version(version);
+  ballot.set_commit_id(commit_id);
   for (int i = 0; i < kClaims; ++i) {
     v1::Claim& claim = *ballot.add_claims();
     claim.set_topic(absl::StrCat("\"option ", i, "\" of parameter group 0"));
@@ -68,11 +68,11 @@ absl::StatusOr<double> TimeVote(int members, int votes) {
   // One vote follows another at once, and the root notes when it decides.
   std::vector<int64_t> decided;
   AllAtOnce(members, [&](int member) -> absl::Status {
-    for (int version = 1; version <= votes + 1; ++version) {
+    for (int commit_id = 1; commit_id <= votes + 1; ++commit_id) {
       Span unused;
       SK_ASSIGN_OR_RETURN(const v1::Decision decision,
-                          voters[member].tree->Vote(BallotOfAStep(version), unused));
-      if (std::cmp_not_equal(decision.version(), version)) return Aborted("a vote was refused");
+                          voters[member].tree->Vote(BallotOfAStep(commit_id), unused));
+      if (std::cmp_not_equal(decision.commit_id(), commit_id)) return Aborted("a vote was refused");
       if (member == 0) decided.push_back(NowNs());
     }
     return absl::OkStatus();

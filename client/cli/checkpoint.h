@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/flags.h"
+#include "common/base/flags.h"
 
 namespace shardkeep {
 

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/file_descriptor.h"
+#include "common/base/file_descriptor.h"
 
 namespace shardkeep {
 

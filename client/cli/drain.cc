@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <iostream>
 
-#include "common/clock.h"
-#include "common/layout.h"
+#include "common/base/clock.h"
+#include "common/sharding/layout.h"
+#include "common/sharding/wire.h"
 #include "common/status.h"
-#include "common/wire.h"
 
 namespace shardkeep {
 namespace {
@@ -22,7 +22,8 @@ absl::StatusOr<std::string> DrainAndWait(const DrainOptions& options) {
   std::vector<int> ranks;
   for (const v1::Member& member : job.members()) {
     const bool on_host = !options.host.empty() && member.worker().hostname() == options.host;
-    if (member.tenure() != v1::TENURE_ENDED && (on_host || member.rank() == options.rank)) {
+    if (member.roster_state() != v1::ROSTER_STATE_REMOVED &&
+        (on_host || member.rank() == options.rank)) {
       ranks.push_back(member.rank());
     }
   }
@@ -36,15 +37,15 @@ absl::StatusOr<std::string> DrainAndWait(const DrainOptions& options) {
        absl::SleepFor(absl::Milliseconds(50))) {
     job = target.FindJob().value_or(v1::Job());
     if (job.members_size() <= ranks.back()) continue;
-    const auto in = [&](v1::Tenure tenure) {
-      return std::ranges::count(ranks, tenure,
-                                [&](int rank) { return job.members(rank).tenure(); });
+    const auto in = [&](v1::RosterState roster_state) {
+      return std::ranges::count(ranks, roster_state,
+                                [&](int rank) { return job.members(rank).roster_state(); });
     };
-    if (in(v1::TENURE_ENDED) == std::ssize(ranks)) {
+    if (in(v1::ROSTER_STATE_REMOVED) == std::ssize(ranks)) {
       return absl::StrCat(NameRanks(ranks), " left job ", job.name(), ", which has ",
                           RosterOf(job).size(), " member(s) now.");
     }
-    if (in(v1::TENURE_HELD) == 0) continue;
+    if (in(v1::ROSTER_STATE_ACTIVE) == 0) continue;
     return Aborted(job.has_keeping()
                        ? "the job could not go on without it: " + job.keeping().cause()
                        : "the training has ended meanwhile.");

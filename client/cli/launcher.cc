@@ -8,9 +8,9 @@
 
 #include "client/cli/local_member.h"
 #include "client/cli/mode.h"
-#include "common/ids.h"
-#include "common/local_socket.h"
-#include "common/wire.h"
+#include "common/base/ids.h"
+#include "common/net/local_socket.h"
+#include "common/sharding/wire.h"
 
 namespace shardkeep {
 namespace {
@@ -27,7 +27,7 @@ class Launcher {
   explicit Launcher(Launching launching)
       : launching_(std::move(launching)),
         options_(launching_.options),
-        keeper_(launching_.keeper) {}
+        supervisor_(launching_.supervisor) {}
 
   int Run() {
     absl::StatusOr<int> exit_code = 1;
@@ -36,8 +36,8 @@ class Launcher {
     } else {
       exit_code = started;
     }
-    if (!exit_code.ok() && !keeper_.stop()) Say(exit_code.status().message());
-    if (keeper_.stop()) exit_code = kSignalledBase + keeper_.stop()->signal;
+    if (!exit_code.ok() && !supervisor_.stop()) Say(exit_code.status().message());
+    if (supervisor_.stop()) exit_code = kSignalledBase + supervisor_.stop()->signal;
     // SIGTERM ends a trainer on the spot, whereas a worker first finishes its work on the GPU.
     EndGpuWork(RunningProcesses(Each(&LocalMember::trainer)));
     Terminate(Each(&LocalMember::trainer));
@@ -108,7 +108,7 @@ class Launcher {
     SK_ASSIGN_OR_RETURN(const auto response,
                         client.Call(request, {absl::Seconds(options_.timeout), check}));
     for (int local = 0; local < response.ranks_size(); ++local) {
-      members_.emplace_back(launching_, response.ranks(local), local, response.cohort());
+      members_.emplace_back(launching_, response.ranks(local), local, response.restart_epoch());
     }
     if (!members_.empty()) return absl::OkStatus();
     return Refused("the coordinator is of an earlier release. Run one release everywhere.");
@@ -131,7 +131,7 @@ class Launcher {
   absl::StatusOr<int> Supervise() {
     std::optional<Deadline> grace;
     std::optional<Deadline> idle;  // For as long as no trainer of this node runs.
-    while (!keeper_.stop() || HandOver()) {
+    while (!supervisor_.stop() || HandOver()) {
       SK_RETURN_IF_ERROR(Attend());
       const std::optional<Failure> failure = FirstFailure();
       const bool running = AnyRunning(Each(&LocalMember::trainer));
@@ -139,8 +139,9 @@ class Launcher {
       if (failure && !grace) grace.emplace(absl::Seconds(options_.grace));
       if (failure && (!running || grace->passed())) {
         Say(failure->reason);
-        const v1::Downfall& downfall = job_.downfall();
-        if (downfall.has_error() && !downfall.falls_back()) Say(downfall.error().message());
+        const v1::JobFailure& job_failure = job_.job_failure();
+        if (job_failure.has_error() && !job_failure.falls_back())
+          Say(job_failure.error().message());
         return failure->exit_code;
       }
       // Its coordinator, and workers that still have weights to give, stay for the other nodes.
@@ -151,11 +152,11 @@ class Launcher {
       if (!running && !idle) idle.emplace(absl::Seconds(options_.timeout));
       const bool late = idle && idle->passed();
       if (gone && !coordinator_) return ExitCodeOnLeaving();
-      if (done && job_.keeping().surrender().empty() && (OthersHaveEnded() || late)) return 0;
+      if (done && job_.keeping().stop_reason().empty() && (OthersHaveEnded() || late)) return 0;
       if (late) return TimedOut("the other members have not come back. Start the job again.");
-      keeper_.Wait(kTick);
+      supervisor_.Wait(kTick);
     }
-    const Keeper::Stop stop = *keeper_.stop();
+    const Supervisor::Stop stop = *supervisor_.stop();
     if (!stop.delivered) {
       for (const Child* trainer : Each(&LocalMember::trainer)) trainer->Signal(stop.signal);
     }
@@ -173,12 +174,12 @@ class Launcher {
   bool HandOver() {
     std::vector<int> ranks;
     for (const LocalMember& member : members_) ranks.push_back(member.rank());
-    if (keeper_.stop()->signal != SIGTERM || coordinator_ || std::exchange(handing_over_, true) ||
-        !launching_.Drain(ranks)) {
+    if (supervisor_.stop()->signal != SIGTERM || coordinator_ ||
+        std::exchange(handing_over_, true) || !launching_.Drain(ranks)) {
       return false;
     }
     Say("leaving the job at the end of this step. Another SIGTERM stops at once.");
-    keeper_.CarryOn();
+    supervisor_.CarryOn();
     return true;
   }
 
@@ -206,7 +207,7 @@ class Launcher {
   // knows who left the job first.
   std::optional<Failure> FirstFailure() const {
     std::optional<Failure> first;
-    if (!job_.keeping().surrender().empty()) return first;  // The workers are saving.
+    if (!job_.keeping().stop_reason().empty()) return first;  // The workers are saving.
     for (const v1::Member& member : job_.members()) {
       const std::optional<Failure> failure = FailureOf(member);
       if (failure && (!first || failure->order < first->order)) first = failure;
@@ -229,14 +230,15 @@ class Launcher {
     }
     const bool broken =
         member.state() == v1::MEMBER_STATE_FAILED || member.state() == v1::MEMBER_STATE_LOST;
-    if (!broken || Recovers(job_) || member.tenure() != v1::TENURE_HELD) return std::nullopt;
+    if (!broken || Recovers(job_) || member.roster_state() != v1::ROSTER_STATE_ACTIVE)
+      return std::nullopt;
     return Failure{member.reason(), 1, order};
   }
 
   bool OthersHaveEnded() const {
     return !coordinator_reachable_ ||
            std::ranges::all_of(job_.members(), [](const v1::Member& member) {
-             return HasEnded(member) || member.tenure() == v1::TENURE_ENDED;
+             return HasEnded(member) || member.roster_state() == v1::ROSTER_STATE_REMOVED;
            });
   }
 
@@ -247,8 +249,8 @@ class Launcher {
     coordinator_reachable_ = response.ok();
     if (!response.ok()) return;
     const v1::Job& job = response->jobs(0);
-    if (job.cohort() > job_.cohort() && job.downfall().falls_back())
-      Say(job.downfall().error().message());
+    if (job.restart_epoch() > job_.restart_epoch() && job.job_failure().falls_back())
+      Say(job.job_failure().error().message());
     job_ = job;
   }
 
@@ -288,8 +290,8 @@ class Launcher {
   void AwaitEnd(const std::vector<Child*>& children, absl::Duration timeout) {
     const Deadline deadline(timeout);
     for (Reap(); AnyRunning(children) && !deadline.passed(); Reap()) {
-      if (keeper_.stop() && keeper_.stop()->signal == SIGKILL) return;
-      keeper_.Wait(std::min(kTick, deadline.left()));
+      if (supervisor_.stop() && supervisor_.stop()->signal == SIGKILL) return;
+      supervisor_.Wait(std::min(kTick, deadline.left()));
     }
   }
 
@@ -300,13 +302,13 @@ class Launcher {
   }
 
   absl::Status CheckNotStopped() {
-    keeper_.Wait(absl::ZeroDuration());
-    return keeper_.stop() ? absl::CancelledError() : absl::OkStatus();
+    supervisor_.Wait(absl::ZeroDuration());
+    return supervisor_.stop() ? absl::CancelledError() : absl::OkStatus();
   }
 
   Launching launching_;
   RunOptions& options_;
-  Keeper& keeper_;
+  Supervisor& supervisor_;
   std::optional<Child> coordinator_;  // Unless the user has given us another.
   ReservedPort master_port_;          // Trainers may come to use it hours from now.
   std::deque<LocalMember> members_;
@@ -324,8 +326,8 @@ int Launch(const RunOptions& options) {
     Say(words.status().message());
     return 2;
   }
-  return RunKept([&](Keeper& keeper) {
-    return Launcher({options, *words, keeper, RandomId()}).Run();
+  return RunKept([&](Supervisor& supervisor) {
+    return Launcher({options, *words, supervisor, RandomId()}).Run();
   });
 }
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "common/layout.h"
+#include "common/sharding/layout.h"
 
 namespace shardkeep {
 namespace {
@@ -18,11 +18,11 @@ int CoresPerTrainer(int trainers) {
 }
 
 absl::StatusOr<Child> StartDaemon(std::string name, std::vector<std::string> words,
-                                  Variables variables, const Keeper& keeper) {
+                                  Variables variables, const Supervisor& supervisor) {
   SK_ASSIGN_OR_RETURN(words.front(), FindCompanion(words.front()));
   if (std::getenv("SHARDKEEP_LOG_LEVEL") == nullptr) words.emplace_back("--log-level=warning");
   return Child::Start(std::move(name), {std::move(words), std::move(variables),
-                                        keeper.process_group(), /*daemon=*/true});
+                                        supervisor.process_group(), /*daemon=*/true});
 }
 
 // For a worker. An embedded one adds its local rank to the ports by itself.
@@ -41,8 +41,8 @@ Variables WorkerVariables(const RunOptions& options, int port_offset) {
   return variables;
 }
 
-std::string SocketOf(int rank, const Keeper& keeper) {
-  return keeper.directory() / absl::StrCat("worker-", rank, ".sock");
+std::string SocketOf(int rank, const Supervisor& supervisor) {
+  return supervisor.directory() / absl::StrCat("worker-", rank, ".sock");
 }
 
 }  // namespace
@@ -61,9 +61,9 @@ absl::StatusOr<Child> Launching::StartCoordinator(const std::string& address) co
   return StartDaemon(
       "the coordinator",
       {"shardkeep-coordinator", "--listen=" + address,
-       "--state=" + (keeper.directory() / "coordinator.db").string(),
+       "--state=" + (supervisor.directory() / "coordinator.db").string(),
        absl::StrCat("--lease=", options.lease), "--log-format=" + options.log_format},
-      std::move(variables), keeper);
+      std::move(variables), supervisor);
 }
 
 absl::StatusOr<Child> Launching::StartWorker(int rank, int local) const {
@@ -74,8 +74,8 @@ absl::StatusOr<Child> Launching::StartWorker(int rank, int local) const {
       {"shardkeep-worker", "--coordinator=" + options.coordinator, "--job=" + options.job,
        absl::StrCat("--rank=", rank), absl::StrCat("--local-rank=", local),
        absl::StrCat("--world-size=", options.members * options.nodes),
-       "--socket=" + SocketOf(rank, keeper)},
-      std::move(variables), keeper);
+       "--socket=" + SocketOf(rank, supervisor)},
+      std::move(variables), supervisor);
 }
 
 absl::StatusOr<Child> Launching::StartTrainer(int rank, int local, const v1::Job& job) const {
@@ -95,7 +95,7 @@ absl::StatusOr<Child> Launching::StartTrainer(int rank, int local, const v1::Job
                          {"PADDLE_TRAINER_ID", place},
                          {"PADDLE_TRAINERS_NUM", size},
                          {"SHARDKEEP_COORDINATOR", options.coordinator},
-                         {"SHARDKEEP_WORKER", embedded ? "" : "unix:" + SocketOf(rank, keeper)},
+                         {"SHARDKEEP_WORKER", embedded ? "" : "unix:" + SocketOf(rank, supervisor)},
                          {"SHARDKEEP_MEMBER", absl::StrCat(rank)},
                          {"SHARDKEEP_JOB", options.job}};
   variables.merge(MemberVariables());
@@ -105,7 +105,7 @@ absl::StatusOr<Child> Launching::StartTrainer(int rank, int local, const v1::Job
     variables["OMP_NUM_THREADS"] = absl::StrCat(CoresPerTrainer(options.members));
   }
   return Child::Start(absl::StrCat("rank ", rank, "'s trainer"),
-                      {trainer_words, std::move(variables), keeper.process_group()});
+                      {trainer_words, std::move(variables), supervisor.process_group()});
 }
 
 bool Launching::Drain(const std::vector<int>& ranks) const {

@@ -5,19 +5,19 @@
 #include <vector>
 
 #include "client/cli/child.h"
-#include "client/cli/keeper.h"
 #include "client/cli/run_options.h"
 #include "client/cli/say.h"
-#include "common/coordinator_client.h"
+#include "client/cli/supervisor.h"
+#include "common/net/coordinator_client.h"
 
 namespace shardkeep {
 
 // For calls that are made again and again.
-inline Patience Briefly() { return {.timeout = absl::Seconds(1), .await_coordinator = false}; }
+inline CallOptions Briefly() { return {.timeout = absl::Seconds(1), .await_coordinator = false}; }
 
 // Whether members that end may be started again.
 inline bool Recovers(const v1::Job& job) {
-  return job.has_keeping() || job.downfall().falls_back();
+  return job.has_keeping() || job.job_failure().falls_back();
 }
 
 // What one `shardkeep run` has been given, and how it starts each process.
@@ -37,7 +37,7 @@ struct Launching {
 
   RunOptions options;
   std::vector<std::string> trainer_words;
-  Keeper& keeper;
+  Supervisor& supervisor;
   uint64_t id;
   Credentials credentials{};  // As given. Members get only their job's.
   bool embedded = false;

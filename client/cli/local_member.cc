@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <csignal>
 
-#include "common/layout.h"
-#include "common/wire.h"
+#include "common/sharding/layout.h"
+#include "common/sharding/wire.h"
 
 namespace shardkeep {
 namespace {
@@ -24,7 +24,7 @@ absl::Status LocalMember::StartWorker() {
 absl::StatusOr<bool> LocalMember::Attend(const v1::Job& job, bool stale) {
   if (phase_ == Phase::kGone || rank_ >= job.members_size()) return false;
   const v1::Member& member = job.members(rank_);
-  drained_ = drained_ || member.tenure() == v1::TENURE_LEAVING;
+  drained_ = drained_ || member.roster_state() == v1::ROSTER_STATE_LEAVING;
   if (!stale && Recovers(job) && phase_ != Phase::kLeaving) KillWhatIsGivenUp(member);
 
   if (const auto report = NextReport(job)) {
@@ -34,11 +34,13 @@ absl::StatusOr<bool> LocalMember::Attend(const v1::Job& job, bool stale) {
     SK_RETURN_IF_ERROR(Obey(response.value_or(v1::ReportExitResponse()), *report));
     return true;
   }
-  const bool out = member.tenure() == v1::TENURE_ENDED || member.launcher() != launching_.id;
+  const bool out =
+      member.roster_state() == v1::ROSTER_STATE_REMOVED || member.launcher() != launching_.id;
   if (out && !stale && phase_ != Phase::kEnded) {
     phase_ = Phase::kLeaving;
     Leave(member);
-  } else if (phase_ == Phase::kLeaving && !stale && member.tenure() == v1::TENURE_HELD) {
+  } else if (phase_ == Phase::kLeaving && !stale &&
+             member.roster_state() == v1::ROSTER_STATE_ACTIVE) {
     told_of_trainer_ = drained_ = false;  // Its leaving has been called off.
     phase_ = Phase::kRunning;
   } else if (phase_ == Phase::kWaiting && MayStartTrainer(job)) {
@@ -52,13 +54,14 @@ absl::StatusOr<bool> LocalMember::Attend(const v1::Job& job, bool stale) {
 // Trainers that restart together must not meet one of their predecessors, and need their ranks.
 bool LocalMember::MayStartTrainer(const v1::Job& job) const {
   const v1::Keeping& keeping = job.keeping();
-  if (keeping.terms().joint() &&
+  if (keeping.policy().joint() &&
       (keeping.phase() != v1::Keeping::PHASE_RUNNING || !PlaceOf(keeping.layout(), rank_))) {
     return false;
   }
-  return job.cohort() == cohort_ && keeping.surrender().empty() &&
-         std::ranges::all_of(RosterOf(job),
-                             [&](int rank) { return job.members(rank).cohort() == cohort_; });
+  return job.restart_epoch() == restart_epoch_ && keeping.stop_reason().empty() &&
+         std::ranges::all_of(RosterOf(job), [&](int rank) {
+           return job.members(rank).restart_epoch() == restart_epoch_;
+         });
 }
 
 void LocalMember::KillWhatIsGivenUp(const v1::Member& member) {
@@ -76,9 +79,10 @@ void LocalMember::KillWhatIsGivenUp(const v1::Member& member) {
 
 std::optional<v1::ReportExitRequest> LocalMember::NextReport(const v1::Job& job) {
   const v1::Member& member = job.members(rank_);
-  const bool outdated = job.cohort() > cohort_ && Recovers(job) && phase_ != Phase::kLeaving &&
-                        member.tenure() != v1::TENURE_ENDED;
-  killed_for_cohort_ = killed_for_cohort_ || (outdated && (!trainer || trainer->running()));
+  const bool outdated = job.restart_epoch() > restart_epoch_ && Recovers(job) &&
+                        phase_ != Phase::kLeaving &&
+                        member.roster_state() != v1::ROSTER_STATE_REMOVED;
+  killed_for_epoch_ = killed_for_epoch_ || (outdated && (!trainer || trainer->running()));
   if (outdated && trainer) trainer->Kill();
   v1::ReportExitRequest report;
   if (WorkerHasEnded() && (!told_of_worker_ || outdated)) {
@@ -99,7 +103,7 @@ std::optional<v1::ReportExitRequest> LocalMember::NextReport(const v1::Job& job)
   report.set_job(launching_.options.job);
   report.set_rank(rank_);
   report.set_launcher(launching_.id);
-  report.set_cohort(cohort_);
+  report.set_restart_epoch(restart_epoch_);
   report.set_start_allowance_ms(launching_.start_allowance_ms());
   return report;
 }
@@ -109,23 +113,23 @@ absl::Status LocalMember::Obey(const v1::ReportExitResponse& response,
   const bool of_worker = report.state() == v1::MEMBER_STATE_LOST && !launching_.embedded;
   (of_worker ? told_of_worker_ : told_of_trainer_) = true;
   const bool by_itself = phase_ != Phase::kLeaving && !drained_ && !report.reason().empty();
-  if (response.fate() == v1::ReportExitResponse::FATE_FINAL) {
-    cohort_ = std::max(cohort_, response.cohort());
+  if (response.action() == v1::ReportExitResponse::ACTION_NONE) {
+    restart_epoch_ = std::max(restart_epoch_, response.restart_epoch());
     if (phase_ != Phase::kLeaving) phase_ = Phase::kEnded;
-  } else if (response.fate() == v1::ReportExitResponse::FATE_DISMISSED) {
+  } else if (response.action() == v1::ReportExitResponse::ACTION_DISMISS) {
     const std::optional<Child>& ended = of_worker ? worker : trainer;
     drained_ = drained_ || (ended && ended->exit_code() == 0);
     if (by_itself && !drained_) Say(report.reason() + ". The job goes on without it.");
     if (phase_ != Phase::kEnded) phase_ = Phase::kLeaving;
   } else {
-    Say(killed_for_cohort_ && !of_worker
+    Say(killed_for_epoch_ && !of_worker
             ? absl::StrCat("restarting rank ", rank_, "'s trainer with all others.")
             : report.reason() + ". Restarting it.");
-    killed_for_cohort_ = false;
+    killed_for_epoch_ = false;
     if (trainer) trainer->Kill();
     trainer.reset();
     patience_.reset();
-    cohort_ = response.cohort();
+    restart_epoch_ = response.restart_epoch();
     phase_ = Phase::kWaiting;
     if (of_worker) return StartWorker();
   }

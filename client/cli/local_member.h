@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "client/cli/launching.h"
-#include "common/clock.h"
+#include "common/base/clock.h"
 
 namespace shardkeep {
 
@@ -19,8 +19,8 @@ class LocalMember {
     kGone,
   };
 
-  LocalMember(const Launching& launching, int rank, int local, uint64_t cohort)
-      : launching_(launching), rank_(rank), local_(local), cohort_(cohort) {}
+  LocalMember(const Launching& launching, int rank, int local, uint64_t restart_epoch)
+      : launching_(launching), rank_(rank), local_(local), restart_epoch_(restart_epoch) {}
 
   absl::Status StartWorker();
   // Does what `job`, which may be `stale`, and its processes call for. Returns whether it has
@@ -46,10 +46,10 @@ class LocalMember {
   const Launching& launching_;
   const int rank_;
   const int local_;
-  uint64_t cohort_;
+  uint64_t restart_epoch_;
   Phase phase_ = Phase::kWaiting;
   bool drained_ = false;
-  bool killed_for_cohort_ = false;
+  bool killed_for_epoch_ = false;
   bool told_of_worker_ = false;
   bool told_of_trainer_ = false;
   std::optional<Deadline> patience_;  // For its trainer to end by itself.

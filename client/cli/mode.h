@@ -1,7 +1,7 @@
 #pragma once
 
 #include "absl/strings/string_view.h"
-#include "worker/device/device.h"
+#include "common/device/device.h"
 
 namespace shardkeep {
 

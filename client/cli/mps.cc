@@ -18,8 +18,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
-#include "common/clock.h"
-#include "common/file_descriptor.h"
+#include "common/base/clock.h"
+#include "common/base/file_descriptor.h"
 
 namespace shardkeep {
 namespace {

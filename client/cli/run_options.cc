@@ -6,7 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "common/limits.h"
+#include "common/base/limits.h"
 #include "common/status.h"
 
 namespace shardkeep {

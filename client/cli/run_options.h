@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/credential_flags.h"
-#include "common/defaults.h"
-#include "common/flags.h"
+#include "common/base/defaults.h"
+#include "common/base/flags.h"
+#include "common/net/credential_flags.h"
 
 namespace shardkeep {
 

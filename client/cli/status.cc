@@ -4,11 +4,11 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
-#include "common/division.h"
-#include "common/layout.h"
-#include "common/logging.h"
+#include "common/base/logging.h"
+#include "common/sharding/division.h"
+#include "common/sharding/layout.h"
+#include "common/sharding/wire.h"
 #include "common/status.h"
-#include "common/wire.h"
 
 namespace shardkeep {
 namespace {
@@ -64,13 +64,13 @@ Json ToJson(const v1::Job& job, const v1::Group& group, const v1::Model& model) 
     out["parameters"] = model.parameters();
     out["buckets"] = model.buckets();
     const Division division(model.cells(), group.ranks_size());
-    for (int seat = 0; seat < group.ranks_size(); ++seat) {
-      const std::optional<int> twin = TwinRank(job, model, group.ranks(seat));
-      out["shards"].push_back({{"slice", division.SliceOf(seat)},
-                               {"owner", group.ranks(seat)},
+    for (int participant = 0; participant < group.ranks_size(); ++participant) {
+      const std::optional<int> twin = TwinRank(job, model, group.ranks(participant));
+      out["shards"].push_back({{"slice", division.SliceOf(participant)},
+                               {"owner", group.ranks(participant)},
                                {"twin", twin ? Json(*twin) : Json()}});
       if (model.cells().empty()) continue;
-      const v1::Cell& cell = division.cell(seat);
+      const v1::Cell& cell = division.cell(participant);
       out["shards"].back().update({{"part", cell.part()},
                                    {"shard_group", cell.shard_group()},
                                    {"pipeline_stage", cell.stage()}});
@@ -85,15 +85,15 @@ Json ToJson(const v1::Job& job, const v1::GetStatusResponse& status) {
   out["former_members"] = Json::array();
   const std::vector<int> roster = RosterOf(job);
   for (const v1::Member& member : job.members()) {
-    const bool former = member.tenure() == v1::TENURE_ENDED;
+    const bool former = member.roster_state() == v1::ROSTER_STATE_REMOVED;
     out[former ? "former_members" : "members"].push_back(ToJson(member, roster));
   }
   out["keeping"] = job.has_keeping() ? ToJson(job.keeping()) : Json();
-  if (job.downfall().has_error()) out["error"] = job.downfall().error().message();
+  if (job.job_failure().has_error()) out["error"] = job.job_failure().error().message();
   for (const v1::Group& group : job.groups()) {
     Json models = Json::array();
     for (const v1::Model& model : group.models()) {
-      if (!model.conduit()) models.push_back(ToJson(job, group, model));
+      if (!model.reshard_channel()) models.push_back(ToJson(job, group, model));
     }
     out["groups"].push_back({{"ranks", std::vector(group.ranks().begin(), group.ranks().end())},
                              {"generation", group.generation()},
@@ -146,7 +146,7 @@ void PrintMembers(const v1::Job& job) {
 }
 
 void PrintModel(const v1::Job& job, const v1::Group& group, const v1::Model& model) {
-  if (model.conduit()) return PrintLine("    reshards tensors");
+  if (model.reshard_channel()) return PrintLine("    reshards tensors");
   PrintLine("    \"%s\" is %s%s", model.name(), NameOf(model.phase()),
             IsPlanned(model) ? absl::StrFormat(": %d parameters in %d bucket(s), level %s, over %s",
                                                model.parameters(), model.buckets(),
@@ -155,14 +155,15 @@ void PrintModel(const v1::Job& job, const v1::Group& group, const v1::Model& mod
                              : "");
   if (model.has_error()) return PrintLine("      %s", model.error().message());
   const Division division(model.cells(), group.ranks_size());
-  for (int seat = 0; seat < group.ranks_size() && IsPlanned(model); ++seat) {
-    const std::optional<int> twin = TwinRank(job, model, group.ranks(seat));
-    const v1::Cell& cell = division.cell(seat);
-    PrintLine(
-        "      rank %d owns slice %d of each bucket%s%s", group.ranks(seat), division.SliceOf(seat),
-        division.parts() > 1 ? absl::StrCat(" of part ", cell.part(), " (stage ", cell.stage(), ")")
-                             : "",
-        twin ? absl::StrCat(", with a twin on rank ", *twin) : "");
+  for (int participant = 0; participant < group.ranks_size() && IsPlanned(model); ++participant) {
+    const std::optional<int> twin = TwinRank(job, model, group.ranks(participant));
+    const v1::Cell& cell = division.cell(participant);
+    PrintLine("      rank %d owns slice %d of each bucket%s%s", group.ranks(participant),
+              division.SliceOf(participant),
+              division.parts() > 1
+                  ? absl::StrCat(" of part ", cell.part(), " (stage ", cell.stage(), ")")
+                  : "",
+              twin ? absl::StrCat(", with a twin on rank ", *twin) : "");
   }
 }
 
@@ -176,7 +177,7 @@ void PrintJob(const v1::Job& job, const v1::GetStatusResponse& status) {
     PrintLine("  its state is kept, %s twins%s", TwinOf(keeping.layout(), 0) ? "with" : "without",
               running ? "" : ", and recovers after: " + keeping.cause());
   }
-  if (job.downfall().has_error()) PrintLine("  %s", job.downfall().error().message());
+  if (job.job_failure().has_error()) PrintLine("  %s", job.job_failure().error().message());
   for (const v1::Group& group : job.groups()) {
     PrintLine("  group of %s, generation %d",
               NameRanks(std::vector(group.ranks().begin(), group.ranks().end())),
@@ -194,10 +195,11 @@ void PrintJob(const v1::Job& job, const v1::GetStatusResponse& status) {
 }  // namespace
 
 std::string StateOf(const v1::Member& member) {
-  if (!HasWorker(member) || member.tenure() == v1::TENURE_HELD) return NameOf(member.state());
-  if (member.tenure() == v1::TENURE_ENDED) return "left";
-  if (member.tenure() == v1::TENURE_SPARE) return "spare";
-  return member.tenure() == v1::TENURE_LEAVING ? "leaving" : "joining";
+  if (!HasWorker(member) || member.roster_state() == v1::ROSTER_STATE_ACTIVE)
+    return NameOf(member.state());
+  if (member.roster_state() == v1::ROSTER_STATE_REMOVED) return "left";
+  if (member.roster_state() == v1::ROSTER_STATE_SPARE) return "spare";
+  return member.roster_state() == v1::ROSTER_STATE_LEAVING ? "leaving" : "joining";
 }
 
 void StatusOptions::AddTo(Flags& flags) {

@@ -4,10 +4,10 @@
 #include <atomic>
 #include <thread>
 
-#include "common/clock.h"
-#include "common/peer_client.h"
+#include "common/base/clock.h"
+#include "common/net/peer_client.h"
+#include "common/sharding/wire.h"
 #include "common/status.h"
-#include "common/wire.h"
 
 namespace shardkeep {
 namespace {

@@ -5,9 +5,9 @@
 #include <memory>
 #include <string>
 
-#include "common/coordinator_client.h"
-#include "common/credential_flags.h"
-#include "common/defaults.h"
+#include "common/base/defaults.h"
+#include "common/net/coordinator_client.h"
+#include "common/net/credential_flags.h"
 #include "shardkeep/v1/peer.pb.h"
 
 namespace shardkeep {

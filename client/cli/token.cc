@@ -5,8 +5,8 @@
 #include <fstream>
 #include <iostream>
 
-#include "common/file_descriptor.h"
-#include "common/limits.h"
+#include "common/base/file_descriptor.h"
+#include "common/base/limits.h"
 #include "common/status.h"
 
 namespace shardkeep {

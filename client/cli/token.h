@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "common/credential_flags.h"
+#include "common/net/credential_flags.h"
 
 namespace shardkeep {
 

@@ -10,9 +10,9 @@
 #include "absl/time/clock.h"
 #include "client/cli/diagnosis.h"
 #include "client/cli/status.h"
-#include "common/logging.h"
+#include "common/base/logging.h"
+#include "common/sharding/wire.h"
 #include "common/status.h"
-#include "common/wire.h"
 
 namespace shardkeep {
 namespace {
@@ -65,7 +65,7 @@ void PrintRanks(const v1::Job& job, const Readings& readings,
                 const std::map<int, Activity>& activities) {
   std::vector<int> ranks;
   for (const v1::Member& member : job.members()) {
-    if (member.tenure() != v1::TENURE_ENDED) ranks.push_back(member.rank());
+    if (member.roster_state() != v1::ROSTER_STATE_REMOVED) ranks.push_back(member.rank());
   }
   // Of many, it shows those that do not answer, and the slowest.
   std::ranges::stable_sort(ranks, {}, [&](int rank) {

@@ -6,13 +6,13 @@
 #include <nlohmann/json.hpp>
 
 #include "client/cli/say.h"
-#include "common/file_descriptor.h"
+#include "common/base/file_descriptor.h"
 
 namespace shardkeep {
 namespace {
 
 using Json = nlohmann::ordered_json;
-using Span = v1::InspectResponse::Span;
+using TraceSpan = v1::InspectResponse::Span;
 
 // A member's spans as a process's threads. Those of a thread must not overlap, so a stage that has
 // worked side by side gets several.
@@ -22,7 +22,7 @@ class Tracks {
       : rank_(rank), offset_ns_(offset_ns), events_(events) {}
 
   // In the order of their starts.
-  void Add(const Span& span) {
+  void Add(const TraceSpan& span) {
     auto track = std::ranges::find_if(tracks_, [&](const Track& other) {
       return other.name == span.name() && other.end_ns <= span.start_ns();
     });
@@ -94,12 +94,13 @@ absl::Status WriteTrace(const TraceOptions& options) {
       continue;
     }
     auto& own = *reading->response.mutable_spans();
-    std::stable_sort(own.pointer_begin(), own.pointer_end(),
-                     [](const Span* a, const Span* b) { return a->start_ns() < b->start_ns(); });
+    std::stable_sort(
+        own.pointer_begin(), own.pointer_end(),
+        [](const TraceSpan* a, const TraceSpan* b) { return a->start_ns() < b->start_ns(); });
     Tracks tracks(rank, reading->local_ns - reading->response.now_ns(), events);
     tracks.Name("process_name", 0,
                 absl::StrCat("rank ", rank, " on ", job.members(rank).worker().hostname()));
-    for (const Span& span : own) tracks.Add(span);
+    for (const TraceSpan& span : own) tracks.Add(span);
     spans += own.size();
   }
   if (spans == 0) {

@@ -4,15 +4,15 @@
 #include <cstdlib>
 
 #include "absl/strings/str_split.h"
-#include "common/clock.h"
-#include "common/coordinator_client.h"
-#include "common/defaults.h"
-#include "common/logging.h"
-#include "common/wire.h"
+#include "common/base/clock.h"
+#include "common/base/defaults.h"
+#include "common/base/logging.h"
+#include "common/net/coordinator_client.h"
+#include "common/sharding/wire.h"
 #include "server/job_store.h"
 #include "server/service.h"
-#include "worker/flags.h"
-#include "worker/worker.h"
+#include "worker/base/flags.h"
+#include "worker/service/worker.h"
 
 namespace shardkeep {
 namespace {
@@ -41,7 +41,7 @@ class Daemons {
                         }));
     return SessionOptions{.interrupted = options.interrupted,
                           .release_memory = options.release_memory,
-                          .line = worker_->NewLine(),
+                          .line = worker_->NewChannel(),
                           .device = settings_.backend.device,
                           .handoff = settings_.backend.handoff,
                           .obstacle = options.coordinator.empty() ? kUnsupervised : ""};

@@ -11,7 +11,7 @@
 #include "absl/synchronization/mutex.h"
 #include "client/embedded/embedded.h"
 #include "client/python/shared_model.h"
-#include "common/footprint.h"
+#include "common/sharding/footprint.h"
 #include "common/status.h"
 #include "common/version.h"
 

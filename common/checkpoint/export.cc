@@ -6,9 +6,9 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
-#include "common/catalog.h"
+#include "common/base/ids.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/ids.h"
+#include "common/sharding/catalog.h"
 
 namespace shardkeep {
 namespace {

@@ -8,8 +8,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "common/file_descriptor.h"
-#include "common/mapping.h"
+#include "common/base/file_descriptor.h"
+#include "common/base/mapping.h"
 
 struct XXH3_state_s;
 

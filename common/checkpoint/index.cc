@@ -4,7 +4,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "common/limits.h"
+#include "common/base/limits.h"
 
 namespace shardkeep {
 namespace {

@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
-#include "common/box.h"
 #include "common/checkpoint/files.h"
-#include "common/manifest.h"
+#include "common/sharding/box.h"
+#include "common/sharding/manifest.h"
 #include "shardkeep/v1/worker.pb.h"
 
 namespace shardkeep {

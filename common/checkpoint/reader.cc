@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/strings/numbers.h"
+#include "common/base/limits.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/limits.h"
 
 namespace shardkeep {
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "common/checkpoint/index.h"
-#include "common/wire.h"
+#include "common/sharding/wire.h"
 
 namespace shardkeep {
 

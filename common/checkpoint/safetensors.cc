@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "common/checkpoint/files.h"
-#include "common/local_socket.h"
+#include "common/net/local_socket.h"
 
 namespace shardkeep {
 namespace {

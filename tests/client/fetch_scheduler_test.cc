@@ -1,4 +1,4 @@
-#include "client/fetch_scheduler.h"
+#include "client/internal/fetch_scheduler.h"
 
 #include <map>
 

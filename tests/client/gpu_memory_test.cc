@@ -1,7 +1,7 @@
 // What a job needs of the imitated GPU's memory, also while it changes its size.
 #include <latch>
 
-#include "common/footprint.h"
+#include "common/sharding/footprint.h"
 #include "tests/support/decay.h"
 #include "tests/support/threads.h"
 

@@ -1,7 +1,7 @@
 // A worker's collectives beside those of its trainer, on the imitated GPU.
 #include <latch>
 
-#include "common/clock.h"
+#include "common/base/clock.h"
 #include "tests/support/decay.h"
 #include "tests/support/threads.h"
 
@@ -110,7 +110,7 @@ TEST_P(GpuOrderTest, ARankThatIsVeryLateCostsNoDeadlockAndFewGradients) {
 INSTANTIATE_TEST_SUITE_P(Levels, GpuOrderTest, testing::ValuesIn(kLevels), NameOfLevel);
 
 // With ten members the barrier has two levels. The last evaluates alone for a while.
-TEST(GpuMeetingTest, OneRankMayReadAloneWhileTheOthersWaitForItOrHaveLeft) {
+TEST(GpuSyncTest, OneRankMayReadAloneWhileTheOthersWaitForItOrHaveLeft) {
   const ModelSpec spec = Decay::Spec(Level::kPGOs, DType::kFloat32, 640, 6);
   const std::vector<float> halfway = Decay::Reference(spec, 1);
   const std::vector<float> expected = Decay::Reference(spec, 2);
@@ -139,7 +139,7 @@ TEST(GpuMeetingTest, OneRankMayReadAloneWhileTheOthersWaitForItOrHaveLeft) {
   });
 }
 
-TEST(GpuMeetingTest, ARankThatNeverComesIsNamed) {
+TEST(GpuSyncTest, ARankThatNeverComesIsNamed) {
   for (const int absent : {0, 1}) {
     ClusterShape shape = OnGpus(2);
     shape.timeout = absl::Seconds(3);

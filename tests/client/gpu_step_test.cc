@@ -1,7 +1,7 @@
 // What a step costs on the imitated GPU: its waits, its collectives and its bytes.
 #include <barrier>
 
-#include "common/footprint.h"
+#include "common/sharding/footprint.h"
 #include "tests/support/decay.h"
 #include "tests/support/threads.h"
 

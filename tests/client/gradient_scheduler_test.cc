@@ -1,11 +1,11 @@
-#include "client/gradient_scheduler.h"
+#include "client/internal/gradient_scheduler.h"
 
 #include <algorithm>
 #include <numeric>
 
+#include "common/device/cpu_kernels.h"
 #include "tests/support/draw.h"
 #include "tests/support/expect.h"
-#include "worker/device/cpu_kernels.h"
 
 namespace shardkeep {
 namespace {
@@ -43,7 +43,7 @@ class LateWorker final : public GradientScheduler::Worker {
   }
 
   absl::StatusOr<bool> BeginRound(const v1::BeginRound& round) override {
-    if (plan.device() != DeviceKind::kCpu && !round.patient() && stalls_()) return false;
+    if (plan.device() != DeviceKind::kCpu && !round.blocking() && stalls_()) return false;
     EXPECT_TRUE(announced_.empty());
     announced_.assign(round.buckets().begin(), round.buckets().end());
     rounds.emplace_back(round.buckets().begin(), round.buckets().end());

@@ -29,7 +29,7 @@ int PlaceOn(const Distribution& distribution, int rank) {
                                            : static_cast<int>(found - distribution.ranks.begin());
 }
 
-// Term t of the element at offset o is (o % 1000 + 1) * (t + 1), so sums are exact.
+// GenerationScope t of the element at offset o is (o % 1000 + 1) * (t + 1), so sums are exact.
 std::vector<float> TermOf(const Resharding& what, const Distribution& on, int rank, int factor) {
   std::vector<float> values;
   if (PlaceOn(on, rank) < 0) return values;
@@ -41,15 +41,15 @@ std::vector<float> TermOf(const Resharding& what, const Distribution& on, int ra
 
 void CheckResharding(Session& session, Workbench& bench, const Resharding& what) {
   const int rank = session.rank();
-  const int terms = what.source.CountOf(Spread::Kind::kPartial);
-  const int term =
+  const int policy = what.source.CountOf(Spread::Kind::kPartial);
+  const int scope =
       what.source.IndexAmong(Spread::Kind::kPartial, std::max(PlaceOn(what.source, rank), 0));
-  const std::span<float> source = bench.Upload(TermOf(what, what.source, rank, term + 1));
+  const std::span<float> source = bench.Upload(TermOf(what, what.source, rank, scope + 1));
   Resharding back{what.shape, what.dtype, what.target, what.target};
   for (Spread& spread : back.target.spreads) {
     if (spread.kind == Spread::Kind::kPartial) spread = Spread::Replicate();
   }
-  const std::vector<float> expected = TermOf(what, back.target, rank, terms * (terms + 1) / 2);
+  const std::vector<float> expected = TermOf(what, back.target, rank, policy * (policy + 1) / 2);
   const std::span<float> target = bench.Upload(std::vector(expected.size(), NAN));
   const std::span<float> summed = bench.Upload(std::vector(expected.size(), NAN));
   EXPECT_OK(session.Reshard(what, source.data(), target.data()));

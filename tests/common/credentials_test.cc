@@ -1,4 +1,4 @@
-#include "common/credentials.h"
+#include "common/net/credentials.h"
 
 #include "tests/support/expect.h"
 

@@ -1,9 +1,9 @@
-#include "common/division.h"
+#include "common/sharding/division.h"
 
 #include <numeric>
 
-#include "common/catalog.h"
-#include "common/layout.h"
+#include "common/sharding/catalog.h"
+#include "common/sharding/layout.h"
 #include "tests/support/expect.h"
 
 namespace shardkeep {
@@ -43,10 +43,10 @@ TEST(DivisionTest, MeshesJoinPartsIntoStages) {
 TEST(DivisionTest, TwinsStayWithinTheirShardGroup) {
   const Cells cells = Must(CellsFor(6, {{0, 2, 4}, {1, 3, 5}}, {{0, 1}, {2, 3}, {4, 5}}));
   EXPECT_EQ(Division(cells, 6).parts(), 1);
-  EXPECT_EQ(Division(cells, 6).CounterpartsOf(3), (std::vector{2, 3}));
+  EXPECT_EQ(Division(cells, 6).SameSliceOwners(3), (std::vector{2, 3}));
   v1::Layout layout;
   for (int rank = 0; rank < 6; ++rank) layout.add_holders()->set_rank(rank);
-  AssignWards(std::vector<std::string>(6), cells, layout);
+  AssignTwins(std::vector<std::string>(6), cells, layout);
   const v1::Layout own = ShardLayoutOf(layout, cells, 3);
   EXPECT_EQ(RanksOf(own), (std::vector{1, 3, 5}));
   for (int place = 0; place < 3; ++place) {

@@ -1,6 +1,6 @@
 #include "common/checkpoint/files.h"
 
-#include "common/temporary_directory.h"
+#include "common/base/temporary_directory.h"
 #include "tests/support/draw.h"
 #include "tests/support/expect.h"
 

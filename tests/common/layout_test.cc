@@ -1,4 +1,4 @@
-#include "common/layout.h"
+#include "common/sharding/layout.h"
 
 #include <gtest/gtest.h>
 
@@ -20,7 +20,7 @@ TEST(Layout, EveryMemberHasOneTwinInAnotherDomainIfThatCanBe) {
     for (const std::string& domain : domains)
       largest = std::max(largest, std::ranges::count(domains, domain));
 
-    const std::vector<int> wards = ChooseWards(domains);
+    const std::vector<int> wards = ChooseTwins(domains);
     EXPECT_EQ(std::set(wards.begin(), wards.end()).size(), domains.size());
     int64_t together = 0;
     for (int place = 0; place < std::ssize(wards); ++place) {

@@ -1,4 +1,4 @@
-#include "common/manifest.h"
+#include "common/sharding/manifest.h"
 
 #include "tests/support/expect.h"
 

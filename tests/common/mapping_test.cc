@@ -1,4 +1,4 @@
-#include "common/mapping.h"
+#include "common/base/mapping.h"
 
 #include <unistd.h>
 

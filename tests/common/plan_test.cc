@@ -1,9 +1,9 @@
-#include "common/plan.h"
+#include "common/sharding/plan.h"
 
 #include <algorithm>
 #include <numeric>
 
-#include "common/wire.h"
+#include "common/sharding/wire.h"
 #include "tests/support/draw.h"
 #include "tests/support/expect.h"
 
@@ -65,7 +65,7 @@ TEST_P(DrawnPlan, RegionsOfTheArenaDoNotOverlap) {
         {plan.slot_offset(0), Plan::kSlots * plan.slot_bytes()},
         {plan.zeros_offset(), plan.slot_bytes()},
         {plan.fetch_offset(0), plan.fetch_bytes()},
-        {plan.agenda_offset(), plan.agenda_entries() * 8},
+        {plan.sync_offset(), plan.sync_entries() * 8},
         {plan.arena_bytes(), 0}};
     for (const Bucket& bucket : plan.buckets()) {
       ASSERT_LE(bucket.elements * 4, plan.slot_bytes());

@@ -1,6 +1,6 @@
-#include "common/tracked_state.h"
+#include "common/sharding/tracked_state.h"
 
-#include "common/limits.h"
+#include "common/base/limits.h"
 #include "tests/support/draw.h"
 #include "tests/support/expect.h"
 

@@ -1,4 +1,4 @@
-#include "common/transfer_plan.h"
+#include "common/sharding/transfer_plan.h"
 
 #include <map>
 

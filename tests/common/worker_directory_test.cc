@@ -1,4 +1,4 @@
-#include "common/worker_directory.h"
+#include "common/sharding/worker_directory.h"
 
 #include "tests/support/expect.h"
 

@@ -1,9 +1,9 @@
 #include <fstream>
 
 #include "absl/strings/str_split.h"
+#include "common/base/temporary_directory.h"
 #include "common/checkpoint/export.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/temporary_directory.h"
 #include "tests/fuzz/targets.h"
 
 namespace shardkeep {

@@ -1,4 +1,4 @@
-#include "common/wire.h"
+#include "common/sharding/wire.h"
 #include "server/events.h"
 #include "server/job_state.h"
 #include "server/metrics.h"
@@ -70,7 +70,7 @@ class Job {
       request.mutable_caller()->set_rank(rank_);
       request.mutable_caller()->set_incarnation(rank_ + 1);
     }
-    if constexpr (requires { request.ticket(); }) request.set_ticket(1);
+    if constexpr (requires { request.offer_id(); }) request.set_offer_id(1);
     if constexpr (requires { request.model(); }) {
       for (const v1::Model& model : record().groups(0).models()) {
         request.mutable_model()->set_id(model.id());
@@ -103,12 +103,12 @@ class Job {
 
   v1::RecoverRequest Recover(int kind) const {
     auto request = New<v1::RecoverRequest>();
-    if (kind == kStand) request.mutable_standing()->set_joins(true);
+    if (kind == kStand) request.mutable_commit_report()->set_joins(true);
     if (kind == kReady) request.mutable_ready();
     if (kind != kKeep) return request;
     request.mutable_fault()->set_planned(true);
-    request.mutable_fault()->mutable_terms()->set_replicas(1);
-    request.mutable_fault()->mutable_terms()->set_elastic(true);
+    request.mutable_fault()->mutable_policy()->set_replicas(1);
+    request.mutable_fault()->mutable_policy()->set_elastic(true);
     return request;
   }
 

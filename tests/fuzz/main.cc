@@ -4,7 +4,7 @@
 #include <fstream>
 #include <map>
 
-#include "common/logging.h"
+#include "common/base/logging.h"
 #include "tests/fuzz/targets.h"
 
 namespace {

@@ -1,11 +1,11 @@
-#include "common/coordinator_client.h"
-#include "common/limits.h"
-#include "common/peer_client.h"
-#include "common/tracked_state.h"
+#include "common/base/limits.h"
+#include "common/net/coordinator_client.h"
+#include "common/net/peer_client.h"
+#include "common/sharding/tracked_state.h"
 #include "tests/fuzz/source.h"
 #include "tests/fuzz/targets.h"
 #include "tests/support/local_cluster.h"
-#include "worker/committer.h"
+#include "worker/protocol/committer.h"
 
 namespace shardkeep {
 namespace {
@@ -75,9 +75,9 @@ bool FuzzWorker(std::span<const uint8_t> input) {
   for (int count = 0; count < kRequestsPerInput && !source.empty(); ++count) {
     const int kind = source.Below(7);
     if (kind == 0) accepted = worker.Send<v1::ReadRequest>(source) || accepted;
-    if (kind == 1) accepted = worker.Send<v1::RecallRequest>(source) || accepted;
+    if (kind == 1) accepted = worker.Send<v1::ReadMetadataRequest>(source) || accepted;
     if (kind == 2) accepted = worker.Send<v1::InspectRequest>(source) || accepted;
-    if (kind == 3) accepted = worker.Send<v1::PoolRequest>(source) || accepted;
+    if (kind == 3) accepted = worker.Send<v1::AllGatherRequest>(source) || accepted;
     // These would rightly end the live model.
     if (kind == 4) committer.Receive(Drawn<v1::Ballot>(source)).IgnoreError();
     if (kind == 5) committer.Witness(Drawn<v1::Decision>(source)).IgnoreError();

@@ -2,7 +2,7 @@
 // answer to each, so these are findings and not tests.
 #include <iostream>
 
-#include "common/clock.h"
+#include "common/base/clock.h"
 #include "tests/support/platform.h"
 #include "tests/support/workbench.h"
 

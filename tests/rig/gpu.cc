@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "absl/strings/numbers.h"
-#include "common/clock.h"
+#include "common/base/clock.h"
 #include "tests/support/fake_gpu/world.h"
 
 namespace shardkeep::rig::gpu {

@@ -2,8 +2,8 @@
 
 #include <future>
 
-#include "common/temporary_directory.h"
-#include "common/wire.h"
+#include "common/base/temporary_directory.h"
+#include "common/sharding/wire.h"
 #include "tests/support/expect.h"
 
 namespace shardkeep {
@@ -59,7 +59,7 @@ class CoordinatorTest : public testing::Test {
   v1::ModelRef OpenModel() {
     auto offer = From<v1::OfferModelRequest>(0);
     offer.add_group(0);
-    offer.set_ticket(1);
+    offer.set_offer_id(1);
     *offer.mutable_spec() = ToProto(ModelSpec{.name = "m", .tensors = {{"w", {4}}}});
     v1::OfferModelResponse proposal;
     EXPECT_OK(Await(Begin(offer, proposal)));

@@ -1,6 +1,6 @@
 #include "server/job_state.h"
 
-#include "common/wire.h"
+#include "common/sharding/wire.h"
 #include "tests/support/expect.h"
 
 namespace shardkeep {
@@ -40,7 +40,7 @@ class JobStateTest : public testing::Test {
                                                int64_t elements = 100) {
     auto request = From<v1::OfferModelRequest>(rank);
     request.mutable_group()->Add(group.begin(), group.end());
-    request.set_ticket(group.size());
+    request.set_offer_id(group.size());
     *request.mutable_spec() = ToProto(ModelSpec{.tensors = {{"w", {elements}}}});
     return state_->Apply(request);
   }
@@ -63,7 +63,7 @@ class JobStateTest : public testing::Test {
     return model;
   }
 
-  v1::ModelNews Beat(int rank, const v1::ModelRef& model) {
+  v1::ModelView Beat(int rank, const v1::ModelRef& model) {
     auto request = From<v1::HeartbeatRequest>(rank);
     request.add_model_ids(model.id());
     return Must(state_->Apply(request)).models(0);
@@ -181,7 +181,7 @@ TEST_F(JobStateTest, ARestartGrantsFreshLeasesAndKeepsRunningModels) {
   state().Advance(kLease * 0.7);
   Restart();
   state().Advance(kLease * 0.7);
-  const v1::ModelNews news = Beat(1, model);
+  const v1::ModelView news = Beat(1, model);
   EXPECT_FALSE(news.has_error() || news.closed());
   EXPECT_EQ(Propose({0, 1, 2}).workers_size(), kWorldSize);
 }
@@ -190,17 +190,17 @@ TEST_F(JobStateTest, AModelThatIsNotRunningCannotBeKept) {
   Offer(0, {0, 1, 2}).IgnoreError();
   auto request = From<v1::RecoverRequest>(0);
   request.mutable_model()->set_id(state().record().groups(0).models(0).id());
-  request.mutable_fault()->mutable_terms();
+  request.mutable_fault()->mutable_policy();
   EXPECT_TRUE(absl::IsNotFound(state().Apply(request).status()));
   EXPECT_FALSE(state().record().has_keeping());
 }
 
 TEST_F(JobStateTest, PeersHearOfTheEarliestDepartureAndTheLastOneClosesTheModel) {
   const v1::ModelRef model = Start({0, 1, 2});
-  const auto leave = [&](int rank, uint64_t meetings) {
+  const auto leave = [&](int rank, uint64_t syncs) {
     auto request = From<v1::ReportRequest>(rank);
-    request.mutable_leave()->set_ticket(kWorldSize);
-    request.mutable_leave()->mutable_departure()->set_meetings(meetings);
+    request.mutable_leave()->set_offer_id(kWorldSize);
+    request.mutable_leave()->mutable_departure()->set_syncs(syncs);
     Must(state().Apply(request));
   };
   leave(1, 9);

@@ -3,7 +3,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "common/temporary_directory.h"
+#include "common/base/temporary_directory.h"
 #include "server/job_state.h"
 #include "tests/support/expect.h"
 

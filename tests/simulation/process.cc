@@ -1,4 +1,4 @@
-#include "common/layout.h"
+#include "common/sharding/layout.h"
 #include "tests/simulation/world.h"
 #include "tests/support/expect.h"
 
@@ -20,12 +20,12 @@ void Shares::Drop() {
 }
 
 Process::Process(World& world, int own_rank, uint64_t incarnation)
-    : rank(own_rank), world_(world), incarnation_(incarnation), custody_(own_rank) {
+    : rank(own_rank), world_(world), incarnation_(incarnation), lifecycle_(own_rank) {
   *request_.mutable_caller() = caller();
   request_.mutable_model()->set_id(world.state->record().keeping().model_id());
-  request_.set_ticket(incarnation);
+  request_.set_offer_id(incarnation);
   request_.set_wants_directory(true);
-  request_.mutable_standing()->set_joins(true);
+  request_.mutable_commit_report()->set_joins(true);
 }
 
 v1::Caller Process::caller() const {
@@ -40,14 +40,14 @@ void Process::Begin(const v1::ModelRef& model, int members) {
   auto shares = std::make_shared<Shares>(world_);
   shares->members = members;
   shares->copies = {{rank}};
-  custody_.Begin(shares, model.generation());
+  lifecycle_.Begin(shares, model.generation());
   *request_.mutable_model() = model;
   request_.mutable_fault()->set_planned(true);
-  v1::Terms& terms = *request_.mutable_fault()->mutable_terms();
-  terms.set_replicas(1);
-  terms.set_elastic(true);
-  terms.set_max_restarts(100);
-  terms.set_min_members(world_.fan_out == 1 ? 2 : 0);
+  v1::RecoveryPolicy& policy = *request_.mutable_fault()->mutable_policy();
+  policy.set_replicas(1);
+  policy.set_elastic(true);
+  policy.set_max_restarts(100);
+  policy.set_min_members(world_.fan_out == 1 ? 2 : 0);
 }
 
 void Process::Act() {
@@ -66,13 +66,13 @@ void Process::Heartbeat() {
 
 void Process::Halt(bool planned) {
   if (!std::exchange(running_, false)) return;
-  custody_.Fence(committer_->Fence());
+  lifecycle_.EndGeneration(committer_->StopAccepting());
   request_.mutable_fault()->set_planned(planned);
 }
 
 const Copy* Process::Find(int members, int member, uint64_t generation) const {
   if (settled_in_ != generation) return nullptr;
-  for (const auto& state : custody_.Held()) {
+  for (const auto& state : lifecycle_.Held()) {
     const auto& held = static_cast<const Shares&>(*state);
     const auto copy = std::ranges::find(held.copies, member, &Copy::member);
     if (held.members == members && copy != held.copies.end()) return &*copy;
@@ -97,24 +97,24 @@ std::vector<int> Process::Children() const {
 }
 
 void Process::Step() {
-  auto& copies = static_cast<Shares&>(*custody_.current()).copies;
+  auto& copies = static_cast<Shares&>(*lifecycle_.current()).copies;
   if (stage_ == Stage::kIdle) {
     if (!world_.wants_steps()) return;
     gradient_ = (layout_.generation() << 16) + copies.front().applied.size();
     copies.front().gradient = gradient_;
     copies.front().prepared = true;
     SendTo(*TwinOf(layout_, place_),
-           [sent = gradient_](Process& twin) { twin.mirrored_[sent] = true; });
+           [sent = gradient_](Process& twin) { twin.replicated_[sent] = true; });
     stage_ = Stage::kPrepared;
   } else if (stage_ == Stage::kPrepared) {
-    if (mirrored_[gradient_]) {
+    if (replicated_[gradient_]) {
       copies.back().gradient = gradient_;
       copies.back().prepared = true;
     }
-    const absl::StatusOr<uint64_t> version = custody_.Promise();
-    if (!version.ok()) return;
+    const absl::StatusOr<CommitId> commit = lifecycle_.Promise();
+    if (!commit.ok()) return;
     v1::Ballot ballot;
-    ballot.set_version(*version);
+    ballot.set_commit_id(ToWire(*commit));
     committer_->Cast(std::move(ballot));
     stage_ = Stage::kCast;
   } else if (stage_ == Stage::kCast && committer_->Missing().empty()) {
@@ -144,16 +144,18 @@ void Process::Vote() {
 
 void Process::Learn(const v1::Decision& decision, const std::shared_ptr<Committer>& committer) {
   if (!committer->Learn(decision).ok()) return;
-  const std::shared_ptr<Custody::State> state = custody_.current();
-  Require(state && custody_.Commit(decision.version(), [&] { return state->Apply(); }).ok(),
-          "a decision must fit the state");
+  const std::shared_ptr<ShardLifecycle::State> state = lifecycle_.current();
+  Require(
+      state &&
+          lifecycle_.Commit(CommitId{decision.commit_id()}, [&] { return state->Apply(); }).ok(),
+      "a decision must fit the state");
   stage_ = Stage::kIdle;
   for (const int child : Children()) {
     SendTo(child, [decision](Process& to) { to.Learn(decision, to.committer_); });
   }
   if (world_.state->record().keeping().phase() == v1::Keeping::PHASE_RUNNING &&
-      std::ranges::count(world_.state->record().members(), v1::TENURE_HELD, &v1::Member::tenure) !=
-          layout_.holders_size()) {
+      std::ranges::count(world_.state->record().members(), v1::ROSTER_STATE_ACTIVE,
+                         &v1::Member::roster_state) != layout_.holders_size()) {
     Halt(/*planned=*/true);
   }
 }
@@ -180,16 +182,16 @@ void Process::Ask() {
 void Process::Follow(const v1::RecoverResponse& response) {
   const v1::Keeping& keeping = response.keeping();
   request_.mutable_model()->set_generation(keeping.generation());
-  const Custody::Duty duty = Must(custody_.Follow(keeping));
-  if (duty == Custody::Duty::kRun) return Run(keeping.layout());
-  if (duty == Custody::Duty::kReport) {
-    request_.mutable_standing()->set_version(custody_.seen());
-    request_.mutable_standing()->set_joins(true);
+  const ShardLifecycle::Duty duty = Must(lifecycle_.Follow(keeping));
+  if (duty == ShardLifecycle::Duty::kRun) return Run(keeping.layout());
+  if (duty == ShardLifecycle::Duty::kReport) {
+    request_.mutable_commit_report()->set_commit_id(ToWire(lifecycle_.seen()));
+    request_.mutable_commit_report()->set_joins(true);
     return;
   }
   settled_in_ = keeping.generation();
   request_.mutable_ready();
-  if (duty == Custody::Duty::kFill) to_fill_ = keeping;
+  if (duty == ShardLifecycle::Duty::kFill) to_fill_ = keeping;
 }
 
 void Process::Fill() {
@@ -216,8 +218,8 @@ void Process::Fill() {
     const int place = *PlaceOf(keeping.proposal(), rank);
     auto shares = std::make_shared<Shares>(world_);
     shares->members = keeping.proposal().holders_size();
-    shares->copies = {{place, *applied}, {keeping.proposal().holders(place).ward(), *applied}};
-    custody_.Filled(shares, keeping);
+    shares->copies = {{place, *applied}, {keeping.proposal().holders(place).twin_of(), *applied}};
+    lifecycle_.Filled(shares, keeping);
     std::vector<int> children;
     layout_ = keeping.proposal();
     place_ = place;

@@ -1,7 +1,7 @@
 #include "tests/simulation/world.h"
 
-#include "common/layout.h"
-#include "common/wire.h"
+#include "common/sharding/layout.h"
+#include "common/sharding/wire.h"
 #include "tests/support/expect.h"
 
 namespace shardkeep::simulation {
@@ -31,7 +31,7 @@ void World::Open(int members) {
   v1::AnswerPlanRequest answer;
   for (const auto& process : processes_) {
     *offer.mutable_caller() = process->caller();
-    offer.set_ticket(process->caller().incarnation());
+    offer.set_offer_id(process->caller().incarnation());
     if (const auto plan = state->Apply(offer); plan.ok()) *answer.mutable_model() = plan->model();
   }
   for (const auto& process : processes_) {
@@ -130,7 +130,7 @@ void World::PassTime() {
 
 void World::Supervise(int rank) {
   Process& process = *processes_[rank];
-  if (state->record().members(rank).tenure() == v1::TENURE_ENDED) return;
+  if (state->record().members(rank).roster_state() == v1::ROSTER_STATE_REMOVED) return;
   if (process.evicted && !process.dead) {
     process.dead = true;
     Start(rank);  // By itself.
@@ -140,7 +140,7 @@ void World::Supervise(int rank) {
     request.set_state(v1::MEMBER_STATE_LOST);
     request.set_launcher(state->record().members(rank).launcher());
     const auto response = state->Apply(request);
-    if (response.ok() && response->fate() == v1::ReportExitResponse::FATE_RESTART) Start(rank);
+    if (response.ok() && response->action() == v1::ReportExitResponse::ACTION_RESTART) Start(rank);
   }
 }
 
@@ -167,8 +167,8 @@ void World::Strike() {
   } else if (choice < 9) {
     const auto& members = state->record().members();
     if (std::ranges::all_of(members, HasWorker)) Start(Launch());
-  } else if (std::ranges::count(state->record().members(), v1::TENURE_HELD, &v1::Member::tenure) >
-             2) {
+  } else if (std::ranges::count(state->record().members(), v1::ROSTER_STATE_ACTIVE,
+                                &v1::Member::roster_state) > 2) {
     v1::DrainRequest request;
     request.add_ranks(rank);
     state->Apply(request).IgnoreError();
@@ -203,7 +203,7 @@ bool World::Ended() {
   for (int place = 0; place < last_layout_.holders_size(); ++place) {
     if (lost(place) && lost(*TwinOf(last_layout_, place))) return outcome_.lost_two_copies = true;
   }
-  throw std::runtime_error("the job has ended: " + job.downfall().error().message());
+  throw std::runtime_error("the job has ended: " + job.job_failure().error().message());
 }
 
 bool World::Finished() const {

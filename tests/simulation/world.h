@@ -1,6 +1,6 @@
 // A job in one thread, with a seeded schedule in place of time and network. The coordinator is the
-// real JobState, and each worker has the real Committer and Custody. Only the tensors are made up:
-// a copy of a share is the list of the gradients that have been applied to it.
+// real JobState, and each worker has the real Committer and ShardLifecycle. Only the tensors are
+// made up: a copy of a share is the list of the gradients that have been applied to it.
 #pragma once
 
 #include <functional>
@@ -10,8 +10,8 @@
 
 #include "server/job_state.h"
 #include "tests/support/draw.h"
-#include "worker/committer.h"
-#include "worker/custody.h"
+#include "worker/protocol/committer.h"
+#include "worker/protocol/shard_lifecycle.h"
 
 namespace shardkeep::simulation {
 
@@ -27,7 +27,7 @@ struct Copy {
 
 class World;
 
-struct Shares final : Custody::State {
+struct Shares final : ShardLifecycle::State {
   explicit Shares(World& owner) : world(owner) {}
   bool Ready() const override;
   absl::Status Apply() override;
@@ -55,7 +55,7 @@ class Process : public std::enable_shared_from_this<Process> {
   bool running() const { return running_; }
   // Null unless it has the share, and has settled in the generation.
   const Copy* Find(int members, int member, uint64_t generation) const;
-  const Shares& shares() const { return static_cast<const Shares&>(*custody_.current()); }
+  const Shares& shares() const { return static_cast<const Shares&>(*lifecycle_.current()); }
 
   const int rank;
   bool dead = false;
@@ -78,14 +78,14 @@ class Process : public std::enable_shared_from_this<Process> {
 
   World& world_;
   const uint64_t incarnation_;
-  Custody custody_;
+  ShardLifecycle lifecycle_;
 
   v1::Layout layout_;
   int place_ = 0;
   bool running_ = false;
   std::shared_ptr<Committer> committer_;
   enum class Stage { kIdle, kPrepared, kCast, kSent } stage_ = Stage::kIdle;
-  std::map<Gradient, bool> mirrored_;  // Those that have come from the ward.
+  std::map<Gradient, bool> replicated_;  // Those that have come from the ward.
   Gradient gradient_ = 0;
 
   v1::RecoverRequest request_;

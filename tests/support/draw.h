@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "common/manifest.h"
+#include "common/sharding/manifest.h"
 
 namespace shardkeep {
 

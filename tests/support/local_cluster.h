@@ -4,12 +4,12 @@
 #include <vector>
 
 #include "client/session.h"
-#include "common/temporary_directory.h"
+#include "common/base/temporary_directory.h"
+#include "common/device/cuda/cuda_device.h"
 #include "server/service.h"
 #include "tests/support/expect.h"
 #include "tests/support/fake_gpu/world.h"
-#include "worker/device/cuda/cuda_device.h"
-#include "worker/worker.h"
+#include "worker/service/worker.h"
 
 namespace shardkeep {
 
@@ -79,7 +79,7 @@ struct LocalCluster {
     sessions[rank] =
         Must(Session::Connect({.worker = workers[rank]->address(),
                                .release_memory = std::move(release_memory),
-                               .line = shape.embedded ? workers[rank]->NewLine() : nullptr,
+                               .line = shape.embedded ? workers[rank]->NewChannel() : nullptr,
                                .device = trainer_devices[rank],
                                .handoff = backends[rank].handoff}));
   }

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "common/logging.h"
+#include "common/base/logging.h"
 #include "tests/support/fake_gpu/world.h"
 
 namespace {

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "common/mesh.h"
+#include "common/sharding/mesh.h"
 #include "tests/support/draw.h"
 
 namespace shardkeep {

@@ -8,11 +8,11 @@
 #include <sstream>
 
 #include "absl/strings/str_replace.h"
-#include "common/clock.h"
-#include "common/temporary_directory.h"
+#include "common/base/clock.h"
+#include "common/base/temporary_directory.h"
+#include "common/device/cuda/cuda_device.h"
 #include "tests/support/expect.h"
 #include "tests/support/threads.h"
-#include "worker/device/cuda/cuda_device.h"
 
 namespace shardkeep {
 namespace {

@@ -3,8 +3,8 @@
 #include <cstring>
 #include <vector>
 
+#include "common/device/device.h"
 #include "tests/support/expect.h"
-#include "worker/device/device.h"
 
 namespace shardkeep {
 

@@ -1,6 +1,6 @@
-#include "worker/committer.h"
+#include "worker/protocol/committer.h"
 
-#include "common/wire.h"
+#include "common/sharding/wire.h"
 #include "tests/support/expect.h"
 
 namespace shardkeep {

@@ -1,4 +1,4 @@
-#include "worker/device/cpu_kernels.h"
+#include "common/device/cpu_kernels.h"
 
 #include <hwy/targets.h>
 

@@ -1,11 +1,11 @@
 // The contract of Device and Stream, on every implementation.
 #include <cmath>
 
-#include "common/clock.h"
+#include "common/base/clock.h"
+#include "common/device/cpu_kernels.h"
 #include "tests/support/draw.h"
 #include "tests/support/platform.h"
 #include "tests/support/workbench.h"
-#include "worker/device/cpu_kernels.h"
 
 namespace shardkeep {
 namespace {

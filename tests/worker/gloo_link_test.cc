@@ -3,8 +3,8 @@
 #include <thread>
 
 #include "absl/synchronization/notification.h"
+#include "common/device/cpu_device.h"
 #include "tests/support/expect.h"
-#include "worker/device/cpu_device.h"
 
 namespace shardkeep {
 namespace {

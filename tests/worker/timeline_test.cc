@@ -1,4 +1,4 @@
-#include "worker/timeline.h"
+#include "worker/base/timeline.h"
 
 #include <gtest/gtest.h>
 

@@ -5,8 +5,9 @@
 #include "absl/strings/str_join.h"
 #include "common/checkpoint/directory.h"
 #include "common/checkpoint/reader.h"
-#include "common/wire.h"
-#include "worker/state_runs.h"
+#include "common/sharding/wire.h"
+#include "worker/state/claims.h"
+#include "worker/state/state_runs.h"
 
 namespace shardkeep {
 namespace {
@@ -38,38 +39,37 @@ absl::StatusOr<Manifest> AsStored(Manifest tensors, const v1::Load& load) {
 // One member's try at one checkpoint.
 class Attempt {
  public:
-  Attempt(const StepContext& context, const v1::Load& load, fs::path folder)
-      : context_(context),
-        generation_(context.generation),
-        load_(load),
-        folder_(std::move(folder)) {}
+  Attempt(const v1::Load& load, const ModelSpec& spec, const ModelMembers& members,
+          ShardStore& store, fs::path folder)
+      : load_(load), spec_(spec), members_(members), store_(store), folder_(std::move(folder)) {}
 
   // The members share the shards out.
   absl::Status Verify() {
     SK_ASSIGN_OR_RETURN(index_, CheckpointIndex::Read(folder_));
-    SK_ASSIGN_OR_RETURN(const Manifest wanted, AsStored(generation_.catalog().tensors, load_));
+    SK_ASSIGN_OR_RETURN(const Manifest wanted, AsStored(members_.catalog().tensors, load_));
     const auto matches = index_.Match(wanted);
     SK_RETURN_IF_ERROR(WithContext("cannot load " + folder_.string(), matches.status()));
-    for (const Catalog::Entry& entry : generation_.entries()) {
+    for (const Catalog::Entry& entry : members_.entries()) {
       matches_.push_back(entry.tensor < 0 ? -1 : (*matches)[entry.tensor]);
     }
-    const PeerGroup& everyone = generation_.everyone();
+    const PeerGroup& everyone = members_.everyone();
     for (size_t at = everyone.self; at < index_.shards.size(); at += everyone.ranks.size()) {
       SK_RETURN_IF_ERROR(VerifyFile(folder_, index_.shards[at]));
     }
     return absl::OkStatus();
   }
 
-  absl::Status Read(StagedLoad& staged, TrackedState& tracked, v1::Loaded& loaded) const {
+  absl::Status Read(StagedLoad& staged) const {
+    v1::Loaded& loaded = staged.loaded;
     SK_ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(folder_, index_));
-    staged = {.steps = index_.steps};
+    staged.writes.clear();
     for (int tensor = 0; tensor < std::ssize(matches_); ++tensor) {
       if (matches_[tensor] < 0) continue;
       staged.writes.emplace_back().set_tensor(tensor);
       *staged.writes.back().mutable_history() = index_.histories[matches_[tensor]];
     }
     const auto moments = [&](int tensor) { return index_.histories[matches_[tensor]].moments(); };
-    for (const StateRun& run : RunsOf(context_.store, moments)) {
+    for (const StateRun& run : RunsOf(store_, moments)) {
       v1::Write& write = staged.writes.emplace_back();
       *write.mutable_range() = run.range;
       write.mutable_values()->resize(run.bytes());
@@ -79,13 +79,13 @@ class Attempt {
     loaded.set_steps(index_.steps);
     loaded.set_exact(index_.exact);
     SK_ASSIGN_OR_RETURN(const std::string state, ReadTracked(reader, loaded));
-    return tracked.Assign(state);
+    return staged.tracked.Assign(state);
   }
 
  private:
   absl::Status ReadRun(CheckpointReader& reader, const StateRun& run,
                        std::span<std::byte> values) const {
-    const TensorSpec& tensor = context_.estate.spec.tensors[run.tensor];
+    const TensorSpec& tensor = spec_.tensors[run.tensor];
     const int stored = matches_[run.tensor];
     const auto origin = load_.origins().find(tensor.name);
     const auto read = [&](int64_t offset, std::span<std::byte> target) {
@@ -105,7 +105,7 @@ class Attempt {
   }
 
   bool HasSameParts() const {
-    const Division& division = generation_.division();
+    const Division& division = members_.division();
     if (division.parts() == 1 && index_.version() == 1) return true;
     bool same = division.size() == std::ssize(index_.parts);
     for (int member = 0; same && member < division.size(); ++member) {
@@ -117,14 +117,14 @@ class Attempt {
 
   absl::StatusOr<std::string> ReadTracked(const CheckpointReader& reader,
                                           v1::Loaded& loaded) const {
-    const int self = generation_.everyone().self;
+    const int self = members_.everyone().self;
     loaded.clear_stage_bytes();
     loaded.set_borrowed(!HasSameParts() || self >= std::ssize(index_.shards));
     if (HasSameParts()) return reader.ReadTracked(loaded.borrowed() ? 0 : self);
     std::string states;
     for (const int shard : index_.StageLeaders()) {
       // With prefixes, the same names mean other tensors in other stages.
-      if (index_.prefixed && index_.stages[shard] != generation_.cell().stage()) continue;
+      if (index_.prefixed && index_.stages[shard] != members_.cell().stage()) continue;
       SK_ASSIGN_OR_RETURN(const std::string state, reader.ReadTracked(shard));
       loaded.add_stage_bytes(std::ssize(state));
       states += state;
@@ -132,21 +132,22 @@ class Attempt {
     return states;
   }
 
-  const StepContext& context_;
-  const Generation& generation_;
   const v1::Load& load_;
+  const ModelSpec& spec_;
+  const ModelMembers& members_;
+  ShardStore& store_;
   const fs::path folder_;
   CheckpointIndex index_;
   std::vector<int> matches_;  // By this member's tensor.
 };
 
 // The decision is refused with the first member's failure, if any has one.
-absl::StatusOr<v1::Decision> Share(const StepContext& context, const absl::Status& outcome,
+absl::StatusOr<v1::Decision> Share(const CastVote& vote, const absl::Status& outcome,
                                    const std::string& announcement = "") {
   v1::Ballot ballot = Claiming("what comes next", "a load", "Load alike on every rank.");
   if (!outcome.ok()) *ballot.mutable_objection() = ToProto(outcome);
   ballot.set_announcement(announcement);
-  return context.Poll(std::move(ballot));
+  return vote(std::move(ballot));
 }
 
 absl::Status NoneLeft(const std::string& directory, const v1::Loaded& loaded) {
@@ -160,28 +161,27 @@ absl::Status NoneLeft(const std::string& directory, const v1::Loaded& loaded) {
 
 }  // namespace
 
-absl::StatusOr<std::optional<StagedLoad>> StageLoad(const StepContext& context,
-                                                    const v1::Load& load) {
+absl::StatusOr<StagedLoad> StageLoad(const v1::Load& load, const ModelSpec& spec,
+                                     const ModelMembers& members, ShardStore& store,
+                                     const CastVote& vote) {
   absl::StatusOr<std::vector<fs::path>> folders = std::vector<fs::path>();
-  if (context.generation.everyone().self == 0) folders = ListCheckpoints(load.directory());
-  v1::WorkerMessage message;
-  v1::Loaded& loaded = *message.mutable_loaded();
+  if (members.everyone().self == 0) folders = ListCheckpoints(load.directory());
   StagedLoad staged;
-  TrackedState tracked;
+  v1::Loaded& loaded = staged.loaded;
   for (size_t turn = 0;; ++turn) {
     const bool more = folders.ok() && turn < folders->size();
     SK_ASSIGN_OR_RETURN(v1::Decision decision,
-                        Share(context, folders.status(), more ? (*folders)[turn].string() : ""));
+                        Share(vote, folders.status(), more ? (*folders)[turn].string() : ""));
     if (!decision.has_refusal() && decision.announcement().empty()) {
       *loaded.mutable_error() = ToProto(NoneLeft(load.directory(), loaded));
       break;
     }
-    Attempt attempt(context, load, decision.announcement());
+    Attempt attempt(load, spec, members, store, decision.announcement());
     if (!decision.has_refusal()) {
-      SK_ASSIGN_OR_RETURN(decision, Share(context, attempt.Verify()));
+      SK_ASSIGN_OR_RETURN(decision, Share(vote, attempt.Verify()));
     }
     if (!decision.has_refusal()) {
-      SK_ASSIGN_OR_RETURN(decision, Share(context, attempt.Read(staged, tracked, loaded)));
+      SK_ASSIGN_OR_RETURN(decision, Share(vote, attempt.Read(staged)));
     }
     if (decision.has_refusal() && absl::IsDataLoss(FromProto(decision.refusal()))) {
       loaded.add_passed_over(decision.refusal().message());
@@ -190,10 +190,7 @@ absl::StatusOr<std::optional<StagedLoad>> StageLoad(const StepContext& context,
     if (decision.has_refusal()) *loaded.mutable_error() = decision.refusal();
     break;
   }
-  const bool found = !loaded.has_error();
-  if (found) context.ReplyTracked(tracked);
-  context.reply(std::move(message));
-  return found ? std::optional(std::move(staged)) : std::nullopt;
+  return staged;
 }
 
 }  // namespace shardkeep

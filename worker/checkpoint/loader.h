@@ -1,21 +1,23 @@
 #pragma once
 
-#include <optional>
 #include <vector>
 
-#include "worker/step_context.h"
+#include "worker/peers/model_members.h"
+#include "worker/peers/vote_tree.h"
 
 namespace shardkeep {
 
-// What makes this member's slices those of a checkpoint.
+// What one member has read from a checkpoint, for a later commit to apply.
 struct StagedLoad {
-  std::vector<v1::Write> writes;
-  int64_t steps;
+  v1::Loaded loaded;  // For the trainer. If this has an error, the rest means nothing.
+  TrackedState tracked;
+  std::vector<v1::Write> writes;  // They give this member's slices the checkpoint's values.
 };
 
-// Answers Load, on all members together: finds the newest checkpoint that is whole, and reads this
-// member's part of it. Nothing changes. Returns nothing if the trainer has been told why not.
-absl::StatusOr<std::optional<StagedLoad>> StageLoad(const StepContext& context,
-                                                    const v1::Load& load);
+// Finds the newest checkpoint that is whole, and reads this member's part of it. All members call
+// this together, and no state changes.
+absl::StatusOr<StagedLoad> StageLoad(const v1::Load& load, const ModelSpec& spec,
+                                     const ModelMembers& members, ShardStore& store,
+                                     const CastVote& vote);
 
 }  // namespace shardkeep

@@ -1,31 +1,32 @@
 #include "worker/checkpoint/saver.h"
 
 #include "common/checkpoint/directory.h"
-#include "common/wire.h"
+#include "common/sharding/wire.h"
 #include "worker/checkpoint/writer.h"
-#include "worker/step_context.h"
+#include "worker/state/claims.h"
 
 namespace shardkeep {
 namespace {
 
-CheckpointWriter WriterFor(const StepContext& context, const v1::Save& save) {
-  const Generation& generation = context.generation;
-  const ShardStore::Progress& progress = context.store.progress();
-  CheckpointWriter writer{.entries = generation.entries(),
+CheckpointWriter WriterFor(const v1::Save& save, const Saver::Source& source,
+                           std::stop_token stop) {
+  const ModelMembers& members = source.members;
+  const ShardStore::Progress& progress = source.shard->store().progress();
+  CheckpointWriter writer{.entries = members.entries(),
                           .tracked = progress.tracked,
-                          .index = {.model = context.estate.spec.name,
-                                    .level = context.estate.spec.level,
+                          .index = {.model = source.spec.name,
+                                    .level = source.spec.level,
                                     .steps = progress.steps,
                                     .exact = progress.exact,
-                                    .tensors = generation.catalog().tensors,
-                                    .pieces = generation.catalog().pieces,
-                                    .prefixed = generation.catalog().prefixed},
+                                    .tensors = members.catalog().tensors,
+                                    .pieces = members.catalog().pieces,
+                                    .prefixed = members.catalog().prefixed},
                           .keep_last = save.keep_last(),
-                          .group = generation.everyone(),
-                          .stop = context.term.stop_token()};
-  for (int member = 0; member < generation.division().size(); ++member) {
-    writer.index.parts.push_back(generation.division().cell(member).part());
-    writer.index.stages.push_back(generation.division().cell(member).stage());
+                          .group = members.everyone(),
+                          .stop = std::move(stop)};
+  for (int member = 0; member < members.division().size(); ++member) {
+    writer.index.parts.push_back(members.division().cell(member).part());
+    writer.index.stages.push_back(members.division().cell(member).stage());
   }
   return writer;
 }
@@ -54,19 +55,20 @@ std::vector<v1::History> HistoriesIn(const v1::Decision& decision, const Catalog
 
 }  // namespace
 
-absl::Status Saver::Begin(const StepContext& context, const v1::Save& save, uint64_t version) {
+absl::Status Saver::Begin(const v1::Save& save, const Source& source, const CastVote& vote,
+                          std::stop_token stop, Reply reply) {
   Await();
-  context.shard().Drain();
-  CheckpointWriter writer = WriterFor(context, save);
+  source.shard->Drain();
+  CheckpointWriter writer = WriterFor(save, source, std::move(stop));
   v1::Ballot ballot =
       Claiming("where to save", save.directory(), "Give every rank the same directory.");
-  const v1::Cell& cell = context.generation.cell();
-  if (context.generation.leads_part()) {
-    (*ballot.mutable_notes())[cell.part()] = NoteOfHistories(context.store);
+  const v1::Cell& cell = source.members.cell();
+  if (source.members.leads_part()) {
+    (*ballot.mutable_notes())[cell.part()] = NoteOfHistories(source.shard->store());
   }
   // Of all that hold the same, the first writes it.
   auto snapshot = Snapshot::Pin(
-      context.generation.holding().own, surroundings_.device, version,
+      source.shard, *options_.backend.device, source.version,
       [&](int tensor) { return cell.shard_group() == 0 && writer.entries[tensor].first; });
   absl::StatusOr<std::filesystem::path> folder = std::filesystem::path();
   if (writer.group.self == 0) folder = BeginCheckpoint(save.directory(), writer.index.steps);
@@ -75,30 +77,31 @@ absl::Status Saver::Begin(const StepContext& context, const v1::Save& save, uint
   } else {
     *ballot.mutable_objection() = ToProto(folder.ok() ? snapshot.status() : folder.status());
   }
-  SK_ASSIGN_OR_RETURN(const v1::Decision decision, context.Poll(std::move(ballot)));
+  SK_ASSIGN_OR_RETURN(const v1::Decision decision, vote(std::move(ballot)));
   const absl::Status refusal =
       decision.has_refusal() ? FromProto(decision.refusal()) : absl::OkStatus();
   if (refusal.ok()) snapshot_ = writer.snapshot = *std::move(snapshot);
   writer.folder = decision.announcement();
-  writer.index.histories = HistoriesIn(decision, context.generation.catalog());
-  context.ReplyDone();
+  writer.index.histories = HistoriesIn(decision, source.members.catalog());
+  v1::WorkerMessage done;
+  done.mutable_done();
+  reply(std::move(done));
 
   thread_ = std::thread(
-      [this, save, refusal, reply = context.reply, writer = std::move(writer)]() mutable {
-        Telemetry& telemetry = surroundings_.telemetry;
+      [this, save, refusal, reply = std::move(reply), writer = std::move(writer)]() mutable {
         const int64_t start_ns = NowNs();
-        absl::SleepFor(surroundings_.options.delays[kCheckpoint]);
+        absl::SleepFor(options_.delays[kCheckpoint]);
         const absl::Status status = refusal.ok() ? writer.Write() : refusal;
-        telemetry.timeline.AddSpan(kCheckpoint, {start_ns, NowNs()}, writer.bytes_written);
+        telemetry_.timeline.AddSpan(kCheckpoint, {start_ns, NowNs()}, writer.bytes_written);
         if (save.scheduled() && !absl::IsAborted(status)) saved_steps_ = writer.index.steps;
         v1::WorkerMessage message;
         message.mutable_saved()->set_id(save.id());
         if (status.ok()) {
-          telemetry.checkpoint_step = writer.index.steps;
-          telemetry.checkpoint_unix_seconds = absl::ToUnixSeconds(absl::Now());
+          telemetry_.checkpoint_step = writer.index.steps;
+          telemetry_.checkpoint_unix_seconds = absl::ToUnixSeconds(absl::Now());
           message.mutable_saved()->set_path(FinalName(writer.folder));
         } else {
-          ++telemetry.checkpoint_failures;
+          ++telemetry_.checkpoint_failures;
           *message.mutable_saved()->mutable_error() = ToProto(status);
         }
         reply(std::move(message));

@@ -2,22 +2,35 @@
 
 #include <atomic>
 #include <memory>
+#include <stop_token>
 #include <thread>
 
+#include "worker/base/reply.h"
 #include "worker/checkpoint/snapshot.h"
+#include "worker/peers/model_members.h"
+#include "worker/peers/vote_tree.h"
 
 namespace shardkeep {
-
-struct StepContext;
 
 // Writes a model's checkpoints in the background, one at a time. Not thread-safe.
 class Saver {
  public:
-  explicit Saver(const Surroundings& surroundings) : surroundings_(surroundings) {}
+  // What is saved: this member's shard of a model, at the version that it now has.
+  struct Source {
+    const ModelSpec& spec;
+    const ModelMembers& members;
+    std::shared_ptr<Shard> shard;
+    ShardVersion version;
+  };
+
+  Saver(const WorkerOptions& options, Telemetry& telemetry)
+      : options_(options), telemetry_(telemetry) {}
   ~Saver() { Await(); }
 
-  // Answers Save, on all members together, for the state at the gate's `version`.
-  absl::Status Begin(const StepContext& context, const v1::Save& save, uint64_t version);
+  // All members call this together. It replies Done when training may go on, and Saved when the
+  // checkpoint has been written, has failed, or has been broken off by `stop`.
+  absl::Status Begin(const v1::Save& save, const Source& source, const CastVote& vote,
+                     std::stop_token stop, Reply reply);
   // Waits for the one that is being written.
   void Await();
 
@@ -29,7 +42,8 @@ class Saver {
   int64_t saved_steps() const { return saved_steps_; }
 
  private:
-  const Surroundings surroundings_;
+  const WorkerOptions& options_;
+  Telemetry& telemetry_;
   std::weak_ptr<Snapshot> snapshot_;
   std::atomic<int64_t> saved_steps_ = 0;
   std::thread thread_;

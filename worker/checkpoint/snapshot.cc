@@ -1,11 +1,11 @@
 #include "worker/checkpoint/snapshot.h"
 
-#include "common/limits.h"
+#include "common/base/limits.h"
 
 namespace shardkeep {
 
 absl::StatusOr<std::shared_ptr<Snapshot>> Snapshot::Pin(std::shared_ptr<Shard> shard,
-                                                        Device& device, uint64_t version,
+                                                        Device& device, ShardVersion version,
                                                         const std::function<bool(int)>& wanted) {
   ShardStore& store = shard->store();
   std::vector<StateRun> runs =
@@ -39,7 +39,7 @@ absl::StatusOr<std::shared_ptr<Snapshot>> Snapshot::Pin(std::shared_ptr<Shard> s
   return snapshot;
 }
 
-Snapshot::Snapshot(std::shared_ptr<Shard> shard, Device& device, uint64_t version,
+Snapshot::Snapshot(std::shared_ptr<Shard> shard, Device& device, ShardVersion version,
                    std::vector<StateRun> runs, std::unique_ptr<Buffer> spare)
     : device_(device),
       version_(version),
@@ -59,7 +59,8 @@ absl::StatusOr<std::span<const std::byte>> Snapshot::Next() {
   const size_t run = next_++;
   if (copied_[run]) return SpareFor(run);
   const std::span<std::byte> values = std::span(buffer_).first(runs_[run].bytes());
-  SK_RETURN_IF_ERROR(shard_->gate().Read(version_, runs_[run].range, absl::ZeroDuration(), values));
+  SK_RETURN_IF_ERROR(
+      shard_->reader().Read(version_, runs_[run].range, absl::ZeroDuration(), values));
   return values;
 }
 
@@ -118,7 +119,7 @@ void Snapshot::AwaitDownloads() {
 void Snapshot::CopyOut(size_t run) {
   if (copied_[run] || !failure_.ok()) return;
   copied_[run] = true;
-  failure_ = shard_->gate().Read(version_, runs_[run].range, absl::ZeroDuration(), SpareFor(run));
+  failure_ = shard_->reader().Read(version_, runs_[run].range, absl::ZeroDuration(), SpareFor(run));
 }
 
 std::span<std::byte> Snapshot::SpareFor(size_t run) const {

@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "worker/shard.h"
-#include "worker/state_runs.h"
+#include "worker/state/shard.h"
+#include "worker/state/state_runs.h"
 
 namespace shardkeep {
 
@@ -16,10 +16,10 @@ class Snapshot {
   // Of the tensors that are `wanted`. The shard must be at rest. Weights that the trainer can write
   // are copied at once.
   static absl::StatusOr<std::shared_ptr<Snapshot>> Pin(
-      std::shared_ptr<Shard> shard, Device& device, uint64_t version,
+      std::shared_ptr<Shard> shard, Device& device, ShardVersion version,
       const std::function<bool(int tensor)>& wanted);
 
-  Snapshot(std::shared_ptr<Shard> shard, Device& device, uint64_t version,
+  Snapshot(std::shared_ptr<Shard> shard, Device& device, ShardVersion version,
            std::vector<StateRun> runs, std::unique_ptr<Buffer> spare);
 
   // The widest elements first.
@@ -40,7 +40,7 @@ class Snapshot {
   std::span<std::byte> SpareFor(size_t run) const;
 
   Device& device_;
-  const uint64_t version_;
+  const ShardVersion version_;
   const std::vector<StateRun> runs_;
   // In `spare_`, whose pages cost nothing on a CPU until they are used.
   std::vector<int64_t> offsets_;

@@ -2,9 +2,9 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
+#include "common/base/clock.h"
 #include "common/checkpoint/directory.h"
 #include "common/checkpoint/safetensors.h"
-#include "common/clock.h"
 
 namespace shardkeep {
 namespace {
@@ -51,7 +51,7 @@ absl::StatusOr<std::vector<std::string>> PoolReports(const CheckpointWriter& wri
   const PeerGroup& group = writer.group;
   PeerClient peers(group.credentials);
   const std::stop_callback abort(writer.stop, [&] { peers.Abort(); });
-  v1::PoolRequest request;
+  v1::AllGatherRequest request;
   request.set_job(group.job);
   request.set_key(absl::StrCat(topic, "/", ToWire(group.model), "/", ToWire(group.generation), "/",
                                writer.folder.filename().string()));

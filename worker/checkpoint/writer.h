@@ -3,10 +3,10 @@
 #include <filesystem>
 #include <stop_token>
 
-#include "common/catalog.h"
 #include "common/checkpoint/index.h"
+#include "common/sharding/catalog.h"
 #include "worker/checkpoint/snapshot.h"
-#include "worker/peer_group.h"
+#include "worker/peers/peer_group.h"
 
 namespace shardkeep {
 

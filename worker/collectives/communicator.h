@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "worker/device/stream.h"
+#include "common/device/stream.h"
 
 namespace shardkeep {
 

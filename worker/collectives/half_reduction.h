@@ -4,8 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "common/device/device.h"
 #include "worker/collectives/communicator.h"
-#include "worker/device/device.h"
 
 namespace shardkeep {
 

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "common/clock.h"
+#include "common/base/clock.h"
+#include "common/device/cpu_kernels.h"
+#include "common/device/cpu_stream.h"
 #include "common/status.h"
-#include "worker/device/cpu_kernels.h"
-#include "worker/device/cpu_stream.h"
 
 namespace shardkeep {
 

@@ -20,7 +20,7 @@ absl::Status Introduce(const Topology& topology, LocalSocket socket, std::vector
   return greet(member, std::move(socket), std::move(descriptor));
 }
 
-absl::Status MeetAll(const Topology& topology, const std::string& key, const Greet& greet) {
+absl::Status SyncAllParts(const Topology& topology, const std::string& key, const Greet& greet) {
   SK_ASSIGN_OR_RETURN(const LocalListener listener, LocalListener::Create());
   SK_RETURN_IF_ERROR(
       topology.rendezvous.Put(absl::StrCat(key, "/", topology.self), listener.name()));
@@ -44,16 +44,17 @@ absl::Status MeetAll(const Topology& topology, const std::string& key, const Gre
 
 }  // namespace
 
-absl::Status MeetNeighbours(const Topology& topology, const std::string& key, const Greet& greet) {
+absl::Status ConnectNeighbours(const Topology& topology, const std::string& key,
+                               const Greet& greet) {
   return WithContext(absl::StrCat("rank ", topology.members[topology.self].rank,
                                   " cannot share memory with its peers"),
-                     MeetAll(topology, key, greet));
+                     SyncAllParts(topology, key, greet));
 }
 
 absl::StatusOr<PeerArenas> MapNeighbours(const Topology& topology) {
   PeerArenas arenas(topology.members.size());
   SK_RETURN_IF_ERROR(
-      MeetNeighbours(topology, "arenas", [&](int member, LocalSocket, FileDescriptor arena) {
+      ConnectNeighbours(topology, "arenas", [&](int member, LocalSocket, FileDescriptor arena) {
         auto mapped = topology.device.Import(std::move(arena), std::ssize(topology.arena->bytes()),
                                              Mapping::Access::kRead);
         if (mapped.ok()) arenas[member] = *std::move(mapped);

@@ -13,7 +13,7 @@ using PeerArenas = std::vector<std::shared_ptr<const Buffer>>;
 
 // Connects to each member that shares memory with this one, and calls `greet` with its arena. All
 // members call it together, with a key that is new.
-absl::Status MeetNeighbours(
+absl::Status ConnectNeighbours(
     const Topology& topology, const std::string& key,
     const std::function<absl::Status(int member, LocalSocket, FileDescriptor arena)>& greet);
 

@@ -72,7 +72,7 @@ class ShmLink final : public Link {
 absl::Status ConnectShm(const Topology& topology, const std::string& key, PeerArenas& arenas,
                         Links& links) {
   const std::span<const std::byte> own = topology.arena->bytes();
-  return MeetNeighbours(
+  return ConnectNeighbours(
       topology, key, [&](int member, LocalSocket socket, FileDescriptor arena) -> absl::Status {
         if (!arenas[member]) {
           SK_ASSIGN_OR_RETURN(

@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "absl/time/time.h"
-#include "common/local_socket.h"
+#include "common/device/device.h"
+#include "common/net/local_socket.h"
 #include "worker/collectives/communicator.h"
 #include "worker/collectives/rendezvous.h"
-#include "worker/device/device.h"
 
 namespace shardkeep {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <optional>
 
-#include "common/clock.h"
+#include "common/base/clock.h"
 #include "tests/support/fake_gpu/kernels.h"
 #include "tests/support/fake_gpu/world.h"
 

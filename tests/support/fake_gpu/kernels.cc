@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "worker/device/cuda/kernels.h"
+#include "common/device/cuda/kernels.h"
 
 namespace shardkeep::fake {
 namespace {

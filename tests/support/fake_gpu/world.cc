@@ -6,7 +6,7 @@
 #include <iostream>
 
 #include "absl/time/clock.h"
-#include "common/clock.h"
+#include "common/base/clock.h"
 
 namespace shardkeep::fake {
 namespace {

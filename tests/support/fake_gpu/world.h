@@ -9,9 +9,9 @@
 #include <set>
 #include <thread>
 
+#include "common/device/cuda/cuda_api.h"
 #include "tests/support/draw.h"
 #include "worker/collectives/nccl/nccl_api.h"
-#include "worker/device/cuda/cuda_api.h"
 
 namespace shardkeep::fake {
 

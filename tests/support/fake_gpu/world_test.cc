@@ -3,8 +3,8 @@
 
 #include <gtest/gtest.h>
 
+#include "common/device/cuda/cuda_device.h"
 #include "tests/support/expect.h"
-#include "worker/device/cuda/cuda_device.h"
 
 namespace shardkeep::fake {
 namespace {

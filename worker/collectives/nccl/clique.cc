@@ -2,7 +2,7 @@
 
 #include <cstdlib>
 
-#include "common/logging.h"
+#include "common/base/logging.h"
 
 namespace shardkeep {
 namespace {

@@ -7,10 +7,10 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
-#include "common/clock.h"
+#include "common/base/clock.h"
+#include "common/device/cuda/cuda_device.h"
 #include "worker/collectives/nccl/nccl_api.h"
 #include "worker/collectives/topology.h"
-#include "worker/device/cuda/cuda_device.h"
 
 namespace shardkeep {
 

@@ -1,4 +1,4 @@
-// Every call that is made to NCCL, as one table; see also worker/device/cuda/cuda_api.h. The values
+// Every call that is made to NCCL, as one table; see also common/device/cuda/cuda_api.h. The values
 // are those of nccl.h, which is not needed to build.
 #pragma once
 

@@ -1,7 +1,7 @@
 #include "worker/collectives/nccl/nccl_communicator.h"
 
+#include "common/device/cuda/cuda_stream.h"
 #include "worker/collectives/nccl/clique.h"
-#include "worker/device/cuda/cuda_stream.h"
 
 namespace shardkeep {
 namespace {

@@ -1,0 +1,155 @@
+#include "client/internal/connection.h"
+
+#include <unistd.h>
+
+#include "client/internal/daemon_channel.h"
+#include "common/device/device.h"
+#include "common/status.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr absl::Duration kInterruptCheck = absl::Milliseconds(100);
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(SessionOptions options) {
+  if (!options.line) {
+    SK_ASSIGN_OR_RETURN(options.line, CallDaemon(options));
+  }
+  if (const v1::DescribeResponse& worker = options.line->worker(); !options.device) {
+    SK_ASSIGN_OR_RETURN(options.device, OpenDevice(worker.device(), 0, worker.device_uuid()));
+  }
+  // A forked child has none of the threads that the destructor would wait for.
+  const auto destroy = [](const Connection* connection) {
+    if (!connection->forked()) delete connection;
+  };
+  return std::shared_ptr<Connection>(new Connection(std::move(options)), destroy);
+}
+
+Connection::Connection(SessionOptions options)
+    : options_(std::move(options)), pid_(getpid()), place_{worker().rank(), worker().world_size()} {
+  options_.line->Listen(
+      {std::bind_front(&Connection::Sort, this), std::bind_front(&Connection::End, this)});
+}
+
+Connection::~Connection() { options_.line->Close(); }
+
+Connection::Place Connection::place() const {
+  const absl::MutexLock lock(&mutex_);
+  return place_;
+}
+
+void Connection::SetPlace(const Place& place) {
+  const absl::MutexLock lock(&mutex_);
+  place_ = place;
+}
+
+std::string Connection::obstacle() const {
+  return models_ > 1 ? "its trainer has wrapped more than one model" : options_.obstacle;
+}
+
+std::shared_ptr<Connection::Inbox> Connection::Listen(uint64_t handle) {
+  auto inbox = std::make_shared<Inbox>();
+  const absl::MutexLock lock(&mutex_);
+  std::erase_if(inboxes_, [](const auto& entry) { return entry.second.expired(); });
+  inboxes_[handle] = inbox;
+  inbox->Close(ended_);
+  return inbox;
+}
+
+void Connection::Send(uint64_t handle, v1::TrainerMessage message) {
+  if (forked()) return;
+  message.set_handle(handle);
+  {
+    const absl::MutexLock lock(&mutex_);
+    message.mutable_waits()->Swap(&waits_);
+  }
+  options_.line->Send(std::move(message));
+}
+
+absl::StatusOr<v1::WorkerMessage> Connection::Receive(Inbox& inbox, const Deadline& deadline) {
+  if (forked()) {
+    return Refused("a forked process cannot wait for its parent's worker. Train in the parent.");
+  }
+  while (true) {
+    const int64_t start_ns = NowNs();
+    auto message = inbox.Pop(std::min(deadline.left(), kInterruptCheck));
+    NoteWait(start_ns, NowNs());
+    if (!absl::IsDeadlineExceeded(message.status())) return message;
+    if (deadline.passed()) {
+      return TimedOut("rank ", worker().rank(), "'s worker has not answered for ",
+                      absl::FormatDuration(deadline.length()), ". Look at its log.");
+    }
+    SK_RETURN_IF_ERROR(CheckInterrupt(options_));
+  }
+}
+
+absl::Status Connection::AwaitLaunches(uint64_t handle, const Deadline& deadline) {
+  for (bool done = forked(); !done && !deadline.passed();) {
+    const int64_t start_ns = NowNs();
+    done = options_.line->AwaitLaunches(handle, std::min(deadline.left(), kInterruptCheck));
+    NoteWait(start_ns, NowNs());
+    if (!done) SK_RETURN_IF_ERROR(CheckInterrupt(options_));
+  }
+  return absl::OkStatus();
+}
+
+void Connection::NoteWait(int64_t start_ns, int64_t end_ns) {
+  const absl::MutexLock lock(&mutex_);
+  v1::Interval& wait = *waits_.Add();
+  wait.set_start_ns(start_ns);
+  wait.set_end_ns(end_ns);
+}
+
+void Connection::Close(bool failed) {
+  if (forked() || closing_.exchange(true)) return;
+  releaser_.Drain();
+  v1::TrainerMessage message;
+  message.mutable_goodbye()->set_failed(failed);
+  Send(0, std::move(message));
+  if (!finished_.WaitForNotificationWithTimeout(absl::Milliseconds(worker().lease_ms()))) {
+    options_.line->Close();
+  }
+  if (options_.on_closed) options_.on_closed();
+}
+
+bool Connection::forked() const { return getpid() != pid_; }
+
+void Connection::Sort(v1::WorkerMessage message) {
+  if (message.has_release_memory()) {
+    return releaser_.RunOnHost([this] {
+      if (options_.release_memory && !closing_) options_.release_memory();
+      v1::TrainerMessage answer;
+      answer.mutable_memory_released();
+      Send(0, std::move(answer));
+    });
+  }
+  const absl::MutexLock lock(&mutex_);
+  const auto found = inboxes_.find(message.handle());
+  const auto inbox = found == inboxes_.end() ? nullptr : found->second.lock();
+  if (inbox) inbox->Push(std::move(message));
+}
+
+void Connection::End(const absl::Status& status) {
+  const absl::Status reason = Explain(status);
+  const absl::MutexLock lock(&mutex_);
+  ended_ = reason;
+  for (const auto& [handle, weak] : inboxes_) {
+    if (const auto inbox = weak.lock()) inbox->Close(reason);
+  }
+  finished_.Notify();
+}
+
+absl::Status Connection::Explain(const absl::Status& status) const {
+  if (closing_) return Refused("the session with the worker has been closed.");
+  if (absl::IsInvalidArgument(status) || absl::IsFailedPrecondition(status) ||
+      absl::IsResourceExhausted(status)) {
+    return status;
+  }
+  return Aborted("rank ", worker().rank(),
+                 "'s worker is dead or frozen, or has given this trainer ", "up as frozen (",
+                 status.message(), "). Look at its log.");
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,232 @@
+#include "client/internal/gradient_scheduler.h"
+
+#include <algorithm>
+
+#include "common/status.h"
+
+namespace shardkeep {
+
+GradientScheduler::GradientScheduler(const Plan& plan, std::vector<bool> trainable,
+                                     std::byte* arena, Worker& worker)
+    : plan_(plan),
+      arena_(arena),
+      worker_(worker),
+      trainable_(std::move(trainable)),
+      place_(plan.bucket_count()),
+      resident_free_at_(plan.bucket_count()) {
+  SetOrder(plan.BackwardOrder());
+}
+
+absl::Status GradientScheduler::Add(int tensor, const Gradient& gradient) {
+  if (late_.contains(tensor)) SK_RETURN_IF_ERROR(EndPass());
+  if (!in_pass_) SK_RETURN_IF_ERROR(BeginPass());
+  SK_ASSIGN_OR_RETURN(Gradient kept, KeptFormOf(tensor, gradient));
+  Round& round = rounds_.back();
+  if (round.released && !round.expected[tensor]) {
+    late_[tensor] = std::move(kept);
+    return absl::OkStatus();
+  }
+  Keep(round, tensor, kept);
+  return Pump();
+}
+
+absl::StatusOr<Gradient> GradientScheduler::KeptFormOf(int tensor, const Gradient& gradient) {
+  if (!held_up_ || plan_.device() == DeviceKind::kCpu) return gradient;
+  int64_t bytes = 0;
+  for (const Extent& extent : plan_.Extents(tensor)) bytes += extent.count * SizeOf(gradient.dtype);
+  held_bytes_ += bytes;
+  if (held_bytes_ <= Plan::kSlots * plan_.slot_bytes()) return gradient;
+  return worker_.Spill(gradient, bytes);
+}
+
+absl::Status GradientScheduler::BeginPass() {
+  // Gradients that an earlier pass had to keep go first, or memory would grow with every pass.
+  patience_ = absl::InfiniteDuration();
+  SK_RETURN_IF_ERROR(Pump());
+  patience_ = kPatience;
+
+  passes_ += no_sync_ ? 0 : 1;
+  const bool slotted = !merges_passes() && !no_sync_;
+  Round& round = OpenRound(!slotted);
+  round.released = slotted || (!no_sync_ && passes_ == passes_in_last_step_);
+  round.expected = trainable_;
+  for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {
+    if (!trainable_[tensor]) continue;
+    const Placement& placement = plan_.placement(tensor);
+    for (int bucket = placement.first_bucket; bucket < placement.end_bucket; ++bucket) {
+      ++EntryOf(round, bucket).missing;
+    }
+  }
+  if (learning_ == Learning::kNotBegun) learning_ = Learning::kObserving;
+  in_pass_ = true;
+  return absl::OkStatus();
+}
+
+absl::Status GradientScheduler::EndPass() {
+  if (!std::exchange(in_pass_, false)) return absl::OkStatus();
+  if (learning_ == Learning::kObserving) learning_ = Learning::kObserved;
+  Round& round = rounds_.back();
+  round.closed = round.released;
+  for (auto& [place, entry] : round.entries) entry.missing = 0;
+  if (!late_.empty()) {
+    const bool slotted = !merges_passes();
+    Round& extra = OpenRound(!slotted);
+    for (const auto& [tensor, gradient] : late_) Keep(extra, tensor, gradient);
+    extra.released = extra.closed = slotted;
+    late_.clear();
+  }
+  return Pump();
+}
+
+absl::Status GradientScheduler::CatchUp() {
+  SK_RETURN_IF_ERROR(EndPass());
+  patience_ = absl::InfiniteDuration();
+  return Pump();
+}
+
+absl::Status GradientScheduler::Flush() {
+  SK_RETURN_IF_ERROR(EndPass());
+  if (!rounds_.empty()) rounds_.back().released = rounds_.back().closed = true;
+  return CatchUp();
+}
+
+void GradientScheduler::Abandon() {
+  rounds_.clear();
+  late_.clear();
+  in_pass_ = false;
+}
+
+std::vector<int> GradientScheduler::EndStep() {
+  passes_in_last_step_ = std::exchange(passes_, 0);
+  if (learning_ != Learning::kObserved) return {};
+  learning_ = Learning::kTold;
+  // Buckets with an unused tensor complete only when the pass ends.
+  const std::set<int> completed(observed_.begin(), observed_.end());
+  std::copy_if(order_.begin(), order_.end(), std::back_inserter(observed_),
+               [&](int bucket) { return !completed.contains(bucket); });
+  return std::move(observed_);
+}
+
+void GradientScheduler::SetOrder(std::vector<int> order) {
+  order_ = std::move(order);
+  for (int place = 0; place < std::ssize(order_); ++place) place_[order_[place]] = place;
+}
+
+GradientScheduler::Round& GradientScheduler::OpenRound(bool resident) {
+  if (rounds_.empty() || rounds_.back().closed) {
+    rounds_.push_back({.resident = resident, .expected = std::vector<bool>(plan_.tensors())});
+  } else {
+    rounds_.back().merged = true;
+  }
+  return rounds_.back();
+}
+
+GradientScheduler::Entry& GradientScheduler::EntryOf(Round& round, int bucket) {
+  auto found = round.entries.find(place_[bucket]);
+  if (found == round.entries.end()) {
+    found = round.entries.emplace(place_[bucket], Entry{BucketFill(plan_.buckets()[bucket])}).first;
+  }
+  return found->second;
+}
+
+void GradientScheduler::Keep(Round& round, int tensor, const Gradient& gradient) {
+  const bool expected = round.expected[tensor];
+  round.expected[tensor] = false;
+  round.merged = round.merged || (round.resident && !expected);
+  const Placement& placement = plan_.placement(tensor);
+  for (int bucket = placement.end_bucket; bucket-- > placement.first_bucket;) {
+    Entry& entry = EntryOf(round, bucket);
+    entry.fill.Keep(tensor, gradient);
+    round.unwritten.insert(place_[bucket]);
+    if (expected && --entry.missing == 0 && learning_ == Learning::kObserving) {
+      observed_.push_back(bucket);
+    }
+  }
+}
+
+absl::Status GradientScheduler::Pump() {
+  held_up_ = false;
+  while (!rounds_.empty()) {
+    Round& round = rounds_.front();
+    if (round.released && !round.announced) SK_RETURN_IF_ERROR(Announce(round));
+    if (round.closed && round.entries.empty() && round.announced) {
+      rounds_.pop_front();
+      continue;
+    }
+    // Issuing comes first, so that nothing waits while a complete bucket could be on its way.
+    SK_ASSIGN_OR_RETURN(const bool issued, IssueNext(round));
+    if (issued) continue;
+    SK_ASSIGN_OR_RETURN(const bool written, WriteNext(round));
+    if (!written) break;
+  }
+  if (!held_up_) held_bytes_ = 0;
+  return absl::OkStatus();
+}
+
+absl::Status GradientScheduler::Announce(Round& round) {
+  const bool blocking = patience_ == absl::InfiniteDuration();
+  if (blocking || !round.postponed) {
+    v1::BeginRound announcement;
+    for (auto& [place, entry] : round.entries) {
+      entry.issue_index = issued_ + announcement.buckets_size();
+      announcement.add_buckets(order_[place]);
+    }
+    announcement.set_merged(round.merged);
+    announcement.set_blocking(blocking);
+    announcement.set_again(round.postponed);
+    SK_ASSIGN_OR_RETURN(round.announced, worker_.BeginRound(announcement));
+    round.postponed = !round.announced;
+  }
+  held_up_ = round.postponed && !round.resident;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> GradientScheduler::IssueNext(Round& round) {
+  if (!round.announced || round.entries.empty()) return false;
+  const auto& [place, entry] = *round.entries.begin();
+  if (entry.missing > 0 || entry.fill.has_kept()) return false;
+  const int bucket = order_[place];
+  std::optional<int> slot;
+  if (!round.resident) slot = static_cast<int>(entry.issue_index % Plan::kSlots);
+  SK_RETURN_IF_ERROR(
+      worker_.Issue(bucket, slot, entry.fill.Seal(BufferOf(round, bucket, entry), worker_)));
+  round.entries.erase(round.entries.begin());
+  ++issued_;
+  if (round.resident) resident_free_at_[bucket] = issued_;
+  if (!overlap_) SK_RETURN_IF_ERROR(AwaitReduced(issued_).status());
+  return true;
+}
+
+absl::StatusOr<bool> GradientScheduler::WriteNext(Round& round) {
+  if (round.unwritten.empty()) return false;
+  const int place = *round.unwritten.begin();
+  const int bucket = order_[place];
+  Entry& entry = round.entries.at(place);
+  // A slot is free once the bucket that had it a lap ago has been reduced.
+  const uint64_t free_at =
+      round.resident ? resident_free_at_[bucket]
+                     : std::max<uint64_t>(entry.issue_index + 1, Plan::kSlots) - Plan::kSlots;
+  if (free_at > issued_) return false;  // That bucket itself awaits a gradient of this pass.
+  SK_ASSIGN_OR_RETURN(const bool free, AwaitReduced(free_at));
+  if (!free) return false;
+  entry.fill.Write(BufferOf(round, bucket, entry), worker_);
+  round.unwritten.erase(place);
+  return true;
+}
+
+absl::StatusOr<bool> GradientScheduler::AwaitReduced(uint64_t count) {
+  SK_ASSIGN_OR_RETURN(const bool reduced, worker_.AwaitReduced(count, patience_));
+  if (!reduced) patience_ = absl::ZeroDuration();  // For the rest of this pass.
+  held_up_ = held_up_ || !reduced;
+  return reduced;
+}
+
+BucketFill::Target GradientScheduler::BufferOf(const Round& round, int bucket,
+                                               const Entry& entry) const {
+  const Bucket& layout = plan_.buckets()[bucket];
+  if (round.resident) return {arena_ + layout.resident_offset, DType::kFloat32};
+  return {arena_ + plan_.slot_offset(static_cast<int>(entry.issue_index % Plan::kSlots)),
+          layout.gradient_dtype};
+}
+
+}  // namespace shardkeep

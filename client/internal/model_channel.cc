@@ -1,0 +1,426 @@
+#include "client/internal/model_channel.h"
+
+#include <algorithm>
+
+#include "common/base/limits.h"
+#include "common/sharding/wire.h"
+#include "common/status.h"
+
+namespace shardkeep {
+
+ModelChannel::ModelChannel(std::shared_ptr<Connection> connection, const Plan& plan)
+    : connection_(std::move(connection)),
+      plan_(plan),
+      handle_(connection_->NewHandle()),
+      inbox_(connection_->Listen(handle_)) {}
+
+ModelChannel::~ModelChannel() {
+  if (!opened_) return;
+  v1::TrainerMessage message;
+  message.mutable_close();
+  connection_->Send(handle_, std::move(message));
+}
+
+void ModelChannel::Attach(std::shared_ptr<TrainerArena> arena, ShardVersion version) {
+  arena_ = std::move(arena);
+  version_ = version;
+  reduced_ = queued_ = followed_ = 0;
+  last_gradient_fence_ = Plan::kStepFence;
+  fetches_queued_.assign(plan_.fetch_slots(), false);
+  unanswered_reads_ = 0;
+  weights_.assign(plan_.bucket_count(), Weights::kWhole);
+  fetches_.assign(plan_.fetch_slots(), absl::OkStatus());
+}
+
+absl::StatusOr<v1::WorkerMessage> ModelChannel::Ask(v1::TrainerMessage request) {
+  SK_RETURN_IF_ERROR(Post(std::move(request)));
+  return AwaitAnswer();
+}
+
+absl::Status ModelChannel::Post(v1::TrainerMessage request) {
+  SK_RETURN_IF_ERROR(failure_);
+  // Half the limit leaves room for what the worker adds when it passes a model on.
+  SK_RETURN_IF_ERROR(CheckRange("the size of the request in bytes",
+                                static_cast<int64_t>(request.ByteSizeLong()), 0,
+                                kMaxMessageBytes / 2));
+  answer_.reset();
+  if (request.has_start() || request.has_step() || request.has_share_bytes() ||
+      request.has_keep() || request.has_save() || request.has_load()) {
+    arena_->Publish(Plan::kStepFence);
+    SK_RETURN_IF_ERROR(CheckDevice());  // Gradients may not have been written.
+  }
+  stepping_ = request.has_step();
+  deferred_ = request.step().deferred();
+  changing_ = stepping_ && request.step().kind() != v1::Step::KIND_FLUSH;
+  Send(std::move(request));
+  return absl::OkStatus();
+}
+
+// A daemon's events die with it, and then it is the daemon that must be named.
+absl::Status ModelChannel::CheckDevice() {
+  absl::Status status = arena_->device().Poll();
+  if (status.ok() || connection_->handoff() != nullptr) return status;
+  const Deadline deadline(absl::Milliseconds(connection_->worker().lease_ms()));
+  ReceiveUntil([&] { return ended_; }, deadline).IgnoreError();
+  return ended_ && !interrupted_ ? failure_ : status;
+}
+
+absl::StatusOr<v1::WorkerMessage> ModelChannel::Conclude(bool early) {
+  deferred_ = false;
+  v1::TrainerMessage message;
+  message.mutable_conclude()->set_version(ToWire(version_));
+  message.mutable_conclude()->set_early(early);
+  if (!answer_) Send(std::move(message));
+  return AwaitAnswer();
+}
+
+void ModelChannel::OfferConclusion() {
+  v1::TrainerMessage message;
+  message.mutable_conclude()->set_version(ToWire(version_));
+  message.mutable_conclude()->set_offer(true);
+  if (deferred_ && !answer_) Send(std::move(message));
+}
+
+absl::StatusOr<v1::WorkerMessage> ModelChannel::AwaitAnswer() {
+  const absl::Status status =
+      Await([&] { return answer_.has_value(); }, connection_->NewDeadline());
+  SK_RETURN_IF_ERROR(OrGiveUp(status));
+  return *std::move(answer_);
+}
+
+// The group will carry the request out all the same, and this trainer would be out of step.
+absl::Status ModelChannel::OrGiveUp(const absl::Status& status) {
+  failure_.Update(absl::IsCancelled(status)
+                      ? Aborted("an earlier call was interrupted, so this model cannot train on.")
+                      : status);
+  return status;
+}
+
+void ModelChannel::Edit(const v1::Edit& edit) {
+  if (held_edit_ && held_edit_->kind() == edit.kind() && held_edit_->factor() == edit.factor() &&
+      held_edit_->low() == edit.low() && held_edit_->high() == edit.high()) {
+    held_edit_->mutable_tensors()->MergeFrom(edit.tensors());
+    return;
+  }
+  SendHeldEdit();
+  held_edit_ = edit;
+}
+
+absl::StatusOr<Gradient> ModelChannel::Spill(const Gradient& gradient, int64_t bytes) {
+  const auto copy =
+      arena_->Spill({static_cast<const std::byte*>(gradient.data), static_cast<size_t>(bytes)});
+  failure_.Update(copy.status());  // The gradient is lost, so no step must follow.
+  SK_RETURN_IF_ERROR(copy.status());
+  return Gradient{copy->get(), gradient.dtype, *copy};
+}
+
+absl::StatusOr<bool> ModelChannel::BeginRound(const v1::BeginRound& round) {
+  if (round.again()) arena_->Publish(Plan::kStepFence);
+  round_begun_.reset();
+  v1::TrainerMessage message;
+  *message.mutable_begin_round() = round;
+  Send(std::move(message));
+  if (plan_.device() == DeviceKind::kCpu) return true;
+  SK_RETURN_IF_ERROR(
+      OrGiveUp(Await([&] { return round_begun_.has_value(); }, connection_->NewDeadline())));
+  SK_RETURN_IF_ERROR(AwaitLaunches());
+  return round_begun_.value_or(false);
+}
+
+absl::Status ModelChannel::AwaitLaunches() {
+  if (plan_.device() == DeviceKind::kCpu || worker_is_held_up_) return absl::OkStatus();
+  // The worker gives up its own waits sooner.
+  const Deadline deadline(absl::Milliseconds(4 * connection_->worker().lease_ms()));
+  SK_RETURN_IF_ERROR(OrGiveUp(connection_->AwaitLaunches(handle_, deadline)));
+  worker_is_held_up_ = deadline.passed();
+  return absl::OkStatus();
+}
+
+absl::Status ModelChannel::Issue(int bucket, std::optional<int> slot,
+                                 const std::vector<int>& tensors) {
+  if (!tensors.empty()) arena_->Publish(last_gradient_fence_ = Plan::GradientFence(bucket, slot));
+  v1::TrainerMessage message;
+  v1::BucketReady& ready = *message.mutable_bucket_ready();
+  ready.set_bucket(bucket);
+  if (slot) ready.set_slot(*slot);
+  ready.mutable_tensors()->Add(tensors.begin(), tensors.end());
+  Send(std::move(message));
+  return AwaitLaunches();
+}
+
+absl::StatusOr<bool> ModelChannel::AwaitReduced(uint64_t count, absl::Duration patience) {
+  const auto known = [&] { return std::max(reduced_, queued_) >= count; };
+  const absl::Status status =
+      ReceiveWithin(patience, last_gradient_fence_, [&] { return ended_ || known(); });
+  if (!known()) {
+    if (status.ok()) return failure_;
+    const bool blocking = patience == absl::InfiniteDuration();
+    if (blocking || !absl::IsDeadlineExceeded(status) || !failure_.ok()) return status;
+    return false;
+  }
+  if (count > std::max(reduced_, followed_)) arena_->Follow(Plan::ReducedFence(followed_ = count));
+  return true;
+}
+
+absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket) {
+  return AwaitWeights(first_bucket, end_bucket, Weights::kWhole);
+}
+
+absl::Status ModelChannel::FollowWeights(int first_bucket, int end_bucket,
+                                         std::optional<void*> stream) {
+  // After a failure, weights that were queued may be garbage.
+  SK_RETURN_IF_ERROR(AwaitWeights(first_bucket, end_bucket, Weights::kQueued));
+  if (!failure_.ok()) return AwaitWeights(first_bucket, end_bucket);
+  for (int bucket = first_bucket; bucket < end_bucket; ++bucket) {
+    if (stream && weights_[bucket] != Weights::kWhole) {
+      arena_->FollowOn(Plan::WeightsFence(bucket), *stream);
+    } else if (weights_[bucket] == Weights::kQueued) {
+      arena_->Follow(Plan::WeightsFence(bucket));
+      weights_[bucket] = Weights::kFollowed;
+    }
+  }
+  return absl::OkStatus();
+}
+
+bool ModelChannel::WeightsAreWhole() {
+  for (auto message = inbox_->Pop(absl::ZeroDuration()); message.ok();
+       message = inbox_->Pop(absl::ZeroDuration())) {
+    Take(*std::move(message));
+  }
+  return !stepping_ && !unheard() &&
+         std::ranges::count(weights_, Weights::kWhole) == std::ssize(weights_);
+}
+
+absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket, Weights least) {
+  const auto there = [&] {
+    return !stepping_ && std::all_of(weights_.begin() + first_bucket, weights_.begin() + end_bucket,
+                                     [&](Weights weights) { return weights >= least; });
+  };
+  if (deferred_) return Refused("call FinishStep first.");
+  SK_RETURN_IF_ERROR(Await(there, connection_->NewDeadline()));
+  // Whether the last step has committed is settled only by now, and may have changed the arena.
+  return unheard() ? failure_ : absl::OkStatus();
+}
+
+absl::Status ModelChannel::Fetch(int bucket, int slot, FetchScheduler::Company company) {
+  const bool together = company != FetchScheduler::Company::kAlone && !ended_;
+  arena_->Publish(Plan::FetchFence(slot));
+  fetches_[slot].reset();
+  v1::TrainerMessage message;
+  v1::Fetch& fetch = *message.mutable_fetch();
+  fetch.set_bucket(bucket);
+  fetch.set_slot(slot);
+  fetch.set_version(ToWire(version_));
+  fetch.set_together(together);
+  fetch.set_checked(company == FetchScheduler::Company::kChecked);
+  Send(std::move(message));
+  return together ? AwaitLaunches() : absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<absl::Status>> ModelChannel::AwaitFetch(int slot,
+                                                                     absl::Duration patience) {
+  const bool blocking = patience == absl::InfiniteDuration();
+  const absl::Status status = ReceiveWithin(
+      patience, Plan::FetchFence(slot), [&] { return unheard() || fetches_[slot].has_value(); });
+  if (unheard()) return failure_;
+  if (fetches_queued_[slot]) arena_->Follow(Plan::FetchedFence(slot));
+  fetches_queued_[slot] = false;
+  if (status.ok() || (!blocking && absl::IsDeadlineExceeded(status))) return fetches_[slot];
+  return status;
+}
+
+absl::StatusOr<v1::Values> ModelChannel::Read(v1::Read read) {
+  SK_RETURN_IF_ERROR(AwaitStep());
+  v1::TrainerMessage message;
+  read.set_version(ToWire(version_));
+  *message.mutable_read() = std::move(read);
+  Send(std::move(message));
+  ++unanswered_reads_;  // Any others were interrupted.
+  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return unheard() || unanswered_reads_ == 0; },
+                                  connection_->NewDeadline()));
+  if (unheard()) return failure_;
+  if (values_.has_error()) return FromProto(values_.error());
+  return std::exchange(values_, {});
+}
+
+void ModelChannel::Change(v1::Write write) {
+  v1::TrainerMessage message;
+  *message.mutable_write() = std::move(write);
+  Send(std::move(message));
+}
+
+absl::Status ModelChannel::AwaitStep() {
+  if (deferred_) return Refused("call FinishStep first.");
+  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return !stepping_; }, connection_->NewDeadline()));
+  return unheard() ? failure_ : absl::OkStatus();
+}
+
+absl::Status ModelChannel::Track(absl::string_view state) {
+  TrackedState next = sent_;
+  SK_RETURN_IF_ERROR(next.Assign(state));
+  for (v1::Chunk& chunk : next.ChangesSince(sent_)) {
+    v1::TrainerMessage message;
+    *message.mutable_track() = std::move(chunk);
+    Send(std::move(message));
+  }
+  sent_ = std::move(next);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<v1::Saved>> ModelChannel::AwaitSave(uint64_t id,
+                                                                 absl::Duration patience) {
+  if (!saves_.contains(id)) return Invalid("no save with the id ", id, " is under way.");
+  const bool blocking = patience == absl::InfiniteDuration();
+  const absl::Status status =
+      ReceiveUntil([&] { return saves_[id].has_value(); },
+                   blocking ? connection_->NewDeadline() : Deadline(patience));
+  if (!blocking && absl::IsDeadlineExceeded(status)) return std::nullopt;
+  SK_RETURN_IF_ERROR(status);
+  return std::move(saves_.extract(id).mapped());
+}
+
+absl::Status ModelChannel::AwaitInterruption() {
+  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return ended_ && !pausing_; }, connection_->NewDeadline()));
+  return interrupted_ ? absl::OkStatus() : failure_;
+}
+
+absl::StatusOr<v1::Resumed> ModelChannel::Resume(bool keep_edits) {
+  if (!failure_.ok() && !interrupted_) return failure_;
+  if (pausing_) SK_RETURN_IF_ERROR(AwaitInterruption());
+  if (!std::exchange(resuming_, true)) {
+    const bool whole =
+        !changing_ && std::ranges::count(weights_, Weights::kWhole) == std::ssize(weights_);
+    v1::TrainerMessage request;
+    request.mutable_resume()->set_has_weights(whole && (keep_edits || just_kept_));
+    request.mutable_resume()->set_has_gradients(std::exchange(just_kept_, false));
+    held_edit_.reset();
+    answer_.reset();
+    arena_->Publish(Plan::kStepFence);
+    Send(std::move(request));
+    End(Aborted("the model is being resumed."), /*for_good=*/false);
+  }
+  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return !resuming_; }, connection_->NewDeadline()));
+  SK_RETURN_IF_ERROR(failure_);
+  if (answer_->resumed().dismissed()) {
+    interrupted_ = true;
+    End(Aborted("this member has left the job."), /*for_good=*/true);
+  }
+  sent_ = received_;
+  changing_ = false;
+  return answer_->resumed();
+}
+
+void ModelChannel::Send(v1::TrainerMessage message) {
+  SendHeldEdit();
+  opened_ = true;
+  connection_->Send(handle_, std::move(message));
+}
+
+void ModelChannel::SendHeldEdit() {
+  if (!held_edit_) return;
+  v1::TrainerMessage message;
+  *message.mutable_edit() = *std::exchange(held_edit_, std::nullopt);
+  connection_->Send(handle_, std::move(message));
+}
+
+absl::Status ModelChannel::Await(const std::function<bool()>& done, const Deadline& deadline) {
+  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return ended_ || done(); }, deadline));
+  return done() ? absl::OkStatus() : failure_;
+}
+
+absl::Status ModelChannel::ReceiveUntil(const std::function<bool()>& done,
+                                        const Deadline& deadline) {
+  while (!done()) {
+    auto message = inbox_->Pop(absl::ZeroDuration());
+    if (absl::IsDeadlineExceeded(message.status()))
+      message = connection_->Receive(*inbox_, deadline);
+    if (!message.ok()) {
+      if (!inbox_->closed().ok()) End(inbox_->closed(), /*for_good=*/true);
+      return message.status();
+    }
+    Take(*std::move(message));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ModelChannel::ReceiveWithin(absl::Duration patience, int fence,
+                                         const std::function<bool()>& done) {
+  const Deadline longest = connection_->NewDeadline();
+  if (patience == absl::InfiniteDuration()) return ReceiveUntil(done, longest);
+  // A GPU may have seconds of this trainer's work before it, for which no peer is to blame.
+  while (patience > absl::ZeroDuration() && !longest.passed()) {
+    absl::Status status = ReceiveUntil(done, Deadline(absl::ZeroDuration()));
+    if (!absl::IsDeadlineExceeded(status)) return status;
+    if (arena_->HasReached(fence)) break;
+    status = ReceiveUntil(done, Deadline(absl::Milliseconds(200)));
+    if (!absl::IsDeadlineExceeded(status)) return status;
+  }
+  return ReceiveUntil(done, Deadline(patience));
+}
+
+void ModelChannel::Take(v1::WorkerMessage message) {
+  if (message.has_fetched()) {
+    const v1::Fetched& fetched = message.fetched();
+    fetches_.at(fetched.slot()) =
+        fetched.has_error() ? FromProto(fetched.error()) : absl::OkStatus();
+    fetches_queued_.at(fetched.slot()) = fetched.queued();
+  } else if (message.has_values()) {
+    values_ = std::move(*message.mutable_values());
+    --unanswered_reads_;
+  } else if (message.has_saved()) {
+    if (saves_.contains(message.saved().id())) saves_[message.saved().id()] = message.saved();
+  } else if (message.has_tracked()) {
+    received_.Apply(message.tracked()).IgnoreError();  // The worker has made it from a valid one.
+  } else if (message.has_failed()) {
+    End(FromProto(message.failed()), /*for_good=*/true);
+  } else if (message.has_interrupted()) {
+    End(Aborted(message.interrupted().cause()), /*for_good=*/false);
+  } else if (message.has_resumed() && resuming_) {
+    failure_ = absl::OkStatus();
+    ended_ = interrupted_ = resuming_ = false;
+    answer_ = std::move(message);
+  } else if (!ended_) {  // Nothing else counts after a failure.
+    TakeAnswer(std::move(message));
+  }
+}
+
+void ModelChannel::TakeAnswer(v1::WorkerMessage message) {
+  if (message.has_buckets_reduced()) {
+    (message.buckets_reduced().queued() ? queued_ : reduced_) = message.buckets_reduced().count();
+  } else if (message.has_round_begun()) {
+    round_begun_ = !message.round_begun().postponed();
+  } else if (message.has_weights_ready()) {
+    weights_.at(message.weights_ready().bucket()) = Weights::kWhole;
+  } else if (message.has_weights_queued()) {
+    weights_.at(message.weights_queued().bucket()) = Weights::kQueued;
+  } else {
+    for (const int bucket : message.stepped().buckets_in_flight()) {
+      weights_.at(bucket) = Weights::kInFlight;
+    }
+    if (message.has_stepped()) version_ = Next(version_);
+    stepping_ = changing_ = worker_is_held_up_ = false;
+    just_kept_ = message.has_kept() && !message.kept().has_refusal();
+    if (message.stepped().pause() || just_kept_) {
+      failure_ = Aborted("the model goes on in another generation. Resume it.");
+      ended_ = interrupted_ = pausing_ = true;
+    }
+    answer_ = std::move(message);
+  }
+}
+
+void ModelChannel::End(const absl::Status& status, bool for_good) {
+  if (ended_ && !interrupted_) return;
+  cut_off_ = for_good && interrupted_;
+  if (for_good || !resuming_ || failure_.ok()) failure_ = status;
+  ended_ = true;
+  interrupted_ = !for_good;
+  stepping_ = deferred_ = pausing_ = false;
+  resuming_ = resuming_ && !for_good;
+  for (auto& [id, saved] : saves_) {
+    if (saved) continue;
+    *saved.emplace().mutable_error() =
+        ToProto(WithContext("the checkpoint was broken off", status));
+  }
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,238 @@
+// Model's calls that commit, save, load and resume.
+#include <filesystem>
+
+#include "client/internal/model_impl.h"
+#include "common/sharding/wire.h"
+
+namespace shardkeep {
+namespace {
+
+// The worker may have another working directory.
+absl::StatusOr<std::string> Absolute(const std::string& path) {
+  std::error_code error;
+  std::filesystem::path whole = std::filesystem::absolute(path, error).lexically_normal();
+  if (error || path.empty()) return Invalid("\"", path, "\" is not a path. Name a directory.");
+  return (whole.has_filename() ? whole : whole.parent_path()).string();
+}
+
+v1::Step StepOf(v1::Step::Kind kind, bool early = false) {
+  v1::Step step;
+  step.set_kind(kind);
+  step.set_early(early);
+  return step;
+}
+
+}  // namespace
+
+absl::Status Model::State::PostCommit(v1::Step step, std::span<const ParameterGroup> groups) {
+  SK_RETURN_IF_ERROR(CheckStarted());
+  SK_RETURN_IF_ERROR(scheduler->Flush());
+  for (const ParameterGroup& group : groups) {
+    v1::ParameterGroup& out = *step.add_groups();
+    out.set_optimizer(group.optimizer);
+    out.mutable_options()->insert(group.options.begin(), group.options.end());
+    out.mutable_tensors()->Add(group.tensors.begin(), group.tensors.end());
+  }
+  if (step.kind() == v1::Step::KIND_UPDATE) {
+    const std::vector<int> observed = scheduler->EndStep();
+    step.mutable_observed_order()->Add(observed.begin(), observed.end());
+    shards->fetches().EndStep();
+    stepped_since_resume = true;
+  }
+  step.set_resumable(resumable);
+  norms.clear();
+  shards->fetches().Forget();
+  v1::TrainerMessage request;
+  *request.mutable_step() = std::move(step);
+  return channel->Post(std::move(request));
+}
+
+absl::StatusOr<StepOutcome> Model::State::Concluded(
+    const absl::StatusOr<v1::WorkerMessage>& answer) {
+  SK_RETURN_IF_ERROR(answer.status());
+  const v1::Stepped& stepped = answer->stepped();
+  used.emplace(stepped.used().begin(), stepped.used().end());
+  if (!stepped.order().empty())
+    scheduler->SetOrder({stepped.order().begin(), stepped.order().end()});
+  if (!stepped.has_refusal()) {
+    committed_steps = stepped.steps();
+    last_commit = stepped;
+  }
+  SK_RETURN_IF_ERROR(channel->AwaitLaunches());
+  arena->ReleaseSpilled();
+  if (stepped.has_refusal()) return FromProto(stepped.refusal());
+  if (!overlap.broadcast && !stepped.pause()) {
+    SK_RETURN_IF_ERROR(channel->AwaitWeights(0, plan.bucket_count()));
+  }
+  return stepped.skipped() ? StepOutcome::kSkipped : StepOutcome::kCommitted;
+}
+
+absl::StatusOr<StepOutcome> Model::Step(std::span<const ParameterGroup> groups) {
+  SK_RETURN_IF_ERROR(state_->PostCommit({}, groups));
+  return state_->Concluded(state_->channel->AwaitAnswer());
+}
+
+int64_t Model::committed_steps() const { return state_->committed_steps; }
+
+absl::Status Model::Track(absl::string_view state) {
+  if (!state_->channel->deferred()) SK_RETURN_IF_ERROR(state_->CheckStarted());
+  return state_->channel->Track(state);
+}
+
+absl::Status Model::BeginStep(std::span<const ParameterGroup> groups) {
+  v1::Step step;
+  step.set_deferred(true);
+  return state_->PostCommit(std::move(step), groups);
+}
+
+absl::Status Model::OfferStep() {
+  state_->channel->OfferConclusion();
+  return absl::OkStatus();
+}
+
+absl::Status Model::State::AfterRead(absl::Status status) const {
+  if (!kept || !absl::IsAborted(status) || !channel->failure().ok()) return status;
+  SK_RETURN_IF_ERROR(channel->AwaitInterruption());
+  return status;
+}
+
+absl::StatusOr<StepOutcome> Model::FinishStep(bool early) {
+  if (!state_->channel->deferred()) {
+    SK_RETURN_IF_ERROR(state_->channel->failure());
+    return Refused("call BeginStep first.");
+  }
+  return state_->Concluded(state_->channel->Conclude(early));
+}
+
+absl::Status Model::Flush(bool early) {
+  SK_RETURN_IF_ERROR(state_->PostCommit(StepOf(v1::Step::KIND_FLUSH, early)));
+  return state_->Concluded(state_->channel->AwaitAnswer()).status();
+}
+
+bool Model::owes_flush() const { return state_->last_commit.early(); }
+
+int Model::passes_in_last_step() const { return state_->scheduler->passes_in_last_step(); }
+
+void Model::SetPassesInLastStep(int passes) { state_->scheduler->SetPassesInLastStep(passes); }
+
+absl::StatusOr<uint64_t> Model::Save(const std::string& directory, const SaveOptions& options) {
+  SK_RETURN_IF_ERROR(state_->CheckStarted());
+  SK_RETURN_IF_ERROR(CheckRange("keep_last", options.keep_last, 0, kMaxElements));
+  SK_RETURN_IF_ERROR(state_->scheduler->Flush());
+  v1::TrainerMessage request;
+  v1::Save& save = *request.mutable_save();
+  const uint64_t id = ++state_->saves;
+  save.set_id(id);
+  SK_ASSIGN_OR_RETURN(*save.mutable_directory(), Absolute(directory));
+  save.set_keep_last(options.keep_last);
+  save.set_scheduled(options.scheduled);
+  state_->channel->ExpectSave(id);
+  SK_RETURN_IF_ERROR(state_->channel->Ask(std::move(request)).status());
+  return id;
+}
+
+absl::StatusOr<std::optional<std::string>> Model::AwaitSave(uint64_t id, absl::Duration patience) {
+  SK_ASSIGN_OR_RETURN(const auto saved, state_->channel->AwaitSave(id, patience));
+  if (!saved) return std::nullopt;
+  if (saved->has_error()) return FromProto(saved->error());
+  return saved->path();
+}
+
+absl::StatusOr<Resumption> Model::ReadCheckpoint(const std::string& path) {
+  return ReadForeignCheckpoint(path, {});
+}
+
+absl::StatusOr<Resumption> Model::ReadForeignCheckpoint(
+    const std::string& path, const std::map<std::string, Origin>& origins) {
+  SK_RETURN_IF_ERROR(state_->CheckStarted());
+  SK_RETURN_IF_ERROR(state_->scheduler->Flush());
+  v1::TrainerMessage request;
+  SK_ASSIGN_OR_RETURN(*request.mutable_load()->mutable_directory(), Absolute(path));
+  for (const auto& [name, origin] : origins) {
+    v1::Load::Origin& sent = (*request.mutable_load()->mutable_origins())[name];
+    sent.set_name(origin.name);
+    sent.set_transposed(origin.transposed);
+  }
+  SK_ASSIGN_OR_RETURN(const auto answer, state_->channel->Ask(std::move(request)));
+  const v1::Loaded& loaded = answer.loaded();
+  if (loaded.has_error()) return FromProto(loaded.error());
+  Resumption found{.steps = loaded.steps(),
+                   .tracked = state_->channel->received().Join(),
+                   .exact = loaded.exact(),
+                   .borrowed = loaded.borrowed(),
+                   .path = loaded.path(),
+                   .passed_over = {loaded.passed_over().begin(), loaded.passed_over().end()}};
+  size_t start = 0;
+  for (const int64_t bytes : loaded.stage_bytes()) {
+    found.stages.push_back(found.tracked.substr(std::exchange(start, start + bytes), bytes));
+  }
+  if (!found.stages.empty()) found.tracked = found.stages.front();
+  return found;
+}
+
+absl::Status Model::Load() {
+  SK_RETURN_IF_ERROR(state_->PostCommit(StepOf(v1::Step::KIND_LOAD)));
+  SK_RETURN_IF_ERROR(state_->Concluded(state_->channel->AwaitAnswer()).status());
+  return Synchronize();
+}
+
+absl::Status Model::Keep(const KeepOptions& options) {
+  SK_RETURN_IF_ERROR(Flush());
+  SK_RETURN_IF_ERROR(Synchronize());
+  v1::TrainerMessage request;
+  v1::Keep& keep = *request.mutable_keep();
+  if (options.replicas) keep.set_replicas(*options.replicas);
+  keep.set_elastic(options.elastic);
+  keep.set_joint(options.joint);
+  keep.set_checkpoints(options.checkpoints);
+  if (!options.rescue_directory.empty()) {
+    SK_ASSIGN_OR_RETURN(*keep.mutable_rescue_directory(), Absolute(options.rescue_directory));
+  }
+  keep.set_obstacle(state_->whole_job ? state_->connection->obstacle()
+                                      : "its model is on a subgroup of the ranks");
+  const auto answer = state_->channel->Ask(std::move(request));
+  if (answer.ok() && answer->kept().has_refusal()) return FromProto(answer->kept().refusal());
+  if (!interrupted()) return answer.status();
+  state_->kept = true;
+  return absl::OkStatus();
+}
+
+void Model::SetResumable(bool resumable) { state_->resumable = resumable; }
+
+bool Model::all_resumable() const { return state_->last_commit.resumable(); }
+
+bool Model::inherited() const { return state_->inherited; }
+
+bool Model::interrupted() const { return state_->channel->interrupted(); }
+
+absl::Status Model::AwaitInterruption() { return state_->channel->AwaitInterruption(); }
+
+absl::StatusOr<Resumption> Model::Resume(bool keep_edits) {
+  SK_RETURN_IF_ERROR(interrupted() ? absl::OkStatus() : state_->channel->failure());
+  if (!state_->started || !state_->kept || (state_->stepped_since_resume && !interrupted())) {
+    return Refused("only a kept model that has been interrupted or inherited can be resumed.");
+  }
+  const void* const arena = state_->arena.get();
+  for (int failures = 0;; ++failures) {
+    SK_ASSIGN_OR_RETURN(const v1::Resumed resumed, state_->channel->Resume(keep_edits));
+    if (resumed.dismissed()) return Resumption{.dismissed = true};
+    const v1::Opened& opened = resumed.opened();
+    // Another fault may withdraw the arena before it has been taken.
+    constexpr int kMostFailures = 8;
+    const absl::Status attached = state_->Attach(opened);
+    if (!attached.ok() && failures < kMostFailures) continue;
+    SK_RETURN_IF_ERROR(attached);
+    state_->arena->ReleaseSpilled();
+    state_->TakePlace(opened, resumed.generation());
+    state_->awaits_resume = state_->stepped_since_resume = false;
+    state_->last_commit.set_early(!resumed.exact());
+    return Resumption{.steps = opened.steps(),
+                      .tracked = state_->channel->received().Join(),
+                      .exact = resumed.exact(),
+                      .borrowed = resumed.borrowed(),
+                      .moved = state_->arena.get() != arena,
+                      .saved_steps = resumed.saved_steps()};
+  }
+}
+
+}  // namespace shardkeep

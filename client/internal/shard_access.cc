@@ -1,0 +1,128 @@
+#include "client/internal/shard_access.h"
+
+#include <cstring>
+
+#include "common/base/limits.h"
+#include "common/status.h"
+
+namespace shardkeep {
+namespace {
+
+v1::Range::Array ArrayOf(int array) {
+  static_assert(v1::Range::ARRAY_MOMENT_0 + kMasterWeights == v1::Range::ARRAY_MASTERS);
+  return static_cast<v1::Range::Array>(v1::Range::ARRAY_MOMENT_0 + array);
+}
+
+}  // namespace
+
+absl::Status ShardAccess::ReadWeights(int tensor, std::byte* target, Purpose purpose) {
+  const Placement& placement = plan_.placement(tensor);
+  for (int i = 0; i < placement.end_bucket - placement.first_bucket; ++i) {
+    // Neighbours in the model share a bucket, which this way is fetched once in either direction.
+    const int bucket =
+        purpose == Purpose::kBackward ? placement.end_bucket - 1 - i : placement.first_bucket + i;
+    SK_ASSIGN_OR_RETURN(const int slot, fetches_.Acquire(bucket, purpose));
+    const Piece& piece = plan_.buckets()[bucket].PieceOf(tensor);
+    const int64_t width = SizeOf(plan_.buckets()[bucket].dtype);
+    arena_.Copy(arena_.bytes().subspan(plan_.fetch_offset(slot) + piece.offset * width,
+                                       piece.count * width),
+                target + piece.tensor_offset * width);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ShardAccess::WriteWeights(int tensor, const std::byte* values) {
+  for (const Run& run : RunsOf(tensor, v1::Range::ARRAY_WEIGHTS)) {
+    if (run.member != member_) continue;
+    const int64_t width = SizeOf(plan_.buckets()[run.range.bucket()].dtype);
+    v1::Write write;
+    *write.mutable_range() = run.range;
+    std::string& bytes = *write.mutable_values();
+    bytes.resize(run.range.count() * width);
+    SK_RETURN_IF_ERROR(arena_.Download({values + run.tensor_offset * width, bytes.size()},
+                                       reinterpret_cast<std::byte*>(bytes.data())));
+    channel_.Change(std::move(write));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ShardAccess::Seed(int tensor, const std::byte* values, bool masters) {
+  fetches_.Forget();
+  const Placement& placement = plan_.placement(tensor);
+  for (int bucket = placement.first_bucket; bucket < placement.end_bucket; ++bucket) {
+    const Piece& piece = plan_.buckets()[bucket].PieceOf(tensor);
+    const int64_t width = SizeOf(masters ? DType::kFloat32 : plan_.buckets()[bucket].dtype);
+    if (member_ == 0) {
+      arena_.Copy({values + piece.tensor_offset * width, static_cast<size_t>(piece.count * width)},
+                  &arena_.bytes()[plan_.slot_offset(0) + piece.offset * width]);
+    }
+    arena_.Publish(Plan::GradientFence(bucket, 0));
+    v1::TrainerMessage request;
+    request.mutable_seed()->set_tensor(tensor);
+    request.mutable_seed()->set_bucket(bucket);
+    request.mutable_seed()->set_masters(masters);
+    SK_RETURN_IF_ERROR(channel_.Ask(std::move(request)).status());
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<TensorHistory>> ShardAccess::Histories() {
+  SK_ASSIGN_OR_RETURN(const v1::Values values, channel_.Read({}));
+  std::vector<TensorHistory> histories;
+  for (const v1::History& history : values.histories()) {
+    histories.push_back({history.optimizer(), history.updates(), history.moments()});
+  }
+  return histories;
+}
+
+absl::Status ShardAccess::ReadState(int tensor, int array, std::span<float> target) {
+  for (const Run& run : RunsOf(tensor, ArrayOf(array))) {
+    v1::Read read;
+    read.set_member(run.member);
+    *read.mutable_range() = run.range;
+    SK_ASSIGN_OR_RETURN(const v1::Values values, channel_.Read(std::move(read)));
+    const std::span<float> part = target.subspan(run.tensor_offset, run.range.count());
+    if (values.values().size() != part.size_bytes()) {
+      return absl::InternalError("a worker has answered a read with another length.");
+    }
+    std::memcpy(part.data(), values.values().data(), part.size_bytes());
+  }
+  return absl::OkStatus();
+}
+
+void ShardAccess::WriteState(int tensor, int array, std::span<const float> values) {
+  for (const Run& run : RunsOf(tensor, ArrayOf(array))) {
+    if (run.member != member_) continue;
+    v1::Write write;
+    *write.mutable_range() = run.range;
+    write.set_values(&values[run.tensor_offset], run.range.count() * sizeof(float));
+    channel_.Change(std::move(write));
+  }
+}
+
+void ShardAccess::ResetState(int tensor, const TensorHistory& history, bool on_all_members) {
+  v1::Write write;
+  write.set_tensor(tensor);
+  write.set_on_all_members(on_all_members);
+  write.mutable_history()->set_optimizer(history.optimizer);
+  write.mutable_history()->set_updates(history.updates);
+  write.mutable_history()->set_moments(history.moments);
+  channel_.Change(std::move(write));
+}
+
+std::vector<ShardAccess::Run> ShardAccess::RunsOf(int tensor, v1::Range::Array array) const {
+  std::vector<Run> runs;
+  for (const Extent& extent : plan_.Extents(tensor)) {
+    for (int64_t done = 0; done < extent.count; done += kMaxRangeElements) {
+      v1::Range range;
+      range.set_array(array);
+      range.set_bucket(extent.bucket);
+      range.set_offset(extent.offset + done);
+      range.set_count(std::min(kMaxRangeElements, extent.count - done));
+      runs.push_back({extent.member, extent.tensor_offset + done, std::move(range)});
+    }
+  }
+  return runs;
+}
+
+}  // namespace shardkeep

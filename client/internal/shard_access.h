@@ -1,0 +1,43 @@
+#pragma once
+
+#include "client/internal/fetch_scheduler.h"
+#include "client/internal/model_channel.h"
+
+namespace shardkeep {
+
+// Reads and writes whole tensors whose elements are spread over the members: sharded weights, and
+// optimizer state. Model describes the calls, and checks their arguments. Not thread-safe.
+class ShardAccess {
+ public:
+  ShardAccess(const Plan& plan, int member, ModelChannel& channel, TrainerArena& arena)
+      : plan_(plan), member_(member), channel_(channel), arena_(arena), fetches_(plan, channel) {}
+
+  FetchScheduler& fetches() { return fetches_; }
+
+  absl::Status ReadWeights(int tensor, std::byte* target, Purpose purpose);
+  absl::Status WriteWeights(int tensor, const std::byte* values);
+  // Gives the owners the first member's values, before the model has started.
+  absl::Status Seed(int tensor, const std::byte* values, bool masters);
+
+  absl::StatusOr<std::vector<TensorHistory>> Histories();
+  absl::Status ReadState(int tensor, int array, std::span<float> target);
+  void WriteState(int tensor, int array, std::span<const float> values);
+  void ResetState(int tensor, const TensorHistory& history, bool on_all_members);
+
+ private:
+  // A part of a tensor that fits a message.
+  struct Run {
+    int member;
+    int64_t tensor_offset;
+    v1::Range range;
+  };
+  std::vector<Run> RunsOf(int tensor, v1::Range::Array array) const;
+
+  const Plan& plan_;
+  const int member_;
+  ModelChannel& channel_;
+  TrainerArena& arena_;
+  FetchScheduler fetches_;
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <csignal>
+#include <string>
+
+#include "absl/status/status.h"
+#include "common/base/flags.h"
+#include "common/base/logging.h"
+
+namespace shardkeep {
+
+// Lets the process open as many connections as the system allows, and makes its locks cheap.
+void PrepareForManyCallers();
+
+// What the `main` functions of the daemons share: logging, signals and telling of readiness.
+class Daemon {
+ public:
+  // Adds --ready-fd and the log's flags. Must come before any thread starts, as it blocks signals.
+  explicit Daemon(Flags& flags);
+
+  void StartLogging(LogSource source) const;
+  // Logs `status`, and returns the exit code for it.
+  static int Fail(const absl::Status& status);
+  // Fails once SIGTERM or SIGINT has come.
+  absl::Status CheckNotStopped() const;
+  // Announces `address`, and waits for SIGTERM or SIGINT.
+  void Serve(const std::string& address) const;
+
+ private:
+  std::string log_level_ = "info";
+  std::string log_format_ = "text";
+  int ready_fd_ = -1;
+  sigset_t stop_signals_{};
+};
+
+}  // namespace shardkeep

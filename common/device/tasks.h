@@ -1,0 +1,96 @@
+// Units of arithmetic that a Stream runs in batches. Pointers are into the device's memory. The
+// tasks of a batch may run side by side, so none may write what another touches.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+
+#include "common/optimizers/rule.h"
+#include "common/sharding/dtype.h"
+
+namespace shardkeep {
+
+// target = clamp(target * scale + addend, low, high). A scale of zero does not read the target,
+// and a null addend is zeros. NaN stays NaN.
+struct AccumulateTask {
+  SK_KERNEL float Combine(float old, float added) const {
+    float value = (scale == 0 ? 0 : old * scale) + added;
+    value = value < low ? low : value;
+    return value > high ? high : value;
+  }
+
+  float* target;
+  int64_t count;
+  float scale;
+  const void* addend = nullptr;
+  float low = -std::numeric_limits<float>::infinity();
+  float high = std::numeric_limits<float>::infinity();
+  DType addend_dtype = DType::kFloat32;
+};
+
+// Rounds to a half-precision type. A null source is zeros.
+struct CastTask {
+  const void* source;
+  int64_t count;
+  void* target;
+  DType dtype;
+  DType source_dtype = DType::kFloat32;
+};
+
+// target = the sum, in float32 and in order, of `parts` runs of `count` values. The runs follow one
+// another in `addends`.
+struct SumTask {
+  const void* addends;
+  int parts;
+  DType dtype;
+  int64_t count;
+  float* target;
+};
+
+// Copies `rows` runs of `row_bytes`. A pitch is the distance between the starts of two rows.
+struct RowsTask {
+  const std::byte* source;
+  int64_t source_pitch;
+  std::byte* target;
+  int64_t target_pitch;
+  int64_t row_bytes;
+  int64_t rows;
+};
+
+// Sets *differs to 1 if any of `count` 64-bit words do, and otherwise leaves it alone.
+struct CompareTask {
+  const uint64_t* first;
+  const uint64_t* second;
+  int64_t count;
+  int32_t* differs;
+};
+
+// *result = the sum of the squares of the values.
+struct SumSquaresTask {
+  const float* values;
+  int64_t count;
+  double* result;
+};
+
+// One fused pass: scale the gradient, apply the rule, and round to the weights' type.
+struct UpdateTask {
+  Rule rule;
+  int64_t count;
+  const float* gradient;
+  float gradient_scale;  // Zero does not read the gradient.
+  DType dtype;
+  void* weights;
+  float* master;  // In which half-precision weights are updated. Null for float32.
+  std::array<float*, kMaxMoments> moments;
+};
+
+// A weight that is not its master's rounding has been set by the trainer, and replaces it.
+template <typename Half>
+SK_KERNEL float MasterOf(Half weight, float master) {
+  const auto edited = static_cast<float>(weight);
+  return Half::From(master).bits == weight.bits ? master : edited;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,118 @@
+#include "common/net/credentials.h"
+
+#include <openssl/crypto.h>
+#include <openssl/hmac.h>
+#include <openssl/rand.h>
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "common/status.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr absl::string_view kJobSuffix = ".job.shardkeep";
+
+// A job's token is "job.", its name in base 64, ".", and the name's HMAC under the secret.
+std::optional<std::string> JobOf(absl::string_view token) {
+  const std::vector<absl::string_view> parts = absl::StrSplit(token, '.');
+  std::string job;
+  if (parts.size() != 3 || parts[0] != "job" || !absl::WebSafeBase64Unescape(parts[1], &job)) {
+    return std::nullopt;
+  }
+  return job;
+}
+
+std::string TokenOf(const std::string& secret, absl::string_view job) {
+  std::array<unsigned char, 32> mac{};
+  if (HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()),
+           reinterpret_cast<const unsigned char*>(job.data()), job.size(), mac.data(),
+           nullptr) == nullptr) {
+    std::abort();  // Zeros would be a token that anyone can guess.
+  }
+  return absl::StrCat("job.", absl::WebSafeBase64Escape(job), ".",
+                      absl::BytesToHexString({reinterpret_cast<char*>(mac.data()), mac.size()}));
+}
+
+bool EqualInConstantTime(absl::string_view a, absl::string_view b) {
+  return a.size() == b.size() && CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
+}
+
+}  // namespace
+
+bool Scope::Covers(absl::string_view job) const {
+  return std::ranges::all_of(limits, [&](const std::vector<std::string>& jobs) {
+    return std::find(jobs.begin(), jobs.end(), job) != jobs.end();
+  });
+}
+
+absl::Status Scope::Check(absl::string_view job) const {
+  if (Covers(job)) return absl::OkStatus();
+  return absl::UnauthenticatedError(
+      "the credential is not for that job. Use the job's own token or certificate.");
+}
+
+std::string Credentials::NameOfJob(absl::string_view job) { return absl::StrCat(job, kJobSuffix); }
+
+std::string Credentials::NewSecret() {
+  std::array<char, 32> bytes{};
+  if (RAND_bytes(reinterpret_cast<unsigned char*>(bytes.data()), bytes.size()) != 1) std::abort();
+  return absl::BytesToHexString({bytes.data(), bytes.size()});
+}
+
+Credentials Credentials::ForJob(absl::string_view job) const {
+  Credentials narrowed = *this;
+  if (!token.empty() && !JobOf(token)) narrowed.token = TokenOf(token, job);
+  return narrowed;
+}
+
+absl::StatusOr<Scope> Credentials::Admit(absl::string_view shown,
+                                         const std::vector<std::string>& names) const {
+  Scope scope;
+  if (!token.empty()) {
+    const std::optional<std::string> job = JobOf(shown);
+    if (!EqualInConstantTime(shown, job ? ForJob(*job).token : token)) {
+      return absl::UnauthenticatedError(absl::StrCat(
+          "the token is ", shown.empty() ? "missing" : "wrong",
+          ". Give the coordinator's secret, or the job's token, with --token-file or in "
+          "$SHARDKEEP_TOKEN."));
+    }
+    if (job) scope.limits.push_back({*job});
+  }
+  if (!tls() || std::ranges::count(names, kAdminName) > 0) return scope;
+  std::vector<std::string>& jobs = scope.limits.emplace_back();
+  for (absl::string_view name : names) {
+    if (absl::ConsumeSuffix(&name, kJobSuffix)) jobs.emplace_back(name);
+  }
+  if (!jobs.empty()) return scope;
+  return absl::UnauthenticatedError(absl::StrCat("the certificate must have the DNS name ",
+                                                 NameOfJob("JOB"), " or ", kAdminName, "."));
+}
+
+absl::Status Credentials::CheckMayListen(const Address& address) const {
+  if (any() || insecure) return absl::OkStatus();
+  SK_ASSIGN_OR_RETURN(const bool loopback, IsLoopback(address));
+  if (loopback) return absl::OkStatus();
+  return Refused("anyone who can reach ", address.host, " could read and change the jobs. Give ",
+                 "every process --token-file (`shardkeep token` makes one) or the three --tls ",
+                 "flags, or else --insecure.");
+}
+
+absl::Status Credentials::CheckFitsJob(absl::string_view job) const {
+  if (const auto own = JobOf(token); own && *own != job) {
+    return Invalid("the token is for job \"", *own, "\", and not \"", job, "\". Change --job.");
+  }
+  const auto plain = [](char c) {
+    return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-' || c == '.';
+  };
+  if (!tls() || std::ranges::all_of(job, plain)) return absl::OkStatus();
+  return Invalid("under TLS a job's name is part of a DNS name. Give --job one of lower-case ",
+                 "letters, digits, dots and hyphens.");
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,192 @@
+#include "common/net/rpc.h"
+
+#include <grpc/grpc_security_constants.h>
+#include <grpcpp/support/server_interceptor.h>
+
+#include <array>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "absl/strings/strip.h"
+#include "common/base/limits.h"
+#include "common/status.h"
+
+namespace shardkeep {
+namespace {
+
+int Milliseconds(absl::Duration duration) {
+  return static_cast<int>(absl::ToInt64Milliseconds(duration));
+}
+
+// HTTP/2 pings are answered by gRPC's own threads, so a process that is merely busy passes, and
+// only one that is stopped or cut off does not.
+std::array<std::pair<const char*, int>, 3> KeepaliveArguments(absl::Duration lease) {
+  return {{{GRPC_ARG_KEEPALIVE_TIME_MS, Milliseconds(lease / 5)},
+           {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, Milliseconds(lease / 2)},
+           {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0}}};
+}
+
+std::unique_ptr<grpc::ServerBuilder> NewBuilder(grpc::Service& service) {
+  grpc::EnableDefaultHealthCheckService(true);
+  auto builder = std::make_unique<grpc::ServerBuilder>();
+  builder->RegisterService(&service);
+  builder->SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // By default a second server would share a busy port without a word.
+  builder->AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder->AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
+  return builder;
+}
+
+grpc::ChannelArguments CommonArguments() {
+  grpc::ChannelArguments arguments;
+  arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
+  // A proxy for downloads, set in the environment, must not capture traffic within the cluster.
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 500);
+  // Otherwise a new channel would inherit another's connection, and its wait to reconnect.
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  // A coordinator that has moved has another address behind its name.
+  arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  return arguments;
+}
+
+std::shared_ptr<grpc::ServerCredentials> ForServer(const Credentials& credentials) {
+  if (!credentials.tls()) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options(
+      GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = credentials.authority;
+  options.pem_key_cert_pairs = {{credentials.key, credentials.certificate}};
+  return grpc::SslServerCredentials(options);
+}
+
+namespace rpc = grpc::experimental;
+
+// Health and reflection have gRPC's own handlers, which would answer anyone.
+class BuiltInGuard final : public rpc::ServerInterceptorFactoryInterface {
+ public:
+  explicit BuiltInGuard(Credentials credentials) : credentials_(std::move(credentials)) {}
+
+  rpc::Interceptor* CreateServerInterceptor(rpc::ServerRpcInfo* call) override {
+    const bool built_in = call->method() != nullptr && absl::StartsWith(call->method(), "/grpc.");
+    return built_in ? new Check(*call->server_context(), credentials_) : nullptr;
+  }
+
+ private:
+  class Check final : public rpc::Interceptor {
+   public:
+    Check(grpc::ServerContextBase& context, const Credentials& credentials)
+        : context_(context), credentials_(credentials) {}
+
+    void Intercept(rpc::InterceptorBatchMethods* batch) override {
+      if (batch->QueryInterceptionHookPoint(
+              rpc::InterceptionHookPoints::POST_RECV_INITIAL_METADATA) &&
+          !Admit(context_, credentials_).ok()) {
+        context_.TryCancel();
+      }
+      batch->Proceed();
+    }
+
+   private:
+    grpc::ServerContextBase& context_;
+    const Credentials& credentials_;
+  };
+
+  const Credentials credentials_;
+};
+
+}  // namespace
+
+grpc::Status ToGrpc(const absl::Status& status) {
+  // The message travels in a header, and gRPC drops a response whose headers exceed 8 KiB.
+  return {static_cast<grpc::StatusCode>(status.code()),
+          std::string(status.message().substr(0, kMaxTextBytes / 2))};
+}
+
+absl::Status FromGrpc(const grpc::Status& status) {
+  return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
+}
+
+void SetTimeout(grpc::ClientContext& context, absl::Duration timeout) {
+  context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
+}
+
+std::shared_ptr<grpc::Channel> NewTcpChannel(const std::string& address,
+                                             const Credentials& credentials,
+                                             const std::string& server) {
+  grpc::ChannelArguments arguments = CommonArguments();
+  if (credentials.tls()) arguments.SetSslTargetNameOverride(server);
+  // Without the scheme, an address that a peer has made up could name a Unix socket.
+  return grpc::CreateCustomChannel(
+      "dns:///" + address,
+      credentials.tls()
+          ? grpc::SslCredentials({credentials.authority, credentials.key, credentials.certificate})
+          : grpc::InsecureChannelCredentials(),
+      arguments);
+}
+
+void ShowToken(grpc::ClientContext& context, const Credentials& credentials) {
+  if (credentials.token.empty()) return;
+  context.AddMetadata("authorization", "Bearer " + credentials.token);
+}
+
+absl::StatusOr<Scope> Admit(const grpc::ServerContextBase& context,
+                            const Credentials& credentials) {
+  if (!credentials.any()) return Scope();
+  absl::string_view token;
+  if (const auto found = context.client_metadata().find("authorization");
+      found != context.client_metadata().end()) {
+    token = absl::StripPrefix({found->second.data(), found->second.size()}, "Bearer ");
+  }
+  std::vector<std::string> names;
+  if (const auto peer = credentials.tls() ? context.auth_context() : nullptr) {
+    for (const grpc::string_ref& name : peer->FindPropertyValues(GRPC_X509_SAN_PROPERTY_NAME)) {
+      names.emplace_back(name.data(), name.size());
+    }
+  }
+  return credentials.Admit(token, names);
+}
+
+std::shared_ptr<grpc::Channel> NewUnixChannel(const std::string& target, absl::Duration lease) {
+  grpc::ChannelArguments arguments = CommonArguments();
+  if (lease != absl::InfiniteDuration()) {
+    for (const auto& [name, value] : KeepaliveArguments(lease)) arguments.SetInt(name, value);
+  }
+  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+}
+
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::OnTcp(const Address& address,
+                                                            const Credentials& credentials,
+                                                            grpc::Service& service) {
+  SK_RETURN_IF_ERROR(credentials.CheckMayListen(address));
+  SK_RETURN_IF_ERROR(ProbePort(address).status());
+  const auto builder = NewBuilder(service);
+  std::vector<std::unique_ptr<rpc::ServerInterceptorFactoryInterface>> guards;
+  if (credentials.any()) guards.push_back(std::make_unique<BuiltInGuard>(credentials));
+  builder->experimental().SetInterceptorCreators(std::move(guards));
+  int port = 0;
+  builder->AddListeningPort(address.ToString(), ForServer(credentials), &port);
+  auto server = builder->BuildAndStart();
+  if (server == nullptr) return Unavailable("cannot listen on ", address.ToString(), ".");
+  return std::make_unique<RpcServer>(std::move(server), Address{address.host, port});
+}
+
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::OnUnixSocket(const std::string& path,
+                                                                   absl::Duration lease,
+                                                                   grpc::Service& service) {
+  const auto builder = NewBuilder(service);
+  for (const auto& [name, value] : KeepaliveArguments(lease)) {
+    builder->AddChannelArgument(name, value);
+  }
+  builder->AddListeningPort(absl::StrCat("unix:", path), grpc::InsecureServerCredentials());
+  auto server = builder->BuildAndStart();
+  if (server == nullptr) {
+    return Unavailable("cannot listen on ", path,
+                       ". Choose a path of under 108 bytes in a directory that you can write to.");
+  }
+  return std::make_unique<RpcServer>(std::move(server), Address{});
+}
+
+RpcServer::~RpcServer() { server_->Shutdown(std::chrono::system_clock::now()); }
+
+}  // namespace shardkeep

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "common/sharding/box.h"
+#include "common/sharding/manifest.h"
+
+namespace shardkeep {
+
+// The tensors of a whole model, of which each part holds some, or pieces of them. It is a pure
+// function of the parts' manifests. Norms and checkpoints go by it.
+struct Catalog {
+  struct Part {
+    Manifest tensors;
+    int stage;
+    int rank;  // For errors.
+  };
+  // What one part's tensor is.
+  struct Entry {
+    int tensor = -1;     // Bytes are none.
+    int piece = -1;      // Unless the tensor is in one piece, or the part holds none of it.
+    int copies = 0;      // How many parts hold the same. Zero if this one holds nothing.
+    bool first = false;  // Whether it is the first of those.
+  };
+
+  // Fails unless the parts of each stage agree on their tensors, and hold all of them together.
+  static absl::StatusOr<Catalog> Make(std::span<const Part> parts);
+
+  Manifest tensors;
+  std::vector<std::vector<Box>> pieces;     // By tensor. None for one that is in one piece.
+  std::vector<std::vector<Entry>> entries;  // By part, and by its tensor.
+  // Two stages have used the same name, so all names begin with their stage's prefix.
+  bool prefixed = false;
+};
+
+std::string PrefixOfStage(int stage);
+
+}  // namespace shardkeep

@@ -1,0 +1,52 @@
+#include "common/sharding/layout.h"
+
+#include <algorithm>
+#include <map>
+
+namespace shardkeep {
+
+std::vector<int> RanksOf(const v1::Layout& layout) {
+  std::vector<int> ranks;
+  for (const v1::Layout::Holder& holder : layout.holders()) ranks.push_back(holder.rank());
+  return ranks;
+}
+
+std::optional<int> PlaceOf(const v1::Layout& layout, int rank) {
+  for (int place = 0; place < layout.holders_size(); ++place) {
+    if (layout.holders(place).rank() == rank) return place;
+  }
+  return std::nullopt;
+}
+
+std::optional<int> TwinOf(const v1::Layout& layout, int place) {
+  for (int twin = 0; twin < layout.holders_size(); ++twin) {
+    if (layout.holders(twin).has_twin_of() && layout.holders(twin).twin_of() == place) return twin;
+  }
+  return std::nullopt;
+}
+
+std::vector<int> RosterOf(const v1::Job& job) {
+  if (job.has_keeping()) return RanksOf(job.keeping().layout());
+  if (job.groups().empty()) return {};
+  return {job.groups(0).ranks().begin(), job.groups(0).ranks().end()};
+}
+
+std::vector<int> ChooseTwins(std::span<const std::string> domains) {
+  std::map<std::string, std::vector<int>> by_domain;
+  for (int place = 0; place < std::ssize(domains); ++place) {
+    by_domain[domains[place]].push_back(place);
+  }
+  // In a ring that keeps each domain together, a stride of the largest leaves every domain.
+  std::vector<int> ring;
+  size_t largest = 0;
+  for (const auto& [domain, places] : by_domain) {
+    ring.insert(ring.end(), places.begin(), places.end());
+    largest = std::max(largest, places.size());
+  }
+  const size_t stride = by_domain.size() == 1 ? 1 : largest;
+  std::vector<int> wards(ring.size());
+  for (size_t i = 0; i < ring.size(); ++i) wards[ring[i]] = ring[(i + stride) % ring.size()];
+  return wards;
+}
+
+}  // namespace shardkeep

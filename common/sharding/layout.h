@@ -1,0 +1,25 @@
+// Questions about who holds a kept model's state.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "shardkeep/v1/job.pb.h"
+
+namespace shardkeep {
+
+std::vector<int> RanksOf(const v1::Layout& layout);
+std::optional<int> PlaceOf(const v1::Layout& layout, int rank);
+// The place of the member that holds a copy of the slices of `place`.
+std::optional<int> TwinOf(const v1::Layout& layout, int place);
+
+// The members whose trainers make up the job, ascending.
+std::vector<int> RosterOf(const v1::Job& job);
+
+// Takes the failure domain of each of two or more members, and returns the place of each one's
+// ward. Every member has one twin, which is in another domain unless one has most of the members.
+std::vector<int> ChooseTwins(std::span<const std::string> domains);
+
+}  // namespace shardkeep

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <string>
+
+#include "common/base/defaults.h"
+#include "common/base/flags.h"
+#include "common/net/credential_flags.h"
+#include "worker/base/options.h"
+
+namespace shardkeep {
+
+// A worker's flags and environment variables.
+class WorkerFlags {
+ public:
+  // Must outlive the parsing of `flags`.
+  explicit WorkerFlags(Flags& flags);
+
+  absl::StatusOr<WorkerOptions> Options() const;
+
+ private:
+  WorkerOptions options_;
+  // These are in another form there.
+  std::string coordinator_ = kDefaultCoordinator;
+  std::string delays_;
+  CredentialFlags credentials_;
+  double connect_timeout_ = absl::ToDoubleSeconds(options_.connect_timeout);
+  double timeout_ = kDefaultTimeoutSeconds;
+};
+
+}  // namespace shardkeep

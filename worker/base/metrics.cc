@@ -1,0 +1,134 @@
+#include "worker/base/metrics.h"
+
+#include "common/base/clock.h"
+#include "common/net/metric_families.h"
+#include "common/version.h"
+
+namespace shardkeep {
+namespace {
+
+using prometheus::ClientMetric;
+using prometheus::MetricType;
+
+constexpr std::array<const char*, kOutcomes> kOutcomeNames = {"committed", "skipped", "refused",
+                                                              "aborted"};
+
+void AddStages(const Timeline& timeline, MetricFamilies& out) {
+  const auto label = [](Stage stage) {
+    return std::vector<ClientMetric::Label>{{"stage", std::string(NameOf(stage))}};
+  };
+  PerStage<Timeline::Totals> totals;
+  for (const Stage stage : kStages) totals[stage] = timeline.Read(stage);
+  const auto counter = [&](const char* name, const char* help, int64_t Timeline::Totals::*field,
+                           double unit) {
+    out.Begin(name, MetricType::Counter, help);
+    for (const Stage stage : kStages) {
+      out.Add(static_cast<double>(totals[stage].*field) * unit, label(stage));
+    }
+  };
+  counter("stage_busy_seconds_total", "Time that the worker spent in the stage.",
+          &Timeline::Totals::busy_ns, 1e-9);
+  counter("stage_exposed_seconds_total", "The part of busy time in which the trainer was blocked.",
+          &Timeline::Totals::exposed_ns, 1e-9);
+  counter("stage_peer_wait_seconds_total", "Time spent waiting for a slower rank; not busy time.",
+          &Timeline::Totals::peer_wait_ns, 1e-9);
+  counter("stage_bytes_total", "Bytes that the stage handled.", &Timeline::Totals::bytes, 1);
+  out.Begin("stage_overlap_ratio", MetricType::Gauge, "1 - exposed / busy over recent steps.");
+  for (const Stage stage : kStages) {
+    if (const auto ratio = timeline.OverlapRatio(stage)) out.Add(*ratio, label(stage));
+  }
+}
+
+void AddSteps(const Telemetry& telemetry, MetricFamilies& out) {
+  out.Begin("steps_total", MetricType::Counter, "Optimizer steps, by outcome.");
+  for (int i = 0; i < kOutcomes; ++i) {
+    out.Add(telemetry.steps[i].load(), {{"outcome", kOutcomeNames[i]}});
+  }
+  out.Begin("step_duration_seconds", MetricType::Histogram, "Time from one step to the next.");
+  ClientMetric::Histogram& histogram = out.Add(0).histogram;
+  for (size_t bin = 0; bin < Telemetry::kStepBounds.size(); ++bin) {
+    histogram.sample_count += telemetry.step_bins[bin];
+    histogram.bucket.push_back({histogram.sample_count, Telemetry::kStepBounds[bin]});
+  }
+  histogram.sample_sum = telemetry.step_seconds;
+
+  out.Begin("recoveries_total", MetricType::Counter, "Faults and changes of members outlived.");
+  out.Add(telemetry.recoveries.load());
+  out.Begin("recovery_seconds_total", MetricType::Counter, "Time that those have cost.");
+  out.Add(telemetry.recovery_seconds.load());
+  out.Begin("checkpoint_timestamp_seconds", MetricType::Gauge,
+            "When the last checkpoint was whole.");
+  if (telemetry.checkpoint_unix_seconds != 0) out.Add(telemetry.checkpoint_unix_seconds.load());
+  out.Begin("checkpoint_step", MetricType::Gauge, "The step of the last checkpoint written.");
+  out.Add(telemetry.checkpoint_step.load());
+  out.Begin("checkpoint_failures_total", MetricType::Counter, "Checkpoints that were not written.");
+  out.Add(telemetry.checkpoint_failures.load());
+
+  out.Begin("samples_total", MetricType::Counter, "Samples that the trainer has recorded.");
+  out.Add(telemetry.samples.load());
+  out.Begin("tokens_total", MetricType::Counter, "Tokens that the trainer has recorded.");
+  out.Add(telemetry.tokens.load());
+  out.Begin("loss", MetricType::Gauge, "The loss that the trainer last recorded.");
+  out.Add(telemetry.loss.load());
+}
+
+double Seconds(int64_t ns) { return static_cast<double>(ns) * 1e-9; }
+
+}  // namespace
+
+std::string MetricsText(const Telemetry& telemetry, const std::string& job, int rank) {
+  MetricFamilies::Labels common;
+  if (const int stage = telemetry.pipeline_stage; stage >= 0) {
+    common.push_back({"pipeline_stage", absl::StrCat(stage)});
+  }
+  MetricFamilies out(std::move(common));
+  // Prometheus keeps the label `job` for its own use.
+  out.Begin("worker_info", MetricType::Gauge, "Who this worker is; always 1.");
+  out.Add(1, {{"job_name", job}, {"rank", absl::StrCat(rank)}, {"version", kVersion}});
+  AddStages(telemetry.timeline, out);
+  AddSteps(telemetry, out);
+  out.Begin("memory_bytes", MetricType::Gauge, "Memory that the worker holds, by kind.");
+  for (int i = 0; i < kMemoryKinds; ++i) {
+    out.Add(telemetry.memory[i].load(), {{"kind", kMemoryNames[i]}});
+  }
+  return out.Text();
+}
+
+v1::Stats StatsOf(const Timeline& timeline) {
+  v1::Stats stats;
+  for (const Stage stage : kStages) {
+    const Timeline::Totals totals = timeline.Read(stage);
+    v1::Stats::Stage& out = *stats.add_stages();
+    out.set_name(std::string(NameOf(stage)));
+    out.set_busy_seconds(Seconds(totals.busy_ns));
+    out.set_exposed_seconds(Seconds(totals.exposed_ns));
+    out.set_peer_wait_seconds(Seconds(totals.peer_wait_ns));
+    out.set_bytes(totals.bytes);
+  }
+  return stats;
+}
+
+v1::InspectResponse Inspect(const Telemetry& telemetry, const v1::InspectRequest& request) {
+  v1::InspectResponse response;
+  response.set_now_ns(NowNs());
+  *response.mutable_stats() = StatsOf(telemetry.timeline);
+  response.set_blocked_seconds(Seconds(telemetry.timeline.blocked_ns()));
+  response.set_steps(telemetry.steps[kCommitted] + telemetry.steps[kSkipped]);
+  response.set_samples(telemetry.samples);
+  response.set_tokens(telemetry.tokens);
+  response.set_loss(telemetry.loss);
+  response.set_memory_bytes(telemetry.memory_total());
+  if (request.trace_ns() <= 0) return response;
+  for (const Timeline::Entry& entry :
+       telemetry.timeline.Since(response.now_ns() - request.trace_ns())) {
+    v1::InspectResponse::Span& span = *response.add_spans();
+    span.set_name(std::string(entry.name));
+    span.set_start_ns(entry.span.start_ns);
+    span.set_end_ns(entry.span.end_ns);
+    span.set_peer_wait_ns(entry.span.peer_wait_ns);
+    span.set_bytes(entry.bytes);
+  }
+  return response;
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "common/sharding/division.h"
+#include "worker/collectives/rendezvous.h"
+#include "worker/peers/membership.h"
+#include "worker/peers/peer_group.h"
+#include "worker/state/shard.h"
+
+namespace shardkeep {
+
+// The holders of one of the two layouts of `keeping`.
+PeerGroup GroupOf(const v1::Layout& layout, const v1::Keeping& keeping,
+                  const v1::Directory& directory, const WorkerOptions& options);
+
+// A worker's side of agreeing on one model: Offer, then Answer, and then it serves as the
+// rendezvous.
+class Negotiation final : public Rendezvous {
+ public:
+  // `check` fails when the negotiation should be given up.
+  Negotiation(const WorkerOptions& options, Membership& membership, OfferId offer_id,
+              std::function<absl::Status()> check)
+      : options_(options), membership_(membership), offer_id_(offer_id), check_(std::move(check)) {}
+
+  // Waits until all members have offered the same model.
+  absl::Status Offer(const v1::Open& open);
+  // Allocates for the proposed plan or refuses it, and waits until all members have accepted.
+  absl::StatusOr<std::shared_ptr<Shard>> Answer(Telemetry& telemetry);
+  // Call once this member takes votes. In a model of several parts, which have no collective in
+  // common, it waits until the member above it in the vote tree does too.
+  absl::Status AwaitParent();
+  // In place of those, for a kept model: takes the proposal for a later generation.
+  void Adopt(const ModelSpec& spec, const v1::RecoverResponse& response, v1::Directory directory);
+
+  // Of all members, whatever their parts.
+  PeerGroup group() const;
+  Division division() const { return {proposal_.cells(), static_cast<int>(ranks_.size())}; }
+  const ModelSpec& spec() const { return spec_; }
+  const std::vector<int>& ranks() const { return ranks_; }
+  int self() const { return self_; }
+  const v1::OfferModelResponse& proposal() const { return proposal_; }
+  const v1::Directory& directory() const { return directory_; }
+
+  absl::Status Put(const std::string& key, const std::string& value) override;
+  absl::StatusOr<std::string> Get(const std::string& key) override;
+
+ private:
+  absl::StatusOr<std::shared_ptr<Shard>> Allocate(Telemetry& telemetry) const;
+  template <typename Request>
+  auto Call(Request request) const;
+
+  const WorkerOptions& options_;
+  Membership& membership_;
+  const OfferId offer_id_;
+  const std::function<absl::Status()> check_;
+  ModelSpec spec_;
+  std::vector<int> ranks_;
+  std::vector<int> twins_;
+  int self_ = 0;
+  v1::OfferModelResponse proposal_;
+  v1::Directory directory_;
+};
+
+}  // namespace shardkeep

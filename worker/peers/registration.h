@@ -1,0 +1,14 @@
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "common/device/device.h"
+#include "shardkeep/v1/coordinator.pb.h"
+#include "worker/base/options.h"
+
+namespace shardkeep {
+
+// What a worker with these options tells the coordinator, but for the addresses of its servers.
+absl::StatusOr<v1::RegisterRequest> DescribeWorker(const WorkerOptions& options,
+                                                   const Device& device);
+
+}  // namespace shardkeep

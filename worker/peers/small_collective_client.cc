@@ -1,0 +1,117 @@
+#include "worker/peers/small_collective_client.h"
+
+#include "common/sharding/layout.h"
+#include "common/sharding/wire.h"
+
+namespace shardkeep {
+namespace {
+
+constexpr absl::Duration kCallTimeout = absl::Seconds(2);
+constexpr absl::Duration kRefreshInterval = absl::Milliseconds(500);
+constexpr absl::Duration kPause = absl::Milliseconds(20);
+
+}  // namespace
+
+SmallCollectiveClient::~SmallCollectiveClient() {
+  abandoned_ = true;
+  peers_.Abort();
+}
+
+void SmallCollectiveClient::Serve(v1::Collect collect, Reply reply) {
+  thread_.Enqueue([this, collect = std::move(collect), reply = std::move(reply)](Span&) {
+    v1::WorkerMessage message;
+    v1::Collected& collected = *message.mutable_collected();
+    collected.set_number(collect.number());
+    if (auto result = Run(collect); result.ok()) {
+      collected.mutable_values()->Swap(result->mutable_values());
+    } else {
+      *collected.mutable_error() = ToProto(result.status());
+    }
+    reply(std::move(message));
+  });
+}
+
+absl::StatusOr<v1::AllGatherResponse> SmallCollectiveClient::Run(const v1::Collect& collect) {
+  const std::string key = collect.in_step()
+                              ? absl::StrCat("step/", collect.generation(), "/", collect.number())
+                              : absl::StrCat("script/", collect.number());
+  const uint64_t first_generation = membership_.job_view().generation();
+  const Deadline deadline(options_.timeout);
+  std::optional<Deadline> fresh(kRefreshInterval);
+  std::vector<int> missing;
+  while (!abandoned_ && !deadline.passed()) {
+    const uint64_t generation = membership_.job_view().generation();
+    if (collect.generation() != 0 && generation > collect.generation())
+      return v1::AllGatherResponse();
+    if (!job_ || fresh->passed() || job_->keeping().generation() < collect.generation()) {
+      if (auto job = membership_.FetchJob(); job.ok()) job_ = *std::move(job);
+      fresh.emplace(kRefreshInterval);
+    }
+    std::optional<v1::AllGatherResponse> result;
+    if (job_ && !collect.in_step() && (replaying_ || generation != first_generation)) {
+      result = LookUp(key);
+    }
+    if (!result) {
+      SK_ASSIGN_OR_RETURN(result, Try(key, collect, missing));
+    }
+    if (result && !collect.in_step()) own_server_.Log(key, *result);
+    if (result) return *std::move(result);
+  }
+  return Aborted("gave up waiting for ", missing.empty() ? "the coordinator" : NameRanks(missing),
+                 " in a collective. Make the same ones on every rank, or raise --timeout.");
+}
+
+SmallCollectiveClient::Outcome SmallCollectiveClient::Try(const std::string& key,
+                                                          const v1::Collect& collect,
+                                                          std::vector<int>& missing) {
+  const std::vector<int> roster = job_ ? RosterOf(*job_) : std::vector<int>();
+  const auto own = std::ranges::find(roster, options_.rank);
+  absl::StatusOr<v1::AllGatherResponse> response = Unavailable();
+  if (own != roster.end()) {
+    v1::AllGatherRequest request;
+    request.set_job(options_.job);
+    request.set_key(key);
+    request.set_members(static_cast<int>(roster.size()));
+    request.set_member(static_cast<int>(own - roster.begin()));
+    request.set_value(collect.value());
+    const std::string& address = job_->members(roster.front()).worker().peer_address();
+    if (!address.empty()) response = peers_.Call(address, request, kCallTimeout);
+    missing = {roster.front()};
+  }
+  if (absl::IsInvalidArgument(response.status())) return response.status();
+  if (response.ok() && response->missing().empty()) return *std::move(response);
+  if (response.ok()) {
+    missing.clear();
+    for (const int member : response->missing()) missing.push_back(roster.at(member));
+  } else {
+    absl::SleepFor(kPause);
+  }
+  // What is known of the job is older than that answer, so they have not taken part and left since.
+  if (job_) SK_RETURN_IF_ERROR(CheckAwaited(missing));
+  return std::nullopt;
+}
+
+std::optional<v1::AllGatherResponse> SmallCollectiveClient::LookUp(const std::string& key) {
+  if (auto logged = own_server_.Logged(key)) return logged;
+  v1::AllGatherRequest request;
+  request.set_job(options_.job);
+  request.set_key(key);
+  for (const v1::Member& member : job_->members()) {
+    if (!HasWorker(member) || !member.has_worker()) continue;
+    auto response = peers_.Call(member.worker().peer_address(), request, kCallTimeout);
+    if (response.ok() && !response->values().empty()) return *std::move(response);
+  }
+  return std::nullopt;
+}
+
+absl::Status SmallCollectiveClient::CheckAwaited(const std::vector<int>& ranks) const {
+  for (const int rank : ranks) {
+    const v1::Member& member = job_->members(rank);
+    const bool returns = job_->has_keeping() && member.state() != v1::MEMBER_STATE_FINISHED;
+    if (!HasEnded(member) || returns) continue;
+    return Aborted(member.reason(), ", and so takes no part in a collective. Look at its output.");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,65 @@
+#include "worker/protocol/shard_lifecycle.h"
+
+#include "common/sharding/layout.h"
+#include "common/status.h"
+
+namespace shardkeep {
+
+void ShardLifecycle::Begin(std::shared_ptr<State> state, uint64_t generation) {
+  Set(current_, {std::move(state), generation});
+}
+
+std::shared_ptr<ShardLifecycle::State> ShardLifecycle::current() const { return current_.state; }
+
+std::vector<std::shared_ptr<ShardLifecycle::State>> ShardLifecycle::Held() const {
+  const absl::MutexLock lock(&mutex_);
+  std::vector<std::shared_ptr<State>> held = {current_.state, candidate_.state};
+  std::erase(held, nullptr);
+  return held;
+}
+
+absl::StatusOr<CommitId> ShardLifecycle::Promise() const {
+  if (!current_.state->Ready()) return absl::InternalError("a vote came before its twin's data.");
+  return Next(last_commit_);
+}
+
+absl::Status ShardLifecycle::Commit(CommitId commit, const std::function<absl::Status()>& apply) {
+  if (commit == last_commit_) return absl::OkStatus();
+  if (commit < last_commit_ || commit > Next(last_commit_)) {
+    return absl::InternalError(
+        absl::StrCat("commit ", ToWire(commit), " cannot follow ", ToWire(last_commit_), "."));
+  }
+  last_commit_ = commit;
+  return apply();
+}
+
+// What was promised stays, since another member may have seen it commit.
+void ShardLifecycle::EndGeneration(CommitId seen) { seen_ = seen; }
+
+absl::StatusOr<ShardLifecycle::Duty> ShardLifecycle::Follow(const v1::Keeping& keeping) {
+  const uint64_t stored = keeping.layout().generation();
+  if (candidate_.state && candidate_.generation == stored) Set(current_, candidate_);
+  if (candidate_.generation != keeping.proposal().generation()) Set(candidate_, {});
+  if (current_.generation != stored) Set(current_, {});
+
+  if (keeping.phase() == v1::Keeping::PHASE_RUNNING && current_.state) return Duty::kRun;
+  if (keeping.phase() != v1::Keeping::PHASE_MOVING) return Duty::kReport;
+  if (const std::shared_ptr<State> state = current_.state) {
+    SK_RETURN_IF_ERROR(Commit(CommitId{keeping.commit_id()}, [&] { return state->Apply(); }));
+    state->Drop();
+  }
+  return PlaceOf(keeping.proposal(), rank_) && !candidate_.state ? Duty::kFill : Duty::kAwait;
+}
+
+// The old state stays until the new layout is stored, since the move may fail.
+void ShardLifecycle::Filled(std::shared_ptr<State> state, const v1::Keeping& keeping) {
+  Set(candidate_, {std::move(state), keeping.generation()});
+  last_commit_ = CommitId{keeping.commit_id()};
+}
+
+void ShardLifecycle::Set(Kept& kept, Kept value) {
+  const absl::MutexLock lock(&mutex_);
+  std::swap(kept, value);  // The old is freed after the lock.
+}
+
+}  // namespace shardkeep

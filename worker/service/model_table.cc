@@ -1,0 +1,91 @@
+#include "worker/service/model_table.h"
+
+#include <algorithm>
+
+namespace shardkeep {
+
+void ModelTable::Serve(Membership& membership) {
+  const absl::MutexLock lock(&mutex_);
+  membership_ = &membership;
+  Inherit();
+}
+
+void ModelTable::Inherit() {
+  const uint64_t id = membership_ != nullptr ? membership_->job_view().kept_model() : 0;
+  if (id == 0 || id == std::exchange(last_kept_, id)) return;
+  if (std::ranges::count(models_, ModelId{id}, &ModelRuntime::id) > 0) return;
+  models_.push_back(
+      std::make_shared<ModelRuntime>(options_, *membership_, telemetry_, ModelId{id}));
+}
+
+std::shared_ptr<ModelRuntime> ModelTable::Kept() {
+  const absl::MutexLock lock(&mutex_);
+  const auto found = std::ranges::find_if(models_, &ModelRuntime::kept);
+  return found == models_.end() ? nullptr : *found;
+}
+
+void ModelTable::Add(std::shared_ptr<ModelRuntime> model) {
+  const absl::MutexLock lock(&mutex_);
+  models_.push_back(std::move(model));
+}
+
+std::shared_ptr<ModelRuntime> ModelTable::Find(ModelId id) {
+  const absl::MutexLock lock(&mutex_);
+  const auto found = std::find_if(models_.begin(), models_.end(),
+                                  [&](const auto& model) { return model->id() == id; });
+  return found == models_.end() ? nullptr : *found;
+}
+
+bool ModelTable::AnyAtWork() {
+  const absl::MutexLock lock(&mutex_);
+  return std::ranges::any_of(models_, &ModelRuntime::at_work);
+}
+
+bool ModelTable::AnyConnected() {
+  const absl::MutexLock lock(&mutex_);
+  return std::ranges::any_of(models_, [](const auto& model) {
+    const std::shared_ptr<GenerationScope> scope = model->scope();
+    return scope && scope->data_plane() != nullptr && scope->halted().ok();
+  });
+}
+
+void ModelTable::Clear(const absl::Status& reason) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    membership_ = nullptr;
+  }
+  for (const auto& model : TakeAll()) model->Fail(reason);
+}
+
+void ModelTable::OnEvicted(const absl::Status& reason) {
+  for (const auto& model : TakeAll()) model->Evict(reason);
+}
+
+ModelTable::Models ModelTable::TakeAll() {
+  const absl::MutexLock lock(&mutex_);
+  last_kept_ = 0;
+  return std::exchange(models_, {});
+}
+
+std::vector<ModelId> ModelTable::HeldModels() {
+  const absl::MutexLock lock(&mutex_);
+  std::vector<ModelId> ids;
+  for (const auto& model : models_) {
+    if (const auto id = model->id()) ids.push_back(*id);
+  }
+  return ids;
+}
+
+void ModelTable::OnView(const v1::HeartbeatResponse& news) {
+  for (const v1::ModelView& item : news.models()) {
+    if (const auto model = Find(ModelId{item.id()})) model->OnView(item);
+  }
+  Models spent;  // Destroyed outside the lock.
+  const absl::MutexLock lock(&mutex_);
+  Inherit();
+  std::erase_if(models_, [&](const auto& model) {
+    return model->spent() && spent.emplace_back(model) != nullptr;
+  });
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,182 @@
+#include "worker/service/worker.h"
+
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/un.h>
+
+#include "common/base/logging.h"
+#include "common/net/http_server.h"
+#include "common/net/rpc.h"
+#include "worker/base/metrics.h"
+#include "worker/collectives/nccl/nccl_api.h"
+#include "worker/peers/registration.h"
+#include "worker/service/embedded_channel.h"
+#include "worker/service/services.h"
+
+namespace shardkeep {
+namespace {
+
+// gRPC replaces whatever socket is at a path, even one that another worker is serving.
+absl::Status CheckSocketIsFree(const std::string& path) {
+  sockaddr_un address{.sun_family = AF_UNIX, .sun_path = {}};
+  path.copy(address.sun_path, sizeof address.sun_path - 1);
+  const FileDescriptor probe(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (connect(probe.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) != 0) {
+    return absl::OkStatus();
+  }
+  return Unavailable(path, " is in use by another process. Choose another --socket.");
+}
+
+absl::Status CompleteBackend(WorkerOptions& options) {
+  Backend& backend = options.backend;
+  if (!backend.device) {
+    SK_ASSIGN_OR_RETURN(backend.device, OpenDevice(options.device, options.local_rank));
+  }
+  const DeviceInfo& device = backend.device->info();
+  if (device.kind == DeviceKind::kCuda && !backend.nccl) {
+    if (options.share_gpu) PoseAsOwnHost(options.rank);
+    SK_ASSIGN_OR_RETURN(backend.nccl, LoadNccl());
+  }
+  if (!device.shareable && !backend.handoff) {
+    LogWarning("GPU ", device.index,
+               " does not run under MPS, so this worker and its trainer will ",
+               "take turns on it, and nothing overlaps. Start MPS, or use embedded mode.");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+// Each part may use those above it.
+struct Worker::Parts {
+  ~Parts() {
+    // Peers should hear that the worker stopped, and not that its trainer did.
+    if (membership) membership->Resign();
+    table.Clear(Aborted("rank ", options.rank, "'s worker was stopped."));
+    trainer_server = nullptr;
+    if (channel) channel->Close();
+    peer_server = nullptr;
+    table.Clear(absl::CancelledError());  // Any that were opened meanwhile.
+  }
+
+  TrainerSession::Factory SessionFactory() {
+    return [this](Reply send) {
+      return std::make_unique<TrainerSession>(options, *membership, telemetry, collectives, table,
+                                              std::move(send));
+    };
+  }
+
+  HttpServer::Pages Pages() {
+    using Page = HttpServer::Page;
+    return {
+        {"/metrics", [this] { return Page{MetricsText(telemetry, options.job, options.rank)}; }},
+        {"/ready", [this] {
+           return table.AnyConnected() ? Page{"ready\n"}
+                                       : Page{.body = "no shards yet\n", .status = 503};
+         }}};
+  }
+
+  WorkerOptions options;
+  Telemetry telemetry;
+  SmallCollectiveServer collectives;
+  ModelTable table{options, telemetry};
+  std::unique_ptr<HttpServer> metrics;
+  std::unique_ptr<grpc::Service> peer_service;
+  std::unique_ptr<RpcServer> peer_server;
+  std::unique_ptr<Membership> membership;
+  std::unique_ptr<grpc::Service> trainer_service;
+  std::unique_ptr<RpcServer> trainer_server;
+  std::shared_ptr<EmbeddedChannel> channel;  // In place of those two.
+};
+
+absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
+                                                      const std::function<absl::Status()>& check) {
+  auto parts = std::make_unique<Parts>();
+  SK_RETURN_IF_ERROR(CompleteBackend(options));
+  SK_ASSIGN_OR_RETURN(auto registration, DescribeWorker(options, *options.backend.device));
+  const bool embedded = options.backend.handoff != nullptr;
+  if (!embedded) SK_RETURN_IF_ERROR(CheckSocketIsFree(options.socket_path));
+  if (options.host.empty()) {
+    SK_ASSIGN_OR_RETURN(options.host, LocalHostTowards(options.coordinator));
+  }
+  SK_RETURN_IF_ERROR(options.credentials.CheckFitsJob(options.job));
+  options.credentials = options.credentials.ForJob(options.job);
+  parts->options = options;
+
+  parts->peer_service =
+      NewPeerService(parts->options, parts->telemetry, parts->table, parts->collectives);
+  SK_ASSIGN_OR_RETURN(parts->peer_server,
+                      RpcServer::OnTcp({options.host, options.peer_port}, options.credentials,
+                                       *parts->peer_service));
+  SK_ASSIGN_OR_RETURN(parts->metrics,
+                      HttpServer::Start({options.host, options.metrics_port}, parts->Pages()));
+  registration.mutable_worker()->set_metrics_address(parts->metrics->address().ToString());
+  registration.mutable_worker()->set_peer_address(parts->peer_server->address().ToString());
+  SK_ASSIGN_OR_RETURN(
+      parts->membership,
+      Membership::Join(options.coordinator, options.credentials, std::move(registration),
+                       {options.connect_timeout, check}, parts->table));
+
+  parts->table.Serve(*parts->membership);
+  if (embedded) return std::unique_ptr<Worker>(new Worker(std::move(parts)));
+  parts->trainer_service =
+      NewWorkerService(parts->options, *parts->membership, parts->table, parts->SessionFactory());
+  SK_ASSIGN_OR_RETURN(parts->trainer_server,
+                      RpcServer::OnUnixSocket(options.socket_path, parts->membership->lease(),
+                                              *parts->trainer_service));
+  if (chmod(options.socket_path.c_str(), S_IRUSR | S_IWUSR) != 0) {
+    return SystemError("cannot make ", options.socket_path, " private");
+  }
+  return std::unique_ptr<Worker>(new Worker(std::move(parts)));
+}
+
+Worker::Worker(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
+
+Worker::~Worker() = default;
+
+void Worker::FinishWork(const std::function<bool()>& keep_serving) {
+  for (Backoff backoff; parts_->collectives.AnyOwed();)
+    backoff.Pause();  // That lapses within seconds.
+  // Its trainer has crashed or left the job, and the others go on sooner once this worker is gone.
+  if (const auto kept = parts_->table.Kept(); kept && kept->orphaned()) return;
+  const Deadline own_work(parts_->options.timeout);
+  for (Backoff backoff; parts_->table.AnyAtWork() && !own_work.passed();) backoff.Pause();
+  // A peer may not have read all of it yet. But it may also be stuck until this process ends.
+  const Deadline peers(parts_->membership->lease());
+  for (Backoff backoff; !parts_->table.HeldModels().empty() && !peers.passed();) backoff.Pause();
+  const Deadline readers(parts_->options.timeout);
+  while (!parts_->table.HeldModels().empty() && !readers.passed() && keep_serving()) {
+    absl::SleepFor(absl::Milliseconds(100));
+  }
+}
+
+void Worker::Drain(const std::function<absl::Status()>& check) {
+  const std::shared_ptr<ModelRuntime> kept = parts_->table.Kept();
+  if (!kept || !kept->has_trainer() || !parts_->membership->AskToLeave().ok()) return;
+  LogInfo("handing this member's state over");
+  const auto await = [&](absl::Duration timeout, const auto& done) {
+    const Deadline deadline(timeout);
+    while (!done() && kept->kept() && !deadline.passed() && check().ok()) {
+      absl::SleepFor(absl::Milliseconds(10));
+    }
+    return done();
+  };
+  const auto has_left = [&] {
+    return parts_->membership->job_view().roster_state() == v1::ROSTER_STATE_REMOVED;
+  };
+  if (await(parts_->options.timeout, has_left)) {
+    await(parts_->membership->lease(), [&] { return !kept->has_trainer(); });
+  }
+}
+
+std::shared_ptr<WorkerChannel> Worker::NewChannel() {
+  if (parts_->channel) parts_->channel->Close();
+  return parts_->channel = std::make_shared<EmbeddedChannel>(
+             DescribeToTrainer(parts_->options, *parts_->membership), parts_->SessionFactory());
+}
+
+std::string Worker::address() const { return "unix:" + parts_->options.socket_path; }
+
+const Address& Worker::metrics_address() const { return parts_->metrics->address(); }
+
+}  // namespace shardkeep

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+
+#include "worker/protocol/shard_lifecycle.h"
+#include "worker/state/shard.h"
+
+namespace shardkeep {
+
+// The shards that one worker holds in one layout.
+struct ShardSet final : ShardLifecycle::State {
+  ShardSet(std::shared_ptr<Shard> own_shard, std::shared_ptr<Shard> twin)
+      : own(std::move(own_shard)), twin_shard(std::move(twin)) {}
+
+  std::vector<Shard*> shards() const {
+    return twin_shard ? std::vector{own.get(), twin_shard.get()} : std::vector{own.get()};
+  }
+  // Null if it has no copy of that share.
+  Shard* Find(int members, int member) const {
+    for (Shard* shard : shards()) {
+      const ShardStore& store = shard->store();
+      if (store.plan().members() == members && store.member() == member) return shard;
+    }
+    return nullptr;
+  }
+
+  bool Ready() const override { return own->prepared() && (!twin_shard || twin_shard->prepared()); }
+  absl::Status Apply() override {
+    for (Shard* shard : shards()) SK_RETURN_IF_ERROR(shard->Apply(nullptr, nullptr));
+    return absl::OkStatus();
+  }
+  void Drop() override {
+    for (Shard* shard : shards()) {
+      shard->Drain();
+      shard->Withdraw();
+      shard->pending_writes().Clear();
+    }
+  }
+  // Lets readers in, once the last vote is settled.
+  void Open(uint64_t generation) const {
+    for (Shard* shard : shards()) shard->reader().Open(VersionedReader::FirstVersionOf(generation));
+  }
+
+  const std::shared_ptr<Shard> own;
+  const std::shared_ptr<Shard> twin_shard;  // Null without twins.
+};
+
+}  // namespace shardkeep

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "common/device/cpu_stream.h"
+#include "shardkeep/v1/worker.pb.h"
+#include "worker/collectives/lane.h"
+#include "worker/protocol/sync_header.h"
+#include "worker/state/host_updater.h"
+#include "worker/state/shard_store.h"
+
+namespace shardkeep {
+
+// Runs the optimizer on this member's slices.
+class Updater {
+ public:
+  // An update that can no longer fail.
+  struct Prepared {
+    struct Entry {
+      Rule rule;
+      const std::string* optimizer;
+    };
+    std::vector<std::optional<Entry>> tensors;  // Nothing for one that stays as it is.
+    std::vector<int> buckets;                   // Those that change, in forward order.
+    bool finite = true;                         // Whether all the gradients to be used are.
+  };
+
+  static absl::StatusOr<std::unique_ptr<Updater>> Create(ShardStore& store, Device& device,
+                                                         StageTimer timer, Stage stage);
+
+  // Checks `step`, which must outlive the result, and allocates what it needs. No value changes,
+  // so this comes before the vote.
+  absl::StatusOr<Prepared> Prepare(const v1::Step& step, SyncHeader& totals);
+
+  // Updates one of `prepared.buckets`. The event is reached when the arena has the new weights.
+  std::shared_ptr<Event> Update(const Prepared& prepared, int bucket);
+  // Does only the last part of that, for weights that were written.
+  std::shared_ptr<Event> Publish(int bucket);
+  // Records the update in the tensors' histories. `done` is called, on another thread, once all
+  // slices have their new values, and the event is reached then.
+  std::shared_ptr<Event> Conclude(const Prepared& prepared, std::function<void()> done);
+  // The event of a bucket's latest Update or Publish, or null.
+  const std::shared_ptr<Event>& LatestOf(int bucket) const { return latest_[bucket]; }
+  void Drain();
+
+ private:
+  // Under offload there are two, which buckets take in turn, so that one's copies overlap the
+  // other's arithmetic. Otherwise there is one, without a buffer.
+  struct Pipe {
+    std::unique_ptr<Buffer> staging;  // A slice's gradients and weights, on the host.
+    std::unique_ptr<Stream> stream;
+  };
+
+  Updater(ShardStore& store, StageTimer timer, Stage stage)
+      : store_(store), latest_(store.plan().bucket_count()), timer_(timer), stage_(stage) {}
+
+  Pipe& PipeOf(int bucket) { return pipes_[bucket % pipes_.size()]; }
+  std::vector<UpdateTask> TasksFor(const Prepared& prepared, int bucket, const float* gradient,
+                                   std::byte* weights) const;
+  absl::Status PrepareGroup(const v1::ParameterGroup& group, SyncHeader& totals,
+                            Prepared& prepared);
+
+  ShardStore& store_;
+  std::optional<HostUpdater> host_;  // If the arithmetic of a GPU's model is the host's.
+  std::vector<Pipe> pipes_;
+  std::vector<std::shared_ptr<Event>> latest_;
+  const StageTimer timer_;
+  const Stage stage_;
+};
+
+}  // namespace shardkeep

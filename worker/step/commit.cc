@@ -1,0 +1,134 @@
+#include "worker/step/commit.h"
+
+#include "absl/time/clock.h"
+#include "common/sharding/wire.h"
+#include "worker/state/claims.h"
+
+namespace shardkeep {
+
+absl::StatusOr<v1::Decision> Commit::Decide(GatherSchedule::Gathers gathers) {
+  SK_ASSIGN_OR_RETURN(const std::optional<v1::Error> objection, Prepare());
+  Span span{.start_ns = NowNs()};
+  v1::Ballot ballot =
+      ClaimsFor(step_, plane_.store(), shards_.own->pending_writes().need_matching());
+  if (plane_.store().member() == 0) ballot.mutable_gathers()->Swap(&gathers);
+  if (objection) *ballot.mutable_objection() = *objection;
+  const auto bytes = static_cast<int64_t>(ballot.ByteSizeLong());
+  absl::SleepFor(options_.delays[kVote]);
+  auto decision = Vote(std::move(ballot), span);
+  span.end_ns = NowNs();
+  timeline_.AddSpan(kVote, span, bytes);
+  if (decision.ok() && !decision->has_refusal() && objection) {
+    return absl::InternalError("the group committed a step that this member voted against.");
+  }
+  return decision;
+}
+
+absl::StatusOr<v1::Decision> Commit::Vote(v1::Ballot ballot, Span& span) {
+  std::optional<v1::Decision> of_part;
+  if (plane_.members().division().parts() > 1) {
+    // Only the first claim, on the kind of step, means the same in every part.
+    SK_ASSIGN_OR_RETURN(of_part, plane_.part_votes().Vote(ballot, span));
+    ballot.mutable_claims()->DeleteSubrange(1, ballot.claims_size() - 1);
+    if (of_part->has_refusal()) *ballot.mutable_objection() = of_part->refusal();
+  }
+  if (!ballot.has_objection()) {
+    SK_ASSIGN_OR_RETURN(const CommitId commit, lifecycle_.Promise());
+    ballot.set_commit_id(ToWire(commit));
+  }
+  SK_ASSIGN_OR_RETURN(v1::Decision decision, plane_.votes().Vote(std::move(ballot), span));
+  if (of_part) decision.mutable_gathers()->Swap(of_part->mutable_gathers());
+  return decision;
+}
+
+absl::StatusOr<std::optional<v1::Error>> Commit::Prepare() {
+  SK_RETURN_IF_ERROR(shards_.own->FindEdits());
+  absl::Status objection = shards_.own->Prepare(step_, totals_, next_);
+  if (shards_.twin_shard) {
+    ShardStore::Progress wards = next_;
+    SK_ASSIGN_OR_RETURN(
+        wards.tracked, plane_.replicator().Replicate(BucketsWithGradients(), totals_.clamped() != 0,
+                                                     next_.tracked));
+    objection.Update(shards_.twin_shard->Prepare(step_, totals_, std::move(wards)));
+  }
+  if (objection.ok()) return std::nullopt;
+  const int rank = options_.rank;
+  return ToProto(WithContext(absl::StrCat("rank ", rank, " refuses the step"), objection));
+}
+
+std::vector<int> Commit::BucketsWithGradients() const {
+  const Plan& plan = plane_.plan();
+  std::vector<int> buckets;
+  for (int bucket = 0; bucket < plan.bucket_count() && totals_.updating() != 0; ++bucket) {
+    const auto is_used = [&](const Piece& piece) { return totals_.users(piece.tensor) != 0; };
+    if (std::ranges::any_of(plan.buckets()[bucket].pieces, is_used)) buckets.push_back(bucket);
+  }
+  return buckets;
+}
+
+Outcome Commit::Describe(const v1::Decision& decision, v1::Stepped& stepped) const {
+  const Plan& plan = plane_.plan();
+  for (int tensor = 0; tensor < plan.tensors(); ++tensor) {
+    if (totals_.users(tensor) != 0) stepped.add_used(tensor);
+  }
+  if (decision.has_refusal()) {
+    *stepped.mutable_refusal() = decision.refusal();
+    return kRefused;
+  }
+  for (const int bucket : shards_.own->ChangingBuckets()) {
+    if (!plan.buckets()[bucket].sharded) stepped.add_buckets_in_flight(bucket);
+  }
+  stepped.set_steps(next_.steps);
+  stepped.set_early(!next_.exact);
+  stepped.set_pause(next_.exact && totals_.pausing() != 0);
+  stepped.set_resumable(totals_.resumable() == plane_.members().division().size());
+  stepped.set_skipped(!shards_.own->finite());
+  return stepped.skipped() ? kSkipped : kCommitted;
+}
+
+absl::Status Commit::Apply(const v1::Decision& decision, ShardVersion version) {
+  if (!decision.has_refusal()) {
+    return lifecycle_.Commit(CommitId{decision.commit_id()}, [&] { return Broadcast(version); });
+  }
+  for (Shard* shard : shards_.shards()) {
+    shard->Withdraw();
+    shard->reader().Open(version);
+  }
+  return absl::OkStatus();
+}
+
+// It applies all of the commit before anything can fail for a reason outside this worker.
+absl::Status Commit::Broadcast(ShardVersion version) {
+  const auto ready = [](int bucket) {
+    v1::WorkerMessage message;
+    message.mutable_weights_ready()->set_bucket(bucket);
+    return message;
+  };
+  std::vector<int> broadcast;
+  const auto publish = [&](int bucket, std::shared_ptr<Event> updated) {
+    if (plane_.plan().buckets()[bucket].sharded) return;
+    broadcast.push_back(bucket);
+    plane_.gatherer().Broadcast(
+        bucket, std::move(updated),
+        trainer_.SendOnSuccess(plane_.on_gpu() ? std::nullopt : std::optional(ready(bucket))));
+    if (!plane_.on_gpu() || !plane_.Poll().ok()) return;
+    v1::WorkerMessage queued;
+    queued.mutable_weights_queued()->set_bucket(bucket);
+    trainer_.Send(std::move(queued));
+  };
+  for (Shard* shard : shards_.shards()) {
+    SK_RETURN_IF_ERROR(
+        shard->Apply(shard == shards_.own.get() ? publish : Shard::Publisher(),
+                     [&reader = shard->reader(), version] { reader.Open(version); }));
+  }
+  plane_.reducer().HoldUntil(shards_.own->applied());
+  if (!plane_.on_gpu() || broadcast.empty()) return absl::OkStatus();
+  plane_.Confirm(
+      [ready, broadcast, send = trainer_.reply(), &scope = scope_](const absl::Status& status) {
+        if (!status.ok()) return scope.Halt(status);
+        for (const int bucket : broadcast) send(ready(bucket));
+      });
+  return absl::OkStatus();
+}
+
+}  // namespace shardkeep

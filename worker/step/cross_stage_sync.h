@@ -1,0 +1,37 @@
+#pragma once
+
+#include <span>
+
+#include "worker/protocol/exit_barrier.h"
+#include "worker/protocol/sync_header.h"
+#include "worker/step/data_plane.h"
+
+namespace shardkeep {
+
+// The meeting of all parts of a model, which follows one of each part. Its sums take the vote tree.
+class CrossStageSync {
+ public:
+  struct Findings {
+    bool overflow = false;  // Some gradient is not finite.
+    double joint_norm = 0;
+  };
+
+  CrossStageSync(const ModelSpec& spec, DataPlane& plane, ExitBarrier& exit_barrier,
+                 Timeline& timeline)
+      : spec_(spec), plane_(plane), exit_barrier_(exit_barrier), timeline_(timeline) {}
+
+  // Turns a part's `totals` into the model's: its counts become those of all members, and its
+  // squares those of whole tensors. `chosen` is this member's tensors for the joint norm.
+  absl::StatusOr<Findings> Sync(SyncHeader& totals, std::span<const int> chosen);
+
+ private:
+  void WarnIfDiverging(int tensor, double own_squares, double mean_squares);
+
+  const ModelSpec& spec_;
+  DataPlane& plane_;
+  ExitBarrier& exit_barrier_;
+  Timeline& timeline_;
+  bool has_warned_ = false;
+};
+
+}  // namespace shardkeep

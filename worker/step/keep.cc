@@ -1,0 +1,83 @@
+#include "worker/step/keep.h"
+
+#include "common/base/limits.h"
+#include "common/device/cpu_device.h"
+#include "common/sharding/wire.h"
+#include "worker/state/claims.h"
+
+namespace shardkeep {
+namespace {
+
+// Beside a GPU, twins are the default, and take the host's memory.
+absl::Status CheckRoomForTwins(const v1::RecoveryPolicy& policy, const WorkerOptions& options,
+                               const Telemetry& telemetry, const ModelSpec& spec,
+                               DataPlane& plane) {
+  const bool wanted = !policy.has_replicas() || policy.replicas() > 0;
+  if (!plane.on_gpu() || !wanted || plane.shards().twin_shard) return absl::OkStatus();
+  const int64_t own = FootprintOf(plane.plan(), {spec.moments, true, true}).host[kTwin];
+  int64_t needed = own * plane.members().on_this_host();
+  int64_t free = CpuDevice().FreeBytes();
+  if (const int64_t limit = options.memory_limit; limit > 0 && needed <= free) {
+    needed = own;
+    free = limit - telemetry.memory_total();
+  }
+  if (needed <= free) return absl::OkStatus();
+  return Exhausted(
+      "rank ", options.rank, "'s host needs ", needed,
+      " bytes of its own memory for the twins of the shards, and lacks ", needed - free,
+      " of them. Give it more, or train without twins by --replicas 0, in which case a "
+      "lost rank costs the steps since the last checkpoint.");
+}
+
+v1::RecoveryPolicy PolicyOf(const v1::Keep& keep, const WorkerOptions& options) {
+  v1::RecoveryPolicy policy;
+  if (options.faults.replicas >= 0) policy.set_replicas(options.faults.replicas);
+  if (keep.has_replicas()) policy.set_replicas(keep.replicas());
+  policy.set_min_members(options.faults.min_members);
+  policy.set_max_restarts(options.faults.max_restarts);
+  policy.set_elastic(keep.elastic());
+  policy.set_joint(keep.joint());
+  policy.set_embedded(options.backend.handoff != nullptr);
+  policy.set_checkpoints(keep.checkpoints());
+  policy.set_rescue_directory(keep.rescue_directory());
+  return policy;
+}
+
+}  // namespace
+
+absl::Status AnswerKeep(const v1::Keep& keep, const WorkerOptions& options,
+                        const Telemetry& telemetry, ModelState& model, DataPlane& plane,
+                        const TrainerEndpoint& trainer) {
+  const v1::RecoveryPolicy policy = PolicyOf(keep, options);
+  v1::Ballot ballot =
+      Claiming("the number of replicas",
+               policy.has_replicas() ? absl::StrCat(policy.replicas()) : "the default",
+               "Give every rank the same.");
+  const bool was_kept = model.kept;
+  absl::Status obstacle = keep.obstacle().empty() ? CheckRange("replicas", policy.replicas(), 0, 1)
+                                                  : Refused(keep.obstacle());
+  if (obstacle.ok()) obstacle = CheckRoomForTwins(policy, options, telemetry, model.spec, plane);
+  if (obstacle.ok() && !was_kept) obstacle = plane.shard().GoPrivate();
+  if (!obstacle.ok()) {
+    *ballot.mutable_objection() = ToProto(obstacle);
+  } else if (!was_kept) {
+    SK_RETURN_IF_ERROR(plane.gatherer().Drain());
+    plane.shard().TakeArenaWeights();
+    model.kept = true;  // Another member may end the generation before this one has the decision.
+  }
+  SK_ASSIGN_OR_RETURN(const v1::Decision decision, plane.VoteAmongAll(std::move(ballot)));
+  v1::WorkerMessage message;
+  v1::Kept& kept = *message.mutable_kept();
+  if (decision.has_refusal()) {
+    *kept.mutable_refusal() = decision.refusal();
+    model.kept = was_kept;
+    if (!was_kept) plane.shard().GoPublic();
+  }
+  trainer.Send(std::move(message));
+  if (decision.has_refusal()) return absl::OkStatus();
+  *model.planned.emplace().mutable_policy() = policy;
+  model.planned->set_steps(plane.store().progress().steps);
+  return Aborted("the model is kept from now on.");
+}
+
+}  // namespace shardkeep

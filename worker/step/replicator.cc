@@ -1,0 +1,139 @@
+#include "worker/step/replicator.h"
+
+#include "common/base/clock.h"
+#include "common/base/limits.h"
+
+namespace shardkeep {
+
+Replicator::Replicator(ShardSet& shards, PeerGroup group, Lane& lane, std::span<std::byte> scratch,
+                       StageTimer timer)
+    : shards_(shards),
+      group_(std::move(group)),
+      lane_(lane),
+      scratch_(scratch),
+      fresh_(shards.own->store().plan().bucket_count()),
+      timer_(timer) {}
+
+void Replicator::WarmUp() {
+  if (shards_.twin_shard && shards_.twin_shard->store().on_host())
+    Swap(scratch_.first(1), scratch_.last(1));
+}
+
+absl::Status Replicator::AfterReduction(int bucket, bool last) {
+  fresh_[bucket] = false;
+  const bool now = last && shards_.twin_shard && shards_.twin_shard->store().on_host();
+  return now ? SwapGradients(bucket) : absl::OkStatus();
+}
+
+absl::StatusOr<TrackedState> Replicator::Replicate(const std::vector<int>& buckets, bool changed,
+                                                   const TrackedState& tracked) {
+  shards_.twin_shard->Drain();  // Its last update reads the gradients.
+  if (changed) fresh_.assign(fresh_.size(), false);
+  for (const int bucket : buckets) {
+    if (!fresh_[bucket]) SK_RETURN_IF_ERROR(SwapGradients(bucket));
+  }
+  SK_RETURN_IF_ERROR(SendRest(tracked));
+  SK_RETURN_IF_ERROR(TakeRest());
+  lane_.stream->Drain();
+  SK_RETURN_IF_ERROR(lane_.communicator->Poll());
+  return twin_of_;
+}
+
+absl::Status Replicator::SwapGradients(int bucket) {
+  ShardStore& own = shards_.own->store();
+  ShardStore& twin_shard = shards_.twin_shard->store();
+  SK_RETURN_IF_ERROR(own.EnsureGradient(bucket));
+  SK_RETURN_IF_ERROR(twin_shard.EnsureGradient(bucket));
+  const std::span<std::byte> gradient = own.slice(bucket).gradient->bytes();
+  const std::span<std::byte> wards = twin_shard.slice(bucket).gradient->bytes();
+  Stream& stream = *lane_.stream;
+  timer_.Time(kReplicate, stream, std::ssize(gradient), [&] {
+    if (!twin_shard.on_host()) {
+      // What is sent must lie in the arena, whose slots are idle at a vote.
+      const auto slot = own.ArenaBytes(own.plan().slot_offset(0), std::ssize(gradient));
+      stream.Copy(gradient, slot.data());
+      return Swap(slot, wards);
+    }
+    Swap(gradient, scratch_.first(wards.size()));
+    if (auto updated = shards_.twin_shard->UpdateOf(bucket); updated && !updated->Reached()) {
+      stream.RunOnHost([updated] {
+        for (Backoff backoff; !updated->Reached();) backoff.Pause();
+      });
+    }
+    stream.Copy(scratch_.first(wards.size()), wards.data());
+  });
+  fresh_[bucket] = true;
+  return absl::OkStatus();
+}
+
+void Replicator::Swap(std::span<const std::byte> outgoing, std::span<std::byte> incoming) {
+  const int twin = group_.twins[group_.self];
+  const int twin_shard = shards_.twin_shard->store().member();
+  std::vector<Transfer> transfers = {{twin, outgoing, {}}, {twin_shard, {}, incoming}};
+  if (twin == twin_shard) transfers = {{twin, outgoing, incoming}};
+  lane_.communicator->Exchange(std::move(transfers), *lane_.stream);
+}
+
+absl::Status Replicator::SendRest(const TrackedState& tracked) {
+  const int twin = group_.twins[group_.self];
+  auto request = group_.New<v1::ReplicateRequest>();
+  request.set_generation(ToWire(group_.generation));
+  size_t bytes = 0;
+  const auto send_if_over = [&](size_t added) {
+    if ((bytes += added) < kMaxMessageBytes / 4) return absl::OkStatus();
+    const auto response = peers_.Call(group_.addresses[twin], request, group_.timeout);
+    request.clear_writes();
+    request.clear_chunks();
+    bytes = 0;
+    return group_.Blame(twin, "take its twin's data", response.status());
+  };
+  for (const PendingWrites::Writes* writes : shards_.own->pending_writes().writes()) {
+    for (const v1::Write& write : *writes) {
+      SK_RETURN_IF_ERROR(send_if_over((*request.add_writes() = write).ByteSizeLong()));
+    }
+  }
+  for (v1::Chunk& chunk : tracked.ChangesSince(std::exchange(sent_, tracked))) {
+    SK_RETURN_IF_ERROR(send_if_over((*request.add_chunks() = std::move(chunk)).ByteSizeLong()));
+  }
+  ShardStore& store = shards_.own->store();
+  for (int bucket = 0; bucket < store.plan().bucket_count(); ++bucket) {
+    for (const auto& piece : store.slice(bucket).pieces) request.add_scales(piece.scale);
+  }
+  request.set_last(true);
+  return send_if_over(kMaxMessageBytes);
+}
+
+absl::Status Replicator::TakeRest() {
+  ShardStore& store = shards_.twin_shard->store();
+  v1::ReplicateRequest request;
+  while (!request.last()) {
+    auto next = received_.Pop(group_.timeout);
+    SK_RETURN_IF_ERROR(group_.Blame(store.member(), "send its twin's data", next.status()));
+    request = *std::move(next);
+    for (v1::Write& write : *request.mutable_writes()) {
+      SK_RETURN_IF_ERROR(shards_.twin_shard->pending_writes().Propose(std::move(write)));
+    }
+    for (const v1::Chunk& chunk : request.chunks()) SK_RETURN_IF_ERROR(twin_of_.Apply(chunk));
+  }
+  SK_RETURN_IF_ERROR(CheckRange("the number of scales", request.scales_size(), store.piece_count(),
+                                store.piece_count()));
+  for (int bucket = 0; bucket < store.plan().bucket_count(); ++bucket) {
+    for (auto& piece : store.slice(bucket).pieces) piece.scale = request.scales(piece.index);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Replicator::Receive(v1::ReplicateRequest request) {
+  if (request.generation() != ToWire(group_.generation) || !shards_.twin_shard) {
+    return Aborted("this worker is no twin in generation ", request.generation(), ".");
+  }
+  received_.Push(std::move(request));
+  return received_.closed();
+}
+
+void Replicator::Abort() {
+  peers_.Abort();
+  received_.Close(absl::CancelledError("the step was aborted"));
+}
+
+}  // namespace shardkeep

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "worker/step/trainer_endpoint.h"
+
+namespace shardkeep {
+
+// Serves a conduit's requests, until something fails or the mailbox is closed. A conduit is
+// negotiated like a model, but only swaps bytes between its members' arenas, for Session::Reshard.
+absl::Status RunReshardChannel(DataPlane& plane, ExitBarrier& exit_barrier,
+                               const TrainerEndpoint& trainer, const StageTimer& timer);
+
+}  // namespace shardkeep

@@ -1,0 +1,407 @@
+#include "worker/step/step_driver.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "common/base/limits.h"
+#include "common/sharding/wire.h"
+#include "worker/step/commit.h"
+#include "worker/step/cpu_sequencer.h"
+#include "worker/step/gpu_sequencer.h"
+#include "worker/step/keep.h"
+
+namespace shardkeep {
+namespace {
+
+absl::Status OutOfStep() {
+  return Refused("some ranks are at a step, and others at a save, a load or the start of steps(). ",
+                 "Make those calls alike on every rank.");
+}
+
+}  // namespace
+
+StepDriver::StepDriver(const WorkerOptions& options, const Membership& membership,
+                       Telemetry& telemetry, ModelState& model, GenerationScope& scope,
+                       const TrainerEndpoint& trainer, ShardVersion version)
+    : options_(options),
+      membership_(membership),
+      telemetry_(telemetry),
+      model_(model),
+      scope_(scope),
+      plane_(*scope.data_plane()),
+      trainer_(trainer),
+      plan_(plane_.plan()),
+      everyone_(plane_.members().division().size()),
+      has_parts_(plane_.members().division().parts() > 1),
+      arriving_(plane_.store().progress().tracked),
+      tracked_(arriving_),
+      order_(plan_.BackwardOrder()),
+      version_(version),
+      absence_(model_.kept ? Absence::kUntilResume : Absence::kNone) {}
+
+std::unique_ptr<Sequencer> StepDriver::NewSequencer() const {
+  if (!plane_.on_gpu())
+    return std::make_unique<CpuSequencer>(plane_, scope_.exit_barrier, trainer_);
+  return std::make_unique<GpuSequencer>(plane_, scope_.exit_barrier, trainer_, telemetry_.timeline,
+                                        membership_.lease(), options_.timeout);
+}
+
+absl::Status StepDriver::Run() {
+  while (true) {
+    SK_ASSIGN_OR_RETURN(const auto request, NextRequest());
+    const absl::Status status = Serve(request);
+    if (!status.ok() && request.has_step()) ++telemetry_.steps[kAborted];
+    SK_RETURN_IF_ERROR(status);
+  }
+}
+
+absl::StatusOr<v1::TrainerMessage> StepDriver::NextRequest(absl::Duration timeout) {
+  while (true) {
+    SK_ASSIGN_OR_RETURN(auto request, AwaitRequest(timeout));
+    if (request.has_fetch()) {
+      SK_RETURN_IF_ERROR(CheckFetch(plan_, request.fetch()));
+      SK_RETURN_IF_ERROR(sequencer_->Fetch(request));
+    } else if (request.has_write()) {
+      SK_RETURN_IF_ERROR(plane_.shard().pending_writes().Hold(std::move(*request.mutable_write())));
+    } else if (request.has_track()) {
+      SK_RETURN_IF_ERROR(arriving_.Apply(request.track()));
+    } else if (!request.has_conclude() || request.conclude().version() == ToWire(version_)) {
+      return request;
+    }
+  }
+}
+
+absl::StatusOr<v1::TrainerMessage> StepDriver::AwaitRequest(absl::Duration timeout) {
+  while (absence_ != Absence::kNone && plane_.on_gpu()) {
+    auto request = trainer_.Receive(absl::Milliseconds(5));
+    if (request.ok() || !trainer_.closed().ok())
+      return request.ok() ? request : trainer_.Receive({});
+    SK_RETURN_IF_ERROR(sequencer_->StandBy(absence_ == Absence::kRoundPostponed));
+  }
+  return trainer_.Receive(timeout);
+}
+
+absl::Status StepDriver::Serve(const v1::TrainerMessage& request) {
+  if (request.has_share_bytes()) return ShareBytes();
+  if (request.has_begin_round()) return BeginRound(request.begin_round());
+  if (request.has_edit()) return Edit(request.edit());
+  if (request.has_measure()) return Measure(request.measure());
+  if (request.has_step()) return Step(request.step());
+  if (request.has_open()) return handover_.AnswerOpen(/*inherited=*/true, version_);
+  if (request.has_resume() && model_.kept) return Resume(request.resume());
+  if (request.has_keep() || request.has_save() || request.has_load()) {
+    SK_RETURN_IF_ERROR(Convene());
+    if (request.has_keep())
+      return AnswerKeep(request.keep(), options_, telemetry_, model_, plane_, trainer_);
+    if (request.has_save())
+      return model_.BeginSave(request.save(), scope_, version_, trainer_.reply());
+    return Load(request.load());
+  }
+  return Invalid("the trainer sent a message out of turn, of kind ", request.kind_case(), ".");
+}
+
+absl::Status StepDriver::Resume(const v1::Resume& resume) {
+  arriving_ = tracked_ = plane_.store().progress().tracked;
+  absence_ = Absence::kNone;
+  return handover_.AnswerResume(resume, version_, *sequencer_);
+}
+
+absl::Status StepDriver::Load(const v1::Load& load) {
+  SK_ASSIGN_OR_RETURN(load_, StageLoad(load, model_.spec, plane_.members(), plane_.store(),
+                                       std::bind_front(&DataPlane::VoteAmongAll, &plane_)));
+  v1::WorkerMessage message;
+  *message.mutable_loaded() = load_->loaded;
+  if (load_->loaded.has_error()) load_.reset();
+  if (load_) trainer_.SendTracked(load_->tracked);
+  trainer_.Send(std::move(message));
+  return absl::OkStatus();
+}
+
+absl::Status StepDriver::ShareBytes() {
+  SyncHeader own(plan_);
+  own.wanting_bytes() = 1;
+  SK_RETURN_IF_ERROR(trainer_.AwaitFence(Plan::kStepFence));
+  SK_RETURN_IF_ERROR(Sync(std::move(own)).status());
+  trainer_.SendDone();
+  return absl::OkStatus();
+}
+
+absl::Status StepDriver::BeginRound(const v1::BeginRound& round) {
+  SyncHeader own(plan_);
+  own.with_gradients() = 1;
+  for (const int bucket : round.buckets()) {
+    SK_RETURN_IF_ERROR(CheckIndex("a bucket", bucket, plan_.bucket_count()));
+    if (plan_.buckets()[bucket].dtype == DType::kByte) return Invalid("bytes have no gradient.");
+    own.senders(bucket) = 1;
+  }
+  own.merged() = round.merged() ? 1 : 0;
+  // This trainer has gone on since, and the others may not have. So the round must need nothing
+  // more of its stream, which may hold collectives with them.
+  if (round.again()) SK_RETURN_IF_ERROR(trainer_.AwaitFence(Plan::kStepFence));
+  absence_ = Absence::kNone;
+  SK_ASSIGN_OR_RETURN(const auto totals, Sync(std::move(own), round.blocking()));
+  if (totals) return absl::OkStatus();
+  absence_ = Absence::kRoundPostponed;
+  AnswerRound(/*postponed=*/true);
+  return absl::OkStatus();
+}
+
+void StepDriver::AnswerRound(bool postponed) const {
+  v1::WorkerMessage message;
+  message.mutable_round_begun()->set_postponed(postponed);
+  if (plane_.on_gpu()) trainer_.Send(std::move(message));
+}
+
+absl::Status StepDriver::Edit(const v1::Edit& edit) {
+  SK_RETURN_IF_ERROR(
+      CheckRange("the kind of an edit", edit.kind(), v1::Edit::KIND_DROP, v1::Edit::Kind_MAX));
+  for (const int tensor : edit.tensors()) {
+    SK_RETURN_IF_ERROR(CheckIndex("a tensor in an edit", tensor, plan_.tensors()));
+  }
+  // An edit is meant for the whole sum, so members with more backward passes finish those first.
+  // A member that has run none does not know of theirs, and so asks, unless it is only clearing.
+  const bool clears = edit.kind() == v1::Edit::KIND_DROP || edit.kind() == v1::Edit::KIND_ZERO;
+  if (!quiet_ || (!clears && !sum_in_use_)) {
+    SK_RETURN_IF_ERROR(SyncUntilQuiet(SyncHeader(plan_)).status());
+  }
+  sum_in_use_ = !clears;
+  clamped_ = clamped_ || edit.kind() == v1::Edit::KIND_CLAMP;
+  plane_.reducer().Apply(edit, rounds_);
+  return absl::OkStatus();
+}
+
+absl::Status StepDriver::Measure(const v1::Measure& measure) {
+  for (const int tensor : measure.tensors()) {
+    SK_RETURN_IF_ERROR(CheckIndex("a tensor in a norm", tensor, plan_.tensors()));
+  }
+  const bool reaches = has_parts_ && measure.reach() != v1::Measure::REACH_PART;
+  SyncHeader own(plan_);
+  own.choosing() = measure.reach() == v1::Measure::REACH_JOINT ? 1 : 0;
+  SK_ASSIGN_OR_RETURN(SyncHeader totals,
+                      reaches ? SyncAllParts(own, SpanOf(measure.tensors())) : SyncUntilQuiet(own));
+  sum_in_use_ = true;
+  v1::WorkerMessage message;
+  message.mutable_norms()->set_overflow(reaches && findings_.overflow);
+  message.mutable_norms()->set_joint_norm(reaches ? findings_.joint_norm : 0);
+  for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {
+    message.mutable_norms()->add_norms(std::sqrt(totals.squares(tensor)) / plan_.trainers());
+    if (totals.users(tensor) != 0) message.mutable_norms()->add_used(tensor);
+  }
+  trainer_.Send(std::move(message));
+  return absl::OkStatus();
+}
+
+absl::Status StepDriver::Convene() {
+  SyncHeader own(plan_);
+  own.at_step() = 1;
+  SK_RETURN_IF_ERROR(trainer_.AwaitFence(Plan::kStepFence));
+  SK_ASSIGN_OR_RETURN(SyncHeader totals, SyncAllParts(own));
+  return totals.committing() == 0 ? absl::OkStatus() : OutOfStep();
+}
+
+absl::Status StepDriver::Step(const v1::Step& step) {
+  SK_RETURN_IF_ERROR(CheckRange("the kind of a step", step.kind(), 0, v1::Step::Kind_MAX));
+  const bool counts = step.kind() == v1::Step::KIND_UPDATE;
+  SK_RETURN_IF_ERROR(trainer_.AwaitFence(Plan::kStepFence));
+  plane_.fetcher().Pause();
+  SK_ASSIGN_OR_RETURN(SyncHeader totals, SyncForStep(step));
+  sum_in_use_ = false;
+  // An overflow in one part skips the step in all.
+  for (int tensor = 0; tensor < plan_.tensors() && findings_.overflow; ++tensor) {
+    totals.squares(tensor) = HUGE_VAL;
+  }
+  plane_.AwaitConfirmations();
+  model_.saver.Unpin();
+  plane_.shard().reader().Close(std::exchange(version_, Next(version_)));
+  SK_ASSIGN_OR_RETURN(ShardStore::Progress next, ProgressAfter(step, totals));
+  Commit commit(options_, telemetry_.timeline, model_.lifecycle, scope_, trainer_, step, totals,
+                std::move(next));
+  SK_ASSIGN_OR_RETURN(const v1::Decision decision,
+                      commit.Decide(counts ? sequencer_->TakeWanted() : GatherSchedule::Gathers()));
+
+  v1::WorkerMessage message;
+  LearnOrder(totals, *message.mutable_stepped());
+  const Outcome outcome = commit.Describe(decision, *message.mutable_stepped());
+  const bool pause = message.stepped().pause();
+  if (counts) {
+    sequencer_->BeginStep(decision.gathers(), totals);
+    expected_last_round_ = rounds_ + (rounds_ - rounds_before_step_);
+    rounds_before_step_ = rounds_;
+    clamped_ = false;
+    const int64_t started_ns = std::exchange(step_start_ns_, NowNs());
+    telemetry_.EndStep(outcome, {started_ns, step_start_ns_});
+  }
+  trainer_.Send(std::move(message));
+  // If word of a failure has overtaken that reply, the trainer takes its weights to be unchanged.
+  SK_RETURN_IF_ERROR(plane_.Poll());
+  SK_RETURN_IF_ERROR(commit.Apply(decision, version_));
+  if (!pause) return absl::OkStatus();
+  plane_.AwaitConfirmations();
+  model_.planned.emplace();
+  return Aborted("the members change.");
+}
+
+absl::StatusOr<SyncHeader> StepDriver::SyncForStep(const v1::Step& step) {
+  SyncHeader own(plan_);
+  own.at_step() = own.committing() = 1;
+  own.updating() = step.groups().empty() ? 0 : 1;
+  own.resumable() = step.resumable() ? 1 : 0;
+  own.clamped() = clamped_ ? 1 : 0;
+  sequencer_->Review(own);
+  for (int i = 0; i < step.observed_order_size(); ++i) {
+    SK_RETURN_IF_ERROR(CheckIndex("a bucket", step.observed_order(i), plan_.bucket_count()));
+    own.place(step.observed_order(i)) = i + 1;
+  }
+  if (!step.deferred()) {
+    own.concluded() = own.willing() = 1;
+    own.early() = step.early() ? 1 : 0;
+    tracked_ = arriving_;
+  }
+  // This trainer may be waiting for another, which needs the new weights first. So the members
+  // meet again and again, until all are ready, or one cannot wait and all are willing.
+  const Deadline deadline(options_.timeout);
+  std::optional<Deadline> unannounced;  // For a trainer that waits in a way that we cannot see.
+  for (absl::Duration timeout = absl::Milliseconds(2); !deadline.passed();
+       timeout = std::min(2 * timeout, absl::Milliseconds(50))) {
+    if (own.concluded() == 0) SK_RETURN_IF_ERROR(AwaitConclusion(own, timeout));
+    const bool kept = model_.kept;
+    own.pausing() = kept && membership_.job_view().change_wanted() ? 1 : 0;
+    SK_ASSIGN_OR_RETURN(SyncHeader totals, SyncAllParts(own));
+    if (totals.committing() != everyone_) return OutOfStep();
+    if (totals.concluded() == everyone_) return totals;
+    if (totals.early() == 0) continue;
+    if (totals.willing() == everyone_) return totals;
+    if (!unannounced) unannounced.emplace(membership_.lease());
+    if (unannounced->passed()) own.willing() = 1;
+  }
+  return Aborted("some rank has not ended its iteration within ",
+                 absl::FormatDuration(deadline.length()), " of its step. Raise --timeout.");
+}
+
+absl::Status StepDriver::AwaitConclusion(SyncHeader& own, absl::Duration timeout) {
+  const absl::StatusOr<v1::TrainerMessage> request = NextRequest(timeout);
+  if (!request.ok()) return trainer_.closed().ok() ? absl::OkStatus() : request.status();
+  if (!request->has_conclude()) return Invalid("a deferred step must be concluded first.");
+  own.willing() = 1;
+  own.concluded() = request->conclude().offer() ? 0 : 1;
+  own.early() = request->conclude().early() ? 1 : 0;
+  tracked_ = arriving_;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<ShardStore::Progress> StepDriver::ProgressAfter(const v1::Step& step,
+                                                               SyncHeader& totals) {
+  ShardStore::Progress next{
+      .steps = plane_.store().progress().steps, .exact = totals.early() == 0, .tracked = tracked_};
+  if (step.kind() == v1::Step::KIND_UPDATE) ++next.steps;
+  std::optional<StagedLoad> load = std::exchange(load_, std::nullopt);
+  if (step.kind() != v1::Step::KIND_LOAD) return next;
+  if (!load) return Invalid("no checkpoint has been read.");
+  for (v1::Write& write : load->writes) {
+    SK_RETURN_IF_ERROR(plane_.shard().pending_writes().Propose(std::move(write)));
+  }
+  next.steps = load->loaded.steps();
+  return next;
+}
+
+absl::StatusOr<std::optional<SyncHeader>> StepDriver::Sync(SyncHeader own, bool blocking) {
+  SK_RETURN_IF_ERROR(sequencer_->BeginSync());
+  SK_ASSIGN_OR_RETURN(std::optional<SyncHeader> met, sequencer_->Sync(own, blocking));
+  if (!met) return met;
+  SyncHeader& totals = *met;
+  const bool round = totals.with_gradients() != 0;
+  if (!round) SK_RETURN_IF_ERROR(scope_.exit_barrier.Settle());
+  if (totals.wanting_bytes() != 0) SK_RETURN_IF_ERROR(AdoptBytes());
+  if (round) SK_RETURN_IF_ERROR(RunRound(own, totals));
+  // A member that wants bytes is about to run another pass.
+  quiet_ = !round && (quiet_ || totals.wanting_bytes() == 0);
+  sequencer_->EndSync();
+  return met;
+}
+
+absl::Status StepDriver::AdoptBytes() {
+  for (int bucket = 0; bucket < plan_.bucket_count(); ++bucket) {
+    if (plan_.buckets()[bucket].dtype != DType::kByte) continue;
+    plane_.gatherer().AdoptFirstMember(bucket);
+  }
+  return plane_.AwaitCollectives();
+}
+
+absl::StatusOr<SyncHeader> StepDriver::SyncUntilQuiet(const SyncHeader& own) {
+  while (true) {
+    SK_ASSIGN_OR_RETURN(std::optional<SyncHeader> totals, Sync(own));
+    if (totals && quiet_ && totals->wanting_bytes() == 0) return *std::move(totals);
+  }
+}
+
+absl::StatusOr<SyncHeader> StepDriver::SyncAllParts(SyncHeader own, std::span<const int> chosen) {
+  own.reaching() = 1;
+  while (true) {
+    SK_ASSIGN_OR_RETURN(SyncHeader totals, SyncUntilQuiet(own));
+    if (has_parts_) {
+      if (totals.reaching() != plan_.trainers()) continue;
+      SK_ASSIGN_OR_RETURN(findings_, cross_stage_sync_.Sync(totals, chosen));
+    }
+    if (own.at_step() == 0 && own.choosing() == 0) return totals;
+    if (totals.at_step() + own.choosing() * totals.choosing() == everyone_) return totals;
+  }
+}
+
+absl::Status StepDriver::RunRound(SyncHeader& own, SyncHeader& totals) {
+  ++rounds_;
+  std::vector<int> buckets = order_;
+  std::erase_if(buckets, [&](int bucket) { return totals.senders(bucket) == 0; });
+  for (const int bucket : buckets) SK_RETURN_IF_ERROR(plane_.store().EnsureGradient(bucket));
+  if (own.with_gradients() != 0) AnswerRound(/*postponed=*/false);
+  for (const int bucket : buckets) {
+    Reducer::Source source;
+    std::optional<v1::WorkerMessage> receipt;
+    if (own.senders(bucket) != 0) {
+      SK_ASSIGN_OR_RETURN(source, AwaitBucket(bucket));
+      receipt.emplace().mutable_buckets_reduced()->set_count(++buckets_received_);
+    }
+    source.merged = totals.merged() != 0;
+    SK_RETURN_IF_ERROR(sequencer_->BeforeReduction());
+    plane_.reducer().Reduce(bucket, source, trainer_.SendOnSuccess(receipt));
+    if (receipt && sequencer_->waits_on_stream()) {
+      receipt->mutable_buckets_reduced()->set_queued(true);
+      trainer_.SendBehindFence(Plan::ReducedFence(buckets_received_), *std::move(receipt));
+    }
+    SK_RETURN_IF_ERROR(plane_.replicator().AfterReduction(bucket, rounds_ >= expected_last_round_));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Reducer::Source> StepDriver::AwaitBucket(int bucket) {
+  SK_ASSIGN_OR_RETURN(const auto request, NextRequest());
+  const v1::BucketReady& ready = request.bucket_ready();
+  if (!request.has_bucket_ready() || ready.bucket() != bucket) {
+    return Invalid("the trainer did not send bucket ", bucket, ", which was next in its round.");
+  }
+  for (const int tensor : ready.tensors()) {
+    SK_RETURN_IF_ERROR(CheckIndex("a tensor in a bucket", tensor, plan_.tensors()));
+    const Placement& placement = plan_.placement(tensor);
+    SK_RETURN_IF_ERROR(CheckRange(absl::StrCat("the bucket of tensor ", tensor), bucket,
+                                  placement.first_bucket, placement.end_bucket - 1));
+    plane_.store().tensor(tensor).has_gradient = true;
+  }
+  if (ready.tensors().empty()) return Reducer::Source();
+  if (ready.has_slot()) {
+    SK_RETURN_IF_ERROR(CheckIndex("a slot", ready.slot(), Plan::kSlots));
+    SK_RETURN_IF_ERROR(trainer_.FollowFence(Plan::GradientFence(bucket, ready.slot())));
+    return Reducer::Source{.offset = plan_.slot_offset(ready.slot())};
+  }
+  if (!plan_.has_resident_buffers()) return Invalid("this plan's buckets need a slot.");
+  SK_RETURN_IF_ERROR(trainer_.FollowFence(Plan::GradientFence(bucket, std::nullopt)));
+  plane_.store().NoteResidentUse(bucket);
+  return Reducer::Source{.offset = plan_.buckets()[bucket].resident_offset, .resident = true};
+}
+
+void StepDriver::LearnOrder(SyncHeader& totals, v1::Stepped& stepped) {
+  if (totals.place(order_.front()) == 0) return;
+  std::stable_sort(order_.begin(), order_.end(),
+                   [&](int a, int b) { return totals.place(a) < totals.place(b); });
+  stepped.mutable_order()->Add(order_.begin(), order_.end());
+}
+
+}  // namespace shardkeep

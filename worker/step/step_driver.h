@@ -1,0 +1,94 @@
+#pragma once
+
+#include <vector>
+
+#include "worker/checkpoint/loader.h"
+#include "worker/step/cross_stage_sync.h"
+#include "worker/step/handover.h"
+#include "worker/step/sequencer.h"
+#include "worker/step/trainer_endpoint.h"
+
+namespace shardkeep {
+
+// Turns one trainer's requests into collectives that match those of its peers. It runs on one
+// thread, the only one that issues any. docs/architecture.md describes the protocol.
+class StepDriver {
+ public:
+  // `version` is the one that the gate is open at.
+  StepDriver(const WorkerOptions& options, const Membership& membership, Telemetry& telemetry,
+             ModelState& model, GenerationScope& scope, const TrainerEndpoint& trainer,
+             ShardVersion version);
+
+  // Serves requests until something fails or the mailbox is closed. Work may still be in flight.
+  absl::Status Run();
+
+ private:
+  std::unique_ptr<Sequencer> NewSequencer() const;
+  // Serves those that may come at any time, and returns the first other.
+  absl::StatusOr<v1::TrainerMessage> NextRequest(absl::Duration timeout = absl::InfiniteDuration());
+  absl::Status Serve(const v1::TrainerMessage& request);
+  absl::StatusOr<v1::TrainerMessage> AwaitRequest(absl::Duration timeout);
+  absl::Status Resume(const v1::Resume& resume);
+  absl::Status Load(const v1::Load& load);
+  absl::Status ShareBytes();
+  absl::Status BeginRound(const v1::BeginRound& round);
+  absl::Status Edit(const v1::Edit& edit);
+  absl::Status Measure(const v1::Measure& measure);
+  absl::Status Step(const v1::Step& step);
+  // For a request that all members make together, and that is no step.
+  absl::Status Convene();
+
+  // Sums `own` over all members, and runs the round that any of them has asked for. A member that
+  // is not `patient` may get nothing.
+  absl::StatusOr<std::optional<SyncHeader>> Sync(SyncHeader own, bool blocking = true);
+  void AnswerRound(bool postponed) const;
+  // Joins the rounds of other members until none has gradients left.
+  absl::StatusOr<SyncHeader> SyncUntilQuiet(const SyncHeader& own);
+  // The same, and then with the model's other parts. A member that is at the step, or is choosing
+  // tensors for a joint norm, goes on meeting until all have caught up.
+  absl::StatusOr<SyncHeader> SyncAllParts(SyncHeader own, std::span<const int> chosen = {});
+  absl::Status AdoptBytes();
+  absl::Status RunRound(SyncHeader& own, SyncHeader& totals);
+  // Waits for the trainer's gradients for `bucket`, and returns where they are.
+  absl::StatusOr<Reducer::Source> AwaitBucket(int bucket);
+
+  // Meets until all members are at the step, and their trainers let it go ahead.
+  absl::StatusOr<SyncHeader> SyncForStep(const v1::Step& step);
+  absl::Status AwaitConclusion(SyncHeader& own, absl::Duration timeout);
+  absl::StatusOr<ShardStore::Progress> ProgressAfter(const v1::Step& step, SyncHeader& totals);
+  void LearnOrder(SyncHeader& totals, v1::Stepped& stepped);
+
+  const WorkerOptions& options_;
+  const Membership& membership_;
+  Telemetry& telemetry_;
+  ModelState& model_;
+  GenerationScope& scope_;
+  DataPlane& plane_;
+  const TrainerEndpoint& trainer_;
+  const Plan& plan_;
+  const int everyone_;  // How many members the model has.
+  const bool has_parts_;
+  CrossStageSync cross_stage_sync_{model_.spec, plane_, scope_.exit_barrier, telemetry_.timeline};
+  CrossStageSync::Findings findings_;  // Of its last meeting.
+  // The trainer's tracked state: as its chunks arrive, and as it was when last complete.
+  TrackedState arriving_;
+  TrackedState tracked_;
+  std::optional<StagedLoad> load_;
+  Handover handover_{options_, membership_.lease(), model_, scope_, trainer_};
+  const std::unique_ptr<Sequencer> sequencer_ = NewSequencer();
+  std::vector<int> order_;
+  ShardVersion version_;  // See VersionedReader.
+  // Why the trainer may be away for long, while other members need this one.
+  enum class Absence { kNone, kUntilResume, kRoundPostponed } absence_;
+  int64_t rounds_ = 0;
+  // The last round of a step is expected to be as in the step before.
+  int64_t rounds_before_step_ = 0;
+  int64_t expected_last_round_ = 0;
+  bool clamped_ = false;  // Since the last update.
+  uint64_t buckets_received_ = 0;
+  bool quiet_ = true;        // No round has run since all members last met without gradients.
+  bool sum_in_use_ = false;  // The latest request measured, scaled or clamped the gradients.
+  int64_t step_start_ns_ = NowNs();
+};
+
+}  // namespace shardkeep
