@@ -1,5 +1,7 @@
 #include "worker/collectives/gloo_link.h"
 
+#include <netinet/in.h>
+
 #include <thread>
 
 #include "absl/synchronization/notification.h"
@@ -9,10 +11,27 @@
 namespace shardkeep {
 namespace {
 
+absl::Status ConnectOneOfTwo(int self, Rendezvous& rendezvous, const Interrupt& interrupt) {
+  CpuDevice device;
+  const auto arena = Must(device.AllocateShared(1));
+  Links links(2);
+  return ConnectGloo({.members = {{0, false}, {1, false}},
+                      .self = self,
+                      .uses_gloo = true,
+                      .host = "127.0.0.1",
+                      .connect_timeout = absl::Hours(1),
+                      .collective_timeout = absl::Hours(1),
+                      .device = device,
+                      .arena = arena.get(),
+                      .rendezvous = rendezvous,
+                      .interrupt = interrupt},
+                     "gloo", links);
+}
+
 // Of two members, one publishes its address and then does not connect.
-class HalfAMeeting final : public Rendezvous {
+class AbsentPeerRendezvous final : public Rendezvous {
  public:
-  explicit HalfAMeeting(int absent) : absent_(absent) {}
+  explicit AbsentPeerRendezvous(int absent) : absent_(absent) {}
 
   absl::Status Put(const std::string& key, const std::string& value) override {
     const absl::MutexLock lock(&mutex_);
@@ -26,25 +45,12 @@ class HalfAMeeting final : public Rendezvous {
     }
     const auto published = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return values_.size() == 2; };
     const absl::MutexLock lock(&mutex_, absl::Condition(&published));
-    if (key.ends_with("1")) met.Notify();
+    if (key.ends_with('1')) met.Notify();
     return values_.at(key);
   }
 
   absl::Status Connect(bool present, const Interrupt& interrupt) {
-    CpuDevice device;
-    const auto arena = Must(device.AllocateShared(1));
-    Links links(2);
-    return ConnectGloo({.members = {{0, false}, {1, false}},
-                        .self = present ? 1 - absent_ : absent_,
-                        .uses_gloo = true,
-                        .host = "127.0.0.1",
-                        .connect_timeout = absl::Hours(1),
-                        .collective_timeout = absl::Hours(1),
-                        .device = device,
-                        .arena = arena.get(),
-                        .rendezvous = *this,
-                        .interrupt = interrupt},
-                       "gloo", links);
+    return ConnectOneOfTwo(present ? 1 - absent_ : absent_, *this, interrupt);
   }
 
   absl::Notification met;
@@ -61,18 +67,60 @@ class HalfAMeeting final : public Rendezvous {
 TEST(GlooLink, AnInterruptEndsTheWaitForAPeerThatNeverConnects) {
   int interrupted = 0;
   for (int attempt = 0; attempt < 40; ++attempt) {
-    HalfAMeeting meeting(attempt % 2);
+    AbsentPeerRendezvous rendezvous(attempt % 2);
     const Interrupt interrupt;
     const std::jthread absent(
-        [&] { EXPECT_ERROR(meeting.Connect(false, Interrupt()), "given up"); });
+        [&] { EXPECT_ERROR(rendezvous.Connect(false, Interrupt()), "given up"); });
     const std::jthread interrupter([&] {
-      meeting.met.WaitForNotification();
+      rendezvous.met.WaitForNotification();
       interrupt.Raise();
     });
-    interrupted += meeting.Connect(true, interrupt).ok() ? 0 : 1;
-    meeting.over.Notify();
+    interrupted += rendezvous.Connect(true, interrupt).ok() ? 0 : 1;
+    rendezvous.over.Notify();
   }
   EXPECT_GT(interrupted, 0);
+}
+
+// Stands for a member that listens at a port below any of Gloo's, and so is the one to accept.
+class ListeningPeerRendezvous final : public Rendezvous {
+ public:
+  ListeningPeerRendezvous() {
+    auto* address = reinterpret_cast<sockaddr*>(&address_);
+    do {
+      address_.sin_port = htons(ntohs(address_.sin_port) + 1);
+    } while (bind(listener_.get(), address, sizeof address_) != 0 && errno == EADDRINUSE);
+    EXPECT_EQ(listen(listener_.get(), 1), 0);
+  }
+
+  absl::Status Put(const std::string& /*key*/, const std::string& value) override {
+    published_ = value;
+    std::memcpy(&published_[value.size() / 2], &address_, sizeof address_);
+    return absl::OkStatus();
+  }
+  absl::StatusOr<std::string> Get(const std::string& /*key*/) override { return published_; }
+
+  // Gloo asks for the peer's name when it accepts a connection, and throws if there is none.
+  bool AcceptsAConnectionWithAName() const {
+    const FileDescriptor accepted(accept(listener_.get(), nullptr, nullptr));
+    sockaddr_storage name{};
+    socklen_t size = sizeof name;
+    return getpeername(accepted.get(), reinterpret_cast<sockaddr*>(&name), &size) == 0;
+  }
+
+ private:
+  const FileDescriptor listener_{socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0)};
+  sockaddr_in address_{AF_INET, htons(10000), {htonl(INADDR_LOOPBACK)}};
+  std::string published_;
+};
+
+TEST(GlooLink, AConnectionThatThePeerHasYetToAcceptIsNeverReset) {
+  for (const bool interrupted : {false, true}) {
+    ListeningPeerRendezvous rendezvous;
+    const Interrupt interrupt;
+    if (interrupted) interrupt.Raise();
+    EXPECT_EQ(ConnectOneOfTwo(1, rendezvous, interrupt).ok(), !interrupted);
+    EXPECT_TRUE(rendezvous.AcceptsAConnectionWithAName());
+  }
 }
 
 }  // namespace

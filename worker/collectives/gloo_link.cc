@@ -6,6 +6,7 @@
 #include <gloo/transport/unbound_buffer.h>
 
 #include <array>
+#include <atomic>
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
@@ -15,7 +16,7 @@
 namespace shardkeep {
 namespace {
 
-// Gloo's exceptions go no further than this.
+// Turns Gloo's exceptions into a status.
 template <typename Function>
 absl::Status Catching(const Function& function) {
   try {
@@ -27,21 +28,15 @@ absl::Status Catching(const Function& function) {
 
 using Context = gloo::transport::Context;
 
-// Closing is all that can be done with a connection that has failed.
-void Close(gloo::transport::Pair& pair) {
-  Catching([&] {
-    pair.close();
-    return absl::OkStatus();
-  }).IgnoreError();
-}
-
 class GlooLink final : public Link {
  public:
   GlooLink(std::shared_ptr<Context> context, int peer, absl::Duration timeout)
       : context_(std::move(context)), peer_(peer), timeout_(timeout) {}
 
-  // After an abort Gloo may still be filling the buffers, so the connection goes first.
-  ~GlooLink() override { Close(*context_->getPair(peer_)); }
+  // After an abort Gloo may still be filling the buffers, so the connection goes first. It is
+  // destroyed and not closed: Pair::close resets it, and if the peer has yet to accept it, Gloo
+  // then throws on a thread of its own, which ends the peer's process.
+  ~GlooLink() override { context_->getPair(peer_) = nullptr; }
 
   absl::Status Post(const Greeting& greeting, std::span<const std::byte> outgoing,
                     std::span<std::byte> landing) override {
@@ -122,24 +117,24 @@ class GlooLink final : public Link {
 
   absl::Mutex mutex_;
   bool aborted_ ABSL_GUARDED_BY(mutex_) = false;
-  // Only the thread that swaps changes these, under the lock, so it may read them without.
+  // Only the collective's thread changes these, under the lock, so it may read them without it.
   std::array<std::unique_ptr<gloo::transport::UnboundBuffer>, 4> buffers_;
 };
 
-// Publishes where this member listens for each of `peers`, and returns where they do for it.
+// Publishes the address at which this member listens for each of `peers`, and returns theirs.
 absl::StatusOr<std::vector<std::vector<char>>> SwapAddresses(const Topology& topology,
                                                              const std::string& key,
                                                              const std::vector<int>& peers,
                                                              Context& context) {
   const size_t members = topology.members.size();
-  std::string own;  // An equal part for each member.
+  std::string own;  // It has an equal part for each member.
   for (const int peer : peers) {
     const std::vector<char> address = context.createPair(peer)->address().bytes();
     own.resize(members * address.size());
     std::ranges::copy(address, &own[peer * address.size()]);
   }
   SK_RETURN_IF_ERROR(topology.rendezvous.Put(absl::StrCat(key, "/", topology.self), own));
-  // From all members, so that the time for connecting starts when the slowest has come.
+  // Read from all members, so that the connect timeout starts only when the slowest has come.
   std::vector<std::vector<char>> addresses;
   for (size_t member = 0; member < members && !peers.empty(); ++member) {
     SK_ASSIGN_OR_RETURN(const std::string all,
@@ -158,15 +153,22 @@ absl::StatusOr<std::vector<std::vector<char>>> SwapAddresses(const Topology& top
 absl::Status ConnectPairs(const Topology& topology, const std::string& key,
                           const std::vector<int>& peers, Context& context) {
   SK_ASSIGN_OR_RETURN(const auto addresses, SwapAddresses(topology, key, peers, context));
-  // A peer may give up after publishing. Only closing ends Gloo's wait for it before the timeout.
+  // A peer may give up after publishing, and only Pair::close ends Gloo's wait for it before the
+  // timeout. That must not hit a connection that is being made, so it spares all but a lasting
+  // wait.
   const Interrupt done;
+  std::atomic<gloo::transport::Pair*> awaited = nullptr;
   const std::jthread watch([&] {
     if (AwaitReadable(done.descriptor(), absl::InfiniteDuration(), topology.interrupt).ok()) return;
-    for (const int peer : peers) Close(*context.getPair(peer));
+    while (!AwaitReadable(done.descriptor(), absl::Milliseconds(100), Interrupt()).ok()) {
+      if (awaited == nullptr) continue;
+      Catching([&] { return awaited.load()->close(), absl::OkStatus(); }).IgnoreError();
+    }
   });
   const absl::Cleanup end_watch = [&] { done.Raise(); };
   for (const int peer : peers) {
-    context.getPair(peer)->connect(addresses[peer]);
+    awaited = context.getPair(peer).get();
+    awaited.load()->connect(addresses[peer]);
     if (topology.interrupt.raised()) return absl::CancelledError("it was interrupted");
   }
   return absl::OkStatus();
