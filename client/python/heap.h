@@ -1,4 +1,4 @@
-// Returns to the system what glibc's heap would keep. Elsewhere these do nothing.
+// Returns to the system the freed memory that glibc's heap would keep. Does nothing without glibc.
 #pragma once
 
 #include <malloc.h>
@@ -15,9 +15,9 @@ inline void TrimHeap() {
 #endif
 }
 
-// The hole that an aligned tensor leaves is too small for the next of its size. So although each
-// gradient is freed at once, the heap can grow by all of them in one backward pass. A heap that
-// keeps its size, as under a tuned malloc, is left alone. Not thread-safe.
+// Trims the heap whenever it has grown much. The hole that a freed, aligned tensor leaves is too
+// small for the next tensor of that size. So although each gradient is freed at once, the heap can
+// grow by all of them in one backward pass. Otherwise it is left alone. Not thread-safe.
 class HeapWatch {
  public:
   void TrimIfGrown() {
@@ -30,7 +30,7 @@ class HeapWatch {
   }
 
  private:
-  uintptr_t lowest_ = UINTPTR_MAX;  // Since the last trim.
+  uintptr_t lowest_ = UINTPTR_MAX;  // The heap's lowest top since the last trim.
 };
 
 }  // namespace shardkeep

@@ -1,12 +1,10 @@
-// shardkeep._native: the C++ client for Python. shardkeep/_native.pyi has the signatures.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
+// shardkeep._native binds the C++ client, whose calls client/session.h and client/model.h describe.
+// The build generates the type stub from these bindings. The calls that a step makes for each
+// tensor name their arguments with nb::sig, since nb::arg selects a slower dispatcher.
+#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/unique_ptr.h>
-#include <nanobind/stl/vector.h>
 
 #include "absl/synchronization/mutex.h"
 #include "client/embedded/embedded.h"
@@ -18,6 +16,7 @@
 namespace shardkeep {
 namespace {
 
+// Returns the tensor's bytes in the arena, for DLPack.
 auto WeightsOf(SharedModel& self, int tensor) {
   using Arena = std::shared_ptr<const void>;
   auto arena = std::make_unique<Arena>();
@@ -40,48 +39,51 @@ absl::StatusOr<std::vector<double>> NormOfEach(Model& model, const std::vector<i
   return norms;
 }
 
+void InitSpec(ModelSpec* self, std::string name, Manifest tensors, const std::string& level,
+              std::optional<int64_t> bucket_cap, int broadcast_groups, DType reduce_dtype,
+              bool offload, int moments) {
+  new (self) ModelSpec{.name = std::move(name),
+                       .tensors = std::move(tensors),
+                       .level = Check(ParseLevel(level)),
+                       .bucket_cap = bucket_cap.value_or(kNoBucketCap),
+                       .broadcast_groups = broadcast_groups,
+                       .reduce_dtype = reduce_dtype,
+                       .offload = offload,
+                       .moments = moments};
+}
+
 void BindTypes(nb::module_& module) {
   nb::enum_<DType>(module, "DType")
       .value("FLOAT32", DType::kFloat32)
       .value("BFLOAT16", DType::kBFloat16)
       .value("FLOAT16", DType::kFloat16)
       .value("BYTE", DType::kByte);
+  module.def(
+      "check_level", [](const std::string& level) { Check(ParseLevel(level)); }, "level"_a);
   using Shape = std::vector<int64_t>;
+  const auto make_piece = [](TensorSpec& self, Shape whole, Shape origin) {
+    self.portion = {std::move(whole), std::move(origin)};
+  };
   nb::class_<TensorSpec>(module, "TensorSpec")
-      .def(nb::init<std::string, Shape, DType, bool, Shape, std::vector<std::string>, bool>())
-      .def("make_piece", [](TensorSpec& self, Shape whole, Shape origin) {
-        self.portion = {std::move(whole), std::move(origin)};
-      });
+      .def(nb::init<std::string, Shape, DType, bool, Shape, std::vector<std::string>, bool>(),
+           "name"_a, "shape"_a, "dtype"_a, "trainable"_a, "strides"_a, "aliases"_a, "whole"_a)
+      .def("make_piece", make_piece, "whole"_a, "origin"_a);
   nb::class_<ModelSpec>(module, "ModelSpec")
-      .def(
-          "__init__",
-          [](ModelSpec* self, std::string name, Manifest tensors, const std::string& level,
-             std::optional<int64_t> bucket_cap, int broadcast_groups, DType reduce_dtype,
-             bool offload, int moments) {
-            new (self) ModelSpec{.name = std::move(name),
-                                 .tensors = std::move(tensors),
-                                 .level = Check(ParseLevel(level)),
-                                 .bucket_cap = bucket_cap.value_or(kNoBucketCap),
-                                 .broadcast_groups = broadcast_groups,
-                                 .reduce_dtype = reduce_dtype,
-                                 .offload = offload,
-                                 .moments = moments};
-          },
-          nb::arg("name"), nb::arg("tensors"), nb::arg("level"), nb::arg("bucket_cap").none(),
-          nb::arg("broadcast_groups"), nb::arg("reduce_dtype"), nb::arg("offload"),
-          nb::arg("moments"));
+      .def("__init__", InitSpec, "name"_a, "tensors"_a, "level"_a, "bucket_cap"_a.none(),
+           "broadcast_groups"_a, "reduce_dtype"_a, "offload"_a, "moments"_a);
   nb::enum_<Purpose>(module, "Purpose")
       .value("FORWARD", Purpose::kForward)
       .value("BACKWARD", Purpose::kBackward)
       .value("OTHER", Purpose::kOther);
   nb::class_<TensorHistory>(module, "TensorHistory")
-      .def(nb::init<std::string, int64_t, int>())
+      .def(nb::init<std::string, int64_t, int>(), "optimizer"_a, "updates"_a, "moments"_a)
       .def_ro("optimizer", &TensorHistory::optimizer)
       .def_ro("updates", &TensorHistory::updates)
       .def_ro("moments", &TensorHistory::moments);
   module.attr("MASTER_WEIGHTS") = kMasterWeights;
   nb::class_<ParameterGroup>(module, "ParameterGroup")
-      .def(nb::init<std::string, std::map<std::string, double>, std::vector<int>>());
+      .def(nb::init<std::string, std::map<std::string, double>, std::vector<int>>(), "optimizer"_a,
+           "options"_a, "tensors"_a);
   nb::class_<StageStats>(module, "StageStats")
       .def_ro("name", &StageStats::name)
       .def_ro("busy_seconds", &StageStats::busy_seconds)
@@ -102,119 +104,106 @@ Estimate EstimateFor(ModelSpec spec, int members, int shard_groups, const std::s
   return {FootprintOf(plan, {spec.moments, kept, twin}), plan.bucket_count()};
 }
 
-nb::dict ByKind(const Footprint::Bytes& bytes) {
-  nb::dict named;
+auto ByKind(const Footprint::Bytes& bytes) {
+  nb::typed<nb::dict, std::string, int> named;
   for (int kind = 0; kind < kMemoryKinds; ++kind) named[kMemoryNames[kind]] = bytes[kind];
   return named;
 }
 
 void BindFootprint(nb::module_& module) {
-  nb::class_<Estimate>(module, "Footprint")
+  nb::class_<Estimate>(module, "Footprint", "See common/sharding/footprint.h.")
       .def_prop_ro("device", [](const Estimate& self) { return ByKind(self.device); })
       .def_prop_ro("host", [](const Estimate& self) { return ByKind(self.host); })
       .def_ro("buckets", &Estimate::buckets)
       .def_ro("collectives", &Estimate::collectives)
       .def_ro("bytes_moved", &Estimate::bytes_moved)
       .def_ro("twin_transfers", &Estimate::twin_transfers);
-  module.def("footprint", EstimateFor);
+  module.def("footprint", EstimateFor, "spec"_a, "members"_a, "shard_groups"_a, "device"_a,
+             "kept"_a, "twin"_a);
 }
 
 void BindShards(nb::class_<SharedModel>& bound) {
+  const auto read_state = [](Model& model, int tensor, int array, float* target, size_t count) {
+    return model.ReadState(tensor, array, {target, count});
+  };
+  const auto write_state = [](Model& model, int tensor, int array, float* values, size_t count) {
+    return model.WriteState(tensor, array, {values, count});
+  };
   bound
-      .def("read_weights",
-           [](SharedModel& self, int tensor, uintptr_t address, Purpose purpose) {
-             self.With(
-                 [&](Model& model) { return model.ReadWeights(tensor, At(address), purpose); });
-           })
-      .def("write_weights",
-           [](SharedModel& self, int tensor, uintptr_t address) {
-             self.With([&](Model& model) { return model.WriteWeights(tensor, At(address)); });
-           })
-      .def("set_initial_masters",
-           [](SharedModel& self, int tensor, uintptr_t address) {
-             self.With(
-                 [&](Model& model) { return model.SetInitialMasters(tensor, At<float>(address)); });
-           })
-      .def("set_prefetch", BindInfallible<bool>(std::mem_fn(&Model::SetPrefetch)))
+      .def("read_weights", Bind<int, void*, Purpose>(&Model::ReadWeights),
+           nb::sig("def read_weights(self, tensor: int, at: int, purpose: Purpose, /) -> None"))
+      .def("write_weights", Bind<int, void*>(&Model::WriteWeights), "tensor"_a, "at"_a)
+      .def("set_initial_masters", Bind<int, float*>(&Model::SetInitialMasters), "tensor"_a, "at"_a)
+      .def("set_prefetch", Bind<bool>(&Model::SetPrefetch), "prefetch"_a)
       .def("share_bytes", Bind<>(&Model::ShareBytes))
       .def("histories", Bind<>(&Model::Histories))
-      .def("reset_state", Bind<int, const TensorHistory&, bool>(&Model::ResetState))
-      .def("read_state",
-           [](SharedModel& self, int tensor, int array, uintptr_t address, size_t count) {
-             self.With([&](Model& model) {
-               return model.ReadState(tensor, array, {At<float>(address), count});
-             });
-           })
-      .def("write_state",
-           [](SharedModel& self, int tensor, int array, uintptr_t address, size_t count) {
-             self.With([&](Model& model) {
-               return model.WriteState(tensor, array, {At<float>(address), count});
-             });
-           });
+      .def("reset_state", Bind<int, const TensorHistory&, bool>(&Model::ResetState), "tensor"_a,
+           "history"_a, "on_all"_a)
+      .def("read_state", Bind<int, int, float*, size_t>(read_state), "tensor"_a, "array"_a, "at"_a,
+           "count"_a)
+      .def("write_state", Bind<int, int, float*, size_t>(write_state), "tensor"_a, "array"_a,
+           "at"_a, "count"_a);
+}
+
+void AddGradient(SharedModel& self, int tensor, uintptr_t at, DType dtype, nb::object owner) {
+  Gradient gradient{As(at), dtype, self.Hold(std::move(owner))};
+  self.With([&](Model& model) {
+    self.heap.TrimIfGrown();
+    return model.AddGradient(tensor, std::move(gradient));
+  });
 }
 
 void BindModel(nb::module_& module) {
   using Tensors = const std::vector<int>&;
+  const auto await = [](Model& model, int tensor) { return model.Weights(tensor).status(); };
+  const auto follow = [](Model& model, int tensor, void* stream) {
+    return model.WeightsOnStream(tensor, stream).status();
+  };
+  const auto start = [](Model& model) {
+    TrimHeap();  // The original weights were just freed, and malloc would keep them.
+    return model.Start();
+  };
+  const auto overlap = [](Model& model, bool reduce, bool send) {
+    model.SetOverlap({reduce, send});
+  };
   nb::class_<SharedModel> bound(module, "Model");
   BindShards(bound);
   BindCommits(module, bound);
-  bound.def("weights", WeightsOf)
-      .def("parts", BindGetter(&Model::parts))
-      .def("buckets", Bind<int>(&Model::Buckets))
-      .def("await_weights",
-           [](SharedModel& self, int tensor) {
-             self.With([&](Model& model) { return model.Weights(tensor).status(); });
-           })
-      .def("follow_weights",
-           [](SharedModel& self, int tensor, uintptr_t stream) {
-             self.With(
-                 [&](Model& model) { return model.WeightsOnStream(tensor, At(stream)).status(); });
-           })
-      .def("weights_are_whole",
-           [](SharedModel& self) {
-             return self.With(
-                 [](Model& model) { return absl::StatusOr<bool>(model.WeightsAreWhole()); });
-           })
-      .def("start",
-           [](SharedModel& self) {
-             self.With([](Model& model) {
-               TrimHeap();  // It would keep much of what the original weights have left.
-               return model.Start();
-             });
-           })
+  bound.def("weights", WeightsOf, nb::sig("def weights(self, tensor: int, /) -> typing.Any"))
+      .def("parts", Bind<>(&Model::parts))
+      .def("buckets", Bind<int>(&Model::Buckets), "tensor"_a)
+      .def("await_weights", Bind<int>(await),
+           nb::sig("def await_weights(self, tensor: int, /) -> None"))
+      .def("follow_weights", Bind<int, void*>(follow),
+           nb::sig("def follow_weights(self, tensor: int, stream: int, /) -> None"))
+      .def("weights_are_whole", Bind<>(&Model::WeightsAreWhole))
+      .def("start", Bind<>(start))
       .def("synchronize", Bind<>(&Model::Synchronize))
-      .def("add_gradient",
-           [](SharedModel& self, int tensor, uintptr_t address, DType dtype, nb::object owner) {
-             Gradient gradient{At(address), dtype, self.Hold(std::move(owner))};
-             self.With([&](Model& model) {
-               self.heap.TrimIfGrown();
-               return model.AddGradient(tensor, std::move(gradient));
-             });
-           })
+      .def("add_gradient", AddGradient,
+           nb::sig("def add_gradient(self, tensor: int, at: int, dtype: DType, owner: object, /) "
+                   "-> None"))
       .def("end_backward", Bind<>(&Model::EndBackward))
-      .def("set_no_sync", BindInfallible<bool>(std::mem_fn(&Model::SetNoSync)))
-      .def("set_trainable", Bind<int, bool>(&Model::SetTrainable))
-      .def("set_overlap", BindInfallible<bool, bool>([](Model& model, bool reduce, bool broadcast) {
-             model.SetOverlap({reduce, broadcast});
-           }))
-      .def("gradient_norms",
-           [](SharedModel& self, Tensors tensors) {
-             return self.With([&](Model& model) { return NormOfEach(model, tensors); });
-           })
-      .def("joint_gradient_norm", Bind<Tensors>(&Model::JointGradientNorm))
+      .def("set_no_sync", Bind<bool>(&Model::SetNoSync), "no_sync"_a)
+      .def("set_trainable", Bind<int, bool>(&Model::SetTrainable), "tensor"_a, "trainable"_a)
+      .def("set_overlap", Bind<bool, bool>(overlap), "reduce"_a, "broadcast"_a)
+      .def("gradient_norms", Bind<Tensors>(NormOfEach), "tensors"_a)
+      .def("joint_gradient_norm", Bind<Tensors>(&Model::JointGradientNorm), "tensors"_a)
       .def("has_overflowed", Bind<>(&Model::HasOverflowed))
       .def("tensors_with_gradients", Bind<>(&Model::TensorsWithGradients))
-      .def("clip_gradient_norm", Bind<Tensors, double>(&Model::ClipGradientNorm))
-      .def("scale_gradients", Bind<Tensors, double>(&Model::ScaleGradients))
-      .def("clamp_gradients", Bind<Tensors, double, double>(&Model::ClampGradients))
-      .def("zero_gradients", Bind<Tensors>(&Model::ZeroGradients))
-      .def("drop_gradients", Bind<Tensors>(&Model::DropGradients));
+      .def("clip_gradient_norm", Bind<Tensors, double>(&Model::ClipGradientNorm), "tensors"_a,
+           "max_norm"_a)
+      .def("scale_gradients", Bind<Tensors, double>(&Model::ScaleGradients), "tensors"_a,
+           "factor"_a)
+      .def("clamp_gradients", Bind<Tensors, double, double>(&Model::ClampGradients), "tensors"_a,
+           "low"_a, "high"_a)
+      .def("zero_gradients", Bind<Tensors>(&Model::ZeroGradients), "tensors"_a)
+      .def("drop_gradients", Bind<Tensors>(&Model::DropGradients), "tensors"_a);
 }
 
 std::unique_ptr<SharedModel> OpenModel(Session& session, const ModelSpec& spec,
                                        const Arrangement& arrangement, uintptr_t stream) {
   return std::make_unique<SharedModel>(
-      Check(WithoutGil([&] { return session.OpenPart(spec, arrangement, At(stream)); })), session);
+      Check(WithoutGil([&] { return session.OpenPart(spec, arrangement, As(stream)); })), session);
 }
 
 bool KeepServing() {
@@ -222,7 +211,7 @@ bool KeepServing() {
   try {
     return nb::cast<bool>(nb::module_::import_("shardkeep.session").attr("keep_serving")());
   } catch (const nb::python_error&) {
-    return false;  // As for Ctrl-C.
+    return false;  // Ctrl-C, for example, ends the wait for the other ranks.
   }
 }
 
@@ -237,13 +226,13 @@ void ReleaseMemory() {
 
 std::unique_ptr<Session> Embed(int rank, int world_size, std::string job, std::string device,
                                int gpu, std::string coordinator, std::string first_host,
-                               const nb::callable& share) {
+                               const std::function<std::string(const std::string&)>& share) {
   const auto share_address = [&](const std::string& address) -> absl::StatusOr<std::string> {
     const nb::gil_scoped_acquire acquire;
     try {
-      return nb::cast<std::string>(share(address));
+      return share(address);
     } catch (nb::python_error& error) {
-      error.restore();  // For Check to raise.
+      error.restore();  // Check raises it.
       return absl::CancelledError();
     }
   };
@@ -262,41 +251,32 @@ std::unique_ptr<Session> Embed(int rank, int world_size, std::string job, std::s
 }
 
 void BindSession(nb::module_& module) {
+  const auto connect = [] {
+    const SessionOptions options{.interrupted = HandleSignals, .release_memory = ReleaseMemory};
+    return Check(WithoutGil([&] { return Session::Connect(options); }));
+  };
+  const auto record = [](Session& self, int64_t samples, int64_t tokens,
+                         std::optional<double> loss) {
+    Check(WithoutGil([&] { return self.Record(samples, tokens, loss); }));
+  };
+  const auto all_gather = [](Session& self, const nb::bytes& value, bool in_step) {
+    std::string own(value.c_str(), value.size());
+    return ToBytes(Check(WithoutGil([&] { return self.AllGather(std::move(own), in_step); })));
+  };
   nb::class_<Session> bound(module, "Session");
   BindMeshes(module, bound);
-  bound
-      .def_static("connect",
-                  [] {
-                    return Check(WithoutGil([] {
-                      return Session::Connect(
-                          {.interrupted = HandleSignals, .release_memory = ReleaseMemory});
-                    }));
-                  })
-      .def_static("embed", Embed)
+  bound.def_static("connect", connect)
+      .def_static("embed", Embed, "rank"_a, "world_size"_a, "job"_a, "device"_a, "gpu"_a,
+                  "coordinator"_a, "first_host"_a, "share"_a)
       .def_prop_ro("device_index", &Session::device_index)
       .def_prop_ro("job", &Session::job)
       .def_prop_ro("device", &Session::device)
       .def_prop_ro("rank", &Session::rank)
       .def_prop_ro("world_size", &Session::world_size)
-      .def("open", OpenModel)
-      .def(
-          "record",
-          [](Session& session, int64_t samples, int64_t tokens, std::optional<double> loss) {
-            Check(WithoutGil([&] { return session.Record(samples, tokens, loss); }));
-          },
-          nb::arg("samples"), nb::arg("tokens"), nb::arg("loss").none())
-      .def("stats",
-           [](Session& session) { return Check(WithoutGil([&] { return session.Stats(); })); })
-      .def("all_gather",
-           [](Session& session, const nb::bytes& value, bool in_step) {
-             std::string own(value.c_str(), value.size());
-             nb::list values;
-             for (const std::string& other :
-                  Check(WithoutGil([&] { return session.AllGather(std::move(own), in_step); }))) {
-               values.append(nb::bytes(other.data(), other.size()));
-             }
-             return values;
-           })
+      .def("open", OpenModel, "spec"_a, "arrangement"_a, "stream"_a)
+      .def("record", record, "samples"_a, "tokens"_a, "loss"_a.none())
+      .def("stats", [](Session& self) { return Check(WithoutGil([&] { return self.Stats(); })); })
+      .def("all_gather", all_gather, "value"_a, "in_step"_a)
       .def("abandon", &Session::Abandon, nb::call_guard<nb::gil_scoped_release>())
       .def("close", &Session::Close, nb::call_guard<nb::gil_scoped_release>());
 }
@@ -305,12 +285,10 @@ void BindSession(nb::module_& module) {
 }  // namespace shardkeep
 
 NB_MODULE(_native, module) {
-  // Models stay referenced from the frameworks' own objects until the process ends.
+  // The frameworks' objects refer to models until the process ends, which is not a leak.
   nanobind::set_leak_warnings(false);
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   module.attr("__version__") = shardkeep::kVersion;
-  module.def("check_level",
-             [](const std::string& level) { shardkeep::Check(shardkeep::ParseLevel(level)); });
   shardkeep::BindTypes(module);
   shardkeep::BindFootprint(module);
   shardkeep::BindModel(module);

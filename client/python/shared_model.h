@@ -1,4 +1,4 @@
-// What the parts of shardkeep._native share.
+// Helpers that the sources of shardkeep._native share, and the thread-safe wrapper of a Model.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -7,6 +7,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
+#include <functional>
 #include <mutex>
 
 #include "client/python/heap.h"
@@ -15,10 +17,12 @@
 namespace shardkeep {
 
 namespace nb = nanobind;
+using nb::literals::operator""_a;
 
+// Raises a failure as a Python exception. The overloads below return the value of a success.
 inline void Check(const absl::Status& status) {
   if (status.ok()) return;
-  // Otherwise a signal handler has raised, which is what ended the wait.
+  // If an exception is pending, a signal handler has raised it, and that is what ended the wait.
   if (PyErr_Occurred() == nullptr) {
     const nb::object error = nb::module_::import_("shardkeep.errors")
                                  .attr("from_status")(absl::StatusCodeToString(status.code()),
@@ -34,24 +38,44 @@ T Check(absl::StatusOr<T> result) {
   return *std::move(result);
 }
 
+template <typename T>
+T Check(T value) {
+  return value;
+}
+
 template <typename Call>
 auto WithoutGil(const Call& call) {
   const nb::gil_scoped_release release;
   return call();
 }
 
-// Tensors come by address, since DLPack would cost more than many of these calls do.
-template <typename T = void>
-T* At(uintptr_t address) {
-  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+// Python passes tensors and streams by address, since DLPack would cost more than many calls do.
+template <typename T>
+using FromPython = std::conditional_t<std::is_pointer_v<T>, uintptr_t, T>;
+
+template <typename T = void*>
+T As(FromPython<T> value) {
+  if constexpr (std::is_pointer_v<T>) {
+    return std::bit_cast<T>(value);
+  } else {
+    return value;
+  }
 }
 
+inline std::vector<nb::bytes> ToBytes(const std::vector<std::string>& strings) {
+  std::vector<nb::bytes> values;
+  values.reserve(strings.size());
+  for (const std::string& string : strings) values.emplace_back(string.data(), string.size());
+  return values;
+}
+
+// Runs Python's signal handlers, and returns whether one has raised an exception.
 inline bool HandleSignals() {
   const nb::gil_scoped_acquire acquire;
   return PyErr_CheckSignals() != 0;
 }
 
-// Makes a Model safe for Python's threads, and lets it hold Python's gradients.
+// Makes a Model safe to use from several Python threads, and lets it own Python's gradient tensors.
 class SharedModel {
  public:
   SharedModel(std::unique_ptr<Model> model, const Session& session)
@@ -64,7 +88,8 @@ class SharedModel {
     for (PyObject* object : released_) Py_DECREF(object);
   }
 
-  // The lock is only ever awaited without the GIL, so the two cannot deadlock.
+  // Runs `call` on the model, without the GIL. No thread holds the GIL while it waits for the lock,
+  // so the two cannot deadlock.
   template <typename Call>
   auto With(const Call& call) {
     std::vector<PyObject*> released;
@@ -78,7 +103,8 @@ class SharedModel {
     return Check(std::move(result));
   }
 
-  // The model lets go of gradients without the GIL, so their release is put off until With returns.
+  // Turns a Python object into a Gradient's owner. The model releases owners without the GIL, so
+  // the reference is dropped later, when With returns.
   std::shared_ptr<const void> Hold(nb::object owner) {
     return std::shared_ptr<PyObject>(owner.release().ptr(),
                                      [this](PyObject* object) { released_.push_back(object); });
@@ -86,7 +112,7 @@ class SharedModel {
 
   const int dlpack_device;
   const int device_index;
-  HeapWatch heap;  // Only within With.
+  HeapWatch heap;  // Use it only inside With.
 
  private:
   std::recursive_mutex mutex_;  // A signal handler may read weights in the middle of a wait.
@@ -94,33 +120,22 @@ class SharedModel {
   std::unique_ptr<Model> model_;
 };
 
-// Binds a method of Model that returns a Status, or a StatusOr of something Python can take.
-template <typename... Arguments, typename Method>
-auto Bind(Method method) {
-  return [method](SharedModel& self, Arguments... arguments) {
-    return self.With([&](Model& model) { return (model.*method)(arguments...); });
-  };
-}
-
-template <typename Value>
-auto BindGetter(Value (Model::*method)() const) {
-  return [method](SharedModel& self) {
-    return self.With([&](Model& model) { return absl::StatusOr<Value>((model.*method)()); });
-  };
-}
-
-// Binds a call that cannot fail.
+// Binds a method of Model, or a function that takes a Model first and then `Arguments`.
 template <typename... Arguments, typename Call>
-auto BindInfallible(Call call) {
-  return [call](SharedModel& self, Arguments... arguments) {
-    self.With([&](Model& model) {
-      call(model, arguments...);
-      return absl::OkStatus();
+auto Bind(Call call) {
+  return [call](SharedModel& self, FromPython<Arguments>... arguments) {
+    return self.With([&](Model& model) {
+      if constexpr (std::is_void_v<std::invoke_result_t<Call, Model&, Arguments...>>) {
+        std::invoke(call, model, As<Arguments>(arguments)...);
+        return absl::OkStatus();
+      } else {
+        return std::invoke(call, model, As<Arguments>(arguments)...);
+      }
     });
   };
 }
 
-// The calls that commit, save, load and resume.
+// Binds the calls that commit, save, load and resume.
 void BindCommits(nb::module_& module, nb::class_<SharedModel>& bound);
 void BindMeshes(nb::module_& module, nb::class_<Session>& bound);
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import shardkeep.torch as sk
-from shardkeep.torch._meshes.dtensors import spread
+from shardkeep.torch._meshes.dtensors import from_piece
 from tests.support.cluster import assert_all_fail
 from tests.support.runs import assert_identical, sample
 
@@ -46,7 +46,7 @@ def piece_by_slicing(whole, mesh, placements, rank):
 def made_by_slicing(whole, mesh, placements, rank):
     piece = piece_by_slicing(whole, mesh, placements, rank)
     # DTensor.from_local would give the placeholder of a scalar another shape.
-    return spread(piece, mesh.device_mesh, placements, whole.shape)
+    return from_piece(piece, mesh.device_mesh, placements, whole.shape)
 
 
 def whole_placements(placements):

@@ -177,19 +177,19 @@ def alias_written_aside_and_released(run):
 
 # By the statement, the loop that shows its absence and the level for that.
 CATCHERS = {
-    "Buffers.share.catch_up": (buffer_written_aside, "os_g"),
-    "Copies._write.catch_up": (weight_written_aside, "p_g_os"),
-    "Copies.end_step.lend": (alias_read_aside_after_a_step, "p_g_os"),
-    "Copies.expose.lend": (detached_aside, "p_g_os"),
-    "Copies.use.lend": (used_aside, "p_g_os"),
-    "Engine.hand_over.catch_up": (weight_written_aside, "os_g"),
-    "Gradients.accumulate.catch_up": (gradient_made_aside, "os_g"),
+    "Buffers.share.wait_for_current": (buffer_written_aside, "os_g"),
+    "Copies._write.wait_for_current": (weight_written_aside, "p_g_os"),
+    "Copies.end_step.share_with_current": (alias_read_aside_after_a_step, "p_g_os"),
+    "Copies.expose.share_with_current": (detached_aside, "p_g_os"),
+    "Copies.use.share_with_current": (used_aside, "p_g_os"),
+    "Engine.send_changes.wait_for_current": (weight_written_aside, "os_g"),
+    "Gradients.accumulate.wait_for_current": (gradient_made_aside, "os_g"),
     "Guards.follow.follow_weights": (forward_on_two_streams, "os_g"),
-    "HomeStream.catch_up.record_stream": (gradient_freed_aside, "os"),
-    "HomeStream.catch_up.wait_stream": (gradient_made_aside, "os_g"),
-    "HomeStream.equal.wait_stream": (alias_written_aside_and_released, "p_g_os"),
-    "HomeStream.lend.record_stream": (copy_released_while_used_aside, "p_g_os"),
-    "HomeStream.lend.wait_stream": (used_aside, "p_g_os"),
+    "ModelStream.wait_for_current.record_stream": (gradient_freed_aside, "os"),
+    "ModelStream.wait_for_current.wait_stream": (gradient_made_aside, "os_g"),
+    "ModelStream.equal.wait_stream": (alias_written_aside_and_released, "p_g_os"),
+    "ModelStream.share_with_current.record_stream": (copy_released_while_used_aside, "p_g_os"),
+    "ModelStream.share_with_current.wait_stream": (used_aside, "p_g_os"),
 }
 
 

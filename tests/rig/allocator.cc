@@ -21,7 +21,7 @@ struct Block {
   size_t bytes;
   gpu::Stream stream;
   std::set<gpu::Stream> other_streams = {};
-  // After it has been freed: how many of the streams that use it have yet to get that far.
+  // Once the block is freed, this counts the streams that have yet to reach that point.
   std::shared_ptr<std::atomic<size_t>> streams_behind = nullptr;
 
   bool IsReusable() const { return other_streams.empty() || *streams_behind == 0; }

@@ -1,4 +1,4 @@
-// Makes the imitated GPU a device of PyTorch's, under its key for backends of others, PrivateUse1.
+// Registers the imitated GPU with PyTorch, as the out-of-tree backend PrivateUse1.
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>

@@ -33,11 +33,11 @@ Event Record(Stream stream);
 void Wait(Stream stream, const Event& event);
 bool Query(const Event& event);
 
-// With these two the host waits.
+// These two make the host wait.
 void Await(const Event& event);
 void Synchronize();
 
-// What tests steer the device with, through ctypes. controls.py says what each is for.
+// Tests control the device with these, through ctypes. controls.py says what each is for.
 extern "C" {
 void RigSetCapacity(int64_t bytes);
 int64_t RigFreeBytes();

@@ -81,7 +81,7 @@ class Call {
   void SetArgument(size_t index, c10::IValue value) { arguments_[index] = std::move(value); }
 
  private:
-  // Stands in the arguments for the next of the places.
+  // A placeholder in the arguments for the next of the places.
   static const at::Tensor& Marker() {
     static const auto* const marker = new at::Tensor(at::empty_strided({}, {}));
     return *marker;
@@ -92,7 +92,7 @@ class Call {
   std::vector<Place> places_;
 };
 
-// The arguments after a rehearsal, and its results. Their tensors are on the meta device.
+// The arguments and results of a dry run (see kernels.h). Their tensors are on the meta device.
 struct Rehearsal {
   Stack arguments;
   Stack results;

@@ -10,7 +10,14 @@ from pathlib import Path
 import shardkeep.torch
 
 _ADAPTER = Path(shardkeep.torch.__file__).parent
-_ORDERING = {"catch_up", "follow_weights", "lend", "record_stream", "wait_event", "wait_stream"}
+_ORDERING = {
+    "wait_for_current",
+    "follow_weights",
+    "share_with_current",
+    "record_stream",
+    "wait_event",
+    "wait_stream",
+}
 
 
 def _called(node):
@@ -19,7 +26,7 @@ def _called(node):
 
 
 def _statements(tree):
-    """Yields each with its name, which is that of the class, the method and what it calls."""
+    """Yields each ordering statement, with a name made of its class, method and callee."""
     for kind in (node for node in tree.body if isinstance(node, ast.ClassDef)):
         for method in (node for node in kind.body if isinstance(node, ast.FunctionDef)):
             for node in ast.walk(method):

@@ -1,4 +1,4 @@
-"""ZeRO as a service. Training code imports an adapter, such as `shardkeep.torch`."""
+"""Shardkeep is ZeRO as a service. Training code imports an adapter, such as `shardkeep.torch`."""
 
 from shardkeep._native import __version__
 from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError

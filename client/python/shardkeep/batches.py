@@ -1,4 +1,4 @@
-"""Which samples a step has. That depends on neither the world size nor any library's version."""
+"""Chooses each step's samples, in a way that no world size or library version changes."""
 
 import hashlib
 import struct
@@ -13,20 +13,20 @@ _MASK = 2**64 - 1
 
 @dataclass
 class Position:
-    """Where the loop under `steps()` is."""
+    """Records where the loop over `steps()` is."""
 
-    step: int | None = None  # None outside one.
-    turn: int = -1  # Counts the iterations of this process, repeated ones too.
+    step: int | None = None  # It is None outside such a loop.
+    turn: int = -1  # It counts this process's iterations, including repeated ones.
 
 
 POSITION = Position()
-# By model that is in several parts: this rank's place among those that get different samples, and
-# their number. The last counts.
+# For each model that is split over a mesh, this holds this rank's position among the ranks that get
+# different samples, and their number. The model that was wrapped last decides.
 DATA_SHARES: "weakref.WeakKeyDictionary[object, tuple[int, int]]" = weakref.WeakKeyDictionary()
 
 
 class Shuffle:
-    """One epoch's order of `size` samples: a Feistel network, which needs no table."""
+    """Shuffles one epoch's `size` samples with a Feistel network, which needs no table."""
 
     def __init__(self, size: int, seed: int, epoch: int) -> None:
         self._size = size
@@ -43,12 +43,12 @@ class Shuffle:
                 mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK
                 left, right = right, left ^ mixed >> 64 - bits
             index = left << bits | right
-            if index < self._size:  # Else it goes on round its cycle, back into the range.
+            if index < self._size:  # Otherwise it is permuted again, until it is in range.
                 return index
 
 
 def share_of(global_batch: int, rank: int, world_size: int) -> range:
-    """Returns the places in the global batch that a rank has."""
+    """Returns the positions in the global batch that belong to a rank."""
     if global_batch < world_size:
         raise UsageError(
             f"global_batch is {global_batch}, but each of {world_size} ranks needs a sample."
@@ -57,7 +57,7 @@ def share_of(global_batch: int, rank: int, world_size: int) -> range:
 
 
 def samples_at(first: int, places: range, size: int, seed: int | None) -> list[int]:
-    """Of an endless run of epochs, returns those at `first + place`. None is no shuffle."""
+    """Returns samples `first + place` of an endless run of epochs. Only a seed shuffles them."""
     if size < 1 or first < 0:
         raise UsageError("size must be at least 1, and step must not be negative.")
     located = [divmod(first + place, size) for place in places]

@@ -1,4 +1,4 @@
-"""Small collectives over plain data, which need no model and outlast a fault."""
+"""Implements small collectives over plain data, which need no model and survive a fault."""
 
 import functools
 import operator
@@ -9,7 +9,7 @@ from shardkeep.errors import UsageError
 from shardkeep.packing import pack, unpack
 from shardkeep.session import session
 
-# While a step is under way, its loop puts here what gathers in that step.
+# During a step, the loop appends the function that gathers values as a part of that step.
 IN_STEP: list[Callable[[bytes], list[bytes]]] = []
 
 
@@ -19,7 +19,7 @@ def _extreme(name: str, builtin: Callable[[Any, Any], Any]) -> Callable[[Any, An
             return getattr(first, name)(second)
         if hasattr(first, "clip"):
             return first.clip(second, None) if builtin is max else first.clip(None, second)
-        return second if second != second else builtin(first, second)  # NaN wins.
+        return second if second != second else builtin(first, second)  # NaN propagates.
 
     return combine
 
@@ -33,7 +33,7 @@ _OPERATIONS = {
 
 
 def gather(call: str, value: Any) -> list[Any]:
-    """Returns all ranks' values. `call` must be the same on all."""
+    """Returns all ranks' values. `call` names the collective, and must be the same on all ranks."""
     packed = pack((call, value))
     if session().world_size == 1 and not IN_STEP:
         parts = [packed]
@@ -50,7 +50,7 @@ def gather(call: str, value: Any) -> list[Any]:
 
 
 def reduce(value: Any, op: str) -> Any:
-    """In rank order, so that all get the same bits."""
+    """Combines the values in rank order, so that all ranks get the same bits."""
     if op not in _OPERATIONS:
         raise UsageError(f'op is {op!r}. Use "sum", "mean", "max" or "min".')
     return _combine(gather(f"all_reduce({op})", value), op)

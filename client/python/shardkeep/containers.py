@@ -1,4 +1,4 @@
-"""Restores a tracked dict, list or set so that other names for its parts stay valid."""
+"""Restores a tracked dict, list or set so that other references to its contents stay valid."""
 
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -7,7 +7,7 @@ Path = tuple[Any, ...]
 
 
 def _parts(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Yields all within `value` that can change in place, and itself."""
+    """Yields `value` and everything within it that can change in place, each with its path."""
     if isinstance(value, dict | list | set) or getattr(value, "ndim", None) is not None:
         yield path, value
     if isinstance(value, dict | list | tuple):
@@ -16,7 +16,7 @@ def _parts(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def _fill(target: Any, value: Any) -> Any:
-    """Returns `target` with the content of `value`, or else `value`."""
+    """Copies `value` into `target` and returns `target`, or returns `value` if it cannot."""
     if isinstance(target, dict | list | set):
         target.clear()
         (target.extend if isinstance(target, list) else target.update)(value)
@@ -34,10 +34,10 @@ def _fill(target: Any, value: Any) -> Any:
 
 
 class Container:
-    """A part that the loop has left in its place is restored in place, as it may be a model's.
+    """Restores in place each item that the loop has not replaced, since a model may share it.
 
-    One that the loop has replaced is replaced again. Writing to the old one could change whatever
-    that is a view of.
+    An item that the loop has replaced is replaced again, because writing to the old one could
+    change whatever that is a view of.
     """
 
     def __init__(self, root: Any) -> None:

@@ -1,8 +1,8 @@
-"""The exceptions that Shardkeep raises."""
+"""Defines the exceptions that Shardkeep raises."""
 
 
 class ShardkeepError(RuntimeError):
-    """The base of all of them. The message names the cause and the remedy."""
+    """All of Shardkeep's errors derive from this. The message names the cause and the remedy."""
 
 
 class UsageError(ShardkeepError, ValueError):
@@ -12,12 +12,12 @@ class UsageError(ShardkeepError, ValueError):
 class StepAborted(ShardkeepError):
     """A member of the group died, froze or left, and the step has not happened.
 
-    A loop that resumes from `optimizer.committed_steps` may go on. For others this is final.
+    A loop that resumes from `optimizer.committed_steps` may go on. Any other loop must end.
     """
 
 
 class NoCheckpoint(UsageError):
-    """There is none where one was asked for."""
+    """The directory that was given holds no checkpoint."""
 
 
 def from_status(code: str, message: str) -> ShardkeepError:

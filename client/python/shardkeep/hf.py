@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer on Shardkeep. docs/huggingface.md is the guide."""
+"""Runs Hugging Face's Trainer on Shardkeep. docs/huggingface.md is the guide."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,12 +11,12 @@ from shardkeep import _native
 
 __all__ = ["Trainer"]
 
-# Each of these would shard, split or rebuild the model too.
-_RIVALS = ("deepspeed", "fsdp", "parallelism_config", "auto_find_batch_size")
+# Each of these training arguments would also shard, split or rebuild the model.
+_CONFLICTING = ("deepspeed", "fsdp", "parallelism_config", "auto_find_batch_size")
 
 
-class _Tally(transformers.TrainerCallback):
-    """Adds a step's figures up on the device, and records them once the step has waited for it."""
+class _MetricsCallback(transformers.TrainerCallback):
+    """Sums a step's metrics on the device, and reads them only once the step has ended."""
 
     def __init__(self, job: sk.Job[torch.device]) -> None:
         self._job = job
@@ -37,7 +37,7 @@ class _Tally(transformers.TrainerCallback):
 
 
 class Trainer(transformers.Trainer):
-    """`transformers.Trainer`, with Shardkeep in place of its DistributedDataParallel.
+    """Extends `transformers.Trainer` to use Shardkeep in place of DistributedDataParallel.
 
     Args:
         sharding_level: "os", "os_g" or "p_g_os".
@@ -55,11 +55,11 @@ class Trainer(transformers.Trainer):
         self.sharding_level = sharding_level
         self.sharding_options = dict(sharding_options or {})
         self._job = sk.init()
-        self._tally = _Tally(self._job)
+        self._metrics = _MetricsCallback(self._job)
         super().__init__(*args, **kwargs)
-        self.add_callback(self._tally)
+        self.add_callback(self._metrics)
         casts = ("bf16_full_eval", "fp16_full_eval") if sharding_level == "p_g_os" else ()
-        for name in (name for name in (*_RIVALS, *casts) if getattr(self.args, name, None)):
+        for name in (name for name in (*_CONFLICTING, *casts) if getattr(self.args, name, None)):
             raise sk.UsageError(f"{name} is set, which Shardkeep cannot work with. Leave it out.")
         if self.args.world_size != self._job.world_size or self.args.n_gpu > 1:
             raise sk.UsageError(
@@ -70,13 +70,14 @@ class Trainer(transformers.Trainer):
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         self.create_optimizer()
-        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)  # In Accelerate's.
+        # Accelerate wraps it.
+        optimizer: Any = getattr(self.optimizer, "optimizer", self.optimizer)
         model: Any = self.model
         if "steps" not in vars(optimizer):
             sk.group_sharded_parallel(
                 model, optimizer, self.sharding_level, **self.sharding_options
             )
-        # This adds autocast, and Accelerate wraps no model that it has prepared once.
+        # This adds autocast. It also marks the model as prepared, so Accelerate adds no DDP.
         self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
         stock: Any = super()
         return stock._prepare_for_training(*args, **kwargs)
@@ -91,5 +92,5 @@ class Trainer(transformers.Trainer):
         if tokens and torch.is_tensor(mask) and mask.shape == main.shape:
             tokens = mask.count_nonzero()
         loss = super().training_step(model, inputs, *args, **kwargs)
-        self._tally.add(samples, tokens, loss)
+        self._metrics.add(samples, tokens, loss)
         return loss

@@ -1,4 +1,4 @@
-"""This process's place in a job. It knows no framework."""
+"""Describes this process's place in a job, for any framework."""
 
 import operator
 import warnings
@@ -13,11 +13,11 @@ from shardkeep.session import place_in_job, session
 Device = TypeVar("Device")
 Value = TypeVar("Value")
 _jobs: "dict[type, Job[Any]]" = {}
-_weighing: set[bool] = set()  # Not empty once the loop is known to use batch_weight.
+_batch_weight_used: set[bool] = set()  # It is not empty once the loop has called that method.
 
 
 def whole_number(name: str, value: Any, bits: int = 64) -> int:
-    """Returns an argument as an integer that the C++ client can take, and check further."""
+    """Returns an argument as an integer that fits the C++ client's type, or raises UsageError."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -29,7 +29,7 @@ def whole_number(name: str, value: Any, bits: int = 64) -> int:
 
 @dataclass(frozen=True)
 class Group:
-    """Members that shard a model among them."""
+    """Lists the ranks that shard a model among themselves."""
 
     ranks: tuple[int, ...]
 
@@ -54,7 +54,7 @@ def new_group(ranks: Iterable[int]) -> Group:
 
 @dataclass(frozen=True)
 class StageStats:
-    """The totals of one stage on this rank's worker, as in its /metrics."""
+    """Holds the totals of one stage of a step on this rank's worker, as its /metrics shows them."""
 
     busy_seconds: float
     exposed_seconds: float
@@ -63,19 +63,19 @@ class StageStats:
 
     @property
     def overlap(self) -> float:
-        """The share of the busy time that the trainer did not wait for."""
+        """Returns the fraction of the busy time that the trainer did not wait for."""
         return 1 - self.exposed_seconds / self.busy_seconds if self.busy_seconds else 0.0
 
 
-def follow_place() -> None:
-    """The job may have changed its size."""
+def update_jobs() -> None:
+    """Updates the `Job` objects that the script holds, since the job may have changed its size."""
     for job in _jobs.values():
         for name in ("rank", "world_size"):
             object.__setattr__(job, name, getattr(session(), name))
 
 
 def job_on(device: Device) -> "Job[Device]":
-    """Returns the attached job, with an adapter's name for the worker's device."""
+    """Returns the job that this process has joined. `device` is the framework's own object."""
     worker = session()
     job = Job(worker.job, worker.rank, worker.world_size, device)
     return _jobs.setdefault(type(device), job)
@@ -83,7 +83,7 @@ def job_on(device: Device) -> "Job[Device]":
 
 @dataclass(frozen=True)
 class Job(Generic[Device]):
-    """One run, as one of its trainers sees it.
+    """Represents one training run, as one of its trainers sees it.
 
     Under `steps()` the job may change its size, and `rank` and `world_size` then follow.
     """
@@ -104,7 +104,7 @@ class Job(Generic[Device]):
         global_batch = whole_number("global_batch", global_batch)
         place, ranks = self._data_share()
         places = batches.share_of(global_batch, place, ranks)
-        if global_batch % ranks and not _weighing:
+        if global_batch % ranks and not _batch_weight_used:
             warnings.warn(
                 f"a global batch of {global_batch} does not divide among {ranks} ranks, "
                 "so their samples count unequally. Multiply the mean loss by "
@@ -117,16 +117,16 @@ class Job(Generic[Device]):
         return batches.samples_at(first, places, whole_number("size", size), order)
 
     def batch_weight(self, global_batch: int) -> float:
-        """Returns the factor for this rank's mean loss by which all samples count alike."""
-        _weighing.add(True)
+        """Returns the factor for this rank's mean loss that gives all samples equal weight."""
+        _batch_weight_used.add(True)
         place, ranks = self._data_share()
         return len(batches.share_of(global_batch, place, ranks)) * ranks / global_batch
 
     def _data_share(self) -> tuple[int, int]:
         return [(self.rank, self.world_size), *batches.DATA_SHARES.values()][-1]
 
-    # For logging: they take plain data, tensors and arrays, and return new ones. In an iteration
-    # that a fault has made void they return as if all ranks had passed the same.
+    # These collectives are meant for logging. They take plain data, tensors and arrays. In an
+    # iteration that a fault has cancelled, they return as if all ranks had passed the same value.
 
     def all_gather(self, value: Value) -> list[Value]:
         """Returns all ranks' values, by rank."""

@@ -1,4 +1,4 @@
-"""Grids of ranks. They know no framework."""
+"""Defines meshes of ranks, for any framework."""
 
 import copy
 import itertools
@@ -17,7 +17,7 @@ Mesh = TypeVar("Mesh", bound="ProcessMesh")
 
 @dataclass(frozen=True)
 class Grid:
-    """Ranks, row-major."""
+    """Holds the shape of a mesh, and its ranks in row-major order."""
 
     shape: tuple[int, ...]
     ranks: tuple[int, ...]
@@ -30,7 +30,7 @@ class Grid:
         )
 
     def through(self, rank: int, axes: Sequence[int]) -> "Grid":
-        """The ranks that differ from `rank` only on these axes, which are ascending."""
+        """Returns the ranks that differ from `rank` only on these axes, which must ascend."""
         choices = [
             range(self.shape[axis]) if axis in axes else [own]
             for axis, own in enumerate(self.coordinates(rank))
@@ -67,7 +67,7 @@ def _parse(nested: Any, dim_names: Any) -> tuple[Grid, tuple[str, ...]]:
 
 
 def _agree(nested: Any, dim_names: Any) -> list[tuple[Grid, tuple[str, ...]]]:
-    """Returns every rank's mesh. All raise if one is bad, or two that share a rank differ."""
+    """Returns every rank's mesh. All ranks raise if one is invalid, or if two conflict."""
     try:
         grid, names = _parse(nested, dim_names)
         own: Any = grid.shape, grid.ranks, names
@@ -90,7 +90,7 @@ def _agree(nested: Any, dim_names: Any) -> list[tuple[Grid, tuple[str, ...]]]:
 
 
 class ProcessMesh:
-    """A grid of ranks, with a name for each axis.
+    """Arranges ranks in a grid, with a name for each axis.
 
     Every rank of the job makes each mesh, in the same order, also a rank that is not on it. Ranks
     may give different meshes at once, if those have no rank in common.
@@ -118,7 +118,7 @@ class ProcessMesh:
 
     @property
     def process_ids(self) -> list[int]:
-        """The ranks, row-major."""
+        """Returns the ranks in row-major order."""
         return list(self.grid.ranks)
 
     def axis(self, name: str | int) -> int:
@@ -165,7 +165,7 @@ class ProcessMesh:
 
 
 class DistAttr:
-    """A tensor's place on a mesh: for each of its axes, the mesh axis that shards it, or None."""
+    """Names, for each axis of a tensor, the axis of a mesh that shards it, or None."""
 
     def __init__(self, mesh: ProcessMesh, sharding_specs: Sequence[str | None]) -> None:
         if not isinstance(mesh, ProcessMesh) or not isinstance(sharding_specs, list | tuple):
@@ -175,9 +175,7 @@ class DistAttr:
         self.dims_mapping = [-1 if name is None else mesh.axis(name) for name in sharding_specs]
         used = [axis for axis in self.dims_mapping if axis >= 0]
         if len(set(used)) < len(used):
-            raise UsageError(
-                f"{self.sharding_specs} names an axis twice. Each shards one, at most."
-            )
+            raise UsageError(f"{self.sharding_specs} names an axis twice. Name each at most once.")
 
     def sharded_axes(self, dimensions: int) -> list[int | None]:
         """Returns, for each mesh axis, the tensor's axis that it shards."""
@@ -193,8 +191,18 @@ class DistAttr:
         return f"DistAttr({self.process_mesh}, {self.sharding_specs})"
 
 
+def sharded_axis(axis: int, dimensions: int) -> int:
+    """Checks the argument of `Shard`, which may count from the end, and returns it from 0 up."""
+    if not -dimensions <= axis < dimensions:
+        raise UsageError(
+            f"Shard({axis}) is out of range for a tensor of {dimensions} dimension(s). Name one of "
+            "its axes."
+        )
+    return axis % dimensions
+
+
 def mesh_and_placements(mesh: Any, placements: Any, dist_attr: Any) -> tuple[Any, Any]:
-    """Of the arguments of `reshard`, any of which may be a DistAttr. That stands for placements."""
+    """Normalises the arguments of `reshard`. A DistAttr is returned as the placements."""
     given = [argument for argument in (mesh, placements, dist_attr) if argument is not None]
     attr = next((argument for argument in given if isinstance(argument, DistAttr)), None)
     if attr is None and dist_attr is None:

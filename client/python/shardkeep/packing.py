@@ -1,20 +1,23 @@
-"""Plain data as the bytes of a safetensors file, and back. Unpacking runs no code from them.
+"""Packs plain data into the bytes of a safetensors file. Unpacking never runs code from them.
 
-Arrays are the file's tensors. All else is JSON in one more, "structure", in which anything but a
-JSON scalar is a list that begins with its kind.
+Arrays become the file's tensors. Everything else is JSON in one more tensor, "structure", where any
+value but a JSON scalar is a list that begins with the value's kind.
 """
 
-import collections
 import json
 import struct
 import sys
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from safetensors import SafetensorError, deserialize
+
 from shardkeep.errors import UsageError
 
-# The header keeps its length from step to step, so that the bytes after it do not shift.
+# The header is padded to a multiple of this, so that the data does not shift from step to step. The
+# safetensors library cannot pad so far, which is why `pack` writes the header itself.
 _HEADER_UNIT = 512
 _FRAMEWORKS = ("torch", "paddle")
 ANOTHER_FRAMEWORK = (
@@ -26,22 +29,14 @@ _FORMAT_NAMES = {
     "int32": "I32", "int16": "I16", "int8": "I8", "uint64": "U64", "uint32": "U32",
     "uint16": "U16", "uint8": "U8", "bool": "BOOL", "complex64": "C64",
 }  # fmt: skip
-_SEQUENCES: dict[str, type[Any]] = {
-    "list": list,
-    "tuple": tuple,
-    "set": set,
-    "frozenset": frozenset,
-}
-_MAPPINGS: dict[str, type[Any]] = {
-    "Counter": collections.Counter,
-    "OrderedDict": collections.OrderedDict,
-    "dict": dict,
-}
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict)}
+_MALFORMED = SafetensorError, ValueError, KeyError, TypeError, AttributeError, RuntimeError
 
 
 @dataclass(frozen=True)
 class Array:
-    """Elements in row-major order. `note` is for the codec that made it."""
+    """Holds an array's elements in row-major order. Only the codec that made it reads `note`."""
 
     dtype: str
     shape: tuple[int, ...]
@@ -51,7 +46,7 @@ class Array:
 
 @dataclass(frozen=True)
 class Codec:
-    """For one library's arrays. `encode` returns None for any other value."""
+    """Converts one library's arrays. `encode` returns None for any other value."""
 
     encode: Callable[[Any], Array | None]
     decode: Callable[[Array], Any]
@@ -59,7 +54,7 @@ class Codec:
 
 @dataclass(frozen=True)
 class Named:
-    """An array that is stored under this key, where other programs can find it."""
+    """Marks an array to be stored under this key, so that other programs can find it."""
 
     key: str
     value: Any
@@ -82,7 +77,7 @@ def _decode_numpy(array: Array) -> Any:
     return values[()] if array.note else values
 
 
-# By the kind that they are stored as. An adapter adds its framework's.
+# The keys are the kinds that are stored. Each adapter adds the codec of its framework.
 CODECS = {
     "bytes": Codec(
         lambda value: Array("uint8", (len(value),), value) if type(value) is bytes else None,
@@ -102,7 +97,7 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
     for kind, known in _SEQUENCES.items():
         if isinstance(value, known):
             return [kind, *[_encode(item, arrays) for item in value]]
-    if isinstance(value, collections.deque):
+    if isinstance(value, deque):
         return ["deque", value.maxlen, *[_encode(item, arrays) for item in value]]
     for kind, codec in CODECS.items():
         if (array := codec.encode(value)) is not None:
@@ -116,7 +111,7 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
 
 
 def pack(value: Any) -> bytes:
-    """Raises UsageError for what is not plain data."""
+    """Returns the value as bytes. Raises UsageError if it is not plain data."""
     arrays: dict[str, Array] = {}
     structure = json.dumps(_encode(value, arrays), separators=(",", ":")).encode()
 
@@ -142,14 +137,10 @@ def pack(value: Any) -> bytes:
 
 
 def unpack(packed: bytes, framework: str | None = None) -> Any:
-    """Raises UsageError for bytes that `pack` has not made.
+    """Returns the value that was packed. Raises UsageError for bytes that `pack` has not made.
 
-    With a `framework`, the tensors of all become its own.
+    If a `framework` is given, the tensors of any framework are returned as its tensors.
     """
-
-    def stored(key: str) -> bytes:
-        begin, end = header[key]["data_offsets"]
-        return packed[start + begin : start + end]
 
     def decode(node: Any) -> Any:
         if not isinstance(node, list):
@@ -160,21 +151,20 @@ def unpack(packed: bytes, framework: str | None = None) -> Any:
             raise UsageError(ANOTHER_FRAMEWORK)
         if kind in CODECS:
             key, dtype, shape, note = parts
-            return CODECS[kind].decode(Array(dtype, tuple(shape), stored(key), note))
+            return CODECS[kind].decode(Array(dtype, tuple(shape), stored[key], note))
         items = [decode(part) for part in parts]
         if kind in _MAPPINGS:
             return _MAPPINGS[kind](dict(zip(items[::2], items[1::2], strict=True)))
-        return (
-            collections.deque(items[1:], items[0]) if kind == "deque" else _SEQUENCES[kind](items)
-        )
+        if kind == "deque":
+            return deque(items[1:], items[0])
+        return _SEQUENCES[kind](items)
 
     try:
-        start = 8 + struct.unpack_from("<Q", packed)[0]
-        header = json.loads(packed[8:start])
-        return decode(json.loads(stored("structure")))
+        stored = {key: bytes(entry["data"]) for key, entry in deserialize(packed)}
+        return decode(json.loads(stored["structure"]))
     except UsageError:
         raise
-    except (struct.error, ValueError, KeyError, TypeError, AttributeError, RuntimeError) as error:
+    except _MALFORMED as error:
         raise UsageError(
             f"the tracked state was not written by this kind of trainer ({error!r})."
         ) from error

@@ -1,4 +1,4 @@
-"""This process's one attachment to a worker: a daemon's, or else one that it embeds."""
+"""Connects this process to its one worker, which is either a daemon or embedded."""
 
 import atexit
 import os
@@ -10,23 +10,23 @@ from pathlib import Path
 from shardkeep import _native
 from shardkeep.errors import ShardkeepError, StepAborted, UsageError
 
-# With these, srun and mpirun say how many processes they have started.
+# srun and mpirun set these variables to the number of processes that they have started.
 _OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 
 
 @dataclass(frozen=True)
 class Framework:
-    """What an embedded worker needs to know of the framework around it."""
+    """Holds the callbacks by which an embedded worker uses the framework around it."""
 
-    # The rank and the world size of its own process group, if it has one.
+    # Returns the rank and the world size of the framework's process group, if it has one.
     place: Callable[[], tuple[int, int] | None]
-    # "cpu" or "cuda", unless $SHARDKEEP_DEVICE says; and a GPU's index, or -1 for the local rank.
+    # Returns "cpu" or "cuda", and a GPU's index, where -1 stands for the local rank.
     default_device: Callable[[], tuple[str, int]]
     # Takes the rank, the world size and rank 0's text, and returns that text on all ranks.
     share: Callable[[int, int, str], str]
     # Ends the framework's own connections, so that no rank waits for this one in its collectives.
-    hang_up: Callable[[], None]
-    # Gives back the device memory that it has cached. It is called on another thread.
+    disconnect: Callable[[], None]
+    # Frees the device memory that the framework has cached. It is called on another thread.
     release_memory: Callable[[], None] = lambda: None
 
 
@@ -36,7 +36,7 @@ _releasers: set[Callable[[], None]] = set()
 
 
 def attach(framework: Framework) -> _native.Session:
-    """Attaches on first use, and says goodbye when the process exits."""
+    """Attaches to the worker on first use, and detaches when the process exits."""
     daemon = os.environ.get("SHARDKEEP_WORKER")
     place = None if daemon or os.environ.get("RANK") else framework.place()
     _releasers.add(framework.release_memory)
@@ -52,7 +52,7 @@ def attach(framework: Framework) -> _native.Session:
 
 
 def has_crashed() -> bool:
-    """Whether the script has ended with an exception that a restart might get past."""
+    """Returns whether the script has ended with an exception that a restart might get past."""
     error = getattr(sys, "last_value", None)
     own = isinstance(error, ShardkeepError) and not isinstance(error, StepAborted)
     return error is not None and not own
@@ -66,18 +66,18 @@ def _detach() -> None:
 
 
 def timeout_seconds() -> float:
-    """How long a rank waits for the others."""
+    """Returns how long a rank waits for the others."""
     return float(os.environ.get("SHARDKEEP_TIMEOUT") or 1800)
 
 
 def notify(text: str) -> None:
-    """Tells the user, past any filter of warnings."""
+    """Writes a message for the user, which no filter of warnings can hide."""
     sys.stderr.write(f"shardkeep: {text}\n")
     sys.stderr.flush()
 
 
 def session() -> _native.Session:
-    """Returns the attachment that an adapter has made."""
+    """Returns the session with the worker, which an adapter must have attached."""
     if not _attached:
         raise UsageError("this process is not a trainer, or has not called init().")
     return _attached[0]
@@ -102,22 +102,22 @@ def place_in_job() -> tuple[int, int]:
 
 
 def keep_serving() -> bool:
-    """Asked by an embedded worker, for as long as other ranks outlast this one's script."""
+    """Tells an embedded worker whether to go on serving its peers after the script has ended."""
     if hasattr(sys, "last_value"):  # The script has ended with an exception.
         return False
     while _embedded_in:
-        _embedded_in.pop().hang_up()
+        _embedded_in.pop().disconnect()
     return True
 
 
 def release_memory() -> None:
-    """Asked by a worker that lacks memory on the device, before it refuses anything."""
+    """Frees the frameworks' caches. The client calls this when its worker lacks device memory."""
     for release in list(_releasers):
         release()
 
 
 def _find_nccl() -> None:
-    """The worker cannot tell which Python environment it is embedded in, and so is told."""
+    """Tells an embedded worker where this Python environment has its NCCL library."""
     for folder in sys.path:
         library = Path(folder, "nvidia/nccl/lib/libnccl.so.2").absolute()
         if os.path.exists(library):

@@ -1,1 +1,1 @@
-"""What the adapters share. It imports no framework, and is no part of the public interface."""
+"""Holds what the adapters share. It imports no framework, and is not a public interface."""

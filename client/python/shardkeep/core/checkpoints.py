@@ -13,7 +13,7 @@ from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageErr
 from shardkeep.packing import unpack
 from shardkeep.session import notify, session
 
-_under_way: list["SaveFuture"] = []
+_pending: list["SaveFuture"] = []
 
 
 def path_of(name: str, path: Any) -> str:
@@ -24,7 +24,7 @@ def path_of(name: str, path: Any) -> str:
 
 
 class SaveFuture:
-    """A checkpoint that is being written. A script waits for it before it exits."""
+    """Represents a checkpoint that is being written. A script waits for it before it exits."""
 
     def __init__(
         self, save: tuple[_native.Model, int] | None, error: ShardkeepError | None = None
@@ -32,11 +32,11 @@ class SaveFuture:
         self._save = save
         self._path: str | None = None
         self._error = error
-        self._told = False
-        _tell_of_failures(0)
-        _under_way.append(self)
+        self._reported = False
+        _report_failures(0)
+        _pending.append(self)
         atexit.unregister(_finish)
-        atexit.register(_finish)  # After the session's own, so that it runs before.
+        atexit.register(_finish)  # Handlers run in reverse, so the session is still open.
 
     def done(self) -> bool:
         return self._wait(0)
@@ -44,14 +44,14 @@ class SaveFuture:
     def exception(self, timeout: float | None = None) -> ShardkeepError | None:
         if not self._wait(math.inf if timeout is None else timeout):
             raise TimeoutError("the checkpoint is still being written.")
-        self._told = True
+        self._reported = True
         return self._error
 
     def result(self, timeout: float | None = None) -> str | None:
         """Returns the checkpoint's folder once it is whole and durable.
 
-        That is None if nothing was to be saved: in an iteration that is going to be repeated, or
-        in the part of a restarted script that the job is past.
+        The result is None if nothing needed saving. That happens in an iteration that will be
+        repeated, and in the part of a restarted script that the running job has already passed.
         """
         if (error := self.exception(timeout)) is not None:
             raise error
@@ -69,22 +69,22 @@ class SaveFuture:
         return self._save is None
 
 
-def _tell_of_failures(seconds: float) -> None:
-    for future in [future for future in _under_way if future._wait(seconds)]:
-        _under_way.remove(future)
-        if not future._told and (error := future.exception()) and session().rank == 0:
+def _report_failures(seconds: float) -> None:
+    for future in [future for future in _pending if future._wait(seconds)]:
+        _pending.remove(future)
+        if not future._reported and (error := future.exception()) and session().rank == 0:
             notify(f"a checkpoint was not written, and earlier ones are as they were: {error}")
 
 
 def _finish() -> None:
-    _tell_of_failures(math.inf)
+    _report_failures(math.inf)
 
 
 @dataclass(frozen=True)
 class Foreign:
-    """How another framework's checkpoint has the model's parameters and buffers."""
+    """Says how another framework's checkpoint names and lays out the model's tensors."""
 
-    names: Mapping[str, str]  # Of all of them, by the model's own.
+    names: Mapping[str, str]  # It maps each of the model's names to the checkpoint's.
     transposed: frozenset[str]
 
     def origins(self) -> dict[str, _native.Origin]:
@@ -93,11 +93,12 @@ class Foreign:
 
 
 @dataclass
-class Ahead:
-    """A checkpoint that steps() has resumed from, and that was saved further down the script.
+class LaterCheckpoint:
+    """Describes a checkpoint that `steps()` has resumed from, but that a later line had saved.
 
-    The code in between runs again, on state that it has changed already. So the checkpoint is
-    loaded once more where it was saved: in the loop that reaches `steps`, or so many saves later.
+    The code in between runs again, on state that it has already changed. So the checkpoint is
+    loaded once more where it was saved: in the loop that reaches `steps`, or `calls` saves after
+    that loop.
     """
 
     path: str
@@ -115,22 +116,21 @@ class Ahead:
 
 
 class Checkpoints:
-    """Of one model."""
+    """Saves and loads the checkpoints of one model."""
 
     def __init__(self, keeping: Keeping) -> None:
         self._keeping = keeping
         self._native = keeping.native
         self._scheduled: SaveFuture | None = None
-        self.ahead: Ahead | None = None
-        # The states of tracked objects that were loaded before the objects were known.
+        self.later: LaterCheckpoint | None = None
+        # This holds tracked state that was loaded before the script had named its objects.
         self.unclaimed: dict[str, Any] | None = None
 
     def retrack(self, track: Any) -> None:
         tracked = self._keeping.tracked
         objects = tracked.objects if track is None else tracked.choose(track)
-        if self._keeping.iteration is not None and [*map(id, objects)] != [
-            *map(id, tracked.objects)
-        ]:
+        changed = [*map(id, objects)] != [*map(id, tracked.objects)]
+        if changed and self._keeping.iteration is not None:
             raise UsageError("within steps(), its track is what is saved. Leave this one out.")
         tracked.objects = objects
 
@@ -138,7 +138,7 @@ class Checkpoints:
         keeping = self._keeping
         if keeping.iteration is not None:
             raise UsageError("a checkpoint cannot be loaded within steps(). Load it before.")
-        keeping.settle()
+        keeping.commit_deferred()
         keeping.marks += 1
         if keeping.catching_up:
             notify(f"{directory} is not loaded, as the running job is past that.")
@@ -156,21 +156,19 @@ class Checkpoints:
         keeping = self._keeping
         inside = keeping.iteration is not None
         keeping.marks += not inside
-        if self.ahead and not self.ahead.is_due_at_save():
+        if self.later and not self.later.is_due_at_save():
             if session().rank == 0:
-                notify(f"nothing is saved here, as {self.ahead.path} is from later in the script.")
+                notify(f"nothing is saved here, as {self.later.path} is from later in the script.")
             return SaveFuture(None)
-        if self.ahead:
+        if self.later:
             keeping.repair()
-            self.load(self.ahead.path, resuming=True)
-            self.ahead = None
+            self.load(self.later.path, resuming=True)
+            self.later = None
         while not keeping.catching_up:
             if not inside:
-                keeping.settle()
+                keeping.commit_deferred()
                 keeping.repair()
-            if keeping.flush() and (
-                future := self._start(directory, keep_last, scheduled=not inside)
-            ):
+            if keeping.flush() and (future := self._start(directory, keep_last, not inside)):
                 return future
             if inside or not keeping.looping or keeping.stored()["marks"] == keeping.marks:
                 break
@@ -179,7 +177,7 @@ class Checkpoints:
         return self._missed(inside)
 
     def _missed(self, inside: bool) -> SaveFuture:
-        """A fault has come between, in this trainer's life or before it."""
+        """Returns the result of a save that a fault has prevented, now or before a restart."""
         keeping = self._keeping
         marks, steps = keeping.stored()["marks"], self._native.committed_steps()
         if keeping.catching_up and marks == keeping.marks:
@@ -192,17 +190,16 @@ class Checkpoints:
 
     def _start(self, directory: str, keep_last: int, scheduled: bool) -> SaveFuture | None:
         ids: list[int] = []
-        self._keeping.attempt(
-            lambda: ids.append(self._native.save(directory, keep_last, scheduled))
-        )
+        save = self._native.save
+        self._keeping.attempt(lambda: ids.append(save(directory, keep_last, scheduled)))
         if ids and scheduled:
             self._keeping.saved_steps = self._native.committed_steps()
         return SaveFuture((self._native, ids[0])) if ids else None
 
-    def tend(self, directory: str, every: int, keep_last: int, last: bool) -> None:
-        """Between steps: starts a checkpoint if one is due, and waits for the `last`."""
+    def save_if_due(self, directory: str, every: int, keep_last: int, last: bool) -> None:
+        """Starts a checkpoint if one is due, and after the `last` step waits for it."""
         keeping, steps = self._keeping, self._native.committed_steps()
-        _tell_of_failures(0)
+        _report_failures(0)
         crossed = bool(every) and steps // every != keeping.saved_steps // every
         due = crossed or (last and steps != keeping.saved_steps)
         if due and (keeping.kept or keeping.flush()):
@@ -217,7 +214,7 @@ class Checkpoints:
             raise error
 
     def load(self, directory: str, resuming: bool, foreign: Foreign | None = None) -> bool:
-        """Returns False after a fault. If `resuming`, it is no error that there is none."""
+        """Returns False after a fault. If `resuming`, a missing checkpoint is not an error."""
         keeping, tracked = self._keeping, self._keeping.tracked
         found: list[_native.Resumption] = []
         origins = foreign.origins() if foreign else {}
@@ -257,12 +254,10 @@ class Checkpoints:
             return False
         tracked.weights_have_changed()
         keeping.saved_steps = checkpoint.steps
-        again, self.ahead = self.ahead is not None, None
+        again, self.later = self.later is not None, None
         if resuming and state is not None and state["looping"]:
-            self.ahead = Ahead(checkpoint.path, checkpoint.steps, state.get("calls", 0))
+            self.later = LaterCheckpoint(checkpoint.path, checkpoint.steps, state.get("calls", 0))
         if resuming and first and not again:
-            inexact = (
-                "" if checkpoint.exact else " It was saved in mid-iteration, and may be inexact."
-            )
-            notify(f"resuming at step {checkpoint.steps} from {checkpoint.path}.{inexact}")
+            note = "" if checkpoint.exact else " It was saved in mid-iteration, and may be inexact."
+            notify(f"resuming at step {checkpoint.steps} from {checkpoint.path}.{note}")
         return True

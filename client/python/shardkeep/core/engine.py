@@ -1,4 +1,4 @@
-"""What a wrapped model and optimizer do in any framework."""
+"""Implements what a wrapped model and optimizer do in any framework."""
 
 import abc
 import atexit
@@ -7,13 +7,14 @@ import functools
 import os
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardkeep import _native
 from shardkeep.core.checkpoints import Checkpoints
-from shardkeep.core.keeping import Keeping, Parts
+from shardkeep.core.keeping import EngineHooks, Keeping
 from shardkeep.core.link import Link
+from shardkeep.core.options import Options
 from shardkeep.core.steps import Steps
 from shardkeep.core.tracked import Tracked
 from shardkeep.errors import ShardkeepError, UsageError
@@ -25,13 +26,13 @@ ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 def _synchronize_all() -> None:
     for engine in list(ENGINES):
-        with contextlib.suppress(ShardkeepError):  # Whoever reads a weight will be told.
+        with contextlib.suppress(ShardkeepError):  # The next read of a weight raises it.
             engine.synchronize()
 
 
 def _finish_all() -> None:
     for engine in list(ENGINES):
-        # A step that a crash has cut short must not commit, and nobody is left to recover for.
+        # A step that a crash has cut short must not commit, and a recovery would be pointless.
         with contextlib.suppress(ShardkeepError, SystemExit):
             if not (engine.keeping.kept and (has_crashed() or engine.keeping.needs_repair())):
                 engine.synchronize()
@@ -41,29 +42,25 @@ def _finish_all() -> None:
 os.register_at_fork(before=_synchronize_all)
 
 
-class Engine(Parts):
-    """One wrapped model and optimizer. It lives as long as either of them."""
+class Engine(EngineHooks):
+    """Runs the steps of one wrapped model and optimizer. It lives as long as either of them."""
 
     def __init__(
-        self,
-        client: _native.Model,
-        link: Link,
-        tracked: Tracked,
-        replicas: int | None,
-        lock: contextlib.AbstractContextManager[Any],
+        self, client: _native.Model, link: Link, tracked: Tracked, options: Options, lock: Any
     ) -> None:
         """An adapter calls this once the model has started. `lock` is held through each step."""
         self._native = link.model
+        self._model, self._optimizer = options.model, options.optimizer
         self._lock = lock
         self._skips = 0
-        self._stepped = False  # At all, or in this iteration of steps().
+        self._stepped = False  # Each iteration of steps() resets it.
         self._resumable = False
-        self.keeping = Keeping(client, link, self, tracked, replicas)
+        self.keeping = Keeping(client, link, self, tracked, options.replicas)
         self.checkpoints = Checkpoints(self.keeping)
         self.no_sync = NoSync(self, link.model)
         ENGINES.add(self)
         atexit.unregister(_finish_all)
-        atexit.register(_finish_all)  # After the session's own, so that it runs before.
+        atexit.register(_finish_all)  # Handlers run in reverse, so the session stays open.
 
     @abc.abstractmethod
     def synchronize(self) -> None:
@@ -71,11 +68,11 @@ class Engine(Parts):
 
     @abc.abstractmethod
     def _step(self, deferrable: bool) -> None:
-        """Hands over, calls `keeping.step`, and ends the step."""
+        """Sends the trainer's changes, calls `keeping.step`, and ends the step."""
 
     @abc.abstractmethod
     def _end_step(self) -> None:
-        """Brings what the trainer holds of the workers' state up to date."""
+        """Updates the trainer's copies of the workers' state."""
 
     def install(self, model: Any, optimizer: Any) -> None:
         """Changes the two objects in place. Their classes stay as they are."""
@@ -104,10 +101,10 @@ class Engine(Parts):
         self._check_skips()
 
     def committed_steps(self) -> int:
-        """Reading this before the first step is what says that a plain loop can resume."""
+        """Returns the count. Reading it before the first step marks a plain loop as resumable."""
         keeping = self.keeping
         with self._lock:
-            keeping.settle()
+            keeping.commit_deferred()
             if keeping.catching_up and not keeping.stored()["looping"]:
                 keeping.catch_up()
             elif not keeping.kept and not self._stepped:
@@ -121,9 +118,9 @@ class Engine(Parts):
 
     def end_iteration(self) -> None:
         with self._lock:
-            # An iteration without a step, as after an overflow, counts all the same.
+            # An iteration without a step, such as one after an overflow, still commits.
             if not self._stepped:
-                self.hand_over()
+                self.send_changes()
                 self.keeping.step([], may_defer=True)
                 self._end_step()
             self.keeping.end_iteration()
@@ -147,11 +144,6 @@ class Engine(Parts):
             )
 
 
-def check_replicas_option(replicas: int | None) -> None:
-    if replicas not in (None, 0, 1):
-        raise UsageError(f"replicas is {replicas!r}. Use 0, 1, or None for the job's --replicas.")
-
-
 def engine_of(model: Any) -> Engine:
     no_sync = getattr(model, "no_sync", None)
     if not isinstance(no_sync, NoSync):
@@ -169,7 +161,7 @@ def engine_of_optimizer(optimizer: Any) -> Engine:
 
 
 class CommittedSteps:
-    """`optimizer.committed_steps`. An attribute of the instance could not tell that it is read."""
+    """Implements `optimizer.committed_steps` as a descriptor, so that reads are noticed."""
 
     def __get__(self, optimizer: Any, _: Any = None) -> int:
         engine = getattr(vars(optimizer or self).get("synchronize"), "__self__", None)
@@ -178,11 +170,24 @@ class CommittedSteps:
         return engine.committed_steps()
 
 
+class OriginalOnly:
+    """Wraps a hook or method of a model, so that it does nothing in a copy, which is unsharded."""
+
+    def __init__(self, method: Callable[..., Any] | None = None) -> None:
+        self._method = method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return None if self._method is None else self._method(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
+
+
 class NoSync:
-    """`model.no_sync`. In a copy of the model, which is not sharded, it does nothing."""
+    """Implements `model.no_sync`. In a copy of the model, which is unsharded, it does nothing."""
 
     def __init__(self, engine: Engine, native: _native.Model) -> None:
-        self.engine = engine  # The model keeps it alive.
+        self.engine = engine  # Through this, the model keeps its engine alive.
         self._native = native
         self._depth = 0
 
@@ -200,5 +205,5 @@ class NoSync:
         self._native.set_no_sync(self._depth > 0)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Of the standard library alone, so that a pickled model loads without this package.
+        # This uses only the standard library, so that a pickled model loads without Shardkeep.
         return functools.partial, (contextlib.nullcontext,)

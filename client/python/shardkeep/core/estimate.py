@@ -1,4 +1,4 @@
-"""What a model will cost each rank, by the plan that the workers would make for it."""
+"""Estimates what a model will cost each rank, from the plan that the workers would make."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from shardkeep.errors import UsageError
 
 @dataclass(frozen=True)
 class Estimate:
-    """One rank's memory, and its communication in a step with one backward pass.
+    """Gives one rank's memory, and its communication in a step with one backward pass.
 
     Printing it gives a table.
 
@@ -33,12 +33,12 @@ class Estimate:
 
     @property
     def bytes_per_rank(self) -> int:
-        """The memory on the device, without activations."""
+        """Returns the memory on the device, without activations."""
         return sum(self.device_bytes.values())
 
     @property
     def host_bytes_per_rank(self) -> int:
-        """The host's memory beside that. It is 0 on a CPU, where the host is the device."""
+        """Returns the additional host memory. It is 0 on a CPU, where the host is the device."""
         return sum(self.host_bytes.values())
 
     def __str__(self) -> str:
@@ -75,7 +75,7 @@ def estimate_for(
     steps: bool,
     replicas: int | None,
 ) -> Estimate:
-    """`members` share the model in each of the `shard_groups`."""
+    """Returns the estimate for `shard_groups` groups, in each of which `members` ranks shard."""
     if device not in ("cpu", "cuda"):
         raise UsageError(f'device is {device!r}. Use "cuda" or "cpu".')
     # Whether a job on CPUs has twins by default depends on its hosts, which are not known here.

@@ -1,4 +1,4 @@
-"""The ranks that a model is trained with."""
+"""Resolves the groups of ranks that train a model."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ Ranks = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Groups:
-    """As in the C++ client's Arrangement."""
+    """Holds the groups of one model. The C++ client's `Arrangement` explains each."""
 
     group: Ranks
     dp_group: Ranks
@@ -22,21 +22,21 @@ class Groups:
     step_group_is_chosen: bool
 
     def averaged(self) -> list[Ranks]:
-        """The ranks around this one that the workers average over."""
+        """Returns this rank's groups over which the workers average gradients."""
         return [self.group, self.dp_group]
 
     def arrangement(self) -> _native.Arrangement:
         return _native.Arrangement(self.group, self.dp_group, self.step_group, self.mesh_peers)
 
     def data_share(self) -> tuple[int, int]:
-        """This rank's place among those that average their gradients, and their number."""
+        """Returns this rank's position among those that average gradients, and their number."""
         rank, across = session().rank, self.dp_group or (session().rank,)
         place = across.index(rank) * len(self.group) + self.group.index(rank)
         return place, len(across) * len(self.group)
 
 
 def ranks_of(argument: str, group: Any) -> Ranks:
-    """An adapter has turned its framework's groups into lists."""
+    """Checks a group. The adapter must first turn its framework's groups into lists."""
     if group is None:
         return ()
     if isinstance(group, Group):
@@ -50,7 +50,7 @@ def ranks_of(argument: str, group: Any) -> Ranks:
 
 
 def default_step_group(group: Ranks, dp_group: Ranks, related: bool) -> Ranks:
-    """Subgroups that show no sign of belonging together each train a model of their own."""
+    """Returns the ranks that commit together, or () for all. Unrelated subgroups train apart."""
     if len(dp_group) > 1 and not group:
         raise UsageError("dp_group needs a group to shard within. Pass two axes of one mesh.")
     return () if related or dp_group else group

@@ -1,8 +1,8 @@
 """Commits a model's steps, and takes its trainer through faults.
 
-A fault cannot be raised into the body of a `for` loop. So the iteration runs to its end: reads wait
-for the recovery and get the last commit's values, and all that would change the step is ignored.
-Then `repair` puts the trainer back to that commit.
+A fault cannot be raised into the body of a `for` loop, so the iteration runs to its end. Reads wait
+for the recovery and get the last commit's values, and whatever would change the step is ignored.
+Then `repair` rolls the trainer back to that commit.
 """
 
 import os
@@ -13,29 +13,30 @@ from typing import Any, Protocol
 
 from shardkeep import _native, collectives
 from shardkeep.core.link import Link
-from shardkeep.core.tracked import State, Tracked
+from shardkeep.core.stages import State
+from shardkeep.core.tracked import Tracked
 from shardkeep.errors import ShardkeepError, StepAborted, UsageError
-from shardkeep.job import follow_place
+from shardkeep.job import update_jobs
 from shardkeep.packing import pack, unpack
 from shardkeep.session import notify, session
 
 _SECONDS_UNTIL_RESTART = 60
 
 
-class Parts(Protocol):
-    """The rest of the engine."""
+class EngineHooks(Protocol):
+    """Lists what `Keeping` needs from the engine."""
 
-    def hand_over(self) -> None:
+    def send_changes(self) -> None:
         """Sends what the trainer has changed, ahead of a commit."""
 
-    def take_back(self) -> None:
-        """Forgets those changes, and brings what the trainer holds of the workers' up to date."""
+    def refresh(self) -> None:
+        """Forgets the trainer's changes, and updates its copies of the workers' state."""
 
     def has_process_group(self) -> bool:
-        """Whether the framework has collectives of its own, which outlive no trainer."""
+        """Returns whether the framework has collectives of its own, which any crash breaks."""
 
     def can_move(self) -> bool:
-        """Whether the weights can follow the arena, as a job that changes its size needs."""
+        """Returns whether the weights can move to a new arena, which a resize requires."""
 
     def forget_gradients(self) -> None: ...
     def follow_arena(self) -> None: ...
@@ -43,82 +44,83 @@ class Parts(Protocol):
 
 
 class Keeping:
-    """Of one model. Until `keep` has succeeded, a fault is final."""
+    """Commits the steps of one model. Until `keep` has succeeded, a fault ends the job."""
 
     def __init__(
         self,
         native: _native.Model,
         link: Link,
-        parts: Parts,
+        engine: EngineHooks,
         tracked: Tracked,
         replicas: int | None,
     ) -> None:
         self.native = native
         self.tracked = tracked
         self.kept = native.inherited()
-        # The model was running already, and the script has not yet got to where it is.
+        # This is set in a restarted trainer, until its script reaches the point where the job is.
         self.catching_up = self.kept
-        # The calls to steps(), save and load outside any iteration, by which that is known.
+        # This counts the calls to steps(), save and load outside iterations, to find that point.
         self.marks = 0
-        self._loop_mark = 0  # The count of those at the latest steps().
-        self.looping = False  # Whether steps() has been called.
-        self.iteration: int | None = None  # The step that steps() has yielded.
+        self._loop_mark = 0  # This is what `marks` was at the latest call to steps().
+        self.looping = False  # It is set once steps() has been called.
+        self.iteration: int | None = None  # This is the step that steps() has yielded.
         self.saved_steps = 0
         self._link = link
-        self._parts = parts
+        self._engine = engine
         self._replicas = replicas
-        self._terms: tuple[Any, ...] | None = None
-        self._strayed = False  # A step has been taken after steps(), outside it.
-        self._disturbed = False
-        self._resumption: _native.Resumption | None = None  # Of a recovery in mid-iteration.
-        self._trusted = True  # Its tracked objects are those of the end of an iteration.
+        self._policy: tuple[Any, ...] | None = None
+        self._stepped_outside = False  # The script has stepped after a loop over steps() had ended.
+        self._faulted = False
+        self._resumption: _native.Resumption | None = None  # It is set until `repair` uses it.
+        self._trusted = True  # The tracked objects are as the end of an iteration left them.
         self._deferred: int | None = None
-        self._offered = False  # The deferred step may commit with what was tracked.
-        self._recovering = False  # Stays set if a recovery raises.
-        self._before_guess: bytes | None = None  # From when a collective's result was made up.
-        self._put_off: list[Callable[[], None]] = []
+        self._offered = False  # The workers may commit the deferred step without waiting for us.
+        self._recovering = False  # It stays set if a recovery raises.
+        # This snapshot is from just before a fault made a collective return a guessed result.
+        self._before_guess: bytes | None = None
+        self._postponed: list[Callable[[], None]] = []
         self._snapshotting = False
-        self._last: bytes | None = None  # The latest snapshot, unless objects were restored since.
-        self._start = b""  # That of the step's start.
-        self._told: set[str] = set()
+        self._last: bytes | None = None  # This is the latest snapshot, if it is still valid.
+        self._start = b""  # This snapshot is from the start of the step.
+        self._reported: set[str] = set()
         if self.kept:
             link.arm(self)
 
-    # ---- For the link
+    # ---- Called by `Link`
 
     @property
     def ignoring(self) -> bool:
-        return self._disturbed or self.catching_up
+        return self._faulted or self.catching_up
 
     def is_interrupted(self) -> bool:
         return self.native.interrupted()
 
-    def disturb(self) -> None:
-        self._disturbed = True
+    def note_fault(self) -> None:
+        self._faulted = True
 
     def before_read(self, name: str) -> None:
         if self.catching_up and name.startswith("read_") and not self.marks:
-            self._tell_once(
+            self._notify_once(
                 f"rank {session().rank} reads sharded state before its loop, and gets the running "
                 "job's and not the initial values. Track what is made from them."
             )
-        self.settle()
+        self.commit_deferred()
 
-    def put_off(self, call: Callable[[], None]) -> bool:
+    def postpone(self, call: Callable[[], None]) -> bool:
         if self._deferred is not None:
-            self._put_off.append(call)
+            self._postponed.append(call)
         return self._deferred is not None
 
-    def settle(self, early: bool = True) -> None:
-        """Commits a deferred step."""
+    def commit_deferred(self, early: bool = True) -> None:
+        """Commits the step whose vote was put off until the end of the iteration, if any."""
         if self._deferred is None:
             return
-        if not self._snapshotting and not self._disturbed:
-            self.track()  # Which may read a weight, and so come here again.
+        if not self._snapshotting and not self._faulted:
+            self.track()  # This may read a weight, and so call this method again.
         step, self._deferred = self._deferred, None
         if step is None:
             return
-        calls, self._put_off = self._put_off, []
+        calls, self._postponed = self._postponed, []
         try:
             committed = self._commit(step, lambda: self.native.finish_step(early))
         finally:
@@ -128,20 +130,20 @@ class Keeping:
             raise StepAborted(f"a fault has cost step {step}, at which the loop was left.")
 
     def recover(self) -> _native.Resumption:
-        """Waits until the workers have the last commit, and the arena its weights."""
+        """Waits until the workers have recovered the last commit, and its weights are here."""
         past_step = self.iteration is None or self.native.committed_steps() > self.iteration
         size, self._recovering = session().world_size, True
         resumption = self.native.resume(self.looping and past_step and not self.catching_up)
         if resumption.dismissed:
             raise SystemExit(0)
         if resumption.moved:
-            self._parts.follow_arena()
-        follow_place()
-        if session().world_size != size and self._parts.has_process_group():
+            self._engine.follow_arena()
+        update_jobs()
+        if session().world_size != size and self._engine.has_process_group():
             time.sleep(_SECONDS_UNTIL_RESTART)
             raise ShardkeepError("the job has changed its size. Restart all trainers.")
-        self._disturbed, self._deferred, self._resumption = True, None, resumption
-        self._put_off.clear()
+        self._faulted, self._deferred, self._resumption = True, None, resumption
+        self._postponed.clear()
         self._recovering = False
         return resumption
 
@@ -150,11 +152,10 @@ class Keeping:
     def snapshot(self) -> bytes:
         self._snapshotting = True
         try:
-            loop = {"marks": self.marks, "looping": self.looping, "strayed": self._strayed}
+            loop = {"marks": self.marks, "looping": self.looping, "strayed": self._stepped_outside}
             loop["calls"] = self.marks - self._loop_mark
-            self._last = pack(
-                self.tracked.read() | loop | {"passes": self.native.passes_in_last_step()}
-            )
+            loop["passes"] = self.native.passes_in_last_step()
+            self._last = pack(self.tracked.read() | loop)
         finally:
             self._snapshotting = False
         return self._last
@@ -164,13 +165,13 @@ class Keeping:
         self.attempt(lambda: self.native.track(snapshot))
 
     def attempt(self, call: Callable[[], object]) -> bool:
-        """Returns False if a fault that can be outlived has broken the call off."""
+        """Makes the call, and returns False if a recoverable fault has interrupted it."""
         try:
             call()
         except StepAborted:
             if not self.is_interrupted():
                 raise
-            self.disturb()
+            self.note_fault()
             return False
         return True
 
@@ -180,11 +181,11 @@ class Keeping:
             if not self.ignoring and self.attempt(lambda: self.native.begin_step(groups)):
                 self._deferred, self._offered = step, False
             if not may_defer:
-                self.settle()
-            elif self._parts.has_process_group():  # Its collectives give no warning.
+                self.commit_deferred()
+            elif self._engine.has_process_group():  # Its collectives block without notice.
                 self._offer()
             return
-        self._strayed = self.looping and self.iteration is None
+        self._stepped_outside = self.looping and self.iteration is None
         if self.kept and not self.ignoring:
             self.track()
         if self.ignoring or not self._commit(step, lambda: self.native.step(groups)):
@@ -192,38 +193,38 @@ class Keeping:
         self._start = self._last or b""
 
     def _offer(self) -> None:
-        """Ahead of a wait for other trainers, one of which may need the new weights first."""
-        if self._deferred is not None and not self._offered and not self._disturbed:
+        """Lets the deferred step commit, since a peer that we wait for may need its weights."""
+        if self._deferred is not None and not self._offered and not self._faulted:
             self._offered = True
             self.track()
             self.native.offer_step()
 
     def _commit(self, step: int, call: Callable[[], bool]) -> bool:
         outcome: list[bool] = []
-        if self._disturbed or not self.attempt(lambda: outcome.append(call())):
+        if self._faulted or not self.attempt(lambda: outcome.append(call())):
             outcome = [True] if self.recover().steps > step else []
         if outcome:
-            self._parts.count(outcome[0])
+            self._engine.count(outcome[0])
         return bool(outcome)
 
     def flush(self, call: Callable[[], object] | None = None) -> bool:
-        """On all ranks: commits what the trainer has changed. `call` replaces the client's."""
-        self.settle()
-        self._parts.hand_over()
+        """Commits changes without an update, by `call` if it is given. All ranks call this."""
+        self.commit_deferred()
+        self._engine.send_changes()
         if not self.ignoring:
             self.track()
         early = self.kept and self.iteration is not None
         done = not self.ignoring and self.attempt(call or (lambda: self.native.flush(early)))
         if done:
-            self._parts.take_back()
+            self._engine.refresh()
         return done
 
     def abort(self) -> None:
-        """What a plain loop gets in place of a step."""
+        """Rolls a loop that is not over `steps()` back to the last commit, and raises."""
         self.repair()
         if not self.looping:
             self.tracked.restore_rank(unpack(self._start))
-        self._parts.take_back()
+        self._engine.refresh()
         raise StepAborted(
             f"a fault has broken step {self.native.committed_steps()} off. The job goes on: "
             "resume from optimizer.committed_steps, or let optimizer.steps() do that."
@@ -234,57 +235,56 @@ class Keeping:
     def begin_looping(self, objects: list[Any]) -> None:
         if self.gather in collectives.IN_STEP:
             collectives.IN_STEP.remove(self.gather)
-        self.looping, self._strayed, self.tracked.objects = True, False, objects
+        self.looping, self._stepped_outside, self.tracked.objects = True, False, objects
         self._loop_mark = self.marks = self.marks + 1
 
-    def _terms_for(self, checkpoint_dir: str | None) -> tuple[Any, ...]:
+    def _policy_for(self, checkpoint_dir: str | None) -> tuple[Any, ...]:
         rescue = os.path.join(os.getcwd(), f"shardkeep-{session().job.replace('/', '-')}")
-        replicas = -1 if self._replicas is None else self._replicas
-        elastic, joint = self.looping and self._parts.can_move(), self._parts.has_process_group()
-        return replicas, elastic, joint, bool(checkpoint_dir), checkpoint_dir or rescue
+        elastic, joint = self.looping and self._engine.can_move(), self._engine.has_process_group()
+        return self._replicas, elastic, joint, bool(checkpoint_dir), checkpoint_dir or rescue
 
     def keep(self, checkpoint_dir: str | None) -> bool:
-        """On all ranks: flushes, and from then on outlives faults, unless there is an obstacle."""
-        terms = self._terms_for(checkpoint_dir)
-        if terms == self._terms:
+        """Commits changes, and asks the workers to keep the model. All ranks call this."""
+        policy = self._policy_for(checkpoint_dir)
+        if policy == self._policy:
             return self.flush()
         try:
-            if not self.flush(lambda: self._keep(terms)):
+            if not self.flush(lambda: self._keep(policy)):
                 return False
-        except UsageError as obstacle:
+        except UsageError as reason:
             if self.looping and session().rank == 0:
-                notify(f"a fault will end this job, since {obstacle}.")
-            self._parts.take_back()
-        self._terms, self._start = terms, self._last or b""
+                notify(f"a fault will end this job, since {reason}.")
+            self._engine.refresh()
+        self._policy, self._start = policy, self._last or b""
         return True
 
-    def _keep(self, terms: tuple[Any, ...]) -> None:
-        self.native.keep(*terms)
+    def _keep(self, policy: tuple[Any, ...]) -> None:
+        self.native.keep(*policy)
         if not self.kept:
             self.kept = True
             self._link.arm(self)
             if not self.looping:
                 collectives.IN_STEP.append(self.gather)
-        steps, disturbed = self.native.committed_steps(), self._disturbed
+        steps, faulted = self.native.committed_steps(), self._faulted
         resumption = self.recover()
-        self._disturbed, self._resumption = disturbed or resumption.steps != steps, None
+        self._faulted, self._resumption = faulted or resumption.steps != steps, None
         self.saved_steps = resumption.saved_steps
 
     def stored(self) -> State:
-        """Returns the tracked state of the last commit, after a fault or in a new trainer."""
+        """Returns the last commit's tracked state, after a fault or in a restarted trainer."""
         resumption = self._resumption
         if resumption is None or self.is_interrupted():
             resumption = self.recover()
         state: State = unpack(resumption.tracked)
         return state
 
-    def pass_by(self, checkpoint_dir: str | None) -> None:
-        """In a new trainer, in place of `keep`."""
-        self._terms = self._terms_for(checkpoint_dir)
+    def assume_kept(self, checkpoint_dir: str | None) -> None:
+        """Takes the place of `keep` in a restarted trainer, whose model is already kept."""
+        self._policy = self._policy_for(checkpoint_dir)
 
     def catch_up(self) -> bool:
-        """Makes a new trainer what its predecessor was, unless that was past this loop."""
-        resumption = self.recover()  # Again, as the script may have written since.
+        """Restores a restarted trainer. Returns False if the job has already passed this loop."""
+        resumption = self.recover()  # This discards what the script has written so far.
         state = unpack(resumption.tracked)
         if self.looping and state["marks"] > self.marks:
             return False
@@ -301,7 +301,7 @@ class Keeping:
             collectives.IN_STEP.append(self.gather)
         self.native.set_passes_in_last_step(state["passes"])
         self.catching_up, self._trusted, self._start = False, False, resumption.tracked
-        self._parts.take_back()
+        self._engine.refresh()
         notify(
             f"rank {session().rank} of {session().world_size} goes on at step {resumption.steps}, "
             "from the job's live state. What it has written or loaded until now is discarded."
@@ -315,13 +315,13 @@ class Keeping:
             self._start = self._last or self.snapshot()
 
     def end_iteration(self) -> None:
-        """Commits, or else repairs."""
+        """Commits the iteration, or rolls it back after a fault."""
         step, tracked = self.iteration, self._deferred is not None
         stale = self._resumption is not None  # The loop may have written since that recovery.
-        self.settle(early=False)
+        self.commit_deferred(early=False)
         self.iteration = None
         try:
-            if self.kept and not self._disturbed and self.native.owes_flush():
+            if self.kept and not self._faulted and self.native.owes_flush():
                 self.flush()
             elif not tracked:
                 self._last = None
@@ -333,9 +333,9 @@ class Keeping:
         self.iteration = None
 
     def leave_iteration(self) -> None:
-        """After a break. Nothing can be raised from there, and the script must not go on."""
-        void = self._disturbed and self.native.committed_steps() == self.iteration
-        if (void or self._before_guess) and not self._recovering:
+        """Exits if the script has left a failed iteration, since `break` lets nothing raise."""
+        cancelled = self._faulted and self.native.committed_steps() == self.iteration
+        if (cancelled or self._before_guess) and not self._recovering:
             notify(
                 f"rank {session().rank} has left its loop in step {self.iteration}, which a fault "
                 "had broken off. It ends, to be restarted from the last commit."
@@ -344,37 +344,37 @@ class Keeping:
             os._exit(1)
 
     def needs_repair(self) -> bool:
-        return self._disturbed or self.is_interrupted()
+        return self._faulted or self.is_interrupted()
 
     def repair(self) -> None:
-        """Between steps: brings the trainer in line with the workers, if a fault has come."""
+        """Brings the trainer in line with the workers after a fault. It runs between steps."""
         while self.needs_repair():
             resumption = self._resumption
             if resumption is None or self.is_interrupted():
                 resumption = self.recover()
-            self._disturbed, self._resumption, self._last = False, None, None
+            self._faulted, self._resumption, self._last = False, None, None
             self.saved_steps = resumption.saved_steps
-            self._parts.forget_gradients()
+            self._engine.forget_gradients()
             if resumption.steps == self.iteration:
                 state = unpack(self._start)
                 self.tracked.restore(state)
                 self.native.set_passes_in_last_step(state["passes"])
-                self._parts.take_back()
+                self._engine.refresh()
             elif self._before_guess is not None:
                 self._forget_guesses(unpack(self._before_guess))
             self._before_guess = None
             if not resumption.exact:
-                self._even_out(resumption.steps)
+                self._resynchronize(resumption.steps)
         self._trusted = True
 
     def _forget_guesses(self, state: State) -> None:
-        """For an iteration that is not repeated, and that went on with made-up results."""
+        """Undoes what schedulers made of guessed results, in an iteration that has committed."""
         schedule = unpack(pack(self.tracked.read_schedule()))
         self.tracked.restore_schedule(state)
         if not self.tracked.schedule_follows_values():
             self.tracked.restore_schedule(schedule)
 
-    def _even_out(self, steps: int) -> None:
+    def _resynchronize(self, steps: int) -> None:
         """Makes the ranks agree again, after a commit that came before its iteration's end."""
         if session().rank == 0:
             notify(
@@ -383,7 +383,7 @@ class Keeping:
                 "what the others did after a collective with it."
             )
         parts = self.gather(pack((self._trusted, self.tracked.read_schedule())), guessing=False)
-        if self._disturbed:
+        if self._faulted:
             return
         offers = [unpack(part) for part in parts]
         if not self._trusted:
@@ -391,25 +391,25 @@ class Keeping:
         iteration, self.iteration = self.iteration, None
         try:
             if self.flush():
-                self.catching_up = True  # So that all get the owners' weights.
+                self.catching_up = True  # This makes every rank get the owners' weights.
                 self.recover()
         finally:
             self.iteration, self.catching_up = iteration, False
 
     def gather(self, value: bytes, guessing: bool = True) -> list[bytes]:
-        """A collective that is part of the step under way."""
+        """Gathers a value within the current step. After a fault it guesses that all are equal."""
         self._offer()
-        values = [] if self._disturbed else session().all_gather(value, True)
-        if not values and not self._disturbed:
+        values = [] if self._faulted else session().all_gather(value, True)
+        if not values and not self._faulted:
             self.native.await_interruption()
-            self.disturb()
+            self.note_fault()
         if not values and not self.looping:
             self.abort()
         if not values and guessing and self._before_guess is None:
             self._before_guess = self.snapshot()
         return values or [value] * session().world_size
 
-    def _tell_once(self, text: str) -> None:
-        if text not in self._told:
-            self._told.add(text)
+    def _notify_once(self, text: str) -> None:
+        if text not in self._reported:
+            self._reported.add(text)
             notify(text)

@@ -1,4 +1,4 @@
-"""Stands between the adapter and the C++ client, and hides a kept model's faults from the first."""
+"""Wraps the C++ client's model, so that the adapter does not see the faults of a kept model."""
 
 from collections.abc import Callable
 from typing import Any, Protocol, cast
@@ -6,7 +6,7 @@ from typing import Any, Protocol, cast
 from shardkeep import _native
 from shardkeep.errors import StepAborted
 
-# They need the last commit's values, and so wait for a recovery.
+# These methods need the last commit's values, and so wait for a recovery.
 _READS = (
     "await_weights",
     "follow_weights",
@@ -15,7 +15,7 @@ _READS = (
     "histories",
     "read_state",
 )
-# They belong to the step under way. Once that is void they do nothing, and return this.
+# These methods change the current step. After a fault, the function given here runs instead.
 _CHANGES: dict[str, Callable[..., Any]] = {
     "gradient_norms": lambda tensors: [0.0] * len(tensors),
     "tensors_with_gradients": list,
@@ -30,26 +30,26 @@ _CHANGES |= dict.fromkeys(
     ),
     lambda *_: None,
 )  # fmt: skip
-# They need not wait for a deferred step, and follow it.
+# These methods do not force a deferred step to commit. They run once it has.
 _CLEARING = ("zero_gradients", "drop_gradients")
 
 
-class Keeper(Protocol):
-    """What a link turns to."""
+class FaultHandler(Protocol):
+    """Lists what a `Link` needs from `Keeping`."""
 
     @property
     def ignoring(self) -> bool: ...
 
-    def settle(self) -> None: ...
+    def commit_deferred(self) -> None: ...
     def before_read(self, name: str) -> None: ...
-    def put_off(self, call: Callable[[], None]) -> bool: ...
+    def postpone(self, call: Callable[[], None]) -> bool: ...
     def is_interrupted(self) -> bool: ...
-    def disturb(self) -> None: ...
+    def note_fault(self) -> None: ...
     def recover(self) -> object: ...
 
 
 class Link:
-    """Has the client's methods. Until it is armed they are the very same, and cost nothing."""
+    """Has the methods of the client's model. Until `arm` wraps them, they add no overhead."""
 
     def __init__(self, native: _native.Model) -> None:
         self._native = native
@@ -58,40 +58,40 @@ class Link:
             if not name.startswith("_"):
                 setattr(self, name, getattr(native, name))
 
-    def arm(self, keeper: Keeper) -> None:
+    def arm(self, handler: FaultHandler) -> None:
         for name in _READS:
-            setattr(self, name, self._reading(keeper, name))
+            setattr(self, name, self._reading(handler, name))
         for name in _CHANGES:
-            setattr(self, name, self._changing(keeper, name))
+            setattr(self, name, self._changing(handler, name))
 
-    def _reading(self, keeper: Keeper, name: str) -> Callable[..., Any]:
+    def _reading(self, handler: FaultHandler, name: str) -> Callable[..., Any]:
         call = getattr(self._native, name)
 
         def read(*arguments: Any) -> Any:
-            keeper.before_read(name)
+            handler.before_read(name)
             while True:
                 try:
                     return call(*arguments)
                 except StepAborted:
-                    if not keeper.is_interrupted():
+                    if not handler.is_interrupted():
                         raise
-                keeper.recover()
+                handler.recover()
 
         return read
 
-    def _changing(self, keeper: Keeper, name: str) -> Callable[..., Any]:
+    def _changing(self, handler: FaultHandler, name: str) -> Callable[..., Any]:
         call, default = getattr(self._native, name), _CHANGES[name]
 
         def change(*arguments: Any) -> Any:
-            if name in _CLEARING and keeper.put_off(lambda: change(*arguments)):
+            if name in _CLEARING and handler.postpone(lambda: change(*arguments)):
                 return None
-            keeper.settle()
+            handler.commit_deferred()
             try:
-                return (default if keeper.ignoring else call)(*arguments)
+                return (default if handler.ignoring else call)(*arguments)
             except StepAborted:
-                if not keeper.is_interrupted():
+                if not handler.is_interrupted():
                     raise
-            keeper.disturb()
+            handler.note_fault()
             return default(*arguments)
 
         return change

@@ -1,4 +1,4 @@
-"""The entry points that save and load."""
+"""Implements the public functions that save and load."""
 
 import contextlib
 import os
@@ -37,7 +37,7 @@ def load(
 ) -> int:
     """Loads a checkpoint, or the newest whole one in `directory`. All ranks call it.
 
-    It may be of any world size and level. Returns its number of steps.
+    It may have been saved at any world size and level. Returns its number of steps.
 
     Raises:
         NoCheckpoint: if there is none.
@@ -58,7 +58,7 @@ def output_folder(output: str | os.PathLike[str]) -> Path:
 
 
 def save_whole(write: Callable[[Any, str], object], content: Any, path: Path) -> None:
-    """Replaces the file in one move, so that a crash or another rank never leaves half of one."""
+    """Replaces the file atomically, so that a crash or another rank never leaves half of it."""
     descriptor, part = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
     try:
         with open(descriptor, "wb"):

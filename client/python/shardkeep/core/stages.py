@@ -1,4 +1,4 @@
-"""Makes one rank's tracked state from that of a model which was saved in other pipeline stages."""
+"""Builds a rank's tracked state from a checkpoint whose pipeline stages were cut differently."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -16,9 +16,10 @@ def _names(text: str) -> list[str]:
 def merge_stages(
     stages: Sequence[State], trainable: dict[str, bool], buffers: Collection[str], source: str
 ) -> State:
-    """`trainable` has this rank's parameters, by name.
+    """Merges the stages' states. `trainable` has this rank's parameters, by name.
 
-    The groups' options and the tracked objects come from the stage that had the most of them.
+    The groups' options and the tracked objects come from the stage that had most of these
+    parameters.
     """
 
     def members(stage: State) -> list[list[str]]:

@@ -1,7 +1,6 @@
-"""`optimizer.steps()`."""
+"""Implements `optimizer.steps()`."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from shardkeep import collectives
@@ -14,19 +13,10 @@ from shardkeep.session import notify, session
 
 
 def count_of(name: str, value: Any) -> int:
-    """Returns an argument that may be None, for which it gives zero."""
+    """Checks an optional count, and returns 0 for None."""
     if value is not None and whole_number(name, value, bits=32) < 1:
         raise UsageError(f"{name} is {value}, but must be at least 1, or None.")
     return 0 if value is None else whole_number(name, value)
-
-
-@dataclass(frozen=True)
-class _Options:
-    total: int
-    objects: list[Any]
-    directory: str | None
-    every: int
-    keep_last: int
 
 
 class Iterations(Protocol):
@@ -62,32 +52,29 @@ class Steps:
             checkpoint_every: how many steps lie between further checkpoints.
             keep_last: how many of them stay; by default all.
         """
-        if whole_number("total", total) < 0:
+        if (total := whole_number("total", total)) < 0:
             raise UsageError(f"total is {total}, but must not be negative.")
         if checkpoint_dir is None and (checkpoint_every is not None or keep_last is not None):
             raise UsageError("checkpoint_every and keep_last need a checkpoint_dir.")
-        return self._run(
-            _Options(
-                whole_number("total", total),
-                self._keeping.tracked.choose(track),
-                None if checkpoint_dir is None else path_of("checkpoint_dir", checkpoint_dir),
-                count_of("checkpoint_every", checkpoint_every),
-                count_of("keep_last", keep_last),
-            )
-        )
+        objects = self._keeping.tracked.choose(track)
+        directory = None if checkpoint_dir is None else path_of("checkpoint_dir", checkpoint_dir)
+        saving = count_of("checkpoint_every", checkpoint_every), count_of("keep_last", keep_last)
+        return self._run(total, objects, directory, *saving)
 
-    def _run(self, options: _Options) -> Iterator[int]:
+    def _run(
+        self, total: int, objects: list[Any], directory: str | None, every: int, keep_last: int
+    ) -> Iterator[int]:
         keeping = self._keeping
         if keeping.iteration is not None:
             raise UsageError("steps() was called within a loop over it. End that loop first.")
-        if not self._begin(options):
+        if not self._begin(total, objects, directory):
             return
         while True:
             keeping.repair()
             step = keeping.native.committed_steps()
-            last = step >= options.total
-            if options.directory:
-                self._checkpoints.tend(options.directory, options.every, options.keep_last, last)
+            last = step >= total
+            if directory:
+                self._checkpoints.save_if_due(directory, every, keep_last, last)
             if keeping.needs_repair():
                 continue
             if last:
@@ -105,34 +92,34 @@ class Steps:
                 collectives.IN_STEP.remove(keeping.gather)
                 keeping.iteration = POSITION.step = None
 
-    def _begin(self, options: _Options) -> bool:
-        """Returns False for a loop that the running job is past."""
-        keeping, directory = self._keeping, options.directory
-        keeping.settle()
-        keeping.begin_looping(options.objects)
+    def _begin(self, total: int, objects: list[Any], directory: str | None) -> bool:
+        """Prepares a loop, and returns False if the running job has already passed it."""
+        keeping = self._keeping
+        keeping.commit_deferred()
+        keeping.begin_looping(objects)
         sources = [directory] if directory and directory not in self._resumed_from else []
         self._resumed_from.update(sources)
         if keeping.catching_up:
-            keeping.pass_by(directory)
+            keeping.assume_kept(directory)
             return keeping.catch_up()
-        ahead, steps = self._checkpoints.ahead, keeping.native.committed_steps()
-        if ahead and ahead.is_due_at_loop(options.total):
-            sources.insert(0, ahead.path)
-        elif not ahead and steps >= options.total > 0 and session().rank == 0:
+        later, steps = self._checkpoints.later, keeping.native.committed_steps()
+        if later and later.is_due_at_loop(total):
+            sources.insert(0, later.path)
+        elif not later and steps >= total > 0 and session().rank == 0:
             notify(
-                f"steps({options.total}) yields nothing, as {steps} steps are committed. The total "
+                f"steps({total}) yields nothing, as {steps} steps are committed. The total "
                 "counts those too, so raise it."
             )
-        keeping.snapshot()  # What cannot be stored should not show only at the first checkpoint.
+        keeping.snapshot()  # State that cannot be stored should fail now, and not later.
         while True:
             keeping.repair()
-            if (state := self._checkpoints.unclaimed) is not None and options.objects:
+            if (state := self._checkpoints.unclaimed) is not None and objects:
                 keeping.tracked.check_objects(state, "the checkpoint that was loaded")
                 keeping.tracked.restore_objects(state["objects"])
             self._checkpoints.unclaimed = None
             loaded = all(self._checkpoints.load(source, resuming=True) for source in sources)
             if (loaded and keeping.keep(directory)) or keeping.stored()["marks"] == keeping.marks:
                 break
-        if (ahead := self._checkpoints.ahead) and ahead.is_due_at_loop(options.total):
-            self._checkpoints.ahead = None
+        if (later := self._checkpoints.later) and later.is_due_at_loop(total):
+            self._checkpoints.later = None
         return True

@@ -1,4 +1,4 @@
-"""The trainer's own state, which commits with each step. docs/checkpoints.md gives its format."""
+"""Reads and restores the trainer's state that commits with each step (docs/checkpoints.md)."""
 
 import abc
 import array
@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from shardkeep.containers import Container
-from shardkeep.core.stages import State as State
-from shardkeep.core.stages import merge_stages
+from shardkeep.core.options import Options
+from shardkeep.core.stages import State, merge_stages
 from shardkeep.errors import UsageError
 from shardkeep.packing import ANOTHER_FRAMEWORK, Named, unpack
 
@@ -27,15 +27,16 @@ def _set_python_state(generator: Any, state: Any) -> None:
 
 
 class Tracked(abc.ABC):
-    """Always the buffers, the random generators, the optimizer's groups and the scaler."""
+    """Tracks buffers, random generators, optimizer groups, the scaler and the user's objects."""
 
-    framework: str  # The kind that its tensors are stored as, and the key of its generator.
-    schedules: tuple[type, ...]  # Of tracked objects that are the same on all ranks.
-    plateaus: tuple[type, ...]  # Of those among them that follow a metric.
+    framework: str  # The framework's tensors and its generator are stored under this name.
+    schedules: tuple[type, ...]  # Tracked objects of these classes are the same on all ranks.
+    plateaus: tuple[type, ...]  # Schedulers of these classes depend on a metric.
 
-    def __init__(self, model: Any, optimizer: Any, scaler: Any) -> None:
+    def __init__(self, options: Options) -> None:
+        model, optimizer, scaler = options.model, options.optimizer, options.scaler
         self.objects: list[Any] = []
-        self._containers: dict[int, Container] = {}  # By id, as each was when first tracked.
+        self._containers: dict[int, Container] = {}  # The keys are ids.
         self._own = (id(model), id(optimizer), id(scaler))
         self._optimizer = optimizer
         self._scaler = scaler if hasattr(scaler, "state_dict") else None
@@ -47,14 +48,14 @@ class Tracked(abc.ABC):
 
     @abc.abstractmethod
     def restore_structure(self, state: Mapping[str, Any]) -> None:
-        """Restores what a loop may have frozen, thawed or regrouped."""
+        """Restores which parameters are trainable, and which group each is in."""
 
     @abc.abstractmethod
     def _trainable(self) -> dict[str, bool]: ...
 
     @abc.abstractmethod
     def _groups(self) -> list[State]:
-        """The optimizer's options. "params" has a line for each parameter's name."""
+        """Returns each group's options. "params" has a line for each parameter's name."""
 
     @abc.abstractmethod
     def _set_groups(self, groups: Sequence[State]) -> None: ...
@@ -66,14 +67,14 @@ class Tracked(abc.ABC):
     def _set_generators(self, generators: State) -> None: ...
 
     @abc.abstractmethod
-    def _buffers(self) -> dict[str, Any]:
-        """The dense ones by name, and None for one that is unset."""
+    def _named_buffers(self) -> dict[str, Any]:
+        """Returns the dense buffers by name, with None for one that is unset."""
 
     @abc.abstractmethod
     def _set_buffers(self, values: State) -> None: ...
 
     def _accessors(self, item: Any) -> Accessors | None:
-        """A plain container has none."""
+        """Returns the getter and the setter of an object's state, or None for a container."""
         for setter in ("load_state_dict", "set_state_dict"):
             if hasattr(item, "state_dict") and hasattr(item, setter):
                 return item.state_dict, getattr(item, setter)
@@ -92,7 +93,7 @@ class Tracked(abc.ABC):
     # ---- Reading
 
     def choose(self, objects: Iterable[Any]) -> list[Any]:
-        """Returns those that are not tracked anyway, checked."""
+        """Checks the user's objects, and returns those that are not tracked by default."""
         if not isinstance(objects, list | tuple):
             raise UsageError(f"track is a {type(objects).__name__}. Pass a list of objects.")
         chosen = [item for item in objects if id(item) not in self._own]
@@ -105,39 +106,34 @@ class Tracked(abc.ABC):
         return chosen
 
     def read(self) -> State:
-        """What is returned may share memory with the objects."""
+        """Returns the whole state, which may share memory with the tracked objects."""
         generators = self._generators() | {"python": _python_state(random)}
         if (numpy := sys.modules.get("numpy")) is not None:
             generators["numpy"] = numpy.random.get_state(legacy=False)
-        trainable = self._trainable()
+        trainable, buffers = self._trainable(), self._present_buffers()
         return {
             "optimizer": type(self._optimizer).__name__,
             "generators": generators,
-            "buffers": {
-                name: Named(f"buffers/{name}", buffer)
-                for name, buffer in self._buffers().items()
-                if buffer is not None
-            },
+            "buffers": {name: Named(f"buffers/{name}", buffer) for name, buffer in buffers.items()},
             "trainable": bytes(trainable.values()),
             "frozen": "\n".join(name for name, trains in trainable.items() if not trains),
             **self.read_schedule(every_object=True),
         }
 
     def read_schedule(self, every_object: bool = False) -> State:
-        """The part that is the same on all ranks."""
-        return {
-            "groups": self._groups(),
-            "scaler": self._scaler and self._scaler.state_dict(),
-            "objects": [
-                self._read_object(item)
-                if every_object or isinstance(item, self.schedules)
-                else None
-                for item in self.objects
-            ],
-        }
+        """Returns the part of the state that is the same on all ranks."""
+        objects = [
+            self._read_object(item) if every_object or isinstance(item, self.schedules) else None
+            for item in self.objects
+        ]
+        scaler = self._scaler and self._scaler.state_dict()
+        return {"groups": self._groups(), "scaler": scaler, "objects": objects}
 
     def schedule_follows_values(self) -> bool:
         return any(isinstance(item, self.plateaus) for item in self.objects)
+
+    def _present_buffers(self) -> dict[str, Any]:
+        return {name: value for name, value in self._named_buffers().items() if value is not None}
 
     def _read_object(self, item: Any) -> tuple[Any, ...]:
         if accessors := self._accessors(item):
@@ -147,18 +143,16 @@ class Tracked(abc.ABC):
     # ---- Restoring
 
     def merge(self, stages: list[State], source: str) -> State:
-        """Returns what this rank would have tracked, of a model that was saved in other stages."""
-        return merge_stages(stages, self._trainable(), self._buffers(), source)
+        """Returns this rank's state from a checkpoint whose stages were cut differently."""
+        return merge_stages(stages, self._trainable(), self._named_buffers(), source)
 
     def check(self, state: Mapping[str, Any], source: str, regroup: bool) -> None:
-        """Refuses state of another setup, before anything has changed."""
+        """Raises if the state is of another model or optimizer, before anything has changed."""
         if self.framework not in state["generators"]:
             raise UsageError(f"cannot load {source}: {ANOTHER_FRAMEWORK}")
         self._check_optimizer(state, source)
-        buffers = self._buffers()
-        present = {name for name, buffer in buffers.items() if buffer is not None}
-        saved = state["buffers"].keys()
-        for name in sorted((saved - buffers.keys()) | (present - saved)):
+        saved, known = state["buffers"].keys(), self._named_buffers().keys()
+        for name in sorted((saved - known) | (self._present_buffers().keys() - saved)):
             raise UsageError(
                 f'{source} is of another model: only one of the two has the buffer "{name}". '
                 "Build the model that it is of, or use another directory."
@@ -178,10 +172,8 @@ class Tracked(abc.ABC):
             )
 
     def check_objects(self, state: Mapping[str, Any], source: str) -> None:
-        kinds, own = (
-            [entry[0] for entry in state["objects"]],
-            [type(o).__name__ for o in self.objects],
-        )
+        kinds = [entry[0] for entry in state["objects"]]
+        own = [type(item).__name__ for item in self.objects]
         if kinds != own:
             raise UsageError(
                 f"{source} has tracked {kinds}, but track is {own}. Track the same objects, in "
@@ -191,13 +183,13 @@ class Tracked(abc.ABC):
     def restore_foreign(
         self, stages: Sequence[bytes], names: Mapping[str, str], source: str
     ) -> None:
-        """Of what another framework has tracked, only the buffers mean anything here."""
+        """Restores the buffers, which are all that applies of another framework's state."""
         saved: State = {}
         for state in (unpack(stage, self.framework) for stage in stages):
             momentum = type(self._optimizer).__name__ == "Momentum"
             self._check_optimizer(state, source, alike="SGD" if momentum else "")
             saved |= state["buffers"]
-        buffers = {name: buffer for name, buffer in self._buffers().items() if buffer is not None}
+        buffers = self._present_buffers()
         for name, buffer in buffers.items():
             if getattr(saved.get(names[name]), "shape", None) != buffer.shape:
                 raise UsageError(

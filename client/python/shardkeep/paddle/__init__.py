@@ -1,4 +1,4 @@
-"""Shardkeep for Paddle. docs/paddle.md is the guide."""
+"""This is Shardkeep's adapter for Paddle. docs/paddle.md is the guide."""
 
 from paddle.distributed import Partial, Replicate, Shard
 

@@ -1,4 +1,4 @@
-"""The adapter's entry points."""
+"""Implements the Paddle adapter's public functions."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -6,20 +6,19 @@ from typing import Any, TypeVar
 
 import paddle
 
-from shardkeep import _native
 from shardkeep import job as neutral
 from shardkeep.core import saving
 from shardkeep.core.checkpoints import Foreign, path_of
-from shardkeep.core.engine import check_replicas_option, engine_of, engine_of_optimizer
+from shardkeep.core.engine import engine_of, engine_of_optimizer
 from shardkeep.core.groups import Groups, Ranks, default_step_group, ranks_of
-from shardkeep.core.selection import excluded_layers
-from shardkeep.core.spec import model_spec
+from shardkeep.core.options import Options
 from shardkeep.errors import UsageError
-from shardkeep.job import Group, Job, whole_number
+from shardkeep.job import Group, Job
 from shardkeep.mesh import ProcessMesh
-from shardkeep.paddle._engine import Engine, Setup
+from shardkeep.paddle import _internals
+from shardkeep.paddle._engine import Engine
 from shardkeep.paddle._job import join, stream
-from shardkeep.paddle._manifest import DTYPES, STATISTICS, Manifest
+from shardkeep.paddle._manifest import DTYPES, Manifest
 from shardkeep.paddle._optimizers import count_moments, kind_of
 from shardkeep.session import session
 
@@ -81,33 +80,17 @@ def group_sharded_parallel(
         UsageError: for what is not supported, and when the ranks disagree. The model and the
             optimizer are then as they were.
     """
-    _native.check_level(str(level))
-    check_replicas_option(replicas)
+    options = Options.from_call(locals())
     dtypes = {str(dtype).removeprefix("paddle."): own for dtype, own in DTYPES.items()}
-    if (travels := dtypes.get(str(reduce_dtype or "float32").removeprefix("paddle."))) is None:
+    if (wire_dtype := dtypes.get(str(reduce_dtype or "float32").removeprefix("paddle."))) is None:
         raise UsageError(f"reduce_dtype is {reduce_dtype!r}. Use one of {list(dtypes)}, or None.")
     kind = kind_of(optimizer)
     manifest = Manifest(model, optimizer)
-    layers: Any = model
-    whole = excluded_layers(layers.sublayers(include_self=True), exclude_layer, paddle.nn.Layer)
-    excluded = {id(parameter) for layer in whole for parameter in layer._parameters.values()}
-    largest_whole = max(whole_number("segment_size", segment_size), 0)
-    sharded = {
-        index
-        for index, parameter in enumerate(manifest.parameters)
-        if level == "p_g_os" and parameter.size > largest_whole and id(parameter) not in excluded
-    }
-    spec = model_spec(
-        model,
-        manifest.specs(sharded),
-        level,
-        name=name,
-        buffer_max_size=buffer_max_size,
-        broadcast_groups=broadcast_groups,
-        reduce_dtype=travels,
-        offload=offload,
-        moments=count_moments(optimizer, kind),
-    )
+    whole = options.excluded_layers(options.model.sublayers(include_self=True), paddle.nn.Layer)
+    excluded = [p for layer in whole for p in _internals.parameters_of(layer).values()]
+    sharded = options.choose_sharded(parameter.size for parameter in manifest.parameters)
+    sharded -= {manifest.indices.get(id(parameter)) for parameter in excluded}
+    spec = options.spec(manifest.specs(sharded), wire_dtype, count_moments(optimizer, kind))
     device = join().device
     if any(p.place.is_cpu_place() != (device == "cpu") for p in manifest.parameters):
         raise UsageError(f"the model is not on {device}. Call sk.init() before building it.")
@@ -115,11 +98,7 @@ def group_sharded_parallel(
     groups = Groups(sharers, across, default_step_group(sharers, across, False), (), False)
     native = session().open(spec, groups.arrangement(), stream())
     native.set_prefetch(not sync_comm)
-    overlap = bool(reduce_overlap), bool(broadcast_overlap), broadcast_groups
-    setup = Setup(
-        model, optimizer, kind, manifest, sharded, *overlap, bool(sync_buffers), scaler, replicas
-    )
-    Engine(native, setup).install(model, optimizer)
+    Engine(native, options, kind, manifest, sharded).install(model, optimizer)
     return model, optimizer, scaler
 
 
@@ -151,7 +130,7 @@ def load(
     for name in sorted((given.keys() - known.keys()) | (swapped - {*manifest.names})):
         raise UsageError(f'the model has no "{name}". Use the names of its state_dict().')
     for name, (_, key) in manifest.buffers.items():
-        known[name] = name.removesuffix(key) + STATISTICS.get(key, key)
+        known[name] = name.removesuffix(key) + _internals.STATISTICS.get(key, key)
     engine.checkpoints.retrack(track)
     foreign = Foreign(known | given, swapped)
     return engine.checkpoints.load_now(path_of("directory", directory), foreign)

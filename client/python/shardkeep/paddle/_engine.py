@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import paddle
@@ -11,14 +10,16 @@ import paddle
 from shardkeep import _native
 from shardkeep.core import engine as neutral
 from shardkeep.core.link import Link
+from shardkeep.core.options import Options
+from shardkeep.core.private import patch
 from shardkeep.errors import UsageError
+from shardkeep.paddle import _internals
 from shardkeep.paddle._gradients import Gradients
 from shardkeep.paddle._job import has_process_group
 from shardkeep.paddle._manifest import Manifest
 from shardkeep.paddle._optimizers import Kind, clip_of, groups_of, options_of
 from shardkeep.paddle._parameters import Inert, follow_copies
 from shardkeep.paddle._passes import depth
-from shardkeep.paddle._scaler import follow_scalers
 from shardkeep.paddle._state import State
 from shardkeep.paddle._tracked import Tracked
 from shardkeep.paddle._weights import Weights, in_arena, write
@@ -27,43 +28,38 @@ from shardkeep.session import notify
 paddle.optimizer.Optimizer.committed_steps = neutral.CommittedSteps()
 
 
-@dataclass(frozen=True)
-class Setup:
-    """What wrapping has been given, checked."""
-
-    model: Any
-    optimizer: Any
-    kind: Kind
-    manifest: Manifest
-    sharded: set[int]  # By index.
-    reduce_overlap: bool
-    broadcast_overlap: bool
-    broadcast_groups: int
-    sync_buffers: bool
-    scaler: Any
-    replicas: int | None
+def _unscale(stock: Callable[..., None], scaler: Any, optimizer: Any) -> None:
+    """Lets a GradScaler unscale the gradients that the workers hold."""
+    unscale = getattr(optimizer, "_unscale_shards", None)
+    if unscale is None or not _internals.unscale_with(unscale, scaler, optimizer):
+        stock(scaler, optimizer)
 
 
 class Engine(neutral.Engine):
-    def __init__(self, client: _native.Model, setup: Setup) -> None:
+    def __init__(
+        self,
+        client: _native.Model,
+        options: Options,
+        kind: Kind,
+        manifest: Manifest,
+        sharded: set[int],
+    ) -> None:
         link = Link(client)
         self._native = native = link.model
-        self._setup = setup
-        self.manifest = manifest = setup.manifest
-        self._overlap = {"reduce": setup.reduce_overlap, "broadcast": setup.broadcast_overlap}
-        native.set_overlap(*self._overlap.values())
-        self._state = State(native, manifest, setup.optimizer, setup.kind)
-        self._state.forget_stock()
-        self._weights = Weights(native, manifest, setup.sharded, self)
+        self._options, self._kind, self.manifest = options, kind, manifest
+        self._overlap: dict[str, bool] = {}
+        self._set_overlap(reduce=options.reduce_overlap, broadcast=options.broadcast_overlap)
+        self._state = State(native, manifest, options.optimizer, kind)
+        self._weights = Weights(native, manifest, sharded, self)
         self._share_buffers(native.start)
         self._gradients = Gradients(native, manifest, self._weights.has_its_gradient)
-        tracked = Tracked(setup.model, setup.optimizer, setup.scaler, manifest)
-        super().__init__(client, link, tracked, setup.replicas, contextlib.nullcontext())
+        tracked = Tracked(options, manifest)
+        super().__init__(client, link, tracked, options, contextlib.nullcontext())
 
     def install(self, model: Any, optimizer: Any) -> None:
         super().install(model, optimizer)
         self._weights.follow_layers(model)
-        follow_scalers()
+        patch(_internals.UNSCALE, _unscale)  # A script need not pass its scaler, so patch all.
         follow_copies()
         switches: dict[str, Callable[..., Any]] = {
             "_set_reduce_overlap": self._set_reduce_overlap,
@@ -79,12 +75,12 @@ class Engine(neutral.Engine):
             state_dict=self._state.state_dict,
             set_state_dict=self._state.set_state_dict,
             load_state_dict=self._state.set_state_dict,
-            _unscale_shards=self._unscale,
+            _unscale_shards=self._unscale_shards,
         )
-        if self._setup.sync_buffers and self.manifest.shared_buffers:
+        if self._options.sync_buffers and self.manifest.shared_buffers:
             model.register_forward_pre_hook(Inert(self._before_forward))
 
-    # ---- For the parameters
+    # ---- Called by the parameters
 
     def fetch(self, parameter: Any) -> None:
         self._weights.fetch(self.manifest.indices[id(parameter)])
@@ -100,20 +96,22 @@ class Engine(neutral.Engine):
 
     # ---- The model's and the optimizer's new methods
 
+    def _set_overlap(self, **switches: bool) -> None:
+        self._overlap |= {name: bool(value) for name, value in switches.items()}
+        self._native.set_overlap(self._overlap["reduce"], self._overlap["broadcast"])
+
     def _set_reduce_overlap(self, reduce_overlap: bool) -> None:
-        self._overlap["reduce"] = bool(reduce_overlap)
-        self._native.set_overlap(*self._overlap.values())
+        self._set_overlap(reduce=reduce_overlap)
 
     def _set_broadcast_overlap(
         self, broadcast_overlap: bool, layers: Any = None, num_groups: int | None = None
     ) -> None:
-        if broadcast_overlap and num_groups not in (None, self._setup.broadcast_groups):
+        if broadcast_overlap and num_groups not in (None, self._options.broadcast_groups):
             notify(
                 f"num_groups has no effect, as the group has formed. For that, wrap the model with "
                 f"broadcast_groups={num_groups}."
             )
-        self._overlap["broadcast"] = bool(broadcast_overlap)
-        self._native.set_overlap(*self._overlap.values())
+        self._set_overlap(broadcast=broadcast_overlap)
 
     def _get_all_parameters(self, convert2cpu: bool = False) -> list[Any]:
         """Gives every parameter its values, until the next step."""
@@ -123,8 +121,7 @@ class Engine(neutral.Engine):
 
     def _step_unless_overflowed(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
-        overflowed = self._setup.optimizer._get_auxiliary_var("found_inf")
-        if overflowed is None or not bool(overflowed):
+        if not _internals.has_overflowed(self._optimizer):
             self.step()
         return loss
 
@@ -138,31 +135,29 @@ class Engine(neutral.Engine):
         """Clips the optimizer's gradients by their joint 2-norm, and returns that norm."""
         return paddle.to_tensor(self._native.clip_gradient_norm(self._optimized(), float(max_norm)))
 
-    def _unscale(self, factor: float) -> bool:
+    def _unscale_shards(self, factor: float) -> bool:
         self._native.scale_gradients(self._optimized(), factor)
         return self._native.has_overflowed()
 
     def _optimized(self) -> list[int]:
         """Brings the gradients up to date, and returns the parameters that a step updates."""
         self._gradients.collect()
-        self._gradients.check_unspent()
-        groups = groups_of(self._setup.optimizer)
-        return self.manifest.indices_of(
-            p for g in groups for p in g["params"] if not p.stop_gradient
-        )
+        self._gradients.check_not_clipped()
+        parameters = [p for group in groups_of(self._optimizer) for p in group["params"]]
+        return self.manifest.indices_of(p for p in parameters if not p.stop_gradient)
 
     # ---- The step
 
     def synchronize(self) -> None:
         self._weights.synchronize()
 
-    def hand_over(self) -> None:
-        self._weights.hand_over()
+    def send_changes(self) -> None:
+        self._weights.send_changes()
         self._gradients.collect()
-        self._state.hand_over()
+        self._state.send_changes()
 
-    def take_back(self) -> None:
-        self._weights.disown()
+    def refresh(self) -> None:
+        self._weights.discard_replaced()
         self._end_step()
 
     def forget_gradients(self) -> None:
@@ -178,7 +173,7 @@ class Engine(neutral.Engine):
         return True
 
     def _step(self, deferrable: bool) -> None:
-        optimizer, kind, manifest = self._setup.optimizer, self._setup.kind, self.manifest
+        optimizer, kind, manifest = self._optimizer, self._kind, self.manifest
         self._optimized()
         alike: dict[tuple[tuple[str, float], ...], list[int]] = {}
         for group in groups_of(optimizer):
@@ -189,10 +184,10 @@ class Engine(neutral.Engine):
             wanted = [i for i in indices if getattr(manifest.parameters[i], "need_clip", True)]
             self._clip(clip_of(group), wanted)
         groups = [_native.ParameterGroup(kind.name, dict(key), own) for key, own in alike.items()]
-        self.hand_over()
-        if self._setup.sync_buffers:
+        self.send_changes()
+        if self._options.sync_buffers:
             self._share_buffers(self._native.share_bytes)
-        self._weights.guard()  # Before the step, in case that is interrupted.
+        self._weights.guard()  # This comes first, in case the step is interrupted.
         self.keeping.step(groups, may_defer=deferrable and self._overlap["broadcast"])
         self._end_step()
         if not self._overlap["broadcast"]:
@@ -206,7 +201,7 @@ class Engine(neutral.Engine):
         if clip is None or not indices:
             return
         jointly = isinstance(clip, paddle.nn.ClipGradByGlobalNorm)
-        self._gradients.spend(() if jointly else indices)
+        self._gradients.mark_clipped(() if jointly else indices)
         if isinstance(clip, paddle.nn.ClipGradByValue):
             self._native.clamp_gradients(indices, clip.min, clip.max)
             return
@@ -217,12 +212,12 @@ class Engine(neutral.Engine):
                 self._native.scale_gradients(own, clip.clip_norm / norm)
 
     def _before_forward(self, model: Any, _: Any) -> None:
-        # An evaluation may be one rank's alone, and a forward within backward is a repetition.
+        # One rank may evaluate alone, and a forward within backward is only a recomputation.
         if model.training and paddle.is_grad_enabled() and depth() == 0:
             self._share_buffers(self._native.share_bytes)
 
     def _share_buffers(self, collective: Callable[[], None]) -> None:
-        """`collective` gives all ranks' arenas the first rank's bytes."""
+        """Gives all ranks the first rank's buffers. `collective` copies them between arenas."""
         manifest, pairs = self.manifest, []
         for index, name in enumerate(manifest.shared_buffers, len(manifest.parameters)):
             buffer = manifest.buffer(name)

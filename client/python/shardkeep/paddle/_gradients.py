@@ -1,4 +1,4 @@
-"""Connects autograd to the client: takes each gradient as it is made."""
+"""Sends each gradient to the workers as soon as autograd has computed it."""
 
 import functools
 import weakref
@@ -9,6 +9,7 @@ import paddle
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
+from shardkeep.paddle import _internals
 from shardkeep.paddle._manifest import DTYPES, Manifest
 from shardkeep.paddle._passes import EndOfPass
 
@@ -19,7 +20,7 @@ def _call_if_alive(method: "weakref.WeakMethod[Any]", index: int) -> None:
 
 
 class Gradients:
-    """Clearing reaches the workers in one piece, when the gradients are next used."""
+    """Hooks the parameters. `clear_grad` reaches the workers in one call, at the next use."""
 
     def __init__(
         self, native: _native.Model, manifest: Manifest, on_taken: Callable[[int], None]
@@ -29,14 +30,14 @@ class Gradients:
         self._on_taken = on_taken
         self._trainable = [not parameter.stop_gradient for parameter in manifest.parameters]
         self._end_of_pass = EndOfPass(lambda: native.end_backward())
-        self._taken: set[int] = set()  # Since each was last cleared.
-        self._cleared: dict[int, bool] = {}  # Whether to zeros.
-        self._spent: set[int] = set()  # The step has clipped them, where Paddle's clips copies.
+        self._taken: set[int] = set()  # These have a gradient in the workers.
+        self._cleared: dict[int, bool] = {}  # True means zeroed, and False means dropped.
+        self._clipped: set[int] = set()  # The step clipped these in place; Paddle clips copies.
         for index, parameter in enumerate(manifest.parameters):
-            # A frozen parameter takes no hook, but keeps one for the day that it thaws.
+            # A frozen parameter refuses a hook, but it needs one in case it is unfrozen later.
             parameter.stop_gradient = False
             hook = functools.partial(_call_if_alive, weakref.WeakMethod(self._see), index)
-            parameter._register_backward_hook(hook)
+            getattr(parameter, _internals.ADD_GRADIENT_HOOK)(hook)
             parameter.stop_gradient = not self._trainable[index]
             self._take(index)
 
@@ -50,15 +51,15 @@ class Gradients:
 
     def clear(self, index: int, set_to_zero: bool) -> None:
         self._cleared[index] = set_to_zero and self._cleared.get(index, True)
-        self._spent.discard(index)
+        self._clipped.discard(index)
         self._taken.discard(index)
 
-    def spend(self, indices: Iterable[int]) -> None:
-        self._spent.update(indices)
+    def mark_clipped(self, indices: Iterable[int]) -> None:
+        self._clipped.update(indices)
 
     def collect(self) -> None:
-        """Brings the workers up to date."""
-        self._end_of_pass.armed = False  # A pass that has raised leaves it so.
+        """Tells the workers which gradients were cleared, and which parameters are frozen."""
+        self._end_of_pass.armed = False  # A pass that has raised leaves this set.
         cleared, self._cleared = self._cleared, {}
         if zeroed := [index for index, zero in cleared.items() if zero]:
             self._native.zero_gradients(zeroed)
@@ -69,33 +70,33 @@ class Gradients:
                 self._trainable[index] = not parameter.stop_gradient
                 self._native.set_trainable(index, self._trainable[index])
 
-    def check_unspent(self) -> None:
-        if any(self._trainable[index] for index in self._spent):
+    def check_not_clipped(self) -> None:
+        if any(self._trainable[index] for index in self._clipped):
             raise UsageError(
                 "the last step's grad_clip has changed these gradients. Call clear_grad() after it."
             )
 
     def forget(self) -> None:
-        """The workers have dropped all gradients."""
-        self._cleared, self._spent, self._taken = {}, set(), set()
+        """Resets the records after a fault, in which the workers have dropped all gradients."""
+        self._cleared, self._clipped, self._taken = {}, set(), set()
 
     def _see(self, index: int) -> None:
         if not self._end_of_pass.armed or self._cleared:
             self.collect()
-            self.check_unspent()
+            self.check_not_clipped()
             self._end_of_pass.arm()
         self._take(index)
         self._on_taken(index)
 
     def _take(self, index: int) -> None:
         parameter = self._manifest.parameters[index]
-        gradient = paddle.Tensor._grad_ivar(parameter)
+        gradient = _internals.gradient_of(parameter)
         if gradient is None:
             return
         if not gradient.is_dense():
             name = self._manifest.names[index]
             raise UsageError(f'the gradient of "{name}" is sparse. Only dense ones can be sharded.')
-        values = gradient.detach().contiguous().reshape([-1])  # Keeps the memory.
+        values = gradient.detach().contiguous().reshape([-1])  # This keeps the memory alive.
         paddle.Tensor.clear_gradient(parameter, False)
         self._taken.add(index)
         self._native.add_gradient(index, values.data_ptr(), DTYPES[values.dtype], values)

@@ -8,9 +8,10 @@ import paddle
 
 from shardkeep.errors import UsageError
 from shardkeep.job import Job, job_on
+from shardkeep.paddle import _internals
 from shardkeep.session import Framework, attach, session
 
-# What paddle.distributed.launch calls torchrun's variables.
+# paddle.distributed.launch has its own names for torchrun's variables.
 _VARIABLES = {
     "RANK": "PADDLE_TRAINER_ID",
     "WORLD_SIZE": "PADDLE_TRAINERS_NUM",
@@ -21,7 +22,7 @@ _stores: list[Any] = []
 
 
 def store() -> Any:
-    """Paddle's own, which its collectives need too. The first call takes all ranks."""
+    """Returns the store that Paddle's collectives also use. All ranks make the first call."""
     if "PADDLE_MASTER" not in os.environ:
         if "MASTER_PORT" not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
             raise UsageError(
@@ -29,9 +30,9 @@ def store() -> Any:
                 "paddle.distributed.launch."
             )
         os.environ["PADDLE_MASTER"] = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
-    # The other server crashes if ranks hang up while the first exits.
+    # The libuv server crashes if ranks disconnect while rank 0 exits.
     paddle.set_flags({"FLAGS_tcp_store_using_libuv": False})
-    _stores[:] = [paddle.base.core.create_or_get_global_tcp_store()]
+    _stores[:] = [_internals.global_store()]
     return _stores[0]
 
 
@@ -77,7 +78,7 @@ def on_gpu() -> bool:
 
 
 def stream() -> int:
-    """Returns the handle of the current CUDA stream. The client works on that of wrapping."""
+    """Returns the handle of the current CUDA stream, or 0 on a CPU."""
     if not on_gpu():
         return 0
     return int(paddle.device.current_stream().stream_base.cuda_stream)

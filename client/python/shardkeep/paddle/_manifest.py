@@ -1,13 +1,15 @@
-"""Which tensors a model has, and whether they can be sharded."""
+"""Lists a model's tensors, and checks that they can be sharded."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from typing import Any
 
 import paddle
 from paddle import nn
 
 from shardkeep import _native
+from shardkeep.core import manifest as neutral
 from shardkeep.errors import UsageError
+from shardkeep.paddle import _internals
 from shardkeep.paddle._optimizers import groups_of
 from shardkeep.paddle._parameters import Present
 
@@ -16,85 +18,52 @@ DTYPES = {
     paddle.bfloat16: _native.DType.BFLOAT16,
     paddle.float16: _native.DType.FLOAT16,
 }
-# Norms keep these as parameters, though they are buffers: each rank's forward changes them.
-STATISTICS = {"_mean": "running_mean", "_variance": "running_var"}
 
 
-class Manifest:
-    """A model's parameters, then any more that its optimizer has, then its buffers."""
+class Manifest(neutral.Manifest):
+    """A norm's running statistics are parameters to Paddle, but count as buffers here."""
 
     def __init__(self, model: Any, optimizer: Any) -> None:
         if not isinstance(model, nn.Layer):
             raise UsageError(f"the model is a {type(model).__name__}, but must be a Layer.")
-        found: dict[int, tuple[Any, list[str]]] = {}
-        # By name, where each is kept, since a layer may assign a new tensor.
-        self.buffers: dict[str, tuple[dict[str, Any], str]] = {}
+        named = []
+        # A layer may assign a new tensor to a buffer, so this holds each one's layer and key.
+        self.buffers: dict[str, tuple[Any, str]] = {}
         for path, layer in model.named_sublayers(include_self=True, remove_duplicate=False):
             _check_layer(f'"{path}"' if path else "the model", layer)
             prefix = f"{path}." if path else ""
-            for key, parameter in layer._parameters.items():
-                if key in STATISTICS and parameter is not None and parameter.stop_gradient:
-                    self.buffers[prefix + key] = vars(layer), key
-                elif parameter is not None:
-                    found.setdefault(id(parameter), (parameter, []))[1].append(prefix + key)
-            for key in layer._buffers:
-                if key not in layer._non_persistable_buffer_names_set:
-                    self.buffers[prefix + key] = vars(layer), key
+            for key, p in _internals.parameters_of(layer).items():
+                if p is not None and p.stop_gradient and key in _internals.STATISTICS:
+                    self.buffers[prefix + key] = layer, key
+                elif p is not None:
+                    named.append((prefix + key, p))
+            for key in _internals.buffers_of(layer):
+                if key not in _internals.unsaved_buffers_of(layer):
+                    self.buffers[prefix + key] = layer, key
+        buffers = {name: self.buffer(name) for name in self.buffers}
         optimized = [p for group in groups_of(optimizer) for p in group["params"]]
-        if not any(id(parameter) in found for parameter in optimized):
-            raise UsageError(
-                "the optimizer has none of the model's parameters. Build it from them."
-            )
-        self._statistics = {id(self.buffer(name)) for name in self.buffers}
-        for position, parameter in enumerate(optimized):
-            if id(parameter) not in self._statistics:
-                found.setdefault(id(parameter), (parameter, [f"<optimizer parameter {position}>"]))
-
-        self.parameters = [parameter for parameter, _ in found.values()]
-        self.all_names = [names for _, names in found.values()]
-        self.names = [names[0] for names in self.all_names]
-        self.indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
+        super().__init__(named, optimized, skip={*map(id, buffers.values())})
         for name, parameter in zip(self.names, self.parameters, strict=True):
             _check_parameter(name, parameter)
         self.layouts = [(list(p.shape), p.dtype) for p in self.parameters]
         linear = {id(m.weight) for m in model.sublayers(True) if isinstance(m, nn.Linear)}
         self.linear_weights = [self.names[i] for key, i in self.indices.items() if key in linear]
-        self.shared_buffers = [
-            name
-            for name in self.buffers
-            if self.buffer(name) is not None and self.buffer(name).size
-        ]
+        self.shared_buffers = [name for name, b in buffers.items() if b is not None and b.size]
 
     def buffer(self, name: str) -> Any:
-        fields, key = self.buffers[name]
-        return fields["_buffers"].get(key, fields["_parameters"].get(key))
-
-    def indices_of(self, parameters: Iterable[Any]) -> list[int]:
-        """Returns the parameters' places, and leaves out a norm's statistics."""
-        try:
-            return [self.indices[id(p)] for p in parameters if id(p) not in self._statistics]
-        except KeyError:
-            raise UsageError(
-                "the optimizer has a parameter that the model lacked when it was wrapped. Create "
-                "all parameters before wrapping; they may be frozen."
-            ) from None
+        layer, key = self.buffers[name]
+        return _internals.buffers_of(layer).get(key, _internals.parameters_of(layer).get(key))
 
     def specs(self, sharded: Container[int]) -> list[_native.TensorSpec]:
-        specs = [
-            _native.TensorSpec(
-                names[0],
-                p.shape,
-                DTYPES[p.dtype],
-                not p.stop_gradient,
-                (),
-                names[1:],
-                i not in sharded,
-            )
-            for i, (names, p) in enumerate(zip(self.all_names, self.parameters, strict=True))
-        ]
+        specs = []
+        for i, ((name, *aliases), p) in enumerate(
+            zip(self.all_names, self.parameters, strict=True)
+        ):
+            dtype, trains, whole = DTYPES[p.dtype], not p.stop_gradient, i not in sharded
+            specs.append(_native.TensorSpec(name, p.shape, dtype, trains, (), aliases, whole))
         for name in self.shared_buffers:
-            shape = *self.buffer(name).shape, self.buffer(name).element_size()
-            specs.append(_native.TensorSpec(name, shape, _native.DType.BYTE, False, (), (), True))
+            buffer = self.buffer(name)
+            specs.append(neutral.buffer_spec(name, *buffer.shape, buffer.element_size()))
         return specs
 
 
@@ -104,7 +73,7 @@ def _check_layer(where: str, layer: Any) -> None:
             f"{where} is a {type(layer).__name__}. Shardkeep takes the place of DataParallel and "
             "fleet.distributed_model: pass the plain model."
         )
-    if isinstance(layer, nn.Embedding) and layer._sparse:
+    if isinstance(layer, nn.Embedding) and _internals.has_sparse_gradients(layer):
         raise UsageError(f"{where} has sparse gradients. Build it with sparse=False.")
     if vars(layer).get("could_use_cudnn") and paddle.get_device() != "cpu":
         raise UsageError(
@@ -121,7 +90,7 @@ def _check_parameter(name: str, parameter: Any) -> None:
         raise UsageError(f'"{name}" is on a mesh. Train such a model with the plain optimizer.')
     if hasattr(parameter, "main_grad"):
         raise UsageError(f'"{name}" has a main_grad. Leave that out: sums are in float32 anyway.')
-    if not parameter.size or not parameter._is_initialized():
+    if not parameter.size or not _internals.has_memory(parameter):
         raise UsageError(f'"{name}" has no values. Initialise the model before wrapping it.')
     if parameter.dtype not in DTYPES:
         raise UsageError(f'"{name}" is of {parameter.dtype}. Use float32, bfloat16 or float16.')

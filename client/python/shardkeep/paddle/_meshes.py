@@ -1,4 +1,4 @@
-"""`ProcessMesh`, and Paddle's own behind it."""
+"""Implements `ProcessMesh` on top of Paddle's own meshes."""
 
 import functools
 import json
@@ -26,9 +26,10 @@ class ProcessMesh(neutral.ProcessMesh):
 
 @functools.cache
 def paddle_mesh(grid: Grid, names: tuple[str, ...]) -> Any:
-    """Paddle's operators crash on a CPU rank that is off their mesh.
+    """Returns Paddle's mesh for a grid.
 
-    So there a mesh of that rank alone stands for it, and has the real one in its axis's name.
+    On a CPU, Paddle's operators crash on a rank that is off their mesh. Such a rank gets a mesh of
+    itself alone, with the real grid encoded in the name of its axis.
     """
     if session().rank in grid.ranks:
         return dist.ProcessMesh(grid.nested(), dim_names=list(names))

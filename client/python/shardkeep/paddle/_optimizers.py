@@ -8,18 +8,19 @@ import paddle
 from paddle.regularizer import L2Decay
 
 from shardkeep.errors import UsageError
+from shardkeep.paddle import _internals
 
 Group = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Kind:
-    """An optimizer that the workers implement."""
+    """Describes an optimizer that the workers implement."""
 
     name: str
-    options: Mapping[str, str]  # Paddle's names, by the workers'.
-    moments: tuple[str, ...] = ()  # Its accumulators, in the order of the workers' moments.
-    powers: tuple[str, ...] = ()  # The options whose powers count its updates.
+    options: Mapping[str, str]  # It maps the workers' names to Paddle's.
+    moments: tuple[str, ...] = ()  # These accumulators are in the workers' order.
+    powers: tuple[str, ...] = ()  # Paddle counts updates by the powers of these options.
 
 
 _BETAS = {"beta1": "beta1", "beta2": "beta2", "eps": "epsilon"}
@@ -37,9 +38,9 @@ _CLIPS = paddle.nn.ClipGradByGlobalNorm, paddle.nn.ClipGradByNorm, paddle.nn.Cli
 
 
 def kind_of(optimizer: Any) -> Kind:
-    """Refuses an optimizer whose step the workers would not reproduce."""
+    """Returns the optimizer's kind, or raises if the workers would not reproduce its step."""
     stock = next((stock for stock in _KINDS if isinstance(optimizer, stock)), None)
-    methods = "step", "_apply_optimize", "_append_optimize_op"
+    methods = _internals.STEP_METHODS
     if stock is None or any(getattr(type(optimizer), m) is not getattr(stock, m) for m in methods):
         raise UsageError(
             f"the optimizer {type(optimizer).__name__} is not supported. Use paddle.optimizer.SGD, "
@@ -55,10 +56,10 @@ def kind_of(optimizer: Any) -> Kind:
 
 
 def groups_of(optimizer: Any) -> list[Group]:
-    groups: list[Any] = optimizer._param_groups
+    groups: list[Any] = _internals.parameter_groups_of(optimizer)
     if groups and isinstance(groups[0], dict):
         return groups
-    return [{"params": groups, "grad_clip": optimizer._grad_clip}]
+    return [{"params": groups, "grad_clip": _internals.option_of(optimizer, "grad_clip")}]
 
 
 def clip_of(group: Group) -> Any:
@@ -72,17 +73,15 @@ def clip_of(group: Group) -> Any:
 
 
 def option_of(optimizer: Any, group: Group, key: str) -> Any:
-    return group.get(key, getattr(optimizer, f"_{key}", None))
+    return group.get(key, _internals.option_of(optimizer, key))
 
 
 def count_moments(optimizer: Any, kind: Kind) -> int:
     """Returns the most arrays that a group keeps for each weight, with its present options."""
     optional = {"velocity": "momentum", "moment2_max": "amsgrad"}
+    needs = [optional.get(key) for key in kind.moments]
     return max(
-        sum(
-            key not in optional or bool(option_of(optimizer, group, optional[key]))
-            for key in kind.moments
-        )
+        sum(option is None or bool(option_of(optimizer, group, option)) for option in needs)
         for group in groups_of(optimizer)
     )
 
@@ -99,15 +98,15 @@ def options_of(optimizer: Any, kind: Kind, group: Group, parameter: Any) -> dict
         )
     if option_of(optimizer, group, "rescale_grad") not in (None, 1):
         raise UsageError("rescale_grad is not supported. Scale the loss.")
-    decay = (
-        regularizer._coeff if regularizer else option_of(optimizer, group, "regularization_coeff")
-    )
+    decay = option_of(optimizer, group, "regularization_coeff")
+    if regularizer:
+        decay = _internals.coefficient_of(regularizer)
     if kind.name == "adamw":
-        decays = optimizer._apply_decay_param_fun is None or optimizer._apply_decay_param_fun(
-            parameter.name
-        )
+        applies_to = _internals.option_of(optimizer, "apply_decay_param_fun")
+        decays = applies_to is None or applies_to(parameter.name)
         decay = option_of(optimizer, group, "weight_decay") if decays else 0
-        ratio *= 1 if optimizer._lr_ratio is None else float(optimizer._lr_ratio(parameter))
+        ratio_of = _internals.option_of(optimizer, "lr_ratio")
+        ratio *= 1 if ratio_of is None else float(ratio_of(parameter))
     if kind.name == "adamax":
         options["eps_on_peak"] = 1
     return options | {"lr": float(optimizer.get_lr()) * ratio, "weight_decay": float(decay or 0)}

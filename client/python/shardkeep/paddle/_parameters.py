@@ -1,7 +1,7 @@
-"""The classes that a wrapped model's parameters take on.
+"""Defines the classes that a wrapped model's parameters are given.
 
-Paddle's operators tell nobody that they read a parameter. So one whose values are not here has no
-memory, on which they raise, and every way to it that Python sees fetches the values first.
+Paddle has no hook for an operator's read of a parameter. So a parameter whose values are absent has
+no memory, which makes operators raise, and every access from Python fetches the values first.
 """
 
 import collections
@@ -11,15 +11,17 @@ from typing import Any, Protocol
 
 import paddle
 
+from shardkeep.core.engine import OriginalOnly
 from shardkeep.errors import UsageError
+from shardkeep.paddle import _internals
 
-# What needs no values.
-_BLIND = frozenset(
+# These attributes need no values.
+_METADATA = frozenset(
     (
-        "__class__", "__dict__", "_grad_ivar", "_owner", "_register_backward_hook", "clear_grad",
-        "clear_gradient", "do_model_average", "dtype", "grad", "grad_", "is_distributed", "name",
-        "ndim", "need_clip", "optimize_attr", "persistable", "register_hook", "regularizer",
-        "requires_grad", "shape", "stop_gradient", "trainable",
+        "__class__", "__dict__", "_owner", "clear_grad", "clear_gradient", "do_model_average",
+        "dtype", "grad", "grad_", "is_distributed", "name", "ndim", "need_clip", "optimize_attr",
+        "persistable", "register_hook", "regularizer", "requires_grad", "shape", "stop_gradient",
+        "trainable", _internals.ADD_GRADIENT_HOOK, _internals.GRADIENT,
     )
 )  # fmt: skip
 _NOT_OPERATORS = (
@@ -30,17 +32,17 @@ _NOT_OPERATORS = (
 
 class Owner(Protocol):
     def fetch(self, parameter: Any) -> None:
-        """Brings the values, if they are away."""
+        """Fetches the values, if they are absent."""
 
     def keep(self, parameter: Any) -> None:
-        """The same, of values that may be about to change."""
+        """Fetches the values, and holds them until the step because they may be changed."""
 
     def check_no_gradient(self, parameter: Any) -> None: ...
     def clear_gradient(self, parameter: Any, set_to_zero: bool) -> None: ...
 
 
 class Present:
-    """The first base of a parameter's class while it has its values."""
+    """This is the first base of a parameter's class while the parameter has its values."""
 
     _owner: Owner
 
@@ -54,11 +56,11 @@ class Present:
             raise UsageError("a sharded gradient cannot be assigned. Let backward make it.")
         self._owner.clear_gradient(self, set_to_zero=False)
 
-    def _grad_ivar(self) -> None:
+    def gradient(self) -> None:
         self._owner.check_no_gradient(self)
 
     grad_ = grad
-    _grad_value = gradient = _grad_ivar
+    vars()[_internals.GRADIENT] = vars()[_internals.GRADIENT_VALUE] = gradient
 
     def clear_gradient(self, set_to_zero: bool = True) -> None:
         self._owner.clear_gradient(self, set_to_zero)
@@ -82,36 +84,36 @@ def _after(call: str, name: str) -> Callable[..., Any]:
     return method
 
 
-# These write past the version counter.
+# These methods can write to a tensor without raising its version.
 for _name in ("copy_", "get_tensor", "set_value", "value"):
     setattr(Present, _name, _after("keep", _name))
 
 
-class Away(Present):
-    """The same, while it has none."""
+class Absent(Present):
+    """This is the first base of a parameter's class while its values are absent."""
 
     def __getattribute__(self, name: str) -> Any:
-        if name not in _BLIND:
+        if name not in _METADATA:
             self._owner.fetch(self)
         return object.__getattribute__(self, name)
 
 
-for _name in dir(paddle.base.framework.EagerParamBase):
+for _name in dir(_internals.Parameter):
     _special = _name.startswith("__") and _name.strip("_") not in _NOT_OPERATORS
-    if _special and callable(getattr(paddle.base.framework.EagerParamBase, _name)):
-        setattr(Away, _name, _after("fetch", _name))
-Away.__hash__ = paddle.Tensor.__hash__  # type: ignore[method-assign]
+    if _special and callable(getattr(_internals.Parameter, _name)):
+        setattr(Absent, _name, _after("fetch", _name))
+Absent.__hash__ = paddle.Tensor.__hash__  # type: ignore[method-assign]
 
 
 def _fetched(value: Any) -> Any:
-    if isinstance(value, Away):
+    if isinstance(value, Absent):
         value._owner.fetch(value)
     return value
 
 
 @functools.cache
 def follow_copies() -> None:
-    """Wraps what would take a source without memory for an empty one, or write unnoticed."""
+    """Patches the functions that would copy an absent parameter as empty, or write unnoticed."""
 
     def fetching(stock: Callable[..., Any]) -> Callable[..., Any]:
         return lambda target, *args, **kwargs: stock(
@@ -131,15 +133,13 @@ def follow_copies() -> None:
 
 
 def classes_for(kind: type, owner: Owner) -> tuple[type, type]:
-    """They are the model's own, since Paddle copies a parameter's attributes with it."""
-    present, away = (
-        type(kind.__name__, (base, kind), {"_owner": owner}) for base in (Present, Away)
-    )
-    return present, away
+    """Makes the two classes for one model. An instance's `_owner` would be copied with it."""
+    name, attributes = kind.__name__, {"_owner": owner}
+    return type(name, (Present, kind), attributes), type(name, (Absent, kind), attributes)
 
 
 class Fetching(collections.OrderedDict[str, Any]):
-    """A layer's `_parameters`, through which `layer.weight` goes. `items()` fetches nothing."""
+    """Replaces a layer's dict of parameters, so that `layer.weight` fetches the values."""
 
     def __getitem__(self, key: str) -> Any:
         return _fetched(super().__getitem__(key))
@@ -148,20 +148,11 @@ class Fetching(collections.OrderedDict[str, Any]):
         return dict.items(self)
 
     def values(self) -> Any:
-        return [_fetched(parameter) for parameter in dict.values(self)]  # For a ParameterList.
+        return [_fetched(parameter) for parameter in dict.values(self)]  # ParameterList uses it.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return collections.OrderedDict, (), None, None, iter(self.items())
 
 
-class Inert:
-    """A hook or method of a model that does nothing in a copy of it, which is not sharded."""
-
-    def __init__(self, method: Callable[..., Any] | None = None) -> None:
-        self._method = method
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._method and self._method(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Inert, ()
+class Inert(OriginalOnly):
+    """Pickled models refer to this class by name, so it must stay in this module."""

@@ -1,4 +1,4 @@
-"""Where in a forward or backward pass the trainer is."""
+"""Finds out whether the trainer is in a forward or a backward pass."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -6,6 +6,8 @@ from types import FrameType
 from typing import Any
 
 import paddle
+
+from shardkeep.paddle import _internals
 
 
 def _callers(function: str, kind: type) -> Iterator[Any]:
@@ -21,12 +23,12 @@ def _callers(function: str, kind: type) -> Iterator[Any]:
 
 
 def depth() -> int:
-    """How many PyLayers are in their backward. `recompute` runs a whole pass within one."""
+    """Returns how deeply backward passes are nested. `recompute` runs one within a PyLayer."""
     return sum(1 for _ in _callers("backward", paddle.autograd.PyLayerContext))
 
 
 def in_training_forward() -> bool:
-    """Whether a layer's forward is under way that a backward pass can follow."""
+    """Returns whether a layer is running a forward pass that a backward pass can follow."""
     layer = next(_callers("__call__", paddle.nn.Layer), None)
     if layer is None or paddle.is_grad_enabled():
         return layer is not None
@@ -36,7 +38,7 @@ def in_training_forward() -> bool:
 
 
 class EndOfPass:
-    """Calls back when the backward pass in which it was armed ends, unless that is an inner one."""
+    """Runs a callback when the current backward pass ends, unless that pass is a nested one."""
 
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback
@@ -45,7 +47,7 @@ class EndOfPass:
     def arm(self) -> None:
         if not self.armed:
             self.armed = True
-            paddle.base.core.eager._add_backward_final_hook(self._fire)
+            _internals.at_end_of_backward(self._fire)
 
     def _fire(self) -> None:
         self.armed = False

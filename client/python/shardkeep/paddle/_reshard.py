@@ -1,4 +1,4 @@
-"""`shard_tensor`, `reshard` and `local`."""
+"""Implements `shard_tensor`, `reshard` and `local`."""
 
 import copy
 from dataclasses import dataclass
@@ -6,28 +6,28 @@ from typing import Any
 
 import paddle
 import paddle.distributed as dist
-from paddle.base.framework import EagerParamBase
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
-from shardkeep.mesh import DistAttr, Grid, ProcessMesh, mesh_and_placements
+from shardkeep.mesh import DistAttr, Grid, ProcessMesh, mesh_and_placements, sharded_axis
+from shardkeep.paddle import _internals
 from shardkeep.paddle._job import join, stream
 from shardkeep.paddle._manifest import DTYPES
 from shardkeep.paddle._meshes import grid_of, paddle_mesh
 from shardkeep.session import session
 
-_REPLICA, _TERM = -1, -2
-_SPREADS = {_REPLICA: _native.Spread.replicate(), _TERM: _native.Spread.partial()}
+_REPLICATE, _PARTIAL = -1, -2
+_SPREADS = {_REPLICATE: _native.Spread.replicate(), _PARTIAL: _native.Spread.partial()}
 
 
 @dataclass(frozen=True)
 class _Place:
     grid: Grid
-    codes: tuple[int, ...]  # By axis of the mesh: the tensor's axis that it shards, or as above.
+    codes: tuple[int, ...]  # Each mesh axis has the tensor axis it shards, or a code above.
 
     @staticmethod
     def replicated(grid: Grid) -> "_Place":
-        return _Place(grid, (_REPLICA,) * len(grid.shape))
+        return _Place(grid, (_REPLICATE,) * len(grid.shape))
 
     def distribution(self) -> _native.Distribution:
         spreads = [_SPREADS.get(code) or _native.Spread.shard(code) for code in self.codes]
@@ -41,30 +41,25 @@ class _Place:
 
 def _code_of(placement: Any, dimensions: int) -> int:
     if isinstance(placement, dist.Shard):
-        if not -dimensions <= placement.get_dim() < dimensions:
-            raise UsageError(
-                f"Shard({placement.get_dim()}) is out of range for a tensor of {dimensions} "
-                "dimension(s). Name one of its axes."
-            )
-        return int(placement.get_dim() % dimensions)
+        return sharded_axis(int(placement.get_dim()), dimensions)
     if isinstance(placement, dist.Replicate) or placement == dist.Partial():
-        return _TERM if placement.is_partial() else _REPLICA
+        return _PARTIAL if placement.is_partial() else _REPLICATE
     raise UsageError(f"{placement!r} is not supported. Use Shard, Replicate, or Partial of a sum.")
 
 
-def _move(piece: Any, shape: list[int], source: _Place, target: _Place, objection: str = "") -> Any:
-    """Returns this rank's piece in the second place."""
+def _move(piece: Any, shape: list[int], source: _Place, target: _Place, problem: str = "") -> Any:
+    """Moves a tensor, and returns this rank's piece. A `problem` makes all ranks raise."""
     piece = piece.detach().contiguous()
     result, opaque = paddle.empty(target.own_shape(shape), piece.dtype), piece.dtype not in DTYPES
     if source.own_shape(shape) not in ([0], piece.shape):
-        objection = f"its piece is {piece.shape}, and not {source.own_shape(shape)}."
+        problem = f"its piece is {piece.shape}, and not {source.own_shape(shape)}."
     resharding = _native.Resharding(
         [*shape, piece.element_size()] if opaque else shape,
         _native.DType.BYTE if opaque else DTYPES[piece.dtype],
         source.distribution(),
         target.distribution(),
         f" (as {piece.dtype})" if opaque else "",
-        objection,
+        problem,
     )
     addresses = (tensor.data_ptr() if tensor.size else 0 for tensor in (piece, result))
     session().reshard(resharding, next(addresses), next(addresses), stream())
@@ -72,7 +67,7 @@ def _move(piece: Any, shape: list[int], source: _Place, target: _Place, objectio
 
 
 def _place_of(tensor: Any, target: Grid) -> _Place:
-    """Of a plain tensor, the first rank's counts. Of another, its holders tell the placements."""
+    """Returns a tensor's placement, as its holders report it. A plain one is the first rank's."""
     if not tensor.is_dist():
         return _Place.replicated(Grid((1,), target.ranks[:1]))
     place = _Place.replicated(grid := grid_of(tensor.process_mesh))
@@ -85,9 +80,9 @@ def _place_of(tensor: Any, target: Grid) -> _Place:
     return _Place(grid, tuple(told)) if told and session().rank not in grid.ranks else place
 
 
-def _spread(piece: Any, shape: list[int], mesh: Any, place: _Place) -> Any:
+def _from_piece(piece: Any, shape: list[int], mesh: Any, place: _Place) -> Any:
     placements = [
-        dist.Shard(code) if code >= 0 else dist.Partial() if code == _TERM else dist.Replicate()
+        dist.Shard(code) if code >= 0 else dist.Partial() if code == _PARTIAL else dist.Replicate()
         for code in place.codes
     ]
     if session().rank not in place.grid.ranks:
@@ -97,7 +92,7 @@ def _spread(piece: Any, shape: list[int], mesh: Any, place: _Place) -> Any:
 
 
 def _piece_of(tensor: Any) -> Any:
-    return tensor._local_value() if tensor.is_dist() else tensor
+    return _internals.local_piece(tensor) if tensor.is_dist() else tensor
 
 
 class _Reshard(paddle.autograd.PyLayer):  # type: ignore[misc]
@@ -106,29 +101,29 @@ class _Reshard(paddle.autograd.PyLayer):  # type: ignore[misc]
         source = _place_of(tensor, target.grid)
         ctx.mesh, ctx.place = None, _Place.replicated(target.grid)
         if tensor.is_dist():
-            summed = tuple(max(code, _REPLICA) for code in source.codes)
+            summed = tuple(max(code, _REPLICATE) for code in source.codes)
             # The tensor's own mesh object does not outlive it.
             ctx.mesh = paddle_mesh(source.grid, tuple(tensor.process_mesh.dim_names))
             ctx.place = _Place(source.grid, summed)
         piece = _move(_piece_of(tensor), tensor.shape, source, target)
-        return _spread(piece, tensor.shape, mesh, target)
+        return _from_piece(piece, tensor.shape, mesh, target)
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
         source = _place_of(gradient, ctx.place.grid)
         piece = _move(_piece_of(gradient), gradient.shape, source, ctx.place)
         if ctx.mesh is not None:
-            return _spread(piece, gradient.shape, ctx.mesh, ctx.place)
+            return _from_piece(piece, gradient.shape, ctx.mesh, ctx.place)
         return piece if session().rank in ctx.place.grid.ranks else _piece_of(gradient)
 
 
 def _checked(placements: Any, axes: int, dimensions: int) -> tuple[int, ...]:
     if isinstance(placements, DistAttr):
-        return tuple(_REPLICA if a is None else a for a in placements.sharded_axes(dimensions))
+        return tuple(_REPLICATE if a is None else a for a in placements.sharded_axes(dimensions))
     given = [] if placements is None else placements
     if not isinstance(given, list | tuple) or len(given) > axes:
         raise UsageError(f"placements is {placements!r}. Give one for each of {axes} mesh axes.")
-    return (*(_code_of(p, dimensions) for p in given), *[_REPLICA] * (axes - len(given)))
+    return (*(_code_of(p, dimensions) for p in given), *[_REPLICATE] * (axes - len(given)))
 
 
 def reshard(tensor: Any, mesh: Any = None, placements: Any = None, *, dist_attr: Any = None) -> Any:
@@ -149,25 +144,25 @@ def reshard(tensor: Any, mesh: Any = None, placements: Any = None, *, dist_attr:
     except UsageError as error:  # The other ranks raise too.
         origin = grid_of(tensor.process_mesh) if tensor.is_dist() else mesh.grid
         places = _Place.replicated(origin), _Place.replicated(mesh.grid)
-        _move(paddle.empty([0]), [0], *places, objection=str(error))
+        _move(paddle.empty([0]), [0], *places, problem=str(error))
         raise
     return _Reshard.apply(tensor, paddle_mesh(mesh.grid, tuple(mesh.dim_names)), target)
 
 
-class _MeshParameter(EagerParamBase):  # type: ignore[misc]
-    """Paddle's own copy of a parameter on a mesh aborts on a CPU."""
+class _MeshParameter(_internals.Parameter):  # type: ignore[misc]
+    """Implements `deepcopy` for a parameter on a mesh, since Paddle's own aborts on a CPU."""
 
     @staticmethod
     def like(parameter: Any, values: Any, attributes: dict[str, Any]) -> Any:
         made: Any = _MeshParameter(values.shape, values.dtype, name=parameter.name)
-        made._set_impl(values)
+        _internals.take_contents(made, values)
         made.stop_gradient = parameter.stop_gradient
         vars(made).update(attributes)
         return made
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         place = {"process_mesh": self.process_mesh, "placements": self.placements}
-        values = paddle.Tensor(self._local_value().detach().clone(), dims=self.shape, **place)
+        values = paddle.Tensor(_piece_of(self).detach().clone(), dims=self.shape, **place)
         made = memo[id(self)] = self.like(self, values, copy.deepcopy(vars(self), memo))
         made.name += paddle.utils.unique_name.generate("_deepcopy")
         return made
@@ -183,13 +178,12 @@ def shard_tensor(
     *,
     dist_attr: Any = None,
 ) -> Any:
-    """Spreads values over a mesh, as `reshard` does. A parameter gives a new parameter."""
+    """Distributes values over a mesh, as `reshard` does. A parameter gives a new parameter."""
     tensor = data if isinstance(data, paddle.Tensor) else paddle.to_tensor(data, dtype, place)
-    values = tensor.detach() if isinstance(tensor, EagerParamBase) else tensor
-    result = reshard(
-        values.astype(dtype) if dtype else values, mesh, placements, dist_attr=dist_attr
-    )
-    if isinstance(tensor, EagerParamBase):
+    values = tensor.detach() if isinstance(tensor, _internals.Parameter) else tensor
+    values = values.astype(dtype) if dtype else values
+    result = reshard(values, mesh, placements, dist_attr=dist_attr)
+    if isinstance(tensor, _internals.Parameter):
         result = _MeshParameter.like(tensor, result, vars(tensor))
     if stop_gradient is not None:
         result.stop_gradient = stop_gradient

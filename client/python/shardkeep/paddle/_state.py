@@ -1,4 +1,4 @@
-"""The optimizer's state in and out, in Paddle's own format."""
+"""Reads and loads the optimizer's state in Paddle's own format."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -10,11 +10,12 @@ import paddle
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
+from shardkeep.paddle import _internals
 from shardkeep.paddle._manifest import Manifest
 from shardkeep.paddle._optimizers import Group, Kind, groups_of, option_of
 
 _MASTERS, _SCHEDULER = "master_weights", "LR_Scheduler"
-# Stands for a count whose power has underflowed, and with it the bias that it corrects.
+# This count is assumed once a beta's power has underflowed, when bias correction has no effect.
 _MANY_UPDATES = 10**6
 
 
@@ -31,7 +32,7 @@ def _on_host(values: Any) -> Any:
 
 
 class State:
-    """What is loaded waits here for the next step, at which each worker keeps its shard."""
+    """Holds loaded state until the next step, at which each worker takes its shard."""
 
     def __init__(
         self, native: _native.Model, manifest: Manifest, optimizer: Any, kind: Kind
@@ -44,11 +45,7 @@ class State:
         earlier = optimizer.state_dict()
         if earlier.keys() - {_SCHEDULER}:
             self.set_state_dict(earlier)
-
-    def forget_stock(self) -> None:
-        optimizer = self._optimizer
-        optimizer._accumulators.clear()
-        optimizer._accumulators_holder, optimizer._master_weights = {}, {}
+        _internals.drop_state(optimizer)
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a copy of the whole state, on the host. It needs no other rank."""
@@ -56,10 +53,8 @@ class State:
         histories, host = self._native.histories(), paddle.CPUPlace()
         for index, group in self._members():
             parameter = self._manifest.parameters[index]
-            entry, prefix = (
-                self.loaded.get(index) or self._read(index, histories[index]),
-                parameter.name,
-            )
+            entry = self.loaded.get(index) or self._read(index, histories[index])
+            prefix = parameter.name
             if entry.masters is not None:
                 prefix += "_fp32_master_0"
                 masters = paddle.to_tensor(entry.masters, place=host)
@@ -70,16 +65,14 @@ class State:
                 values[f"{key}_pow_acc"] = [self._base(group, key) ** (entry.updates + 1)]
             for key, value in values.items():
                 result[f"{prefix}_{key}_0"] = paddle.to_tensor(value, "float32", host)
-        if hasattr(self._optimizer._learning_rate, "state_dict"):
-            result[_SCHEDULER] = self._optimizer._learning_rate.state_dict()
+        if hasattr(rate := _internals.learning_rate_of(self._optimizer), "state_dict"):
+            result[_SCHEDULER] = rate.state_dict()
         return result
 
     def set_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Every rank passes the whole state."""
-        given = {
-            key: value for key, value in state_dict.items() if key not in (_MASTERS, _SCHEDULER)
-        }
-        given.pop("StructuredToParameterName@@", None)
+        """Loads the state. Every rank passes all of it."""
+        others = _MASTERS, _SCHEDULER, "StructuredToParameterName@@"
+        given = {key: value for key, value in state_dict.items() if key not in others}
         masters = state_dict.get(_MASTERS, {})
         loaded = {i: self._take(i, group, given, masters) for i, group in self._members()}
         for key in given:
@@ -88,18 +81,17 @@ class State:
                 "Paddle names them in the order of their making, so build the model first in the "
                 "process, or under paddle.utils.unique_name.guard()."
             )
-        if _SCHEDULER in state_dict and hasattr(self._optimizer._learning_rate, "set_state_dict"):
-            self._optimizer._learning_rate.set_state_dict(state_dict[_SCHEDULER])
+        rate = _internals.learning_rate_of(self._optimizer)
+        if _SCHEDULER in state_dict and hasattr(rate, "set_state_dict"):
+            rate.set_state_dict(state_dict[_SCHEDULER])
         self.loaded = loaded
 
-    def hand_over(self) -> None:
+    def send_changes(self) -> None:
         for index, entry in self.loaded.items():
             history = _native.TensorHistory(self._kind.name, entry.updates, len(entry.moments))
             self._native.reset_state(index, history, True)
-            for array, values in (
-                *enumerate(entry.moments),
-                (_native.MASTER_WEIGHTS, entry.masters),
-            ):
+            arrays = *enumerate(entry.moments), (_native.MASTER_WEIGHTS, entry.masters)
+            for array, values in arrays:
                 if values is not None:
                     self._native.write_state(index, array, values.ctypes.data, values.size)
 
@@ -119,9 +111,8 @@ class State:
             self._native.read_state(index, number, values.ctypes.data, values.size)
             return values
 
-        masters = (
-            array(_native.MASTER_WEIGHTS) if history.updates and dtype != paddle.float32 else None
-        )
+        has_masters = history.updates and dtype != paddle.float32
+        masters = array(_native.MASTER_WEIGHTS) if has_masters else None
         return _Entry(history.updates, list(map(array, range(history.moments))), masters)
 
     def _take(self, index: int, group: Group, given: dict[str, Any], masters: Any) -> _Entry:

@@ -1,4 +1,4 @@
-"""The Paddle side of the trainer's own state."""
+"""Reads and restores the parts of the tracked state that are specific to Paddle."""
 
 import ctypes
 from collections.abc import Mapping, Sequence
@@ -8,9 +8,11 @@ import paddle
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
 from shardkeep.core import tracked as neutral
+from shardkeep.core.options import Options
 from shardkeep.core.stages import State
 from shardkeep.errors import UsageError
 from shardkeep.packing import CODECS, Array, Codec
+from shardkeep.paddle import _internals
 from shardkeep.paddle._manifest import Manifest
 from shardkeep.paddle._optimizers import groups_of
 from shardkeep.paddle._weights import write
@@ -45,16 +47,16 @@ class Tracked(neutral.Tracked):
     schedules = (LRScheduler, paddle.amp.GradScaler)
     plateaus = (ReduceOnPlateau,)
 
-    def __init__(self, model: Any, optimizer: Any, scaler: Any, manifest: Manifest) -> None:
-        super().__init__(model, optimizer, scaler)
+    def __init__(self, options: Options, manifest: Manifest) -> None:
+        super().__init__(options)
         self._manifest = manifest
 
     def schedule_follows_values(self) -> bool:
-        own = isinstance(self._optimizer._learning_rate, ReduceOnPlateau)
+        own = isinstance(_internals.learning_rate_of(self._optimizer), ReduceOnPlateau)
         return own or super().schedule_follows_values()
 
     def weights_have_changed(self) -> None:
-        """Paddle's own step counts no version either."""
+        """Does nothing, since Paddle's own step raises no tensor's version either."""
 
     def restore_structure(self, state: Mapping[str, Any]) -> None:
         if len(state["groups"]) != len(groups_of(self._optimizer)):
@@ -67,19 +69,13 @@ class Tracked(neutral.Tracked):
         return {name: not parameter.stop_gradient for name, parameter in pairs}
 
     def _groups(self) -> list[State]:
-        rate, manifest = self._optimizer._learning_rate, self._manifest
-        return [
-            {
-                "params": "\n".join(
-                    manifest.names[i] for i in manifest.indices_of(group["params"])
-                ),
-                "lr": rate.state_dict() if isinstance(rate, LRScheduler) else rate,
-            }
-            for group in groups_of(self._optimizer)
-        ]
+        rate, manifest = _internals.learning_rate_of(self._optimizer), self._manifest
+        lr = rate.state_dict() if isinstance(rate, LRScheduler) else rate
+        members = (manifest.indices_of(group["params"]) for group in groups_of(self._optimizer))
+        return [{"params": "\n".join(manifest.names[i] for i in own), "lr": lr} for own in members]
 
     def _set_groups(self, groups: Sequence[State]) -> None:
-        rate, saved = self._optimizer._learning_rate, groups[0]["lr"]
+        rate, saved = _internals.learning_rate_of(self._optimizer), groups[0]["lr"]
         if isinstance(rate, LRScheduler) and isinstance(saved, dict):
             rate.set_state_dict(saved)
         elif not isinstance(rate, LRScheduler) and not isinstance(saved, dict):
@@ -89,19 +85,19 @@ class Tracked(neutral.Tracked):
         return {"paddle": [state.__getstate__() for state in paddle.get_rng_state()]}
 
     def _set_generators(self, generators: State) -> None:
-        kind, states = paddle.base.core.GeneratorState, []
+        kind, states = _internals.GeneratorState, []
         for saved in generators["paddle"]:
             states.append(kind.__new__(kind))
             states[-1].__setstate__(saved)
         paddle.set_rng_state(states)
 
-    def _buffers(self) -> dict[str, Any]:
+    def _named_buffers(self) -> dict[str, Any]:
         return {name: self._manifest.buffer(name) for name in self._manifest.buffers}
 
     def _set_buffers(self, values: State) -> None:
         for name, value in values.items():
-            old, (fields, key) = self._manifest.buffer(name), self._manifest.buffers[name]
+            old, (layer, key) = self._manifest.buffer(name), self._manifest.buffers[name]
             if old is not None and old.shape == value.shape:
                 write(old, value.astype(old.dtype))
             else:
-                fields["_buffers"][key] = value
+                _internals.buffers_of(layer)[key] = value

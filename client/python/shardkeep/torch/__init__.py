@@ -1,4 +1,4 @@
-"""Shardkeep for PyTorch. docs/pytorch.md is the guide."""
+"""This is Shardkeep's adapter for PyTorch. docs/pytorch.md is the guide."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -54,7 +54,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The rest needs PyTorch's DTensors, which are slow to import."""
+    """Imports the remaining names on first use, since PyTorch's DTensors are slow to import."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module("shardkeep.torch._meshes.reshard"), name)

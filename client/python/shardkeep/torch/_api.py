@@ -1,4 +1,4 @@
-"""The adapter's entry points."""
+"""Implements the PyTorch adapter's public functions."""
 
 import os
 from collections.abc import Callable, Iterable
@@ -11,11 +11,11 @@ from shardkeep.core.saving import output_folder, save_whole
 from shardkeep.errors import UsageError
 from shardkeep.job import Job
 from shardkeep.session import session
-from shardkeep.torch._engine import Engine, Setup
-from shardkeep.torch._precision import cast_at_borders
+from shardkeep.torch._engine import Engine
+from shardkeep.torch._precision import cast_inputs_and_outputs
 from shardkeep.torch._runtime.job import join
-from shardkeep.torch._runtime.stream import HomeStream
-from shardkeep.torch._spec.description import describe
+from shardkeep.torch._runtime.stream import ModelStream
+from shardkeep.torch._spec.description import Description
 from shardkeep.torch._spec.groups import arrange, check_replicas
 from shardkeep.torch._tying import add_tied_gradients_in_place
 from shardkeep.torch._weights.filling import Filling
@@ -95,25 +95,12 @@ def group_sharded_parallel(
         UsageError: for what is not supported, and when the ranks disagree. The model and the
             optimizer are then as they were, unless it is `init_fn` that has failed.
     """
-    described = describe(
-        model,
-        optimizer,
-        level,
-        offload=offload,
-        buffer_max_size=buffer_max_size,
-        segment_size=segment_size,
-        exclude_layer=exclude_layer,
-        broadcast_groups=broadcast_groups,
-        param_dtype=param_dtype,
-        reduce_dtype=reduce_dtype,
-        replicas=replicas,
-        name=name,
-    )
-    kind, manifest, sharded = described.kind, described.manifest, described.sharded
+    described = Description(locals())
+    manifest = described.manifest
     filling = Filling(model, manifest, init_fn, weights)
     device = join(manifest.device()).device
     manifest.check_device(device)
-    stream = HomeStream(device)
+    stream = ModelStream(device)
     groups = arrange(manifest, group, dp_group, step_group)
     native = session().open(described.spec, groups.arrangement(), stream.handle)
     everyone = len(groups.step_group) in (0, session().world_size)
@@ -121,12 +108,12 @@ def group_sharded_parallel(
         check_replicas(manifest, groups)
     native.set_overlap(bool(reduce_overlap), bool(broadcast_overlap))
     native.set_prefetch(not sync_comm)
-    choices = bool(broadcast_overlap), bool(sync_buffers), scaler, replicas
-    setup = Setup(model, optimizer, kind, manifest, sharded, filling, stream, groups, *choices)
-    Engine(native, setup).install(model, optimizer)
+    Engine(native, described, filling, stream, groups).install(model, optimizer)
     add_tied_gradients_in_place(model, manifest)
     if param_dtype is not None and manifest.cast:
-        cast_at_borders(model, {id(manifest.parameters[i]) for i in manifest.cast}, param_dtype)
+        cast_inputs_and_outputs(
+            model, {id(manifest.parameters[i]) for i in manifest.cast}, param_dtype
+        )
     return model, optimizer, scaler
 
 

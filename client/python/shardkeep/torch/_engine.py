@@ -1,10 +1,10 @@
 """Runs a wrapped optimizer's step in the workers."""
 
 import contextlib
+import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,101 +14,82 @@ from shardkeep.batches import DATA_SHARES
 from shardkeep.core import engine as neutral
 from shardkeep.core.groups import Groups
 from shardkeep.core.link import Link
+from shardkeep.core.private import patch
 from shardkeep.errors import UsageError
 from shardkeep.session import session
+from shardkeep.torch import _internals
 from shardkeep.torch._gradients.clipping import clip_jointly
 from shardkeep.torch._gradients.hooks import Gradients
-from shardkeep.torch._pipelines import follow_pipelines
-from shardkeep.torch._runtime.stream import HomeStream
-from shardkeep.torch._spec.manifest import Manifest
-from shardkeep.torch._spec.optimizers import Kind, indices_of, read_groups
+from shardkeep.torch._runtime.stream import ModelStream
+from shardkeep.torch._spec.description import Description
+from shardkeep.torch._spec.optimizers import read_groups
 from shardkeep.torch._stage3.copies import Copies
 from shardkeep.torch._state.optimizer import State
 from shardkeep.torch._state.state_dicts import StateDicts
 from shardkeep.torch._state.tracked import Tracked
 from shardkeep.torch._weights.arena import CAN_MOVE, Weights
 from shardkeep.torch._weights.buffers import Buffers
-from shardkeep.torch._weights.compiled import covered_by_entries
+from shardkeep.torch._weights.compiled import wrap_compiled_modules
 from shardkeep.torch._weights.filling import Filling
 from shardkeep.torch._weights.guards import Guards, lift
 
 
-def _around_micro_batch(stage: Any, last: bool) -> contextlib.AbstractContextManager[None] | None:
+def _patch_pipelines() -> None:
+    """Makes pipeline schedules reduce once a step. It has no effect until they are imported."""
+    if "torch.distributed.pipelining.stage" in sys.modules:
+        patch(_internals.STAGE_BACKWARD, _stage_backward)
+
+
+def _stage_backward(
+    stock: Any, stage: Any, backward_type: Any, bwd_kwargs: Any, last_backward: bool = False
+) -> Any:
+    """Runs the backward passes of all micro-batches but the last under `no_sync`."""
     parameter = next(stage.submod.parameters(), None)
     ours = (engine for engine in neutral.ENGINES if isinstance(engine, Engine))
-    engine = next((engine for engine in ours if id(parameter) in engine._indices), None)
-    if engine is not None and stage.group_size > 1 and not engine._may_be_a_stage:
-        shared = {*torch.distributed.get_process_group_ranks(stage.group)} & {*engine._ranks}
-        if len(shared) > 1:
-            raise UsageError(
-                f"the ranks {sorted(shared)} are different stages of a pipeline, but were wrapped "
-                "as replicas of one. Pass each stage's data-parallel ranks as group."
-            )
-        engine._may_be_a_stage = True
-        warnings.warn(
-            "this pipeline stage was wrapped as a model of its own, so clipping, overflows and "
-            "checkpoints cover it alone. Wrap it with its data-parallel ranks as group, and the "
-            "ranks of all stages as step_group.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-    return None if engine is None or last else engine.no_sync()
-
-
-@dataclass(frozen=True)
-class Setup:
-    """What wrapping has been given, checked."""
-
-    model: Any
-    optimizer: Any
-    kind: Kind
-    manifest: Manifest
-    sharded: set[int]  # By index.
-    filling: Filling
-    stream: HomeStream
-    groups: Groups
-    broadcast_overlap: bool
-    sync_buffers: bool
-    scaler: Any
-    replicas: int | None
+    engine = next((engine for engine in ours if id(parameter) in engine.manifest.indices), None)
+    if engine is not None and stage.group_size > 1:
+        engine.check_stage(stage.group)
+    with contextlib.nullcontext() if engine is None or last_backward else engine.no_sync():
+        return stock(stage, backward_type, bwd_kwargs, last_backward)
 
 
 class Engine(neutral.Engine):
-    def __init__(self, client: _native.Model, setup: Setup) -> None:
-        manifest, stream = setup.manifest, setup.stream
-        tracked = Tracked(setup.model, setup.optimizer, setup.scaler, manifest, stream.device)
+    def __init__(
+        self,
+        client: _native.Model,
+        described: Description,
+        filling: Filling,
+        stream: ModelStream,
+        groups: Groups,
+    ) -> None:
+        options, manifest, kind = described.options, described.manifest, described.kind
+        tracked = Tracked(options, manifest, stream.device)
         link = Link(client)
         native = link.model
         self._stream = stream
-        self._kind = setup.kind
-        self._overlap = setup.broadcast_overlap
-        self._parameters = manifest.parameters
-        self._indices = manifest.indices
-        self._state = State(native, manifest, setup.optimizer, setup.kind)
-        self.state_dicts = StateDicts(manifest, setup.optimizer, setup.kind, self._state)
-        self._copies = Copies(native, {i: manifest.layouts[i] for i in setup.sharded}, stream)
+        self._kind = kind
+        self._overlap = options.broadcast_overlap
+        self.manifest = manifest
+        self._state = State(native, manifest, options.optimizer, kind)
+        self.state_dicts = StateDicts(manifest, options.optimizer, kind, self._state)
+        self._copies = Copies(native, {i: manifest.layouts[i] for i in described.sharded}, stream)
         with torch.no_grad():
             self._weights = Weights(native, manifest, self._copies)
-            setup.filling.run(self._weights)
-            buffers = Buffers(native, setup.model, manifest, stream)
+            filling.run(self._weights)
+            buffers = Buffers(native, options.model, manifest, stream)
             buffers.share(native.start)
-        self._weights.settle()
-        self._buffers = buffers if setup.sync_buffers and manifest.buffers else None
-        self._casts = bool(manifest.cast)
-        self._gradients = Gradients(
-            native, manifest.parameters, manifest.names, stream, setup.groups.averaged()
-        )
-        self._guards = Guards(native, manifest.parameters, manifest.pieces, self._weights, stream)
-        self._model = setup.model
-        self._optimizer = setup.optimizer
-        self._ranks = setup.groups.group or range(session().world_size)
-        super().__init__(client, link, tracked, setup.replicas, self._copies.lock)
+        self._weights.record_holders()
+        self._buffers = buffers if options.sync_buffers and manifest.buffers else None
+        self._gradients = Gradients(native, manifest, stream, groups.averaged())
+        self._guards = Guards(native, manifest, self._weights, stream)
+        self._ranks = groups.group or range(session().world_size)
+        super().__init__(client, link, tracked, options, self._copies.lock)
         self.has_parts = native.parts() > 1
-        self._may_be_a_stage = self.has_parts or setup.groups.step_group_is_chosen
+        self._may_be_a_stage = self.has_parts or groups.step_group_is_chosen
         if self.has_parts:
             clip_jointly(self._gradients)
-            DATA_SHARES[self] = setup.groups.data_share()
-        follow_pipelines(_around_micro_batch)
+            DATA_SHARES[self] = groups.data_share()
+        _patch_pipelines()
 
     def install(self, model: Any, optimizer: Any) -> None:
         super().install(model, optimizer)
@@ -116,34 +97,53 @@ class Engine(neutral.Engine):
         def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
             with torch.enable_grad():
                 loss = None if closure is None else closure()
-            follow_pipelines(_around_micro_batch)
-            optimizer._opt_called = True
+            _patch_pipelines()
+            setattr(optimizer, _internals.STEP_WAS_CALLED, True)
             self.step()
             return loss
 
         def clip_grad_norm_(max_norm: float) -> torch.Tensor:
             """Clips the optimizer's gradients by their joint 2-norm, and returns that norm."""
             self._gradients.collect()
-            self._gradients.stand_in_for_peers()
+            self._gradients.install_for_peers()
             parameters = [p for group in optimizer.param_groups for p in group["params"]]
-            indices = indices_of(parameters, self._indices)
+            indices = self.manifest.indices_of(parameters)
             norm = self._native.clip_gradient_norm(indices, float(max_norm))
-            return torch.tensor(norm, device=self._parameters[0].device)
+            return torch.tensor(norm, device=self.manifest.parameters[0].device)
 
         hooked: Any = torch.compiler.disable(torch.optim.Optimizer.profile_hook_step(step))
-        hooked._wrapped_by_lr_sched = True  # _step does what the schedulers' wrapper would.
+        setattr(hooked, _internals.STEP_SETS_FLAG, True)
         optimizer.step = types.MethodType(hooked, optimizer)
         optimizer.clip_grad_norm_ = clip_grad_norm_
         optimizer.state = self._state
         optimizer.state_dict = self.state_dicts.state_dict
         optimizer.load_state_dict = self.state_dicts.load_state_dict
-        # Or GradScaler would leave the unscaling to a fused optimizer's own kernel.
-        optimizer._step_supports_amp_scaling = False
-        vars(model).setdefault("_ddp_params_and_buffers_to_ignore", _RefusesDdp())
+        # Otherwise GradScaler would leave the unscaling to a fused optimizer's own kernel.
+        setattr(optimizer, _internals.STEP_UNSCALES, False)
+        vars(model).setdefault(_internals.DDP_IGNORE_LIST, _RefusesDdp())
         if self._buffers:
             model.register_forward_pre_hook(_ModelHook(self._before_forward), prepend=True)
-        if self._casts:
+        if self.manifest.cast:
             model.register_load_state_dict_pre_hook(_ModelHook(self.state_dicts.load_masters))
+
+    def check_stage(self, pipeline_group: Any) -> None:
+        """Raises, or warns once, if the model is a pipeline stage but was not wrapped as one."""
+        if self._may_be_a_stage:
+            return
+        shared = {*torch.distributed.get_process_group_ranks(pipeline_group)} & {*self._ranks}
+        if len(shared) > 1:
+            raise UsageError(
+                f"the ranks {sorted(shared)} are different stages of a pipeline, but were wrapped "
+                "as replicas of one. Pass each stage's data-parallel ranks as group."
+            )
+        self._may_be_a_stage = True
+        warnings.warn(
+            "this pipeline stage was wrapped as a model of its own, so clipping, overflows and "
+            "checkpoints cover it alone. Wrap it with its data-parallel ranks as group, and the "
+            "ranks of all stages as step_group.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
     def synchronize(self) -> None:
         """Waits until all the new weights have arrived."""
@@ -151,28 +151,28 @@ class Engine(neutral.Engine):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _before_forward(self, model: torch.nn.Module, _: Any) -> None:
-        # An evaluation may be one rank's alone, and a forward within backward is a repetition.
-        if model.training and torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1:
+        # One rank may evaluate alone, and a forward within backward is only a recomputation.
+        if model.training and torch.is_grad_enabled() and _internals.backward_pass_id() == -1:
             self._share_buffers()
 
     def _share_buffers(self) -> None:
         if self._buffers:
             self._buffers.share(self._native.share_bytes)
 
-    def hand_over(self) -> None:
+    def send_changes(self) -> None:
         self.state_dicts.adopt_assigned()
         self.synchronize()
-        self._weights.reclaim()
+        self._weights.adopt_replaced()
         self._gradients.collect()
         self._state.begin_step()
         with self._copies.lock:
             self._copies.begin_step()
-        self._stream.catch_up()
+        self._stream.wait_for_current()
 
-    def take_back(self) -> None:
+    def refresh(self) -> None:
         self.state_dicts.adopt_assigned()
         self.synchronize()
-        self._weights.disown()
+        self._weights.discard_replaced()
         self._end_step()
 
     def forget_gradients(self) -> None:
@@ -192,40 +192,40 @@ class Engine(neutral.Engine):
 
     def _step(self, deferrable: bool) -> None:
         optimizer = self._optimizer
-        groups = read_groups(optimizer, self._kind, self._indices)
-        self.hand_over()
+        groups = read_groups(optimizer, self._kind, self.manifest)
+        self.send_changes()
         # As after any change in place, backward through an earlier graph must fail.
         torch.autograd.graph.increment_version(
             [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         )
         unguarded = self._unguarded()
-        # Only if every read of the new values would be seen can their commit wait.
+        # The commit can be deferred only if every read of the new values would be noticed.
         defers = deferrable and not (unguarded or self._copies.keeps_any or self._state.keeps_any)
         if deferrable:
             self._share_buffers()
-        if defers and not self._gradients.all_standing():
-            self._gradients.stand_in_for_peers()
-        self._guards.set_all()  # Before the step, in case that is interrupted.
+        if defers and not self._gradients.all_installed():
+            self._gradients.install_for_peers()
+        self._guards.set_all()  # This comes first, in case the step is interrupted.
         try:
             self.keeping.step(groups, defers)
         except UsageError:
-            self._gradients.stand_in_for_peers()  # The step was refused, and training may go on.
+            self._gradients.install_for_peers()  # The step was refused, and training may go on.
             raise
         if not defers:
-            self._gradients.stand_in_for_peers()
+            self._gradients.install_for_peers()
         self._end_step()
         for index in unguarded:
-            lift(self._parameters[index])
+            lift(self.manifest.parameters[index])
         if not deferrable:
             self._share_buffers()
 
     def _unguarded(self) -> Sequence[int]:
         """Returns the parameters whose new values the step must wait for."""
         if not self._overlap:
-            return range(len(self._parameters))
+            return range(len(self.manifest.parameters))
         if not self._guards.on_gpu:
             return self._weights.unguardable(())
-        covered = covered_by_entries(self._model, self._indices, self._guards)
+        covered = wrap_compiled_modules(self._model, self.manifest.indices, self._guards)
         return self._weights.unguardable(covered)
 
     def _end_step(self) -> None:
@@ -237,22 +237,12 @@ class Engine(neutral.Engine):
 torch.optim.Optimizer.committed_steps = neutral.CommittedSteps()  # type: ignore[attr-defined]
 
 
-class _ModelHook:
-    """In a copy of the model, which is not sharded, it does nothing."""
-
-    def __init__(self, method: Callable[..., None] | None = None) -> None:
-        self._method = method
-
-    def __call__(self, *arguments: Any) -> None:
-        if self._method is not None:
-            self._method(*arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _ModelHook, ()
+class _ModelHook(neutral.OriginalOnly):
+    """Pickled models refer to this class by name, so it must stay in this module."""
 
 
 class _RefusesDdp:
-    """DistributedDataParallel reads this list of a model first. In a copy it is empty."""
+    """Raises when DistributedDataParallel reads it as a list. A copy of it is an empty list."""
 
     def __iter__(self) -> Iterator[str]:
         raise UsageError(

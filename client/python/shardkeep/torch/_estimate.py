@@ -1,4 +1,4 @@
-"""`estimate`."""
+"""Implements `estimate`."""
 
 import inspect
 import re
@@ -10,8 +10,8 @@ from shardkeep.core.estimate import Estimate, estimate_for
 from shardkeep.errors import UsageError
 from shardkeep.job import Group, whole_number
 from shardkeep.torch._api import group_sharded_parallel
-from shardkeep.torch._meshes.dtensors import is_spread
-from shardkeep.torch._spec.description import describe
+from shardkeep.torch._meshes.dtensors import is_dtensor
+from shardkeep.torch._spec.description import Description
 
 
 def estimate(
@@ -40,10 +40,9 @@ def estimate(
     Raises:
         UsageError: for the arguments that wrapping refuses, and for a model on a mesh.
     """
+    signature = inspect.signature(group_sharded_parallel)
     try:
-        call = inspect.signature(group_sharded_parallel).bind(
-            model, optimizer, level, *arguments, **options
-        )
+        call = signature.bind(model, optimizer, level, *arguments, **options)
     except TypeError as error:
         raise UsageError(
             f"estimate() {error}. It takes world_size, device, steps and the arguments of "
@@ -51,13 +50,13 @@ def estimate(
         ) from None
     call.apply_defaults()
     given = call.arguments
-    if isinstance(model, torch.nn.Module) and any(map(is_spread, model.parameters())):
+    if isinstance(model, torch.nn.Module) and any(map(is_dtensor, model.parameters())):
         raise UsageError(
             "the model is on a mesh, which an estimate does not cover. Build one rank's part of it "
             "from plain tensors, and pass the number of ranks that share that part as world_size."
         )
     members, shard_groups = _arrange(world_size, given["group"], given["dp_group"])
-    spec = describe(**{name: given[name] for name in inspect.signature(describe).parameters}).spec
+    spec = Description(given).spec
     device_type = re.sub(r":\d+$", "", str(device))
     return estimate_for(spec, members, shard_groups, device_type, bool(steps), given["replicas"])
 

@@ -1,16 +1,17 @@
-"""What `param_dtype` does to a model."""
+"""Casts inputs and outputs for `param_dtype`. Pickled models refer to these classes by name."""
 
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
+
+from shardkeep.torch import _internals
 
 
 @dataclass
 class _CastInputs:
-    """Lists and dicts are left alone, since a layer may change them for its caller."""
+    """Casts float32 inputs, except in lists and dicts, which a layer may change for its caller."""
 
     dtype: torch.dtype
 
@@ -29,15 +30,15 @@ class _CastOutputs:
     dtype: torch.dtype
 
     def __call__(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return tree_map_only(
+        return _internals.tree_map_only(
             torch.Tensor, lambda t: t.float() if t.dtype == self.dtype else t, output
         )
 
 
-def cast_at_borders(model: nn.Module, cast: set[int], dtype: torch.dtype) -> None:
+def cast_inputs_and_outputs(model: nn.Module, cast: set[int], dtype: torch.dtype) -> None:
     """Lets the loop go on passing float32 to the model, and getting float32 back.
 
-    Only the innermost layers cast. Further out an input may be a time step or a target.
+    Only the innermost layers cast their inputs, since an outer one may get a time step or a target.
     """
     for module in model.modules():
         children = [name for name, _ in module.named_children() if name != "parametrizations"]

@@ -1,4 +1,4 @@
-"""`job.batch_indices` for a DataLoader."""
+"""Offers `job.batch_indices` to a DataLoader."""
 
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
@@ -14,10 +14,10 @@ Batch = TypeVar("Batch")
 
 
 class BatchSampler(torch.utils.data.Sampler[list[int]]):
-    """A DataLoader's `batch_sampler`, which gives this rank's share of each step's batch.
+    """Serves as a DataLoader's `batch_sampler`, and yields this rank's share of each batch.
 
-    Under `optimizer.steps()` it follows the loop, without end. Elsewhere each pass has an epoch's
-    worth of batches, and goes on from the last, or from the step `start`.
+    Under `optimizer.steps()` it follows the loop, and never ends. Elsewhere each pass yields one
+    epoch's worth of batches, and continues from the previous pass, or from the step `start`.
     """
 
     def __init__(
@@ -28,25 +28,25 @@ class BatchSampler(torch.utils.data.Sampler[list[int]]):
         self._global_batch = global_batch
         self._seed = seed
         self._shuffle = shuffle
-        self._step = start  # Of the next batch.
+        self._step = start  # This is the step of the next batch.
         self._batch(start)
 
     def __len__(self) -> int:
         return max(self._size // self._global_batch, 1)
 
     def __iter__(self) -> Iterator[list[int]]:
-        drawn, course, turn = 0, None, POSITION.turn  # `turn` is the last that has its batch.
+        drawn, alignment, turn = 0, None, POSITION.turn  # `turn` is the last iteration served.
         while POSITION.step is not None or drawn < len(self):
-            if POSITION.step is not None and course != (now := self._course()):
-                if course is None and drawn == 0:
+            if POSITION.step is not None and alignment != (now := self._alignment()):
+                if alignment is None and drawn == 0:
                     turn = POSITION.turn - 1
-                in_line = course is None and self._step - turn - 1 == now[0]
+                in_line = alignment is None and self._step - turn - 1 == now[0]
                 if turn >= POSITION.turn and not in_line:
                     raise UsageError(
                         f"the loader has read ahead, and the loop is now at step {POSITION.step}. "
                         "Loop over zip(optimizer.steps(...), sampler.follow(loader))."
                     )
-                course = now
+                alignment = now
                 if not in_line:
                     self._step, turn = POSITION.step, POSITION.turn - 1
             drawn, turn, self._step = drawn + 1, turn + 1, self._step + 1
@@ -57,19 +57,19 @@ class BatchSampler(torch.utils.data.Sampler[list[int]]):
 
         The loader is started afresh when the loop repeats a step, or the job changes its size.
         """
-        course = None
+        alignment = None
         batches: Iterator[Batch] = iter(())
         while True:
             if POSITION.step is None:
                 raise UsageError("follow() needs a loop. Put optimizer.steps(...) first in zip().")
-            if course != self._course():
-                course, batches = self._course(), iter(())  # Stops the old processes first.
+            if alignment != self._alignment():
+                alignment, batches = self._alignment(), iter(())  # This stops the old processes.
                 with torch.random.fork_rng(devices=[]):  # A loader draws a seed.
                     batches = iter(loader)
             yield next(batches)
 
-    def _course(self) -> tuple[int, int, int]:
-        """What stays the same for as long as the loop is undisturbed."""
+    def _alignment(self) -> tuple[int, int, int]:
+        """Returns a value that changes only if the loop repeats a step or the job is resized."""
         return (POSITION.step or 0) - POSITION.turn, self._job.rank, self._job.world_size
 
     def _batch(self, step: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Saves a third copy of a tied embedding's gradient, which would be the peak of a step.
+"""Avoids a third copy of a tied embedding's gradient, which would set a step's peak memory.
 
 Autograd holds the output layer's gradient until the embedding's comes, and adds the two into fresh
 memory, because the first is a transposed view. A plain alias of it can be added to in place.
@@ -15,16 +15,15 @@ from shardkeep.torch._stage3.parameter import Sharded
 
 def _without_base(gradients: tuple[Any, ...], _: Any) -> tuple[Any, ...] | None:
     (gradient,) = gradients
-    return (
-        (gradient.data,) if type(gradient) is torch.Tensor and not gradient.requires_grad else None
-    )
+    plain = type(gradient) is torch.Tensor and not gradient.requires_grad
+    return (gradient.data,) if plain else None
 
 
 def _after_forward(module: nn.Module, args: Any, output: Any) -> None:
     if torch.compiler.is_compiling() or not isinstance(module.weight, Sharded):
         return
     node = output.grad_fn
-    for _ in range(3):  # Past a reshaping, and past the product, whose last input is the weight.
+    for _ in range(3):  # Skip a reshape, and the product whose last input is the weight.
         node = node.next_functions[-1][0] if node is not None and node.next_functions else None
         if node is not None and node.name() == "TBackward0":
             node.register_hook(_without_base)

@@ -1,7 +1,7 @@
-"""What `.grad` holds after backward.
+"""Defines what `.grad` holds after backward.
 
-The gradient itself is spread over the workers. Its stand-in has no memory, and passes on the
-operations that stock training code applies to gradients. Any other raises.
+The gradient itself is sharded over the workers. A `ShardedGradient` has no memory, and forwards to
+them the operations that usual training code applies to gradients. Any other operation raises.
 """
 
 import math
@@ -13,40 +13,41 @@ import torch
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
+from shardkeep.torch import _internals
 
 
 class Owner(Protocol):
-    """What a stand-in acts on."""
+    """Lists what a `ShardedGradient` needs from `Gradients`."""
 
     native: _native.Model
-    has_parts: bool  # Whether other ranks hold other tensors of the model.
+    has_parts: bool  # It is set if other ranks hold other tensors of the model.
 
     def accumulate(self, index: int, gradient: torch.Tensor) -> None: ...
 
 
-class StandIn(torch.Tensor):
-    """The averaged gradient of one parameter."""
+class ShardedGradient(torch.Tensor):
+    """Represents the averaged gradient of one parameter."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = _internals.no_torch_function
     _owner: "weakref.ref[Owner]"
     _index: int
-    _retired: list[bool]  # Shared with its aliases.
+    _invalid: list[bool]  # Its aliases share this flag.
 
     @staticmethod
-    def make(like: torch.Tensor, owner: Owner, index: int) -> "StandIn":
-        # The workers hold float32, and GradScaler refuses what calls itself float16.
+    def make(like: torch.Tensor, owner: Owner, index: int) -> "ShardedGradient":
+        # The workers hold float32, and GradScaler refuses to unscale a float16 gradient.
         dtype = torch.float32 if like.dtype == torch.float16 else like.dtype
-        stand_in = torch.Tensor._make_wrapper_subclass(
-            StandIn, like.shape, strides=like.stride(), dtype=dtype, device=like.device
+        gradient: ShardedGradient = _internals.make_without_memory(
+            ShardedGradient, like.shape, strides=like.stride(), dtype=dtype, device=like.device
         )
-        stand_in._owner = weakref.ref(owner)
-        stand_in._index = index
-        stand_in._retired = like._retired if isinstance(like, StandIn) else [False]
-        return stand_in
+        gradient._owner = weakref.ref(owner)
+        gradient._index = index
+        gradient._invalid = like._invalid if isinstance(like, ShardedGradient) else [False]
+        return gradient
 
-    def retire(self) -> None:
-        """The gradient has been dropped, and this must not pass for the next one."""
-        self._retired[0] = True
+    def invalidate(self) -> None:
+        """Marks the gradient as dropped, so that this object is not taken for the next one."""
+        self._invalid[0] = True
 
     @property
     def data(self) -> torch.Tensor:
@@ -55,7 +56,7 @@ class StandIn(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         # `grad.data *= 2` assigns the alias back, which does no harm.
-        if not isinstance(value, StandIn) or value._retired is not self._retired:
+        if not isinstance(value, ShardedGradient) or value._invalid is not self._invalid:
             _refuse("assigning to .data")
 
     @property
@@ -63,33 +64,28 @@ class StandIn(torch.Tensor):
         owner = self._owner()
         if owner is None:
             raise UsageError("this gradient's sharded model is gone. Set .grad to None.")
-        if self._retired[0]:
+        if self._invalid[0]:
             _refuse("use after zero_grad")
         return owner
 
     @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls,
-        func: Any,
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         name = func.overloadpacket.__name__
         kwargs = kwargs or {}
-        if name == "_amp_foreach_non_finite_check_and_unscale_":
+        if name == _internals.UNSCALE:
             return _unscale(*args)
-        if name in _BATCHED and _of_one_owner(args[0]) and not any(map(_is_list, args[1:])):
-            return _BATCHED[name](*args, **kwargs)
-        if name == "_foreach_norm":
+        each = name.removeprefix(_internals.FOREACH)
+        foreach = each if each != name else None
+        if foreach in _BATCHED and _of_one_owner(args[0]) and not any(map(_is_list, args[1:])):
+            return _BATCHED[each](*args, **kwargs)
+        if foreach == "norm":
             return [torch.linalg.vector_norm(tensor, *args[1:], **kwargs) for tensor in args[0]]
-        each = name.removeprefix("_foreach_")
-        if each != name and each in _OPERATIONS:
+        if foreach in _OPERATIONS:
             for i, tensor in enumerate(args[0]):
                 rest = [arg[i] if _is_list(arg) else arg for arg in args[1:]]
                 getattr(tensor, each)(*rest, **kwargs)
             return None
-        if name not in _OPERATIONS or not isinstance(args[0], StandIn):
+        if name not in _OPERATIONS or not isinstance(args[0], ShardedGradient):
             _refuse(name)
         result = _OPERATIONS[name](*args, **kwargs)
         return args[0] if name.endswith("_") else result
@@ -111,7 +107,7 @@ class StandIn(torch.Tensor):
 
 
 # Stock clipping then makes two calls for all gradients, and not two for each.
-torch.utils._foreach_utils._foreach_supported_types.append(StandIn)
+_internals.foreach_types.append(ShardedGradient)
 
 
 def _is_list(value: Any) -> bool:
@@ -121,7 +117,7 @@ def _is_list(value: Any) -> bool:
 def _of_one_owner(tensors: Sequence[Any]) -> bool:
     first = tensors[0]
     return all(
-        isinstance(t, StandIn) and t.owner is first.owner and t.dtype == first.dtype
+        isinstance(t, ShardedGradient) and t.owner is first.owner and t.dtype == first.dtype
         for t in tensors
     )
 
@@ -135,13 +131,15 @@ def _refuse(operation: str) -> NoReturn:
 
 
 def _number(value: Any) -> float:
-    if isinstance(value, torch.Tensor) and (isinstance(value, StandIn) or value.numel() != 1):
+    if isinstance(value, torch.Tensor) and (
+        isinstance(value, ShardedGradient) or value.numel() != 1
+    ):
         _refuse("an operand that is not a single number")
     return float(value)
 
 
 def _norm(
-    self: StandIn, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    self: ShardedGradient, order: Any = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> torch.Tensor:
     if keepdim or (dim is not None and len(dim) not in (0, self.ndim)):
         _refuse("this kind of norm")
@@ -149,73 +147,65 @@ def _norm(
 
 
 def _norm_each(
-    stand_ins: Sequence[StandIn], order: Any = 2, dtype: Any = None
+    gradients: Sequence[ShardedGradient], order: Any = 2, dtype: Any = None
 ) -> list[torch.Tensor]:
     if order not in (2, None):
         _refuse("this kind of norm")
-    norms = stand_ins[0].owner.native.gradient_norms([stand_in._index for stand_in in stand_ins])
-    first = stand_ins[0]
+    first = gradients[0]
+    norms = first.owner.native.gradient_norms([gradient._index for gradient in gradients])
     return list(torch.tensor(norms, dtype=dtype or first.dtype, device=first.device).unbind())
 
 
-def _scale(self: StandIn, factor: Any) -> None:
-    _scale_each([self], factor)
+def _scale_each(gradients: Sequence[ShardedGradient], factor: Any) -> None:
+    indices = [gradient._index for gradient in gradients]
+    gradients[0].owner.native.scale_gradients(indices, _number(factor))
 
 
-def _scale_each(stand_ins: Sequence[StandIn], factor: Any) -> None:
-    stand_ins[0].owner.native.scale_gradients(
-        [stand_in._index for stand_in in stand_ins], _number(factor)
-    )
-
-
-def _divide(self: StandIn, divisor: Any, rounding_mode: str | None = None) -> None:
+def _divide(self: ShardedGradient, divisor: Any, rounding_mode: str | None = None) -> None:
     if rounding_mode is not None:
         _refuse("rounded division")
     number = _number(divisor)
-    _scale(self, 1 / number if number else math.inf)
+    _scale_each([self], 1 / number if number else math.inf)
 
 
-def _clamp(self: StandIn, min: Any = None, max: Any = None) -> None:
+def _clamp(self: ShardedGradient, min: Any = None, max: Any = None) -> None:
     low = -math.inf if min is None else _number(min)
     high = math.inf if max is None else _number(max)
     self.owner.native.clamp_gradients([self._index], low, high)
 
 
-def _add(self: StandIn, other: Any, alpha: Any = 1) -> None:
-    if isinstance(other, StandIn):
+def _add(self: ShardedGradient, other: Any, alpha: Any = 1) -> None:
+    if isinstance(other, ShardedGradient):
         _refuse("adding another one to it")
-    # Autograd hands over a tensor that nobody will change. Anybody else's is copied by the product.
-    if alpha != 1 or torch._C._current_graph_task_id() == -1:
+    # Autograd's tensor will not change. Anybody else's may, so the product copies it.
+    if alpha != 1 or _internals.backward_pass_id() == -1:
         other = torch.as_tensor(other, dtype=torch.float32) * alpha
     self.owner.accumulate(self._index, other.expand(self.shape))
 
 
 def _unscale(gradients: Sequence[torch.Tensor], found: torch.Tensor, factor: torch.Tensor) -> None:
     # The norms are the whole group's, so every rank finds the same.
-    norms = torch._foreach_norm(list(gradients), 2, dtype=torch.float64)
-    owners = {g.owner: None for g in gradients if isinstance(g, StandIn) and g.owner.has_parts}
-    if (
-        any(owner.native.has_overflowed() for owner in owners)
-        or not torch.stack(norms).isfinite().all()
-    ):
+    norms = _internals.foreach_norm(list(gradients), 2, dtype=torch.float64)
+    owners = {
+        g.owner: None for g in gradients if isinstance(g, ShardedGradient) and g.owner.has_parts
+    }
+    overflowed = any(owner.native.has_overflowed() for owner in owners)
+    if overflowed or not torch.stack(norms).isfinite().all():
         found.fill_(1)
-    torch._foreach_mul_(list(gradients), factor.item())
+    _internals.foreach_multiply(list(gradients), factor.item())
 
 
-_BATCHED: dict[str, Callable[..., Any]] = {
-    "_foreach_mul_": _scale_each,
-    "_foreach_norm": _norm_each,
-}
+_BATCHED: dict[str, Callable[..., Any]] = {"mul_": _scale_each, "norm": _norm_each}
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "add_": _add,
     "clamp_": _clamp,
     "clamp_max_": lambda self, high: _clamp(self, max=high),
     "clamp_min_": lambda self, low: _clamp(self, min=low),
-    "detach": lambda self: StandIn.make(self, self.owner, self._index),
+    "detach": lambda self: ShardedGradient.make(self, self.owner, self._index),
     "div_": _divide,
     "linalg_vector_norm": _norm,
-    "mul_": _scale,
-    "neg_": lambda self: _scale(self, -1),
+    "mul_": lambda self, factor: _scale_each([self], factor),
+    "neg_": lambda self: _scale_each([self], -1),
     "norm": _norm,
     "sub_": lambda self, other, alpha=1: _add(self, other, -alpha),
     "zero_": lambda self: self.owner.native.zero_gradients([self._index]),

@@ -1,8 +1,8 @@
-"""Notices accesses to `.grad` while it does not hold the group's truth.
+"""Intercepts accesses to `.grad` while it may not reflect the group's gradient.
 
-That is when a gradient may be assigned by hand, and so is one rank's, and when this rank has none
-but another may. For that time a parameter's class is a subclass of its own that tells of accesses.
-Its own may be a guard's class, which can come and go underneath.
+That is the case when the script may assign this rank's gradient by hand, and when only other ranks
+may have a gradient. Meanwhile the parameter is given a subclass that reports accesses. The class
+below that one may be a guard's (see `_weights/guards.py`), which can come and go independently.
 """
 
 import copy
@@ -13,14 +13,14 @@ from typing import Any, ClassVar
 import torch
 
 _GRAD: Any = torch.Tensor.grad
-# Reads `.grad` past a watch.
+# This reads `.grad` without being intercepted.
 gradient_of: Callable[[Any], torch.Tensor | None] = _GRAD.__get__
-# Takes the parameter, and whether its gradient is about to be read or replaced.
+# A listener takes the parameter, and True for a read of `.grad` or False for an assignment.
 Listener = Callable[[Any, bool], None]
 
 
 class _Watched:
-    """The first base of a watched parameter's class."""
+    """This is the first base of a watched parameter's class."""
 
     _watch: ClassVar["Watch"]
     _unwatched: ClassVar[type[Any]]
@@ -41,7 +41,7 @@ class _Watched:
         _GRAD.__set__(self, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        """A copy is of the parameter's own class."""
+        """Returns a copy that has the parameter's original class."""
         watch = self._watch
         unwatch(self)
         try:
@@ -64,7 +64,7 @@ def class_of(parameter: Any) -> type[Any]:
 
 
 def change_class(parameter: Any, kind: type[Any]) -> None:
-    """A watched parameter stays watched."""
+    """Changes the parameter's class, so that a watched parameter stays watched."""
     watched = isinstance(parameter, _Watched)
     parameter.__class__ = parameter._watch.class_over(kind) if watched else kind
 

@@ -1,4 +1,4 @@
-"""Meshes of ranks and the DTensors on them. `ProcessMesh` wraps PyTorch's DeviceMesh."""
+"""Supports meshes of ranks and DTensors. `ProcessMesh` wraps PyTorch's DeviceMesh."""
 
 import atexit
 import datetime
@@ -14,9 +14,9 @@ from shardkeep import mesh as neutral
 from shardkeep.errors import UsageError
 from shardkeep.mesh import Grid
 from shardkeep.session import timeout_seconds
-from shardkeep.torch._runtime.job import hang_up, join
+from shardkeep.torch._runtime.job import disconnect, join
 
-# By grid and names. Making one takes all ranks, so they are made in the order of their declaration.
+# Making a DeviceMesh takes all ranks, so they are made in the order of their declaration.
 _device_meshes: dict[tuple[Grid, tuple[str, ...]], DeviceMesh | None] = {}
 
 
@@ -25,12 +25,12 @@ def _start_process_group() -> None:
     alone = job.world_size == 1 and "MASTER_PORT" not in os.environ
     dist.init_process_group(
         "nccl" if job.device.type == "cuda" else "gloo",
-        store=torch._C._distributed_c10d.HashStore() if alone else None,
+        store=dist.HashStore() if alone else None,  # type: ignore[attr-defined]
         rank=job.rank,
         world_size=job.world_size,
         timeout=datetime.timedelta(seconds=timeout_seconds()),
     )
-    atexit.register(hang_up)
+    atexit.register(disconnect)
 
 
 def _make_device_meshes() -> None:
@@ -65,7 +65,7 @@ class ProcessMesh(neutral.ProcessMesh):
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        """The same as PyTorch's own. If it has no process group yet, all ranks now start one."""
+        """Returns PyTorch's own mesh. If there is no process group yet, all ranks start one."""
         if not dist.is_initialized():
             _device_meshes.update(dict.fromkeys(_device_meshes))
             _start_process_group()

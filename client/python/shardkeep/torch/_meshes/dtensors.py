@@ -1,4 +1,4 @@
-"""This rank's piece of a DTensor. A plain tensor is its own piece.
+"""Works with this rank's piece of a DTensor. A plain tensor counts as its own piece.
 
 PyTorch's module for DTensors is slow to import, so this one does that only once there are any.
 """
@@ -13,29 +13,30 @@ from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.mesh import Grid
 from shardkeep.session import session
+from shardkeep.torch import _internals
 from shardkeep.torch._meshes import grid_of
 
 
-def is_spread(tensor: Any) -> bool:
+def is_dtensor(tensor: Any) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def local_of(tensor: Any) -> torch.Tensor:
-    """Past autograd."""
-    local = tensor._local_tensor if is_spread(tensor) else tensor
+    """Returns this rank's piece, bypassing autograd."""
+    local = getattr(tensor, _internals.LOCAL_TENSOR) if is_dtensor(tensor) else tensor
     return local.wait() if hasattr(local, "trigger_wait") else local  # type: ignore[no-any-return]
 
 
 def is_simple(placement: Any) -> bool:
-    """Whether it is one of the three that are public, and none of their subclasses."""
+    """Returns whether a placement is exactly Partial, Replicate or Shard, and no subclass."""
     from torch.distributed.tensor import Partial, Replicate, Shard
 
     return type(placement) in (Partial, Replicate, Shard)
 
 
 def distribution_of(grid: Grid, placements: Sequence[Any]) -> _native.Distribution:
-    """Where the terms of an average or an extreme are all the same, they are replicas."""
+    """Converts placements for the client, to which any Partial but a sum is a replica."""
     spreads = [
         _native.Spread.shard(placement.dim)
         if placement.is_shard()
@@ -57,33 +58,29 @@ def box_of(
     return box.origin, box.shape
 
 
-def spread(local: torch.Tensor, mesh: Any, placements: Any, shape: Sequence[int]) -> Any:
-    """Returns the row-major DTensor of which that very tensor is this rank's piece."""
-    from torch.distributed.tensor import DTensor
-    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
+def from_piece(local: torch.Tensor, mesh: Any, placements: Any, shape: Sequence[int]) -> Any:
+    """Returns a row-major DTensor that has `local` itself as this rank's piece."""
     whole = torch.empty(shape, device="meta")
-    meta = TensorMeta(whole.shape, whole.stride(), local.dtype)
-    return DTensor(local, DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
+    return _internals.make_dtensor(local, mesh, placements, whole.shape, whole.stride())
 
 
-def spread_like(parameter: Any, local: torch.Tensor) -> Any:
-    if not is_spread(parameter):
+def dtensor_like(parameter: Any, local: torch.Tensor) -> Any:
+    if not is_dtensor(parameter):
         return local
-    return spread(local, parameter.device_mesh, parameter.placements, parameter.shape)
+    return from_piece(local, parameter.device_mesh, parameter.placements, parameter.shape)
 
 
 def piece_like(parameter: Any, values: Any) -> torch.Tensor:
-    """Of values that are whole, or spread as the parameter is: what its piece stands for."""
-    if is_spread(values):
+    """Returns this rank's piece of values that are whole, or placed as the parameter is."""
+    if is_dtensor(values):
         place = values.device_mesh, values.placements
-        if not is_spread(parameter) or place != (parameter.device_mesh, parameter.placements):
+        if not is_dtensor(parameter) or place != (parameter.device_mesh, parameter.placements):
             raise UsageError(
                 f"values that are placed as {place[1]} on {place[0]} are for a parameter that is "
                 "not. Reshard them to its placements, or give the whole tensor."
             )
         return local_of(values)
-    if is_spread(parameter):
+    if is_dtensor(parameter):
         origin, shape = box_of(grid_of(parameter.device_mesh), parameter.placements, values.shape)
         if shape == [0]:
             return values.new_empty(0)  # type: ignore[no-any-return]
@@ -93,8 +90,8 @@ def piece_like(parameter: Any, values: Any) -> torch.Tensor:
 
 
 def take_piece(name: str, parameter: Any) -> torch.Tensor:
-    """Checks a parameter, and gives it a piece that nobody else holds the object of."""
-    if not is_spread(parameter):
+    """Checks a parameter, and returns its piece as a tensor object that nobody else holds."""
+    if not is_dtensor(parameter):
         return parameter  # type: ignore[no-any-return]
     usable = all(is_simple(p) and not p.is_partial() for p in parameter.placements)
     if not usable or not parameter.is_contiguous():
@@ -105,19 +102,20 @@ def take_piece(name: str, parameter: Any) -> torch.Tensor:
     local = local_of(parameter).detach()
     _, shape = box_of(grid_of(parameter.device_mesh), parameter.placements, parameter.shape)
     local = local.new_empty(shape) if 0 in shape else local.reshape(shape)
-    parameter._local_tensor = local.contiguous().detach()
-    return parameter._local_tensor  # type: ignore[no-any-return]
+    local = local.contiguous().detach()
+    setattr(parameter, _internals.LOCAL_TENSOR, local)
+    return local
 
 
 class PieceGradient:
-    """Turns a spread parameter's gradient into what this rank adds to its group's average."""
+    """Turns a DTensor parameter's gradient into what this rank adds to its group's average."""
 
     def __init__(self, parameter: Any, data_groups: Sequence[Collection[int]]) -> None:
         grid, rank = grid_of(parameter.device_mesh), session().rank
         lines = [
             grid.through(rank, [a]).ranks for a in range(len(grid.shape)) if rank in grid.ranks
         ]
-        # By axis of the mesh, the lengths of those that the workers average over.
+        # This has the length of each axis of the mesh that the workers average over.
         self._averaged = {
             axis: len(line)
             for axis, line in enumerate(lines)
@@ -125,7 +123,7 @@ class PieceGradient:
         }
 
     def __call__(self, parameter: Any, gradient: Any) -> torch.Tensor:
-        if not is_spread(gradient):
+        if not is_dtensor(gradient):
             return piece_like(parameter, gradient)
         wanted, factor = list(parameter.placements), 1
         for axis, length in self._averaged.items():

@@ -1,4 +1,4 @@
-"""`shard_tensor`, `reshard` and `local`."""
+"""Implements `shard_tensor`, `reshard` and `local`."""
 
 import math
 from collections.abc import Sequence
@@ -12,20 +12,20 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
-from shardkeep.mesh import DistAttr, Grid, mesh_and_placements
+from shardkeep.mesh import DistAttr, Grid, mesh_and_placements, sharded_axis
 from shardkeep.session import session
 from shardkeep.torch._meshes import ProcessMesh, grid_of
 from shardkeep.torch._meshes.dtensors import (
     box_of,
     distribution_of,
+    from_piece,
+    is_dtensor,
     is_simple,
-    is_spread,
     local_of,
-    spread,
 )
 from shardkeep.torch._runtime.dtypes import DTYPES
 from shardkeep.torch._runtime.job import join
-from shardkeep.torch._runtime.stream import HomeStream
+from shardkeep.torch._runtime.stream import ModelStream
 
 __all__ = ["Partial", "Replicate", "Shard", "local", "reshard", "shard_tensor"]
 
@@ -43,7 +43,7 @@ class _Place:
     placements: tuple[Any, ...]
 
     def summed(self) -> "_Place":
-        """With replicas in place of terms."""
+        """Returns the same place, with Replicate for each Partial."""
         whole = tuple(Replicate() if p.is_partial() else p for p in self.placements)
         return replace(self, placements=whole)
 
@@ -53,8 +53,8 @@ def _replicated(grid: Grid) -> _Place:
 
 
 def _place_of(tensor: Any, target: Grid) -> _Place:
-    """Of a plain tensor, the first rank's counts."""
-    if is_spread(tensor):
+    """Returns where a tensor lies. A plain tensor counts as lying on the target's first rank."""
+    if is_dtensor(tensor):
         return _Place(grid_of(tensor.device_mesh), tensor.placements)
     return _replicated(Grid((1,), target.ranks[:1]))
 
@@ -63,16 +63,16 @@ def _move(
     piece: torch.Tensor,
     shape: Sequence[int],
     places: tuple[_Place, _Place],
-    remark: str,
-    objection: str = "",
+    label: str,
+    problem: str = "",
 ) -> torch.Tensor:
-    """Returns this rank's piece in the second place."""
+    """Returns this rank's piece in the second place. A `problem` makes all ranks raise."""
     device, (source, target) = join().device, places
     piece = piece.detach().to(device).resolve_conj().resolve_neg().contiguous()
     result = piece.new_empty(box_of(target.grid, target.placements, shape)[1])
     expected = box_of(source.grid, source.placements, shape)[1]
     if math.prod(expected) not in (0, piece.numel()):
-        objection = (
+        problem = (
             f"its piece is {list(piece.shape)}, but {source.placements} of {list(shape)} makes it "
             f"{expected}. Give DTensor.from_local the whole shape, and cut as torch.chunk does."
         )
@@ -82,26 +82,26 @@ def _move(
         _native.DType.BYTE if opaque else DTYPES[piece.dtype],
         distribution_of(source.grid, source.placements),
         distribution_of(target.grid, target.placements),
-        f" (as {piece.dtype}){remark}" if opaque else remark,
-        objection,
+        f" (as {piece.dtype}){label}" if opaque else label,
+        problem,
     )
-    session().reshard(resharding, piece.data_ptr(), result.data_ptr(), HomeStream(device).handle)
+    session().reshard(resharding, piece.data_ptr(), result.data_ptr(), ModelStream(device).handle)
     return result
 
 
 def _transfer(
-    piece: torch.Tensor, shape: Sequence[int], source: _Place, target: _Place, remark: str
+    piece: torch.Tensor, shape: Sequence[int], source: _Place, target: _Place, label: str
 ) -> torch.Tensor:
     terms = {axis: p.reduce_op for axis, p in enumerate(source.placements) if p.is_partial()}
     operations = [getattr(p, "reduce_op", "") for p in (*source.placements, *target.placements)]
     if {*operations} - {"", "sum"}:
-        remark += f" with terms of {', '.join(filter(None, operations))}"
+        label += f" with terms of {', '.join(filter(None, operations))}"
     if source == target:
-        return _move(piece, shape, (source.summed(), source.summed()), remark)
+        return _move(piece, shape, (source.summed(), source.summed()), label)
     if not terms or (piece.dtype in DTYPES and {*terms.values()} == {"sum"}):
-        return _move(piece, shape, (source, target), remark)
+        return _move(piece, shape, (source, target), label)
 
-    # The workers only add floats. Other terms travel side by side, on new axes in front.
+    # The workers can only sum floats. Other partial values travel stacked on new leading axes.
     def shifted(placement: Any) -> Any:
         return Shard(placement.dim + len(terms)) if placement.is_shard() else placement
 
@@ -114,14 +114,14 @@ def _transfer(
         replace(source, placements=tuple(stacking)),
         replace(whole, placements=tuple(map(shifted, whole.placements))),
     )
-    result = _move(piece, [*(source.grid.shape[axis] for axis in terms), *shape], places, remark)
+    result = _move(piece, [*(source.grid.shape[axis] for axis in terms), *shape], places, label)
     for operation in terms.values() if session().rank in target.grid.ranks else ():
         result = _REDUCTIONS[operation](result, 0).to(piece.dtype)
-    return result if whole == target else _move(result, shape, (whole, target), remark)
+    return result if whole == target else _move(result, shape, (whole, target), label)
 
 
-def _as_its_holders_know(source: _Place, target: Grid) -> _Place:
-    """Operators give a placeholder arbitrary placements, so the mesh's ranks tell theirs."""
+def _ask_holders(source: _Place, target: Grid) -> _Place:
+    """Asks the source's ranks for its placements, since those of a placeholder are arbitrary."""
     if {*target.ranks} <= {*source.grid.ranks}:
         return source
     others = [Replicate(), *map(Partial, _REDUCTIONS)]
@@ -139,24 +139,24 @@ def _simplified(tensor: Any) -> Any:
     def is_known(placement: Any) -> bool:
         return is_simple(placement) and getattr(placement, "reduce_op", "sum") in _REDUCTIONS
 
-    if not is_spread(tensor) or all(map(is_known, tensor.placements)):
+    if not is_dtensor(tensor) or all(map(is_known, tensor.placements)):
         return tensor
     return tensor.redistribute(placements=[Replicate()] * tensor.device_mesh.ndim)
 
 
 class _Reshard(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Any, mesh: DeviceMesh, target: _Place, remark: str) -> Any:
+    def forward(ctx: Any, tensor: Any, mesh: DeviceMesh, target: _Place, label: str) -> Any:
         source = _place_of(tensor, target.grid)
         ctx.mesh, ctx.place, ctx.device = None, _replicated(target.grid), tensor.device
         ctx.target = target.grid
-        if is_spread(tensor):
-            source = _as_its_holders_know(source, target.grid)
+        if is_dtensor(tensor):
+            source = _ask_holders(source, target.grid)
             ctx.mesh, ctx.place = tensor.device_mesh, source.summed()
-        piece = _transfer(local_of(tensor), tensor.shape, source, target, remark)
+        piece = _transfer(local_of(tensor), tensor.shape, source, target, label)
         if tensor.ndim == 0 and piece.numel() == 0:
-            piece = piece.new_zeros(())  # As PyTorch's own placeholder of a scalar.
-        return spread(piece, mesh, target.placements, tensor.shape)
+            piece = piece.new_zeros(())  # PyTorch's placeholder of a scalar is the same.
+        return from_piece(piece, mesh, target.placements, tensor.shape)
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
@@ -171,17 +171,17 @@ class _Reshard(torch.autograd.Function):
         return whole.to(ctx.device), None, None, None
 
 
-def _apply(tensor: Any, mesh: DeviceMesh, target: _Place, remark: str = "") -> Any:
+def _apply(tensor: Any, mesh: DeviceMesh, target: _Place, label: str = "") -> Any:
     if tensor.requires_grad and torch.is_grad_enabled():
-        remark += " with a gradient"
+        label += " with a gradient"
         trained = isinstance(tensor, nn.Parameter) or not tensor.is_leaf
-        if trained and not is_spread(tensor) and session().rank not in target.grid.ranks:
+        if trained and not is_dtensor(tensor) and session().rank not in target.grid.ranks:
             raise UsageError(
                 f"rank {session().rank} is not on the mesh {target.grid.nested()}, so the plain "
                 "parameters behind this tensor would get no gradient here. Replicate the tensor "
                 "over a mesh of all ranks that have them, and reshard that."
             )
-    return _Reshard.apply(_simplified(tensor), mesh, target, remark)
+    return _Reshard.apply(_simplified(tensor), mesh, target, label)
 
 
 def _checked(placements: Any, axes: int, dimensions: int) -> tuple[Any, ...]:
@@ -196,18 +196,13 @@ def _checked(placements: Any, axes: int, dimensions: int) -> tuple[Any, ...]:
             f"mesh's {axes} axes."
         )
     for placement in given:
-        if placement.is_shard() and not -dimensions <= placement.dim < dimensions:
-            raise UsageError(
-                f"Shard({placement.dim}) is out of range for a tensor of {dimensions} "
-                "dimension(s). Name one of its axes."
-            )
         if getattr(placement, "reduce_op", "sum") not in _REDUCTIONS:
             raise UsageError(f"{placement!r} is not supported. Use one of {list(_REDUCTIONS)}.")
-    return tuple(Shard(p.dim % dimensions) if p.is_shard() else p for p in given)
+    return tuple(Shard(sharded_axis(p.dim, dimensions)) if p.is_shard() else p for p in given)
 
 
 def _destination(tensor: Any, *arguments: Any) -> tuple[DeviceMesh, _Place]:
-    """If the arguments are wrong here, the other ranks of both meshes raise too."""
+    """Checks the arguments. If they are wrong on this rank, all ranks of both meshes raise."""
     join()
     mesh, placements = mesh_and_placements(*arguments)
     if not isinstance(tensor, torch.Tensor) or not isinstance(mesh, ProcessMesh | DeviceMesh):
@@ -224,7 +219,7 @@ def _destination(tensor: Any, *arguments: Any) -> tuple[DeviceMesh, _Place]:
     except UsageError as error:
         if not tensor.is_meta:
             places = _replicated(_place_of(tensor, grid).grid), _replicated(grid)
-            _move(torch.empty(0), [0], places, "", objection=str(error))
+            _move(torch.empty(0), [0], places, "", problem=str(error))
         raise
     return device_mesh, target
 
@@ -246,13 +241,13 @@ def reshard(
         return _apply(tensor, device_mesh, target)
     shape = box_of(target.grid, target.placements, tensor.shape)[1]
     piece = torch.empty(shape, dtype=tensor.dtype, device="meta")
-    return spread(piece, device_mesh, target.placements, tensor.shape)
+    return from_piece(piece, device_mesh, target.placements, tensor.shape)
 
 
 def shard_tensor(
     tensor: torch.Tensor, mesh: Any = None, placements: Any = None, *, dist_attr: Any = None
 ) -> Any:
-    """Spreads a tensor over a mesh, as `reshard` does. A Parameter gives a new Parameter."""
+    """Distributes a tensor over a mesh, as `reshard` does. A Parameter gives a new Parameter."""
     if not isinstance(tensor, nn.Parameter):
         result = reshard(tensor, mesh, placements, dist_attr=dist_attr)
         if result.requires_grad and tensor.is_leaf:
@@ -266,4 +261,4 @@ def shard_tensor(
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """Returns this rank's piece, which is empty off the mesh. It is differentiable."""
-    return tensor.to_local() if is_spread(tensor) else tensor  # type: ignore[attr-defined]
+    return tensor.to_local() if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]

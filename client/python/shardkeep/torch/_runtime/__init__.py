@@ -1,1 +1,1 @@
-"""What the whole adapter builds on: joining the job, GPU streams, dtypes and autograd's phase."""
+"""Holds the adapter's basics: joining the job, GPU streams, dtypes and autograd's phase."""

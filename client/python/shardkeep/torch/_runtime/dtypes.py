@@ -1,4 +1,4 @@
-"""The floating-point types that the workers support."""
+"""Lists the floating-point types that the workers support."""
 
 from typing import Any
 

@@ -26,13 +26,13 @@ def accelerator_type() -> str | None:
     return None if accelerator is None else accelerator.type
 
 
-def hang_up() -> None:
+def disconnect() -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 def join(device: torch.device | None = None) -> Job[torch.device]:
-    """`device` is that of a worker which has to be embedded; by default a GPU if there is one."""
+    """Joins the job. An embedded worker runs on `device`, by default on a GPU if there is one."""
     # A DataLoader's spawned process imports the trainer's script again, and is no trainer.
     importing = getattr(multiprocessing.current_process(), "_inheriting", False)
     if importing and _PARENTS_JOB in os.environ:
@@ -44,12 +44,10 @@ def join(device: torch.device | None = None) -> Job[torch.device]:
             return device.type, -1 if device.index is None else device.index
         if not torch.cuda.is_available():
             return "cpu", -1
-        return (
-            "cuda",
-            -1 if "LOCAL_RANK" in os.environ else torch.accelerator.current_device_index(),
-        )
+        index = -1 if "LOCAL_RANK" in os.environ else torch.accelerator.current_device_index()
+        return "cuda", index
 
-    attach(Framework(_place, default_device, share, hang_up, torch.accelerator.empty_cache))
+    attach(Framework(_place, default_device, share, disconnect, torch.accelerator.empty_cache))
     return _job()
 
 

@@ -1,7 +1,7 @@
 """Tells what a parameter is being used for.
 
-On a GPU, a collective that a fault has broken off looks complete. Training may compute with its
-result all the same, since the next vote then drops the step. Any other use must not.
+On a GPU, a collective that a fault has aborted looks complete. Training may still compute with its
+result, since the next vote then drops the step. Any other use must wait for confirmation.
 """
 
 import inspect
@@ -10,21 +10,22 @@ import torch
 from torch import nn
 
 from shardkeep._native import Purpose
+from shardkeep.torch import _internals
 
 _MODULE_CALL = nn.Module.__call__.__code__
 
 
 def purpose() -> Purpose:
-    """Goes by autograd's state on this thread."""
-    if torch._C._current_graph_task_id() != -1:
+    """Infers the purpose from autograd's state on this thread."""
+    if _internals.backward_pass_id() != -1:
         return Purpose.BACKWARD
     # An autograd.Function, such as a reentrant checkpoint, runs its forward with both modes off.
-    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    in_function = not (_internals.is_forward_ad_enabled() or torch.is_inference_mode_enabled())
     return Purpose.FORWARD if torch.is_grad_enabled() or in_function else Purpose.OTHER
 
 
 def serves_training() -> bool:
-    """Whether this thread is in backward, or in a module's forward that backward can follow.
+    """Returns whether this thread is in backward, or in a forward that backward can follow.
 
     Gradients are also enabled around most code that saves weights, so that alone does not tell.
     """

@@ -9,12 +9,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from shardkeep.errors import UsageError
 from shardkeep.session import timeout_seconds
+from shardkeep.torch import _internals
 
 _QUIET_SECONDS = 20
 # Rank 0 may be the store's server, which must outlive the other ranks' reads.
@@ -22,7 +22,7 @@ _stores: list[object] = []
 
 
 def share(rank: int, size: int, text: str) -> str:
-    """Waits on another thread, since PyTorch's waits cannot be interrupted."""
+    """Returns rank 0's text. A thread waits for it, as PyTorch's waits cannot be interrupted."""
     result: concurrent.futures.Future[str] = concurrent.futures.Future()
 
     def work() -> None:
@@ -43,15 +43,15 @@ def share(rank: int, size: int, text: str) -> str:
 
 
 def _exchange(rank: int, size: int, text: str) -> str:
-    """torchrun's store outlives a restart, so each rank asks under a name that is new."""
+    """Each rank asks under a random name, since torchrun's store keeps its keys over a restart."""
     seconds = timeout_seconds()
     end = time.monotonic() + seconds
     if dist.is_initialized():
-        shared = dist.distributed_c10d._get_default_store()
+        shared = _internals.default_store()
     else:
         shared, _, _ = next(rendezvous("env://", timeout=datetime.timedelta(seconds=seconds)))
     _stores.append(shared)
-    store: Any = torch._C._distributed_c10d.PrefixStore("shardkeep", shared)
+    store: Any = dist.PrefixStore("shardkeep", shared)  # type: ignore[attr-defined]
 
     def get(key: str) -> str:
         return store.get(key).decode() if store.check([key]) else ""

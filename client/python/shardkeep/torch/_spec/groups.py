@@ -12,7 +12,7 @@ from shardkeep.core.groups import Groups, Ranks, default_step_group, ranks_of
 from shardkeep.errors import UsageError
 from shardkeep.session import session
 from shardkeep.torch._meshes import ProcessMesh, grid_of
-from shardkeep.torch._meshes.dtensors import is_spread
+from shardkeep.torch._meshes.dtensors import is_dtensor
 from shardkeep.torch._spec.manifest import Manifest
 
 
@@ -28,9 +28,7 @@ def _holders_of_the_same(parameters: list[Any], ranks: Ranks) -> Ranks:
     rank, same = session().rank, set(ranks)
     for mesh, placements in {(p.device_mesh, p.placements) for p in parameters}:
         grid = grid_of(mesh)
-        replicating = [
-            axis for axis, placement in enumerate(placements) if not placement.is_shard()
-        ]
+        replicating = [axis for axis, p in enumerate(placements) if not p.is_shard()]
         if rank in grid.ranks:
             same.intersection_update(grid.through(rank, replicating).ranks)
         else:
@@ -41,29 +39,29 @@ def _holders_of_the_same(parameters: list[Any], ranks: Ranks) -> Ranks:
 def arrange(manifest: Manifest, group: Any, dp_group: Any, step_group: Any) -> Groups:
     sharers, across = _ranks_of("group", group), _ranks_of("dp_group", dp_group)
     everyone = _ranks_of("step_group", step_group, any_mesh=True)
-    spread: list[Any] = [parameter for parameter in manifest.parameters if is_spread(parameter)]
-    peers = {rank for mesh in {p.device_mesh for p in spread} for rank in grid_of(mesh).ranks}
+    dtensors: list[Any] = [parameter for parameter in manifest.parameters if is_dtensor(parameter)]
+    peers = {rank for mesh in {p.device_mesh for p in dtensors} for rank in grid_of(mesh).ranks}
     piped = "torch.distributed.pipelining" in sys.modules and dist.is_initialized()
-    related = bool(spread or piped or isinstance(group, ProcessMesh))
+    related = bool(dtensors or piped or isinstance(group, ProcessMesh))
     everyone = everyone or default_step_group(sharers, across, related)
     ranks = everyone or tuple(range(session().world_size))
-    if spread and not sharers:
+    if dtensors and not sharers:
         if not peers.issuperset(ranks):
             raise UsageError(
                 f"the parameters' meshes have only the ranks {sorted(peers)}, so it is not known "
                 "which ranks average their gradients. Pass those as group, such as mesh['dp']."
             )
-        sharers = _holders_of_the_same(spread, ranks)
+        sharers = _holders_of_the_same(dtensors, ranks)
     return Groups(sharers, across, everyone, tuple(sorted(peers)), step_group is not None)
 
 
 def check_replicas(manifest: Manifest, groups: Groups) -> None:
-    """On all ranks of the job. Parts keep their own initial weights, which must be the same."""
+    """Checks that replicated weights are equal across a mesh. All ranks of the job call this."""
     counts = session().rank == groups.group[0] and groups.mesh_peers
     checksums = {
         name: int(p.detach().contiguous().flatten().view(torch.int16).sum())
         for name, p in zip(manifest.names, manifest.parameters, strict=True)
-        if counts and not is_spread(p) and not p.is_meta
+        if counts and not is_dtensor(p) and not p.is_meta
     }
     offers = collectives.gather("group_sharded_parallel", (groups.mesh_peers, checksums))
     first: dict[tuple[Any, str], tuple[int, int]] = {}

@@ -1,100 +1,68 @@
-"""Which tensors a model has, and whether they can be sharded."""
+"""Lists a model's tensors, and checks that they can be sharded."""
 
 import itertools
 from collections.abc import Container
-from typing import Any
 
 import torch
 from torch import nn
 
 from shardkeep import _native
+from shardkeep.core import manifest as neutral
 from shardkeep.errors import UsageError
+from shardkeep.torch import _internals
 from shardkeep.torch._gradients.hooks import is_hooked
 from shardkeep.torch._meshes import grid_of
-from shardkeep.torch._meshes.dtensors import box_of, is_spread, local_of, take_piece
+from shardkeep.torch._meshes.dtensors import box_of, is_dtensor, local_of, take_piece
 from shardkeep.torch._runtime.dtypes import DTYPES
 from shardkeep.torch._runtime.job import accelerator_type
 from shardkeep.torch._stage3.parameter import Sharded
 
 
-class Manifest:
-    """A model's parameters, then any more that its optimizer has, then its buffers."""
+class Manifest(neutral.Manifest):
+    """Also records the dtype and the strides that each parameter will have in the workers."""
 
     def __init__(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, param_dtype: torch.dtype | None
     ) -> None:
         _check_modules(model)
-        found: dict[int, tuple[torch.Tensor, list[str]]] = {}
-        for name, parameter in model.named_parameters(remove_duplicate=False):
-            found.setdefault(id(parameter), (parameter, []))[1].append(name)
         optimized = [p for group in optimizer.param_groups for p in group["params"]]
-        if not any(id(parameter) in found for parameter in optimized):
-            raise UsageError(
-                "the optimizer has none of the model's parameters. Build it from this model, after "
-                "any change that replaces them."
-            )
-        for position, parameter in enumerate(optimized):
-            found.setdefault(id(parameter), (parameter, [f"<optimizer parameter {position}>"]))
-
-        self.parameters = [parameter for parameter, _ in found.values()]
-        self.all_names = [names for _, names in found.values()]
-        self.names = [names[0] for names in self.all_names]
+        super().__init__(model.named_parameters(remove_duplicate=False), optimized)
         self.buffers = {
             name: buffer
             for name, buffer in model.named_buffers()
-            if buffer.layout == torch.strided and buffer.numel() > 0 and id(buffer) not in found
+            if buffer.layout == torch.strided and buffer.numel() and id(buffer) not in self.indices
         }
         for name, tensor in zip(self.names, self.parameters, strict=True):
             _check_parameter(name, tensor)
-        for name in (name for name, buffer in self.buffers.items() if is_spread(buffer)):
+        for name in (name for name, buffer in self.buffers.items() if is_dtensor(buffer)):
             raise UsageError(f'the buffer "{name}" is a DTensor. Register sk.local() of it.')
-        # What this rank holds of each parameter: itself, or its piece of a DTensor.
+        # A rank holds a plain parameter whole, and of a DTensor only its local piece.
         self.pieces = list(map(take_piece, self.names, self.parameters))
         self._check_no_overlap()
-        self.indices = {id(parameter): index for index, parameter in enumerate(self.parameters)}
         self.cast = {self.indices[key] for key in parameters_to_cast(model, param_dtype)}
-        # Meta tensors with the working dtype, and the piece's strides unless they leave gaps.
+        # These meta tensors have the training dtype, and the piece's strides if it is dense.
         self.layouts = [
             torch.empty_like(p, device="meta", dtype=param_dtype if index in self.cast else None)
             for index, p in enumerate(self.pieces)
         ]
 
     def specs(self, sharded: Container[int]) -> list[_native.TensorSpec]:
-        parameters = [
-            _native.TensorSpec(
-                names[0],
-                layout.shape,
-                DTYPES[layout.dtype],
-                self.parameters[index].requires_grad,
-                layout.stride(),
-                names[1:],
-                index not in sharded,
+        specs = []
+        for index, (p, layout) in enumerate(zip(self.parameters, self.layouts, strict=True)):
+            name, *aliases = self.all_names[index]
+            dtype, strides, whole = DTYPES[layout.dtype], layout.stride(), index not in sharded
+            spec = _native.TensorSpec(
+                name, layout.shape, dtype, p.requires_grad, strides, aliases, whole
             )
-            for index, (names, layout) in enumerate(zip(self.all_names, self.layouts, strict=True))
-        ]
-        parameter: Any
-        for spec, parameter in zip(parameters, self.parameters, strict=True):
-            if is_spread(parameter):
-                place = grid_of(parameter.device_mesh), parameter.placements
-                spec.make_piece(parameter.shape, box_of(*place, parameter.shape)[0])
-        buffers = [
-            _native.TensorSpec(
-                name,
-                (*buffer.shape, buffer.element_size()),
-                _native.DType.BYTE,
-                False,
-                (),
-                (),
-                True,
-            )
-            for name, buffer in self.buffers.items()
-        ]
-        if not any(map(torch.numel, self.pieces)) and any(map(is_spread, self.parameters)):
+            if is_dtensor(p):
+                spec.make_piece(p.shape, box_of(grid_of(p.device_mesh), p.placements, p.shape)[0])
+            specs.append(spec)
+        for name, buffer in self.buffers.items():
+            specs.append(neutral.buffer_spec(name, *buffer.shape, buffer.element_size()))
+        if not any(map(torch.numel, self.pieces)) and any(map(is_dtensor, self.parameters)):
             # A rank that is off all meshes still takes part, and a model cannot be empty.
-            buffers.append(
-                _native.TensorSpec("<none>", (1,), _native.DType.BYTE, False, (), (), True)
-            )
-        return parameters + buffers
+            specs.append(neutral.buffer_spec("<none>", 1))
+        return specs
 
     def device(self) -> torch.device | None:
         return next((p.device for p in self.parameters if not p.is_meta), None)
@@ -160,9 +128,9 @@ def _check_parameter(name: str, parameter: torch.Tensor) -> None:
 
 
 def parameters_to_cast(model: nn.Module, dtype: torch.dtype | None) -> set[int]:
-    """By `id`. A norm with running statistics stays in float32, as its kernels ask."""
+    """Returns their ids. Norms with running statistics stay in float32, as their kernels need."""
     if dtype in (None, torch.float32):
         return set()
-    norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._NormBase)]
+    norms = [m for m in model.modules() if isinstance(m, _internals.NormBase)]
     kept = {id(parameter) for norm in norms for parameter in norm.parameters()}
     return {id(p) for p in model.parameters() if p.dtype == torch.float32} - kept

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardkeep import _native
+from shardkeep.core.manifest import Manifest
 from shardkeep.errors import UsageError
 
 Group = Mapping[str, Any]
@@ -15,11 +16,11 @@ Group = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Kind:
-    """An optimizer that the workers implement."""
+    """Describes an optimizer that the workers implement."""
 
     name: str
-    options: tuple[str, ...]  # Beside lr, weight_decay, maximize and betas.
-    # The keys of its state in the order of the workers' moments, each with any option it needs.
+    options: tuple[str, ...]  # This leaves out lr, weight_decay, maximize and betas.
+    # This maps the state's keys, in the workers' order, to any option that enables them.
     moments: Mapping[str, str | None]
     counts_steps: bool = True
 
@@ -51,7 +52,7 @@ _SUPPORTED = "Use torch.optim.SGD, Adam, AdamW, Adamax, Adagrad or RMSprop."
 
 
 def kind_of(optimizer: Any) -> Kind:
-    """Refuses an optimizer whose step the workers would not reproduce."""
+    """Returns the optimizer's kind, or raises if the workers would not reproduce its step."""
     name = type(optimizer).__name__
     stock = next((stock for stock in _KINDS if isinstance(optimizer, stock)), None)
     if stock is None:
@@ -78,30 +79,19 @@ def count_moments(optimizer: torch.optim.Optimizer, kind: Kind) -> int:
 
 
 def read_groups(
-    optimizer: torch.optim.Optimizer, kind: Kind, indices: Mapping[int, int]
+    optimizer: torch.optim.Optimizer, kind: Kind, manifest: Manifest
 ) -> list[_native.ParameterGroup]:
-    """Returns the groups with their options as they are now. `indices` is by `id` of parameter."""
+    """Returns the groups with their options as they are now."""
     groups = []
     for group in optimizer.param_groups:
         keys = ("lr", "weight_decay", "maximize", *kind.options)
-        # PyTorch takes this one from the defaults alone.
+        # PyTorch reads initial_accumulator_value only from the defaults.
         options = {
             key: float((optimizer.defaults if key == "initial_accumulator_value" else group)[key])
             for key in keys
         }
         if "betas" in optimizer.defaults:
             options["beta1"], options["beta2"] = map(float, group["betas"])
-        tensors = indices_of(group["params"], indices)
+        tensors = manifest.indices_of(group["params"])
         groups.append(_native.ParameterGroup(kind.name_for(group), options, tensors))
     return groups
-
-
-def indices_of(parameters: list[torch.Tensor], indices: Mapping[int, int]) -> list[int]:
-    """Returns the parameters' places in the manifest."""
-    try:
-        return [indices[id(parameter)] for parameter in parameters]
-    except KeyError:
-        raise UsageError(
-            "the optimizer has a parameter that the model lacked when it was wrapped. Create all "
-            "parameters before wrapping; they may be frozen, and join the optimizer later."
-        ) from None

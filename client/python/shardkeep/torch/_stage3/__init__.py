@@ -1,1 +1,1 @@
-"""Parameters of which a rank holds only a shard (level "p_g_os"), and their gathered copies."""
+"""Implements level "p_g_os", at which a rank holds only a shard of each large parameter."""

@@ -1,4 +1,4 @@
-"""Whole copies of sharded parameters: gathered on use, and released soon after.
+"""Gathers whole copies of sharded parameters when they are used, and releases them soon after.
 
 A copy is an ordinary tensor. One that has been changed is kept until the next step, since the
 other ranks may still be reading the owners' values. One that somebody holds an alias of is kept
@@ -17,11 +17,12 @@ import torch
 from shardkeep import _native
 from shardkeep._native import Purpose
 from shardkeep.errors import UsageError
-from shardkeep.torch._runtime.stream import HomeStream
+from shardkeep.torch import _internals
+from shardkeep.torch._runtime.stream import ModelStream
 from shardkeep.torch._stage3.pool import Pool
 
 _BITS = {2: torch.int16, 4: torch.int32}
-_OWN_USERS = 2  # Of a storage: the copy, and the storage's Python object.
+_OWN_USERS = 2  # The copy and the storage's Python object always use the storage.
 _MOST_IDLE_BYTES = 2**28
 
 
@@ -34,7 +35,7 @@ class _Copy:
 
     @property
     def held(self) -> bool:
-        return torch._C._storage_Use_Count(self.values.untyped_storage()._cdata) > _OWN_USERS
+        return _internals.storage_use_count(self.values.untyped_storage()) > _OWN_USERS
 
 
 def laid_out(values: torch.Tensor, layout: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -45,34 +46,34 @@ def laid_out(values: torch.Tensor, layout: torch.Tensor, device: torch.device) -
 
 
 class Copies:
-    """Of one model. `layouts` has a meta tensor for each sharded parameter, by index."""
+    """Manages one model's copies. `layouts` has a meta tensor for each sharded parameter."""
 
     def __init__(
-        self, native: _native.Model, layouts: Mapping[int, torch.Tensor], stream: HomeStream
+        self, native: _native.Model, layouts: Mapping[int, torch.Tensor], stream: ModelStream
     ) -> None:
         self.layouts = layouts
         self.device = stream.device
-        self.lock = threading.RLock()  # Held around any use, and through a whole step.
+        self.lock = threading.RLock()  # It is held around any use, and through a whole step.
         self.warned_of_autocast = False
-        # Until the model has started: the parameters that have no values, or not everywhere.
+        # Until the model has started, these parameters lack some or all of their values.
         self.unfilled = set(layouts)
         self._unwritten = set(layouts)
         self._native = native
         self._stream = stream
         self._pid = os.getpid()
         self._started = False
-        self._idle: collections.OrderedDict[int, _Copy] = collections.OrderedDict()  # Oldest first.
+        self._idle: collections.OrderedDict[int, _Copy] = collections.OrderedDict()  # It is an LRU.
         self._kept: collections.OrderedDict[int, _Copy] = collections.OrderedDict()
         sizes = [layout.nbytes for layout in layouts.values()]
-        # So that a loop over a small cell, or a shared layer, does not gather it at each turn.
-        self._room = min(sum(sizes) // 64, _MOST_IDLE_BYTES)
+        # Idle copies may take this much, so that a small layer in a loop is gathered only once.
+        self._budget = min(sum(sizes) // 64, _MOST_IDLE_BYTES)
         self._memory = Pool(sizes) if self.device.type == "cpu" else stream
 
     def use(self, index: int, purpose: Purpose, changing: bool = False) -> torch.Tensor:
         """Returns the values, for one operation."""
         copy = self._find(index, purpose)
         copy.changed |= changing
-        self._stream.lend(copy.values)
+        self._stream.share_with_current(copy.values)
         return copy.values
 
     def expose(self, index: int, lasting: bool = False) -> torch.Tensor:
@@ -81,24 +82,23 @@ class Copies:
         copy = self._find(index, Purpose.OTHER)
         copy.exposed = True
         copy.changed |= lasting
-        self._stream.lend(copy.values)
+        self._stream.share_with_current(copy.values)
         return copy.values.detach()
 
     def replace(self, index: int, values: torch.Tensor) -> None:
         """Makes `values` the parameter's memory. Earlier aliases keep the old."""
         values = laid_out(values.detach(), self.layouts[index], self.device)
         self._idle.pop(index, None)
-        self._kept[index] = _Copy(
-            values.clone() if values.storage_offset() else values, changed=True
-        )
+        values = values.clone() if values.storage_offset() else values
+        self._kept[index] = _Copy(values, changed=True)
 
     def make_room(self, wanted: Collection[int]) -> None:
         """Releases copies, other than those wanted."""
-        # A few at a time, or going through all parameters would take quadratic time.
+        # Only a few are checked in each call, since checking all would take quadratic time.
         for _ in range(min(len(self._kept), 2)):
             index, copy = self._kept.popitem(last=False)
             (self._kept if self._must_keep(copy) else self._idle)[index] = copy
-        excess = sum(self.layouts[index].nbytes for index in {*self._idle, *wanted}) - self._room
+        excess = sum(self.layouts[index].nbytes for index in {*self._idle, *wanted}) - self._budget
         for index in [index for index in self._idle if index not in wanted]:
             if excess <= 0:
                 break
@@ -106,7 +106,7 @@ class Copies:
             self._release(index)
 
     def seed(self, index: int, values: torch.Tensor) -> None:
-        """Before the model has started, on all ranks together: gives the owners the first's."""
+        """Gives the owners the first rank's initial values. All ranks call this together."""
         self._idle.pop(index, None)
         self._kept.pop(index, None)
         self._write(index, laid_out(values, self.layouts[index], self.device))
@@ -121,7 +121,7 @@ class Copies:
         self._started = True
 
     def addresses(self) -> dict[int, int]:
-        """Of the copies, by index."""
+        """Returns the address of each copy, by the parameter's index."""
         copies = self._idle | self._kept
         return {index: copy.values.data_ptr() for index, copy in copies.items()}
 
@@ -139,14 +139,14 @@ class Copies:
         return bool(self._kept)
 
     def end_step(self) -> None:
-        """Copies that somebody still holds get the owners' values, and all others go."""
+        """Refreshes the copies that somebody still holds, and releases all others."""
         self._kept.update(self._idle)
         self._idle.clear()
         held = {index: copy.values for index, copy in self._kept.items() if copy.held}
         self._kept.clear()
         for index, values in held.items():
             self._read(index, Purpose.OTHER, values)
-            self._stream.lend(values)
+            self._stream.share_with_current(values)
             self._kept[index] = _Copy(values, exposed=True)
 
     def _must_keep(self, copy: _Copy) -> bool:
@@ -176,7 +176,7 @@ class Copies:
         del self._idle[index]
 
     def _gather(self, index: int, purpose: Purpose) -> torch.Tensor:
-        # The copy may outlast the mode.
+        # The copy may still be in use after inference mode has ended.
         inferring = torch.is_inference_mode_enabled()
         with torch.inference_mode(False) if inferring else contextlib.nullcontext():
             values = self._memory.empty_like(self.layouts[index])
@@ -194,7 +194,7 @@ class Copies:
         self._native.read_weights(index, values.data_ptr(), purpose)
 
     def _write(self, index: int, values: torch.Tensor) -> None:
-        self._stream.catch_up(values)
+        self._stream.wait_for_current(values)
         self._native.write_weights(index, values.data_ptr())
         self._unwritten.discard(index)
 

@@ -1,4 +1,4 @@
-"""Parameters of which this rank holds only a shard.
+"""Defines the class of parameters of which this rank holds only a shard.
 
 Such a parameter has no memory, and neither has a view of it. PyTorch hands every operation on one
 to `__torch_dispatch__`, in forward and in backward, and that runs it on a whole copy. So autograd
@@ -17,16 +17,14 @@ from torch import nn
 
 from shardkeep._native import Purpose
 from shardkeep.errors import UsageError
+from shardkeep.torch import _internals
 from shardkeep.torch._runtime.purpose import purpose, serves_training
 from shardkeep.torch._stage3.copies import Copies
 
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _HALVES = (torch.bfloat16, torch.float16)
-_COPYING = frozenset(
-    getattr(torch.ops.aten, name).default for name in ("_to_copy", "clone", "copy_")
-)
-# What needs only the shape of its first argument.
-_BLIND = frozenset(
+_COPYING = {_internals.to_copy, torch.ops.aten.clone.default, torch.ops.aten.copy_.default}
+# These operators need only the shape of their first argument.
+_SHAPE_ONLY = frozenset(
     [f"{kind}_like" for kind in ("empty", "full", "ones", "rand", "randn", "zeros")]
     + [f"new_{kind}" for kind in ("empty", "empty_strided", "full", "ones", "zeros")]
 )
@@ -36,7 +34,7 @@ _BLIND = frozenset(
 class _Source:
     copies: Copies
     index: int
-    layout: torch.Tensor  # On the meta device: the parameter's own, or a view of that.
+    layout: torch.Tensor  # This meta tensor is the parameter's layout, or a view of it.
 
     def within(self, values: torch.Tensor) -> torch.Tensor:
         layout = self.layout
@@ -59,34 +57,28 @@ def _through_alias(name: str, lasting: bool = False) -> Callable[..., Any]:
 
 
 class Sharded:
-    """The first base of a sharded parameter's class, and of its views'."""
+    """This is the first base of the class of a sharded parameter, and of its views."""
 
     _source: _Source
-    _plain: type[Any]  # The class that it had.
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    _plain: type[Any]  # This is the class that the parameter had before.
+    __torch_function__ = _internals.no_torch_function
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         return cls._plain(*args, **kwargs)
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_dispatch__(
-        cls,
-        func: Any,
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # Under inference_mode, reshape and its like arrive whole, and may or may not copy.
+        # Under inference_mode, operators such as reshape arrive undecomposed, and may copy.
         traits = _traits_of(func)
         if traits.composite:
-            return func._op_dk(_COMPOSITE, *args, **kwargs)
+            return _internals.kernel_caller(func)(_internals.composite_key, *args, **kwargs)
         if args and isinstance(args[0], Sharded):
             source = args[0]._source
             if traits.views:
                 return _view(func, args, kwargs)
-            if traits.blind:
+            if traits.shape_only:
                 kwargs = {**kwargs, "device": kwargs.get("device") or source.copies.device}
                 return func(source.layout, *args[1:], **kwargs)
             if func is torch.ops.aten.set_.source_Tensor:
@@ -97,11 +89,11 @@ class Sharded:
                     f"a sharded parameter does not support {func.__name__}, which would change its "
                     "shape or its memory. Do that before wrapping, or use exclude_layer."
                 )
-            if func is torch.ops.aten._to_copy.default and kwargs.get("dtype") in _HALVES:
+            if func is _internals.to_copy and kwargs.get("dtype") in _HALVES:
                 _warn_of_autocast(source)
         return _run(func, traits.changes, args, kwargs)
 
-    # What follows does not go through the dispatcher, or is expected to give a plain tensor.
+    # The following members bypass the dispatcher, or are expected to return a plain tensor.
 
     @property
     def data(self) -> torch.Tensor:
@@ -122,8 +114,8 @@ class Sharded:
             source.copies.replace(source.index, values.data)
 
     def detach(self) -> torch.Tensor:
-        # In backward it is activation checkpointing that asks, and that needs no memory.
-        in_backward = torch._C._current_graph_task_id() != -1
+        # Within backward the caller is activation checkpointing, which needs no values.
+        in_backward = _internals.backward_pass_id() != -1
         return super().detach() if in_backward else self.data  # type: ignore[misc]
 
     __dlpack__ = _through_alias("__dlpack__")
@@ -133,7 +125,7 @@ class Sharded:
     untyped_storage = _through_alias("untyped_storage", lasting=True)
 
     def _as_plain(self: Any, values: torch.Tensor) -> Any:
-        plain = torch.Tensor._make_subclass(self._plain, values, self.requires_grad)
+        plain = _internals.make_subclass(self._plain, values, self.requires_grad)
         vars(plain).update({key: value for key, value in vars(self).items() if key != "_source"})
         return plain
 
@@ -163,17 +155,11 @@ def _class_for(kind: type[Any]) -> type[Any]:
 
 
 def _without_memory(kind: type[Any], source: _Source) -> Any:
-    layout = source.layout
-    tensor: Any = torch.Tensor._make_wrapper_subclass(
-        kind,
-        layout.shape,
-        layout.stride(),
-        layout.storage_offset(),
-        dtype=layout.dtype,
-        device=source.copies.device,
-    )
-    torch._C._set_storage_data_ptr_access_error_msg(
-        torch._C.TensorBase.untyped_storage(tensor)._cdata,
+    layout, device = source.layout, source.copies.device
+    geometry = layout.shape, layout.stride(), layout.storage_offset()
+    tensor = _internals.make_without_memory(kind, *geometry, dtype=layout.dtype, device=device)
+    _internals.forbid_access(
+        torch.Tensor.untyped_storage(tensor),
         "a sharded parameter has no memory of its own, which a C++ extension has asked for. Pass "
         "it p.clone(), or keep its layer whole with exclude_layer.",
     )
@@ -181,30 +167,30 @@ def _without_memory(kind: type[Any], source: _Source) -> Any:
     return tensor
 
 
-def become(parameter: Any, other: torch.Tensor) -> None:
-    """Gives a parameter another's memory and kind, where assigning to `.data` would refuse."""
+def swap_contents(parameter: Any, other: torch.Tensor) -> None:
+    """Gives a parameter another tensor's contents, even where assigning to `.data` would fail."""
     gradient = parameter.grad
-    hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
-    torch._C._swap_tensor_impl(parameter, other.requires_grad_(parameter.requires_grad))
-    if other._use_count() > 1 and not other.is_meta:  # That is now what the parameter was.
+    names = _internals.GRADIENT_HOOKS, _internals.ACCUMULATE_HOOKS
+    hooks = {name: getattr(parameter, name) for name in names}
+    _internals.swap_tensors(parameter, other.requires_grad_(parameter.requires_grad))
+    # `other` now holds what the parameter was, and C++ code may still refer to that.
+    if _internals.tensor_use_count(other) > 1 and not other.is_meta:
         other.data = other.new_empty(()).expand(other.shape)
-        torch._C._set_storage_data_ptr_access_error_msg(
-            other.untyped_storage()._cdata,
+        _internals.forbid_access(
+            other.untyped_storage(),
             "this parameter has been sharded since TorchScript or a graph took it. Script the "
             "model, or run forward, after wrapping it.",
         )
     if gradient is not None:
         parameter.grad = gradient.to(parameter.dtype)
-    if hooks[0]:
-        parameter._backward_hooks = hooks[0]
-    if hooks[1]:
-        parameter._post_accumulate_grad_hooks = hooks[1]
+    for name in filter(hooks.get, names):
+        setattr(parameter, name, hooks[name])
 
 
 def shard(parameter: nn.Parameter, copies: Copies, index: int) -> None:
-    """Makes the very object a sharded parameter, and lets go of its memory."""
+    """Turns the parameter into a sharded one in place, and frees its memory."""
     kind, source = _class_for(type(parameter)), _Source(copies, index, copies.layouts[index])
-    become(parameter, _without_memory(kind, source))
+    swap_contents(parameter, _without_memory(kind, source))
     parameter.__class__ = kind
     vars(parameter)["_source"] = source
 
@@ -213,23 +199,23 @@ def shard(parameter: nn.Parameter, copies: Copies, index: int) -> None:
 class _Traits:
     composite: bool
     views: bool
-    blind: bool
+    shape_only: bool
     reshapes: bool
-    changes: frozenset[int | str]  # The arguments that it writes to, by place and by name.
+    changes: frozenset[int | str]  # It writes to these arguments, by position and by name.
 
 
 @functools.cache
 def _traits_of(func: Any) -> _Traits:
     changes = [
         key
-        for place, argument in enumerate(func._schema.arguments)
+        for place, argument in enumerate(_internals.schema_of(func).arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
         for key in (place, argument.name)
     ]
     return _Traits(
-        torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), _COMPOSITE),
+        _internals.has_kernel(func.name(), _internals.composite_key),
         func.is_view,
-        func.overloadpacket.__name__ in _BLIND,
+        func.overloadpacket.__name__ in _SHAPE_ONLY,
         torch.Tag.inplace_view in func.tags,
         frozenset(changes),
     )
@@ -237,7 +223,7 @@ def _traits_of(func: Any) -> _Traits:
 
 def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     source = args[0]._source
-    if func.namespace != "aten" or func is torch.ops.aten._conj.default:
+    if func.namespace != "aten" or func is _internals.conjugate_view:
         return func(source.expose(), *args[1:], **kwargs)
     with torch.inference_mode(args[0].is_inference()):
         layouts = func(source.layout, *args[1:], **kwargs)
@@ -249,7 +235,7 @@ def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 
 
 def _purpose_of(func: Any, models: Iterable[Copies]) -> Purpose:
-    """A copy that is made outside training may be about to be saved, and so must be right."""
+    """Treats a copy made outside training as one that may be saved, and so must be confirmed."""
     copies_on_gpu = func in _COPYING and any(copies.device.type != "cpu" for copies in models)
     return Purpose.OTHER if copies_on_gpu and not serves_training() else purpose()
 
@@ -288,7 +274,7 @@ def _run(
 
 
 def _warn_of_autocast(source: _Source) -> None:
-    # This far down, autocast counts as switched off, but its nesting shows.
+    # Within the dispatcher autocast appears to be off, but its nesting level still shows.
     within = torch.autocast_increment_nesting() > 1
     torch.autocast_decrement_nesting()
     if within and source.layout.dtype == torch.float32 and not source.copies.warned_of_autocast:

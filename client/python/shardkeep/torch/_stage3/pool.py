@@ -1,4 +1,4 @@
-"""Host memory for short-lived copies of weights.
+"""Allocates host memory for short-lived copies of weights.
 
 From malloc they would leave holes between autograd's small allocations, until the heap had grown
 by the whole model. A fresh mapping for each would cost more in page faults than the gather does.
@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 import torch
 
-_SMALLEST = 2**17  # Below it, malloc does well.
+_SMALLEST = 2**17  # malloc does well below this many bytes.
 
 
 class Pool:
@@ -38,6 +38,6 @@ class Pool:
 
 def _new_mapping(size: int) -> mmap.mmap:
     mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # Only a hint.
+    with contextlib.suppress(OSError):  # Huge pages are only a hint.
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return mapping

@@ -1,4 +1,4 @@
-"""`optimizer.state` of a sharded optimizer.
+"""Implements `optimizer.state` for a sharded optimizer.
 
 An entry is read from the workers when it is first asked for. Whatever has been done to it by the
 next step is written back then, since until that step other ranks may be reading too.
@@ -14,16 +14,16 @@ import torch
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
-from shardkeep.torch._meshes.dtensors import local_of, piece_like, spread_like
+from shardkeep.torch._meshes.dtensors import dtensor_like, local_of, piece_like
 from shardkeep.torch._spec.manifest import Manifest
-from shardkeep.torch._spec.optimizers import Group, Kind, indices_of
+from shardkeep.torch._spec.optimizers import Group, Kind
 from shardkeep.torch._stage3.copies import laid_out
 
 HOST = torch.device("cpu")
 
 
 class _Entry(dict[str, Any]):
-    """One that was read from the workers. Unlike a dict, it can be referred to weakly."""
+    """Holds state that was read from the workers. Unlike a dict, it allows weak references."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -49,43 +49,43 @@ def check_entry(kind: Kind, group: Group, name: str, shape: torch.Size, entry: A
 
 
 class State(MutableMapping[torch.Tensor, dict[str, Any]]):
-    """Like the `defaultdict` that it replaces. Moments are float32."""
+    """Behaves like the `defaultdict` that it replaces. Moments are always float32."""
 
     def __init__(
         self, native: _native.Model, manifest: Manifest, optimizer: Any, kind: Kind
     ) -> None:
-        # By index: masters that are yet to be written, from the optimizer's and the model's loads.
+        # These master weights, from the optimizer's and the model's loads, are not yet sent.
         self.loaded_masters: dict[int, torch.Tensor] = {}
         self.loaded_weights: dict[int, torch.Tensor] = {}
         self._native = native
         self._manifest = manifest
         self._optimizer = optimizer
         self._kind = kind
-        self._entries: dict[int, dict[str, Any] | None] = {}  # None where one was deleted.
-        self._extras: dict[int, dict[str, Any]] = {}  # What the user keeps in them.
+        self._entries: dict[int, dict[str, Any] | None] = {}  # None marks a deleted entry.
+        self._extras: dict[int, dict[str, Any]] = {}  # The user has added these keys.
         self._loaded = False
         self._histories: list[_native.TensorHistory] | None = None
         self._groups: dict[int, Group] = {}
-        # Adagrad makes its entries with itself. The workers make them at the first update.
+        # Adagrad creates its entries at construction, but the workers only at the first update.
         self._eager: set[int] = set()
         new = {p for p, entry in optimizer.state.items() if self._is_new(entry)}
         self.replace({p: entry for p, entry in optimizer.state.items() if entry and p not in new})
-        self._eager.update(indices_of(list(new), manifest.indices))
+        self._eager.update(manifest.indices_of(new))
 
     def __getitem__(self, parameter: torch.Tensor) -> dict[str, Any]:
-        index = self._index_of(parameter)
+        index = self.index_of(parameter)
         if self._entries.get(index) is None:
             deleted = index in self._entries
             self._entries[index] = _Entry({} if deleted else self._read(index, parameter.device))
         return self._entries[index]  # type: ignore[return-value]
 
     def __setitem__(self, parameter: torch.Tensor, entry: dict[str, Any]) -> None:
-        self._entries[self._index_of(parameter)] = entry
+        self._entries[self.index_of(parameter)] = entry
 
     def __delitem__(self, parameter: torch.Tensor) -> None:
         if parameter not in self:
             raise KeyError(parameter)
-        self._entries[self._index_of(parameter)] = None
+        self._entries[self.index_of(parameter)] = None
 
     def __contains__(self, parameter: object) -> bool:
         index = self._manifest.indices.get(id(parameter))
@@ -104,11 +104,11 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
         return self[parameter] if parameter in self else default  # noqa: SIM401
 
     def clear(self) -> None:
-        self._entries = dict.fromkeys(indices_of(list(self), self._manifest.indices))
+        self._entries = dict.fromkeys(self._manifest.indices_of(self))
 
     def snapshot(self) -> dict[torch.Tensor, dict[str, Any]]:
-        """Returns all entries, on the host, and does not follow what is done to them."""
-        pairs = zip(self, indices_of(list(self), self._manifest.indices), strict=True)
+        """Returns copies of all entries on the host. Changes to them have no effect."""
+        pairs = zip(self, self._manifest.indices_of(self), strict=True)
         return {
             parameter: {
                 key: value.to(HOST, copy=True) if isinstance(value, torch.Tensor) else value
@@ -135,8 +135,8 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
         return torch.where(masters.to(weights.dtype) == weights, masters, weights.float())
 
     def replace(self, entries: Mapping[Any, dict[str, Any]]) -> None:
-        """Every rank must do this before the same step."""
-        indices = indices_of(list(entries), self._manifest.indices)
+        """Replaces all entries. Every rank must do this before the same step."""
+        indices = self._manifest.indices_of(entries)
         self.clear()
         self._entries.update(zip(indices, map(dict, entries.values()), strict=True))
         self._loaded = bool(self._entries)
@@ -155,7 +155,7 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
         return bool(self._entries or self.loaded_masters or self.loaded_weights)
 
     def end_step(self) -> None:
-        """Entries and tensors that somebody still holds get their new values."""
+        """Refreshes the entries and the tensors that somebody still holds."""
         self._histories, self._loaded = None, False
         self.loaded_masters, self.loaded_weights = {}, {}
         traces = {
@@ -171,21 +171,18 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
             entry = reference()
             if entry is not None or tensors:
                 self._entries[index] = entry = _Entry() if entry is None else entry
-                for key, value in self._read(
-                    index, self._manifest.parameters[index].device
-                ).items():
+                device = self._manifest.parameters[index].device
+                for key, value in self._read(index, device).items():
                     entry[key] = tensors[key].copy_(value) if key in tensors else value
 
-    def _index_of(self, parameter: torch.Tensor) -> int:
-        return indices_of([parameter], self._manifest.indices)[0]
+    def index_of(self, parameter: torch.Tensor) -> int:
+        return self._manifest.indices_of([parameter])[0]
 
     def _is_new(self, entry: dict[str, Any]) -> bool:
         if self._kind.name != "adagrad" or entry.keys() != {"step", "sum"}:
             return False
-        sums, initial = (
-            local_of(entry["sum"]),
-            self._optimizer.defaults["initial_accumulator_value"],
-        )
+        sums = local_of(entry["sum"])
+        initial = self._optimizer.defaults["initial_accumulator_value"]
         return bool(sums.is_meta or (entry["step"] == 0 and (sums == initial).all()))
 
     def _history(self, index: int) -> _native.TensorHistory:
@@ -214,14 +211,13 @@ class State(MutableMapping[torch.Tensor, dict[str, Any]]):
         entry: dict[str, Any] = {}
         if self._kind.counts_steps and (history.moments or index in self._eager):
             entry["step"] = torch.tensor(history.updates, dtype=torch.float32, device=HOST)
-        for array, key in enumerate(
-            self._kind.moments_for(self._group_of(index))[: history.moments]
-        ):
-            entry[key] = spread_like(parameter, self._read_array(index, array).to(device))
+        keys = self._kind.moments_for(self._group_of(index))
+        for array, key in enumerate(keys[: history.moments]):
+            entry[key] = dtensor_like(parameter, self._read_array(index, array).to(device))
         if index in self._eager and not history.moments:
             initial = self._optimizer.defaults["initial_accumulator_value"]
             sums = torch.full_like(self._layout(index), initial, device=device)
-            entry["sum"] = spread_like(parameter, sums)
+            entry["sum"] = dtensor_like(parameter, sums)
         return entry | self._extras.get(index, {})
 
     def _write(self, index: int, entry: dict[str, Any], keys: list[str]) -> None:

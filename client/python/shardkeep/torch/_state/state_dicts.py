@@ -1,4 +1,4 @@
-"""State in and out, in PyTorch's own format."""
+"""Reads and loads state dicts in PyTorch's own format."""
 
 from typing import Any
 
@@ -6,17 +6,17 @@ import torch
 from torch import nn
 
 from shardkeep.errors import UsageError
-from shardkeep.torch._meshes.dtensors import local_of, spread_like
+from shardkeep.torch._meshes.dtensors import dtensor_like, local_of
 from shardkeep.torch._spec.manifest import Manifest
-from shardkeep.torch._spec.optimizers import Kind, indices_of
+from shardkeep.torch._spec.optimizers import Kind
 from shardkeep.torch._state.optimizer import HOST, State, check_entry
 
-# Beside "state" and "param_groups". A plain optimizer ignores it.
+# This key stands beside "state" and "param_groups". A plain optimizer ignores it.
 _MASTERS = "master_weights"
 
 
 def _parameters_by_key(saved_groups: Any, groups: Any) -> dict[Any, tuple[torch.Tensor, Any]]:
-    """Each with its saved group. Groups that do not match are PyTorch's to refuse."""
+    """Maps saved keys to parameters and saved groups. PyTorch refuses mismatched groups later."""
     return {
         key: (parameter, saved)
         for saved, group in zip(saved_groups, groups, strict=False)
@@ -25,7 +25,7 @@ def _parameters_by_key(saved_groups: Any, groups: Any) -> dict[Any, tuple[torch.
 
 
 class StateDicts:
-    """Stock loading would move all moments to the parameters' device, and round them to theirs."""
+    """Replaces PyTorch's loading, which would give all moments the parameters' device and dtype."""
 
     def __init__(self, manifest: Manifest, optimizer: Any, kind: Kind, state: State) -> None:
         self._manifest = manifest
@@ -50,12 +50,12 @@ class StateDicts:
             optimizer.state = self._state
         keyed = _parameters_by_key(result.get("param_groups", ()), optimizer.param_groups)
         for key, (parameter, _) in keyed.items():
-            if (masters := self._state.masters_of(self._index_of(parameter))) is not None:
-                result.setdefault(_MASTERS, {})[key] = spread_like(parameter, masters)
+            if (masters := self._state.masters_of(self._state.index_of(parameter))) is not None:
+                result.setdefault(_MASTERS, {})[key] = dtensor_like(parameter, masters)
         return result
 
     def load_state_dict(self, state_dict: Any) -> None:
-        """Every rank passes the whole state, and keeps its shard at the next step."""
+        """Loads the state. Every rank passes all of it, and keeps its shard at the next step."""
         optimizer = self._optimizer
         entries: dict[torch.Tensor, dict[str, Any]] = {}
         masters: dict[int, torch.Tensor] = {}
@@ -63,7 +63,7 @@ class StateDicts:
         def take(_: Any, given: Any) -> Any:
             keyed = _parameters_by_key(given["param_groups"], optimizer.param_groups)
             for key, (parameter, group) in keyed.items():
-                index = self._index_of(parameter)
+                index = self._state.index_of(parameter)
                 if lacking := [option for option in self._kind.options if option not in group]:
                     raise UsageError(
                         f"the saved groups lack {lacking[0]}, and so are not {self._kind.name}'s. "
@@ -90,7 +90,7 @@ class StateDicts:
             type(optimizer).load_state_dict(optimizer, state_dict)
 
     def load_masters(self, model: nn.Module, state_dict: Any, prefix: str, *_: Any) -> None:
-        """A hook that keeps what rounding takes from float32 weights as the model loads them."""
+        """Runs as the model loads float32 weights, and keeps them unrounded as master weights."""
         for index, names in enumerate(self._manifest.all_names):
             values = state_dict.get(prefix + names[-1])
             if self._manifest.parameters[index].requires_grad and self._is_master_of(index, values):
@@ -99,9 +99,9 @@ class StateDicts:
                 self._state.loaded_weights.pop(index, None)
 
     def weights_as_built(self, model: nn.Module) -> dict[str, Any]:
-        """The model's state on the host, with what `param_dtype` has cast in float32 again."""
+        """Returns the model's state on the host, with cast weights back in float32."""
         result = model.state_dict(keep_vars=True)
-        found: dict[int, torch.Tensor | None] = {}  # So that tied weights are stored once.
+        found: dict[int, torch.Tensor | None] = {}  # Tied weights are stored only once.
         for name, value in result.items():
             if not isinstance(value, torch.Tensor):
                 continue
@@ -114,9 +114,6 @@ class StateDicts:
                 )
             result[name] = found[id(value)]
         return result
-
-    def _index_of(self, parameter: torch.Tensor) -> int:
-        return indices_of([parameter], self._manifest.indices)[0]
 
     def _is_master_of(self, index: int, values: Any) -> bool:
         layout, shape = self._manifest.layouts[index], self._manifest.parameters[index].shape

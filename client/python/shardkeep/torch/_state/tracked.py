@@ -1,17 +1,18 @@
-"""The PyTorch side of the trainer's own state."""
+"""Reads and restores the parts of the tracked state that are specific to PyTorch."""
 
 import ctypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
 from shardkeep.core import tracked as neutral
+from shardkeep.core.options import Options
 from shardkeep.core.stages import State
 from shardkeep.errors import UsageError
 from shardkeep.packing import CODECS, Array, Codec
-from shardkeep.torch._meshes.dtensors import is_spread
+from shardkeep.torch import _internals
+from shardkeep.torch._meshes.dtensors import is_dtensor
 from shardkeep.torch._runtime.job import accelerator_type
 from shardkeep.torch._spec.manifest import Manifest
 
@@ -21,7 +22,7 @@ _MEMBERSHIP = ("params", "param_names")
 def _encode_tensor(value: Any) -> Array | None:
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_meta:
         return None
-    if is_spread(value):
+    if is_dtensor(value):
         raise UsageError("a DTensor cannot be tracked. Track its piece, sk.local(tensor).")
     host = value.detach().to("cpu").resolve_conj().resolve_neg().contiguous()
     data = ctypes.string_at(host.data_ptr(), host.nbytes) if host.numel() else b""
@@ -45,21 +46,14 @@ class Tracked(neutral.Tracked):
     schedules = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
     plateaus = (torch.optim.lr_scheduler.ReduceLROnPlateau,)
 
-    def __init__(
-        self,
-        model: nn.Module,
-        optimizer: Any,
-        scaler: Any,
-        manifest: Manifest,
-        device: torch.device,
-    ) -> None:
-        super().__init__(model, optimizer, scaler)
+    def __init__(self, options: Options, manifest: Manifest, device: torch.device) -> None:
+        super().__init__(options)
         self._manifest = manifest
         self._device = device
         self._modules = [
-            (f"{path}." if path else "", module._buffers, module._non_persistent_buffers_set)
-            for path, module in model.named_modules(remove_duplicate=False)
-            if module._buffers
+            (f"{path}." if path else "", buffers, _internals.unsaved_buffers_of(module))
+            for path, module in options.model.named_modules(remove_duplicate=False)
+            if (buffers := _internals.buffers_of(module))
         ]
 
     def weights_have_changed(self) -> None:
@@ -87,15 +81,12 @@ class Tracked(neutral.Tracked):
 
     def _groups(self) -> list[State]:
         names, indices = self._manifest.names, self._manifest.indices
-        return [
-            {key: value for key, value in group.items() if key not in _MEMBERSHIP}
-            | {
-                "params": "\n".join(
-                    names[indices[id(p)]] for p in group["params"] if id(p) in indices
-                )
-            }
-            for group in self._optimizer.param_groups
-        ]
+        groups = []
+        for group in self._optimizer.param_groups:
+            members = [names[indices[id(p)]] for p in group["params"] if id(p) in indices]
+            options = {key: value for key, value in group.items() if key not in _MEMBERSHIP}
+            groups.append(options | {"params": "\n".join(members)})
+        return groups
 
     def _set_groups(self, groups: Sequence[State]) -> None:
         for group, saved in zip(self._optimizer.param_groups, groups, strict=True):
@@ -116,7 +107,7 @@ class Tracked(neutral.Tracked):
         if (device := self._device).type in generators:
             torch.get_device_module(device).set_rng_state(generators[device.type], device)
 
-    def _buffers(self) -> dict[str, Any]:
+    def _named_buffers(self) -> dict[str, Any]:
         return {
             name: buffers[key]
             for name, (buffers, key) in self._places().items()

@@ -7,34 +7,35 @@ from torch import nn
 
 from shardkeep import _native
 from shardkeep.errors import UsageError
-from shardkeep.torch._runtime.stream import HomeStream
+from shardkeep.torch import _internals
+from shardkeep.torch._runtime.stream import ModelStream
 from shardkeep.torch._spec.manifest import Manifest
 from shardkeep.torch._weights.arena import bytes_in_arena, move_into_arena
 
 
 class Buffers:
-    """Each has a place in the arena, which it is copied through."""
+    """Copies buffers between ranks through the places that they have in the arena."""
 
     def __init__(
-        self, native: _native.Model, model: nn.Module, manifest: Manifest, stream: HomeStream
+        self, native: _native.Model, model: nn.Module, manifest: Manifest, stream: ModelStream
     ) -> None:
         self._native = native
         self._stream = stream
         self._first = len(manifest.parameters)
-        # By module and key, since a module may assign a new tensor.
+        # A module may assign a new tensor, so each buffer is found by its dict and key.
         self._places = []
         modules = dict(model.named_modules())
         for index, (name, buffer) in enumerate(manifest.buffers.items(), self._first):
             path, _, key = name.rpartition(".")
             shared = bytes_in_arena(native, index).view(buffer.dtype).view(buffer.shape)
-            self._places.append((name, modules[path]._buffers, key, shared))
+            self._places.append((name, _internals.buffers_of(modules[path]), key, shared))
 
     def follow_arena(self) -> None:
         for index, (*_, shared) in enumerate(self._places, self._first):
             move_into_arena(shared, self._native, index)
 
     def share(self, collective: Callable[[], None]) -> None:
-        """`collective` gives all ranks' arenas the first rank's bytes."""
+        """Gives all ranks the first rank's buffers. `collective` copies them between arenas."""
         pairs = []
         for name, buffers, key, shared in self._places:
             buffer = buffers[key]
@@ -44,7 +45,7 @@ class Buffers:
                     "Keep it as it was when wrapped, or leave sync_buffers out."
                 )
             pairs.append((buffer.data, shared.copy_(buffer.data)))
-        self._stream.catch_up()
+        self._stream.wait_for_current()
         collective()
         for buffer, shared in pairs:
             if not torch.equal(buffer, shared.to(buffer.device)):

@@ -1,7 +1,7 @@
 """Lets the compiled modules of a model start before a GPU has all the new weights.
 
-A guard within compiled code would break the graph. So each such module gets an entry outside that
-code, which makes the stream wait for the module's parameters and takes their guards off meanwhile.
+A guard within compiled code would break the graph. So each compiled module gets a wrapper, which
+makes the stream wait for the module's parameters, and removes their guards during the call.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,46 +10,47 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardkeep.torch import _internals
 from shardkeep.torch._weights.guards import Guards
 
 
-class _Entry:
+class _Wrapper:
     """Takes the place of a module's compiled callable. A copy of the module has neither."""
 
     def __init__(self, compiled: Callable[..., Any], indices: list[int], guards: Guards) -> None:
         self.indices = indices
-        self.entered = False
+        self.called = False
         self._compiled = compiled
         self._guards = guards
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # The module is part of a larger compiled region.
             return self._compiled(*args, **kwargs)
-        self.entered = True
+        self.called = True
         return self._guards.run_unguarded(self.indices, lambda: self._compiled(*args, **kwargs))
 
 
 def _name_of_compiled(module: nn.Module) -> str | None:
     """Returns the attribute that `torch.compile(module)` or `module.compile()` has set."""
-    if isinstance(module, torch._dynamo.OptimizedModule):
+    if isinstance(module, _internals.CompiledModule):
         return "forward"
-    return "_compiled_call_impl" if vars(module).get("_compiled_call_impl") else None
+    return _internals.COMPILED_CALL if vars(module).get(_internals.COMPILED_CALL) else None
 
 
-def covered_by_entries(model: nn.Module, indices: Mapping[int, int], guards: Guards) -> set[int]:
-    """Gives new compiled modules their entries. `indices` has the parameters', by `id`.
+def wrap_compiled_modules(model: nn.Module, indices: Mapping[int, int], guards: Guards) -> set[int]:
+    """Wraps the compiled modules that are new. `indices` maps parameters' ids to their indices.
 
-    Returns the parameters of the modules that have gone through theirs since the last call.
+    Returns the parameters of the modules whose wrappers have run since the last call.
     """
     covered: set[int] = set()
     for module in model.modules():
         if (name := _name_of_compiled(module)) is None:
             continue
-        entry = vars(module)[name]
-        if not isinstance(entry, _Entry):
+        wrapper = vars(module)[name]
+        if not isinstance(wrapper, _Wrapper):
             own = [indices[id(p)] for p in module.parameters() if id(p) in indices]
-            vars(module)[name] = _Entry(entry, own, guards)
-        elif entry.entered:
-            entry.entered = False
-            covered.update(entry.indices)
+            vars(module)[name] = _Wrapper(wrapper, own, guards)
+        elif wrapper.called:
+            wrapper.called = False
+            covered.update(wrapper.indices)
     return covered

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 from torch import nn
 
 from shardkeep.errors import UsageError
+from shardkeep.torch import _internals
 from shardkeep.torch._spec.manifest import Manifest
 from shardkeep.torch._weights.arena import Weights
 
@@ -20,10 +22,6 @@ _BLANK_BYTE = 0xA5
 
 
 def _open(path: Path) -> Any:
-    try:
-        import safetensors
-    except ImportError:
-        raise UsageError("weights= needs the package safetensors. Install it.") from None
     try:
         return safetensors.safe_open(path, "pt")
     except (OSError, safetensors.SafetensorError) as error:
@@ -49,7 +47,7 @@ def _listed(names: Iterable[str]) -> str:
 
 
 def _blank_like(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """With a value by which an element that was never filled is known afterwards."""
+    """Returns a tensor of sentinel values, which reveal the elements that are never filled."""
     blank = torch.empty_like(buffer, device=device)
     if blank.is_floating_point() or blank.is_complex():
         return blank.fill_(torch.nan)
@@ -70,18 +68,18 @@ def _is_blank(buffer: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def _blank_memory() -> Iterator[None]:
-    """Makes `torch.empty`, and so `to_empty`, give blanks too."""
+    """Makes `torch.empty`, and so `to_empty`, return sentinel values too."""
     enabled = torch.are_deterministic_algorithms_enabled()
     only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(True, warn_only=only_warns or not enabled)
+    _internals.set_deterministic(True, warn_only=only_warns or not enabled)
     try:
         yield
     finally:
-        torch._C._set_deterministic_algorithms(enabled, warn_only=only_warns)
+        _internals.set_deterministic(enabled, warn_only=only_warns)
 
 
 class Filling:
-    """Checks all that it can before the model is touched."""
+    """Fills a model from `init_fn` and `weights`. The constructor only checks them."""
 
     def __init__(
         self,
@@ -96,55 +94,48 @@ class Filling:
         self._manifest = manifest
         self._init_fn = init_fn
         self._meta_parameters = [i for i, p in enumerate(manifest.parameters) if p.is_meta]
-        self._meta_buffers = [name for name, buffer in self._buffers() if buffer.is_meta]
-        self._files: dict[str, Path] = {}  # By name.
+        self._meta_buffers = [name for name, buffer in self._named_buffers() if buffer.is_meta]
+        self._files: dict[str, Path] = {}  # It maps each tensor's name to its file.
         if weights is not None:
-            self._survey(Path(weights))
+            self._index_files(Path(weights))
         lacking = [
             manifest.names[index]
             for index in self._meta_parameters
             if self._files.keys().isdisjoint(manifest.all_names[index])
         ] + [name for name in self._meta_buffers if name not in self._files]
         if lacking and init_fn is None:
-            remedy = (
-                "Pass init_fn or weights"
-                if weights is None
-                else f"Pass an init_fn for what {weights} lacks"
-            )
-            raise UsageError(f"{_listed(lacking)} is on the meta device, unfilled. {remedy}.")
+            remedy = f"an init_fn for what {weights} lacks" if self._files else "init_fn or weights"
+            raise UsageError(f"{_listed(lacking)} is on the meta device, unfilled. Pass {remedy}.")
 
     def run(self, weights: Weights) -> None:
-        blanks: dict[int, torch.Tensor] = {}  # So that tied buffers stay tied.
-        for name, buffer in list(self._buffers()):
+        blanks: dict[int, torch.Tensor] = {}  # This keeps tied buffers tied.
+        for name, buffer in list(self._named_buffers()):
             if buffer.is_meta:
-                blank = _blank_like(buffer, weights.device)
+                blank = blanks.setdefault(id(buffer), _blank_like(buffer, weights.device))
                 module, _, key = name.rpartition(".")
-                setattr(
-                    self._model.get_submodule(module), key, blanks.setdefault(id(buffer), blank)
-                )
+                setattr(self._model.get_submodule(module), key, blank)
         if self._init_fn is not None:
             before = [id(parameter) for parameter in self._model.parameters()]
             with _blank_memory():
                 self._model.apply(self._init_fn)
             if before != [id(parameter) for parameter in self._model.parameters()]:
                 raise UsageError("init_fn has replaced a parameter. It must fill them in place.")
-            weights.reclaim()
+            weights.adopt_replaced()
         for index, names in enumerate(self._manifest.all_names):
             if stored := [name for name in names if name in self._files]:
                 weights.fill(index, self._load(stored[0]))
-        for name, buffer in self._buffers():
+        for name, buffer in self._named_buffers():
             if name in self._files:
                 buffer.copy_(self._load(name))
         self._check_filled(weights)
 
-    def _buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def _named_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
         return self._model.named_buffers(remove_duplicate=False)
 
-    def _survey(self, path: Path) -> None:
-        shapes = {name: buffer.shape for name, buffer in self._buffers()}
-        for parameter, names in zip(
-            self._manifest.parameters, self._manifest.all_names, strict=True
-        ):
+    def _index_files(self, path: Path) -> None:
+        shapes = {name: buffer.shape for name, buffer in self._named_buffers()}
+        all_names = self._manifest.all_names
+        for parameter, names in zip(self._manifest.parameters, all_names, strict=True):
             shapes.update(dict.fromkeys(names, parameter.shape))
         unused = []
         for file in _files_at(path):
@@ -162,9 +153,7 @@ class Filling:
                         )
         if not self._files:
             raise UsageError(f"{path} has none of the model's tensors. Check weights=.")
-        absent = [
-            names[0] for names in self._manifest.all_names if self._files.keys().isdisjoint(names)
-        ]
+        absent = [names[0] for names in all_names if self._files.keys().isdisjoint(names)]
         if absent and unused:
             raise UsageError(
                 f"{path} lacks {_listed(absent)}, and has {_listed(unused)}, which the model "
@@ -176,14 +165,12 @@ class Filling:
             warnings.warn(f"the model has no use for {_listed(unused)} in {path}.", stacklevel=4)
 
     def _load(self, name: str) -> Any:
-        # Afresh for each tensor: what has been read of an open file stays in memory.
+        # The file is reopened for each tensor, since what was read stays in memory until it closes.
         with _open(self._files[name]) as stored:
             return stored.get_tensor(name)
 
     def _check_filled(self, weights: Weights) -> None:
-        unfilled = [
-            self._manifest.names[index] for index in weights.unfilled(self._meta_parameters)
-        ]
+        unfilled = [self._manifest.names[i] for i in weights.unfilled(self._meta_parameters)]
         unfilled += [name for name in self._meta_buffers if _is_blank(self._model.get_buffer(name))]
         if unfilled:
             raise UsageError(

@@ -1,11 +1,12 @@
 """Makes the first use of a parameter after `step()` wait for its new value.
 
-While its value is on its way, a parameter's class is a subclass of its own that sees every
-operation. The first that needs the value waits, and restores the class, so later ones cost nothing.
-A few of PyTorch's functions do not ask the class. For those, the parameter's memory is a trap.
+Until its value arrives, a parameter is guarded: it has a subclass that sees every operation. The
+first operation that needs the value waits and restores the class, so later ones cost nothing. A few
+of PyTorch's functions bypass the class, so the parameter's storage is also a trap that raises on
+access.
 
-On a GPU, training does not wait on the host. Each stream that uses the parameter follows its
-broadcast, and the guard stays until all ranks have confirmed that. The trap is taken away only for
+On a GPU, training does not wait on the host. Each stream that uses the parameter waits for its
+broadcast, and the guard stays until all ranks have confirmed that. The trap is removed only during
 an operation of the forward pass, and again for the backward pass. So whatever would save the value
 still waits for the confirmation, and raises if the broadcast has failed. An operation that returns
 a view waits too, since no guard would see what becomes of the view.
@@ -17,14 +18,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from shardkeep import _native
 from shardkeep._native import Purpose
+from shardkeep.torch import _internals
 from shardkeep.torch._gradients.watch import change_class, class_of
 from shardkeep.torch._meshes.dtensors import local_of
 from shardkeep.torch._runtime.purpose import purpose, serves_training
-from shardkeep.torch._runtime.stream import HomeStream
+from shardkeep.torch._runtime.stream import ModelStream
+from shardkeep.torch._spec.manifest import Manifest
 from shardkeep.torch._weights.arena import Weights
 
 _GRAD: Any = torch.Tensor.grad
@@ -36,26 +38,26 @@ _METHODS = (
     "dim", "element_size", "is_complex", "is_contiguous", "is_floating_point", "numel",
     "requires_grad_", "size", "stride",
 )  # fmt: skip
-# What does not need the value.
+# These operations do not need the value.
 _METADATA = frozenset(
     [getattr(torch.Tensor, name).__get__ for name in _PROPERTIES]
     + [getattr(torch.Tensor, name).__set__ for name in ("grad", "requires_grad")]
     + [getattr(torch.Tensor, name) for name in _METHODS]
 )
 
-# What hands the value out as it is.
+# These operations hand the value out unchanged.
 _EXPORTS = frozenset(
     [torch.Tensor.data.__get__, torch.clone, torch.detach]  # type: ignore[attr-defined]
     + [getattr(torch.Tensor, name) for name in ("clone", "cpu", "detach", "item", "tolist")]
 )
-# What gives the parameter other memory.
+# These operations give the parameter other memory.
 _ASSIGNMENTS = frozenset(
     [torch.Tensor.data.__set__, torch.Tensor.set_]  # type: ignore[attr-defined]
 )
 
 
 class _Guarded:
-    """The first base of a guarded parameter's class."""
+    """This is the first base of a guarded parameter's class."""
 
     _guards: ClassVar["Guards"]
     _unguarded: ClassVar[type[Any]]
@@ -65,39 +67,35 @@ class _Guarded:
 
     @classmethod
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def __torch_function__(
-        cls,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA:
-            with torch._C.DisableTorchFunctionSubclass():
+            with _internals.without_torch_function():
                 return func(*args, **kwargs)
         found = list(_guarded_in([args, list(kwargs.values())]))
-        if not found:  # It is in some container that is not known here.
+        if not found:  # The parameter is in a container that `_guarded_in` does not search.
             cls._guards.lift_all()
         elif cls._guards.on_gpu and _may_follow(func, types):
-            with torch._C.DisableTorchFunctionSubclass():
-                result = _run_ahead(found, lambda: func(*args, **kwargs))
+            with _internals.without_torch_function():
+                # A compiled backward pass calls operators directly, and keeps its views to itself.
+                compiled = hasattr(func, "overloadpacket") and purpose() is Purpose.BACKWARD
+                result = _run_ahead(found, lambda: func(*args, **kwargs), compiled)
                 if not isinstance(result, torch.Tensor) or result.device == cls._guards.device:
                     return result
-            # The value has left the GPU, so it is read again once it is sure.
+            # The result has left the GPU, so it is computed again after the confirmation.
         for parameter in found:
             lift(parameter)
         return func(*args, **kwargs)
 
-    # Every step reads and clears this, and the way above costs several times as much.
+    # Every step reads and clears `.grad`, and `__torch_function__` costs several times as much.
     @property
     def grad(self) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with _internals.without_torch_function():
             return _GRAD.__get__(self)
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with _internals.without_torch_function():
             _GRAD.__set__(self, value)
 
     # These would otherwise pass the guarded class on to their results.
@@ -111,24 +109,24 @@ class _Guarded:
         return repr(lift(self))
 
 
-class _GuardedSpread(_Guarded):
-    """The same for a DTensor, whose methods go straight for its piece."""
+class _GuardedDTensor(_Guarded):
+    """Guards a DTensor, whose methods access its local piece directly."""
 
-    @property
-    def _local_tensor(self) -> Any:
+    def _get_piece(self) -> Any:
         return self._guards.piece_of(self)
 
-    @_local_tensor.setter
-    def _local_tensor(self, value: Any) -> None:
-        lift(self)._local_tensor = value
+    def _set_piece(self, value: Any) -> None:
+        setattr(lift(self), _internals.LOCAL_TENSOR, value)
+
+    vars()[_internals.LOCAL_TENSOR] = property(_get_piece, _set_piece)
 
 
 def _may_follow(func: Callable[..., Any], types: Sequence[type[Any]]) -> bool:
-    """Whether the operation can run with the guards in place, ahead of the confirmation."""
-    # It would run past the __torch_function__ of every class, and so none other may have one.
+    """Returns whether the operation may run before the broadcast has been confirmed."""
+    # It would bypass every class's __torch_function__, so no other class may have one.
     kinds = (kind._unguarded if issubclass(kind, _Guarded) else kind for kind in types)
     plain = all(
-        kind is torch.Tensor or kind.__torch_function__ is torch._C._disabled_torch_function_impl
+        kind is torch.Tensor or kind.__torch_function__ is _internals.no_torch_function
         for kind in kinds
     )
     return plain and func not in _EXPORTS and func not in _ASSIGNMENTS and serves_training()
@@ -141,7 +139,9 @@ def lift(parameter: Any) -> Any:
     return parameter
 
 
-def _run_ahead(parameters: Sequence[Any], operation: Callable[[], Any]) -> Any:
+def _run_ahead(
+    parameters: Sequence[Any], operation: Callable[[], Any], may_view: bool = False
+) -> Any:
     """Runs an operation of training on these parameters, without waiting on the host if it can."""
     guarded = [(p._guards, p._guards.index_of(p)) for p in parameters if isinstance(p, _Guarded)]
     opened = [(guards, index) for guards, index in guarded if guards.open(index)]
@@ -150,13 +150,14 @@ def _run_ahead(parameters: Sequence[Any], operation: Callable[[], Any]) -> Any:
     finally:
         for guards, index in opened:
             guards.close(index)
-    with torch._C.DisableTorchFunctionSubclass():
-        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+    with _internals.without_torch_function():
+        outputs = [t for t in _internals.tree_leaves(result) if isinstance(t, torch.Tensor)]
         # A change in place would take a view's own node out of the graph, but not its base's.
-        nodes = {(t if t._base is None else t._base).grad_fn for t in outputs} - {None}
-        # Apart from a number, such as an address for a kernel, a result may hide a view or a node.
+        bases = [t if (base := _internals.base_of(t)) is None else base for t in outputs]
+        nodes = {tensor.grad_fn for tensor in bases if tensor.grad_fn is not None}
+        # A result without tensors may hide a view or a node, unless it is just a number.
         opaque = not outputs and not isinstance(result, int)
-        for guards, index in guarded:
+        for guards, index in () if may_view else guarded:
             if opaque or any(guards.is_alias(output, index) for output in outputs):
                 guards.await_value(index)
     for node in nodes:
@@ -181,30 +182,26 @@ def _guarded_in(values: Sequence[Any]) -> Iterator[_Guarded]:
 
 
 class Guards:
-    """The guards of one model."""
+    """Sets and lifts the guards of one model's parameters."""
 
     def __init__(
-        self,
-        native: _native.Model,
-        parameters: Sequence[torch.Tensor],
-        pieces: Sequence[torch.Tensor],
-        weights: Weights,
-        stream: HomeStream,
+        self, native: _native.Model, manifest: Manifest, weights: Weights, stream: ModelStream
     ) -> None:
+        parameters, pieces = manifest.parameters, manifest.pieces
         self.device = stream.device
         self.on_gpu = stream.device.type != "cpu"
         self._native = native
-        self._homes = weights.homes
+        self._views = weights.views
         self._traps = weights.traps
         self._stream = stream
         self._parameters = pieces
-        self._open: set[int] = set()  # The guarded parameters whose traps are away.
-        # By index: the DTensors, which are guarded along with their pieces.
-        self._spread = {i: p for i, p in enumerate(parameters) if p is not pieces[i]}
-        self._indices = {id(p): i for i, p in [*enumerate(pieces), *self._spread.items()]}
+        self._open: set[int] = set()  # These are guarded, but their traps are removed.
+        # A DTensor is guarded along with its local piece.
+        self._dtensors = {i: p for i, p in enumerate(parameters) if p is not pieces[i]}
+        self._indices = {id(p): i for i, p in [*enumerate(pieces), *self._dtensors.items()]}
         self.follow_plan()
         bases = {type(piece): _Guarded for piece in pieces}
-        bases |= {type(whole): _GuardedSpread for whole in self._spread.values()}
+        bases |= {type(whole): _GuardedDTensor for whole in self._dtensors.values()}
         self._classes = {
             kind: type(kind.__name__, (base, kind), {"_guards": self, "_unguarded": kind})
             for kind, base in bases.items()
@@ -212,9 +209,9 @@ class Guards:
 
     def follow_plan(self) -> None:
         self._buckets = [self._native.buckets(index) for index in range(len(self._parameters))]
-        # Since the last step: the pairs of a bucket and the handle of a stream that follows it.
+        # This has a bucket and a stream's handle for each wait that was queued since the step.
         self._followed: set[tuple[int, int]] = set()
-        self._within = collections.defaultdict(list)  # By bucket: what lies in no other.
+        self._within = collections.defaultdict(list)  # It lists the tensors within each bucket.
         for index, (first, end) in enumerate(self._buckets):
             if end == first + 1:
                 self._within[first].append(index)
@@ -226,7 +223,7 @@ class Guards:
             parameter = self._parameters[index]
             parameter.data = trap
             parameter.__class__ = self._classes[type(parameter)]
-            if (whole := self._spread.get(index)) is not None:
+            if (whole := self._dtensors.get(index)) is not None:
                 whole.__class__ = self._classes[type(whole)]
 
     def lift_all(self) -> None:
@@ -239,10 +236,10 @@ class Guards:
     def is_alias(self, tensor: torch.Tensor, index: int) -> bool:
         if isinstance(tensor, _Guarded):  # An operation may return the parameter itself.
             return self._indices.get(id(tensor)) == index
-        return torch._C._is_alias_of(local_of(tensor), self._homes[index])
+        return _internals.is_alias_of(local_of(tensor), self._views[index])
 
     def await_value(self, index: int) -> None:
-        """Also lifts the guards of the parameters that arrive with this one."""
+        """Waits for a parameter, and lifts its guard and those of the others in its bucket."""
         self._native.await_weights(index)
         self._restore([index, *self._within[self._buckets[index][1] - 1]])
 
@@ -260,10 +257,10 @@ class Guards:
         if index in self._open:
             return False
         self._open.add(index)
-        self._point_at(index, self._homes)
+        self._point_at(index, self._views)
         if purpose() is not Purpose.BACKWARD:
             return True
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: self.close(index))
+        _internals.at_end_of_backward(lambda: self.close(index))
         return False
 
     def close(self, index: int) -> None:
@@ -280,7 +277,7 @@ class Guards:
             self._followed |= wanted
 
     def piece_of(self, parameter: object) -> torch.Tensor:
-        """Returns a DTensor's piece, which the caller may use past its guard."""
+        """Returns a DTensor's local piece, which the caller may use without a guard."""
         index = self.index_of(parameter)
         if self.on_gpu and (index in self._open or purpose() is Purpose.BACKWARD):
             self.open(index)
@@ -309,11 +306,11 @@ class Guards:
         return code()
 
     def _point_at(self, index: int, memory: dict[int, torch.Tensor]) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with _internals.without_torch_function():
             self._parameters[index].data = memory[index]
 
     def _guarded_tensors(self, index: int) -> list[_Guarded]:
-        tensors: list[object] = [self._parameters[index], self._spread.get(index)]
+        tensors: list[object] = [self._parameters[index], self._dtensors.get(index)]
         return [tensor for tensor in tensors if isinstance(tensor, _Guarded)]
 
     def _restore(self, indices: Iterable[int]) -> None:
@@ -322,6 +319,6 @@ class Guards:
             if isinstance(parameter, _Guarded):
                 self._open.discard(index)
                 change_class(parameter, parameter._unguarded)
-                self._parameters[index].data = self._homes[index]
-                if isinstance(whole := self._spread.get(index), _Guarded):
+                self._parameters[index].data = self._views[index]
+                if isinstance(whole := self._dtensors.get(index), _Guarded):
                     change_class(whole, whole._unguarded)

@@ -1,0 +1,46 @@
+"""Numbers a model's tensors. The trainer and the workers refer to a tensor by this index."""
+
+from collections.abc import Container, Iterable, Sequence
+from typing import Any
+
+from shardkeep import _native
+from shardkeep.errors import UsageError
+
+
+class Manifest:
+    """Lists a model's parameters, then any others that its optimizer has. Buffers come last."""
+
+    def __init__(
+        self, named: Iterable[tuple[str, Any]], optimized: Sequence[Any], skip: Container[int] = ()
+    ) -> None:
+        """`skip` has the ids of tensors in the optimizer that do not count as parameters."""
+        found: dict[int, tuple[Any, list[str]]] = {}
+        for name, parameter in named:
+            found.setdefault(id(parameter), (parameter, []))[1].append(name)
+        if not any(id(parameter) in found for parameter in optimized):
+            raise UsageError(
+                "the optimizer has none of the model's parameters. Build it from this model, after "
+                "any change that replaces them."
+            )
+        for position, parameter in enumerate(optimized):
+            if id(parameter) not in skip:
+                found.setdefault(id(parameter), (parameter, [f"<optimizer parameter {position}>"]))
+        self.parameters = [parameter for parameter, _ in found.values()]
+        self.all_names = [names for _, names in found.values()]  # A tied parameter has several.
+        self.names = [names[0] for names in self.all_names]
+        self.indices = {key: index for index, key in enumerate(found)}  # The keys are ids.
+        self._skip = skip
+
+    def indices_of(self, parameters: Iterable[Any]) -> list[int]:
+        try:
+            return [self.indices[key] for key in map(id, parameters) if key not in self._skip]
+        except KeyError:
+            raise UsageError(
+                "the optimizer has a parameter that the model lacked when it was wrapped. Create "
+                "all parameters before wrapping; they may stay frozen until they are needed."
+            ) from None
+
+
+def buffer_spec(name: str, *shape: int) -> _native.TensorSpec:
+    """Describes a buffer as raw bytes, so the last number of `shape` is the element's size."""
+    return _native.TensorSpec(name, shape, _native.DType.BYTE, False, (), (), True)
