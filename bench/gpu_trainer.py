@@ -30,7 +30,7 @@ def join_peers(device_type: str, folder: Path) -> torch.device:
     if device_type == "cuda":
         device, backend = torch.device("cuda", rank), "nccl"
         torch.cuda.set_device(device)
-    dist.init_process_group(backend, f"file://{folder}/meeting", world_size=size, rank=rank)
+    dist.init_process_group(backend, f"file://{folder}/rendezvous", world_size=size, rank=rank)
     return device
 
 

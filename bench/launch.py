@@ -50,8 +50,8 @@ def launcher_for(engine: str, transport: str = "shm") -> list[str]:
     if (flags := ENGINES[engine].flags) is not None:
         chosen = flags or [f"--transport={transport}"]
         return [str(PROGRAMS / "shardkeep"), "run", f"-n{RANKS}", *chosen]
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    return [str(PROGRAMS / "torchrun"), f"--nproc-per-node={RANKS}", *meeting]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [str(PROGRAMS / "torchrun"), f"--nproc-per-node={RANKS}", *rendezvous]
 
 
 def variables_for(*, memory: bool = False) -> dict[str, str]:

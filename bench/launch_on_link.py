@@ -11,7 +11,7 @@ from bench.stages import ADDRESS_VARIABLE
 from tools.hosts import Host, two_hosts
 
 # In the hosts' own namespaces, where all ports are free.
-MEETING_PORT, METRICS_PORT = 7400, 9400
+RENDEZVOUS_PORT, METRICS_PORT = 7400, 9400
 
 
 def launch_on_slow_link(engine: str, workload: str) -> Run:
@@ -32,7 +32,7 @@ def run_on_slow_link(ranks: int, script: Words, *, ours: bool = True) -> None:
         first = hosts[0].address
         if ours:
             state = Path(stack.enter_context(tempfile.TemporaryDirectory()), "state.db")
-            flags = f"--listen={first}:{MEETING_PORT}", f"--state={state}"
+            flags = f"--listen={first}:{RENDEZVOUS_PORT}", f"--state={state}"
             coordinator: Words = [*hosts[0].prefix, PROGRAMS / "shardkeep-coordinator", *flags]
             stack.enter_context(started(coordinator, variables, ends=False))
         for node, host in enumerate(hosts):
@@ -44,15 +44,19 @@ def run_on_slow_link(ranks: int, script: Words, *, ours: bool = True) -> None:
 
 def _shardkeep_run(ranks: int, first: str, host: Host) -> Words:
     metrics = f"{ADDRESS_VARIABLE}={host.address}:{METRICS_PORT}"
-    flags = "--job=bench", f"--coordinator={first}:{MEETING_PORT}", f"--metrics-port={METRICS_PORT}"
+    flags = (
+        "--job=bench",
+        f"--coordinator={first}:{RENDEZVOUS_PORT}",
+        f"--metrics-port={METRICS_PORT}",
+    )
     return ["env", metrics, PROGRAMS / "shardkeep", "run", f"-n{ranks}", *flags]
 
 
 def _torchrun(ranks: int, first: str, host: Host) -> Words:
-    meeting = f"--master-addr={first}", f"--master-port={MEETING_PORT}"
+    rendezvous = f"--master-addr={first}", f"--master-port={RENDEZVOUS_PORT}"
     return [
         PROGRAMS / "torchrun",
         f"--nproc-per-node={ranks}",
-        *meeting,
+        *rendezvous,
         f"--local-addr={host.address}",
     ]

@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -14,54 +16,48 @@ namespace shardkeep {
 
 class Connection;
 
-// A model whose weights lie in the worker's arena, and whose optimizer runs in the group's workers.
-// Session::Open makes one. Tensors are named by their index in the spec. Not thread-safe.
+// A model whose optimizer runs in the workers of a group, and whose weights lie in the arena:
+// memory that this trainer shares with its worker. Session::Open makes one. Calls name a tensor by
+// its index in the spec. Not thread-safe.
 //
 // Gradients behave as in one process that sees the whole batch: they are averaged over the group,
 // add up over backward passes, and stay until they are dropped. Members may run different numbers
-// of passes, and use different tensors; all else they must do alike, or Step refuses.
+// of passes and use different tensors. They must do everything else alike, or Step refuses.
 //
-// When another member dies, freezes or leaves, calls that need it fail with ABORTED, naming it.
-// After Keep the model then goes on with Resume.
+// When another member dies, freezes or leaves, calls that need it fail with ABORTED and name it. If
+// Keep has been called, Resume then continues from the last commit.
 class Model {
  public:
-  static absl::StatusOr<std::unique_ptr<Model>> Open(std::shared_ptr<Connection> connection,
-                                                     ModelSpec spec, const std::vector<int>& group,
-                                                     void* stream);
-  static absl::StatusOr<std::unique_ptr<Model>> OpenPart(std::shared_ptr<Connection> connection,
-                                                         ModelSpec spec,
-                                                         const Arrangement& arrangement,
-                                                         void* stream);
   // Leaves the group. The worker still finishes a step that has committed.
   ~Model();
 
-  // How many different specs its members have. See Session::OpenPart.
+  // Returns how many different specs the members have. See Session::OpenPart.
   int parts() const;
 
   // ---- Weights
 
-  // Waits until the tensor is whole and returns its bytes, which only Resume can move.
-  // They may be read and written until the next Step; writes must be the same on all members.
-  // Refused for a tensor that is sharded.
+  // Waits until the tensor's new weights have arrived, and returns its bytes. Only Resume can move
+  // them. They may be read and written until the next Step, and writes must be the same on all
+  // members. The call is refused for a sharded tensor.
   absl::StatusOr<std::span<std::byte>> Weights(int tensor);
-  // The same, but on a GPU it is the model's stream that waits. If the group fails meanwhile, that
-  // stream gets garbage and the next Step fails, so use it for training and not for saving.
+  // Like Weights, but on a GPU the model's stream waits in place of the host. If the group fails
+  // meanwhile, that stream reads garbage and the next Step fails, so never save from it.
   absl::StatusOr<std::span<std::byte>> WeightsOnStream(int tensor);
-  // The same for any other cudaStream_t of this trainer.
+  // Like the above, for any other cudaStream_t of this trainer.
   absl::StatusOr<std::span<std::byte>> WeightsOnStream(int tensor, void* stream);
   // Whether all members have confirmed the last broadcast, so that Weights would not wait.
   bool WeightsAreWhole();
-  // The first bucket that holds the tensor, and the one after its last. Weights arrive by bucket.
+  // Weights arrive by bucket. Returns the tensor's first bucket, and the one after its last.
   absl::StatusOr<std::pair<int, int>> Buckets(int tensor) const;
-  // Keeps the bytes of all tensors mapped, also after the model is gone.
+  // Returns a handle that keeps the bytes of all tensors mapped, even after the model is destroyed.
   std::shared_ptr<const void> arena() const;
-  // Call once, after writing the initial weights. Gives all members those of the first.
+  // Call it once, after writing the initial weights. It gives all members the first member's.
   absl::Status Start();
-  // Waits until all tensors are whole.
+  // Waits until the new weights of all tensors have arrived.
   absl::Status Synchronize();
 
-  // Gives all members the first member's tensors of bytes. It waits until every other member makes
-  // this call too, or gets to a backward pass, a norm or a step.
+  // Gives all members the first member's values of the DType::kByte tensors. It waits until every
+  // other member makes this call too, or reaches a backward pass, a norm or a step.
   absl::Status ShareBytes();
 
   // ---- Sharded weights, at level p_g_os. Pointers are into the device's memory.
@@ -70,10 +66,11 @@ class Model {
   // Copies the tensor to `target`, on the model's stream. It needs no other trainer. On a GPU, a
   // read for training may get garbage if the group fails meanwhile; the next Step then fails.
   absl::Status ReadWeights(int tensor, void* target, Purpose purpose = Purpose::kOther);
-  // Before Start, all members call it together, and the first's values count. Later it takes effect
-  // with the next Step, before the update, and each element gets what its owner wrote.
+  // Before Start, all members call it together, and the first member's values are used. Later it
+  // takes effect at the next Step, before the update, and each element gets the value that its
+  // owner wrote.
   absl::Status WriteWeights(int tensor, const void* values);
-  // Whether reads are anticipated.
+  // Sets whether the buckets that are expected next are fetched ahead of their reads.
   void SetPrefetch(bool prefetch);
 
   // ---- The optimizer's state, in the host's memory and in the memory order of the weights
@@ -81,12 +78,12 @@ class Model {
   // Reading needs no other trainer, and works after a failure as long as all workers are there.
   absl::StatusOr<std::vector<TensorHistory>> Histories();
   absl::Status ReadState(int tensor, int array, std::span<float> target);
-  // These two take effect with the next Step, before the update. The first zeroes the moments. With
+  // These two take effect at the next Step, before the update. ResetState zeroes the moments. With
   // `on_all_members`, Step is refused unless every member has made such a call.
   absl::Status ResetState(int tensor, const TensorHistory& history, bool on_all_members = true);
   absl::Status WriteState(int tensor, int array, std::span<const float> values);
-  // Before Start, on all members together: the unrounded values of half-precision weights, in the
-  // device's memory. The first member's count.
+  // Sets the float32 masters of half-precision weights from `values` in the device's memory. All
+  // members call it together before Start, and the first member's values are used.
   absl::Status SetInitialMasters(int tensor, const float* values);
 
   // ---- Backward
@@ -94,10 +91,10 @@ class Model {
   // Adds to a tensor's gradient, and starts reducing the buckets that this completes. A failure of
   // the group is not reported here, but by the next call that needs a result.
   absl::Status AddGradient(int tensor, Gradient gradient);
-  // Says that this pass has no more gradients; those that are missing count as zero.
+  // Ends the backward pass. Gradients that it has not added count as zero.
   absl::Status EndBackward();
-  // While set, passes add up locally, in a full-size buffer, and nothing is sent. A GPU has that
-  // buffer only at level os; without it, passes are reduced as usual.
+  // While this is set, passes add up locally in a full-size buffer, and nothing is sent. A GPU has
+  // that buffer only at level os; at the other levels it reduces every pass as usual.
   void SetNoSync(bool no_sync);
   // Says whether passes should expect a gradient for the tensor. Only speed depends on it.
   absl::Status SetTrainable(int tensor, bool trainable);
@@ -108,12 +105,12 @@ class Model {
   // After a backward pass, the first of these calls waits until every other member has made one of
   // them too, or has called Step.
 
-  // The tensors for which some member has a gradient.
+  // Returns the tensors for which some member has a gradient.
   absl::StatusOr<std::vector<int>> TensorsWithGradients();
-  // The 2-norm of these tensors' gradients together. For a piece, its whole tensor counts.
+  // Returns the 2-norm of these tensors' gradients. A piece on a mesh stands for its whole tensor.
   absl::StatusOr<double> GradientNorm(std::span<const int> tensors);
-  // The same, with the tensors that the members of other parts name, each counted once. In a model
-  // of several parts every call waits until all members make it, or call Step.
+  // Like GradientNorm, but includes the tensors that the members of other parts name, each counted
+  // once. In a model of several parts, every call waits until all members make it or call Step.
   absl::StatusOr<double> JointGradientNorm(std::span<const int> tensors);
   // Whether some gradient of any part is not finite.
   absl::StatusOr<bool> HasOverflowed();
@@ -127,67 +124,77 @@ class Model {
 
   // ---- The optimizer
 
-  // Votes on the step and returns; the update and the broadcast go on behind it. If the members
-  // disagree or an option is wrong, all get the same error, nothing changes, and they may try
-  // again.
+  // Returns once the members have voted on the step, while the update and the broadcast continue in
+  // the background. If the members disagree or an option is wrong, all get the same error, nothing
+  // changes, and they may try again.
   absl::StatusOr<StepOutcome> Step(std::span<const ParameterGroup> groups);
   // Skipped steps count too.
   int64_t committed_steps() const;
 
-  // ---- Tracked state, which is this trainer's own. It commits with the next vote.
+  // ---- Tracked state: a trainer's own bytes, such as its data position, that commit with a vote
 
   absl::Status Track(absl::string_view state);
-  // Step in two halves, between which only Track may be called, so that state which changes after
-  // the step commits with it. `early` says that there is more of that to come. If any member says
-  // so, all must Flush once they have tracked the rest. Before it waits for another trainer in
-  // between, a trainer calls OfferStep, which lets such a vote take what it has tracked so far.
+  // BeginStep and FinishStep are Step in two halves, so that state which changes after the step can
+  // commit with it. Only Track may be called between them. `early` says that the state is not final
+  // yet. If any member says so, all must Flush once they have tracked the rest. Before a trainer
+  // waits for another trainer between the halves, it calls OfferStep, which lets an early vote go
+  // ahead with what it has tracked so far.
   absl::Status BeginStep(std::span<const ParameterGroup> groups);
   absl::Status OfferStep();
   absl::StatusOr<StepOutcome> FinishStep(bool early = false);
-  // On all members: commits writes and tracked state. It is no step, and leaves the gradients.
+  // Commits writes and tracked state, but no step, and keeps the gradients. All members call it.
   absl::Status Flush(bool early = false);
   // Whether the last commit was early.
   bool owes_flush() const;
-  // At level os this decides which gradients are summed first. Track it to resume bit for bit.
+  // The number of backward passes in the last step. At level os it decides which gradients are
+  // summed first, so track and restore it to resume bit for bit.
   int passes_in_last_step() const;
   void SetPassesInLastStep(int passes);
 
-  // ---- Checkpoints. All members make these calls together, but for AwaitSave.
+  // ---- Checkpoints. All members make these calls together, except AwaitSave.
 
   // Starts writing the last commit into a new folder in `directory`, and returns the save's id.
   absl::StatusOr<uint64_t> Save(const std::string& directory, const SaveOptions& options = {});
-  // Returns the checkpoint's path once, when it is whole, or nothing if `patience` runs out first.
+  // Waits until the checkpoint is complete and returns its path, after which the id is no longer
+  // valid. Returns nothing if `timeout` passes first.
   absl::StatusOr<std::optional<std::string>> AwaitSave(
-      uint64_t id, absl::Duration patience = absl::InfiniteDuration());
-  // Reads the newest whole one at `path`, or fails with NOT_FOUND. Nothing changes until Load,
-  // which must be the next commit.
+      uint64_t id, absl::Duration timeout = absl::InfiniteDuration());
+  // Reads the newest intact checkpoint at `path`, or fails with NOT_FOUND. Nothing changes until
+  // Load, which must be the next commit.
   absl::StatusOr<Resumption> ReadCheckpoint(const std::string& path);
-  // The same, of a checkpoint that has some tensors otherwise. The keys are the model's names.
+  // Like ReadCheckpoint, where some tensors are renamed or transposed. Keys are the model's names.
   absl::StatusOr<Resumption> ReadForeignCheckpoint(const std::string& path,
                                                    const std::map<std::string, Origin>& origins);
   absl::Status Load();
 
-  // ---- Outliving faults. docs/cpp-client.md has a loop that does.
+  // ---- Surviving faults. docs/cpp-client.md shows a loop that does.
 
-  // On all members: flushes, and from then on keeps the last commit through faults. Resume must
-  // follow. Refused, with the reason, unless this is the trainers' only model, and all ranks share
-  // it.
+  // Flushes, and from then on keeps the last commit through faults. All members call it, and then
+  // Resume. It is refused, with the reason, unless this is the trainers' only model and all ranks
+  // share it.
   absl::Status Keep(const KeepOptions& options);
-  // Whether all members had said, by the last step, that they could resume.
+  // SetResumable says whether this trainer could resume after a restart, and all_resumable whether
+  // all members had said so at the last step.
   void SetResumable(bool resumable);
   bool all_resumable() const;
   // Whether Open has found the model running, as for a trainer that is restarted or joins. Start
   // then does nothing, and Resume must follow.
   bool inherited() const;
-  // Whether a call has failed in a way that Resume ends. The second waits until that is so.
+  // Whether a call has failed in a way that Resume repairs. AwaitInterruption waits for that.
   bool interrupted() const;
   absl::Status AwaitInterruption();
-  // Returns to the last commit: drops the gradients, and writes since then. With `keep_edits` those
-  // to the arena stay, if they can. It needs no other trainer. Session's rank and size may change.
+  // Returns to the last commit, dropping the gradients and any writes since then. With
+  // `keep_edits`, writes to the arena stay if they can. It needs no other trainer. The session's
+  // rank and world size may change.
   absl::StatusOr<Resumption> Resume(bool keep_edits = false);
 
  private:
+  friend class Session;
   struct State;
+
+  static absl::StatusOr<std::unique_ptr<Model>> Open(std::shared_ptr<Connection> connection,
+                                                     ModelSpec spec, const Arrangement& arrangement,
+                                                     void* stream);
   explicit Model(std::unique_ptr<State> state);
 
   std::unique_ptr<State> state_;

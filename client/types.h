@@ -24,39 +24,39 @@ struct SessionOptions {
   std::string worker;
   // How long to wait for a worker that is still starting.
   absl::Duration connect_timeout = absl::Seconds(30);
-  // Asked ten times a second during any wait. If it returns true, the call fails with CANCELLED.
+  // Polled ten times a second during any wait. If it returns true, the call fails with CANCELLED.
   std::function<bool()> interrupted;
 
   // Called on another thread when the worker lacks memory on the GPU, before it refuses anything.
   // It should free what this process has merely cached there.
   std::function<void()> release_memory;
-  // For a worker in this process: the way to it, its device, how it hands arenas over, and what
-  // stops it.
-  std::shared_ptr<WorkerChannel> line;
+  // ConnectEmbedded sets the rest: the channel to the worker in this process, its device, the table
+  // through which it hands arenas over, and the function that stops it.
+  std::shared_ptr<WorkerChannel> channel;
   std::shared_ptr<Device> device;
   std::shared_ptr<Handoff> handoff;
   std::function<void()> on_closed;
-  // If not empty, why no model of this trainer can outlive a fault.
+  // If it is not empty, this says why no model of this trainer can survive a fault.
   std::string obstacle;
 };
 
-// For Session::OpenPart. Each list has ranks, ascending, and an empty one means what its default
-// says.
+// A trainer's place in a mesh, for Session::OpenPart. Each list holds ranks in ascending order, and
+// an empty list takes its default.
 struct Arrangement {
-  // Those that this trainer shards its tensors with. By default the step group.
+  // The ranks that this trainer shards its tensors with. The default is the step group.
   std::vector<int> group = {};
-  // Those that have its place in other such groups, which train the same tensors on other data, and
-  // itself. By default there are none.
+  // This rank, and those at its place in other shard groups, which train the same tensors on other
+  // data. By default there are no other shard groups.
   std::vector<int> dp_group = {};
-  // All that train some part of the model, and so share a norm, a vote and a checkpoint. By default
-  // the job.
+  // All ranks that train some part of the model, and so share a norm, a vote and a checkpoint. The
+  // default is the whole job.
   std::vector<int> step_group = {};
-  // Those that mean the same tensor by a name, as in tensor parallelism. Other parts count as other
-  // stages of a pipeline.
+  // The ranks on which a name means the same tensor, as in tensor parallelism. Parts outside this
+  // list count as other stages of a pipeline.
   std::vector<int> mesh_peers = {};
 };
 
-// For Session::Reshard.
+// A tensor and its distributions before and after Session::Reshard.
 struct Resharding {
   std::vector<int64_t> shape;
   DType dtype = DType::kFloat32;  // Bytes cannot be summed.
@@ -64,11 +64,11 @@ struct Resharding {
   Distribution target;
   // Anything else that all ranks must agree on.
   std::string remark = {};
-  // If not empty, why this rank cannot take part. All then fail with that.
+  // If it is not empty, this says why this rank cannot take part, and all ranks fail with it.
   std::string objection = {};
 };
 
-// A member's own choices about a model. They change when work is done, and never its result.
+// Which work a member overlaps with its own. That changes the timing, and never the result.
 struct Overlap {
   // Whether backward goes on while a bucket is being reduced.
   bool reduce = true;
@@ -80,9 +80,9 @@ struct Overlap {
 struct Gradient {
   const void* data = nullptr;
   DType dtype = DType::kFloat32;
-  // Keeps `data` alive and unchanged until the client lets go of it, which may be in a later call.
-  // Without an owner the client makes a copy. On a GPU one is required, and once it is let go of,
-  // only later work on the model's stream may reuse the memory, as PyTorch's allocator does.
+  // Keeps `data` alive and unchanged until the client releases it, which may be in a later call.
+  // Without an owner the client makes a copy. On a GPU an owner is required, and after its release
+  // only later work on the model's stream may reuse the memory, as with PyTorch's allocator.
   std::shared_ptr<const void> owner = nullptr;
 };
 
@@ -93,8 +93,8 @@ struct ParameterGroup {
   std::vector<int> tensors;
 };
 
-// Why weights are read. The first two are training: such reads are prefetched as in the step
-// before, and may wait a little for the other members to want the same.
+// Why weights are read. Reads for forward and backward are prefetched in the order of the previous
+// step, and may wait briefly for the other members, so that all can fetch in one collective.
 enum class Purpose { kForward, kBackward, kOther };
 
 // What the optimizer has done to a tensor.
@@ -104,7 +104,7 @@ struct TensorHistory {
   int moments = 0;  // How many of its arrays hold values. docs/cpp-client.md lists them.
 };
 
-// Names the float32 masters of half-precision weights, where 0 to 2 name the optimizer's moments.
+// The `array` that names the float32 masters of half-precision weights. The moments are 0 to 2.
 inline constexpr int kMasterWeights = -1;
 
 enum class StepOutcome {
@@ -112,9 +112,9 @@ enum class StepOutcome {
   kSkipped,  // Some gradient was not finite, so no member changed anything.
 };
 
-// For Model::Keep.
+// How Model::Keep protects a model from faults.
 struct KeepOptions {
-  // 0 or 1. Without it the worker's --replicas counts.
+  // The number of twins for each shard, 0 or 1. The default is the worker's --replicas.
   std::optional<int> replicas;
   // Whether the loop can follow a change in the number of members.
   bool elastic = false;
@@ -122,33 +122,33 @@ struct KeepOptions {
   bool joint = false;
   // Whether trainers that start afresh load a checkpoint, so that the job can fall back to one.
   bool checkpoints = false;
-  // Where the workers save before they give a crash loop up. Empty for nowhere.
+  // If it is not empty, the workers save here before they give up on a job that keeps crashing.
   std::string rescue_directory;
 };
 
-// How a checkpoint of another framework has one of the model's tensors.
+// How another framework's checkpoint stores one of the model's tensors.
 struct Origin {
   std::string name;
   bool transposed = false;
 };
 
-// Where a trainer goes on from, after a fault or from a checkpoint.
+// The point from which a trainer continues, after a fault or from a checkpoint.
 struct Resumption {
   int64_t steps = 0;
   std::string tracked;
-  bool exact = true;      // Every member's tracked state is that of the end of an iteration.
-  bool borrowed = false;  // This one's is the first member's, as it is new.
+  bool exact = true;      // All members tracked their state at the end of an iteration.
+  bool borrowed = false;  // This member is new, so `tracked` is the first member's.
 
-  // After a fault.
+  // These are set after a fault.
   bool dismissed = false;   // This member has left the job, and nothing else is set.
   bool moved = false;       // The weights are at other addresses.
-  int64_t saved_steps = 0;  // Of the last scheduled checkpoint that was seen through.
+  int64_t saved_steps = 0;  // The steps in the last scheduled checkpoint that was completed.
 
-  // From a checkpoint.
+  // These are set by ReadCheckpoint.
   std::string path;
-  std::vector<std::string> passed_over;  // What is wrong with each newer one.
-  // If it was saved with the model in other parts: the tracked state of each of its pipeline stages
-  // that may concern this member. `tracked` is the first.
+  std::vector<std::string> passed_over;  // What is wrong with each newer checkpoint.
+  // If the model was divided into other parts when it was saved, this has the tracked state of each
+  // pipeline stage that may concern this member, and `tracked` is the first of them.
   std::vector<std::string> stages;
 };
 
@@ -157,7 +157,7 @@ struct SaveOptions {
   bool scheduled = false;  // Whether it counts for Resumption::saved_steps.
 };
 
-// The totals of one stage, as in /metrics.
+// The totals of one stage of a step, as in /metrics.
 struct StageStats {
   std::string name;
   double busy_seconds = 0;

@@ -28,7 +28,7 @@ shardkeep_library(shardkeep_program
 shardkeep_library(shardkeep_http
   SOURCES net/http_server.cc
   PUBLIC shardkeep_common prometheus-cpp::core
-  PRIVATE civetweb::civetweb-cpp civetweb::civetweb)
+  PRIVATE civetweb::civetweb)
 
 shardkeep_library(shardkeep_device
   SOURCES device/cpu_device.cc device/cpu_kernels.cc device/cpu_stream.cc device/device.cc

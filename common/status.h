@@ -27,19 +27,19 @@
 
 namespace shardkeep {
 
-// The input is wrong, whatever the state of the system.
+// For input that is wrong, whatever the state of the system.
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
-// The input is wrong for the present state of the system.
+// For input that is wrong for the present state of the system.
 template <typename... Parts>
 absl::Status Refused(const Parts&... parts) {
   return absl::FailedPreconditionError(absl::StrCat(parts...));
 }
 
-// A member died, froze or left.
+// For work that has ended because a member died, froze or left.
 template <typename... Parts>
 absl::Status Aborted(const Parts&... parts) {
   return absl::AbortedError(absl::StrCat(parts...));

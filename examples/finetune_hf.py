@@ -31,7 +31,7 @@ def parse() -> argparse.Namespace:
 def main(options: argparse.Namespace) -> None:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(options.model)
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(options.model)
-    for module in model.modules():  # So that runs on any number of ranks can be compared.
+    for module in model.modules():  # Without dropout, runs on any number of ranks agree.
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
     tokens = torch.tensor(tokenizer(options.text.read_text(), verbose=False)["input_ids"])

@@ -28,7 +28,7 @@ import shardkeep.torch as sk
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Trains a character-level GPT on a text file.")
     add = parser.add_argument
-    add("--text", type=Path, help="any text file; by default Python's own reference manual")
+    add("--text", type=Path, help="a UTF-8 text file; by default Python's own reference manual")
     add("--steps", type=positive, default=900)
     add("--batch", type=positive, default=8, help="windows in a step, over all ranks")
     add("--context", type=positive, default=32, help="characters in a window")
@@ -54,11 +54,11 @@ def read_text(path: Path | None, context: int) -> str:
     if path is None:
         return "\n".join(pydoc_data.topics.topics.values())
     try:
-        data = path.read_bytes()
+        text = path.read_text(encoding="utf-8-sig")  # This also drops a byte-order mark.
     except OSError as error:
         sys.exit(f"cannot read {path}: {error.strerror}. Give --text a text file.")
-    wide = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        sys.exit(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8, and try again.")
     if len(text) <= context:
         sys.exit(f"{path} has {len(text)} characters. Give a longer text, or a smaller --context.")
     return text
@@ -107,7 +107,7 @@ def main() -> None:
     torch.manual_seed(0)
     model = GPT(len(alphabet), arguments.context, arguments.layers, arguments.width).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), 2e-3, betas=(0.9, 0.99), fused=True)
-    # A warm-up, and then a straight descent.
+    # The learning rate warms up, and then falls linearly.
     scheduler = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 50, 1 - 0.9 * step / arguments.steps)
     )

@@ -1,4 +1,4 @@
-"""What `gpt.py --chaos` does to its own job."""
+"""Kills one of the job's own workers, for `gpt.py --chaos`."""
 
 import json
 import os

@@ -32,7 +32,7 @@ def parse_arguments() -> argparse.Namespace:
         default=2,
         help="ranks that share each layer; the rest share the data",
     )
-    add("--text", type=Path, help="any text file; by default Python's own reference manual")
+    add("--text", type=Path, help="a UTF-8 text file; by default Python's own reference manual")
     add("--steps", type=positive, default=30)
     add("--level", default="os_g", help="os, os_g or p_g_os")
     add("--checkpoint-dir", type=Path, help="save there at the end, and resume from there")

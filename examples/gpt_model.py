@@ -1,4 +1,4 @@
-"""A small GPT in plain PyTorch, shared by the demo and the benchmark."""
+"""Defines a small GPT in plain PyTorch, which the demo and the benchmark share."""
 
 import torch
 from torch import nn
@@ -50,7 +50,7 @@ class GPT(nn.Module):
 
 
 class Stage(nn.Module):
-    """One of `count` pipeline stages of a GPT that is not tied. Its layers keep their names."""
+    """Holds one of `count` pipeline stages of an untied GPT. Its layers keep their names."""
 
     def __init__(self, whole: GPT, index: int, count: int) -> None:
         super().__init__()
@@ -79,7 +79,7 @@ def token_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 
 def next_token_loss(model: nn.Module, windows: torch.Tensor) -> torch.Tensor:
-    """The loss of predicting all but the first token of each row from those before it."""
+    """Returns the loss of predicting all but the first token of each row from those before it."""
     return token_loss(model(windows[:, :-1]), windows[:, 1:])
 
 

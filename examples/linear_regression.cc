@@ -24,7 +24,7 @@ struct Pass {
   float bias_gradient = 0;
 };
 
-// The truth to be learnt is w[i] = i / 64 and b = 3.
+// The function to learn has w[i] = i / 64 and b = 3.
 Pass ForwardAndBackward(const float* weight, float bias, std::mt19937& random) {
   Pass pass;
   std::normal_distribution<float> normal;

@@ -1,4 +1,4 @@
-"""The model, the data and the loop of the Paddle examples. Nothing here knows of sharding."""
+"""Defines the model, the data and the loop of the Paddle examples, without any sharding."""
 
 from collections.abc import Iterable
 from typing import Any

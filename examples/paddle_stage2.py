@@ -20,7 +20,7 @@ def build() -> tuple[Any, Any]:
 
 def main(steps: int = 40, output: str = "output") -> Any:
     job = sk.init()
-    group = sk.new_group(range(job.world_size))  # Or any subgroup, or None.
+    group = sk.new_group(range(job.world_size))  # Any subgroup works too, as does None.
     model, optimizer, _ = sk.group_sharded_parallel(*build(), "os_g", group=group)
     train(model, optimizer, range(steps), job.rank, job.world_size)
     if job.rank == 0:

@@ -2,15 +2,13 @@
 
 #include <algorithm>
 
-#include "common/status.h"
-
 namespace shardkeep {
 namespace {
 
 constexpr int kTicksPerLease = 20;
 constexpr int kHeartbeatsPerLease = 10;
 
-// Most changes to a job are no news to a given member, whose heartbeat then goes on waiting.
+// Most changes to a job do not concern a given member, whose heartbeat then goes on waiting.
 bool SaysTheSame(v1::HeartbeatResponse earlier, const v1::HeartbeatResponse& later) {
   earlier.set_revision(later.revision());
   return earlier.SerializeAsString() == later.SerializeAsString();
@@ -38,7 +36,7 @@ void Coordinator::Stop() {
 void Coordinator::Handle(const std::string& job, const v1::JoinNodeRequest& request,
                          v1::JoinNodeResponse& response, Caller caller) {
   const auto attempt = [&] {
-    // First, since a job that is over is forgotten when its name is taken again.
+    // This comes first, because Apply replaces a job that is over by a new one.
     if (const auto known = jobs_.Find(job); known.ok()) {
       SK_RETURN_IF_ERROR((*known)->CheckRun(request.run_id()));
     }
@@ -49,19 +47,19 @@ void Coordinator::Handle(const std::string& job, const v1::JoinNodeRequest& requ
 
 void Coordinator::Handle(const std::string& job, const v1::HeartbeatRequest& request,
                          v1::HeartbeatResponse& response, Caller caller) {
-  caller.patience = Deadline(std::min(caller.patience.left(), lease_ / kHeartbeatsPerLease));
+  caller.deadline = Deadline(std::min(caller.deadline.left(), lease_ / kHeartbeatsPerLease));
   auto attempt = [&, renewed = false]() mutable -> absl::Status {
     SK_ASSIGN_OR_RETURN(JobState* const state, jobs_.Find(job));
     // The lease counts from the heartbeat's arrival, and not from the end of its wait.
     const bool waited = std::exchange(renewed, true);
-    SK_ASSIGN_OR_RETURN(v1::HeartbeatResponse news,
-                        waited ? state->News(request) : state->Apply(request));
+    SK_ASSIGN_OR_RETURN(v1::HeartbeatResponse view,
+                        waited ? state->ViewFor(request) : state->Apply(request));
     const uint64_t seen = request.seen_revision();
     const bool current =
-        waited ? SaysTheSame(std::move(response), news) && !state->IsOutdated(request)
-               : seen != 0 && seen >= state->latest_news() && seen <= state->record().revision();
-    response = std::move(news);
-    return current ? TimedOut("waiting for news") : absl::OkStatus();
+        waited ? SaysTheSame(std::move(response), view) && !state->IsOutdated(request)
+               : seen != 0 && seen >= state->wake_revision() && seen <= state->record().revision();
+    response = std::move(view);
+    return current ? TimedOut("waiting for a change") : absl::OkStatus();
   };
   caller.finish = [finish = std::move(caller.finish)](const absl::Status& status) {
     finish(absl::IsDeadlineExceeded(status) ? absl::OkStatus() : status);
@@ -111,7 +109,7 @@ void Coordinator::Serve() {
       jobs_.Advance(tick.length());
       tick = Deadline(tick.length());
     }
-    Settle();
+    AnswerAndRetry();
   }
   for (const auto& [end, call] : waiting_) call.caller.finish(arrivals_.closed());
 }
@@ -127,8 +125,8 @@ void Coordinator::Attempt(Call call) {
     return call.caller.finish(absl::CancelledError("the caller has gone"));
   absl::Status status = call.attempt();
   jobs_.ForgetIfUntouched(call.job);
-  if (absl::IsDeadlineExceeded(status) && !call.caller.patience.passed()) {
-    const int64_t end = NowNs() + absl::ToInt64Nanoseconds(call.caller.patience.left());
+  if (absl::IsDeadlineExceeded(status) && !call.caller.deadline.passed()) {
+    const int64_t end = NowNs() + absl::ToInt64Nanoseconds(call.caller.deadline.left());
     waiting_.emplace(end, std::move(call));
   } else if (jobs_.IsStored(call.job)) {
     call.caller.finish(status);
@@ -137,21 +135,21 @@ void Coordinator::Attempt(Call call) {
   }
 }
 
-void Coordinator::Settle() {
+void Coordinator::AnswerAndRetry() {
   while (true) {
     for (const auto& [call, status] : std::exchange(unstored_, {})) {
       const absl::Status stored = jobs_.Store(call.job);
       call.caller.finish(stored.ok() ? status : stored);
     }
-    const std::set<std::string> with_news = jobs_.TakeNews();
+    const std::set<std::string> changed = jobs_.TakeChanged();
     const std::set<std::string> published = std::exchange(published_, {});
-    const bool quiet = with_news.empty() && published.empty();
+    const bool quiet = changed.empty() && published.empty();
     const int64_t now = NowNs();
     std::vector<Call> due;
     for (auto it = waiting_.begin(); it != waiting_.end() && (it->first <= now || !quiet);) {
       const auto each = it++;
       const auto& [end, call] = *each;
-      if (end > now && !with_news.contains(call.job) && !published.contains(call.key)) continue;
+      if (end > now && !changed.contains(call.job) && !published.contains(call.key)) continue;
       due.push_back(std::move(waiting_.extract(each).mapped()));
     }
     if (due.empty()) return;

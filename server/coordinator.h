@@ -16,15 +16,16 @@
 
 namespace shardkeep {
 
-// Gives the jobs what they lack: a thread, a clock, and a way to wait. Thread-safe.
+// Supplies the thread, the clock and the waiting that the jobs' pure JobStates lack. Thread-safe.
 //
-// One thread serves all calls, and a call that waits holds none. No call ends before the state that
-// it has seen is stored, and the calls that arrive during one write share the next.
+// One thread serves all calls. A call that must wait for other members is set aside and retried
+// later. No call is answered before the state that it has seen is stored, and the calls that arrive
+// during one database write share the next write.
 class Coordinator {
  public:
   // A request, and the place for its response, must last until `finish` is called.
   struct Caller {
-    Deadline patience;  // For waiting on other members.
+    Deadline deadline;  // Ends the wait for other members.
     std::function<bool()> has_gone;
     std::function<void(const absl::Status&)> finish;
   };
@@ -60,9 +61,9 @@ class Coordinator {
  private:
   struct Call {
     std::string job;
-    std::function<absl::Status()> attempt;  // Is repeated at news, as long as it is "waiting".
+    std::function<absl::Status()> attempt;  // Is retried while it returns DEADLINE_EXCEEDED.
     Caller caller;
-    std::string key = {};  // Of a rendezvous. It is also repeated when that is published.
+    std::string key = {};  // The rendezvous key that it waits for, if any.
   };
   struct Answer {
     Call call;
@@ -81,16 +82,17 @@ class Coordinator {
   void Serve();
   absl::Duration UntilFirstDeadline() const;
   void Attempt(Call call);
-  // Sends the answers, and repeats the waiting calls that have news or no more patience.
-  void Settle();
+  // Stores the jobs and sends the answers. Then retries each waiting call whose job has changed,
+  // whose key has been published, or whose deadline has passed.
+  void AnswerAndRetry();
 
   const absl::Duration lease_;
   Mailbox<Call> arrivals_;
-  // These four are the thread's.
+  // Only `thread_` uses these four.
   JobTable jobs_;
-  std::multimap<int64_t, Call> waiting_;  // By the NowNs() at which patience ends.
+  std::multimap<int64_t, Call> waiting_;  // By deadline, as a value of NowNs().
   std::vector<Answer> unstored_;
-  std::set<std::string> published_;  // Keys of a rendezvous, since the last Settle().
+  std::set<std::string> published_;  // The rendezvous keys that are new to waiting calls.
   std::thread thread_;
 };
 

@@ -7,7 +7,7 @@
 
 namespace shardkeep {
 
-// Words what an operator would want to know of the changes from one record of a job to the next.
+// Describes, for an operator, the notable changes from one record of a job to the next.
 std::vector<std::string> EventsBetween(const v1::Job& before, const v1::Job& after);
 
 }  // namespace shardkeep

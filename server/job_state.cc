@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "common/base/limits.h"
+#include "common/net/release.h"
 #include "common/sharding/wire.h"
 #include "common/status.h"
 
@@ -84,11 +85,10 @@ void JobState::Advance(absl::Duration elapsed) {
 absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& request) {
   SK_RETURN_IF_ERROR(CheckSize("a request", request));
   SK_RETURN_IF_ERROR(CheckRange("the number of nodes", request.nodes(), 1, kMaxMembers));
+  if (request.launcher() == 0) return Invalid("a launcher's id must not be zero.");
   std::vector<int> ranks;
   for (const v1::Member& member : record_.members()) {
-    if (request.launcher() != 0 && member.launcher() == request.launcher()) {
-      ranks.push_back(member.rank());
-    }
+    if (member.launcher() == request.launcher()) ranks.push_back(member.rank());
   }
   if (ranks.empty()) {
     const bool running = record_.has_keeping() || record_.job_failure().falls_back();
@@ -104,7 +104,7 @@ absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& 
     if (running || ranks.front() == 0) revisions_.Touch();  // Other nodes wait for the first.
   }
   v1::JoinNodeResponse response;
-  response.set_first_rank(ranks.front());
+  *response.mutable_release() = OwnRelease();
   response.mutable_ranks()->Add(ranks.begin(), ranks.end());
   response.set_master_address(record_.master_address());
   response.set_restart_epoch(record_.restart_epoch());
@@ -171,11 +171,12 @@ int JobState::AddSpare() {
 absl::StatusOr<v1::ReportExitResponse> JobState::Apply(const v1::ReportExitRequest& request) {
   SK_RETURN_IF_ERROR(CheckSize("a request", request));
   SK_RETURN_IF_ERROR(CheckIndex("the rank", request.rank(), record_.members_size()));
+  if (request.launcher() == 0) return Invalid("a launcher's id must not be zero.");
   if (!IsTrainerEnd(request.state()) && request.state() != v1::MEMBER_STATE_LOST) {
     return Invalid("an exit must be reported as finished, failed or lost.");
   }
   v1::ReportExitResponse response;
-  SK_ASSIGN_OR_RETURN(const auto action, Judge(request));
+  SK_ASSIGN_OR_RETURN(const auto action, DecideOnExit(request));
   response.set_action(action);
   response.set_restart_epoch(record_.restart_epoch());
   if (action != v1::ReportExitResponse::ACTION_RESTART) return response;
@@ -192,18 +193,16 @@ absl::StatusOr<v1::ReportExitResponse> JobState::Apply(const v1::ReportExitReque
   return response;
 }
 
-absl::StatusOr<v1::ReportExitResponse::Action> JobState::Judge(
+absl::StatusOr<v1::ReportExitResponse::Action> JobState::DecideOnExit(
     const v1::ReportExitRequest& request) {
   using Response = v1::ReportExitResponse;
   const int rank = request.rank();
   v1::Member& member = *record_.mutable_members(rank);
-  const bool supervised = request.launcher() != 0;
-  if (supervised && request.launcher() != member.launcher()) return Response::ACTION_DISMISS;
-  const bool news = !member.trainer_exited();
+  if (request.launcher() != member.launcher()) return Response::ACTION_DISMISS;
+  const bool first_report = !member.trainer_exited();
   const bool of_trainer = IsTrainerEnd(request.state());
   End(rank, request.state(), request.reason());
   if (of_trainer) member.set_trainer_exited(true);
-  if (!supervised) return Response::ACTION_NONE;
   if (member.roster_state() == v1::ROSTER_STATE_LEAVING ||
       member.roster_state() == v1::ROSTER_STATE_REMOVED) {
     return Response::ACTION_DISMISS;
@@ -216,7 +215,7 @@ absl::StatusOr<v1::ReportExitResponse::Action> JobState::Judge(
       member.roster_state() != v1::ROSTER_STATE_ACTIVE || recovery_.HasDeparted(rank)) {
     return Response::ACTION_NONE;
   }
-  if (of_trainer && news) recovery_.OnTrainerCrashed(rank, request.reason() + ".");
+  if (of_trainer && first_report) recovery_.OnTrainerCrashed(rank, request.reason() + ".");
   if (!record_.has_keeping()) return Response::ACTION_NONE;
   if (!recovery_.settled()) return TimedOut("waiting for the survivors to report.");
   if (!recovery_.MayRestart(rank)) return Response::ACTION_NONE;
@@ -227,7 +226,7 @@ absl::StatusOr<v1::ReportExitResponse::Action> JobState::Judge(
 absl::StatusOr<v1::RegisterResponse> JobState::Apply(const v1::RegisterRequest& request) {
   const v1::Caller& caller = request.caller();
   SK_RETURN_IF_ERROR(CheckSize("a request", request));
-  // Such a job may have changed its size.
+  // A job that has ever kept a model has a JobFailure record, and may have changed its size.
   if (!record_.has_job_failure()) SK_RETURN_IF_ERROR(CheckWorldSize(request.world_size()));
   if (caller.rank() == record_.members_size() && caller.incarnation() != 0 &&
       caller.rank() < kMaxMembers && record_.keeping().policy().elastic()) {
@@ -251,32 +250,33 @@ absl::StatusOr<v1::RegisterResponse> JobState::Apply(const v1::RegisterRequest& 
     if (record_.has_keeping() || caller.rank() == 0) revisions_.Touch();
   }
   v1::RegisterResponse response;
+  *response.mutable_release() = OwnRelease();
   response.set_lease_ms(absl::ToInt64Milliseconds(lease_));
-  *response.mutable_job() = recovery_.News(caller.rank());
+  *response.mutable_job() = recovery_.ViewFor(caller.rank());
   return response;
 }
 
 absl::StatusOr<v1::HeartbeatResponse> JobState::Apply(const v1::HeartbeatRequest& request) {
   SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
   silence_[request.caller().rank()] = absl::ZeroDuration();
-  return News(request);
+  return ViewFor(request);
 }
 
-absl::StatusOr<v1::HeartbeatResponse> JobState::News(const v1::HeartbeatRequest& request) const {
+absl::StatusOr<v1::HeartbeatResponse> JobState::ViewFor(const v1::HeartbeatRequest& request) const {
   SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
   SK_RETURN_IF_ERROR(CheckRange("the number of models", request.model_ids_size(), 0, kMaxGroups));
   v1::HeartbeatResponse response;
   response.set_revision(record_.revision());
-  *response.mutable_job() = recovery_.News(request.caller().rank());
+  *response.mutable_job() = recovery_.ViewFor(request.caller().rank());
   for (const uint64_t id : request.model_ids()) {
-    *response.add_models() = negotiations_.News(id, request.caller().rank());
+    *response.add_models() = negotiations_.ViewFor(id, request.caller().rank());
   }
   return response;
 }
 
 bool JobState::IsOutdated(const v1::HeartbeatRequest& request) {
   const auto& asked = request.model_ids();
-  return std::ranges::any_of(negotiations_.SettledModelsOf(request.caller().rank()),
+  return std::ranges::any_of(negotiations_.StartedModelsOf(request.caller().rank()),
                              [&](uint64_t id) { return std::ranges::count(asked, id) == 0; });
 }
 
@@ -292,7 +292,7 @@ absl::StatusOr<v1::ReportResponse> JobState::Apply(const v1::ReportRequest& requ
   } else {
     SK_RETURN_IF_ERROR(Change(rank, request.change()));
   }
-  recovery_.Review();
+  recovery_.CheckModel();
   return response;
 }
 
@@ -351,7 +351,7 @@ absl::Status JobState::Change(int rank, const v1::ReportRequest::Change& change)
   if (change.state() == v1::MEMBER_STATE_TRAINING) {
     AttachTrainer(rank, change.trainer_pid());
   } else if (IsTrainerEnd(change.state()) || change.state() == v1::MEMBER_STATE_STOPPED) {
-    // Its launcher may have been quicker to tell, and be starting the next trainer.
+    // The launcher may have reported this exit already, and be starting the next trainer.
     const bool late = record_.members(rank).state() == v1::MEMBER_STATE_READY &&
                       record_.has_job_failure() && IsTrainerEnd(change.state());
     if (!late) End(rank, change.state(), change.reason());
@@ -367,7 +367,7 @@ void JobState::AttachTrainer(int rank, int pid) {
     return member.state() == v1::MEMBER_STATE_TRAINING;
   };
   // Daemons outlive trainers. The first trainer of another run must wait for its peers, and not
-  // take the end of their predecessors for theirs.
+  // mistake the last run's exits for exits of this one.
   if (HasEnded(members[rank]) && !record_.has_keeping() &&
       std::none_of(members.begin(), members.end(), is_training)) {
     for (v1::Member& member : members) {
@@ -404,6 +404,7 @@ void JobState::End(int rank, v1::MemberState state, absl::string_view reason) {
     return;
   }
   if (record_.has_keeping()) recovery_.OnWorkerEnded(rank);
+  // That may have ended the keeping.
   record_.has_keeping() ? negotiations_.FailReshardChannelsOf(rank)
                         : negotiations_.OnWorkerEnded(rank);
 }

@@ -11,8 +11,8 @@
 
 namespace shardkeep {
 
-// All the decisions about one job. It knows no gRPC, disk, clock or thread: events go in, and
-// their effect is a new record(), which must be stored before anyone hears of it.
+// Makes all the decisions about one job, without gRPC, disk, clock or thread. Events go in, and
+// their effect is a new record(), which must be stored before any caller is answered.
 //
 // An event that depends on other members fails with DEADLINE_EXCEEDED, saying what it is "waiting
 // for". It does no harm to apply such an event again, which is how its caller waits.
@@ -28,18 +28,18 @@ class JobState {
 
   const v1::Job& record() const { return record_; }
   // The last revision that may have ended a wait, or changed the answer to a heartbeat.
-  uint64_t latest_news() const { return revisions_.latest_news(); }
-  // That answer, without renewing the lease.
-  absl::StatusOr<v1::HeartbeatResponse> News(const v1::HeartbeatRequest& request) const;
-  // Whether its member has opened a model that it does not ask about, and so should ask anew.
+  uint64_t wake_revision() const { return revisions_.wake_revision(); }
+  // Returns the answer to a heartbeat, without renewing the lease.
+  absl::StatusOr<v1::HeartbeatResponse> ViewFor(const v1::HeartbeatRequest& request) const;
+  // Whether the caller has opened a model that this heartbeat omits, and should send a new one.
   bool IsOutdated(const v1::HeartbeatRequest& request);
   // Whether the job has had workers and has none now, so that its name can be used again.
   bool over() const;
   // Whether a launcher of that run may join this job, or take its name once it is over.
   absl::Status CheckRun(const std::string& run_id) const;
 
-  // Time passes. Members that have been silent for most of a lease are lost; the rest of it is
-  // for telling their peers.
+  // Lets time pass. A member that has been silent for most of a lease is declared lost, which
+  // leaves the rest of the lease for telling its peers.
   void Advance(absl::Duration elapsed);
 
   absl::StatusOr<v1::JoinNodeResponse> Apply(const v1::JoinNodeRequest& request);
@@ -55,16 +55,16 @@ class JobState {
   absl::StatusOr<v1::DrainResponse> Apply(const v1::DrainRequest& request);
 
  private:
-  // The ranks for a launcher of a job that is starting, and of one that is running.
+  // These choose a launcher's ranks in a job that is starting, and in one that is running.
   absl::StatusOr<std::vector<int>> RanksOfNode(const v1::JoinNodeRequest& request);
   absl::StatusOr<std::vector<int>> RanksOfLatecomer(int count);
   int AddSpare();
-  absl::StatusOr<v1::ReportExitResponse::Action> Judge(const v1::ReportExitRequest& request);
+  absl::StatusOr<v1::ReportExitResponse::Action> DecideOnExit(const v1::ReportExitRequest& request);
   absl::Status CheckWorldSize(int64_t world_size) const;
   absl::Status CheckCaller(const v1::Caller& caller) const;
   absl::Status Change(int rank, const v1::ReportRequest::Change& change);
   void AttachTrainer(int rank, int pid);
-  // Starts a member afresh in `state`, with a full lease and this much more. It is no news.
+  // Starts a member afresh in `state`, with a full lease plus `allowance_ms`. It wakes no call.
   v1::Member& Reset(int rank, v1::MemberState state, int64_t allowance_ms = 0);
   void End(int rank, v1::MemberState state, absl::string_view reason);
 

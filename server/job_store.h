@@ -15,7 +15,7 @@ namespace shardkeep {
 class JobStore {
  public:
   static constexpr int kFormatVersion = 1;
-  // The path of a store that keeps nothing.
+  // With this path nothing is written to disk.
   static constexpr const char* kInMemory = ":memory:";
 
   // Creates the file if need be, and locks it against other coordinators. Refuses, and leaves

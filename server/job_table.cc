@@ -85,11 +85,11 @@ absl::Status JobTable::Store(const std::string& job) {
   return IsStored(job) ? absl::OkStatus() : Store(*jobs_.at(job));
 }
 
-std::set<std::string> JobTable::TakeNews() {
+std::set<std::string> JobTable::TakeChanged() {
   std::set<std::string> names;
   for (const auto& [name, entry] : jobs_) {
-    if (entry->announced == entry->state.latest_news() || !Store(*entry).ok()) continue;
-    entry->announced = entry->state.latest_news();
+    if (entry->announced == entry->state.wake_revision() || !Store(*entry).ok()) continue;
+    entry->announced = entry->state.wake_revision();
     names.insert(name);
   }
   return names;
@@ -98,7 +98,7 @@ std::set<std::string> JobTable::TakeNews() {
 absl::Status JobTable::Store(Entry& entry) {
   if (entry.is_stored()) return absl::OkStatus();
   const v1::Job& record = entry.state.record();
-  // After a failure every call about the job comes here again, so none tells of what is not stored.
+  // After a failure every call about the job comes here again, so none reports unstored state.
   SK_RETURN_IF_ERROR(store_.Save(record));
   for (std::string& text : EventsBetween(entry.stored, record)) {
     LogLine(Severity::kInfo, text, record.name());

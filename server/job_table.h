@@ -14,26 +14,26 @@
 
 namespace shardkeep {
 
-// A coordinator's jobs, and how much of each is on its disk. Not thread-safe.
+// Holds a coordinator's jobs, and keeps their copies in the database up to date. Not thread-safe.
 class JobTable {
  public:
   JobTable(JobStore store, std::vector<v1::Job> records, absl::Duration lease);
 
-  // A job that is absent or over is made afresh if `world_size` is given.
+  // If `world_size` is given, a job that is absent or over is created with that many members.
   absl::StatusOr<JobState*> Find(const std::string& job,
                                  std::optional<int64_t> world_size = std::nullopt);
-  // A job that no member has joined leaves no trace.
+  // Removes the job if no member has joined it, so that a refused request leaves no trace.
   void ForgetIfUntouched(const std::string& job);
-  // Tells only of what is stored.
+  // Stores the jobs first, so that it reports nothing that a restart could undo.
   absl::StatusOr<v1::GetStatusResponse> Status(const v1::GetStatusRequest& request,
                                                const Scope& scope);
-  // Passes time for all jobs, and stores them.
+  // Advances the time of all jobs, and stores them.
   void Advance(absl::Duration elapsed);
 
   bool IsStored(const std::string& job) const;
   absl::Status Store(const std::string& job);
-  // Stores and names the jobs that have had news since they were last named.
-  std::set<std::string> TakeNews();
+  // Stores and returns the jobs whose wake_revision() has risen since the last call.
+  std::set<std::string> TakeChanged();
 
  private:
   struct Entry {
@@ -43,7 +43,7 @@ class JobTable {
 
     v1::Job stored;
     JobState state;
-    uint64_t announced = state.latest_news();
+    uint64_t announced = state.wake_revision();
     std::deque<v1::Event> events;
   };
 

@@ -14,7 +14,7 @@ namespace {
 
 using Type = MetricFamilies::Type;
 
-// Of a job that is meant to have twins: the shards that the loss of one domain would take.
+// In a job that should have twins, counts the shards that the loss of one domain would destroy.
 std::optional<int> UnprotectedShards(const v1::Job& job) {
   const v1::Layout& layout = job.keeping().layout();
   if (!TwinOf(layout, 0) && job.keeping().policy().replicas() == 0) return std::nullopt;

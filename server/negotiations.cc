@@ -12,7 +12,7 @@
 namespace shardkeep {
 namespace {
 
-// What a member whose trainer has left sees through of a new generation: its opening.
+// In a new generation, a member whose trainer has left completes only the opening sync round.
 constexpr uint64_t kSyncsAtStart = 1;
 
 template <typename Predicate>
@@ -38,8 +38,8 @@ std::vector<int> RanksOf(const v1::Group& group) {
   return {group.ranks().begin(), group.ranks().end()};
 }
 
-// Of those that have left, the one that limits `rank` most. One of another part limits only the
-// meetings of all parts.
+// Returns the departure that lets `rank` complete the fewest sync rounds. A member of another part
+// limits only the rounds that span all parts.
 std::optional<v1::Departure> DepartureFor(const v1::Group& group, const v1::Model& model,
                                           int rank) {
   const auto own = std::ranges::find(group.ranks(), rank) - group.ranks().begin();
@@ -69,7 +69,7 @@ Negotiations::Negotiations(v1::Job& job, Revisions& revisions) : job_(job), revi
 }
 
 absl::StatusOr<v1::OfferModelResponse> Negotiations::Offer(const v1::OfferModelRequest& request) {
-  if (request.offer_id() == 0) return Invalid("an offer needs a ticket that is not zero.");
+  if (request.offer_id() == 0) return Invalid("an offer's id must not be zero.");
   Place place = FindByOfferId(request.caller().rank(), request.offer_id());
   if (place.model == nullptr) {
     SK_ASSIGN_OR_RETURN(place, AddParticipant(request));
@@ -95,11 +95,7 @@ absl::StatusOr<v1::OfferModelResponse> Negotiations::Offer(const v1::OfferModelR
                                                  : model.cells(place.participant).plan_digest());
   *response.mutable_cells() = model.cells();
   response.set_transport(model.transport());
-  if (request.wants_directory()) {
-    *response.mutable_directory() = directory();
-    return response;
-  }
-  for (const int rank : place.group->ranks()) *response.add_workers() = job_.members(rank).worker();
+  *response.mutable_directory() = directory();
   return response;
 }
 
@@ -236,18 +232,18 @@ void Negotiations::OnWorkerEnded(int rank) {
       group.set_generation(group.generation() + 1);
     }
   }
-  for (const Place& place : PlacesOf(rank)) Vacate(place, rank);
+  for (const Place& place : PlacesOf(rank)) FailWithout(place, rank);
   RemoveAbandonedModels();
 }
 
 void Negotiations::FailReshardChannelsOf(int rank) {
   for (const Place& place : PlacesOf(rank)) {
-    if (place.model->reshard_channel()) Vacate(place, rank);
+    if (place.model->reshard_channel()) FailWithout(place, rank);
   }
   RemoveAbandonedModels();
 }
 
-void Negotiations::Vacate(const Place& place, int rank) {
+void Negotiations::FailWithout(const Place& place, int rank) {
   const std::string& reason = job_.members(rank).reason();
   Fail(place, Aborted(reason, ". Look at its host and its log, then start the job again."));
   v1::Departure& departure =
@@ -256,28 +252,28 @@ void Negotiations::Vacate(const Place& place, int rank) {
   departure.set_reason(reason);
 }
 
-v1::ModelView Negotiations::News(uint64_t model_id, int rank) const {
-  v1::ModelView news;
-  news.set_id(model_id);
+v1::ModelView Negotiations::ViewFor(uint64_t model_id, int rank) const {
+  v1::ModelView view;
+  view.set_id(model_id);
   for (const v1::Group& group : job_.groups()) {
     for (const v1::Model& model : group.models()) {
       if (model.id() != model_id) continue;
-      news.set_generation(model.generation());
-      if (model.has_error()) *news.mutable_error() = model.error();
+      view.set_generation(model.generation());
+      if (model.has_error()) *view.mutable_error() = model.error();
       if (auto departure = DepartureFor(group, model, rank)) {
-        *news.mutable_departure() = *std::move(departure);
+        *view.mutable_departure() = *std::move(departure);
       }
-      return news;
+      return view;
     }
   }
   if (job_.job_failure().model_id() == model_id && job_.job_failure().has_error()) {
-    *news.mutable_error() = job_.job_failure().error();
+    *view.mutable_error() = job_.job_failure().error();
   }
-  news.set_closed(true);
-  return news;
+  view.set_closed(true);
+  return view;
 }
 
-std::vector<uint64_t> Negotiations::SettledModelsOf(int rank) {
+std::vector<uint64_t> Negotiations::StartedModelsOf(int rank) {
   std::vector<uint64_t> ids;
   for (const auto& [group, model, participant] : PlacesOf(rank)) {
     if (model->phase() >= v1::MODEL_PHASE_RUNNING &&
@@ -313,7 +309,7 @@ bool Negotiations::HasDeparted(uint64_t model_id, int rank) const {
       });
 }
 
-uint64_t Negotiations::Renew(uint64_t model_id) {
+uint64_t Negotiations::NextGeneration(uint64_t model_id) {
   v1::Group& group = *job_.mutable_groups(0);
   v1::Model& model = KeptModel(model_id);
   group.set_generation(group.generation() + 1);

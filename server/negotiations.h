@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <string>
 #include <vector>
 
@@ -14,8 +13,9 @@
 
 namespace shardkeep {
 
-// The groups and models of one job: from offers, over the plan, to the last member's leaving.
-// A part of JobState, which has checked the callers; its comment explains "waiting" results.
+// Tracks the groups and models of one job, from the first offer of a model until its last member
+// has left. It is a part of JobState, which checks the callers first. A call that depends on other
+// members returns DEADLINE_EXCEEDED, and is repeated.
 class Negotiations {
  public:
   // Drops the models of `job` that were still gathering offers, since specs are not stored. Their
@@ -31,38 +31,40 @@ class Negotiations {
   // Returns the model's first failure.
   v1::Error Fault(int rank, const v1::ReportRequest::Fault& fault);
 
-  // Running models go on: the member's worker sees its work through, and then leaves them.
+  // Fails the member's models that are not running yet. Its worker finishes the work that is under
+  // way in the others, and then leaves them.
   void OnTrainerEnded(int rank);
+  // Fails all of the member's models.
   void OnWorkerEnded(int rank);
-  // The same for a job that keeps its model.
+  // Replaces OnWorkerEnded in a job that keeps its model, since that model survives.
   void FailReshardChannelsOf(int rank);
 
-  v1::ModelView News(uint64_t model_id, int rank) const;
-  // Those that the member has not left, and that run or have failed.
-  std::vector<uint64_t> SettledModelsOf(int rank);
+  v1::ModelView ViewFor(uint64_t model_id, int rank) const;
+  // The models that the member has not left, and that are running or have failed.
+  std::vector<uint64_t> StartedModelsOf(int rank);
   const v1::Directory& directory();
 
-  // For a kept model, which is in the default group.
+  // The rest is for a kept model, which is always in the default group.
   const v1::Model* FindInDefaultGroup(uint64_t model_id) const;
   bool HasDeparted(uint64_t model_id, int rank) const;
   // Begins a generation, and returns it.
-  uint64_t Renew(uint64_t model_id);
-  // Makes the default group of these members, each with its ticket.
+  uint64_t NextGeneration(uint64_t model_id);
+  // Makes these members the default group. `offer_ids` has one entry for each.
   absl::Status ReplaceParticipants(uint64_t model_id, const std::vector<int>& ranks,
                                    const std::vector<uint64_t>& offer_ids);
   // Forgets the model, and leaves the default group to these members.
   void Retire(uint64_t model_id, const std::vector<int>& ranks);
 
  private:
-  // A member's seat in a model. Empty if `model` is null.
+  // Locates one member's Participant in a model. If `model` is null, there is none.
   struct Place {
     v1::Group* group = nullptr;
     v1::Model* model = nullptr;
     int participant = 0;
   };
-  // What is not stored.
+  // The state of a model that is not stored in the database.
   struct Transient {
-    std::map<int, ModelOffer> offers;  // By seat.
+    std::map<int, ModelOffer> offers;  // By index in the group.
     RendezvousStore rendezvous;
   };
 
@@ -74,7 +76,7 @@ class Negotiations {
   absl::StatusOr<Place> AddParticipant(const v1::OfferModelRequest& request);
   absl::Status ProposeIfComplete(const v1::Group& group, v1::Model& model);
   void Fail(const Place& place, const absl::Status& status);
-  void Vacate(const Place& place, int rank);
+  void FailWithout(const Place& place, int rank);
   void RemoveAbandonedModels();
 
   v1::Job& job_;

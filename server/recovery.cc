@@ -15,7 +15,7 @@ using v1::Keeping;
 Recovery::Recovery(v1::Job& job, Revisions& revisions, Negotiations& negotiations,
                    absl::Duration lease)
     : job_(job), revisions_(revisions), negotiations_(negotiations), lease_(lease) {
-  if (job_.keeping().phase() == Keeping::PHASE_MOVING) Raise(job_.keeping().cause());
+  if (job_.keeping().phase() == Keeping::PHASE_MOVING) EndGeneration(job_.keeping().cause());
 }
 
 absl::StatusOr<v1::RecoverResponse> Recovery::Recover(const v1::RecoverRequest& request) {
@@ -28,9 +28,9 @@ absl::StatusOr<v1::RecoverResponse> Recovery::Recover(const v1::RecoverRequest& 
     SK_RETURN_IF_ERROR(request.has_ready() ? OnReady(request.caller().rank())
                                            : OnCommitReport(request));
   }
-  if (kept()) return Response(request.wants_directory());
-  const v1::ModelView news = negotiations_.News(request.model().id(), request.caller().rank());
-  if (news.has_error()) return FromProto(news.error());
+  if (kept()) return Response();
+  const v1::ModelView view = negotiations_.ViewFor(request.model().id(), request.caller().rank());
+  if (view.has_error()) return FromProto(view.error());
   return absl::NotFoundError("the job keeps no such model any more.");
 }
 
@@ -38,25 +38,25 @@ absl::Status Recovery::OnFault(const v1::RecoverRequest& request) {
   const v1::RecoverRequest::Fault& fault = request.fault();
   const v1::Model* model = negotiations_.FindInDefaultGroup(request.model().id());
   if (model == nullptr || model->phase() != v1::MODEL_PHASE_RUNNING) return absl::OkStatus();
-  if (fault.has_policy() && !job_.has_keeping()) Begin(*model, fault.steps());
+  if (fault.has_policy() && !job_.has_keeping()) BeginKeeping(*model, fault.steps());
   if (job_.keeping().model_id() != model->id()) return absl::OkStatus();
   if (fault.has_policy()) {
     *keeping().mutable_policy() = fault.policy();
     if (!model->cells().empty()) keeping().mutable_policy()->set_elastic(false);
-    revisions_.TouchQuietly();  // Only the first member's are news, and it raises the generation.
+    revisions_.TouchQuietly();  // The first member's report ends the generation, which wakes all.
   }
   if (request.model().generation() != keeping().generation()) return absl::OkStatus();
   if (fault.planned()) {
-    Raise(fault.cause());
+    EndGeneration(fault.cause());
     return absl::OkStatus();
   }
   if (keeping().phase() == Keeping::PHASE_MOVING) CallOffChanges(fault.cause());
   keeping().set_faults(keeping().faults() + 1);
-  Raise(fault.cause());
+  EndGeneration(fault.cause());
   return absl::OkStatus();
 }
 
-void Recovery::Begin(const v1::Model& model, int64_t steps) {
+void Recovery::BeginKeeping(const v1::Model& model, int64_t steps) {
   const std::vector<int> ranks = RosterOf(job_);
   Keeping& kept = keeping();
   kept.set_model_id(model.id());
@@ -77,7 +77,7 @@ void Recovery::Begin(const v1::Model& model, int64_t steps) {
   revisions_.Touch();
 }
 
-// The new layout may be what has failed, as when it does not fit.
+// The new layout may itself be the cause of the fault, for example if it does not fit in memory.
 void Recovery::CallOffChanges(const std::string& cause) {
   for (v1::Member& member : *job_.mutable_members()) {
     if (member.roster_state() != v1::ROSTER_STATE_JOINING &&
@@ -90,10 +90,10 @@ void Recovery::CallOffChanges(const std::string& cause) {
   }
 }
 
-void Recovery::Raise(const std::string& cause) {
-  if (!keeping().obstacle().empty()) return Fall(Aborted(cause, " ", keeping().obstacle()));
+void Recovery::EndGeneration(const std::string& cause) {
+  if (!keeping().obstacle().empty()) return FailJob(Aborted(cause, " ", keeping().obstacle()));
   keeping().set_cause(cause);
-  keeping().set_generation(negotiations_.Renew(keeping().model_id()));
+  keeping().set_generation(negotiations_.NextGeneration(keeping().model_id()));
   keeping().set_phase(Keeping::PHASE_SETTLING);
   keeping().clear_proposal();
   commit_reports_.clear();
@@ -172,16 +172,16 @@ void Recovery::Settle() {
     keeping().clear_crashes();
     keeping().clear_faults();
   }
-  // The survivors of a crash may give up a generation or two before they hear of it.
+  // The survivors of a crash may end a generation or two before they learn of the crash.
   if (keeping().faults() > 2 + keeping().policy().max_restarts() + 2 * keeping().crashes_size()) {
     keeping().clear_faults();
-    if (!keeping().stop_reason().empty()) return Fall(Aborted(keeping().stop_reason()));
+    if (!keeping().stop_reason().empty()) return FailJob(Aborted(keeping().stop_reason()));
     return SaveAndStop(
         absl::StrCat(keeping().cause(), " That keeps happening, with no step between."));
   }
   const std::vector<int> ranks = NextRanks();
   if (!cells().empty() && ranks != RanksOf(keeping().layout())) {
-    return Fall(Aborted(keeping().cause(), " A model on a mesh needs all its ranks."));
+    return FailJob(Aborted(keeping().cause(), " A model on a mesh needs all its ranks."));
   }
   const auto reported = [&](int rank) { return commit_reports_.contains(rank); };
   if (std::ranges::all_of(ranks, reported)) Propose(ranks);
@@ -228,9 +228,9 @@ void Recovery::Propose(const std::vector<int>& ranks) {
   if (twins && keeping().stop_reason().empty()) AssignTwins(domains, cells(), proposal);
   keeping().set_phase(Keeping::PHASE_MOVING);
   revisions_.Touch();
-  const absl::Status seated =
+  const absl::Status replaced =
       negotiations_.ReplaceParticipants(keeping().model_id(), ranks, offer_ids);
-  if (!seated.ok()) Fall(seated);
+  if (!replaced.ok()) FailJob(replaced);
 }
 
 absl::Status Recovery::OnReady(int rank) {
@@ -253,10 +253,10 @@ absl::Status Recovery::OnReady(int rank) {
   return absl::OkStatus();
 }
 
-v1::RecoverResponse Recovery::Response(bool wants_directory) const {
+v1::RecoverResponse Recovery::Response() const {
   v1::RecoverResponse response;
   *response.mutable_keeping() = keeping();
-  if (wants_directory && keeping().phase() == Keeping::PHASE_SETTLING) {
+  if (keeping().phase() == Keeping::PHASE_SETTLING) {
     response.mutable_keeping()->mutable_layout()->clear_holders();
   }
   response.set_transport(negotiations_.FindInDefaultGroup(keeping().model_id())->transport());
@@ -264,11 +264,7 @@ v1::RecoverResponse Recovery::Response(bool wants_directory) const {
   for (auto& holder : *response.mutable_keeping()->mutable_layout()->mutable_holders()) {
     if (!Holds(holder)) holder.clear_incarnation();
   }
-  if (!wants_directory) {
-    for (const v1::Member& member : job_.members()) {
-      if (HasWorker(member)) (*response.mutable_workers())[member.rank()] = member.worker();
-    }
-  } else if (keeping().phase() == Keeping::PHASE_MOVING) {
+  if (keeping().phase() == Keeping::PHASE_MOVING) {
     *response.mutable_directory() = negotiations_.directory();
   }
   return response;
@@ -280,22 +276,23 @@ void Recovery::OnWorkerEnded(int rank) {
   const bool in_layout = PlaceOf(layout, rank).has_value();
   const bool takes_part = in_layout || RosterStateOf(rank) == v1::ROSTER_STATE_JOINING;
   if (RosterStateOf(rank) != v1::ROSTER_STATE_ACTIVE || HasDeparted(rank) ||
-      (CanResize() && CountInRosterState(v1::ROSTER_STATE_ACTIVE) > Floor())) {
+      (CanResize() && CountInRosterState(v1::ROSTER_STATE_ACTIVE) > MinMembers())) {
     SetRosterState(rank, v1::ROSTER_STATE_REMOVED);
     if (in_layout) keeping().add_crashes(rank);
   }
   if (!takes_part) return;
   if (keeping().policy().joint() && keeping().policy().embedded()) {
-    return Lose(absl::StrCat(cause, " All trainers must restart, and their workers are in them."));
+    return OnStateLost(
+        absl::StrCat(cause, " All trainers must restart, and their workers are in them."));
   }
   for (int place = 0; place < layout.holders_size(); ++place) {
     const std::optional<int> twin = TwinOf(layout, place);
     if (Holds(layout.holders(place)) || (twin && Holds(layout.holders(*twin)))) continue;
-    return Lose(absl::StrCat(
+    return OnStateLost(absl::StrCat(
         cause, " Rank ", layout.holders(place).rank(), "'s shards are lost, ",
         twin ? "and their twin too." : "as they had no twin. --replicas 1 gives one."));
   }
-  Raise(cause);
+  EndGeneration(cause);
 }
 
 void Recovery::OnTrainerAttached(int rank) {
@@ -304,12 +301,12 @@ void Recovery::OnTrainerAttached(int rank) {
 }
 
 // Only the survivors know whether a step was committed since the last crash. But if this member had
-// no trainer when it last reported, none was, and another generation would make them redo it again.
+// no trainer when it last reported, then none was, and a new generation would be wasted.
 void Recovery::OnTrainerCrashed(int rank, const std::string& cause) {
   const auto found = commit_reports_.find(rank);
   const bool known = found == commit_reports_.end() ? keeping().phase() == Keeping::PHASE_SETTLING
                                                     : !found->second.commit_report().joins();
-  if (!known) Raise(cause);
+  if (!known) EndGeneration(cause);
 }
 
 void Recovery::OnOtherModel(const std::string& name) {
@@ -317,7 +314,7 @@ void Recovery::OnOtherModel(const std::string& name) {
   keeping().set_obstacle(absl::StrCat("The job cannot go on, as it has wrapped a second model, \"",
                                       name, "\". Start it again from its checkpoint."));
   revisions_.Touch();
-  if (keeping().phase() != Keeping::PHASE_RUNNING) Raise(keeping().cause());
+  if (keeping().phase() != Keeping::PHASE_RUNNING) EndGeneration(keeping().cause());
 }
 
 bool Recovery::MayRestart(int rank) {
@@ -347,7 +344,8 @@ absl::Status Recovery::Drain(const v1::DrainRequest& request) {
     SK_RETURN_IF_ERROR(CheckIndex("the rank", rank, job_.members_size()));
     if (RosterStateOf(rank) == v1::ROSTER_STATE_ACTIVE) leaving.insert(rank);
   }
-  const int floor = request.if_spare() ? Floor() : std::max(keeping().policy().min_members(), 1);
+  const int floor =
+      request.if_spare() ? MinMembers() : std::max(keeping().policy().min_members(), 1);
   if (!leaving.empty() &&
       CountInRosterState(v1::ROSTER_STATE_ACTIVE) - std::ssize(leaving) < floor) {
     return Refused("job \"", job_.name(), "\" must keep ", floor,
@@ -361,37 +359,37 @@ absl::Status Recovery::Drain(const v1::DrainRequest& request) {
     if (!PlaceOf(keeping().layout(), rank)) SetRosterState(rank, v1::ROSTER_STATE_REMOVED);
   }
   revisions_.Touch();
-  if (keeping().phase() != Keeping::PHASE_RUNNING) Raise(keeping().cause());
+  if (keeping().phase() != Keeping::PHASE_RUNNING) EndGeneration(keeping().cause());
   return absl::OkStatus();
 }
 
 void Recovery::Advance(absl::Duration elapsed) {
   if (!job_.has_keeping() || keeping().phase() != Keeping::PHASE_RUNNING) return;
-  change_overdue_ = News(0).change_wanted() ? change_overdue_ + elapsed : absl::ZeroDuration();
-  if (change_overdue_ > 2 * lease_) Raise("the members change.");
+  change_overdue_ = ViewFor(0).change_wanted() ? change_overdue_ + elapsed : absl::ZeroDuration();
+  if (change_overdue_ > 2 * lease_) EndGeneration("the members change.");
 }
 
-void Recovery::Review() {
+void Recovery::CheckModel() {
   if (!job_.has_keeping()) return;
   const v1::Model* model = negotiations_.FindInDefaultGroup(keeping().model_id());
-  if (model == nullptr) return End();
-  if (model->has_error()) Fall(FromProto(model->error()));
+  if (model == nullptr) return StopKeeping();
+  if (model->has_error()) FailJob(FromProto(model->error()));
 }
 
-v1::JobView Recovery::News(int rank) const {
-  v1::JobView news;
-  news.set_kept_model(keeping().model_id());
-  news.set_generation(keeping().generation());
-  news.set_roster_state(RosterStateOf(rank));
-  news.set_change_wanted(job_.has_keeping() &&
+v1::JobView Recovery::ViewFor(int rank) const {
+  v1::JobView view;
+  view.set_kept_model(keeping().model_id());
+  view.set_generation(keeping().generation());
+  view.set_roster_state(RosterStateOf(rank));
+  view.set_change_wanted(job_.has_keeping() &&
                          CountInRosterState(v1::ROSTER_STATE_JOINING) +
                                  CountInRosterState(v1::ROSTER_STATE_LEAVING) >
                              0);
   if (job_.groups(0).ranks_size() < job_.members_size() || job_.has_job_failure()) {
     const std::vector<int> roster = RosterOf(job_);
-    news.mutable_roster()->Add(roster.begin(), roster.end());
+    view.mutable_roster()->Add(roster.begin(), roster.end());
   }
-  return news;
+  return view;
 }
 
 int Recovery::CountInRosterState(v1::RosterState roster_state) const {
@@ -404,30 +402,31 @@ bool Recovery::CanResize() const {
   return policy.elastic() && !(policy.joint() && policy.embedded()) && keeping().obstacle().empty();
 }
 
-int Recovery::Floor() const {
+int Recovery::MinMembers() const {
   const int wanted = keeping().policy().min_members();
   return wanted > 0 ? wanted : keeping().first_size();
 }
 
 void Recovery::SaveAndStop(const std::string& reason) {
   keeping().set_stop_reason(reason);
-  Raise(reason);
+  EndGeneration(reason);
 }
 
-void Recovery::Lose(const std::string& reason) {
+void Recovery::OnStateLost(const std::string& reason) {
   const bool supervised = std::ranges::all_of(
       RanksOf(keeping().layout()), [&](int rank) { return job_.members(rank).launcher() != 0; });
   if (!keeping().policy().checkpoints()) {
-    return Fall(Aborted(reason, " There is no checkpoint_dir to fall back to."));
+    return FailJob(Aborted(reason, " There is no checkpoint_dir to fall back to."));
   }
   if (!supervised || !keeping().obstacle().empty() || !keeping().stop_reason().empty() ||
       job_.job_failure().fallbacks() >= keeping().policy().max_restarts()) {
-    return Fall(Aborted(reason, " Mend the cause, and start the job again from its checkpoint."));
+    return FailJob(
+        Aborted(reason, " Mend the cause, and start the job again from its checkpoint."));
   }
-  Fall(Aborted(reason, " The job falls back to its newest checkpoint."), /*falls_back=*/true);
+  FailJob(Aborted(reason, " The job falls back to its newest checkpoint."), /*falls_back=*/true);
 }
 
-void Recovery::Fall(const absl::Status& status, bool falls_back) {
+void Recovery::FailJob(const absl::Status& status, bool falls_back) {
   v1::JobFailure& job_failure = *job_.mutable_job_failure();
   job_failure.set_model_id(keeping().model_id());
   *job_failure.mutable_error() = ToProto(status);
@@ -435,10 +434,10 @@ void Recovery::Fall(const absl::Status& status, bool falls_back) {
   job_failure.set_gave_up(!keeping().stop_reason().empty());
   job_failure.set_fallbacks(job_failure.fallbacks() + 1);
   if (falls_back) job_.set_restart_epoch(job_.restart_epoch() + 1);
-  End();
+  StopKeeping();
 }
 
-void Recovery::End() {
+void Recovery::StopKeeping() {
   std::vector<int> ranks;
   for (v1::Member& member : *job_.mutable_members()) {
     const bool stays = PlaceOf(keeping().layout(), member.rank()) &&

@@ -11,17 +11,18 @@
 
 namespace shardkeep {
 
-// Takes a job's kept model from one generation to the next: settles the last vote, proposes who
-// holds what, and stores that once they do. docs/architecture.md describes the protocol.
-// A part of JobState, which has checked the callers; its comment explains "waiting" results.
+// Takes a job's kept model from one generation to the next: settles the outcome of the last vote,
+// proposes who holds which shard, and stores that layout once the workers have their shards.
+// docs/architecture.md describes the protocol. It is a part of JobState, which checks the callers
+// first. A call that depends on other members returns DEADLINE_EXCEEDED, and is repeated.
 class Recovery {
  public:
-  // A move that was under way begins again, since its rendezvous was not stored.
+  // If the stored phase is MOVING, this begins a new generation, since the rendezvous is lost.
   Recovery(v1::Job& job, Revisions& revisions, Negotiations& negotiations, absl::Duration lease);
 
   absl::StatusOr<v1::RecoverResponse> Recover(const v1::RecoverRequest& request);
   absl::Status Drain(const v1::DrainRequest& request);
-  // A change of members that no step's end has made room for is forced after two leases.
+  // Forces members to join or leave if they have waited two leases for a step to end.
   void Advance(absl::Duration elapsed);
 
   void OnTrainerAttached(int rank);
@@ -32,14 +33,14 @@ class Recovery {
   void OnTrainerCrashed(int rank, const std::string& cause);
   // Whether every holder has reported in the present generation.
   bool settled() const;
-  // Notes a crash. False if that is one too many, and the job saves its state and stops.
+  // Counts a crash. After too many it returns false, and the job saves its state and stops.
   bool MayRestart(int rank);
   // Whether the member's trainer has finished with the model.
   bool HasDeparted(int rank) const;
 
-  // Notices that the model has failed or been closed.
-  void Review();
-  v1::JobView News(int rank) const;
+  // Stops keeping the model if it has failed or been closed.
+  void CheckModel();
+  v1::JobView ViewFor(int rank) const;
 
  private:
   v1::Keeping& keeping() { return *job_.mutable_keeping(); }
@@ -54,12 +55,11 @@ class Recovery {
   int CountInRosterState(v1::RosterState roster_state) const;
   bool Holds(const v1::Layout::Holder& holder) const;
   bool CanResize() const;
-  int Floor() const;
+  int MinMembers() const;
 
-  // Ends the present generation.
-  void Raise(const std::string& cause);
+  void EndGeneration(const std::string& cause);
   absl::Status OnFault(const v1::RecoverRequest& request);
-  void Begin(const v1::Model& model, int64_t steps);
+  void BeginKeeping(const v1::Model& model, int64_t steps);
   void CallOffChanges(const std::string& cause);
   absl::Status OnCommitReport(const v1::RecoverRequest& request);
   absl::Status Admit(int rank);
@@ -67,18 +67,20 @@ class Recovery {
   std::vector<int> NextRanks();
   void Propose(const std::vector<int>& ranks);
   absl::Status OnReady(int rank);
-  v1::RecoverResponse Response(bool wants_directory) const;
+  v1::RecoverResponse Response() const;
 
   void SaveAndStop(const std::string& reason);
-  void Lose(const std::string& reason);
-  void Fall(const absl::Status& status, bool falls_back = false);
-  void End();
+  // Part of the state is gone. The job falls back to a checkpoint if it can, and fails otherwise.
+  void OnStateLost(const std::string& reason);
+  void FailJob(const absl::Status& status, bool falls_back = false);
+  void StopKeeping();
 
   v1::Job& job_;
   Revisions& revisions_;
   Negotiations& negotiations_;
   const absl::Duration lease_;
-  // Not stored, as the workers repeat their calls. By rank, for the present generation.
+  // These two are by rank, for the present generation. They need not be stored, since the workers
+  // repeat their calls.
   std::map<int, v1::RecoverRequest> commit_reports_;
   std::set<int> ready_;
   absl::Duration change_overdue_;

@@ -3,6 +3,7 @@
 #include <future>
 
 #include "common/net/http_server.h"
+#include "common/net/release.h"
 #include "common/net/rpc.h"
 #include "common/status.h"
 #include "server/coordinator.h"
@@ -29,7 +30,7 @@ class Service final : public v1::Coordinator::CallbackService, public Coordinato
  public:
   Service(std::unique_ptr<Coordinator> coordinator, Credentials credentials)
       : coordinator_(std::move(coordinator)), credentials_(std::move(credentials)) {}
-  // The server waits for its calls to end.
+  // Ends the waiting calls first, since the gRPC server waits for them when it is destroyed.
   ~Service() override { coordinator_->Stop(); }
 
   absl::Status Listen(const Address& address, std::optional<int> metrics_port) {
@@ -45,27 +46,29 @@ class Service final : public v1::Coordinator::CallbackService, public Coordinato
   Reactor* Register(Context* context, const v1::RegisterRequest* request,
                     v1::RegisterResponse* response) override {
     const std::string& job = request->caller().job();
-    return Admitted(context, job, [&](const Scope&, Coordinator::Caller caller) {
+    return Admitted(context, *request, job, [&](const Scope&, Coordinator::Caller caller) {
       coordinator_->Handle(job, *request, *response, std::move(caller), request->world_size());
     });
   }
   Reactor* GetStatus(Context* context, const v1::GetStatusRequest* request,
                      v1::GetStatusResponse* response) override {
-    return Admitted(context, request->job(), [&](const Scope& scope, Coordinator::Caller caller) {
-      caller.finish = [this, response, finish = std::move(caller.finish)](const auto& status) {
-        if (metrics_) response->set_metrics_address(metrics_->address().ToString());
-        finish(status);
-      };
-      coordinator_->GetStatus(*request, scope, *response, std::move(caller));
-    });
+    return Admitted(
+        context, *request, request->job(), [&](const Scope& scope, Coordinator::Caller caller) {
+          caller.finish = [this, response, finish = std::move(caller.finish)](const auto& status) {
+            if (metrics_) response->set_metrics_address(metrics_->address().ToString());
+            finish(status);
+          };
+          coordinator_->GetStatus(*request, scope, *response, std::move(caller));
+        });
   }
 
-#define SK_DEFINE_HANDLER(Method, job_name)                                                     \
-  Reactor* Method(Context* context, const v1::Method##Request* request,                         \
-                  v1::Method##Response* response) override {                                    \
-    return Admitted(context, request->job_name, [&](const Scope&, Coordinator::Caller caller) { \
-      coordinator_->Handle(request->job_name, *request, *response, std::move(caller));          \
-    });                                                                                         \
+#define SK_DEFINE_HANDLER(Method, job_name)                                                   \
+  Reactor* Method(Context* context, const v1::Method##Request* request,                       \
+                  v1::Method##Response* response) override {                                  \
+    return Admitted(                                                                          \
+        context, *request, request->job_name, [&](const Scope&, Coordinator::Caller caller) { \
+          coordinator_->Handle(request->job_name, *request, *response, std::move(caller));    \
+        });                                                                                   \
   }
 
   SK_DEFINE_HANDLER(JoinNode, job())
@@ -80,16 +83,21 @@ class Service final : public v1::Coordinator::CallbackService, public Coordinato
   SK_DEFINE_HANDLER(Recover, caller().job())
 
  private:
-  // Every call passes through here. No job has the empty name.
-  template <typename Submit>
-  Reactor* Admitted(Context* context, const std::string& job, const Submit& submit) {
+  // Submits a call if its credentials cover the job, and its release fits. Every call passes
+  // through here. An empty `job` is no job's name, and needs only valid credentials.
+  template <typename Request, typename Submit>
+  Reactor* Admitted(Context* context, [[maybe_unused]] const Request& request,
+                    const std::string& job, const Submit& submit) {
     Reactor* const reactor = context->DefaultReactor();
     const absl::StatusOr<Scope> scope = Admit(*context, credentials_);
-    const absl::Status admitted = scope.ok() && !job.empty() ? scope->Check(job) : scope.status();
+    absl::Status admitted = scope.ok() && !job.empty() ? scope->Check(job) : scope.status();
+    if (!admitted.ok()) ++refused_calls_;
+    if constexpr (requires { request.release(); }) {
+      admitted.Update(CheckReleases(OwnRelease(), request.release()));
+    }
     if (admitted.ok()) {
       submit(*scope, CallerOf(context, reactor));
     } else {
-      ++refused_calls_;
       reactor->Finish(ToGrpc(admitted));
     }
     return reactor;
@@ -143,7 +151,7 @@ class Service final : public v1::Coordinator::CallbackService, public Coordinato
 
 absl::StatusOr<std::unique_ptr<CoordinatorServer>> CoordinatorServer::Start(
     const CoordinatorOptions& options) {
-  // Before a database is made in vain.
+  // These checks come first, so that a failure leaves no new database behind.
   SK_RETURN_IF_ERROR(options.credentials.CheckMayListen(options.listen));
   SK_RETURN_IF_ERROR(ProbePort(options.listen).status());
   SK_ASSIGN_OR_RETURN(auto coordinator, Coordinator::Open(options.state_path, options.lease));

@@ -15,7 +15,7 @@ struct CoordinatorOptions {
   std::string state_path;
   absl::Duration lease;
   Credentials credentials{};
-  std::optional<int> metrics_port = std::nullopt;  // On the same host; zero takes any.
+  std::optional<int> metrics_port = std::nullopt;  // On the host of `listen`. Zero takes any port.
 };
 
 // A coordinator that serves gRPC until it is destroyed.

@@ -14,11 +14,11 @@ namespace shardkeep {
 // and compared once for every member.
 class SpecCache {
  public:
-  // The result is valid.
+  // Fails unless the spec is valid.
   absl::StatusOr<std::shared_ptr<const ModelSpec>> Get(const v1::ModelSpec& offered);
 
  private:
-  std::map<std::string, std::weak_ptr<const ModelSpec>> specs_;  // By their bytes.
+  std::map<std::string, std::weak_ptr<const ModelSpec>> specs_;  // By serialized spec.
 };
 
 }  // namespace shardkeep

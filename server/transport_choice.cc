@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "common/base/limits.h"
 #include "common/sharding/wire.h"
 #include "common/status.h"
 

@@ -25,7 +25,7 @@ shardkeep_library(shardkeep_worker
     service/embedded_channel.cc service/model_runtime.cc service/model_table.cc
     service/peer_service.cc service/trainer_attachment.cc service/trainer_service.cc
     service/trainer_session.cc service/worker.cc service/worker_recovery.cc
-  PUBLIC shardkeep_collectives
+  PUBLIC shardkeep_collectives prometheus-cpp::core
   PRIVATE shardkeep_checkpoint shardkeep_http shardkeep_program shardkeep_rpc absl::cleanup)
 
 shardkeep_program(shardkeep-worker SOURCES service/main.cc PRIVATE shardkeep_worker grpc_reflection)

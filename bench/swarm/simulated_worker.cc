@@ -18,7 +18,7 @@ struct NoTensors final : ShardLifecycle::State {
   void Drop() override {}
 };
 
-// Of a real one's size. Nobody calls these addresses.
+// It is as large as a real worker's. Nobody calls these addresses.
 v1::WorkerInfo InfoOf(int rank) {
   const std::string host = absl::StrFormat("gpu-%04d.cluster.invalid", rank / kWorkersOnAHost);
   v1::WorkerInfo info;
@@ -62,7 +62,6 @@ absl::Status SimulatedWorker::Open(const v1::ModelSpec& spec, uint64_t plan_dige
   const std::vector<int> group(offer.group().begin(), offer.group().end());
   offer.set_offer_id(offer_id_);
   *offer.mutable_spec() = spec;
-  offer.set_wants_directory(true);
   SK_ASSIGN_OR_RETURN(v1::OfferModelResponse proposal, Call(std::move(offer)));
   SK_RETURN_IF_ERROR(TakeDirectory(proposal, group).status());
   if (proposal.plan_digest() != plan_digest) return absl::InternalError("the plans differ");
@@ -75,7 +74,7 @@ absl::Status SimulatedWorker::Open(const v1::ModelSpec& spec, uint64_t plan_dige
   *answer.mutable_model() = model_;
   SK_RETURN_IF_ERROR(Call(std::move(answer)).status());
   lifecycle_.Begin(std::make_shared<NoTensors>(), model_.generation());
-  return Meet(0);
+  return Rendezvous(0);
 }
 
 absl::Status SimulatedWorker::Keep() {
@@ -102,11 +101,10 @@ absl::Status SimulatedWorker::Outlive() {
   return Recover(std::move(fault));
 }
 
-// The calls of WorkerRecovery::Run.
+// Makes the same calls as WorkerRecovery::Run.
 absl::Status SimulatedWorker::Recover(v1::RecoverRequest::Fault fault) {
   v1::RecoverRequest request;
   request.set_offer_id(offer_id_);
-  request.set_wants_directory(true);
   *request.mutable_fault() = std::move(fault);
   while (true) {
     *request.mutable_model() = model_;
@@ -116,24 +114,24 @@ absl::Status SimulatedWorker::Recover(v1::RecoverRequest::Fault fault) {
       const absl::MutexLock lock(&mutex_);
       model_.set_generation(keeping.generation());
     }
-    SK_ASSIGN_OR_RETURN(const ShardLifecycle::Duty duty, lifecycle_.Follow(keeping));
-    if (duty == ShardLifecycle::Duty::kRun) {
+    SK_ASSIGN_OR_RETURN(const ShardLifecycle::Action action, lifecycle_.Follow(keeping));
+    if (action == ShardLifecycle::Action::kRun) {
       layout_.Swap(response.mutable_keeping()->mutable_layout());
       return absl::OkStatus();
     }
-    if (duty == ShardLifecycle::Duty::kReport) {
+    if (action == ShardLifecycle::Action::kReport) {
       request.mutable_commit_report()->set_commit_id(ToWire(lifecycle_.seen()));
       continue;
     }
     request.mutable_ready();
-    if (duty != ShardLifecycle::Duty::kFill) continue;
+    if (action != ShardLifecycle::Action::kFill) continue;
     SK_RETURN_IF_ERROR(TakeDirectory(response).status());
-    SK_RETURN_IF_ERROR(Meet(keeping.proposal().holders(0).rank()));
+    SK_RETURN_IF_ERROR(Rendezvous(keeping.proposal().holders(0).rank()));
     lifecycle_.Filled(std::make_shared<NoTensors>(), keeping);
   }
 }
 
-absl::Status SimulatedWorker::Meet(int first_rank) {
+absl::Status SimulatedWorker::Rendezvous(int first_rank) {
   SK_RETURN_IF_ERROR(rank_ == first_rank ? Put("nccl", kNcclIdBytes) : Get("nccl"));
   SK_RETURN_IF_ERROR(Put(absl::StrCat("arenas/", rank_), kSocketNameBytes));
   for (int rank = std::max(first_rank, rank_ - rank_ % kWorkersOnAHost); rank < rank_; ++rank) {
@@ -162,9 +160,9 @@ std::vector<ModelId> SimulatedWorker::HeldModels() {
   return held_ ? std::vector{*held_} : std::vector<ModelId>();
 }
 
-void SimulatedWorker::OnView(const v1::HeartbeatResponse& news) {
+void SimulatedWorker::OnView(const v1::HeartbeatResponse& view) {
   const absl::MutexLock lock(&mutex_);
-  for (const v1::ModelView& model : news.models()) heard_generation_ = model.generation();
+  for (const v1::ModelView& model : view.models()) heard_generation_ = model.generation();
 }
 
 void SimulatedWorker::OnEvicted(const absl::Status& reason) { Require(reason); }

@@ -8,7 +8,7 @@
 
 namespace shardkeep {
 
-// A GPU worker without a GPU. It has a real worker's connection, lease and rules of custody, and
+// A GPU worker without a GPU. It has a real worker's connection, lease and ShardLifecycle, and
 // makes the same calls to the coordinator, but holds no tensor and connects to no peer.
 class SimulatedWorker final : Membership::Observer {
  public:
@@ -16,20 +16,21 @@ class SimulatedWorker final : Membership::Observer {
   ~SimulatedWorker() override { membership_ = nullptr; }
 
   absl::Status Register(const Address& coordinator);
-  // Until it could connect to its peers. The coordinator must propose that plan.
+  // Opens a model, short of connecting to its peers. The coordinator must
+  // propose that plan.
   absl::Status Open(const v1::ModelSpec& spec, uint64_t plan_digest);
-  // As steps() does: asks for twins, and goes on in the next generation.
+  // Asks for twins as steps() does, and goes on in the next generation.
   absl::Status Keep();
   // Waits to hear of a fault, and goes on in the next generation.
   absl::Status Outlive();
-  void Stop() { membership_->Resign(); }
+  void Stop() { membership_->Deregister(); }
 
-  // Of the present generation.
+  // The layout of the present generation.
   const v1::Layout& layout() const { return layout_; }
 
  private:
   std::vector<ModelId> HeldModels() override;
-  void OnView(const v1::HeartbeatResponse& news) override;
+  void OnView(const v1::HeartbeatResponse& view) override;
   void OnEvicted(const absl::Status& reason) override;
 
   template <typename Request>
@@ -37,7 +38,7 @@ class SimulatedWorker final : Membership::Observer {
   absl::Status Recover(v1::RecoverRequest::Fault fault);
   // The first member tells all others NCCL's id. Those of one host learn each other's sockets, as
   // in MapNeighbours.
-  absl::Status Meet(int first_rank);
+  absl::Status Rendezvous(int first_rank);
   absl::Status Put(const std::string& key, size_t bytes);
   absl::Status Get(const std::string& key);
 

@@ -1,10 +1,9 @@
-#include "client/cli/checkpoint.h"
-
 #include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "client/cli/commands.h"
 #include "client/cli/say.h"
 #include "common/checkpoint/directory.h"
 #include "common/checkpoint/export.h"
@@ -16,7 +15,7 @@ namespace fs = std::filesystem;
 using Folders = std::vector<fs::path>;
 using Json = nlohmann::ordered_json;
 
-// Names every shard that is wrong.
+// Reads the index and verifies the shards. The error names every damaged shard.
 absl::StatusOr<CheckpointIndex> Verified(const fs::path& folder) {
   SK_ASSIGN_OR_RETURN(CheckpointIndex index, CheckpointIndex::Read(folder));
   std::vector<std::string> faults;
@@ -136,7 +135,7 @@ int CheckpointCommand::Run() const {
   if (status.ok() && inspect_.chosen()) return Inspect(*folders, json_) ? 0 : 1;
   if (status.ok() && verify_.chosen()) return Verify(*folders) ? 0 : 1;
   if (status.ok()) status = Export(*folders, output_.empty() ? directory_ : output_);
-  return Conclude(status);
+  return ReportOutcome(status);
 }
 
 }  // namespace shardkeep

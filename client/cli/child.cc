@@ -5,7 +5,6 @@
 #include <sys/wait.h>
 
 #include <array>
-#include <csignal>
 #include <cstring>
 
 #include "absl/strings/str_split.h"
@@ -45,9 +44,9 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
   return pointers;
 }
 
-// Between fork and exec in a process with threads: system calls only.
-[[noreturn]] void Become(const Command& command, char** argv, char** envp, pid_t parent,
-                         int ready_fd, int error_fd) {
+// Runs between fork and exec in a process with threads, and so may make only system calls.
+[[noreturn]] void ExecChild(const Command& command, char** argv, char** envp, pid_t parent,
+                            int ready_fd, int error_fd) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent) _exit(1);
   setpgid(0, command.process_group);
@@ -92,8 +91,8 @@ absl::StatusOr<Child> Child::Start(std::string name, Command command) {
   const pid_t pid = fork();
   if (pid < 0) return SystemError("cannot start ", name);
   if (pid == 0) {
-    Become(command, argv.data(), envp.data(), parent, ready.write_end.get(),
-           failure.write_end.get());
+    ExecChild(command, argv.data(), envp.data(), parent, ready.write_end.get(),
+              failure.write_end.get());
   }
   failure.write_end = FileDescriptor();
   if (int error = 0; read(failure.read_end.get(), &error, sizeof error) > 0) {
@@ -119,7 +118,7 @@ void Child::Kill() {
 
 int Child::exit_code() const { return ExitCodeOf(wait_status_.value()); }
 
-std::string Child::Fate() const {
+std::string Child::DescribeExit() const {
   const int status = wait_status_.value();
   const std::string who = absl::StrCat(name_, " (process ", pid_, ")");
   if (!WIFSIGNALED(status)) return absl::StrCat(who, " exited with code ", WEXITSTATUS(status));

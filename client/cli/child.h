@@ -13,13 +13,13 @@
 
 namespace shardkeep {
 
-// A shell's exit code for a process that a signal has ended is this plus the signal.
+// A shell reports a process that a signal has killed with this exit code plus the signal's number.
 inline constexpr int kSignalledBase = 128;
 inline constexpr int kTerminated = kSignalledBase + SIGTERM;
 
 struct Command {
-  std::vector<std::string> words;                // The first is a path.
-  std::map<std::string, std::string> variables;  // On top of this process's.
+  std::vector<std::string> words;                // The program's path, and its arguments.
+  std::map<std::string, std::string> variables;  // They override this process's environment.
   pid_t process_group = 0;
   // A daemon ignores Ctrl-C, reads no input, and is given --ready-fd.
   bool daemon = false;
@@ -33,22 +33,22 @@ class Child {
   const std::string& name() const { return name_; }
   pid_t pid() const { return pid_; }
   bool running() const { return !wait_status_; }
-  // Of a daemon: readable once it serves, or has ended.
+  // For a daemon, this descriptor becomes readable once it serves or has exited.
   int ready_descriptor() const { return ready_.get(); }
 
-  // Takes the result of waitpid, if that is about it.
+  // Records a result of waitpid, if it is about this process.
   void OnEnded(pid_t pid, int wait_status) {
     if (pid == pid_ && running()) wait_status_ = wait_status;
   }
   // Also wakes a stopped process, so that it gets the signal.
   void Signal(int signal) const;
 
-  // Ends its work on a GPU and then the process, if it runs, and waits for that.
+  // If the process runs, ends its GPU work, kills it, and waits for it.
   void Kill();
 
-  // Once it has ended: the code that a shell would give, and the same in words.
+  // Once it has ended, these give the exit code as a shell would, and the same in words.
   int exit_code() const;
-  std::string Fate() const;
+  std::string DescribeExit() const;
 
  private:
   Child(std::string name, pid_t pid, FileDescriptor ready)
@@ -60,8 +60,8 @@ class Child {
   std::optional<int> wait_status_;
 };
 
-// Comes before a signal that ends these processes, so that the others on their GPU are not harmed.
-// A failure is only reported, since the processes must end all the same.
+// Call this before killing processes, so that others which share their GPU under MPS are not
+// harmed. A failure is only reported, since the processes must end all the same.
 void EndGpuWork(const std::vector<pid_t>& processes);
 
 // The exit code that a shell gives for a result of waitpid.

@@ -55,7 +55,7 @@ std::string Diagnose(const std::map<int, Activity>& members) {
   std::map<std::string, double> exposed;
   for (const auto& [rank, activity] : members) {
     for (const auto& [stage, share] : activity.exposed) {
-      // The trainer never waits for a checkpoint; its other waits only fall into one.
+      // The trainer never waits for a checkpoint. Its other waits merely coincide with one.
       if (stage != "checkpoint") exposed[stage] += share / static_cast<double>(members.size());
     }
   }

@@ -1,4 +1,4 @@
-// Says what limits a job. It knows no network or clock.
+// Finds what limits a job's speed, for `shardkeep top`. It uses no network or clock.
 #pragma once
 
 #include <map>
@@ -8,7 +8,8 @@
 
 namespace shardkeep {
 
-// What one member has done between two readings: rates per second, and shares of that time.
+// What one member has done between two readings. Steps, samples and tokens are per second, and the
+// other fields are shares of that time.
 struct Activity {
   static Activity Between(const v1::InspectResponse& before, const v1::InspectResponse& after);
 

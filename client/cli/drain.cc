@@ -1,17 +1,22 @@
-#include "client/cli/drain.h"
-
 #include <algorithm>
 #include <iostream>
 
+#include "client/cli/commands.h"
 #include "common/base/clock.h"
 #include "common/sharding/layout.h"
 #include "common/sharding/wire.h"
 #include "common/status.h"
 
 namespace shardkeep {
-namespace {
 
-absl::StatusOr<std::string> DrainAndWait(const DrainOptions& options) {
+void DrainOptions::AddTo(Flags& flags) {
+  flags.Add({"RANK,--rank", "The member that leaves"}, rank, 0, kMaxMembers - 1);
+  flags.Add({"--host", "In place of a rank: all members on this host"}, host);
+  target.AddTo(flags);
+  flags.Add({"--timeout", "Seconds to wait until they have left"}, timeout, 1.0, 1e6);
+}
+
+absl::Status Drain(const DrainOptions& options) {
   if ((options.rank >= 0) == !options.host.empty()) {
     return Invalid("say who leaves: give a RANK, as `shardkeep status` shows it, or a --host.");
   }
@@ -42,8 +47,9 @@ absl::StatusOr<std::string> DrainAndWait(const DrainOptions& options) {
                                 [&](int rank) { return job.members(rank).roster_state(); });
     };
     if (in(v1::ROSTER_STATE_REMOVED) == std::ssize(ranks)) {
-      return absl::StrCat(NameRanks(ranks), " left job ", job.name(), ", which has ",
-                          RosterOf(job).size(), " member(s) now.");
+      std::cout << NameRanks(ranks) << " left job " << job.name() << ", which has "
+                << RosterOf(job).size() << " member(s) now.\n";
+      return absl::OkStatus();
     }
     if (in(v1::ROSTER_STATE_ACTIVE) == 0) continue;
     return Aborted(job.has_keeping()
@@ -51,21 +57,6 @@ absl::StatusOr<std::string> DrainAndWait(const DrainOptions& options) {
                        : "the training has ended meanwhile.");
   }
   return TimedOut("the members have not left yet, and will go on trying. See `shardkeep status`.");
-}
-
-}  // namespace
-
-void DrainOptions::AddTo(Flags& flags) {
-  flags.Add({"RANK,--rank", "The member that leaves"}, rank, 0, kMaxMembers - 1);
-  flags.Add({"--host", "In place of that: all members on this host"}, host);
-  target.AddTo(flags);
-  flags.Add({"--timeout", "Seconds to wait until they have left"}, timeout, 1.0, 1e6);
-}
-
-absl::Status Drain(const DrainOptions& options) {
-  SK_ASSIGN_OR_RETURN(const std::string outcome, DrainAndWait(options));
-  std::cout << outcome << "\n";
-  return absl::OkStatus();
 }
 
 }  // namespace shardkeep

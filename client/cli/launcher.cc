@@ -1,13 +1,13 @@
-#include "client/cli/launcher.h"
-
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <csignal>
 #include <deque>
 
+#include "client/cli/commands.h"
 #include "client/cli/local_member.h"
 #include "client/cli/mode.h"
+#include "client/cli/say.h"
 #include "common/base/ids.h"
 #include "common/net/local_socket.h"
 #include "common/sharding/wire.h"
@@ -21,7 +21,7 @@ constexpr absl::Duration kTick = absl::Milliseconds(250);
 constexpr absl::Duration kStartTimeout = absl::Seconds(60);
 constexpr absl::Duration kStopTimeout = absl::Seconds(3);
 
-// One node's part of a job.
+// Starts one node's processes, and supervises them until the job ends or the node leaves it.
 class Launcher {
  public:
   explicit Launcher(Launching launching)
@@ -30,12 +30,8 @@ class Launcher {
         supervisor_(launching_.supervisor) {}
 
   int Run() {
-    absl::StatusOr<int> exit_code = 1;
-    if (const absl::Status started = Start(); started.ok()) {
-      exit_code = Supervise();
-    } else {
-      exit_code = started;
-    }
+    const absl::Status started = Start();
+    absl::StatusOr<int> exit_code = started.ok() ? Supervise() : started;
     if (!exit_code.ok() && !supervisor_.stop()) Say(exit_code.status().message());
     if (supervisor_.stop()) exit_code = kSignalledBase + supervisor_.stop()->signal;
     // SIGTERM ends a trainer on the spot, whereas a worker first finishes its work on the GPU.
@@ -110,8 +106,7 @@ class Launcher {
     for (int local = 0; local < response.ranks_size(); ++local) {
       members_.emplace_back(launching_, response.ranks(local), local, response.restart_epoch());
     }
-    if (!members_.empty()) return absl::OkStatus();
-    return Refused("the coordinator is of an earlier release. Run one release everywhere.");
+    return absl::OkStatus();
   }
 
   // Returns the address that the daemon serves at.
@@ -130,21 +125,20 @@ class Launcher {
 
   absl::StatusOr<int> Supervise() {
     std::optional<Deadline> grace;
-    std::optional<Deadline> idle;  // For as long as no trainer of this node runs.
+    std::optional<Deadline> idle;  // Runs while no trainer of this node does.
     while (!supervisor_.stop() || HandOver()) {
-      SK_RETURN_IF_ERROR(Attend());
+      SK_RETURN_IF_ERROR(Reconcile());
       const std::optional<Failure> failure = FirstFailure();
       const bool running = AnyRunning(Each(&LocalMember::trainer));
       if (!failure) grace.reset();
       if (failure && !grace) grace.emplace(absl::Seconds(options_.grace));
       if (failure && (!running || grace->passed())) {
         Say(failure->reason);
-        const v1::JobFailure& job_failure = job_.job_failure();
-        if (job_failure.has_error() && !job_failure.falls_back())
-          Say(job_failure.error().message());
+        const v1::JobFailure& cause = job_.job_failure();
+        if (cause.has_error() && !cause.falls_back()) Say(cause.error().message());
         return failure->exit_code;
       }
-      // Its coordinator, and workers that still have weights to give, stay for the other nodes.
+      // Stay while other nodes may need this node's coordinator, or weights from its workers.
       const bool gone = Count(Phase::kGone) == std::ssize(members_);
       const bool done =
           !running && Count(Phase::kGone) + Count(Phase::kEnded) == std::ssize(members_);
@@ -170,23 +164,23 @@ class Launcher {
     return handing_over_ ? kTerminated : 0;
   }
 
-  // On SIGTERM a node whose job can spare it leaves at the end of a step.
+  // On SIGTERM, a node that the job can spare leaves at the end of a step. Returns whether it will.
   bool HandOver() {
-    std::vector<int> ranks;
-    for (const LocalMember& member : members_) ranks.push_back(member.rank());
+    std::vector<int> ranks(members_.size());
+    std::ranges::transform(members_, ranks.begin(), &LocalMember::rank);
     if (supervisor_.stop()->signal != SIGTERM || coordinator_ ||
         std::exchange(handing_over_, true) || !launching_.Drain(ranks)) {
       return false;
     }
     Say("leaving the job at the end of this step. Another SIGTERM stops at once.");
-    supervisor_.CarryOn();
+    supervisor_.ClearStop();
     return true;
   }
 
-  absl::Status Attend() {
+  absl::Status Reconcile() {
     Reap();
     if (coordinator_ && !coordinator_->running()) {
-      Say(coordinator_->Fate() + ". Restarting it.");
+      Say(coordinator_->DescribeExit() + ". Restarting it.");
       if (const absl::Status status = StartCoordinator(options_.coordinator); !status.ok()) {
         Say(absl::StrCat(status.message(), " Training goes on, but cannot outlive a fault."));
         coordinator_.reset();
@@ -195,9 +189,9 @@ class Launcher {
     RefreshJob();
     for (bool changed = true; std::exchange(changed, false);) {
       for (LocalMember& member : members_) {
-        SK_ASSIGN_OR_RETURN(const bool told, member.Attend(job_, !coordinator_reachable_));
-        if (told) RefreshJob();
-        changed = changed || told;
+        SK_ASSIGN_OR_RETURN(const bool reported, member.Reconcile(job_, !coordinator_reachable_));
+        if (reported) RefreshJob();
+        changed = changed || reported;
       }
     }
     return absl::OkStatus();
@@ -221,11 +215,11 @@ class Launcher {
     if (local != members_.end() && local->phase() == Phase::kEnded) {
       const std::optional<Child>& trainer = local->trainer;
       if (local->worker && !local->worker->running())
-        return Failure{local->worker->Fate(), 1, order};
+        return Failure{local->worker->DescribeExit(), 1, order};
       if (trainer && !trainer->running() &&
           (launching_.embedded || member.state() != v1::MEMBER_STATE_LOST)) {
         if (trainer->exit_code() == 0) return std::nullopt;
-        return Failure{trainer->Fate(), trainer->exit_code(), order};
+        return Failure{trainer->DescribeExit(), trainer->exit_code(), order};
       }
     }
     const bool broken =
@@ -245,7 +239,7 @@ class Launcher {
   void RefreshJob() {
     v1::GetStatusRequest request;
     request.set_job(options_.job);
-    const auto response = launching_.client->Call(request, Briefly());
+    const auto response = launching_.client->Call(request, ShortCall());
     coordinator_reachable_ = response.ok();
     if (!response.ok()) return;
     const v1::Job& job = response->jobs(0);
@@ -295,7 +289,7 @@ class Launcher {
     }
   }
 
-  // The keeper kills whatever is left after this.
+  // The supervisor kills whatever is left after this.
   void Terminate(const std::vector<Child*>& children) {
     for (const Child* child : children) child->Signal(SIGTERM);
     AwaitEnd(children, kStopTimeout);
@@ -309,10 +303,10 @@ class Launcher {
   Launching launching_;
   RunOptions& options_;
   Supervisor& supervisor_;
-  std::optional<Child> coordinator_;  // Unless the user has given us another.
-  ReservedPort master_port_;          // Trainers may come to use it hours from now.
+  std::optional<Child> coordinator_;  // Empty if the user has named a running one.
+  ReservedPort master_port_;          // Held, since trainers may bind it hours from now.
   std::deque<LocalMember> members_;
-  v1::Job job_;  // As last heard.
+  v1::Job job_;  // As the coordinator last reported it.
   bool coordinator_reachable_ = true;
   bool handing_over_ = false;
 };
@@ -326,7 +320,7 @@ int Launch(const RunOptions& options) {
     Say(words.status().message());
     return 2;
   }
-  return RunKept([&](Supervisor& supervisor) {
+  return RunSupervised([&](Supervisor& supervisor) {
     return Launcher({options, *words, supervisor, RandomId()}).Run();
   });
 }

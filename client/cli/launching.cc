@@ -25,7 +25,7 @@ absl::StatusOr<Child> StartDaemon(std::string name, std::vector<std::string> wor
                                         supervisor.process_group(), /*daemon=*/true});
 }
 
-// For a worker. An embedded one adds its local rank to the ports by itself.
+// Returns a worker's variables. An embedded worker adds its local rank to the ports by itself.
 Variables WorkerVariables(const RunOptions& options, int port_offset) {
   const FaultPolicy& faults = options.faults;
   Variables variables = {{"SHARDKEEP_DEVICE", options.device},
@@ -113,7 +113,7 @@ bool Launching::Drain(const std::vector<int>& ranks) const {
   request.set_job(options.job);
   request.mutable_ranks()->Add(ranks.begin(), ranks.end());
   request.set_if_spare(true);
-  return client->Call(request, Briefly()).ok();
+  return client->Call(request, ShortCall()).ok();
 }
 
 }  // namespace shardkeep

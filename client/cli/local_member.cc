@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <csignal>
 
+#include "client/cli/say.h"
 #include "common/sharding/layout.h"
 #include "common/sharding/wire.h"
 
@@ -15,23 +16,23 @@ constexpr absl::Duration kExitTimeout = absl::Seconds(3);
 }  // namespace
 
 absl::Status LocalMember::StartWorker() {
-  told_of_worker_ = false;
+  worker_reported_ = false;
   if (launching_.embedded) return absl::OkStatus();
   SK_ASSIGN_OR_RETURN(worker, launching_.StartWorker(rank_, local_));
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> LocalMember::Attend(const v1::Job& job, bool stale) {
+absl::StatusOr<bool> LocalMember::Reconcile(const v1::Job& job, bool stale) {
   if (phase_ == Phase::kGone || rank_ >= job.members_size()) return false;
   const v1::Member& member = job.members(rank_);
   drained_ = drained_ || member.roster_state() == v1::ROSTER_STATE_LEAVING;
-  if (!stale && Recovers(job) && phase_ != Phase::kLeaving) KillWhatIsGivenUp(member);
+  if (!stale && Recovers(job) && phase_ != Phase::kLeaving) KillLostOrFailed(member);
 
   if (const auto report = NextReport(job)) {
-    auto response = launching_.client->Call(*report, Briefly());
+    auto response = launching_.client->Call(*report, ShortCall());
     if (!response.ok() && Recovers(job)) return false;
-    // Otherwise the lease would tell in the end.
-    SK_RETURN_IF_ERROR(Obey(response.value_or(v1::ReportExitResponse()), *report));
+    // A job that cannot recover can do without the report, since the member's lease will expire.
+    SK_RETURN_IF_ERROR(ApplyResponse(response.value_or(v1::ReportExitResponse()), *report));
     return true;
   }
   const bool out =
@@ -41,17 +42,17 @@ absl::StatusOr<bool> LocalMember::Attend(const v1::Job& job, bool stale) {
     Leave(member);
   } else if (phase_ == Phase::kLeaving && !stale &&
              member.roster_state() == v1::ROSTER_STATE_ACTIVE) {
-    told_of_trainer_ = drained_ = false;  // Its leaving has been called off.
+    trainer_reported_ = drained_ = false;  // The drain has been cancelled.
     phase_ = Phase::kRunning;
   } else if (phase_ == Phase::kWaiting && MayStartTrainer(job)) {
     SK_ASSIGN_OR_RETURN(trainer, launching_.StartTrainer(rank_, local_, job));
-    told_of_trainer_ = false;
+    trainer_reported_ = false;
     phase_ = Phase::kRunning;
   }
   return false;
 }
 
-// Trainers that restart together must not meet one of their predecessors, and need their ranks.
+// Trainers that restart together must not rendezvous with a predecessor, and need their new ranks.
 bool LocalMember::MayStartTrainer(const v1::Job& job) const {
   const v1::Keeping& keeping = job.keeping();
   if (keeping.policy().joint() &&
@@ -64,7 +65,7 @@ bool LocalMember::MayStartTrainer(const v1::Job& job) const {
          });
 }
 
-void LocalMember::KillWhatIsGivenUp(const v1::Member& member) {
+void LocalMember::KillLostOrFailed(const v1::Member& member) {
   std::optional<Child>& host = launching_.embedded ? trainer : worker;
   if (member.state() == v1::MEMBER_STATE_LOST && host && host->running() &&
       member.launcher() == launching_.id) {
@@ -72,9 +73,9 @@ void LocalMember::KillWhatIsGivenUp(const v1::Member& member) {
     host->Kill();
   }
   const bool lingers = member.state() == v1::MEMBER_STATE_FAILED && trainer && trainer->running();
-  if (!lingers) patience_.reset();
-  if (lingers && !patience_) patience_.emplace(kExitTimeout);
-  if (lingers && patience_->passed()) trainer->Kill();
+  if (!lingers) exit_deadline_.reset();
+  if (lingers && !exit_deadline_) exit_deadline_.emplace(kExitTimeout);
+  if (lingers && exit_deadline_->passed()) trainer->Kill();
 }
 
 std::optional<v1::ReportExitRequest> LocalMember::NextReport(const v1::Job& job) {
@@ -85,18 +86,18 @@ std::optional<v1::ReportExitRequest> LocalMember::NextReport(const v1::Job& job)
   killed_for_epoch_ = killed_for_epoch_ || (outdated && (!trainer || trainer->running()));
   if (outdated && trainer) trainer->Kill();
   v1::ReportExitRequest report;
-  if (WorkerHasEnded() && (!told_of_worker_ || outdated)) {
+  if (WorkerHasEnded() && (!worker_reported_ || outdated)) {
     report.set_state(v1::MEMBER_STATE_LOST);
-    report.set_reason(worker->Fate());
-  } else if (outdated || (trainer && !trainer->running() && !told_of_trainer_)) {
+    report.set_reason(worker->DescribeExit());
+  } else if (outdated || (trainer && !trainer->running() && !trainer_reported_)) {
     const int code = trainer ? trainer->exit_code() : 1;
     if (code == kTerminated && job.has_keeping() && launching_.Drain({rank_})) drained_ = true;
     report.set_state(code == 0 ? v1::MEMBER_STATE_FINISHED : v1::MEMBER_STATE_FAILED);
-    // An embedded worker that ended in good order has told the coordinator so itself.
+    // An embedded worker that ended normally has told the coordinator so itself.
     if (launching_.embedded && (member.has_worker() || !HasWorker(member))) {
       report.set_state(v1::MEMBER_STATE_LOST);
     }
-    if (trainer) report.set_reason(trainer->Fate());
+    if (trainer) report.set_reason(trainer->DescribeExit());
   } else {
     return std::nullopt;
   }
@@ -108,10 +109,10 @@ std::optional<v1::ReportExitRequest> LocalMember::NextReport(const v1::Job& job)
   return report;
 }
 
-absl::Status LocalMember::Obey(const v1::ReportExitResponse& response,
-                               const v1::ReportExitRequest& report) {
+absl::Status LocalMember::ApplyResponse(const v1::ReportExitResponse& response,
+                                        const v1::ReportExitRequest& report) {
   const bool of_worker = report.state() == v1::MEMBER_STATE_LOST && !launching_.embedded;
-  (of_worker ? told_of_worker_ : told_of_trainer_) = true;
+  (of_worker ? worker_reported_ : trainer_reported_) = true;
   const bool by_itself = phase_ != Phase::kLeaving && !drained_ && !report.reason().empty();
   if (response.action() == v1::ReportExitResponse::ACTION_NONE) {
     restart_epoch_ = std::max(restart_epoch_, response.restart_epoch());
@@ -128,7 +129,7 @@ absl::Status LocalMember::Obey(const v1::ReportExitResponse& response,
     killed_for_epoch_ = false;
     if (trainer) trainer->Kill();
     trainer.reset();
-    patience_.reset();
+    exit_deadline_.reset();
     restart_epoch_ = response.restart_epoch();
     phase_ = Phase::kWaiting;
     if (of_worker) return StartWorker();
@@ -138,9 +139,10 @@ absl::Status LocalMember::Obey(const v1::ReportExitResponse& response,
 
 void LocalMember::Leave(const v1::Member& member) {
   if (trainer && trainer->running()) {
-    if (!patience_) patience_.emplace(absl::Seconds(launching_.options.grace) + kExitTimeout);
+    if (!exit_deadline_)
+      exit_deadline_.emplace(absl::Seconds(launching_.options.grace) + kExitTimeout);
     const bool hears = HasWorker(member) && member.launcher() == launching_.id;
-    if ((drained_ || hears) && !patience_->passed()) return;
+    if ((drained_ || hears) && !exit_deadline_->passed()) return;
     trainer->Kill();
   }
   drained_ = drained_ || (trainer && trainer->exit_code() == 0);

@@ -7,14 +7,14 @@
 
 namespace shardkeep {
 
-// One member's two processes, as their launcher sees to them. It tells the coordinator of each
-// exit, and does as that says.
+// Supervises the worker and the trainer of one member on this node. It reports each exit to the
+// coordinator, which answers whether to restart the process or go on without it.
 class LocalMember {
  public:
   enum class Phase {
-    kWaiting,  // For the job to be ready for its trainer.
+    kWaiting,  // The job is not ready for its trainer yet.
     kRunning,
-    kEnded,    // An exit stands.
+    kEnded,    // A process has exited, and is not restarted.
     kLeaving,  // The job goes on without it.
     kGone,
   };
@@ -23,13 +23,13 @@ class LocalMember {
       : launching_(launching), rank_(rank), local_(local), restart_epoch_(restart_epoch) {}
 
   absl::Status StartWorker();
-  // Does what `job`, which may be `stale`, and its processes call for. Returns whether it has
-  // changed the job, which should be fetched again.
-  absl::StatusOr<bool> Attend(const v1::Job& job, bool stale);
+  // Starts, kills or reports processes as `job` requires. `stale` says that the coordinator could
+  // not be asked for it. Returns whether a report was made, which makes the job out of date.
+  absl::StatusOr<bool> Reconcile(const v1::Job& job, bool stale);
 
   int rank() const { return rank_; }
   Phase phase() const { return phase_; }
-  // Whether it has handed its state over, and was not lost.
+  // Whether it has left in order, handing its state over, instead of being lost.
   bool drained() const { return drained_; }
 
   std::optional<Child> worker;
@@ -38,9 +38,10 @@ class LocalMember {
  private:
   bool WorkerHasEnded() const { return worker && !worker->running(); }
   bool MayStartTrainer(const v1::Job& job) const;
-  void KillWhatIsGivenUp(const v1::Member& member);
+  void KillLostOrFailed(const v1::Member& member);
   std::optional<v1::ReportExitRequest> NextReport(const v1::Job& job);
-  absl::Status Obey(const v1::ReportExitResponse& response, const v1::ReportExitRequest& report);
+  absl::Status ApplyResponse(const v1::ReportExitResponse& response,
+                             const v1::ReportExitRequest& report);
   void Leave(const v1::Member& member);
 
   const Launching& launching_;
@@ -50,9 +51,9 @@ class LocalMember {
   Phase phase_ = Phase::kWaiting;
   bool drained_ = false;
   bool killed_for_epoch_ = false;
-  bool told_of_worker_ = false;
-  bool told_of_trainer_ = false;
-  std::optional<Deadline> patience_;  // For its trainer to end by itself.
+  bool worker_reported_ = false;
+  bool trainer_reported_ = false;
+  std::optional<Deadline> exit_deadline_;  // When the trainer is killed, unless it has exited.
 };
 
 }  // namespace shardkeep

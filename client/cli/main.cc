@@ -1,11 +1,5 @@
-#include "client/cli/checkpoint.h"
-#include "client/cli/drain.h"
-#include "client/cli/launcher.h"
+#include "client/cli/commands.h"
 #include "client/cli/say.h"
-#include "client/cli/status.h"
-#include "client/cli/token.h"
-#include "client/cli/top.h"
-#include "client/cli/trace.h"
 
 namespace shardkeep {
 namespace {
@@ -36,11 +30,11 @@ int Main(int argc, char** argv) {
   CheckpointCommand checkpoint_command(checkpoint);
   if (const auto exit_code = flags.Parse(argc, argv)) return *exit_code;
   if (run.flags.chosen()) return Launch(run.options);
-  if (status.flags.chosen()) return Conclude(ShowStatus(status.options));
-  if (top.flags.chosen()) return Conclude(ShowTop(top.options));
-  if (trace.flags.chosen()) return Conclude(WriteTrace(trace.options));
-  if (drain.flags.chosen()) return Conclude(Drain(drain.options));
-  if (token.flags.chosen()) return Conclude(PrintToken(token.options));
+  if (status.flags.chosen()) return ReportOutcome(ShowStatus(status.options));
+  if (top.flags.chosen()) return ReportOutcome(ShowTop(top.options));
+  if (trace.flags.chosen()) return ReportOutcome(WriteTrace(trace.options));
+  if (drain.flags.chosen()) return ReportOutcome(Drain(drain.options));
+  if (token.flags.chosen()) return ReportOutcome(PrintToken(token.options));
   return checkpoint_command.Run();
 }
 

@@ -5,10 +5,10 @@
 
 namespace shardkeep {
 
-// Whether `shardkeep run` leaves the workers to the trainers.
+// Whether `shardkeep run` embeds the workers in the trainers, or starts them as daemons.
 struct Mode {
   bool embedded;
-  absl::string_view reason;  // For the user, if the choice was not theirs.
+  absl::string_view reason;  // Explains the choice, if the user did not make it.
 };
 
 // `wanted` is the value of --mode.

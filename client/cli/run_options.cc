@@ -25,7 +25,7 @@ std::optional<std::string> FindOnPath(const std::string& name) {
   const char* variable = std::getenv("PATH");
   const std::vector<std::string> folders = absl::StrSplit(variable == nullptr ? "" : variable, ':');
   for (const std::string& folder : folders) {
-    if (const fs::path path = fs::path(folder) / name; IsProgram(path)) return path;
+    if (fs::path path = fs::path(folder) / name; IsProgram(path)) return path;
   }
   return std::nullopt;
 }
@@ -36,7 +36,7 @@ absl::StatusOr<std::string> FindCompanion(const std::string& name) {
   std::error_code ignored;
   const fs::path beside = fs::read_symlink("/proc/self/exe", ignored).parent_path() / name;
   if (IsProgram(beside)) return beside.string();
-  // In a wheel that has its libraries with it, a stub in the environment's bin/ starts this one.
+  // In a wheel that bundles its libraries, a script in the environment's bin/ starts this program.
   const fs::path invoked = program_invocation_name;
   if (const fs::path path = fs::absolute(invoked, ignored).parent_path() / name;
       invoked.has_parent_path() && IsProgram(path)) {
@@ -73,11 +73,11 @@ void RunOptions::AddTo(Flags& flags) {
   flags.Add({"--connect-timeout", "Seconds to keep trying the coordinator at the start",
              "SHARDKEEP_CONNECT_TIMEOUT"},
             connect_timeout, 1.0, 1e6);
-  flags.Add({"--metrics-port", "The first worker's, from which the others count up; 0 takes any",
+  flags.Add({"--metrics-port", "The first worker's port; the others count up, and 0 takes any",
              "SHARDKEEP_METRICS_PORT"},
             metrics_port, 0, kMaxPort);
-  flags.Add({"--peer-port", "Likewise, for gRPC between workers", "SHARDKEEP_PEER_PORT"}, peer_port,
-            0, kMaxPort);
+  flags.Add({"--peer-port", "Like --metrics-port, for gRPC between workers", "SHARDKEEP_PEER_PORT"},
+            peer_port, 0, kMaxPort);
   AddLogFormatFlag(flags, log_format);
   credentials.AddTo(flags, /*listens=*/true);
   flags.AddCommand({"SCRIPT ARGS...", "After the options, a .py file or any executable"}, command);

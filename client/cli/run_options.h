@@ -13,7 +13,7 @@ namespace shardkeep {
 
 struct RunOptions {
   void AddTo(Flags& flags);
-  // Finds what can be found wrong before anything is started.
+  // Checks the options before anything is started.
   absl::Status Check() const;
   // The trainer's program, as a path, and its arguments.
   absl::StatusOr<std::vector<std::string>> TrainerWords() const;

@@ -7,24 +7,21 @@
 namespace shardkeep {
 namespace {
 
-bool& InJson() {
-  static bool json = false;
-  return json;
-}
+bool say_in_json = false;
 
 }  // namespace
 
 void Say(absl::string_view line) {
-  if (InJson()) return LogInfo(line);
+  if (say_in_json) return LogInfo(line);
   std::cerr << absl::StrCat("shardkeep: ", Printable(line), "\n");
 }
 
 void SayInJson(const std::string& job) {
   InitLogging({.name = "launcher", .json = true, .job = job}, Severity::kInfo);
-  InJson() = true;
+  say_in_json = true;
 }
 
-int Conclude(const absl::Status& status) {
+int ReportOutcome(const absl::Status& status) {
   if (!status.ok()) Say(status.message());
   return status.ok() ? 0 : 1;
 }

@@ -7,10 +7,10 @@ namespace shardkeep {
 
 // Writes a line for the user on standard error.
 void Say(absl::string_view line);
-// From now on, as a structured log's.
+// Makes Say write JSON log records from now on.
 void SayInJson(const std::string& job);
 
-// Says what has failed, if anything, and returns the exit code.
-int Conclude(const absl::Status& status);
+// Prints the error, if there is one, and returns the exit code.
+int ReportOutcome(const absl::Status& status);
 
 }  // namespace shardkeep

@@ -1,14 +1,16 @@
-#include "client/cli/status.h"
+#include "common/status.h"
 
+#include <algorithm>
+#include <array>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
+#include "client/cli/commands.h"
 #include "common/base/logging.h"
 #include "common/sharding/division.h"
 #include "common/sharding/layout.h"
 #include "common/sharding/wire.h"
-#include "common/status.h"
 
 namespace shardkeep {
 namespace {
@@ -19,7 +21,7 @@ bool IsPlanned(const v1::Model& model) { return model.plan_digest() != 0; }
 
 Json PidOrNull(int pid) { return pid == 0 ? Json() : Json(pid); }
 
-// The rank that holds a copy of this one's slices of the model.
+// Returns the rank that holds the twin of this rank's shard.
 std::optional<int> TwinRank(const v1::Job& job, const v1::Model& model, int rank) {
   const v1::Layout& layout = job.keeping().layout();
   const auto place = job.keeping().model_id() == model.id() ? PlaceOf(layout, rank) : std::nullopt;
@@ -120,7 +122,7 @@ void PrintJson(const StatusOptions& options, const v1::GetStatusResponse& status
   std::cout << out.dump(2, ' ', false, Json::error_handler_t::replace) << "\n";
 }
 
-// Much of what is printed is others' text.
+// Escapes control characters, since much of the text comes from other processes.
 template <typename... Values>
 void PrintLine(const absl::FormatSpec<Values...>& format, const Values&... values) {
   std::cout << Printable(absl::StrFormat(format, values...)) << "\n";
@@ -193,14 +195,6 @@ void PrintJob(const v1::Job& job, const v1::GetStatusResponse& status) {
 }
 
 }  // namespace
-
-std::string StateOf(const v1::Member& member) {
-  if (!HasWorker(member) || member.roster_state() == v1::ROSTER_STATE_ACTIVE)
-    return NameOf(member.state());
-  if (member.roster_state() == v1::ROSTER_STATE_REMOVED) return "left";
-  if (member.roster_state() == v1::ROSTER_STATE_SPARE) return "spare";
-  return member.roster_state() == v1::ROSTER_STATE_LEAVING ? "leaving" : "joining";
-}
 
 void StatusOptions::AddTo(Flags& flags) {
   target.AddTo(flags, "The job to show; by default all");

@@ -5,11 +5,11 @@
 
 #include <csignal>
 #include <fstream>
-#include <iostream>
 #include <sstream>
 
 #include "absl/strings/numbers.h"
 #include "client/cli/child.h"
+#include "client/cli/say.h"
 #include "common/base/temporary_directory.h"
 
 namespace shardkeep {
@@ -27,7 +27,7 @@ sigset_t WatchedSignals() {
   }
   struct sigaction hangup {};
   sigaction(SIGHUP, nullptr, &hangup);
-  if (hangup.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);  // Unless under nohup.
+  if (hangup.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);  // nohup ignores it.
   return signals;
 }
 
@@ -50,7 +50,7 @@ std::vector<pid_t> OwnChildren() {
 }
 
 void CleanUp(const TemporaryDirectory& directory) {
-  // The children of each process that dies become ours, and go in the next turn.
+  // The children of each process that dies become ours, and are killed in the next iteration.
   for (auto children = OwnChildren(); !children.empty(); children = OwnChildren()) {
     EndGpuWork(children);
     std::erase_if(children, [](pid_t child) { return kill(child, SIGKILL) != 0; });
@@ -60,7 +60,7 @@ void CleanUp(const TemporaryDirectory& directory) {
   directory.Remove();
 }
 
-// Passes signals on to the keeper until it ends.
+// Forwards signals to the supervisor until it ends.
 int Relay(pid_t supervisor) {
   const sigset_t watched = WatchedSignals();
   int status = 0;
@@ -89,9 +89,9 @@ void Supervisor::Wait(absl::Duration timeout) {
   }
 }
 
-int RunKept(const std::function<int(Supervisor&)>& work) {
+int RunSupervised(const std::function<int(Supervisor&)>& work) {
   sigset_t blocked = WatchedSignals();
-  sigaddset(&blocked, SIGTTOU);  // The keeper writes to the terminal from the background.
+  sigaddset(&blocked, SIGTTOU);  // The supervisor writes to the terminal from the background.
   sigprocmask(SIG_BLOCK, &blocked, nullptr);
   std::signal(SIGCHLD, SIG_DFL);
   std::signal(SIGPIPE, SIG_IGN);
@@ -100,11 +100,7 @@ int RunKept(const std::function<int(Supervisor&)>& work) {
   const absl::StatusOr<TemporaryDirectory> made = TemporaryDirectory::Make();
   const pid_t parent = getpid();
   const pid_t pid = made.ok() ? fork() : -1;
-  if (pid < 0) {
-    const absl::Status failure = made.ok() ? SystemError("cannot fork") : made.status();
-    std::cerr << "shardkeep: " << failure.message() << "\n";
-    return 1;
-  }
+  if (pid < 0) return ReportOutcome(made.ok() ? SystemError("cannot fork") : made.status());
   const TemporaryDirectory& directory = *made;
   Supervisor supervisor(getpgrp(), directory.path());
   if (pid > 0) {

@@ -1,9 +1,9 @@
 // Makes sure that a launch leaves nothing behind, however it ends.
 //
 // A process cannot clean up after its own SIGKILL, so there are two: the one that the user started,
-// and a keeper below it that does the work. Each adopts orphaned descendants, and kills them all
-// when the other is gone. The keeper has a process group of its own, so that it also survives a
-// kill of the user's group.
+// and its child, the supervisor, which does the work. Each adopts orphaned descendants, and kills
+// them all when the other is gone. The supervisor has a process group of its own, so that it also
+// survives a kill of the user's group.
 #pragma once
 
 #include <sys/types.h>
@@ -16,7 +16,7 @@
 
 namespace shardkeep {
 
-// What the keeper's work is given.
+// Gives the supervisor process its signals, and a temporary directory.
 class Supervisor {
  public:
   struct Stop {
@@ -27,16 +27,16 @@ class Supervisor {
   Supervisor(pid_t process_group, std::filesystem::path directory)
       : process_group_(process_group), directory_(std::move(directory)) {}
 
-  // The user's. Children join it, so that the terminal's input and job control reach them.
+  // The user's process group. Children join it, so that terminal input and job control reach them.
   pid_t process_group() const { return process_group_; }
-  // Private, and removed at the end.
+  // A private directory, which is removed at the end.
   const std::filesystem::path& directory() const { return directory_; }
 
   // Waits until a child ends, a signal asks the launch to stop, or `timeout` passes.
   void Wait(absl::Duration timeout);
   const std::optional<Stop>& stop() const { return stop_; }
-  // The signal has been dealt with in another way.
-  void CarryOn() { stop_.reset(); }
+  // Forgets the signal, when the caller has handled it without stopping.
+  void ClearStop() { stop_.reset(); }
 
  private:
   pid_t process_group_;
@@ -44,7 +44,7 @@ class Supervisor {
   std::optional<Stop> stop_;
 };
 
-// Runs `work` in the keeper, and returns its result in the caller, which must have no threads.
-int RunKept(const std::function<int(Supervisor&)>& work);
+// Forks the supervisor, runs `work` there, and returns its result. The caller must have no threads.
+int RunSupervised(const std::function<int(Supervisor&)>& work);
 
 }  // namespace shardkeep

@@ -12,25 +12,33 @@
 namespace shardkeep {
 namespace {
 
-constexpr absl::Duration kPatience = absl::Seconds(5);
+constexpr absl::Duration kCallTimeout = absl::Seconds(5);
 constexpr size_t kCallsAtOnce = 32;
 
 absl::StatusOr<Reading> Read(PeerClient& peers, const std::string& address,
                              v1::InspectRequest request, absl::Duration trace) {
   // The first call connects, so only the second's round trip tells the clocks' difference.
-  SK_RETURN_IF_ERROR(peers.Call(address, request, kPatience).status());
+  SK_RETURN_IF_ERROR(peers.Call(address, request, kCallTimeout).status());
   const int64_t sent_ns = NowNs();
-  SK_ASSIGN_OR_RETURN(v1::InspectResponse response, peers.Call(address, request, kPatience));
+  SK_ASSIGN_OR_RETURN(v1::InspectResponse response, peers.Call(address, request, kCallTimeout));
   const int64_t offset_ns = (sent_ns + NowNs()) / 2 - response.now_ns();
   if (trace > absl::ZeroDuration()) {
     request.set_trace_ns(absl::ToInt64Nanoseconds(trace));
-    SK_ASSIGN_OR_RETURN(response, peers.Call(address, request, kPatience));
+    SK_ASSIGN_OR_RETURN(response, peers.Call(address, request, kCallTimeout));
   }
   const int64_t local_ns = response.now_ns() + offset_ns;
   return Reading{std::move(response), local_ns};
 }
 
 }  // namespace
+
+std::string StateOf(const v1::Member& member) {
+  const v1::RosterState state = member.roster_state();
+  if (!HasWorker(member) || state == v1::ROSTER_STATE_ACTIVE) return NameOf(member.state());
+  if (state == v1::ROSTER_STATE_REMOVED) return "left";
+  if (state == v1::ROSTER_STATE_SPARE) return "spare";
+  return state == v1::ROSTER_STATE_LEAVING ? "leaving" : "joining";
+}
 
 void TargetOptions::AddTo(Flags& flags, const std::string& job_help) {
   flags.Add({"--coordinator", "HOST:PORT of the coordinator", "SHARDKEEP_COORDINATOR"},
@@ -52,7 +60,7 @@ absl::StatusOr<v1::GetStatusResponse> Target::Status() const {
   v1::GetStatusRequest request;
   request.set_job(job_);
   request.set_events(true);
-  return client_->Call(request, {.timeout = kPatience, .await_coordinator = false});
+  return client_->Call(request, {.timeout = kCallTimeout, .await_coordinator = false});
 }
 
 absl::StatusOr<v1::Job> Target::FindJob() {

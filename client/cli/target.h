@@ -1,4 +1,4 @@
-// How the commands that look at a running job find it.
+// Finds a running job and queries its workers, for the commands that inspect or change one.
 #pragma once
 
 #include <map>
@@ -24,19 +24,22 @@ struct TargetOptions {
 // One worker's answer to Inspect.
 struct Reading {
   v1::InspectResponse response;
-  int64_t local_ns = 0;  // What its `now_ns` was on this host's clock, within half a round trip.
+  int64_t local_ns = 0;  // Its `now_ns` on this host's clock, to within half a round trip.
 };
+
+// Names a member's state for the user, including whether it is joining or leaving the job.
+std::string StateOf(const v1::Member& member);
 
 class Target {
  public:
   static absl::StatusOr<Target> Connect(const TargetOptions& options);
 
   const CoordinatorClient& client() const { return *client_; }
-  // With events; of the job that was named, or of all.
+  // Returns the status and the events of the job that was named, or of all jobs.
   absl::StatusOr<v1::GetStatusResponse> Status() const;
-  // The job that was named, or else the only one that is running, which it stays with from then on.
+  // Returns the job that was named, or else the only running one. Later calls return the same job.
   absl::StatusOr<v1::Job> FindJob();
-  // By rank, of all members that have a worker.
+  // Queries all members that have a worker, and returns their answers by rank.
   std::map<int, absl::StatusOr<Reading>> Inspect(const v1::Job& job, absl::Duration trace) const;
 
  private:

@@ -1,10 +1,9 @@
-#include "client/cli/token.h"
-
 #include <fcntl.h>
 
 #include <fstream>
 #include <iostream>
 
+#include "client/cli/commands.h"
 #include "common/base/file_descriptor.h"
 #include "common/base/limits.h"
 #include "common/status.h"
@@ -38,7 +37,7 @@ void TokenOptions::AddTo(Flags& flags) {
 
 absl::Status PrintToken(const TokenOptions& options) {
   SK_ASSIGN_OR_RETURN(std::string line, MakeToken(options));
-  line += "\n";
+  line += '\n';
   if (options.output.empty()) {
     std::cout << line;
     return absl::OkStatus();
@@ -46,7 +45,7 @@ absl::Status PrintToken(const TokenOptions& options) {
   std::string old(line.size() + 1, '\0');
   old.resize(std::ifstream(options.output).read(old.data(), std::ssize(old)).gcount());
   if (old == line) return absl::OkStatus();
-  // A secret that is overwritten would lock running jobs out.
+  // Never overwrite a file, since a changed secret would lock running jobs out.
   const FileDescriptor file(
       open(options.output.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
   if (file.valid() && write(file.get(), line.data(), line.size()) == std::ssize(line)) {

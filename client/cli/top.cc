@@ -1,5 +1,3 @@
-#include "client/cli/top.h"
-
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,8 +6,8 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
+#include "client/cli/commands.h"
 #include "client/cli/diagnosis.h"
-#include "client/cli/status.h"
 #include "common/base/logging.h"
 #include "common/sharding/wire.h"
 #include "common/status.h"
@@ -23,7 +21,7 @@ constexpr size_t kMostRows = 32;
 
 std::string Percent(double share) { return absl::StrFormat("%.0f%%", 100 * std::min(share, 1.0)); }
 
-// A worker that has been replaced in between has nothing to be compared with.
+// Leaves out a worker that was replaced between the readings, since its counters have restarted.
 std::map<int, Activity> ActivitiesOf(const v1::Job& earlier, const Readings& before,
                                      const v1::Job& job, const Readings& after) {
   std::map<int, Activity> activities;
@@ -67,7 +65,7 @@ void PrintRanks(const v1::Job& job, const Readings& readings,
   for (const v1::Member& member : job.members()) {
     if (member.roster_state() != v1::ROSTER_STATE_REMOVED) ranks.push_back(member.rank());
   }
-  // Of many, it shows those that do not answer, and the slowest.
+  // If there are too many ranks, show those that do not answer, and then the slowest.
   std::ranges::stable_sort(ranks, {}, [&](int rank) {
     return activities.contains(rank) ? activities.at(rank).peer_wait : -1;
   });

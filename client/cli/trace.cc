@@ -1,10 +1,9 @@
-#include "client/cli/trace.h"
-
 #include <algorithm>
 #include <fstream>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "client/cli/commands.h"
 #include "client/cli/say.h"
 #include "common/base/file_descriptor.h"
 
@@ -14,14 +13,14 @@ namespace {
 using Json = nlohmann::ordered_json;
 using TraceSpan = v1::InspectResponse::Span;
 
-// A member's spans as a process's threads. Those of a thread must not overlap, so a stage that has
-// worked side by side gets several.
+// Shows one member as a process, and its stages as threads. The spans of a thread must not overlap,
+// so a stage whose spans do gets several threads.
 class Tracks {
  public:
   Tracks(int rank, int64_t offset_ns, Json& events)
       : rank_(rank), offset_ns_(offset_ns), events_(events) {}
 
-  // In the order of their starts.
+  // Add spans in the order of their start times.
   void Add(const TraceSpan& span) {
     auto track = std::ranges::find_if(tracks_, [&](const Track& other) {
       return other.name == span.name() && other.end_ns <= span.start_ns();
@@ -50,14 +49,15 @@ class Tracks {
     int64_t end_ns;
   };
 
-  // Perfetto takes zero for the idle task, and one thread id for the same thread in all processes.
+  // Ids must be nonzero and unique across processes, since Perfetto takes zero for the idle task,
+  // and equal ids for one thread.
   int64_t Id(std::vector<Track>::iterator track) const {
     return (int64_t{rank_} + 1) * 10'000 + (track - tracks_.begin());
   }
 
   void Slice(const std::string& name, int64_t thread, int64_t start_ns, int64_t end_ns,
              int64_t bytes) {
-    // In whole microseconds, so that rounding cannot make neighbours overlap.
+    // Both ends are whole microseconds, so that rounding cannot make neighbours overlap.
     const int64_t start = (start_ns + offset_ns_) / 1000;
     const int64_t end = (end_ns + offset_ns_) / 1000;
     if (end <= start) return;
@@ -104,7 +104,7 @@ absl::Status WriteTrace(const TraceOptions& options) {
     spans += own.size();
   }
   if (spans == 0) {
-    return Refused("no worker of job \"", job.name(), "\" has told of any work in the last ",
+    return Refused("no worker of job \"", job.name(), "\" has reported any work in the last ",
                    options.seconds, " s. Trace a job that is training, or raise --seconds.");
   }
   std::ofstream file(options.output);

@@ -19,6 +19,7 @@ namespace {
 
 constexpr const char* kUnsupervised = "it was not started by `shardkeep run`";
 
+// Owns the worker and the coordinator that run in this process.
 class Daemons {
  public:
   absl::StatusOr<SessionOptions> Start(const EmbeddedOptions& options) {
@@ -28,7 +29,7 @@ class Daemons {
       SK_ASSIGN_OR_RETURN(address, FindCoordinator(options));
     }
     SK_ASSIGN_OR_RETURN(settings_.coordinator, Address::Parse(address));
-    // The ranks of a host have one environment, and need a port each.
+    // The ranks of a host share their environment variables, but each needs its own port.
     for (int* port : {&settings_.metrics_port, &settings_.peer_port}) {
       if (*port != 0) *port += settings_.local_rank;
     }
@@ -41,17 +42,17 @@ class Daemons {
                         }));
     return SessionOptions{.interrupted = options.interrupted,
                           .release_memory = options.release_memory,
-                          .line = worker_->NewChannel(),
+                          .channel = worker_->NewChannel(),
                           .device = settings_.backend.device,
                           .handoff = settings_.backend.handoff,
                           .obstacle = options.coordinator.empty() ? kUnsupervised : ""};
   }
 
   void Stop(const std::function<bool()>& keep_serving) {
-    // Without a coordinator, nothing would say that the others have finished.
+    // Stop waiting if the coordinator is gone, since only it can say that the others have finished.
     worker_->FinishWork([&] { return (!keep_serving || keep_serving()) && OthersAreLeft(); });
     worker_ = nullptr;
-    // The other ranks hear through the coordinator that they may stop.
+    // The other ranks learn from the coordinator that they may stop, so it stays for up to a lease.
     const Deadline deadline(absl::Seconds(lease_));
     while (coordinator_ && OthersAreLeft() && !deadline.passed()) {
       absl::SleepFor(absl::Milliseconds(10));
@@ -122,7 +123,7 @@ class Daemons {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Session>> ConnectEmbedded(const EmbeddedOptions& options) {
-  // What matters reaches the trainer as an error.
+  // By default only errors are logged, since the trainer's calls return the failures that matter.
   const char* level = std::getenv("SHARDKEEP_LOG_LEVEL");
   const char* format = std::getenv("SHARDKEEP_LOG_FORMAT");
   InitLogging({"worker", format != nullptr && std::string_view(format) == "json", options.job,

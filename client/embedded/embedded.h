@@ -1,4 +1,4 @@
-// A worker, and if need be the coordinator, inside the trainer's own process.
+// Runs a worker, and if need be the coordinator, inside the trainer's own process.
 #pragma once
 
 #include <functional>
@@ -15,20 +15,20 @@ struct EmbeddedOptions {
   int world_size = 1;
   std::string job = "embedded";
   std::string device = "cpu";
-  // Its index among the GPUs. By default it is the local rank.
+  // The GPU's index. The default is the local rank.
   std::optional<int> gpu;
   // HOST:PORT of a running coordinator. Without one, rank 0 runs it.
   std::string coordinator;
   // The host of rank 0, as the other ranks know it.
   std::string first_host = "127.0.0.1";
-  // Takes the address of rank 0's coordinator, which is empty on other ranks, and returns it on
-  // all. A secret may follow the address. It is needed only with several ranks and no
-  // `coordinator`.
+  // Broadcasts the address of rank 0's coordinator: it is given that address on rank 0 and an empty
+  // string elsewhere, and returns the address on all ranks. A secret may follow the address. It is
+  // needed only with several ranks and no `coordinator`.
   std::function<absl::StatusOr<std::string>(const std::string&)> share_address;
   // As in SessionOptions.
   std::function<bool()> interrupted;
-  // A lease after the session has closed, other ranks may still be at work, and may yet read this
-  // one's shards. It is then asked ten times a second whether to stay for them; without it, yes.
+  // Other ranks may still need this rank's shards after its session has closed. From one lease
+  // after the close, this is polled ten times a second for whether to stay. By default it stays.
   std::function<bool()> keep_serving;
   // As in SessionOptions.
   std::function<void()> release_memory;

@@ -1,18 +1,17 @@
 #include "client/internal/bucket_fill.h"
 
-#include <algorithm>
 #include <set>
 
 namespace shardkeep {
 namespace {
 
-// The tasks of one launch.
+// Collects the tasks of one kernel launch.
 class Batch {
  public:
   Batch(const BucketFill::Target& buffer, BucketFill::Writer& writer)
       : buffer_(buffer), writer_(writer) {}
 
-  // Null `values` are zeros.
+  // Writes zeros if `values` is null.
   void Put(const Piece& piece, const std::byte* values, DType dtype, bool adds) {
     std::byte* const target = buffer_.data + piece.offset * SizeOf(buffer_.dtype);
     if (buffer_.dtype != DType::kFloat32) {
@@ -39,17 +38,18 @@ class Batch {
 
 }  // namespace
 
-void BucketFill::Keep(int tensor, const Gradient& gradient) {
+void BucketFill::Add(int tensor, const Gradient& gradient) {
   const auto piece =
       std::partition_point(bucket_.pieces.begin(), bucket_.pieces.end(),
                            [&](const Piece& other) { return other.tensor < tensor; });
-  kept_.emplace_back(piece - bucket_.pieces.begin(), gradient);
+  pending_.emplace_back(piece - bucket_.pieces.begin(), gradient);
 }
 
 void BucketFill::Write(const Target& buffer, Writer& writer) {
   Batch batch(buffer, writer);
-  std::set<size_t> targets;  // The tasks of one launch run side by side, and so must not share one.
-  for (const auto& [index, gradient] : kept_) {
+  // The tasks of a launch run concurrently, so their targets must differ.
+  std::set<size_t> targets;
+  for (const auto& [index, gradient] : pending_) {
     if (!targets.insert(index).second) {
       batch.Launch();
       targets = {index};
@@ -61,7 +61,7 @@ void BucketFill::Write(const Target& buffer, Writer& writer) {
     written_[index] = true;
   }
   batch.Launch();
-  kept_.clear();
+  pending_.clear();
 }
 
 std::vector<int> BucketFill::Seal(const Target& buffer, Writer& writer) const {

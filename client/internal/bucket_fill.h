@@ -9,10 +9,11 @@
 
 namespace shardkeep {
 
-// One bucket's gradients in one round: those that wait to be written, and those that have been.
+// Writes the gradients of one bucket into its buffer, for one round of reductions. Gradients are
+// pending from Add until Write, since the buffer may still be in use.
 class BucketFill {
  public:
-  // Does the tasks, or at least orders them before any bucket that is issued later.
+  // Runs the tasks, or at least queues them ahead of any bucket that is issued later.
   class Writer {
    public:
     virtual ~Writer() = default;
@@ -20,7 +21,7 @@ class BucketFill {
     virtual void Cast(std::vector<CastTask> tasks) = 0;
   };
 
-  // One of half precision takes each tensor's gradient once.
+  // The bucket's buffer. One of half precision cannot accumulate, so it takes each tensor once.
   struct Target {
     std::byte* data;
     DType dtype;
@@ -28,19 +29,19 @@ class BucketFill {
 
   explicit BucketFill(const Bucket& bucket) : bucket_(bucket), written_(bucket.pieces.size()) {}
 
-  void Keep(int tensor, const Gradient& gradient);
-  bool has_kept() const { return !kept_.empty(); }
+  void Add(int tensor, const Gradient& gradient);
+  bool has_pending() const { return !pending_.empty(); }
 
-  // Moves the kept gradients into `buffer`, adding to any that were written before.
+  // Moves the pending gradients into `buffer`, adding them to any that were written before.
   void Write(const Target& buffer, Writer& writer);
-  // Zeroes the pieces that had no gradient, and returns the tensors of the others. If there are no
-  // others, `buffer` is not touched.
+  // Zeroes the pieces that had no gradient, and returns the tensors that had one. If none had one,
+  // `buffer` is not touched.
   std::vector<int> Seal(const Target& buffer, Writer& writer) const;
 
  private:
   const Bucket& bucket_;
-  std::vector<std::pair<size_t, Gradient>> kept_;  // With the index of their piece.
-  std::vector<bool> written_;                      // By piece.
+  std::vector<std::pair<size_t, Gradient>> pending_;  // Each has the index of its piece.
+  std::vector<bool> written_;                         // By piece.
 };
 
 }  // namespace shardkeep

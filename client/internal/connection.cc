@@ -14,10 +14,10 @@ constexpr absl::Duration kInterruptCheck = absl::Milliseconds(100);
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(SessionOptions options) {
-  if (!options.line) {
-    SK_ASSIGN_OR_RETURN(options.line, CallDaemon(options));
+  if (!options.channel) {
+    SK_ASSIGN_OR_RETURN(options.channel, ConnectToDaemon(options));
   }
-  if (const v1::DescribeResponse& worker = options.line->worker(); !options.device) {
+  if (const v1::DescribeResponse& worker = options.channel->worker(); !options.device) {
     SK_ASSIGN_OR_RETURN(options.device, OpenDevice(worker.device(), 0, worker.device_uuid()));
   }
   // A forked child has none of the threads that the destructor would wait for.
@@ -29,11 +29,11 @@ absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(SessionOptions opti
 
 Connection::Connection(SessionOptions options)
     : options_(std::move(options)), pid_(getpid()), place_{worker().rank(), worker().world_size()} {
-  options_.line->Listen(
-      {std::bind_front(&Connection::Sort, this), std::bind_front(&Connection::End, this)});
+  options_.channel->Listen(
+      {std::bind_front(&Connection::Dispatch, this), std::bind_front(&Connection::End, this)});
 }
 
-Connection::~Connection() { options_.line->Close(); }
+Connection::~Connection() { options_.channel->Close(); }
 
 Connection::Place Connection::place() const {
   const absl::MutexLock lock(&mutex_);
@@ -65,7 +65,7 @@ void Connection::Send(uint64_t handle, v1::TrainerMessage message) {
     const absl::MutexLock lock(&mutex_);
     message.mutable_waits()->Swap(&waits_);
   }
-  options_.line->Send(std::move(message));
+  options_.channel->Send(std::move(message));
 }
 
 absl::StatusOr<v1::WorkerMessage> Connection::Receive(Inbox& inbox, const Deadline& deadline) {
@@ -88,7 +88,7 @@ absl::StatusOr<v1::WorkerMessage> Connection::Receive(Inbox& inbox, const Deadli
 absl::Status Connection::AwaitLaunches(uint64_t handle, const Deadline& deadline) {
   for (bool done = forked(); !done && !deadline.passed();) {
     const int64_t start_ns = NowNs();
-    done = options_.line->AwaitLaunches(handle, std::min(deadline.left(), kInterruptCheck));
+    done = options_.channel->AwaitLaunches(handle, std::min(deadline.left(), kInterruptCheck));
     NoteWait(start_ns, NowNs());
     if (!done) SK_RETURN_IF_ERROR(CheckInterrupt(options_));
   }
@@ -109,14 +109,14 @@ void Connection::Close(bool failed) {
   message.mutable_goodbye()->set_failed(failed);
   Send(0, std::move(message));
   if (!finished_.WaitForNotificationWithTimeout(absl::Milliseconds(worker().lease_ms()))) {
-    options_.line->Close();
+    options_.channel->Close();
   }
   if (options_.on_closed) options_.on_closed();
 }
 
 bool Connection::forked() const { return getpid() != pid_; }
 
-void Connection::Sort(v1::WorkerMessage message) {
+void Connection::Dispatch(v1::WorkerMessage message) {
   if (message.has_release_memory()) {
     return releaser_.RunOnHost([this] {
       if (options_.release_memory && !closing_) options_.release_memory();
@@ -148,7 +148,7 @@ absl::Status Connection::Explain(const absl::Status& status) const {
     return status;
   }
   return Aborted("rank ", worker().rank(),
-                 "'s worker is dead or frozen, or has given this trainer ", "up as frozen (",
+                 "'s worker is dead or frozen, or has given this trainer up as frozen (",
                  status.message(), "). Look at its log.");
 }
 

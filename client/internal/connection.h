@@ -15,7 +15,8 @@
 
 namespace shardkeep {
 
-// The trainer's one line to its worker. It sorts what arrives into mailboxes. Thread-safe.
+// Owns the trainer's channel to its worker, and routes incoming messages to one inbox for each
+// handle. A handle names a model, and zero names the worker itself. Thread-safe.
 class Connection {
  public:
   using Inbox = Mailbox<v1::WorkerMessage>;
@@ -23,50 +24,50 @@ class Connection {
   static absl::StatusOr<std::shared_ptr<Connection>> Open(SessionOptions options);
   ~Connection();
 
-  // The trainer's place in the job, which a kept model may change.
+  // The trainer's rank and the job's size, which can change when a kept model resumes.
   struct Place {
     int rank;
     int world_size;
     uint64_t generation = 0;
   };
 
-  const v1::DescribeResponse& worker() const { return options_.line->worker(); }
+  const v1::DescribeResponse& worker() const { return options_.channel->worker(); }
   Place place() const;
   void SetPlace(const Place& place);
-  // Why a model of this trainer could not outlive a fault, or nothing.
+  // Returns why a model of this trainer could not survive a fault, or an empty string if it could.
   std::string obstacle() const;
-  // The worker's device, as this process has it.
+  // The worker's device, opened in this process.
   Device& device() const { return *options_.device; }
   // Null unless the worker is in this process.
   Handoff* handoff() const { return options_.handoff.get(); }
 
-  // Sends messages of this handle to a new mailbox, for as long as the caller holds that. When the
-  // line ends, it is closed with the reason.
+  // Routes this handle's messages to a new inbox, for as long as the caller holds it. When the
+  // channel closes, the inbox is closed with the reason.
   std::shared_ptr<Inbox> Listen(uint64_t handle);
   uint64_t NewHandle() { return ++last_handle_; }
-  // For `obstacle`.
+  // Only a trainer with a single model can survive a fault, so obstacle() needs the count.
   void CountModel() { ++models_; }
 
-  // A failure to send shows in the mailboxes.
+  // If sending fails, the inboxes are closed with the reason.
   void Send(uint64_t handle, v1::TrainerMessage message);
-  // Waits for a message, and counts the time as the trainer's being blocked.
+  // Waits for a message, and reports the wait as time for which the trainer was blocked.
   absl::StatusOr<v1::WorkerMessage> Receive(Inbox& inbox, const Deadline& deadline);
-  // As in WorkerChannel. It fails only if it is interrupted.
+  // Calls WorkerChannel::AwaitLaunches until the deadline. It fails only if it is interrupted.
   absl::Status AwaitLaunches(uint64_t handle, const Deadline& deadline);
   void NoteWait(int64_t start_ns, int64_t end_ns);
-  // Long enough for the worker's own deadlines, whose errors say more, to pass first.
+  // The deadline is long enough that the worker's own timeouts, whose errors say more, pass first.
   Deadline NewDeadline() const {
     return Deadline(absl::Milliseconds(2 * worker().timeout_ms() + 4 * worker().lease_ms()));
   }
 
-  // Says goodbye, and waits for the line to end.
+  // Sends Goodbye, and waits for the worker to close the channel.
   void Close(bool failed);
 
  private:
   explicit Connection(SessionOptions options);
 
   bool forked() const;
-  void Sort(v1::WorkerMessage message);
+  void Dispatch(v1::WorkerMessage message);
   void End(const absl::Status& status);
   absl::Status Explain(const absl::Status& status) const;
 
@@ -83,7 +84,8 @@ class Connection {
   google::protobuf::RepeatedPtrField<v1::Interval> waits_ ABSL_GUARDED_BY(mutex_);
   absl::Status ended_ ABSL_GUARDED_BY(mutex_);
 
-  CpuStream releaser_;  // The trainer's own thread may be busy, or waiting for that very memory.
+  // Runs release_memory, since the trainer's own thread may be busy, or waiting for that memory.
+  CpuStream releaser_;
 };
 
 }  // namespace shardkeep

@@ -61,7 +61,7 @@ class DaemonChannel final : public WorkerChannel {
     if (writable_) stream_->Write(message);
   }
 
-  bool AwaitLaunches(uint64_t /*handle*/, absl::Duration /*patience*/) override { return true; }
+  bool AwaitLaunches(uint64_t /*handle*/, absl::Duration /*timeout*/) override { return true; }
 
   void Close() override {
     context_.TryCancel();
@@ -98,7 +98,7 @@ absl::Status CheckInterrupt(const SessionOptions& options) {
   return interrupted ? absl::CancelledError("interrupted") : absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<WorkerChannel>> CallDaemon(const SessionOptions& options) {
+absl::StatusOr<std::shared_ptr<WorkerChannel>> ConnectToDaemon(const SessionOptions& options) {
   SK_ASSIGN_OR_RETURN(const std::string address, WorkerAddress(options));
   SK_ASSIGN_OR_RETURN(v1::DescribeResponse worker, Describe(address, options));
   return std::make_shared<DaemonChannel>(address, std::move(worker));

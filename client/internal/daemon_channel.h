@@ -7,8 +7,8 @@
 
 namespace shardkeep {
 
-// Finds the worker daemon that `options` name, and waits for it if it is still starting.
-absl::StatusOr<std::shared_ptr<WorkerChannel>> CallDaemon(const SessionOptions& options);
+// Opens a gRPC channel to the worker daemon that `options` name, waiting for it if it is starting.
+absl::StatusOr<std::shared_ptr<WorkerChannel>> ConnectToDaemon(const SessionOptions& options);
 
 // Fails with CANCELLED if the trainer wants its wait to end.
 absl::Status CheckInterrupt(const SessionOptions& options);

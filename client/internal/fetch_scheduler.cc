@@ -20,18 +20,18 @@ absl::StatusOr<int> FetchScheduler::Acquire(int bucket, Purpose purpose) {
   const std::vector<int> window = Window(bucket, purpose);
   SK_ASSIGN_OR_RETURN(const bool stalled, IsStalled());
   if (!stalled) {
-    // Without NCCL a GPU's weights would cross the network by way of the host.
+    // A GPU prefers a collective for any read, since a read from the owners goes through the host.
     const bool checks = started_ && plan_.device() != DeviceKind::kCpu;
-    const Company otherwise = checks ? Company::kChecked : Company::kAlone;
+    const Mode otherwise = checks ? Mode::kChecked : Mode::kAlone;
     SK_ASSIGN_OR_RETURN(
         const auto slot,
-        AcquireInRing(window, purpose == Purpose::kOther ? otherwise : Company::kTogether));
+        AcquireInRing(window, purpose == Purpose::kOther ? otherwise : Mode::kTogether));
     if (slot) return *slot;
   }
   const int spare = ring_size();
   if (slots_[spare].bucket != bucket) {
     SK_RETURN_IF_ERROR(AwaitIdle(spare).status());
-    SK_RETURN_IF_ERROR(Fetch(bucket, spare, Company::kAlone));
+    SK_RETURN_IF_ERROR(Fetch(bucket, spare, Mode::kAlone));
   }
   SK_RETURN_IF_ERROR(CheckFetched(spare));
   return spare;
@@ -54,7 +54,7 @@ std::vector<int> FetchScheduler::Window(int bucket, Purpose purpose) {
     if ((trace_.empty() || trace_.back() != bucket) && trace_.size() < kLongestTrace) {
       trace_.push_back(bucket);
     }
-    // A further pass of gradient accumulation starts from the beginning again.
+    // The search wraps around, because each pass of gradient accumulation starts the order again.
     for (size_t skipped = 0; skipped < expected_.size(); ++skipped) {
       if (expected_[(cursor_ + skipped) % expected_.size()] != bucket) continue;
       cursor_ = (cursor_ + skipped) % expected_.size();
@@ -74,11 +74,11 @@ std::vector<int> FetchScheduler::Window(int bucket, Purpose purpose) {
 }
 
 absl::StatusOr<std::optional<int>> FetchScheduler::AcquireInRing(const std::vector<int>& window,
-                                                                 Company company) {
+                                                                 Mode mode) {
   const std::span<Slot> ring = std::span(slots_).first(ring_size());
-  // What a collective gives is checked only by the next vote, so no other read may take it.
+  // Only the next vote confirms what kTogether has fetched, so no other kind of read may use it.
   for (Slot& slot : ring) {
-    if (slot.company == Company::kTogether && company != Company::kTogether) slot.bucket.reset();
+    if (slot.mode == Mode::kTogether && mode != Mode::kTogether) slot.bucket.reset();
   }
   std::optional<int> first;
   for (const int bucket : window) {
@@ -93,7 +93,7 @@ absl::StatusOr<std::optional<int>> FetchScheduler::AcquireInRing(const std::vect
     if (missing) {
       SK_ASSIGN_OR_RETURN(const bool idle, AwaitIdle(index));
       if (!idle) return std::nullopt;
-      SK_RETURN_IF_ERROR(Fetch(bucket, index, company));
+      SK_RETURN_IF_ERROR(Fetch(bucket, index, mode));
     }
     slot->last_use = ++uses_;
     if (!first) first = index;
@@ -105,9 +105,9 @@ absl::StatusOr<std::optional<int>> FetchScheduler::AcquireInRing(const std::vect
 }
 
 absl::StatusOr<bool> FetchScheduler::AwaitIdle(int slot) {
-  const absl::Duration patience =
-      slots_[slot].company == Company::kAlone ? absl::InfiniteDuration() : kPatience;
-  SK_ASSIGN_OR_RETURN(const auto outcome, worker_.AwaitFetch(slot, patience));
+  const absl::Duration timeout =
+      slots_[slot].mode == Mode::kAlone ? absl::InfiniteDuration() : kPeerTimeout;
+  SK_ASSIGN_OR_RETURN(const auto outcome, worker_.AwaitFetch(slot, timeout));
   slots_[slot].stalled = !outcome;
   return outcome.has_value();
 }
@@ -128,10 +128,10 @@ absl::Status FetchScheduler::CheckFetched(int slot) {
   return *outcome;
 }
 
-absl::Status FetchScheduler::Fetch(int bucket, int slot, Company company) {
+absl::Status FetchScheduler::Fetch(int bucket, int slot, Mode mode) {
   slots_[slot].bucket = bucket;
-  slots_[slot].company = company;
-  return worker_.Fetch(bucket, slot, company);
+  slots_[slot].mode = mode;
+  return worker_.Fetch(bucket, slot, mode);
 }
 
 }  // namespace shardkeep

@@ -12,7 +12,7 @@ GradientScheduler::GradientScheduler(const Plan& plan, std::vector<bool> trainab
       arena_(arena),
       worker_(worker),
       trainable_(std::move(trainable)),
-      place_(plan.bucket_count()),
+      position_(plan.bucket_count()),
       resident_free_at_(plan.bucket_count()) {
   SetOrder(plan.BackwardOrder());
 }
@@ -20,17 +20,18 @@ GradientScheduler::GradientScheduler(const Plan& plan, std::vector<bool> trainab
 absl::Status GradientScheduler::Add(int tensor, const Gradient& gradient) {
   if (late_.contains(tensor)) SK_RETURN_IF_ERROR(EndPass());
   if (!in_pass_) SK_RETURN_IF_ERROR(BeginPass());
-  SK_ASSIGN_OR_RETURN(Gradient kept, KeptFormOf(tensor, gradient));
+  SK_ASSIGN_OR_RETURN(Gradient pending, SpillIfBacklogged(tensor, gradient));
   Round& round = rounds_.back();
   if (round.released && !round.expected[tensor]) {
-    late_[tensor] = std::move(kept);
+    late_[tensor] = std::move(pending);
     return absl::OkStatus();
   }
-  Keep(round, tensor, kept);
+  AddToRound(round, tensor, pending);
   return Pump();
 }
 
-absl::StatusOr<Gradient> GradientScheduler::KeptFormOf(int tensor, const Gradient& gradient) {
+absl::StatusOr<Gradient> GradientScheduler::SpillIfBacklogged(int tensor,
+                                                              const Gradient& gradient) {
   if (!held_up_ || plan_.device() == DeviceKind::kCpu) return gradient;
   int64_t bytes = 0;
   for (const Extent& extent : plan_.Extents(tensor)) bytes += extent.count * SizeOf(gradient.dtype);
@@ -40,10 +41,10 @@ absl::StatusOr<Gradient> GradientScheduler::KeptFormOf(int tensor, const Gradien
 }
 
 absl::Status GradientScheduler::BeginPass() {
-  // Gradients that an earlier pass had to keep go first, or memory would grow with every pass.
-  patience_ = absl::InfiniteDuration();
+  // Gradients that an earlier pass left pending go first, or memory would grow with every pass.
+  timeout_ = absl::InfiniteDuration();
   SK_RETURN_IF_ERROR(Pump());
-  patience_ = kPatience;
+  timeout_ = kPeerTimeout;
 
   passes_ += no_sync_ ? 0 : 1;
   const bool slotted = !merges_passes() && !no_sync_;
@@ -67,11 +68,11 @@ absl::Status GradientScheduler::EndPass() {
   if (learning_ == Learning::kObserving) learning_ = Learning::kObserved;
   Round& round = rounds_.back();
   round.closed = round.released;
-  for (auto& [place, entry] : round.entries) entry.missing = 0;
+  for (auto& [position, entry] : round.entries) entry.missing = 0;
   if (!late_.empty()) {
     const bool slotted = !merges_passes();
     Round& extra = OpenRound(!slotted);
-    for (const auto& [tensor, gradient] : late_) Keep(extra, tensor, gradient);
+    for (const auto& [tensor, gradient] : late_) AddToRound(extra, tensor, gradient);
     extra.released = extra.closed = slotted;
     late_.clear();
   }
@@ -80,7 +81,7 @@ absl::Status GradientScheduler::EndPass() {
 
 absl::Status GradientScheduler::CatchUp() {
   SK_RETURN_IF_ERROR(EndPass());
-  patience_ = absl::InfiniteDuration();
+  timeout_ = absl::InfiniteDuration();
   return Pump();
 }
 
@@ -99,7 +100,7 @@ void GradientScheduler::Abandon() {
 std::vector<int> GradientScheduler::EndStep() {
   passes_in_last_step_ = std::exchange(passes_, 0);
   if (learning_ != Learning::kObserved) return {};
-  learning_ = Learning::kTold;
+  learning_ = Learning::kReported;
   // Buckets with an unused tensor complete only when the pass ends.
   const std::set<int> completed(observed_.begin(), observed_.end());
   std::copy_if(order_.begin(), order_.end(), std::back_inserter(observed_),
@@ -109,7 +110,8 @@ std::vector<int> GradientScheduler::EndStep() {
 
 void GradientScheduler::SetOrder(std::vector<int> order) {
   order_ = std::move(order);
-  for (int place = 0; place < std::ssize(order_); ++place) place_[order_[place]] = place;
+  for (int position = 0; position < std::ssize(order_); ++position)
+    position_[order_[position]] = position;
 }
 
 GradientScheduler::Round& GradientScheduler::OpenRound(bool resident) {
@@ -122,22 +124,23 @@ GradientScheduler::Round& GradientScheduler::OpenRound(bool resident) {
 }
 
 GradientScheduler::Entry& GradientScheduler::EntryOf(Round& round, int bucket) {
-  auto found = round.entries.find(place_[bucket]);
+  auto found = round.entries.find(position_[bucket]);
   if (found == round.entries.end()) {
-    found = round.entries.emplace(place_[bucket], Entry{BucketFill(plan_.buckets()[bucket])}).first;
+    found =
+        round.entries.emplace(position_[bucket], Entry{BucketFill(plan_.buckets()[bucket])}).first;
   }
   return found->second;
 }
 
-void GradientScheduler::Keep(Round& round, int tensor, const Gradient& gradient) {
+void GradientScheduler::AddToRound(Round& round, int tensor, const Gradient& gradient) {
   const bool expected = round.expected[tensor];
   round.expected[tensor] = false;
   round.merged = round.merged || (round.resident && !expected);
   const Placement& placement = plan_.placement(tensor);
   for (int bucket = placement.end_bucket; bucket-- > placement.first_bucket;) {
     Entry& entry = EntryOf(round, bucket);
-    entry.fill.Keep(tensor, gradient);
-    round.unwritten.insert(place_[bucket]);
+    entry.fill.Add(tensor, gradient);
+    round.unwritten.insert(position_[bucket]);
     if (expected && --entry.missing == 0 && learning_ == Learning::kObserving) {
       observed_.push_back(bucket);
     }
@@ -164,12 +167,12 @@ absl::Status GradientScheduler::Pump() {
 }
 
 absl::Status GradientScheduler::Announce(Round& round) {
-  const bool blocking = patience_ == absl::InfiniteDuration();
+  const bool blocking = timeout_ == absl::InfiniteDuration();
   if (blocking || !round.postponed) {
     v1::BeginRound announcement;
-    for (auto& [place, entry] : round.entries) {
+    for (auto& [position, entry] : round.entries) {
       entry.issue_index = issued_ + announcement.buckets_size();
-      announcement.add_buckets(order_[place]);
+      announcement.add_buckets(order_[position]);
     }
     announcement.set_merged(round.merged);
     announcement.set_blocking(blocking);
@@ -183,9 +186,9 @@ absl::Status GradientScheduler::Announce(Round& round) {
 
 absl::StatusOr<bool> GradientScheduler::IssueNext(Round& round) {
   if (!round.announced || round.entries.empty()) return false;
-  const auto& [place, entry] = *round.entries.begin();
-  if (entry.missing > 0 || entry.fill.has_kept()) return false;
-  const int bucket = order_[place];
+  const auto& [position, entry] = *round.entries.begin();
+  if (entry.missing > 0 || entry.fill.has_pending()) return false;
+  const int bucket = order_[position];
   std::optional<int> slot;
   if (!round.resident) slot = static_cast<int>(entry.issue_index % Plan::kSlots);
   SK_RETURN_IF_ERROR(
@@ -199,24 +202,24 @@ absl::StatusOr<bool> GradientScheduler::IssueNext(Round& round) {
 
 absl::StatusOr<bool> GradientScheduler::WriteNext(Round& round) {
   if (round.unwritten.empty()) return false;
-  const int place = *round.unwritten.begin();
-  const int bucket = order_[place];
-  Entry& entry = round.entries.at(place);
-  // A slot is free once the bucket that had it a lap ago has been reduced.
+  const int position = *round.unwritten.begin();
+  const int bucket = order_[position];
+  Entry& entry = round.entries.at(position);
+  // A slot is free once the bucket that last used it has been reduced.
   const uint64_t free_at =
       round.resident ? resident_free_at_[bucket]
                      : std::max<uint64_t>(entry.issue_index + 1, Plan::kSlots) - Plan::kSlots;
-  if (free_at > issued_) return false;  // That bucket itself awaits a gradient of this pass.
+  if (free_at > issued_) return false;  // That bucket still lacks a gradient of this pass.
   SK_ASSIGN_OR_RETURN(const bool free, AwaitReduced(free_at));
   if (!free) return false;
   entry.fill.Write(BufferOf(round, bucket, entry), worker_);
-  round.unwritten.erase(place);
+  round.unwritten.erase(position);
   return true;
 }
 
 absl::StatusOr<bool> GradientScheduler::AwaitReduced(uint64_t count) {
-  SK_ASSIGN_OR_RETURN(const bool reduced, worker_.AwaitReduced(count, patience_));
-  if (!reduced) patience_ = absl::ZeroDuration();  // For the rest of this pass.
+  SK_ASSIGN_OR_RETURN(const bool reduced, worker_.AwaitReduced(count, timeout_));
+  if (!reduced) timeout_ = absl::ZeroDuration();  // Do not wait again in this pass.
   held_up_ = held_up_ || !reduced;
   return reduced;
 }

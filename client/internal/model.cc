@@ -18,15 +18,8 @@ v1::Edit EditOf(v1::Edit::Kind kind) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Model>> Model::Open(std::shared_ptr<Connection> connection,
-                                                   ModelSpec spec, const std::vector<int>& group,
+                                                   ModelSpec spec, const Arrangement& arrangement,
                                                    void* stream) {
-  return OpenPart(std::move(connection), std::move(spec), {.step_group = group}, stream);
-}
-
-absl::StatusOr<std::unique_ptr<Model>> Model::OpenPart(std::shared_ptr<Connection> connection,
-                                                       ModelSpec spec,
-                                                       const Arrangement& arrangement,
-                                                       void* stream) {
   const auto& [group, dp_group, step_group, mesh_peers] = arrangement;
   const Connection::Place place = connection->place();
   const std::vector<int>& sharers = group.empty() ? step_group : group;
@@ -54,7 +47,7 @@ absl::StatusOr<std::unique_ptr<Model>> Model::OpenPart(std::shared_ptr<Connectio
   const v1::Opened& opened = answer.opened();
   state->inherited = state->awaits_resume = state->kept = opened.inherited();
   state->parts = std::max(opened.parts(), 1);
-  if (opened.inherited()) state->TakePlace(opened, 0);
+  if (opened.inherited()) state->UpdatePlace(opened, 0);
   SK_RETURN_IF_ERROR(state->Attach(opened));
   return std::unique_ptr<Model>(new Model(std::move(state)));
 }
@@ -63,7 +56,7 @@ absl::Status Model::State::Attach(const v1::Opened& opened) {
   SK_ASSIGN_OR_RETURN(
       Plan next, plan.members() == opened.members() ? plan : Plan::Make(spec, opened.members()));
   if (opened.plan_digest() != next.digest()) {
-    return Refused("the trainer derives another plan than its worker. Run one release in both.");
+    return Refused("the trainer and its worker derive different plans. Run one release in both.");
   }
   if (!opened.arena_socket().empty() || opened.handoff_key() != 0) {
     SK_ASSIGN_OR_RETURN(arena, TrainerArena::Attach(connection, opened, stream));
@@ -94,7 +87,7 @@ absl::StatusOr<std::span<std::byte>> Model::Weights(int tensor) {
   SK_RETURN_IF_ERROR(state_->CheckSharded(tensor, false));
   SK_ASSIGN_OR_RETURN(const auto buckets, Buckets(tensor));
   SK_RETURN_IF_ERROR(state_->channel->AwaitWeights(buckets.first, buckets.second));
-  // They are about to be written for the first time.
+  // The caller is about to write the initial weights, so back them with memory now.
   if (!state_->started) state_->arena->device().Commit(state_->BytesOf(tensor));
   return state_->BytesOf(tensor);
 }
@@ -138,7 +131,7 @@ absl::Status Model::Synchronize() {
 absl::Status Model::ShareBytes() {
   SK_RETURN_IF_ERROR(state_->CheckStarted());
   SK_RETURN_IF_ERROR(state_->scheduler->CatchUp());
-  state_->norms.clear();  // Other members' passes may be joined meanwhile.
+  state_->norms.clear();  // The worker may reduce other members' passes meanwhile.
   v1::TrainerMessage request;
   request.mutable_share_bytes();
   return state_->channel->Ask(std::move(request)).status();

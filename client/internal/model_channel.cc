@@ -1,7 +1,5 @@
 #include "client/internal/model_channel.h"
 
-#include <algorithm>
-
 #include "common/base/limits.h"
 #include "common/sharding/wire.h"
 #include "common/status.h"
@@ -47,7 +45,7 @@ absl::Status ModelChannel::Post(v1::TrainerMessage request) {
   if (request.has_start() || request.has_step() || request.has_share_bytes() ||
       request.has_keep() || request.has_save() || request.has_load()) {
     arena_->Publish(Plan::kStepFence);
-    SK_RETURN_IF_ERROR(CheckDevice());  // Gradients may not have been written.
+    SK_RETURN_IF_ERROR(CheckDevice());  // A GPU error may have lost gradients.
   }
   stepping_ = request.has_step();
   deferred_ = request.step().deferred();
@@ -56,7 +54,7 @@ absl::Status ModelChannel::Post(v1::TrainerMessage request) {
   return absl::OkStatus();
 }
 
-// A daemon's events die with it, and then it is the daemon that must be named.
+// A daemon's GPU events become invalid when it dies. The error should then name the daemon.
 absl::Status ModelChannel::CheckDevice() {
   absl::Status status = arena_->device().Poll();
   if (status.ok() || connection_->handoff() != nullptr) return status;
@@ -84,12 +82,12 @@ void ModelChannel::OfferConclusion() {
 absl::StatusOr<v1::WorkerMessage> ModelChannel::AwaitAnswer() {
   const absl::Status status =
       Await([&] { return answer_.has_value(); }, connection_->NewDeadline());
-  SK_RETURN_IF_ERROR(OrGiveUp(status));
+  SK_RETURN_IF_ERROR(FailOnError(status));
   return *std::move(answer_);
 }
 
-// The group will carry the request out all the same, and this trainer would be out of step.
-absl::Status ModelChannel::OrGiveUp(const absl::Status& status) {
+// A wait cannot be retried: the group still carries the request out, and this trainer falls behind.
+absl::Status ModelChannel::FailOnError(const absl::Status& status) {
   failure_.Update(absl::IsCancelled(status)
                       ? Aborted("an earlier call was interrupted, so this model cannot train on.")
                       : status);
@@ -122,16 +120,16 @@ absl::StatusOr<bool> ModelChannel::BeginRound(const v1::BeginRound& round) {
   Send(std::move(message));
   if (plan_.device() == DeviceKind::kCpu) return true;
   SK_RETURN_IF_ERROR(
-      OrGiveUp(Await([&] { return round_begun_.has_value(); }, connection_->NewDeadline())));
+      FailOnError(Await([&] { return round_begun_.has_value(); }, connection_->NewDeadline())));
   SK_RETURN_IF_ERROR(AwaitLaunches());
   return round_begun_.value_or(false);
 }
 
 absl::Status ModelChannel::AwaitLaunches() {
   if (plan_.device() == DeviceKind::kCpu || worker_is_held_up_) return absl::OkStatus();
-  // The worker gives up its own waits sooner.
+  // The worker's own waits time out sooner than this.
   const Deadline deadline(absl::Milliseconds(4 * connection_->worker().lease_ms()));
-  SK_RETURN_IF_ERROR(OrGiveUp(connection_->AwaitLaunches(handle_, deadline)));
+  SK_RETURN_IF_ERROR(FailOnError(connection_->AwaitLaunches(handle_, deadline)));
   worker_is_held_up_ = deadline.passed();
   return absl::OkStatus();
 }
@@ -148,22 +146,18 @@ absl::Status ModelChannel::Issue(int bucket, std::optional<int> slot,
   return AwaitLaunches();
 }
 
-absl::StatusOr<bool> ModelChannel::AwaitReduced(uint64_t count, absl::Duration patience) {
+absl::StatusOr<bool> ModelChannel::AwaitReduced(uint64_t count, absl::Duration timeout) {
   const auto known = [&] { return std::max(reduced_, queued_) >= count; };
-  const absl::Status status =
-      ReceiveWithin(patience, last_gradient_fence_, [&] { return ended_ || known(); });
+  absl::Status status =
+      ReceiveWithin(timeout, last_gradient_fence_, [&] { return ended_ || known(); });
   if (!known()) {
     if (status.ok()) return failure_;
-    const bool blocking = patience == absl::InfiniteDuration();
+    const bool blocking = timeout == absl::InfiniteDuration();
     if (blocking || !absl::IsDeadlineExceeded(status) || !failure_.ok()) return status;
     return false;
   }
   if (count > std::max(reduced_, followed_)) arena_->Follow(Plan::ReducedFence(followed_ = count));
   return true;
-}
-
-absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket) {
-  return AwaitWeights(first_bucket, end_bucket, Weights::kWhole);
 }
 
 absl::Status ModelChannel::FollowWeights(int first_bucket, int end_bucket,
@@ -185,10 +179,9 @@ absl::Status ModelChannel::FollowWeights(int first_bucket, int end_bucket,
 bool ModelChannel::WeightsAreWhole() {
   for (auto message = inbox_->Pop(absl::ZeroDuration()); message.ok();
        message = inbox_->Pop(absl::ZeroDuration())) {
-    Take(*std::move(message));
+    Handle(*std::move(message));
   }
-  return !stepping_ && !unheard() &&
-         std::ranges::count(weights_, Weights::kWhole) == std::ssize(weights_);
+  return !stepping_ && !is_ignored() && all_whole();
 }
 
 absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket, Weights least) {
@@ -198,12 +191,12 @@ absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket, Weight
   };
   if (deferred_) return Refused("call FinishStep first.");
   SK_RETURN_IF_ERROR(Await(there, connection_->NewDeadline()));
-  // Whether the last step has committed is settled only by now, and may have changed the arena.
-  return unheard() ? failure_ : absl::OkStatus();
+  // An interruption may have come during the wait, and the last step may have changed the arena.
+  return is_ignored() ? failure_ : absl::OkStatus();
 }
 
-absl::Status ModelChannel::Fetch(int bucket, int slot, FetchScheduler::Company company) {
-  const bool together = company != FetchScheduler::Company::kAlone && !ended_;
+absl::Status ModelChannel::Fetch(int bucket, int slot, FetchScheduler::Mode mode) {
+  const bool together = mode != FetchScheduler::Mode::kAlone && !ended_;
   arena_->Publish(Plan::FetchFence(slot));
   fetches_[slot].reset();
   v1::TrainerMessage message;
@@ -212,17 +205,17 @@ absl::Status ModelChannel::Fetch(int bucket, int slot, FetchScheduler::Company c
   fetch.set_slot(slot);
   fetch.set_version(ToWire(version_));
   fetch.set_together(together);
-  fetch.set_checked(company == FetchScheduler::Company::kChecked);
+  fetch.set_checked(mode == FetchScheduler::Mode::kChecked);
   Send(std::move(message));
   return together ? AwaitLaunches() : absl::OkStatus();
 }
 
 absl::StatusOr<std::optional<absl::Status>> ModelChannel::AwaitFetch(int slot,
-                                                                     absl::Duration patience) {
-  const bool blocking = patience == absl::InfiniteDuration();
-  const absl::Status status = ReceiveWithin(
-      patience, Plan::FetchFence(slot), [&] { return unheard() || fetches_[slot].has_value(); });
-  if (unheard()) return failure_;
+                                                                     absl::Duration timeout) {
+  const bool blocking = timeout == absl::InfiniteDuration();
+  absl::Status status = ReceiveWithin(timeout, Plan::FetchFence(slot),
+                                      [&] { return is_ignored() || fetches_[slot].has_value(); });
+  if (is_ignored()) return failure_;
   if (fetches_queued_[slot]) arena_->Follow(Plan::FetchedFence(slot));
   fetches_queued_[slot] = false;
   if (status.ok() || (!blocking && absl::IsDeadlineExceeded(status))) return fetches_[slot];
@@ -235,10 +228,10 @@ absl::StatusOr<v1::Values> ModelChannel::Read(v1::Read read) {
   read.set_version(ToWire(version_));
   *message.mutable_read() = std::move(read);
   Send(std::move(message));
-  ++unanswered_reads_;  // Any others were interrupted.
-  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return unheard() || unanswered_reads_ == 0; },
+  ++unanswered_reads_;  // Any earlier ones were interrupted, and their answers come first.
+  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return is_ignored() || unanswered_reads_ == 0; },
                                   connection_->NewDeadline()));
-  if (unheard()) return failure_;
+  if (is_ignored()) return failure_;
   if (values_.has_error()) return FromProto(values_.error());
   return std::exchange(values_, {});
 }
@@ -252,7 +245,7 @@ void ModelChannel::Change(v1::Write write) {
 absl::Status ModelChannel::AwaitStep() {
   if (deferred_) return Refused("call FinishStep first.");
   SK_RETURN_IF_ERROR(ReceiveUntil([&] { return !stepping_; }, connection_->NewDeadline()));
-  return unheard() ? failure_ : absl::OkStatus();
+  return is_ignored() ? failure_ : absl::OkStatus();
 }
 
 absl::Status ModelChannel::Track(absl::string_view state) {
@@ -268,12 +261,12 @@ absl::Status ModelChannel::Track(absl::string_view state) {
 }
 
 absl::StatusOr<std::optional<v1::Saved>> ModelChannel::AwaitSave(uint64_t id,
-                                                                 absl::Duration patience) {
+                                                                 absl::Duration timeout) {
   if (!saves_.contains(id)) return Invalid("no save with the id ", id, " is under way.");
-  const bool blocking = patience == absl::InfiniteDuration();
+  const bool blocking = timeout == absl::InfiniteDuration();
   const absl::Status status =
       ReceiveUntil([&] { return saves_[id].has_value(); },
-                   blocking ? connection_->NewDeadline() : Deadline(patience));
+                   blocking ? connection_->NewDeadline() : Deadline(timeout));
   if (!blocking && absl::IsDeadlineExceeded(status)) return std::nullopt;
   SK_RETURN_IF_ERROR(status);
   return std::move(saves_.extract(id).mapped());
@@ -288,22 +281,21 @@ absl::StatusOr<v1::Resumed> ModelChannel::Resume(bool keep_edits) {
   if (!failure_.ok() && !interrupted_) return failure_;
   if (pausing_) SK_RETURN_IF_ERROR(AwaitInterruption());
   if (!std::exchange(resuming_, true)) {
-    const bool whole =
-        !changing_ && std::ranges::count(weights_, Weights::kWhole) == std::ssize(weights_);
     v1::TrainerMessage request;
-    request.mutable_resume()->set_has_weights(whole && (keep_edits || just_kept_));
+    request.mutable_resume()->set_has_weights(!changing_ && all_whole() &&
+                                              (keep_edits || just_kept_));
     request.mutable_resume()->set_has_gradients(std::exchange(just_kept_, false));
     held_edit_.reset();
     answer_.reset();
     arena_->Publish(Plan::kStepFence);
     Send(std::move(request));
-    End(Aborted("the model is being resumed."), /*for_good=*/false);
+    End(Aborted("the model is being resumed."), /*permanent=*/false);
   }
   SK_RETURN_IF_ERROR(ReceiveUntil([&] { return !resuming_; }, connection_->NewDeadline()));
   SK_RETURN_IF_ERROR(failure_);
   if (answer_->resumed().dismissed()) {
     interrupted_ = true;
-    End(Aborted("this member has left the job."), /*for_good=*/true);
+    End(Aborted("this member has left the job."), /*permanent=*/true);
   }
   sent_ = received_;
   changing_ = false;
@@ -332,33 +324,34 @@ absl::Status ModelChannel::ReceiveUntil(const std::function<bool()>& done,
                                         const Deadline& deadline) {
   while (!done()) {
     auto message = inbox_->Pop(absl::ZeroDuration());
-    if (absl::IsDeadlineExceeded(message.status()))
+    if (absl::IsDeadlineExceeded(message.status())) {
       message = connection_->Receive(*inbox_, deadline);
+    }
     if (!message.ok()) {
-      if (!inbox_->closed().ok()) End(inbox_->closed(), /*for_good=*/true);
+      if (!inbox_->closed().ok()) End(inbox_->closed(), /*permanent=*/true);
       return message.status();
     }
-    Take(*std::move(message));
+    Handle(*std::move(message));
   }
   return absl::OkStatus();
 }
 
-absl::Status ModelChannel::ReceiveWithin(absl::Duration patience, int fence,
+absl::Status ModelChannel::ReceiveWithin(absl::Duration timeout, int fence,
                                          const std::function<bool()>& done) {
   const Deadline longest = connection_->NewDeadline();
-  if (patience == absl::InfiniteDuration()) return ReceiveUntil(done, longest);
-  // A GPU may have seconds of this trainer's work before it, for which no peer is to blame.
-  while (patience > absl::ZeroDuration() && !longest.passed()) {
+  if (timeout == absl::InfiniteDuration()) return ReceiveUntil(done, longest);
+  // The GPU may have seconds of our own work queued, which must not count against a peer.
+  while (timeout > absl::ZeroDuration() && !longest.passed()) {
     absl::Status status = ReceiveUntil(done, Deadline(absl::ZeroDuration()));
     if (!absl::IsDeadlineExceeded(status)) return status;
     if (arena_->HasReached(fence)) break;
     status = ReceiveUntil(done, Deadline(absl::Milliseconds(200)));
     if (!absl::IsDeadlineExceeded(status)) return status;
   }
-  return ReceiveUntil(done, Deadline(patience));
+  return ReceiveUntil(done, Deadline(timeout));
 }
 
-void ModelChannel::Take(v1::WorkerMessage message) {
+void ModelChannel::Handle(v1::WorkerMessage message) {
   if (message.has_fetched()) {
     const v1::Fetched& fetched = message.fetched();
     fetches_.at(fetched.slot()) =
@@ -370,21 +363,21 @@ void ModelChannel::Take(v1::WorkerMessage message) {
   } else if (message.has_saved()) {
     if (saves_.contains(message.saved().id())) saves_[message.saved().id()] = message.saved();
   } else if (message.has_tracked()) {
-    received_.Apply(message.tracked()).IgnoreError();  // The worker has made it from a valid one.
+    received_.Apply(message.tracked()).IgnoreError();  // The worker sends only valid chunks.
   } else if (message.has_failed()) {
-    End(FromProto(message.failed()), /*for_good=*/true);
+    End(FromProto(message.failed()), /*permanent=*/true);
   } else if (message.has_interrupted()) {
-    End(Aborted(message.interrupted().cause()), /*for_good=*/false);
+    End(Aborted(message.interrupted().cause()), /*permanent=*/false);
   } else if (message.has_resumed() && resuming_) {
     failure_ = absl::OkStatus();
     ended_ = interrupted_ = resuming_ = false;
     answer_ = std::move(message);
-  } else if (!ended_) {  // Nothing else counts after a failure.
-    TakeAnswer(std::move(message));
+  } else if (!ended_) {  // Other messages are ignored after a failure.
+    HandleAnswer(std::move(message));
   }
 }
 
-void ModelChannel::TakeAnswer(v1::WorkerMessage message) {
+void ModelChannel::HandleAnswer(v1::WorkerMessage message) {
   if (message.has_buckets_reduced()) {
     (message.buckets_reduced().queued() ? queued_ : reduced_) = message.buckets_reduced().count();
   } else if (message.has_round_begun()) {
@@ -408,14 +401,14 @@ void ModelChannel::TakeAnswer(v1::WorkerMessage message) {
   }
 }
 
-void ModelChannel::End(const absl::Status& status, bool for_good) {
+void ModelChannel::End(const absl::Status& status, bool permanent) {
   if (ended_ && !interrupted_) return;
-  cut_off_ = for_good && interrupted_;
-  if (for_good || !resuming_ || failure_.ok()) failure_ = status;
+  cut_off_ = permanent && interrupted_;
+  if (permanent || !resuming_ || failure_.ok()) failure_ = status;
   ended_ = true;
-  interrupted_ = !for_good;
+  interrupted_ = !permanent;
   stepping_ = deferred_ = pausing_ = false;
-  resuming_ = resuming_ && !for_good;
+  resuming_ = resuming_ && !permanent;
   for (auto& [id, saved] : saves_) {
     if (saved) continue;
     *saved.emplace().mutable_error() =

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <memory>
@@ -15,26 +16,30 @@
 
 namespace shardkeep {
 
-// One model's conversation with the worker: what has been asked, and what is known to be done.
-// Messages are read only during calls. Not thread-safe.
+// Sends one model's requests to the worker, and records what the worker's messages say has been
+// done. It reads messages only during calls. Not thread-safe.
 class ModelChannel final : public GradientScheduler::Worker, public FetchScheduler::Worker {
  public:
+  // How far a bucket's broadcast has come. On a GPU it is queued once it is on the worker's stream,
+  // and followed once the trainer's stream waits for it.
+  enum class Weights { kInFlight, kQueued, kFollowed, kWhole };
+
   ModelChannel(std::shared_ptr<Connection> connection, const Plan& plan);
-  // Leaves the model.
+  // Tells the worker that this trainer leaves the model.
   ~ModelChannel() override;
 
-  // Before any gradient or step, and again after Resume. The plan may have changed.
+  // Call it before any gradient or step, and again after Resume, which may have changed the plan.
   void Attach(std::shared_ptr<TrainerArena> arena, ShardVersion version);
 
   // Sends a request and waits for its answer.
   absl::StatusOr<v1::WorkerMessage> Ask(v1::TrainerMessage request);
-  // The same in two halves. A deferred step's second is Conclude.
+  // Post and AwaitAnswer are the halves of Ask. For a deferred step, Conclude is the second half.
   absl::Status Post(v1::TrainerMessage request);
   absl::StatusOr<v1::WorkerMessage> AwaitAnswer();
   absl::StatusOr<v1::WorkerMessage> Conclude(bool early);
   void OfferConclusion();
   bool deferred() const { return deferred_; }
-  // Held back, and merged with like edits, until something else is sent.
+  // The edit is held back until another message is sent, so that equal edits can be merged.
   void Edit(const v1::Edit& edit);
 
   void Write(std::vector<AccumulateTask> tasks) override { arena_->Write(std::move(tasks)); }
@@ -42,66 +47,65 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   absl::StatusOr<Gradient> Spill(const Gradient& gradient, int64_t bytes) override;
   absl::StatusOr<bool> BeginRound(const v1::BeginRound& round) override;
   absl::Status Issue(int bucket, std::optional<int> slot, const std::vector<int>& tensors) override;
-  absl::StatusOr<bool> AwaitReduced(uint64_t count, absl::Duration patience) override;
+  absl::StatusOr<bool> AwaitReduced(uint64_t count, absl::Duration timeout) override;
   // Waits until an embedded worker has launched what this trainer has asked of it. Its collectives
   // and the trainer's own are then in the program's order, which is the same on all ranks.
   absl::Status AwaitLaunches();
 
-  // Waits until the weights of these buckets are whole. That can be so in a model that has failed.
-  absl::Status AwaitWeights(int first_bucket, int end_bucket);
-  // Waits only until a stream can be made to wait for them, and does that. By default it is the
-  // model's own.
+  // Waits until these buckets have come as far as `least`. A failed model may still do so.
+  absl::Status AwaitWeights(int first_bucket, int end_bucket, Weights least = Weights::kWhole);
+  // Makes `stream`, or by default the model's own, wait for the weights of these buckets. The host
+  // waits only until their broadcast is queued.
   absl::Status FollowWeights(int first_bucket, int end_bucket, std::optional<void*> stream);
-  // Whether all are whole. It does not wait.
+  // Returns whether all weights have arrived, without waiting.
   bool WeightsAreWhole();
 
-  // These three work also in a model that has failed.
-  absl::Status Fetch(int bucket, int slot, FetchScheduler::Company company) override;
-  absl::StatusOr<std::optional<absl::Status>> AwaitFetch(int slot,
-                                                         absl::Duration patience) override;
+  // These three also work after the model has failed.
+  absl::Status Fetch(int bucket, int slot, FetchScheduler::Mode mode) override;
+  absl::StatusOr<std::optional<absl::Status>> AwaitFetch(int slot, absl::Duration timeout) override;
   absl::StatusOr<v1::Values> Read(v1::Read read);
-  // Takes effect at the next step.
+  // Sends a write, which takes effect at the next step.
   void Change(v1::Write write);
-  // Waits for the answer to a step that was interrupted, after which the version is known.
+  // If the wait for a step was interrupted, waits for its answer, which settles the shard version.
   absl::Status AwaitStep();
 
   absl::Status Track(absl::string_view state);
-  // What came before the last answer to Resume or Load.
+  // The tracked state that the worker sent ahead of its last answer to Resume or Load.
   const TrackedState& received() const { return received_; }
-  // Waits for the Saved with this id, which it then forgets. Nothing if `patience` runs out.
-  absl::StatusOr<std::optional<v1::Saved>> AwaitSave(uint64_t id, absl::Duration patience);
+  // Waits for the Saved message with this id, and forgets it. Returns nothing if `timeout` passes.
+  absl::StatusOr<std::optional<v1::Saved>> AwaitSave(uint64_t id, absl::Duration timeout);
   void ExpectSave(uint64_t id) { saves_[id]; }
 
-  // Whether the failure is one that Resume ends.
+  // Whether Resume can repair the failure.
   bool interrupted() const { return interrupted_; }
-  // Waits until the worker has said that it is, or that the model has failed for good.
+  // Waits until the worker reports an interruption, or a permanent failure.
   absl::Status AwaitInterruption();
   // With `keep_edits`, the arena's weights stay as they are if they are whole.
   absl::StatusOr<v1::Resumed> Resume(bool keep_edits);
 
-  // Why the model cannot go on, as far as is known.
+  // Why the model cannot go on, as far as the messages read so far tell.
   const absl::Status& failure() const { return failure_; }
 
  private:
-  enum class Weights { kInFlight, kQueued, kFollowed, kWhole };
-
-  // Whether the worker ignores this trainer, whose weights may be of no step at all.
-  bool unheard() const { return interrupted_ || cut_off_; }
+  // Whether the worker ignores this trainer. The arena may then mix several steps' weights.
+  bool is_ignored() const { return interrupted_ || cut_off_; }
+  bool all_whole() const {
+    return std::ranges::count(weights_, Weights::kWhole) == std::ssize(weights_);
+  }
   void Send(v1::TrainerMessage message);
-  // Returns `status`. If that is a failure, it is also the model's.
-  absl::Status OrGiveUp(const absl::Status& status);
+  // Returns `status`, and fails the model if it is an error.
+  absl::Status FailOnError(const absl::Status& status);
   absl::Status CheckDevice();
   void SendHeldEdit();
-  // Waits until the weights of these buckets have come at least as far as `least`.
-  absl::Status AwaitWeights(int first_bucket, int end_bucket, Weights least);
-  // Reads messages until `done`. The first gives up when the model fails.
+  // These two read messages until `done` returns true. Await also returns when the model fails.
   absl::Status Await(const std::function<bool()>& done, const Deadline& deadline);
   absl::Status ReceiveUntil(const std::function<bool()>& done, const Deadline& deadline);
-  // The same, for a peer. `patience` counts from when the trainer's own work has reached `fence`.
-  absl::Status ReceiveWithin(absl::Duration patience, int fence, const std::function<bool()>& done);
-  void Take(v1::WorkerMessage message);
-  void TakeAnswer(v1::WorkerMessage message);
-  void End(const absl::Status& status, bool for_good);
+  // Like ReceiveUntil, when a peer may be late. `timeout` starts once the trainer's own work on the
+  // GPU has reached `fence`.
+  absl::Status ReceiveWithin(absl::Duration timeout, int fence, const std::function<bool()>& done);
+  void Handle(v1::WorkerMessage message);
+  void HandleAnswer(v1::WorkerMessage message);
+  void End(const absl::Status& status, bool permanent);
 
   const std::shared_ptr<Connection> connection_;
   const Plan& plan_;
@@ -111,28 +115,28 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   bool opened_ = false;
   std::optional<v1::Edit> held_edit_;
   absl::Status failure_;
-  bool ended_ = false;        // The worker has said so, and from then on answers only reads.
-  bool interrupted_ = false;  // It answers nothing until Resume.
-  bool cut_off_ = false;      // It has failed for good since, and so never will.
-  bool pausing_ = false;      // It has announced that, and will still answer a save first.
-  bool just_kept_ = false;    // That was for Keep.
+  bool ended_ = false;        // The worker has reported a failure, and answers only reads.
+  bool interrupted_ = false;  // The worker answers nothing until Resume.
+  bool cut_off_ = false;      // A permanent failure has followed an interruption.
+  bool pausing_ = false;      // An interruption is announced, but a save is still answered.
+  bool just_kept_ = false;    // The announced interruption is the one that follows Keep.
   bool resuming_ = false;
   bool deferred_ = false;
-  bool changing_ =
-      false;  // The step that was last asked for may change weights, and has no answer.
+  bool changing_ = false;  // A commit that may change the weights has not been answered.
   std::optional<v1::WorkerMessage> answer_;
   bool stepping_ = false;  // The worker may begin an update at any moment.
-  // How many buckets have been reduced, are on the worker's stream, and are awaited on the
-  // trainer's.
+  // These count the buckets whose reduction is done, is queued on the worker's stream, and is
+  // awaited by the trainer's stream.
   uint64_t reduced_ = 0;
   uint64_t queued_ = 0;
   uint64_t followed_ = 0;
   int last_gradient_fence_ = Plan::kStepFence;
   std::optional<bool> round_begun_;
-  bool worker_is_held_up_ = false;  // In this step, by a peer that may be waiting for this trainer.
-  std::vector<Weights> weights_;    // By bucket.
-  ShardVersion version_{};          // How many steps have been answered.
-  std::vector<std::optional<absl::Status>> fetches_;  // By slot. Nothing while one is under way.
+  // In this step the worker has waited too long for a peer, which may be waiting for this trainer.
+  bool worker_is_held_up_ = false;
+  std::vector<Weights> weights_;                      // By bucket.
+  ShardVersion version_{};                            // How many steps have been answered.
+  std::vector<std::optional<absl::Status>> fetches_;  // By slot, and empty during a fetch.
   // By slot: whether the trainer's stream has yet to wait for its fetch.
   std::vector<bool> fetches_queued_;
   int unanswered_reads_ = 0;

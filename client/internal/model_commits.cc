@@ -1,4 +1,4 @@
-// Model's calls that commit, save, load and resume.
+// The methods of Model that commit, save, load and resume.
 #include <filesystem>
 
 #include "client/internal/model_impl.h"
@@ -52,8 +52,9 @@ absl::StatusOr<StepOutcome> Model::State::Concluded(
   SK_RETURN_IF_ERROR(answer.status());
   const v1::Stepped& stepped = answer->stepped();
   used.emplace(stepped.used().begin(), stepped.used().end());
-  if (!stepped.order().empty())
-    scheduler->SetOrder({stepped.order().begin(), stepped.order().end()});
+  if (const auto& order = stepped.order(); !order.empty()) {
+    scheduler->SetOrder({order.begin(), order.end()});
+  }
   if (!stepped.has_refusal()) {
     committed_steps = stepped.steps();
     last_commit = stepped;
@@ -131,8 +132,8 @@ absl::StatusOr<uint64_t> Model::Save(const std::string& directory, const SaveOpt
   return id;
 }
 
-absl::StatusOr<std::optional<std::string>> Model::AwaitSave(uint64_t id, absl::Duration patience) {
-  SK_ASSIGN_OR_RETURN(const auto saved, state_->channel->AwaitSave(id, patience));
+absl::StatusOr<std::optional<std::string>> Model::AwaitSave(uint64_t id, absl::Duration timeout) {
+  SK_ASSIGN_OR_RETURN(const auto saved, state_->channel->AwaitSave(id, timeout));
   if (!saved) return std::nullopt;
   if (saved->has_error()) return FromProto(saved->error());
   return saved->path();
@@ -217,13 +218,13 @@ absl::StatusOr<Resumption> Model::Resume(bool keep_edits) {
     SK_ASSIGN_OR_RETURN(const v1::Resumed resumed, state_->channel->Resume(keep_edits));
     if (resumed.dismissed()) return Resumption{.dismissed = true};
     const v1::Opened& opened = resumed.opened();
-    // Another fault may withdraw the arena before it has been taken.
+    // Another fault may withdraw the new arena before this trainer has mapped it.
     constexpr int kMostFailures = 8;
     const absl::Status attached = state_->Attach(opened);
     if (!attached.ok() && failures < kMostFailures) continue;
     SK_RETURN_IF_ERROR(attached);
     state_->arena->ReleaseSpilled();
-    state_->TakePlace(opened, resumed.generation());
+    state_->UpdatePlace(opened, resumed.generation());
     state_->awaits_resume = state_->stepped_since_resume = false;
     state_->last_commit.set_early(!resumed.exact());
     return Resumption{.steps = opened.steps(),

@@ -1,4 +1,4 @@
-// Private to model.cc and model_commits.cc.
+// The private state of a Model, which model.cc and model_commits.cc share.
 #pragma once
 
 #include <cmath>
@@ -46,8 +46,8 @@ struct Model::State {
     return Refused(started ? "call Resume" : "call Start", " before training.");
   }
 
-  // Passes on what only this call can tell. The model's failure is kept for a later call, so that
-  // a last backward pass that nobody waits for does no harm.
+  // Filters the result of a call to the gradient scheduler. A failure of the model is left for a
+  // later call to report, so that a last backward pass whose result nobody needs does not fail.
   absl::Status AfterScheduling(const absl::Status& status) {
     if (channel->failure().ok()) return status;
     scheduler->Abandon();
@@ -61,14 +61,14 @@ struct Model::State {
     edit.mutable_tensors()->Add(tensors.begin(), tensors.end());
     channel->Edit(edit);
     if (edit.kind() == v1::Edit::KIND_DROP) used.reset();
-    // Known norms follow a scaling without another word with the group.
+    // After a scaling, known norms can be updated without asking the group again.
     if (edit.kind() != v1::Edit::KIND_SCALE) norms.clear();
     if (norms.empty()) return absl::OkStatus();
     for (const int tensor : tensors) norms[tensor] *= std::abs(edit.factor());
     return absl::OkStatus();
   }
 
-  // Returns the joint norm, if that is asked for.
+  // Asks the worker for `norms` and `used`. With REACH_JOINT it returns the joint norm of `chosen`.
   absl::StatusOr<double> Measure(v1::Measure::Reach reach, std::span<const int> chosen = {}) {
     SK_RETURN_IF_ERROR(CheckStarted());
     SK_RETURN_IF_ERROR(scheduler->Flush());
@@ -84,18 +84,19 @@ struct Model::State {
     return answer.norms().joint_norm();
   }
 
-  // Only a model that is one shard group can have changed the job's size.
-  void TakePlace(const v1::Opened& opened, uint64_t generation) const {
+  // Updates the session's rank and size. Only a model with a single shard group can change them.
+  void UpdatePlace(const v1::Opened& opened, uint64_t generation) const {
     Connection::Place place = connection->place();
     if (parts == 1 && spec.shard_groups == 1) place = {opened.member(), opened.members()};
     place.generation = generation;
     connection->SetPlace(place);
   }
 
-  // Follows what the worker says of the model, with a new arena if it names one.
+  // Rebuilds the plan and the schedulers from the worker's answer, and maps any new arena.
   absl::Status Attach(const v1::Opened& opened);
   absl::Status PostCommit(v1::Step step, std::span<const ParameterGroup> groups = {});
-  // A read from a lost peer fails before the generation ends. This waits for that end.
+  // A read from a lost peer fails before the worker reports the interruption. For a kept model this
+  // waits for that report, so that the caller can resume.
   absl::Status AfterRead(absl::Status status) const;
   absl::StatusOr<StepOutcome> Concluded(const absl::StatusOr<v1::WorkerMessage>& answer);
 
@@ -114,7 +115,7 @@ struct Model::State {
   bool awaits_resume = false;
   bool kept = false;
   bool stepped_since_resume = false;
-  // The member's choices, which outlast the schedulers.
+  // The trainer's settings, which are applied again when Attach rebuilds the schedulers.
   std::vector<bool> trainable = {};
   Overlap overlap = {};
   bool no_sync = false;
@@ -122,8 +123,8 @@ struct Model::State {
   bool resumable = false;
   v1::Stepped last_commit = {};
   uint64_t saves = 0;
-  std::vector<double> norms = {};  // Empty unless known.
-  bool overflow = false;           // In any part, when those were measured.
+  std::vector<double> norms = {};  // By tensor, or empty if they are not known.
+  bool overflow = false;           // Whether some part had overflowed when `norms` were measured.
   std::optional<std::vector<int>> used = std::nullopt;
   int64_t committed_steps = 0;
 };

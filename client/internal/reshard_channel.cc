@@ -10,7 +10,7 @@ namespace shardkeep {
 absl::StatusOr<std::unique_ptr<ReshardChannel>> ReshardChannel::Open(
     std::shared_ptr<Connection> connection, const std::vector<int>& group) {
   constexpr int64_t kPage = 4096;
-  // Each round waits for the device and takes a vote, in which time a GPU would move far more.
+  // Each round waits for the device and takes a vote. A GPU is faster, so it needs larger rounds.
   const int64_t pages_each_way =
       connection->device().info().kind == DeviceKind::kCpu ? 2048 : 16384;
   const int64_t others = std::max<int64_t>(std::ssize(group) - 1, 1);
@@ -21,18 +21,18 @@ absl::StatusOr<std::unique_ptr<ReshardChannel>> ReshardChannel::Open(
                        .reshard_channel = true};
   SK_ASSIGN_OR_RETURN(Plan plan, Plan::Make(spec, static_cast<int>(group.size())));
   const auto self = std::ranges::find(group, connection->place().rank) - group.begin();
-  std::unique_ptr<ReshardChannel> reshard_channel(
+  std::unique_ptr<ReshardChannel> result(
       new ReshardChannel(connection, std::move(plan), static_cast<int>(self), lane_bytes));
   v1::TrainerMessage request;
   *request.mutable_open()->mutable_spec() = ToProto(spec);
   request.mutable_open()->mutable_group()->Add(group.begin(), group.end());
-  SK_ASSIGN_OR_RETURN(const auto answer, reshard_channel->channel_.Ask(std::move(request)));
-  if (answer.opened().plan_digest() != reshard_channel->plan_.digest()) {
-    return Refused("the trainer and its worker plan differently. Run one release in both.");
+  SK_ASSIGN_OR_RETURN(const auto answer, result->channel_.Ask(std::move(request)));
+  if (answer.opened().plan_digest() != result->plan_.digest()) {
+    return Refused("the trainer and its worker derive different plans. Run one release in both.");
   }
-  SK_ASSIGN_OR_RETURN(reshard_channel->arena_,
+  SK_ASSIGN_OR_RETURN(result->arena_,
                       TrainerArena::Attach(std::move(connection), answer.opened(), nullptr));
-  return reshard_channel;
+  return result;
 }
 
 absl::Status ReshardChannel::Swap(std::span<const int64_t> outgoing,

@@ -8,21 +8,23 @@
 
 namespace shardkeep {
 
-// The trainer's end of a conduit: a lane of bytes to and from each other member of a group, which
-// their workers swap. Members are known by their place in the group. Not thread-safe.
+// Swaps bytes with the other members of a group, through the workers. Its arena has an outgoing and
+// an incoming buffer, called lanes, for each other member. Members are numbered by their place in
+// the group. Not thread-safe.
 class ReshardChannel {
  public:
-  // Waits until all of `group` have opened one too.
+  // Waits until all members of `group` have opened a channel too.
   static absl::StatusOr<std::unique_ptr<ReshardChannel>> Open(
       std::shared_ptr<Connection> connection, const std::vector<int>& group);
 
   int64_t lane_bytes() const { return lane_bytes_; }
-  // In the device's memory.
+  // The lanes are in the device's memory.
   std::byte* outgoing(int member) const { return base() + OffsetOf(member); }
   std::byte* incoming(int member) const { return outgoing(member) + lane_bytes_; }
 
-  // On all members, once their lanes are filled: swaps so many bytes with each. A `description` and
-  // an `objection` are as in Exchange, and a refusal is INVALID_ARGUMENT.
+  // Sends and receives the given number of bytes for each member. All members call it once they
+  // have filled their lanes. See v1::Exchange for the last two arguments. A refusal is
+  // INVALID_ARGUMENT.
   absl::Status Swap(std::span<const int64_t> outgoing, std::span<const int64_t> incoming,
                     const std::string& description, const std::string& objection);
   bool broken() const { return !channel_.failure().ok(); }

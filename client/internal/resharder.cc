@@ -12,8 +12,8 @@ namespace {
 
 using Moves = std::vector<TransferPlan::Move>;
 
-// Memory that holds a box.
-struct Held {
+// A box of a tensor, and the memory that holds its elements in row-major order.
+struct BoxData {
   Box box;
   std::byte* data;
 };
@@ -42,7 +42,7 @@ std::string Describe(const Resharding& resharding) {
                       resharding.target.ToString());
 }
 
-// Turns copies of the rows of a box, which are alike and evenly spaced, into one.
+// Merges copies of equally long and evenly spaced rows into one strided copy.
 class RowCopier {
  public:
   explicit RowCopier(Stream& stream) : stream_(stream) {}
@@ -76,7 +76,7 @@ class RowCopier {
 class Placer {
  public:
   // With `adds`, the target is float32.
-  Placer(Stream& stream, DType dtype, const Held& target, bool adds)
+  Placer(Stream& stream, DType dtype, const BoxData& target, bool adds)
       : stream_(stream), dtype_(dtype), target_(target), adds_(adds), copier_(stream) {}
   Placer(const Placer&) = delete;
   ~Placer() {
@@ -103,39 +103,39 @@ class Placer {
  private:
   Stream& stream_;
   const DType dtype_;
-  const Held& target_;
+  const BoxData& target_;
   const bool adds_;
   RowCopier copier_;
   std::vector<AccumulateTask> additions_;
 };
 
-// One rank's work in one resharding. What passes between two ranks is the elements of their moves,
-// one after another, a lane's worth in each round.
-class Transit {
+// Does one rank's work in one resharding. Two ranks exchange the elements of their moves one after
+// another, in as many rounds as it takes to get them through a lane.
+class Transfer {
  public:
-  Transit(const Resharding& resharding, const std::vector<int>& group, int rank,
-          ReshardChannel& reshard_channel, Stream& stream)
+  Transfer(const Resharding& resharding, const std::vector<int>& group, int rank,
+           ReshardChannel& channel, Stream& stream)
       : dtype_(resharding.dtype),
         width_(SizeOf(dtype_)),
         group_(group),
         rank_(rank),
-        reshard_channel_(reshard_channel),
+        channel_(channel),
         stream_(stream),
         description_(Describe(resharding)) {}
 
   // With `adds`, the target is float32.
-  absl::Status Carry(const Moves& moves, const Held& source, const Held& target, bool adds) {
-    std::map<std::pair<int, int>, int64_t> loads;
+  absl::Status Run(const Moves& moves, const BoxData& source, const BoxData& target, bool adds) {
+    std::map<std::pair<int, int>, int64_t> elements;
     int64_t longest = description_.empty() ? 0 : 1;  // The first round also compares the calls.
     for (const auto& [from, to, box] : moves) {
-      if (from != to) longest = std::max(longest, loads[{from, to}] += box.elements());
+      if (from != to) longest = std::max(longest, elements[{from, to}] += box.elements());
       if (from != rank_ || to != rank_) continue;
       Placer placer(stream_, dtype_, target, adds);
       for (const Box::Run& run : box.RunsIn(source.box, 0, box.elements())) {
         placer.Put(source.data + run.outer * width_, box, run.inner, run.inner + run.count);
       }
     }
-    for (int64_t start = 0; start < longest; start += reshard_channel_.lane_bytes() / width_) {
+    for (int64_t start = 0; start < longest; start += channel_.lane_bytes() / width_) {
       SK_RETURN_IF_ERROR(Round(moves, start, source, target, adds));
     }
     return absl::OkStatus();
@@ -143,7 +143,7 @@ class Transit {
 
  private:
   // The elements of a move that a round carries, and their offset in its lane.
-  struct Load {
+  struct Segment {
     const Box& box;
     int member;
     int64_t begin;
@@ -151,45 +151,45 @@ class Transit {
     int64_t offset;
   };
 
-  // Adds to `bytes`, by member.
-  std::vector<Load> LoadsOf(const Moves& moves, bool outgoing, int64_t start,
-                            std::vector<int64_t>& bytes) const {
-    std::vector<Load> loads;
+  // Returns the segments of the round that begins at element `start`, and adds their sizes to
+  // `bytes`, which is indexed by member.
+  std::vector<Segment> SegmentsOf(const Moves& moves, bool outgoing, int64_t start,
+                                  std::vector<int64_t>& bytes) const {
+    std::vector<Segment> segments;
     std::vector<int64_t> passed(group_.size());
     for (const auto& [from, to, box] : moves) {
       if (from == to || (outgoing ? from : to) != rank_) continue;
       const auto member = std::ranges::lower_bound(group_, outgoing ? to : from) - group_.begin();
       const int64_t begin = std::max<int64_t>(start - passed[member], 0);
       const int64_t end =
-          std::min(start + reshard_channel_.lane_bytes() / width_ - passed[member], box.elements());
+          std::min(start + channel_.lane_bytes() / width_ - passed[member], box.elements());
       passed[member] += box.elements();
       if (begin >= end) continue;
-      loads.push_back({box, static_cast<int>(member), begin, end, bytes[member]});
+      segments.push_back({box, static_cast<int>(member), begin, end, bytes[member]});
       bytes[member] += (end - begin) * width_;
     }
-    return loads;
+    return segments;
   }
 
-  absl::Status Round(const Moves& moves, int64_t start, const Held& source, const Held& target,
-                     bool adds) {
+  absl::Status Round(const Moves& moves, int64_t start, const BoxData& source,
+                     const BoxData& target, bool adds) {
     std::vector<int64_t> outgoing(group_.size());
     std::vector<int64_t> incoming(group_.size());
-    for (const Load& load : LoadsOf(moves, /*outgoing=*/true, start, outgoing)) {
-      std::byte* const lane = reshard_channel_.outgoing(load.member) + load.offset;
+    for (const Segment& segment : SegmentsOf(moves, /*outgoing=*/true, start, outgoing)) {
+      std::byte* const lane = channel_.outgoing(segment.member) + segment.offset;
       RowCopier copier(stream_);
-      for (const Box::Run& run : load.box.RunsIn(source.box, load.begin, load.end)) {
-        copier.Copy(source.data + run.outer * width_, lane + (run.inner - load.begin) * width_,
+      for (const Box::Run& run : segment.box.RunsIn(source.box, segment.begin, segment.end)) {
+        copier.Copy(source.data + run.outer * width_, lane + (run.inner - segment.begin) * width_,
                     run.count * width_);
       }
     }
-    const std::vector<Load> arriving = LoadsOf(moves, /*outgoing=*/false, start, incoming);
+    const std::vector<Segment> arriving = SegmentsOf(moves, /*outgoing=*/false, start, incoming);
     stream_.Drain();
-    SK_RETURN_IF_ERROR(
-        reshard_channel_.Swap(outgoing, incoming, std::exchange(description_, ""), ""));
-    for (const Load& load : arriving) {
+    SK_RETURN_IF_ERROR(channel_.Swap(outgoing, incoming, std::exchange(description_, ""), ""));
+    for (const Segment& segment : arriving) {
       Placer(stream_, dtype_, target, adds)
-          .Put(reshard_channel_.incoming(load.member) + load.offset, load.box, load.begin,
-               load.end);
+          .Put(channel_.incoming(segment.member) + segment.offset, segment.box, segment.begin,
+               segment.end);
     }
     return absl::OkStatus();
   }
@@ -198,14 +198,14 @@ class Transit {
   const int64_t width_;
   const std::vector<int>& group_;
   const int rank_;
-  ReshardChannel& reshard_channel_;
+  ReshardChannel& channel_;
   Stream& stream_;
-  std::string description_;  // Until it has been sent.
+  std::string description_;  // Empty once it has been sent.
 };
 
 absl::Status Execute(const Resharding& resharding, const std::vector<int>& group,
-                     Connection& connection, ReshardChannel& reshard_channel, const Held& source,
-                     const Held& target, void* handle) {
+                     Connection& connection, ReshardChannel& channel, const BoxData& source,
+                     const BoxData& target, void* handle) {
   const int rank = connection.place().rank;
   const auto plan = TransferPlan::Make(resharding.shape, resharding.source, resharding.target);
   const int64_t elements = target.box.elements();
@@ -220,15 +220,15 @@ absl::Status Execute(const Resharding& resharding, const std::vector<int>& group
     stream->Copy(zeros->bytes().first(elements * SizeOf(resharding.dtype)), target.data);
   };
   if (zeros && !adds) copy_buffer();
-  Transit transit(resharding, group, rank, reshard_channel, *stream);
-  SK_RETURN_IF_ERROR(transit.Carry(plan.deliveries, source,
-                                   adds ? Held{target.box, zeros->as<std::byte>()} : target, adds));
+  Transfer transfer(resharding, group, rank, channel, *stream);
+  SK_RETURN_IF_ERROR(transfer.Run(
+      plan.deliveries, source, adds ? BoxData{target.box, zeros->as<std::byte>()} : target, adds));
   if (adds && resharding.dtype == DType::kFloat32) {
     copy_buffer();
   } else if (adds) {
     stream->Cast({{zeros->as<float>(), elements, target.data, resharding.dtype}});
   }
-  SK_RETURN_IF_ERROR(transit.Carry(plan.relays, target, target, /*adds=*/false));
+  SK_RETURN_IF_ERROR(transfer.Run(plan.relays, target, target, /*adds=*/false));
   stream->Drain();
   return connection.device().Poll();
 }
@@ -245,24 +245,24 @@ absl::Status Resharder::Run(const std::shared_ptr<Connection>& connection,
   if (!ranks.contains(rank) || *ranks.begin() < 0 || *ranks.rbegin() >= world_size) return checked;
 
   const std::vector<int> group(ranks.begin(), ranks.end());
-  std::unique_ptr<ReshardChannel>& reshard_channel = reshard_channels_[group];
-  if (!reshard_channel || reshard_channel->broken()) {
-    reshard_channel = nullptr;
-    SK_ASSIGN_OR_RETURN(reshard_channel, ReshardChannel::Open(connection, group));
+  std::unique_ptr<ReshardChannel>& channel = channels_[group];
+  if (!channel || channel->broken()) {
+    channel = nullptr;
+    SK_ASSIGN_OR_RETURN(channel, ReshardChannel::Open(connection, group));
   }
   if (checked.ok()) {
-    const Held from{PieceOf(resharding.source, rank, resharding.shape),
-                    static_cast<std::byte*>(const_cast<void*>(source))};
-    const Held to{PieceOf(resharding.target, rank, resharding.shape),
-                  static_cast<std::byte*>(target)};
-    const auto lacks = [](const Held& held) { return held.box.elements() > 0 && !held.data; };
+    const BoxData from{PieceOf(resharding.source, rank, resharding.shape),
+                       static_cast<std::byte*>(const_cast<void*>(source))};
+    const BoxData to{PieceOf(resharding.target, rank, resharding.shape),
+                     static_cast<std::byte*>(target)};
+    const auto lacks = [](const BoxData& piece) { return piece.box.elements() > 0 && !piece.data; };
     if (!lacks(from) && !lacks(to)) {
-      return Execute(resharding, group, *connection, *reshard_channel, from, to, stream);
+      return Execute(resharding, group, *connection, *channel, from, to, stream);
     }
     checked = Invalid("a piece that is not empty needs memory.");
   }
-  // The others must not be left waiting.
-  return reshard_channel->Swap({}, {}, Describe(resharding), std::string(checked.message()));
+  // Send the error as an objection, or the other ranks would be left waiting.
+  return channel->Swap({}, {}, Describe(resharding), std::string(checked.message()));
 }
 
 }  // namespace shardkeep

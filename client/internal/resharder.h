@@ -8,15 +8,14 @@
 
 namespace shardkeep {
 
-// Carries out TransferPlans, over one conduit for each set of ranks. Not thread-safe.
+// Implements Session::Reshard, with one ReshardChannel for each set of ranks. Not thread-safe.
 class Resharder {
  public:
-  // See Session::Reshard.
   absl::Status Run(const std::shared_ptr<Connection>& connection, const Resharding& resharding,
                    const void* source, void* target, void* stream);
 
  private:
-  std::map<std::vector<int>, std::unique_ptr<ReshardChannel>> reshard_channels_;
+  std::map<std::vector<int>, std::unique_ptr<ReshardChannel>> channels_;
 };
 
 }  // namespace shardkeep

@@ -7,7 +7,6 @@
 #include "client/internal/connection.h"
 #include "client/internal/resharder.h"
 #include "common/base/limits.h"
-#include "common/device/device.h"
 #include "common/sharding/wire.h"
 #include "common/status.h"
 
@@ -28,14 +27,14 @@ struct Session::State {
     const Deadline deadline = connection->NewDeadline();
     while (true) {
       SK_ASSIGN_OR_RETURN(auto answer, connection->Receive(*inbox, deadline));
-      // Another would be the answer to a call that was interrupted.
+      // Skip the answers to earlier calls that were interrupted.
       if (answer.has_collected() ? answer.collected().number() == number : !number) return answer;
     }
   }
 
   std::shared_ptr<Connection> connection;
   absl::Mutex mutex;
-  // How many collectives there have been: outside steps, and in those of each generation.
+  // These count the AllGather calls outside steps, and those inside the steps of each generation.
   uint64_t in_script ABSL_GUARDED_BY(mutex) = 0;
   std::map<uint64_t, uint64_t> in_steps ABSL_GUARDED_BY(mutex);
   absl::Mutex reshard_mutex;
@@ -76,7 +75,7 @@ absl::StatusOr<std::unique_ptr<Model>> Session::OpenPart(const ModelSpec& spec,
     all.resize(world_size());
     std::iota(all.begin(), all.end(), 0);
   }
-  return Model::OpenPart(state_->connection, spec, arrangement, stream);
+  return Model::Open(state_->connection, spec, arrangement, stream);
 }
 
 absl::Status Session::Reshard(const Resharding& resharding, const void* source, void* target,

@@ -18,7 +18,7 @@ v1::Range::Array ArrayOf(int array) {
 absl::Status ShardAccess::ReadWeights(int tensor, std::byte* target, Purpose purpose) {
   const Placement& placement = plan_.placement(tensor);
   for (int i = 0; i < placement.end_bucket - placement.first_bucket; ++i) {
-    // Neighbours in the model share a bucket, which this way is fetched once in either direction.
+    // Neighbouring tensors share a bucket. Going in the pass's direction fetches that only once.
     const int bucket =
         purpose == Purpose::kBackward ? placement.end_bucket - 1 - i : placement.first_bucket + i;
     SK_ASSIGN_OR_RETURN(const int slot, fetches_.Acquire(bucket, purpose));

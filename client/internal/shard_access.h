@@ -25,7 +25,7 @@ class ShardAccess {
   void ResetState(int tensor, const TensorHistory& history, bool on_all_members);
 
  private:
-  // A part of a tensor that fits a message.
+  // A run of a tensor's elements that has one owner, and fits into one message.
   struct Run {
     int member;
     int64_t tensor_offset;

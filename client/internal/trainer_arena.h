@@ -10,7 +10,8 @@
 
 namespace shardkeep {
 
-// The trainer's side of a model's arena: its mapping, and the stream that works on it.
+// The trainer's side of a model's arena, the memory that it shares with its worker: the mapping,
+// the stream that works on it, and on a GPU the fences, events that both sides can wait for.
 class TrainerArena {
  public:
   static absl::StatusOr<std::shared_ptr<TrainerArena>> Attach(
@@ -26,18 +27,18 @@ class TrainerArena {
   absl::Status Download(std::span<const std::byte> source, std::byte* host) {
     return bridge_->Download(source, host);
   }
-  // Copies to pinned memory. Once the result is let go of, a later call may reuse that.
+  // Copies `source` to pinned host memory. A later call may reuse a result that was released.
   absl::StatusOr<std::shared_ptr<const void>> Spill(std::span<const std::byte> source);
-  // Frees what has been let go of, after the stream's work on it.
+  // Frees the copies that have been released, once the stream has finished with them.
   void ReleaseSpilled();
 
   // Whether the trainer's work has got as far as a fence that it has published.
   bool HasReached(int fence) const { return !shared_.fences || shared_.fences->Reached(fence); }
-  // Marks the trainer's work so far, for the worker to wait for. Call it before telling the worker.
+  // Records a fence behind the trainer's work so far. Do so before the worker is told of it.
   void Publish(int fence);
-  // Makes the trainer's later work wait, and counts that as the trainer's being blocked.
+  // Makes the trainer's stream wait for a fence, and reports that as time for which it was blocked.
   void Follow(int fence);
-  // The same for another of its streams.
+  // Makes another of the trainer's streams wait for a fence.
   void FollowOn(int fence, void* stream) { shared_.fences->WaitOn(fence, stream); }
 
  private:

@@ -1,4 +1,4 @@
-// Time that never jumps, and is the same in all processes of a host.
+// Monotonic time, which is the same in all processes of a host.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace shardkeep {
 
-// CLOCK_MONOTONIC.
+// Reads CLOCK_MONOTONIC.
 inline int64_t NowNs() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }

@@ -11,12 +11,12 @@
 namespace shardkeep {
 
 void PrepareForManyCallers() {
-  // The usual soft limit of 1024 is too few for a coordinator, which has one for each worker.
+  // The usual soft limit of 1024 is too few for a coordinator, which has a socket for each worker.
   if (rlimit descriptors{}; getrlimit(RLIMIT_NOFILE, &descriptors) == 0) {
     descriptors.rlim_cur = descriptors.rlim_max;
     setrlimit(RLIMIT_NOFILE, &descriptors);
   }
-  // Distributions build Abseil with its debugging aids on, and this one is paid for at every lock.
+  // Distributions build Abseil with deadlock detection on, which slows down every lock.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 }
 
@@ -29,7 +29,7 @@ Daemon::Daemon(Flags& flags) {
 
   PrepareForManyCallers();
   std::signal(SIGPIPE, SIG_IGN);  // Gloo writes to sockets whose peer may have died.
-  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file sizes fails a checkpoint, and not the worker.
+  std::signal(SIGXFSZ, SIG_IGN);  // A file size limit should fail only the checkpoint.
   sigemptyset(&stop_signals_);
   sigaddset(&stop_signals_, SIGTERM);
   // A launcher has us ignore Ctrl-C, so that the daemons outlast the trainers that it interrupts.

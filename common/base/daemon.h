@@ -12,7 +12,7 @@ namespace shardkeep {
 // Lets the process open as many connections as the system allows, and makes its locks cheap.
 void PrepareForManyCallers();
 
-// What the `main` functions of the daemons share: logging, signals and telling of readiness.
+// Does what every daemon's `main` needs: it sets up logging and signals, and announces readiness.
 class Daemon {
  public:
   // Adds --ready-fd and the log's flags. Must come before any thread starts, as it blocks signals.

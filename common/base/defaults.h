@@ -25,7 +25,7 @@ inline void AddTimeoutFlag(Flags& flags, double& seconds) {
 
 // What a job does about faults. A launcher passes it on to its workers.
 struct FaultPolicy {
-  int replicas = -1;  // Negative for 1 on GPUs and across failure domains, and else 0.
+  int replicas = -1;  // Negative means 1 on GPUs and across failure domains, otherwise 0.
   int min_members = 0;
   int max_restarts = 3;
 };

@@ -44,7 +44,7 @@ template <typename Number>
 void Flags::Add(const Flag& flag, Number& value, Number low, Number high) {
   CLI::Option* option = Describe(*app_, app_->add_option(flag.names, value, flag.help), flag);
   option->check(CLI::Range(low, high).description(""));
-  // No comparison excludes it, so the range lets it through.
+  // NaN passes the range check, since every comparison with it is false.
   option->check([](const std::string& text) {
     return std::isnan(std::strtod(text.c_str(), nullptr)) ? "must be a number" : "";
   });
@@ -81,7 +81,7 @@ std::optional<int> Flags::Parse(int argc, char** argv) {
 
 absl::Status Flags::Parse(std::vector<std::string> words) {
   try {
-    std::reverse(words.begin(), words.end());  // As CLI11 takes them.
+    std::reverse(words.begin(), words.end());  // CLI11 takes them in reverse order.
     app_->parse(words);
   } catch (const CLI::ParseError& error) {
     return Invalid(error.what(), ". Check the SHARDKEEP_ variable of that name.");

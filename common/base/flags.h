@@ -1,4 +1,4 @@
-// Command lines. A seam in front of CLI11, whose header is slow to compile.
+// Parses command lines. It hides CLI11, whose header is slow to compile.
 #pragma once
 
 #include <memory>
@@ -21,8 +21,8 @@ class Flags {
   struct Flag {
     std::string names;  // Such as "-n,--nproc".
     std::string help;
-    // A variable that is read when the flag is absent. By default that of `run --node-rank` is
-    // SHARDKEEP_RUN_NODE_RANK.
+    // The environment variable that is read when the flag is absent. By default it is derived from
+    // the names: `run --node-rank` has SHARDKEEP_RUN_NODE_RANK.
     std::string env = {};
     bool required = false;
   };
@@ -41,7 +41,7 @@ class Flags {
 
   // Returns the exit code if the program should end now, after help or an error.
   std::optional<int> Parse(int argc, char** argv);
-  // For a library, which has only these words and the environment.
+  // Parses these words and the environment, for a library that must not print or exit.
   absl::Status Parse(std::vector<std::string> words);
   bool chosen() const;
 

@@ -28,7 +28,7 @@ constexpr Id Next(Id id) {
   return Id{ToWire(id) + 1};
 }
 
-// Never zero.
+// Returns a random number that is not zero.
 uint64_t RandomId();
 
 }  // namespace shardkeep

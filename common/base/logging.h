@@ -1,4 +1,4 @@
-// Log lines on standard error. A seam in front of spdlog, whose headers are slow to compile.
+// Writes log lines to standard error. It hides spdlog, whose headers are slow to compile.
 #pragma once
 
 #include <optional>
@@ -10,7 +10,7 @@ namespace shardkeep {
 
 enum class Severity { kInfo, kWarning, kError };
 
-// "info", "warning" or "error".
+// Takes "info", "warning" or "error".
 inline Severity SeverityNamed(absl::string_view name) {
   if (name == "info") return Severity::kInfo;
   return name == "warning" ? Severity::kWarning : Severity::kError;
@@ -30,10 +30,10 @@ inline void InitLogging(const std::string& name, Severity least) {
   InitLogging(LogSource{name}, least);
 }
 
-// With control characters escaped, so that no name can forge a line or steer a terminal.
+// Escapes control characters, so that no name can forge a line or steer a terminal.
 std::string Printable(absl::string_view text);
 
-// `job` is for a process that serves several.
+// A process that serves several jobs passes the `job` that the line is about.
 void LogLine(Severity severity, absl::string_view line, absl::string_view job = {});
 
 template <typename... Parts>

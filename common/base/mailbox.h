@@ -19,7 +19,7 @@ class Mailbox {
     return closed_.ok();
   }
 
-  // The next message. When none is left: the reason for closing, or DEADLINE_EXCEEDED.
+  // Returns the next message. Without one, it fails with the reason for closing or a timeout.
   absl::StatusOr<Message> Pop(absl::Duration timeout) {
     const absl::MutexLock lock(&mutex_);
     Await(timeout);
@@ -29,7 +29,8 @@ class Mailbox {
     return message;
   }
 
-  // All that have come, which at the timeout is none. When none is left: the reason for closing.
+  // Returns all queued messages, or none at the timeout. Once the mailbox is closed and empty, it
+  // fails with the reason for closing.
   absl::StatusOr<std::deque<Message>> PopAll(absl::Duration timeout) {
     const absl::MutexLock lock(&mutex_);
     Await(timeout);
@@ -46,7 +47,7 @@ class Mailbox {
     return mutex_.AwaitWithTimeout(absl::Condition(&idle), timeout);
   }
 
-  // The first reason stands. Messages that have arrived can still be taken.
+  // Only the first reason is kept. Messages that have arrived can still be taken.
   void Close(const absl::Status& reason) {
     const absl::MutexLock lock(&mutex_);
     closed_.Update(reason);

@@ -26,7 +26,7 @@ absl::StatusOr<std::span<std::byte>> MapHuge(int64_t bytes, int protection, int 
   auto* const first = static_cast<std::byte*>(reserved);
   std::byte* const start = RoundDown(first + kHugePage - 1, kHugePage);
   if (mmap(start, bytes, protection, flags | MAP_FIXED, fd, 0) == MAP_FAILED) {
-    const absl::Status failure = SystemError("cannot map ", bytes, " bytes");
+    absl::Status failure = SystemError("cannot map ", bytes, " bytes");
     munmap(reserved, bytes + kHugePage);
     return failure;
   }
@@ -39,7 +39,7 @@ absl::StatusOr<std::span<std::byte>> MapHuge(int64_t bytes, int protection, int 
 
 absl::StatusOr<std::span<std::byte>> Map(int64_t bytes, int protection, int flags, int fd) {
   if (std::cmp_greater_equal(bytes, kHugePage)) return MapHuge(bytes, protection, flags, fd);
-  // Small ones lie side by side, so that the kernel counts them as one against its limit.
+  // Small mappings lie side by side, so that the kernel counts them as one against its limit.
   void* const start = mmap(nullptr, bytes, protection, flags, fd, 0);
   if (start == MAP_FAILED) return SystemError("cannot map ", bytes, " bytes");
   return std::span(static_cast<std::byte*>(start), bytes);

@@ -26,7 +26,7 @@ class Mapping {
   ~Mapping();
 
   std::span<std::byte> bytes() const { return bytes_; }
-  // Of Shared memory; otherwise -1.
+  // The memfd of Shared memory, and otherwise -1.
   int descriptor() const { return fd_.get(); }
 
  private:

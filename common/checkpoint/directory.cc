@@ -35,7 +35,7 @@ std::optional<Folder> Recognise(const fs::path& path) {
   return folder;
 }
 
-// The newest first.
+// Returns the newest first.
 absl::StatusOr<std::vector<Folder>> FoldersIn(const fs::path& directory) {
   std::vector<Folder> folders;
   std::error_code error;
@@ -57,7 +57,7 @@ bool IsCheckpoint(const fs::path& path) {
          (Recognise(path) && fs::exists(path / CheckpointIndex::kFileName, ignored));
 }
 
-// Without reading the shards, which would cost as much as writing them.
+// Checks only the sizes, since reading the shards would cost as much as writing them.
 bool LooksWhole(const fs::path& folder) {
   const auto index = CheckpointIndex::Read(folder);
   return index.ok() && std::ranges::all_of(index->shards, [&](const FileSummary& shard) {
@@ -83,7 +83,7 @@ absl::StatusOr<fs::path> BeginCheckpoint(const fs::path& directory, int64_t step
   }
   SK_ASSIGN_OR_RETURN(const std::vector<Folder> folders, FoldersIn(directory));
   const int64_t serial = folders.empty() ? 1 : folders.front().serial + 1;
-  const fs::path path =
+  fs::path path =
       directory / absl::StrCat("step-", absl::Dec(steps, absl::kZeroPad8), "-", serial, kPartial);
   std::error_code error;
   if (fs::create_directories(path, error)) return path;
@@ -108,7 +108,7 @@ absl::Status PublishCheckpoint(const fs::path& partial, int keep_last) {
     if (!folder.partial && keep_last > 0 && newer < keep_last) {
       newer += folder.serial == serial || LooksWhole(folder.path) ? 1 : 0;
     } else if (!folder.partial && keep_last > 0) {
-      // First the name, so that a kill leaves nothing that passes for a checkpoint.
+      // Rename it first, so that a kill during the removal leaves nothing that looks complete.
       const fs::path whole = std::exchange(folder.path, folder.path.string() + kPartial);
       folder.partial = rename(whole.c_str(), folder.path.c_str()) == 0;
     }

@@ -9,7 +9,7 @@
 
 namespace shardkeep {
 
-// The newest first, which is the last that was begun. `path` may itself be a checkpoint.
+// Lists the checkpoints, the last begun first. `path` may itself be a checkpoint.
 absl::StatusOr<std::vector<std::filesystem::path>> ListCheckpoints(
     const std::filesystem::path& path);
 
@@ -20,7 +20,7 @@ absl::StatusOr<std::filesystem::path> BeginCheckpoint(const std::filesystem::pat
 std::filesystem::path FinalName(const std::filesystem::path& partial);
 
 // Gives the folder that name. Then removes older partial folders and, unless `keep_last` is zero,
-// all checkpoints but the newest so many. One that is visibly damaged does not count.
+// all checkpoints but the newest `keep_last`. One that is visibly damaged does not count.
 absl::Status PublishCheckpoint(const std::filesystem::path& partial, int keep_last);
 
 }  // namespace shardkeep

@@ -1,7 +1,6 @@
 #include "common/checkpoint/export.h"
 
 #include <algorithm>
-#include <numeric>
 #include <set>
 
 #include "absl/cleanup/cleanup.h"
@@ -18,19 +17,19 @@ constexpr absl::string_view kBuffers = "buffers/";
 
 struct Exported {
   StoredTensor stored;
-  std::optional<int> tensor;  // Unless it is a buffer.
-  std::string values = {};    // Of a buffer.
+  std::optional<int> tensor;  // Unset for a buffer.
+  std::string values = {};    // Set only for a buffer.
 
   int64_t width() const {
-    const int64_t elements =
-        std::accumulate(stored.shape.begin(), stored.shape.end(), uint64_t{1}, std::multiplies<>());
+    uint64_t elements = 1;  // A damaged shape may overflow this.
+    for (const int64_t extent : stored.shape) elements *= extent;
     return stored.bytes / std::max<int64_t>(elements, 1);
   }
 };
 
 void AddBuffers(const std::string& tracked, const std::string& prefix,
                 std::vector<Exported>& contents) {
-  std::set<std::string> names;  // Stages may each have a copy of one.
+  std::set<std::string> names;  // Several stages may have a copy of the same buffer.
   for (const Exported& other : contents) names.insert(other.stored.name);
   const auto others = ReadHeader(std::ssize(tracked), [&](int64_t at, std::span<std::byte> target) {
     std::ranges::copy(BytesIn(tracked).subspan(at, target.size()), target.begin());
@@ -49,7 +48,7 @@ absl::StatusOr<std::vector<Exported>> Contents(const CheckpointReader& reader) {
   std::vector<Exported> contents;
   for (int index = 0; index < std::ssize(tensors); ++index) {
     const TensorSpec& spec = tensors[index];
-    if (spec.name.ends_with('>')) continue;  // The optimizer's, and not the model's.
+    if (spec.name.ends_with('>')) continue;  // Only the optimizer has this tensor.
     std::vector<std::string> names = spec.aliases;
     names.push_back(spec.name);
     for (const std::string& name : names) {

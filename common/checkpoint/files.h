@@ -1,4 +1,4 @@
-// Files that are whole once they are there, and whose damage shows.
+// Writes files durably, and detects damage to them by checksums.
 #pragma once
 
 #include <cstddef>
@@ -20,7 +20,7 @@ absl::Status Damaged(const Parts&... parts) {
   return absl::DataLossError(absl::StrCat(parts...));
 }
 
-// XXH3 of 64 bits.
+// A running 64-bit XXH3 hash.
 class Checksum {
  public:
   Checksum();

@@ -13,7 +13,7 @@ using Json = nlohmann::ordered_json;
 
 constexpr int64_t kLongestIndex = 1 << 30;
 
-// It covers all that follows it, so that the file can be checked before it is understood.
+// The first line holds the checksum of the rest, so the file can be checked before it is parsed.
 std::string FirstLine(absl::string_view rest) {
   Checksum checksum;
   checksum.Add(std::as_bytes(std::span(rest.data(), rest.size())));
@@ -122,7 +122,7 @@ absl::Status CheckpointIndex::Write(const std::filesystem::path& folder) const {
       json["tensors"].back()["pieces"].push_back({{"origin", origin}, {"shape", shape}});
     }
   }
-  // Without its opening brace and line break.
+  // FirstLine supplies the opening brace and line break.
   const std::string rest =
       json.dump(1, ' ', false, Json::error_handler_t::replace).substr(2) + "\n";
   const std::string text = FirstLine(rest) + rest;

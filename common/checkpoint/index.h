@@ -20,11 +20,11 @@ struct CheckpointIndex {
   static absl::StatusOr<CheckpointIndex> Read(const std::filesystem::path& folder);
   absl::Status Write(const std::filesystem::path& folder) const;
 
-  // Refuses another model, naming the first tensor that differs. Returns the index here of each of
-  // its tensors, or -1 for one of bytes.
+  // Returns the checkpoint's index for each tensor in `others`, or -1 for a tensor of bytes. Fails
+  // if they describe another model, and names the first tensor that differs.
   absl::StatusOr<std::vector<int>> Match(const Manifest& others) const;
 
-  // The lowest that can hold it, so that earlier releases read all that they can.
+  // The format version: 2 if the model is divided into several parts, and otherwise 1.
   int version() const;
   // The first shard of each pipeline stage.
   std::vector<int> StageLeaders() const;
@@ -33,10 +33,10 @@ struct CheckpointIndex {
   Level level = Level::kOsG;
   int64_t steps = 0;
   bool exact = true;                   // Whether it has every trainer's final tracked state.
-  Manifest tensors;                    // Without those of bytes.
+  Manifest tensors;                    // Tensors of bytes are left out.
   std::vector<v1::History> histories;  // By tensor.
   std::vector<FileSummary> shards;     // By member.
-  // These are as in Catalog, and each member's cell.
+  // The first two are as in Catalog. The others hold each member's part and pipeline stage.
   std::vector<std::vector<Box>> pieces;
   bool prefixed = false;
   std::vector<int> parts;
@@ -45,7 +45,7 @@ struct CheckpointIndex {
 
 // The keys in a shard.
 inline constexpr const char* kTrackedKey = "tracked";
-// `piece` is -1 for a tensor that is in one.
+// `piece` is -1 for a tensor that is not divided into pieces.
 std::string KeyOf(v1::Range::Array array, const std::string& tensor, int piece, int64_t offset);
 
 }  // namespace shardkeep

@@ -9,8 +9,8 @@
 
 namespace shardkeep {
 
-// Reads a checkpoint, whatever the members that wrote it. It checks no checksum of a shard: see
-// VerifyFile. Tensors are numbered as in the index.
+// Reads ranges of tensors from a checkpoint, however many members wrote it. It does not verify the
+// shards' checksums; VerifyFile does. Tensors are numbered as in the index.
 class CheckpointReader {
  public:
   static absl::StatusOr<CheckpointReader> Open(const std::filesystem::path& folder,
@@ -20,10 +20,10 @@ class CheckpointReader {
   // Fills `host` with a tensor's elements from `offset` on, in memory order. Masters that were
   // never made read as zeros.
   absl::Status Read(v1::Range::Array array, int tensor, int64_t offset, std::span<std::byte> host);
-  // The same, of the transpose of a row-major matrix.
+  // Like Read, but for the transpose of a row-major matrix.
   absl::Status ReadTransposed(v1::Range::Array array, int tensor, int64_t offset,
                               std::span<std::byte> host);
-  // That of the trainer whose worker wrote this shard.
+  // Returns the tracked state of the trainer whose worker wrote this shard.
   absl::StatusOr<std::string> ReadTracked(int shard) const;
 
  private:

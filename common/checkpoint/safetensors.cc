@@ -9,7 +9,7 @@
 namespace shardkeep {
 namespace {
 
-static_assert(std::endian::native == std::endian::little, "The format's numbers are.");
+static_assert(std::endian::native == std::endian::little, "The format is little-endian.");
 
 using Header = nlohmann::json;
 

@@ -37,9 +37,9 @@ void FetchAhead(const float* values) {
                                                kFloatsAhead * sizeof(float)));
 }
 
-// The value type for rules. They are compiled without this instruction set before they are inlined
-// here, so they must see no bare vector. The destructor keeps Lanes out of registers in any call
-// that is not inlined, where the two sides would disagree on the convention.
+// The vector type that optimizer rules compute with. Rules are compiled without this instruction
+// set before they are inlined here, so they must see no bare vector. The destructor keeps Lanes out
+// of registers in calls that are not inlined, where the two sides' conventions would differ.
 struct Lanes {
   Lanes() : Lanes(0.0F) {}
   explicit Lanes(float value) : vector(hn::Set(Tag(), value)) {}
@@ -188,7 +188,7 @@ class Squares {
   std::array<double, kMostLanes> partial_{};
 };
 
-// Sums from `begin` to `end`, and returns the squares of that.
+// Sums the sources from `begin` to `end`, and returns the sum of the squares of the results.
 double SumRun(std::span<const float* const> sources, float* target, int64_t begin, int64_t end,
               bool past_caches) {
   past_caches = past_caches && StartsLine(target + begin);

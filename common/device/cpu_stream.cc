@@ -61,7 +61,7 @@ void CpuStream::Accumulate(std::vector<AccumulateTask> tasks) { EnqueueTasks(std
 void CpuStream::Cast(std::vector<CastTask> tasks) { EnqueueTasks(std::move(tasks)); }
 
 void CpuStream::Sum(const SumTask& task) {
-  std::vector<AccumulateTask> additions;  // Which this stream runs in order.
+  std::vector<AccumulateTask> additions;  // This stream runs the tasks of a batch in order.
   additions.reserve(task.parts);
   for (int part = 0; part < task.parts; ++part) {
     additions.push_back({.target = task.target,

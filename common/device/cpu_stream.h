@@ -8,7 +8,7 @@
 
 namespace shardkeep {
 
-// A thread with a queue, or else the caller's own thread, on which all work is done at once.
+// A Stream on the host: a thread with a queue, or the caller's thread, which does work at once.
 class CpuStream final : public Stream {
  public:
   explicit CpuStream(bool own_thread = true);

@@ -22,7 +22,7 @@ class Buffer {
   virtual ~Buffer() = default;
 
   virtual std::span<std::byte> bytes() const = 0;
-  // For memory from AllocateShared: a descriptor, still owned here, that another process can map.
+  // Returns a descriptor, still owned here, by which another process can map a shared buffer.
   virtual int Export() const = 0;
 
   template <typename T>
@@ -33,8 +33,8 @@ class Buffer {
 
 struct DeviceInfo {
   DeviceKind kind = DeviceKind::kCpu;
-  int index = 0;          // Among the GPUs that this process sees.
-  std::string uuid = {};  // Of a GPU; the same in every process.
+  int index = 0;          // Its index among the GPUs that this process sees.
+  std::string uuid = {};  // Identifies a GPU in every process.
   // Whether the work of two processes runs side by side. On a GPU that takes MPS.
   bool shareable = true;
 };
@@ -46,12 +46,12 @@ class Device {
 
   virtual const DeviceInfo& info() const = 0;
   virtual int64_t FreeBytes() const = 0;
-  // A framework keeps memory that it has freed. `release` makes it give that back, and is called
-  // before this device gives up on finding room. Null takes it away.
+  // A framework caches memory that it has freed. `release` makes it give that back, and is called
+  // before this device reports that it is full. Null removes the callback.
   virtual void OnShortage(std::function<void()> release) = 0;
-  // Returns the free bytes, after such a call if they were fewer than `wanted`.
+  // Returns the free bytes. If there are fewer than `wanted`, it first calls that callback.
   virtual int64_t MakeRoom(int64_t wanted) = 0;
-  // The first failure of any work so far. After one, work ends without having been done.
+  // Returns the first failure of any work so far. After one, work ends without having been done.
   virtual absl::Status Poll() const = 0;
 
   // Both give zeros, which on a CPU cost nothing until they are touched or committed.
@@ -61,24 +61,24 @@ class Device {
   // Maps what another process allocated with this size, and exported.
   virtual absl::StatusOr<std::unique_ptr<Buffer>> Import(FileDescriptor descriptor, int64_t bytes,
                                                          Mapping::Access access) = 0;
-  // The host's memory, pinned if there is a GPU, so that streams reach it without blocking. It may
-  // hold anything at first. Once it is let go of, it is kept for the next call of that size.
+  // Allocates host memory, pinned if there is a GPU, so that streams reach it without blocking. It
+  // is not zeroed. A destroyed buffer's memory is cached for the next call of that size.
   virtual absl::StatusOr<std::unique_ptr<Buffer>> AllocateStaging(int64_t bytes) = 0;
-  // Frees what is so kept. That waits for the whole GPU, so no collective may be under way.
+  // Frees that cache. This waits for the whole GPU, so no collective may be under way.
   virtual void ReleaseStaging() = 0;
 
   virtual std::unique_ptr<Stream> NewStream() = 0;
-  // The stream on which a trainer computes: a cudaStream_t, or on a CPU the calling thread.
+  // Wraps the stream on which a trainer computes: a cudaStream_t, or on a CPU the calling thread.
   virtual std::unique_ptr<Stream> BorrowStream(void* handle) = 0;
 
-  // Null on a CPU, where a trainer's work is done by the time that it speaks of it. Only fences
-  // that are `exported` can be, and only another process can import them.
+  // Both return null on a CPU, where a trainer's work is done before it sends a message about it.
+  // Fences can be exported only if `exported` is set, and only another process can import them.
   virtual absl::StatusOr<std::unique_ptr<Fences>> NewFences(int count, bool exported) = 0;
   virtual absl::StatusOr<std::unique_ptr<Fences>> ImportFences(const std::string& exported) = 0;
 };
 
-// `name` is "cpu" or "cuda". The GPU is that with the `uuid` if one is given, and otherwise the
-// `local_rank`th, counting round if there are fewer.
+// `name` is "cpu" or "cuda". The GPU is that with the `uuid` if one is given, and otherwise number
+// `local_rank` modulo the number of GPUs.
 absl::StatusOr<std::shared_ptr<Device>> OpenDevice(const std::string& name, int local_rank,
                                                    const std::string& uuid = "");
 

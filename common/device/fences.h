@@ -17,13 +17,13 @@ class Fences {
   virtual ~Fences() = default;
 
   virtual int size() const = 0;
-  // For Device::ImportFences in another process.
+  // Returns the handles for Device::ImportFences in another process.
   virtual absl::StatusOr<std::string> Export() const = 0;
 
   virtual void Record(int fence, Stream& stream) = 0;
   // Holds the stream's later work back. If the recording process dies, that may be for ever.
   virtual void Wait(int fence, Stream& stream) = 0;
-  // The same for any stream of a trainer's, as given to Device::BorrowStream.
+  // Like Wait, for a stream handle of the kind that Device::BorrowStream takes.
   virtual void WaitOn(int fence, void* stream) = 0;
   virtual bool Reached(int fence) const = 0;
 };

@@ -42,10 +42,9 @@ class Stream {
   virtual void Compare(std::vector<CompareTask> tasks) = 0;
   virtual void SumSquares(std::vector<SumSquaresTask> tasks) = 0;
   virtual void Update(std::vector<UpdateTask> tasks) = 0;
-  // Runs `work` on the host in its turn. It must not use the device, or wait for anything that
-  // does.
+  // Runs `work` on the host in its turn. It must not use the device, or wait for what does.
   virtual void RunOnHost(std::function<void()> work) = 0;
-  // Does nothing for a while; see Delays.
+  // Keeps the stream idle for a while, for the flag --inject-delay.
   virtual void Idle(absl::Duration duration) = 0;
 
   virtual std::shared_ptr<Event> Record() = 0;

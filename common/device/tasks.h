@@ -82,11 +82,12 @@ struct UpdateTask {
   float gradient_scale;  // Zero does not read the gradient.
   DType dtype;
   void* weights;
-  float* master;  // In which half-precision weights are updated. Null for float32.
+  float* master;  // The float32 copy of half-precision weights. Null for float32.
   std::array<float*, kMaxMoments> moments;
 };
 
-// A weight that is not its master's rounding has been set by the trainer, and replaces it.
+// Returns the master weight to update. A weight that is not the rounded master has been set by the
+// trainer, and replaces the master.
 template <typename Half>
 SK_KERNEL float MasterOf(Half weight, float master) {
   const auto edited = static_cast<float>(weight);

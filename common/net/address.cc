@@ -99,7 +99,7 @@ absl::StatusOr<ReservedPort> ReservePort(const Address& address) {
   return ReservedPort{{address.host, bound.port}, std::move(fd)};
 }
 
-void Knock(const Address& address) {
+void WakeServer(const Address& address) {
   const absl::StatusOr<Resolved> resolved = Resolve(address);
   if (!resolved.ok()) return;
   const addrinfo& target = **resolved;

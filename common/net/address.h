@@ -1,4 +1,4 @@
-// TCP addresses.
+// Parses, resolves and reserves TCP addresses.
 #pragma once
 
 #include <string>
@@ -20,11 +20,11 @@ struct Address {
 // The address of this host through which it would reach `remote`. Sends nothing.
 absl::StatusOr<std::string> LocalHostTowards(const Address& remote);
 
-// Whether all that the host's name stands for is.
+// Whether every address that the host's name resolves to is a loopback address.
 absl::StatusOr<bool> IsLoopback(const Address& address);
 
-// Checks that a server could listen at `address`, with the system's reason if not, which gRPC and
-// the metrics server keep to themselves. Returns the address with port 0 replaced by a free port.
+// Checks that a server could listen at `address`. An error gives the system's reason, which gRPC
+// and civetweb do not report. Returns the address with port 0 replaced by a free port.
 absl::StatusOr<Address> ProbePort(const Address& address);
 
 // While this lives the system gives the port to nobody who asks for any free one. A server can
@@ -35,7 +35,7 @@ struct ReservedPort {
 };
 absl::StatusOr<ReservedPort> ReservePort(const Address& address);
 
-// Begins a connection and hangs up, to wake a server.
-void Knock(const Address& address);
+// Opens a connection and closes it at once, which wakes a server that is waiting for one.
+void WakeServer(const Address& address);
 
 }  // namespace shardkeep

@@ -2,11 +2,34 @@
 
 #include "absl/strings/match.h"
 #include "common/base/clock.h"
+#include "common/net/release.h"
 #include "common/net/rpc.h"
 #include "common/status.h"
 #include "shardkeep/v1/coordinator.grpc.pb.h"
 
 namespace shardkeep {
+namespace {
+
+// A connection to a host that has vanished fails only once something is sent on it.
+constexpr absl::Duration kLongestAttempt = absl::Seconds(30);
+
+// Waits for the one call on `queue` to end. If `check` fails meanwhile, this cancels the call and
+// returns that failure.
+absl::Status AwaitOrCancel(grpc::CompletionQueue& queue, grpc::ClientContext& context,
+                           const std::function<absl::Status()>& check) {
+  constexpr std::chrono::milliseconds kCheckInterval(250);
+  absl::Status checked;
+  void* tag = nullptr;
+  bool ok = false;
+  while (queue.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + kCheckInterval) ==
+         grpc::CompletionQueue::TIMEOUT) {
+    if (check && checked.ok()) checked = check();
+    if (!checked.ok()) context.TryCancel();
+  }
+  return checked;
+}
+
+}  // namespace
 
 class CoordinatorClient::Impl {
  public:
@@ -19,32 +42,42 @@ class CoordinatorClient::Impl {
             NewTcpChannel(address_, credentials, Credentials::kCoordinatorName))) {}
 
   template <typename Request, typename Response>
-  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                             Response*),
-                                const Request& request, const CallOptions& patience) const {
-    const absl::Duration attempt = patience.check ? absl::Seconds(1) : patience.timeout;
-    const Deadline deadline(patience.timeout);
+  using Method = std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (Stub::*)(
+      grpc::ClientContext*, const Request&, grpc::CompletionQueue*);
+
+  // Repeats the call for as long as the coordinator is waiting for other members, or restarting.
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Call(Method<Request, Response> method, const Request& request,
+                                const CallOptions& options) const {
+    const Deadline deadline(options.timeout);
+    // Even the last attempt gets time for its answer, since the coordinator may act on it.
+    const absl::Duration shortest = std::min(options.timeout, absl::Seconds(1));
     absl::Status awaited;  // What the coordinator last said that it was waiting for.
     do {
-      if (patience.check) SK_RETURN_IF_ERROR(patience.check());
+      if (options.check) SK_RETURN_IF_ERROR(options.check());
+      grpc::CompletionQueue queue;
       grpc::ClientContext context;
-      SetTimeout(context, attempt);
+      SetTimeout(context, std::clamp(deadline.left(), shortest, kLongestAttempt));
       ShowToken(context, credentials_);
-      context.set_wait_for_ready(patience.await_coordinator);
+      context.set_wait_for_ready(options.await_coordinator);
       Response response;
-      const absl::Status status = FromGrpc((*stub_.*method)(&context, request, &response));
+      grpc::Status outcome;
+      (*stub_.*method)(&context, request, &queue)->Finish(&response, &outcome, &outcome);
+      const absl::Status checked = AwaitOrCancel(queue, context, options.check);
+      absl::Status status = FromGrpc(outcome);
       if (status.ok()) return response;
+      SK_RETURN_IF_ERROR(checked);
       if (absl::IsDeadlineExceeded(status)) {
         if (absl::StartsWith(status.message(), "waiting")) awaited = status;
       } else if (absl::IsUnavailable(status) || absl::IsCancelled(status)) {
         awaited = absl::OkStatus();
-        if (!patience.await_coordinator) break;
+        if (!options.await_coordinator) break;
       } else {
         return status;
       }
     } while (!deadline.passed());
     if (!awaited.ok()) {
-      return TimedOut("gave up after ", absl::FormatDuration(patience.timeout), " of ",
+      return TimedOut("gave up after ", absl::FormatDuration(options.timeout), " of ",
                       awaited.message());
     }
     return Unavailable("cannot reach the coordinator at ", address_,
@@ -52,6 +85,16 @@ class CoordinatorClient::Impl {
                        credentials_.tls() ? ", with a certificate for coordinator.shardkeep, and "
                                             "that both certificates are of one --tls-ca."
                                           : ", and without TLS.");
+  }
+
+  // Makes a call by which a process joins a job. Both sides compare their releases.
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Join(Method<Request, Response> method, Request request,
+                                const CallOptions& options) const {
+    *request.mutable_release() = OwnRelease();
+    SK_ASSIGN_OR_RETURN(Response response, Call(method, request, options));
+    SK_RETURN_IF_ERROR(CheckReleases(response.release(), request.release()));
+    return response;
   }
 
  private:
@@ -65,24 +108,24 @@ CoordinatorClient::CoordinatorClient(const Address& address, const Credentials& 
 
 CoordinatorClient::~CoordinatorClient() = default;
 
-#define SK_DEFINE_CALL(Method)                                                 \
-  absl::StatusOr<v1::Method##Response> CoordinatorClient::Call(                \
-      const v1::Method##Request& request, const CallOptions& patience) const { \
-    return impl_->Call(&Impl::Stub::Method, request, patience);                \
+#define SK_DEFINE_CALL(Method, How)                                                                \
+  absl::StatusOr<v1::Method##Response> CoordinatorClient::Call(const v1::Method##Request& request, \
+                                                               const CallOptions& options) const { \
+    return impl_->How(&Impl::Stub::Async##Method, request, options);                               \
   }
 
-SK_DEFINE_CALL(JoinNode)
-SK_DEFINE_CALL(ReportExit)
-SK_DEFINE_CALL(Register)
-SK_DEFINE_CALL(Heartbeat)
-SK_DEFINE_CALL(Report)
-SK_DEFINE_CALL(OfferModel)
-SK_DEFINE_CALL(AnswerPlan)
-SK_DEFINE_CALL(PutRendezvous)
-SK_DEFINE_CALL(GetRendezvous)
-SK_DEFINE_CALL(Recover)
-SK_DEFINE_CALL(Drain)
-SK_DEFINE_CALL(GetStatus)
+SK_DEFINE_CALL(JoinNode, Join)
+SK_DEFINE_CALL(ReportExit, Call)
+SK_DEFINE_CALL(Register, Join)
+SK_DEFINE_CALL(Heartbeat, Call)
+SK_DEFINE_CALL(Report, Call)
+SK_DEFINE_CALL(OfferModel, Call)
+SK_DEFINE_CALL(AnswerPlan, Call)
+SK_DEFINE_CALL(PutRendezvous, Call)
+SK_DEFINE_CALL(GetRendezvous, Call)
+SK_DEFINE_CALL(Recover, Call)
+SK_DEFINE_CALL(Drain, Call)
+SK_DEFINE_CALL(GetStatus, Call)
 #undef SK_DEFINE_CALL
 
 }  // namespace shardkeep

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <memory>
-#include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
@@ -14,13 +13,14 @@ namespace shardkeep {
 // How long a call to the coordinator keeps trying.
 struct CallOptions {
   absl::Duration timeout;
-  // Asked about once a second; a failure ends the call with that status.
+  // Runs on the calling thread, before the call and several times a second while it waits. A
+  // failure cancels the call, which then returns that status.
   std::function<absl::Status()> check = nullptr;
   // Whether to wait for a coordinator that is not there, which may be starting or restarting.
   bool await_coordinator = true;
 };
 
-// Calls the coordinator, and words its absence for users. Thread-safe.
+// Calls the coordinator, and explains to the user when it cannot be reached. Thread-safe.
 class CoordinatorClient {
  public:
   explicit CoordinatorClient(const Address& address, const Credentials& credentials = {});

@@ -25,7 +25,7 @@ absl::StatusOr<std::string> ReadFile(absl::string_view flag, const std::string& 
   }
   text.resize(file.gcount());
   absl::string_view rest = text;
-  absl::ConsumePrefix(&rest, "\xEF\xBB\xBF");  // Which some editors write.
+  absl::ConsumePrefix(&rest, "\xEF\xBB\xBF");  // Some editors write a byte order mark.
   return std::string(rest);
 }
 
@@ -39,7 +39,7 @@ auto FromPem(const std::string& text, Object* (*read)(BIO*, Object**, pem_passwo
       read(source.get(), nullptr, no_password, nullptr), release);
 }
 
-// gRPC would only say that it cannot connect.
+// Checks the certificates and the key, since gRPC would only say that it cannot connect.
 absl::Status CheckPem(const Credentials& credentials) {
   const auto certificate = FromPem(credentials.certificate, PEM_read_bio_X509, X509_free);
   const auto key = FromPem(credentials.key, PEM_read_bio_PrivateKey, EVP_PKEY_free);

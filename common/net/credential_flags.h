@@ -14,7 +14,7 @@ class CredentialFlags {
   // For a program that `listens`, there is also --insecure.
   void AddTo(Flags& flags, bool listens);
   absl::StatusOr<Credentials> Load() const;
-  // The environment that gives a child the same, with this token.
+  // The environment variables that give a child process the same credentials, but with this token.
   std::map<std::string, std::string> Variables(const std::string& token) const;
 
  private:

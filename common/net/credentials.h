@@ -1,7 +1,6 @@
 // Who may call a TCP gRPC port, and about which jobs. docs/security.md is the guide.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,13 +14,13 @@ struct Scope {
   bool Covers(absl::string_view job) const;
   absl::Status Check(absl::string_view job) const;
 
-  // A caller with both a token and a certificate has only what both give. Each list is of one.
+  // One list of jobs for each credential that limits the caller. A job must be in all of them.
   std::vector<std::vector<std::string>> limits;
 };
 
-// What a process shows to others, and demands of them.
+// The token and the certificates that a process presents to others, and checks them against.
 struct Credentials {
-  // The DNS names by which certificates say who they are of.
+  // The DNS names that say whom a certificate belongs to.
   static constexpr const char* kCoordinatorName = "coordinator.shardkeep";
   static constexpr const char* kAdminName = "admin.shardkeep";
   static std::string NameOfJob(absl::string_view job);
@@ -31,9 +30,9 @@ struct Credentials {
   bool tls() const { return !certificate.empty(); }
   bool any() const { return tls() || !token.empty(); }
 
-  // With the job's token in place of a secret. No other token can be made from that.
+  // Returns a copy with the job's token in place of a secret. That token yields no others.
   Credentials ForJob(absl::string_view job) const;
-  // Takes what a caller has shown: its token, and the names in its verified certificate.
+  // Returns the jobs that a caller may use, from its token and its verified certificate's names.
   absl::StatusOr<Scope> Admit(absl::string_view shown, const std::vector<std::string>& names) const;
   absl::Status CheckMayListen(const Address& address) const;
   absl::Status CheckFitsJob(absl::string_view job) const;

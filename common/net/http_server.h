@@ -8,11 +8,12 @@
 #include "absl/status/statusor.h"
 #include "common/net/address.h"
 
-class CivetServer;
+struct mg_context;
 
 namespace shardkeep {
 
-// Answers GET for a few fixed paths, until it is destroyed.
+// Answers GET requests for a few fixed paths, until it is destroyed. Anyone may reach it, so it
+// uses civetweb, which limits the size of a request and the number of waiting connections.
 class HttpServer {
  public:
   struct Page {
@@ -20,22 +21,23 @@ class HttpServer {
     const char* type = "text/plain; version=0.0.4; charset=utf-8";  // As Prometheus wants it.
     int status = 200;
   };
-  // By path. They are called on the server's threads.
+  // The function that makes each path's page. They are called on the server's threads.
   using Pages = std::map<std::string, std::function<Page()>>;
 
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Address& address, Pages pages);
+  HttpServer(const HttpServer&) = delete;
+  HttpServer& operator=(const HttpServer&) = delete;
   ~HttpServer();
 
-  // With the port that it really has.
+  // The address that it listens on, with port 0 replaced by the actual port.
   const Address& address() const { return address_; }
 
  private:
-  class Handler;
-  HttpServer();
+  explicit HttpServer(Pages pages) : pages_(std::move(pages)) {}
 
   Address address_;
-  std::unique_ptr<Handler> handler_;
-  std::unique_ptr<CivetServer> server_;
+  Pages pages_;
+  mg_context* server_ = nullptr;
 };
 
 }  // namespace shardkeep

@@ -34,8 +34,7 @@ class LocalSocket {
 
   // Sends one message, and with it a copy of `descriptor` unless that is negative.
   absl::Status Send(std::span<const std::byte> message, int descriptor = -1) const;
-  // Receives one message of exactly this size, and returns the descriptor that came with it, if
-  // any.
+  // Receives one message of exactly this size, and returns any descriptor that came with it.
   absl::StatusOr<FileDescriptor> Receive(std::span<std::byte> message, absl::Duration timeout,
                                          const Interrupt& interrupt) const;
 

@@ -31,7 +31,7 @@ std::unique_ptr<grpc::ServerBuilder> NewBuilder(grpc::Service& service) {
   auto builder = std::make_unique<grpc::ServerBuilder>();
   builder->RegisterService(&service);
   builder->SetMaxReceiveMessageSize(kMaxMessageBytes);
-  // By default a second server would share a busy port without a word.
+  // By default a second server would silently share a busy port.
   builder->AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder->AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   return builder;

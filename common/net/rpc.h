@@ -27,7 +27,7 @@ std::shared_ptr<grpc::Channel> NewTcpChannel(const std::string& address,
 std::shared_ptr<grpc::Channel> NewUnixChannel(const std::string& target,
                                               absl::Duration lease = absl::InfiniteDuration());
 
-// Every call over TCP makes the first, and its handler the second before anything else.
+// Every client calls ShowToken for a call over TCP, and every handler begins with Admit.
 void ShowToken(grpc::ClientContext& context, const Credentials& credentials);
 absl::StatusOr<Scope> Admit(const grpc::ServerContextBase& context, const Credentials& credentials);
 
@@ -47,7 +47,7 @@ class RpcServer {
       : server_(std::move(server)), address_(std::move(address)) {}
   ~RpcServer();
 
-  // Of a TCP server, with the port that it really has.
+  // The address of a TCP server, with port 0 replaced by the actual port.
   const Address& address() const { return address_; }
 
  private:

@@ -25,11 +25,11 @@ class WorkerChannel {
   // Call once, before Send.
   virtual void Listen(Listener listener) = 0;
   virtual void Send(v1::TrainerMessage message) = 0;
-  // Waits until the worker has launched all that it can of what was sent to this model. False if
-  // `patience` runs out first. A daemon is not waited for, as its launches do not block a
+  // Waits until the worker has launched all that it can of what was sent to this model. Returns
+  // false if `timeout` runs out first. A daemon is not waited for, as its launches do not block a
   // trainer's.
-  virtual bool AwaitLaunches(uint64_t handle, absl::Duration patience) = 0;
-  // Ends the line, and returns once the listener has heard of that.
+  virtual bool AwaitLaunches(uint64_t handle, absl::Duration timeout) = 0;
+  // Closes the channel, and returns once `ended` has been called.
   virtual void Close() = 0;
 };
 

@@ -1,4 +1,4 @@
-// What an optimizer's file builds on.
+// The types and macros that every optimizer's rule uses.
 #pragma once
 
 #include <cmath>
@@ -25,10 +25,10 @@ SK_KERNEL float Max(float a, float b) { return a > b ? a : b; }
 // The most values that an optimizer may keep for each weight.
 inline constexpr int kMaxMoments = 3;
 
-// What a tensor has been through before the update at hand.
+// The optimizer's record of a tensor before the present update.
 struct History {
   int64_t updates = 0;
-  int moments = 0;  // How many hold values.
+  int moments = 0;  // How many of its moments have been initialised.
 };
 
 // Reads a parameter group's options, and remembers the first that is wrong.
@@ -53,7 +53,7 @@ class Options {
   absl::Status error_;
 };
 
-// A gradient under the options "maximize" and "weight_decay".
+// Applies the options "maximize" and "weight_decay" to a gradient.
 class Slope {
  public:
   explicit Slope(Options& options)

@@ -19,7 +19,7 @@ using Rule = std::variant<SgdRule, AdamRule, AdamaxRule, AdagradRule, RmspropRul
 absl::StatusOr<Rule> MakeRule(const std::string& optimizer, Options options,
                               const History& history);
 
-// How many values the rule keeps for each weight. They start as zeros.
+// Returns how many values the rule keeps for each weight. They start as zeros.
 inline int MomentsOf(const Rule& rule) {
   return std::visit([](const auto& chosen) { return chosen.moments(); }, rule);
 }

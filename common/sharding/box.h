@@ -15,8 +15,8 @@ struct Box {
   bool LiesIn(const std::vector<int64_t>& whole) const;
   // Both must have the same number of axes. The result may be empty.
   Box Intersect(const Box& other) const;
-  // The `index`th of `count` pieces along an axis. They have the size rounded up, as far as it
-  // goes.
+  // The `index`th of `count` pieces along an axis. The size of a piece is rounded up, so the last
+  // pieces may be smaller or empty.
   Box Cut(int axis, int64_t index, int64_t count) const;
 
   // Elements that follow one another both in a box and in one around it.
@@ -25,7 +25,7 @@ struct Box {
     int64_t outer;
     int64_t count;
   };
-  // Those of this box's elements from `begin` to `end`, in order.
+  // The runs that hold this box's elements from `begin` to `end`, in order.
   std::vector<Run> RunsIn(const Box& outer, int64_t begin, int64_t end) const;
   // How many of this box's elements come before that offset in a box around it.
   int64_t CountBefore(const Box& outer, int64_t offset) const;

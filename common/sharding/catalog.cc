@@ -9,7 +9,7 @@
 namespace shardkeep {
 namespace {
 
-// One tensor, while its pieces are being found.
+// The pieces of one tensor that have been found so far.
 struct Finding {
   int stage;
   int rank;

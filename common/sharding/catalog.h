@@ -10,18 +10,19 @@
 
 namespace shardkeep {
 
-// The tensors of a whole model, of which each part holds some, or pieces of them. It is a pure
-// function of the parts' manifests. Norms and checkpoints go by it.
+// Lists the tensors of a whole model that is divided into parts, each of which holds some tensors
+// or pieces of them. It is a pure
+// function of the parts' manifests. Norms and checkpoints use it to count each element once.
 struct Catalog {
   struct Part {
     Manifest tensors;
     int stage;
-    int rank;  // For errors.
+    int rank;  // Used in error messages.
   };
-  // What one part's tensor is.
+  // Where one part's tensor belongs in the whole model.
   struct Entry {
-    int tensor = -1;     // Bytes are none.
-    int piece = -1;      // Unless the tensor is in one piece, or the part holds none of it.
+    int tensor = -1;     // -1 for a tensor of bytes.
+    int piece = -1;      // -1 if the tensor is in one piece, or the part holds none of it.
     int copies = 0;      // How many parts hold the same. Zero if this one holds nothing.
     bool first = false;  // Whether it is the first of those.
   };

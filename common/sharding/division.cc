@@ -42,7 +42,7 @@ int NumberOf(int key, std::map<int, int>& numbers) {
   return numbers.emplace(key, numbers.size()).first->second;
 }
 
-// One kind of tie of all members, as places.
+// One kind of group, such as dp_group, as each member has given it. It holds places, not ranks.
 class Relation {
  public:
   Relation(std::span<const int> ranks, const char* name) : ranks_(ranks), name_(name) {}
@@ -187,9 +187,9 @@ std::vector<int> Division::SameSliceOwners(int member) const {
   std::map<int, Places> groups;
   for (const int other : PartOf(member)) groups[cell(other).shard_group()].push_back(other);
   const int slice = SliceOf(member);
-  Places cross_group;
-  for (const auto& [number, group] : groups) cross_group.push_back(group[slice]);
-  return cross_group;
+  Places owners;
+  for (const auto& [number, group] : groups) owners.push_back(group[slice]);
+  return owners;
 }
 
 void AssignTwins(std::span<const std::string> domains, const Cells& cells, v1::Layout& layout) {
@@ -200,9 +200,9 @@ void AssignTwins(std::span<const std::string> domains, const Cells& cells, v1::L
     if (group.size() < 2) continue;
     std::vector<std::string> own;
     for (const int place : group) own.push_back(domains[place]);
-    const std::vector<int> wards = ChooseTwins(own);
+    const std::vector<int> twin_of = ChooseTwins(own);
     for (size_t i = 0; i < group.size(); ++i) {
-      layout.mutable_holders(group[i])->set_twin_of(group[wards[i]]);
+      layout.mutable_holders(group[i])->set_twin_of(group[twin_of[i]]);
     }
   }
 }

@@ -1,3 +1,6 @@
+// Divides the members of a model on a mesh. A part is the members that train the same tensors, such
+// as one pipeline stage. It consists of shard groups, each of which shards one copy of those
+// tensors. A member's cell names its part, shard group and stage.
 #pragma once
 
 #include <span>
@@ -10,14 +13,14 @@ namespace shardkeep {
 
 using Cells = google::protobuf::RepeatedPtrField<v1::Cell>;
 
-// In a count of meetings, these bits are for a part's own since all parts last met.
+// In a count of sync rounds, these bits count a part's own rounds since the last one of all parts.
 inline constexpr uint64_t kSyncsOfAPart = 0xFFFFFFFF;
 
 // Checks that the members' ties fit together, and derives their cells, without the digests. Both
 // arguments are by place in the group. Returns none if all members are one shard group.
 absl::StatusOr<Cells> Divide(std::span<const int> ranks, std::span<const v1::Ties> ties);
 
-// Who works with whom in a model's group. All numbers of members are places in that group.
+// Who works with whom in a model's group. Members are named by their index in that group.
 class Division {
  public:
   // Without cells, it is one shard group of `size` members.
@@ -32,7 +35,7 @@ class Division {
   // These two are ascending.
   std::vector<int> PartOf(int member) const;
   std::vector<int> ShardGroupOf(int member) const;
-  // Its place in the second, which is the slice that it owns.
+  // The member's index in its shard group, which is the slice that it owns.
   int SliceOf(int member) const;
   // The members that own the same slices, in the order of their shard groups.
   std::vector<int> SameSliceOwners(int member) const;
@@ -42,7 +45,7 @@ class Division {
   std::vector<int> leaders_;
 };
 
-// Gives each holder a ward in its own shard group, unless it is alone there. See ChooseTwins.
+// Sets each holder's `twin_of` to another in its shard group, if there is one. See ChooseTwins.
 void AssignTwins(std::span<const std::string> domains, const Cells& cells, v1::Layout& layout);
 
 // The holders of `layout` that are in the shard group of `rank`, as a layout of their own.

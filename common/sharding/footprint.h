@@ -20,7 +20,7 @@ enum MemoryKind {
   kMemoryKinds
 };
 
-// As in the metrics.
+// The names that the metrics use.
 inline constexpr std::array<const char*, kMemoryKinds> kMemoryNames = {
     "parameters",     "gradient_buffers", "gradient_shard",
     "master_weights", "optimizer_state",  "twin"};
@@ -38,11 +38,11 @@ struct Footprint {
   int64_t device_total() const { return std::accumulate(device.begin(), device.end(), int64_t{0}); }
   int64_t host_total() const { return std::accumulate(host.begin(), host.end(), int64_t{0}); }
 
-  // On a CPU all is the device's.
+  // On a CPU all memory counts as the device's.
   Bytes device{};
   Bytes host{};
-  // Of a steady step with one backward pass, within a host. Gathers are counted as if none were
-  // saved by a bucket that is still in its slot.
+  // The traffic of a typical step with one backward pass, within a host. It assumes that no gather
+  // is saved because its bucket is still in a slot.
   int64_t collectives = 0;
   int64_t bytes_moved = 0;     // Their payload, of which a member sends all but its own slice.
   int64_t twin_transfers = 0;  // Each is one send and one receive.

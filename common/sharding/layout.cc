@@ -36,7 +36,8 @@ std::vector<int> ChooseTwins(std::span<const std::string> domains) {
   for (int place = 0; place < std::ssize(domains); ++place) {
     by_domain[domains[place]].push_back(place);
   }
-  // In a ring that keeps each domain together, a stride of the largest leaves every domain.
+  // Put the members in a ring, domain by domain. A step as long as the largest domain then leads
+  // out of every domain.
   std::vector<int> ring;
   size_t largest = 0;
   for (const auto& [domain, places] : by_domain) {
@@ -44,9 +45,9 @@ std::vector<int> ChooseTwins(std::span<const std::string> domains) {
     largest = std::max(largest, places.size());
   }
   const size_t stride = by_domain.size() == 1 ? 1 : largest;
-  std::vector<int> wards(ring.size());
-  for (size_t i = 0; i < ring.size(); ++i) wards[ring[i]] = ring[(i + stride) % ring.size()];
-  return wards;
+  std::vector<int> twin_of(ring.size());
+  for (size_t i = 0; i < ring.size(); ++i) twin_of[ring[i]] = ring[(i + stride) % ring.size()];
+  return twin_of;
 }
 
 }  // namespace shardkeep

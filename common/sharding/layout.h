@@ -1,4 +1,4 @@
-// Questions about who holds a kept model's state.
+// Looks up who holds a kept model's state. A member's place is its index in the layout.
 #pragma once
 
 #include <optional>
@@ -18,8 +18,9 @@ std::optional<int> TwinOf(const v1::Layout& layout, int place);
 // The members whose trainers make up the job, ascending.
 std::vector<int> RosterOf(const v1::Job& job);
 
-// Takes the failure domain of each of two or more members, and returns the place of each one's
-// ward. Every member has one twin, which is in another domain unless one has most of the members.
+// Takes the failure domain of each of two or more members, and returns for each the place of the
+// member whose twin it holds. Every member has one twin, which is in another domain unless one has
+// most of the members.
 std::vector<int> ChooseTwins(std::span<const std::string> domains);
 
 }  // namespace shardkeep

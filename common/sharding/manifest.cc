@@ -7,7 +7,6 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
-#include "common/base/limits.h"
 #include "common/sharding/box.h"
 #include "common/status.h"
 

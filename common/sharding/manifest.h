@@ -79,16 +79,16 @@ struct ModelSpec {
   bool offload = false;
   // How many arrays the optimizer will keep for each weight. Only checks for room depend on it.
   int moments = 2;
-  // How many shard groups train these tensors. The session sets it, and the next.
+  // How many shard groups train these tensors. The session sets this field and the next.
   int shard_groups = 1;
-  // Whether it is no model, and only holds the bytes that Session::Reshard sends.
+  // Whether this is not a real model, and only holds the bytes that Session::Reshard sends.
   bool reshard_channel = false;
 };
 
 absl::Status ValidateTensor(const TensorSpec& tensor);
 absl::Status Validate(const ModelSpec& spec);
 
-// The first thing that keeps one tensor's stored elements from being the other's, as each has it.
+// Finds the first difference in shape, dtype or memory order, and describes it for each tensor.
 std::optional<std::pair<std::string, std::string>> StoredDifference(const TensorSpec& first,
                                                                     const TensorSpec& second);
 

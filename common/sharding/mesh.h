@@ -33,8 +33,7 @@ struct Distribution {
 
   // What the rank at `place` in `ranks` holds. Two axes that shard the same one cut it in turn.
   Box PieceAt(int place, const std::vector<int64_t>& shape) const;
-  // Its number among the ranks that differ from it only on axes of this kind, and how many they
-  // are.
+  // Its number among the ranks that differ from it only on axes of this kind, and their count.
   int IndexAmong(Spread::Kind kind, int place) const;
   int CountOf(Spread::Kind kind) const;
 

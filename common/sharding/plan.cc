@@ -16,9 +16,9 @@ constexpr int64_t kGradientBytes = sizeof(float);
 
 int64_t RoundUp(int64_t value, int64_t unit) { return (value + unit - 1) / unit * unit; }
 
-// Overlap needs several buckets, buffers and caches want them small, and each costs messages and
-// wake-ups. So buckets grow with the model and with the group: to make four of a small model, and
-// sixteen of one whose buffers are large enough to matter.
+// Overlap needs several buckets, and small ones save buffers and fit caches, but each costs
+// messages and wake-ups. So buckets grow with the model and the group: a small model gets four, and
+// one whose buffers are large enough to matter gets sixteen.
 int64_t SliceOnCpu(const ModelSpec& spec, int members, int64_t trained) {
   constexpr int64_t kSmallestSlice = 1 << 15;
   constexpr int64_t kAmpleSlice = 1 << 19;

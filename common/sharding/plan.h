@@ -58,10 +58,10 @@ struct Extent : Piece {
 // each derive it, and compare digests.
 //
 // The arena holds, in this order: whole weights; a ring of gradient slots; a bucket of zeros; a
-// bucket of gradients rounded to half precision; slots for fetched weights; the workers' agenda; a
-// resident gradient buffer for every bucket. Pages that are never touched cost nothing, so level os
-// pays for no slots, and os_g for resident buffers only under no_sync. A GPU has no such pages, so
-// there a plan has resident buffers only if it is sure to use them all.
+// bucket of gradients rounded to half precision; slots for fetched weights; the workers' sync
+// header; a resident gradient buffer for every bucket. Pages that are never touched cost nothing,
+// so level os pays for no slots, and os_g for resident buffers only under no_sync. A GPU has no
+// such pages, so there a plan has resident buffers only if it is sure to use them all.
 //
 // A member's slices of sharded weights are apart from the arena, whose size thus hardly depends on
 // the number of members.
@@ -81,7 +81,7 @@ class Plan {
   Level level() const { return level_; }
   DeviceKind device() const { return device_; }
   DType reduce_dtype() const { return reduce_dtype_; }
-  // In which a bucket's gradients travel, unless they are sums of several passes.
+  // The type in which a bucket's gradients travel, unless they are sums of several passes.
   DType travel_dtype(const Bucket& bucket) const {
     return reduce_dtype_ == DType::kFloat32 ? bucket.gradient_dtype : reduce_dtype_;
   }
@@ -93,16 +93,16 @@ class Plan {
   const std::vector<Bucket>& buckets() const { return buckets_; }
   int bucket_count() const { return static_cast<int>(buckets_.size()); }
 
-  // In the order of the tensor's elements.
+  // Who owns which part of the tensor, in the order of its elements.
   std::vector<Extent> Extents(int tensor) const;
   // The order in which buckets are reduced until a better one is learnt.
   std::vector<int> BackwardOrder() const;
 
-  // How many float32 values hold any slice.
+  // The size of the largest slice, in float32 values.
   int64_t largest_slice() const { return largest_slice_; }
   // Whether some gradients travel in half precision.
   bool sends_halves() const { return sends_halves_; }
-  // Of a member's slices of all sharded buckets.
+  // The size of a member's slices of all sharded buckets.
   int64_t shards_bytes() const { return shards_bytes_; }
 
   // Offsets and sizes in the arena, in bytes.
@@ -111,8 +111,8 @@ class Plan {
   int64_t slot_offset(int slot) const { return slots_offset_ + slot * slot_bytes_; }
   int64_t zeros_offset() const { return slot_offset(kSlots); }
   int64_t halves_offset() const { return zeros_offset() + zeros_bytes_; }
-  // The trainer's, or zero if no bucket is sharded. On a CPU one more follows them, which the
-  // worker gathers into when only other trainers want the bucket.
+  // How many fetch slots the trainer has: zero if no bucket is sharded. On a CPU one more follows
+  // them, which the worker gathers into when only other trainers want the bucket.
   int fetch_slots() const { return fetch_slots_; }
   int64_t fetch_slot_bytes() const { return fetch_slot_bytes_; }
   int64_t fetch_bytes() const {
@@ -123,13 +123,14 @@ class Plan {
   }
   int64_t sync_offset() const { return fetch_offset(0) + fetch_bytes(); }
   int64_t arena_bytes() const { return arena_bytes_; }
-  // What is allocated for it. On a GPU that leaves room for the plan of another number of members.
+  // The bytes allocated for the arena. On a GPU that leaves room for the plan of another number of
+  // members.
   int64_t arena_capacity() const {
     return arena_bytes_ + (device_ == DeviceKind::kCpu ? 0 : arena_bytes_ / 128 + (1 << 16));
   }
 
   static constexpr int kSyncCounts = 23;
-  // How many doubles the workers all-reduce when they meet; see worker/protocol/sync_header.h.
+  // How many doubles the workers all-reduce in a sync round; see worker/protocol/sync_header.h.
   int64_t sync_entries() const {
     return kSyncCounts + 2 * int64_t{tensors()} + 3 * int64_t{bucket_count()};
   }

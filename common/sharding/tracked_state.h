@@ -19,9 +19,9 @@ class TrackedState {
 
   std::string Join() const;
   int chunk_count() const { return static_cast<int>(chunks_.size()); }
-  // Of an empty state too, there is a first.
+  // Index 0 is valid even if the state is empty.
   v1::Chunk ChunkAt(int index) const;
-  // What makes `base` equal to this.
+  // The chunks that make `base` equal to this state when they are applied to it.
   std::vector<v1::Chunk> ChangesSince(const TrackedState& base) const;
 
  private:

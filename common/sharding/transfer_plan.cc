@@ -8,7 +8,7 @@ namespace {
 // One piece of a distribution. It is the sum of its terms, each of which has replicas.
 struct Holders {
   Box box;
-  std::vector<std::vector<int>> policy;
+  std::vector<std::vector<int>> terms;
 };
 
 std::vector<Holders> HoldersOf(const Distribution& distribution,
@@ -17,8 +17,8 @@ std::vector<Holders> HoldersOf(const Distribution& distribution,
   for (int place = 0; place < std::ssize(distribution.ranks); ++place) {
     Holders& piece = pieces[distribution.IndexAmong(Spread::Kind::kShard, place)];
     piece.box = distribution.PieceAt(place, shape);
-    piece.policy.resize(distribution.CountOf(Spread::Kind::kPartial));
-    piece.policy[distribution.IndexAmong(Spread::Kind::kPartial, place)].push_back(
+    piece.terms.resize(distribution.CountOf(Spread::Kind::kPartial));
+    piece.terms[distribution.IndexAmong(Spread::Kind::kPartial, place)].push_back(
         distribution.ranks[place]);
   }
   return pieces;
@@ -30,13 +30,13 @@ struct Supply {
   const std::vector<int>* holders;
 };
 
-// Any term of the target may take a supply, so the one does that has most of it already.
+// Any term of the target may take a supply. This picks the one whose ranks hold most of it already.
 size_t BestTerm(const Holders& target, const std::vector<int>& holders) {
   const auto held = [&](const std::vector<int>& replicas) {
     return std::ranges::count_if(replicas,
                                  [&](int rank) { return std::ranges::count(holders, rank) > 0; });
   };
-  return std::ranges::max_element(target.policy, {}, held) - target.policy.begin();
+  return std::ranges::max_element(target.terms, {}, held) - target.terms.begin();
 }
 
 void AddMove(std::vector<TransferPlan::Move>& moves, int from, int to, const Box& box) {
@@ -49,7 +49,7 @@ void Deliver(TransferPlan& plan, const Supply& supply, const Box& wanted, int to
   AddMove(plan.deliveries, from, to, supply.box.Intersect(wanted));
 }
 
-// A scalar cannot be cut, and is all the first replica's.
+// A scalar cannot be cut, so the first replica takes all of it.
 Box ShareOf(const Box& box, int replica, int replicas) {
   const auto longest = std::ranges::max_element(box.shape) - box.shape.begin();
   return box.shape.empty() ? box : box.Cut(static_cast<int>(longest), replica, replicas);
@@ -78,16 +78,16 @@ TransferPlan TransferPlan::Make(const std::vector<int64_t>& shape, const Distrib
   TransferPlan plan;
   const std::vector<Holders> sources = HoldersOf(source, shape);
   for (const Holders& piece : HoldersOf(target, shape)) {
-    std::vector<std::vector<Supply>> supplies(piece.policy.size());
+    std::vector<std::vector<Supply>> supplies(piece.terms.size());
     for (const Holders& other : sources) {
       const Box common = piece.box.Intersect(other.box);
       if (common.elements() == 0) continue;
-      for (const std::vector<int>& holders : other.policy) {
+      for (const std::vector<int>& holders : other.terms) {
         supplies[BestTerm(piece, holders)].push_back({common, &holders});
       }
     }
-    for (size_t scope = 0; scope < supplies.size(); ++scope) {
-      PlanTerm(plan, piece.box, piece.policy[scope], supplies[scope]);
+    for (size_t term = 0; term < supplies.size(); ++term) {
+      PlanTerm(plan, piece.box, piece.terms[term], supplies[term]);
     }
   }
   return plan;

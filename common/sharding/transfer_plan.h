@@ -7,7 +7,7 @@
 
 namespace shardkeep {
 
-// What takes a tensor from one distribution to another. It is pure, so every rank derives the same.
+// The moves that take a tensor from one distribution to another. Every rank derives the same plan.
 //
 // A rank gets nothing that it holds already, and each other element once. Where replicas need a
 // sum, each adds up a share of it and passes that on, so all of them have the same bits.
@@ -24,9 +24,9 @@ struct TransferPlan {
 
   // From the source's pieces into the target's. What no move reaches is zero.
   std::vector<Move> deliveries;
-  // The ranks that add their deliveries up. Those of any other do not overlap.
+  // The ranks that add their deliveries up. The deliveries to any other rank do not overlap.
   std::set<int> adders;
-  // Afterwards, between the target's pieces.
+  // These moves follow the deliveries, and pass the sums on between the target's replicas.
   std::vector<Move> relays;
 };
 

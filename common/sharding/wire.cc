@@ -54,13 +54,11 @@ ModelSpec FromProto(const v1::ModelSpec& proto) {
                  .bucket_cap = proto.bucket_cap(),
                  .broadcast_groups = proto.broadcast_groups(),
                  .device = static_cast<DeviceKind>(proto.device()),
+                 .reduce_dtype = static_cast<DType>(proto.reduce_dtype()),
                  .offload = proto.offload(),
                  .moments = proto.moments(),
-                 .shard_groups = proto.shard_groups() == 0 ? 1 : proto.shard_groups(),
+                 .shard_groups = proto.shard_groups(),
                  .reshard_channel = proto.reshard_channel()};
-  if (proto.reduce_dtype() != v1::DTYPE_UNSPECIFIED) {
-    spec.reduce_dtype = static_cast<DType>(proto.reduce_dtype());
-  }
   for (const v1::TensorSpec& tensor : proto.tensors()) {
     spec.tensors.push_back({.name = tensor.name(),
                             .shape = {tensor.shape().begin(), tensor.shape().end()},

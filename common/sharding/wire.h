@@ -21,7 +21,7 @@ inline std::span<const int> SpanOf(const google::protobuf::RepeatedField<int>& n
 
 // `status` must be a failure. A very long message is cut short.
 v1::Error ToProto(const absl::Status& status);
-// Always a failure.
+// The result is always a failure.
 absl::Status FromProto(const v1::Error& error);
 
 // Lower-case names, as users see them.

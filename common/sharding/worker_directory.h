@@ -1,4 +1,4 @@
-// How a job's workers find each other.
+// The directory tells a job's workers where their peers are, and how to reach them.
 #pragma once
 
 #include <span>
@@ -10,12 +10,12 @@ namespace shardkeep {
 
 v1::Directory DirectoryOf(const v1::Job& job);
 
-// Each takes the directory out of a response, and checks that it lists all who take part. A
-// coordinator of an earlier release sends `workers` in its place.
+// These move the directory out of a response, and check that it lists every member that takes part.
 absl::StatusOr<v1::Directory> TakeDirectory(v1::OfferModelResponse& response,
                                             std::span<const int> group);
 absl::StatusOr<v1::Directory> TakeDirectory(v1::RecoverResponse& response);
 
+// Whether the worker of that rank may use the transport.
 bool Allows(const v1::Directory& directory, int rank, v1::Transport transport);
 
 }  // namespace shardkeep

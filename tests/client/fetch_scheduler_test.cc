@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kBuckets = 12;
 
-// Finishes a fetch only when it is awaited, and while the peers are away none that needs them.
+// Finishes a fetch only when it is awaited. While the peers are away, it finishes no collective.
 struct LazyWorker final : FetchScheduler::Worker {
   struct Slot {
     int bucket;
@@ -19,16 +19,16 @@ struct LazyWorker final : FetchScheduler::Worker {
     bool pending;
   };
 
-  absl::Status Fetch(int bucket, int slot, FetchScheduler::Company company) override {
+  absl::Status Fetch(int bucket, int slot, FetchScheduler::Mode mode) override {
     EXPECT_FALSE(slots[slot].pending) << "two fetches write to one slot";
-    slots[slot] = {bucket, version, company != FetchScheduler::Company::kAlone, true};
+    slots[slot] = {bucket, version, mode != FetchScheduler::Mode::kAlone, true};
     fetched.push_back(bucket);
     return absl::OkStatus();
   }
   absl::StatusOr<std::optional<absl::Status>> AwaitFetch(int slot,
-                                                         absl::Duration patience) override {
+                                                         absl::Duration timeout) override {
     if (slots[slot].pending && slots[slot].together && peers_away) {
-      EXPECT_LE(patience, FetchScheduler::kPatience);
+      EXPECT_LE(timeout, FetchScheduler::kPeerTimeout);
       return std::nullopt;
     }
     slots[slot].pending = false;

@@ -1,4 +1,4 @@
-// Stage 3 in a loop that repeats, and so is gathered in collectives wherever memory is not shared.
+// Tests stage 3 in a loop that repeats, where workers without shared memory gather in collectives.
 #include <numeric>
 
 #include "tests/support/local_cluster.h"
@@ -11,7 +11,7 @@ namespace {
 constexpr int kLayers = 10;
 constexpr int kBucketElements = 96;  // One bucket.
 
-// Layer i starts as 100 i, and each step takes 1 from all. It does not wait for the GPU.
+// Layer i starts at 100 * i, and each step subtracts 1. The loop never waits for the GPU.
 void TrainAndGather(Model& model, Workbench& bench, int rank) {
   const float* ones = bench.Upload(std::vector(kBucketElements, 1.0F)).data();
   ParameterGroup group{"sgd", {{"lr", 1}}, std::vector<int>(kLayers)};

@@ -1,4 +1,4 @@
-// What a job needs of the imitated GPU's memory, also while it changes its size.
+// Tests how much of the imitated GPU's memory a job needs, also while it changes its size.
 #include <latch>
 
 #include "common/sharding/footprint.h"
@@ -37,7 +37,7 @@ void TrainKept(LocalCluster& cluster, const ModelSpec& spec, bool loses_last) {
   });
 }
 
-// Three members need a third more of these buckets than four, and so other events.
+// Three members need a third more of these buckets than four do, and so need new GPU events.
 TEST(GpuResizeTest, TrainersGoOnWithEventsThatAreAlive) {
   ModelSpec spec = Decay::Spec(Level::kOsG, DType::kFloat32, 1280, 10);
   spec.bucket_cap = 128;
@@ -47,7 +47,7 @@ TEST(GpuResizeTest, TrainersGoOnWithEventsThatAreAlive) {
   TrainKept(cluster, spec, /*loses_last=*/true);
 }
 
-// The trainer plays an earlier plan, which has left its values all over the arena.
+// The trainer fills the arena with values, as an earlier plan would have left it.
 TEST(GpuResizeTest, ARankWithoutGradientsSendsZerosWhateverItsArenaHasHeld) {
   ModelSpec spec = Decay::Spec(Level::kOsG, DType::kFloat32, 960, 1);
   spec.device = DeviceKind::kCuda;
@@ -69,7 +69,7 @@ TEST(GpuResizeTest, ARankWithoutGradientsSendsZerosWhateverItsArenaHasHeld) {
 
 class GpuMemoryTest : public testing::TestWithParam<Level> {
  protected:
-  // The most that a GPU has held.
+  // Returns the peak memory use of any GPU.
   int64_t PeakOf(int members, int replicas) const {
     LocalCluster cluster(OnGpus(members, embedded), {.replicas = replicas});
     TrainKept(cluster, spec, /*loses_last=*/false);
@@ -154,7 +154,7 @@ TEST(GpuTwinTest, AWorkerThatIsReplacedGetsItsStateAndItsWeightsOverNccl) {
       cluster.Connect(1);
       EXPECT_OK(trainer.emplace(cluster, 1, spec).Open());
       EXPECT_OK(trainer->Keep());
-      // Three arrays of its own shard and of its ward's, and then the other half of the weights.
+      // It gets three arrays each of its own shard and its twin shard, and half of the weights.
       EXPECT_GE(sent() - before, (3 + 3 + 1) * std::ssize(expected) / 2 * 4);
     } else {
       EXPECT_OK(trainer->model().AwaitInterruption());

@@ -1,7 +1,8 @@
-// A worker's collectives beside those of its trainer, on the imitated GPU.
+// Tests that a worker's collectives and its trainer's own do not deadlock, on the imitated GPU.
 #include <latch>
 
 #include "common/base/clock.h"
+#include "common/sharding/plan.h"
 #include "tests/support/decay.h"
 #include "tests/support/threads.h"
 
@@ -40,7 +41,7 @@ class ProcessGroup {
 class GpuOrderTest : public testing::TestWithParam<Level> {
  protected:
   // The short lease makes a worker give up soon on a peer that is late.
-  static ClusterShape Impatient(int members) {
+  static ClusterShape WithShortLease(int members) {
     ClusterShape shape = OnGpus(members);
     shape.lease = absl::Seconds(3);
     return shape;
@@ -79,7 +80,7 @@ TEST_P(GpuOrderTest, FirstLaunchesBetweenTheTrainersOwnCollectivesDoNotDeadlock)
 TEST_P(GpuOrderTest, ARankThatIsVeryLateCostsNoDeadlockAndFewGradients) {
   constexpr int kSteady = 4;
   const std::vector<float> expected = Decay::Reference(spec, kSteady + 2);
-  const LocalCluster cluster(Impatient(2));
+  const LocalCluster cluster(WithShortLease(2));
   const NcclId id = ProcessGroup::NewId(cluster);
   std::latch first_is_through(1);
   OnEach(2, [&](int rank) {
@@ -109,7 +110,7 @@ TEST_P(GpuOrderTest, ARankThatIsVeryLateCostsNoDeadlockAndFewGradients) {
 
 INSTANTIATE_TEST_SUITE_P(Levels, GpuOrderTest, testing::ValuesIn(kLevels), NameOfLevel);
 
-// With ten members the barrier has two levels. The last evaluates alone for a while.
+// With ten members the barrier has two levels. The last member evaluates alone for a while.
 TEST(GpuSyncTest, OneRankMayReadAloneWhileTheOthersWaitForItOrHaveLeft) {
   const ModelSpec spec = Decay::Spec(Level::kPGOs, DType::kFloat32, 640, 6);
   const std::vector<float> halfway = Decay::Reference(spec, 1);
@@ -158,7 +159,7 @@ TEST(GpuSyncTest, ARankThatNeverComesIsNamed) {
 TEST(GpuAbortTest, CommunicatorsThatShareAStreamAreAbortedTogether) {
   for (int attempt = 0; attempt < 3 && !HasFailure(); ++attempt) {
     LocalCluster cluster({"daemons", 4, "nccl", fake::Timing::kRandom});
-    cluster.world->patience = absl::Seconds(20);
+    cluster.world->deadlock_timeout = absl::Seconds(20);
     const auto locked = [&](const auto& action) {
       const std::lock_guard lock(cluster.world->mutex);
       return action(cluster.worker_processes);

@@ -1,4 +1,4 @@
-// What a step costs on the imitated GPU: its waits, its collectives and its bytes.
+// Tests what a step costs on the imitated GPU: its waits, its collectives and its bytes.
 #include <barrier>
 
 #include "common/sharding/footprint.h"
@@ -60,7 +60,7 @@ TEST(GpuPlanTest, ALlamaOfEightBillionTakesFewCollectivesOnEightRanks) {
   EXPECT_LE(FootprintOf(PlanOnGpus(Llama(Level::kPGOs), 8), {}).collectives, 200);
 }
 
-// As many buckets, at a size that the imitation can hold.
+// This model has as many buckets as the real one, at a size that the imitated GPU can hold.
 TEST(GpuPlanTest, ARunningLlamaTakesNoMoreThanItsPlanSays) {
   constexpr int64_t kShrink = 128;
   constexpr int kRanks = 8;
@@ -106,7 +106,7 @@ TEST_P(GpuStepTest, ATrainerGetsFromOneVoteToTheNextWithoutItsGpu) {
       const Counts before = Counts::Of(cluster, rank);
       EXPECT_OK(trainer.Forward());
       EXPECT_OK(trainer.Backward());
-      // So all has been launched, and that includes the twin's gradients.
+      // By now all work has been launched, including the transfer of gradients to the twin.
       const int reductions = std::ssize(spec.tensors) * (kept ? 2 : 1);
       EXPECT_GE((Counts::Of(cluster, rank) - before).collectives, reductions);
       EXPECT_TRUE(cluster.WithWorker(rank, [&](fake::Process&) { return cluster.world->paused; }));
@@ -133,7 +133,7 @@ TEST_P(GpuStepTest, StepsMakeNoConnectionAndFewEvents) {
     EXPECT_OK(trainer.TrainTo(kWarmSteps + 20));
     const Counts all = Counts::Of(cluster, rank) - start;
     EXPECT_EQ(all.connections, 0);
-    // Each collective takes three, and the pool grows only to the most that are in use at once.
+    // A collective takes three events, and the pool grows only to the most that are in use at once.
     EXPECT_LT(events() - warm, all.collectives / 2);
   });
 }

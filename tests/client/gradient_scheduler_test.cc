@@ -39,7 +39,7 @@ class LateWorker final : public GradientScheduler::Worker {
 
   absl::StatusOr<Gradient> Spill(const Gradient& gradient, int64_t bytes) override {
     const auto* values = static_cast<const float*>(gradient.data);
-    return Gradient{spilled_.emplace_back(values, values + bytes / sizeof(float)).data()};
+    return Gradient{spilled_.emplace_back(values, values + bytes / SizeOf(DType::kFloat32)).data()};
   }
 
   absl::StatusOr<bool> BeginRound(const v1::BeginRound& round) override {
@@ -59,9 +59,9 @@ class LateWorker final : public GradientScheduler::Worker {
     return absl::OkStatus();
   }
 
-  absl::StatusOr<bool> AwaitReduced(uint64_t count, absl::Duration patience) override {
+  absl::StatusOr<bool> AwaitReduced(uint64_t count, absl::Duration timeout) override {
     if (count > issued.size()) return Aborted("deadlock: that bucket has not been issued");
-    if (count > reduced_ && patience != absl::InfiniteDuration() && stalls_()) return false;
+    if (count > reduced_ && timeout != absl::InfiniteDuration() && stalls_()) return false;
     for (; reduced_ < count; ++reduced_) {
       const auto [bucket, buffer] = issued[reduced_];
       for (const Piece& piece : plan.buckets()[bucket].pieces) {
@@ -97,8 +97,8 @@ absl::Status Add(GradientScheduler& scheduler, int tensor, std::vector<float> va
   return scheduler.Add(tensor, {owner->data(), DType::kFloat32, owner});
 }
 
-// Runs drawn passes, in which tensors come in any order, twice or never. Returns the rounds.
-std::vector<std::vector<int>> RunDrawnSteps(int seed, bool disturbed) {
+// Runs random passes, in which tensors come in any order, twice or never. Returns the rounds.
+std::vector<std::vector<int>> RunRandomSteps(int seed, bool disturbed) {
   Draw draw(seed);
   Draw timing(seed);
   ModelSpec spec = draw.Spec({DType::kFloat32});
@@ -130,7 +130,7 @@ std::vector<std::vector<int>> RunDrawnSteps(int seed, bool disturbed) {
 TEST(GradientScheduler, EveryGradientIsReducedOnceAndTimingDoesNotChangeTheRounds) {
   for (int seed = 0; seed < 150 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    EXPECT_EQ(RunDrawnSteps(seed, false), RunDrawnSteps(seed, true));
+    EXPECT_EQ(RunRandomSteps(seed, false), RunRandomSteps(seed, true));
   }
 }
 

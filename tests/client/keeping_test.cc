@@ -1,5 +1,5 @@
-// A kept model through the loss of a trainer, a worker or the coordinator, on the CPU and on the
-// imitated GPU, whose NCCL leaves garbage when a member goes.
+// Tests that a kept model survives the loss of a trainer, a worker or the coordinator, on the CPU
+// and on the imitated GPU, whose NCCL leaves garbage when a member is lost.
 #include "absl/synchronization/notification.h"
 #include "tests/support/local_cluster.h"
 #include "tests/support/threads.h"
@@ -29,7 +29,7 @@ class Trainer {
         bench_(device, device.BorrowStream(nullptr)),
         tick_(std::move(between_calls)) {}
 
-  // Fails if this member is the one that was struck.
+  // Fails if the fault hits this member.
   absl::StatusOr<std::vector<float>> Train(const ModelSpec& spec) {
     SK_ASSIGN_OR_RETURN(model_, session_.Open(spec));
     for (const int tensor : kAll)
@@ -110,38 +110,38 @@ class Trainer {
   int sum_ = 0;
 };
 
-// Returns the final weights. The blow falls at a drawn call of one trainer, and a drawn time after.
+// Returns the final weights. The fault comes a random time after a random call of one trainer.
 std::vector<float> Train(const ClusterShape& shape, int seed, Victim victim) {
   LocalCluster cluster(shape);
   Draw draw(seed);
-  const int struck = draw.Between(0, shape.members - 1);
+  const int target = draw.Between(0, shape.members - 1);
   int calls = draw.Between(1, 3 * (kSteps - 2));
   const absl::Duration delay = absl::Microseconds(draw.Between(0, 3000));
   absl::Notification due;
-  absl::Notification fallen;
-  std::jthread blow([&] {
+  absl::Notification injected;
+  std::jthread fault([&] {
     due.WaitForNotification();
     absl::SleepFor(delay);
-    if (victim == Victim::kTrainer) cluster.sessions[struck]->Abandon();
-    if (victim == Victim::kWorker) cluster.workers[struck] = nullptr;
+    if (victim == Victim::kTrainer) cluster.sessions[target]->Abandon();
+    if (victim == Victim::kWorker) cluster.workers[target] = nullptr;
     if (victim == Victim::kCoordinator) cluster.StartCoordinator(Address(cluster.address));
-    fallen.Notify();
+    injected.Notify();
   });
   std::vector<std::vector<float>> results(shape.members);
   OnEach(shape.members, [&](int rank) {
     const auto train = [&] {
       return Trainer(*cluster.sessions[rank], *cluster.trainer_devices[rank],
                      [&] {
-                       if (rank == struck && --calls == 0) due.Notify();
-                       if (rank == struck && calls == -3) fallen.WaitForNotification();
+                       if (rank == target && --calls == 0) due.Notify();
+                       if (rank == target && calls == -3) injected.WaitForNotification();
                      })
           .Train(SpecAt(seed));
     };
     absl::StatusOr<std::vector<float>> weights = train();
-    const bool dies = rank == struck && (victim == Victim::kTrainer || victim == Victim::kWorker);
+    const bool dies = rank == target && (victim == Victim::kTrainer || victim == Victim::kWorker);
     ASSERT_EQ(weights.ok(), !dies) << weights.status();
     if (dies) {
-      fallen.WaitForNotification();
+      injected.WaitForNotification();
       if (victim == Victim::kWorker) cluster.StartWorker(rank);
       cluster.Connect(rank);
       weights = train();

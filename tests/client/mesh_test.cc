@@ -1,4 +1,4 @@
-// Resharding, and models in several parts, through the C++ client on each device.
+// Tests resharding, and models in several parts, through the C++ client on each device.
 #include <cmath>
 
 #include "tests/support/local_cluster.h"
@@ -29,7 +29,7 @@ int PlaceOn(const Distribution& distribution, int rank) {
                                            : static_cast<int>(found - distribution.ranks.begin());
 }
 
-// GenerationScope t of the element at offset o is (o % 1000 + 1) * (t + 1), so sums are exact.
+// Term t of the element at offset o is (o % 1000 + 1) * (t + 1), so sums are exact.
 std::vector<float> TermOf(const Resharding& what, const Distribution& on, int rank, int factor) {
   std::vector<float> values;
   if (PlaceOn(on, rank) < 0) return values;
@@ -89,7 +89,7 @@ TEST_P(MeshTest, ARankThatDisagreesOrObjectsFailsAllAndNoLaterCall) {
   });
 }
 
-// One step of SGD on a tensor of which every element has this gradient. Returns its first element.
+// Takes one SGD step on a tensor whose elements all have this gradient. Returns its first element.
 float StepOnce(Model& model, Workbench& bench, float gradient, double expected_norm) {
   EXPECT_OK(model.AddGradient(0, {bench.Upload(std::vector(100, gradient)).data(), DType::kFloat32,
                                   std::make_shared<int>()}));

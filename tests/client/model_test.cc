@@ -1,4 +1,4 @@
-// The C++ client against real workers, when things go wrong.
+// Tests the C++ client against real workers, when things go wrong.
 #include <cmath>
 
 #include "tests/support/local_cluster.h"
@@ -97,7 +97,7 @@ class GpuPairTest : public Pair, public testing::Test {
 };
 
 TEST_F(GpuPairTest, WeightsThatAPeersAbortHasSpoiltAreNotHandedOut) {
-  cluster.coordinator = nullptr;  // Or rank 1 might hear of the failure from it in time.
+  cluster.coordinator = nullptr;  // Otherwise it might tell rank 1 of the failure in time.
   {
     const std::lock_guard lock(cluster.world->mutex);
     cluster.worker_processes[0]->fail_next_all_gather = true;

@@ -1,4 +1,4 @@
-// Half-precision weights and reductions, and shared bytes, through the C++ client on each device.
+// Tests half-precision weights and reductions, and ShareBytes, on each device.
 #include "tests/support/local_cluster.h"
 #include "tests/support/threads.h"
 #include "tests/support/workbench.h"

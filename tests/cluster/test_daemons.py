@@ -1,12 +1,14 @@
 """The daemons on their own."""
 
 import random
+import re
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import psutil
 import pytest
 
-from tests.support.processes import DEADLINE, daemon, run, status, taken_port
+from tests.support.processes import DEADLINE, ROOT, daemon, run, status, taken_port
 from tests.support.rpc import Client
 
 
@@ -64,6 +66,11 @@ def test_garbage_and_oversized_requests_are_refused(clients):
 
 
 CALLER = {"job": "other", "rank": 0, "incarnation": 1}
+PROTOCOL = int(re.search(r"kProtocol = (\d+)", (ROOT / "common/version.h").read_text())[1])
+JOINS = {
+    "Register": {"caller": CALLER, "world_size": 1},
+    "JoinNode": {"job": "other", "nodes": 1, "members_per_node": 1, "launcher": 1},
+}
 
 
 @pytest.mark.parametrize(
@@ -81,8 +88,38 @@ CALLER = {"job": "other", "rank": 0, "incarnation": 1}
 )
 def test_the_coordinator_explains_a_wrong_request(coordinator, clients, method, fields, text):
     client = clients["Coordinator"]
+    if method in JOINS:
+        fields = {**fields, "release": {"protocol": PROTOCOL}}
     assert text in client.call(method, client.encode(method, **fields))[1]
     assert [job["job"] for job in status(coordinator.address)["jobs"]] == ["job"]
+
+
+@pytest.mark.parametrize("method", JOINS)
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(None, "an earlier release"), ({"protocol": PROTOCOL + 1, "version": "99.0"}, "99.0")],
+)
+def test_the_coordinator_refuses_another_release(coordinator, clients, method, release, name):
+    client = clients["Coordinator"]
+    code, text = client.call(method, client.encode(method, **JOINS[method], release=release))
+    assert code == grpc.StatusCode.FAILED_PRECONDITION
+    for part in (name, f"(protocol {PROTOCOL})", "Install the same release"):
+        assert part in text
+    assert [job["job"] for job in status(coordinator.address)["jobs"]] == ["job"]
+
+
+def test_a_worker_refuses_a_coordinator_that_names_no_release(tmp_path):
+    answer = {"Register": grpc.unary_unary_rpc_method_handler(lambda *_: b"")}
+    handler = grpc.method_handlers_generic_handler("shardkeep.v1.Coordinator", answer)
+    server = grpc.server(ThreadPoolExecutor(1), [handler])
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        result = run("shardkeep-worker", *worker_flags(f"127.0.0.1:{port}", tmp_path))
+    finally:
+        server.stop(None).wait()
+    assert result.returncode != 0
+    assert "the coordinator runs an earlier release" in result.stderr
 
 
 @pytest.mark.parametrize(

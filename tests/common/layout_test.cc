@@ -20,12 +20,12 @@ TEST(Layout, EveryMemberHasOneTwinInAnotherDomainIfThatCanBe) {
     for (const std::string& domain : domains)
       largest = std::max(largest, std::ranges::count(domains, domain));
 
-    const std::vector<int> wards = ChooseTwins(domains);
-    EXPECT_EQ(std::set(wards.begin(), wards.end()).size(), domains.size());
+    const std::vector<int> twin_of = ChooseTwins(domains);
+    EXPECT_EQ(std::set(twin_of.begin(), twin_of.end()).size(), domains.size());
     int64_t together = 0;
-    for (int place = 0; place < std::ssize(wards); ++place) {
-      EXPECT_NE(wards[place], place);
-      together += domains[wards[place]] == domains[place] ? 1 : 0;
+    for (int place = 0; place < std::ssize(twin_of); ++place) {
+      EXPECT_NE(twin_of[place], place);
+      together += domains[twin_of[place]] == domains[place] ? 1 : 0;
     }
     EXPECT_EQ(together, std::max<int64_t>(2 * largest - std::ssize(domains), 0)) << seed;
   }

@@ -21,7 +21,8 @@ v1::Job JobOfFour() {
   return job;
 }
 
-void ExpectJobOfFour(const v1::Directory& directory) {
+TEST(WorkerDirectory, ListsWorkersByRank) {
+  const v1::Directory directory = DirectoryOf(JobOfFour());
   EXPECT_EQ(directory.peer_addresses(1), "");
   EXPECT_EQ(directory.peer_addresses(3), "peer:3");
   EXPECT_EQ(directory.hosts(0), directory.hosts(2));
@@ -30,20 +31,6 @@ void ExpectJobOfFour(const v1::Directory& directory) {
   EXPECT_EQ(directory.failure_domains(2), directory.failure_domains(3));
   EXPECT_TRUE(Allows(directory, 0, v1::TRANSPORT_SHM));
   EXPECT_FALSE(Allows(directory, 2, v1::TRANSPORT_SHM));
-}
-
-TEST(WorkerDirectory, ListsWorkersByRank) { ExpectJobOfFour(DirectoryOf(JobOfFour())); }
-
-TEST(WorkerDirectory, IsMadeFromTheAnswersOfAnEarlierCoordinator) {
-  const v1::Job job = JobOfFour();
-  const std::vector group = {0, 2, 3};
-  v1::OfferModelResponse proposal;
-  v1::RecoverResponse recovery;
-  for (const int rank : group) {
-    *proposal.add_workers() = (*recovery.mutable_workers())[rank] = job.members(rank).worker();
-  }
-  ExpectJobOfFour(Must(TakeDirectory(proposal, group)));
-  ExpectJobOfFour(Must(TakeDirectory(recovery)));
 }
 
 TEST(WorkerDirectory, MustListTheWholeGroup) {

@@ -16,13 +16,13 @@ constexpr int kMostRequests = 40;
 class Job {
  public:
   enum Kind {
+    kJoin,
     kRegister,
     kOffer,
     kAnswer,
     kKeep,
-    kStand,
+    kReportCommit,
     kReady,
-    kJoin,
     kExit,
     kHeartbeat,
     kReport,
@@ -44,8 +44,9 @@ class Job {
     if (kind == kRegister) return Apply(Register(), source);
     if (kind == kOffer) return Apply(Offer(), source);
     if (kind == kAnswer) return Apply(New<v1::AnswerPlanRequest>(), source);
-    if (kind == kKeep || kind == kStand || kind == kReady) return Apply(Recover(kind), source);
-    if (kind == kExit) return Apply(New<v1::ReportExitRequest>(), source);
+    if (kind == kKeep || kind == kReportCommit || kind == kReady)
+      return Apply(Recover(kind), source);
+    if (kind == kExit) return Apply(Exit(), source);
     if (kind == kHeartbeat) return Apply(New<v1::HeartbeatRequest>(), source);
     if (kind == kReport) return Apply(New<v1::ReportRequest>(), source);
     if (kind == kPut) return Apply(New<v1::PutRendezvousRequest>(), source);
@@ -70,6 +71,7 @@ class Job {
       request.mutable_caller()->set_rank(rank_);
       request.mutable_caller()->set_incarnation(rank_ + 1);
     }
+    if constexpr (requires { request.launcher(); }) request.set_launcher(rank_ + 1);
     if constexpr (requires { request.offer_id(); }) request.set_offer_id(1);
     if constexpr (requires { request.model(); }) {
       for (const v1::Model& model : record().groups(0).models()) {
@@ -80,10 +82,17 @@ class Job {
     return request;
   }
 
-  static v1::JoinNodeRequest Join() {
-    v1::JoinNodeRequest request;
+  v1::JoinNodeRequest Join() const {
+    auto request = New<v1::JoinNodeRequest>();
     request.set_nodes(kMembers);
     request.set_members_per_node(1);
+    return request;
+  }
+
+  v1::ReportExitRequest Exit() const {
+    auto request = New<v1::ReportExitRequest>();
+    request.set_rank(rank_);
+    request.set_state(v1::MEMBER_STATE_FAILED);
     return request;
   }
 
@@ -103,7 +112,7 @@ class Job {
 
   v1::RecoverRequest Recover(int kind) const {
     auto request = New<v1::RecoverRequest>();
-    if (kind == kStand) request.mutable_commit_report()->set_joins(true);
+    if (kind == kReportCommit) request.mutable_commit_report()->set_joins(true);
     if (kind == kReady) request.mutable_ready();
     if (kind != kKeep) return request;
     request.mutable_fault()->set_planned(true);
@@ -123,7 +132,8 @@ bool FuzzCoordinator(std::span<const uint8_t> input) {
   Job job;
   // The first kinds, in their order, are a job's life up to a running kept model.
   Source unaltered({});
-  for (int kind = 0, kinds = source.Below(Job::kJoin + 1); kind < kinds; ++kind) {
+  const int first = source.Below(2) == 0 ? Job::kJoin : Job::kRegister;  // Launchers are optional.
+  for (int kind = first, end = source.Below(Job::kExit + 1); kind < end; ++kind) {
     for (int rank = 0; rank < kMembers; ++rank) job.Do(kind, rank, unaltered);
   }
   bool accepted = false;

@@ -25,7 +25,8 @@ class LiveWorker {
     EXPECT_OK(model_->AddGradient(0, {gradient->data(), DType::kFloat32, gradient}));
     Must(model_->Step({&group, 1}));
     const v1::Job job =
-        Must(CoordinatorClient(cluster_.address).Call(v1::GetStatusRequest(), {kPatience})).jobs(0);
+        Must(CoordinatorClient(cluster_.address).Call(v1::GetStatusRequest(), {kCallTimeout}))
+            .jobs(0);
     address_ = job.members(0).worker().peer_address();
     model_id_ = job.groups(0).models(0).id();
   }
@@ -43,11 +44,11 @@ class LiveWorker {
     if constexpr (requires { request.members(); }) {
       if (request.members() > 1 && request.members() <= kMaxMembers) request.set_members(1);
     }
-    return client_.Call(address_, request, kPatience).ok();
+    return client_.Call(address_, request, kCallTimeout).ok();
   }
 
  private:
-  static constexpr absl::Duration kPatience = absl::Seconds(10);
+  static constexpr absl::Duration kCallTimeout = absl::Seconds(10);
 
   LocalCluster cluster_{{"fuzzed", 1}};
   std::unique_ptr<Model> model_;

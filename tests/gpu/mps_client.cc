@@ -1,4 +1,4 @@
-// A process with work on a GPU, which mps_probe.py steers: mps_client DEVICE
+// A process with work on a GPU, which mps_probe.py controls. Usage: mps_client DEVICE
 //
 // It prints a line once it has opened the device, and another for each command on its input. The
 // line is "ok", or else the error.
@@ -21,13 +21,14 @@ absl::Status Compute(Device& device, Workbench& bench) {
   return right ? absl::OkStatus() : absl::DataLossError("a wrong result, and no error");
 }
 
-absl::Status Obey(const std::string& command, int argument, Device& device, Workbench& bench) {
+absl::Status RunCommand(const std::string& command, int argument, Device& device,
+                        Workbench& bench) {
   if (command == "compute") return Compute(device, bench);
-  if (command == "terminate") {  // Another process's work, as the launcher does it.
+  if (command == "terminate") {  // Ends another process's work, as the launcher does.
     SK_ASSIGN_OR_RETURN(const int count, TerminateMpsClients({argument}));
     return count > 0 ? absl::OkStatus() : Refused("MPS does not list process ", argument);
   }
-  if (command == "spin") {  // For so many seconds, which it does not wait for.
+  if (command == "spin") {  // Keeps the GPU busy for so many seconds, and returns.
     bench.stream().Idle(absl::Seconds(argument));
   } else if (command == "fault") {
     bench.stream().Accumulate({{nullptr, 1024, 2}});
@@ -56,6 +57,6 @@ int main(int argc, char** argv) {
   Answer(Compute(**device, bench));
   std::string command;
   for (int argument = 0; std::cin >> command >> argument;) {
-    Answer(Obey(command, argument, **device, bench));
+    Answer(RunCommand(command, argument, **device, bench));
   }
 }

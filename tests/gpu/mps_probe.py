@@ -17,7 +17,7 @@ import time
 from pathlib import Path
 
 CONTROL = "nvidia-cuda-mps-control"
-PATIENCE = 12  # In seconds, for any one answer.
+TIMEOUT = 12  # In seconds, for any one answer.
 
 
 class Client(contextlib.AbstractContextManager):
@@ -29,8 +29,8 @@ class Client(contextlib.AbstractContextManager):
         )
 
     def answer(self):
-        if not select.select([self.process.stdout], [], [], PATIENCE)[0]:
-            return f"no answer within {PATIENCE} s"
+        if not select.select([self.process.stdout], [], [], TIMEOUT)[0]:
+            return f"no answer within {TIMEOUT} s"
         return self.process.stdout.readline().decode().strip() or "the process has died"
 
     def ask(self, command, argument=0):
@@ -41,7 +41,7 @@ class Client(contextlib.AbstractContextManager):
     def kill(self):
         self.process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(PATIENCE)
+            self.process.wait(TIMEOUT)
 
     def __exit__(self, *_):
         self.process.stdin.close()  # On which it finishes its work and exits.
@@ -76,7 +76,7 @@ def private_mps(wanted):
             return
         daemon = subprocess.Popen([CONTROL, "-f"], env=variables, stdin=subprocess.DEVNULL)
         try:
-            end = time.monotonic() + PATIENCE
+            end = time.monotonic() + TIMEOUT
             while not Path(folder, "control").exists():
                 if daemon.poll() is not None or time.monotonic() > end:
                     sys.exit(f"{CONTROL} did not start. Its message, if any, is above.")

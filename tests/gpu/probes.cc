@@ -9,11 +9,11 @@
 namespace shardkeep {
 namespace {
 
-constexpr absl::Duration kPatience = absl::Seconds(8);
+constexpr absl::Duration kProbeTimeout = absl::Seconds(8);
 
-[[noreturn]] void Conclude(absl::string_view finding) {
+[[noreturn]] void ExitWith(absl::string_view finding) {
   if (!finding.empty()) std::cout << "finding: " << finding << std::endl;
-  std::_Exit(0);  // Without cleaning up: a stream may be stuck.
+  std::_Exit(0);  // This skips the clean-up, since a stream may be stuck.
 }
 
 void WaitOnADeadProcess(Member& member) {
@@ -23,27 +23,27 @@ void WaitOnADeadProcess(Member& member) {
   const auto fences = Must(member.self == 0 ? device.NewFences(1, /*exported=*/true)
                                             : device.ImportFences(Must(member.Get("fences"))));
   if (member.self == 0) {
-    stream->Idle(3 * kPatience);
+    stream->Idle(3 * kProbeTimeout);
     fences->Record(0, *stream);
     member.Put("fences", Must(fences->Export())).IgnoreError();
     member.Barrier();
-    Conclude("");
+    ExitWith("");
   }
   fences->Wait(0, *stream);
   const std::shared_ptr<Event> after = stream->Record();
   member.Barrier();
-  const Deadline deadline(kPatience);
+  const Deadline deadline(kProbeTimeout);
   for (Backoff backoff; !after->Reached() && !deadline.passed();) backoff.Pause();
-  Conclude(absl::StrCat("a stream that waits on a dead process's event ",
+  ExitWith(absl::StrCat("a stream that waits on a dead process's event ",
                         deadline.passed() ? "hangs" : "goes on", "; the GPU says ",
                         device.Poll().ToString()));
 }
 
 void NeighbourOfAnAbort(Member& member) {
-  const auto communicator = std::move(member.Connect(1, kPatience)[0]);
+  const auto communicator = std::move(member.Connect(1, kProbeTimeout)[0]);
   Workbench bench(*member.device);
   const std::span<double> values(member.arena->as<double>(), 400'000);
-  communicator->AllReduce(values, bench.stream());  // NCCL connects what this size takes.
+  communicator->AllReduce(values, bench.stream());  // NCCL makes its connections now.
   bench.Write(std::vector(values.size(), 1.0), values.data());
   bench.stream().Drain();
   member.Barrier();
@@ -58,7 +58,7 @@ void NeighbourOfAnAbort(Member& member) {
   const bool right = bench.Read(values) == std::vector(values.size(), 3.0);
   const absl::Status status = communicator->Poll();
   member.Barrier();
-  Conclude(member.self == 0
+  ExitWith(member.self == 0
                ? ""
                : absl::StrCat("a neighbour of an abort gets ", right ? "right" : "wrong",
                               " sums, and ", status.ToString()));
@@ -71,7 +71,7 @@ void RanksOnOneGpu(Member& member) {
   communicator->AllReduce(value, bench.stream());
   const double sum = bench.Read(value)[0];
   member.Barrier();
-  Conclude(member.self != 0 ? ""
+  ExitWith(member.self != 0 ? ""
                             : absl::StrCat("two ranks on one GPU sum 1 and 1 to ", sum, "; MPS is ",
                                            member.device->info().shareable ? "on" : "off"));
 }

@@ -3,7 +3,9 @@
 #include <future>
 
 #include "common/base/temporary_directory.h"
+#include "common/net/coordinator_client.h"
 #include "common/sharding/wire.h"
+#include "server/service.h"
 #include "tests/support/expect.h"
 
 namespace shardkeep {
@@ -11,7 +13,7 @@ namespace {
 
 class CoordinatorTest : public testing::Test {
  protected:
-  // A heartbeat waits a tenth of this, so none here ends for want of patience.
+  // A heartbeat waits a tenth of this, so none here times out.
   static constexpr absl::Duration kLease = absl::Hours(1);
   static constexpr int kWorldSize = 3;
 
@@ -72,17 +74,17 @@ class CoordinatorTest : public testing::Test {
 
   const std::string job_ = "job";
   v1::HeartbeatRequest beat_ = From<v1::HeartbeatRequest>(0);
-  v1::HeartbeatResponse news_;
+  v1::HeartbeatResponse view_;
   const TemporaryDirectory scratch_ = Must(TemporaryDirectory::Make());
   const std::unique_ptr<Coordinator> coordinator_ =
       Must(Coordinator::Open(scratch_.path() / "state.db", kLease));
 };
 
-TEST_F(CoordinatorTest, AHeartbeatWaitsThroughChangesThatAreNoNewsToItsMember) {
+TEST_F(CoordinatorTest, AHeartbeatWaitsThroughChangesThatDoNotConcernItsMember) {
   ASSERT_OK(Register(0));
-  ASSERT_OK(Await(Begin(beat_, news_)));
-  beat_.set_seen_revision(news_.revision());
-  std::future<absl::Status> heartbeat = Begin(beat_, news_);
+  ASSERT_OK(Await(Begin(beat_, view_)));
+  beat_.set_seen_revision(view_.revision());
+  std::future<absl::Status> heartbeat = Begin(beat_, view_);
 
   ASSERT_OK(Register(1));
   ASSERT_OK(Register(2));
@@ -94,9 +96,9 @@ TEST_F(CoordinatorTest, AHeartbeatWaitsThroughChangesThatAreNoNewsToItsMember) {
 
 TEST_F(CoordinatorTest, AHeartbeatEndsWhenItsMemberHasOpenedAModelThatItDoesNotAskAbout) {
   ASSERT_OK(Register(0));
-  ASSERT_OK(Await(Begin(beat_, news_)));
-  beat_.set_seen_revision(news_.revision());
-  std::future<absl::Status> heartbeat = Begin(beat_, news_);
+  ASSERT_OK(Await(Begin(beat_, view_)));
+  beat_.set_seen_revision(view_.revision());
+  std::future<absl::Status> heartbeat = Begin(beat_, view_);
 
   OpenModel();
   EXPECT_OK(Await(std::move(heartbeat)));
@@ -124,14 +126,62 @@ TEST_F(CoordinatorTest, PublishingAKeyEndsTheWaitForIt) {
 
 TEST_F(CoordinatorTest, StoppingEndsTheCallsThatWaitAndThoseThatComeLater) {
   ASSERT_OK(Register(0));
-  ASSERT_OK(Await(Begin(beat_, news_)));
-  beat_.set_seen_revision(news_.revision());
-  std::future<absl::Status> heartbeat = Begin(beat_, news_);
+  ASSERT_OK(Await(Begin(beat_, view_)));
+  beat_.set_seen_revision(view_.revision());
+  std::future<absl::Status> heartbeat = Begin(beat_, view_);
   ASSERT_OK(Register(1));
 
   coordinator_->Stop();
   EXPECT_ERROR(Await(std::move(heartbeat)), "stopping");
   EXPECT_ERROR(Register(2), "stopping");
+}
+
+// Its request waits for a launcher of node 0, which never comes.
+class CoordinatorClientTest : public testing::Test {
+ protected:
+  CoordinatorClientTest() {
+    request_.set_job("job");
+    request_.set_nodes(2);
+    request_.set_members_per_node(1);
+    request_.set_node_rank(1);
+    request_.set_launcher(1);
+  }
+
+  std::unique_ptr<CoordinatorServer> Serve(const Address& address) const {
+    return Must(CoordinatorServer::Start({address, scratch_.path() / "db", absl::Hours(1)}));
+  }
+
+  v1::JoinNodeRequest request_;
+  const TemporaryDirectory scratch_ = Must(TemporaryDirectory::Make());
+  const ReservedPort port_ = Must(ReservePort({"127.0.0.1", 0}));
+  std::unique_ptr<CoordinatorServer> server_ = Serve(port_.address);
+  const CoordinatorClient client_{port_.address};
+};
+
+TEST_F(CoordinatorClientTest, ACallThatTimesOutSaysWhatItWaitedFor) {
+  EXPECT_ERROR(client_.Call(request_, {absl::Seconds(5)}), "after 5s of waiting for node 0");
+}
+
+TEST_F(CoordinatorClientTest, AFailedCheckCancelsACallThatWaits) {
+  int checks = 0;
+  const auto check = [&] { return ++checks < 3 ? absl::OkStatus() : Aborted("no longer wanted"); };
+  const Deadline soon(absl::Seconds(30));  // The coordinator would wait for a minute.
+  EXPECT_ERROR(client_.Call(request_, {absl::Hours(1), check}), "no longer wanted");
+  EXPECT_FALSE(soon.passed());
+}
+
+TEST_F(CoordinatorClientTest, ACallWaitsThroughARestart) {
+  int checks = 0;
+  const auto check = [&] {
+    if (++checks == 2) server_ = nullptr;
+    if (checks != 4) return absl::OkStatus();
+    server_ = Serve(port_.address);
+    v1::JoinNodeRequest first = request_;
+    first.set_node_rank(0);
+    first.set_launcher(2);
+    return client_.Call(first, {absl::Minutes(1)}).status();
+  };
+  EXPECT_EQ(Must(client_.Call(request_, {absl::Minutes(1), check})).ranks(0), 1);
 }
 
 }  // namespace

@@ -85,23 +85,23 @@ TEST_F(JobStateTest, APlanNeedsEveryOfferAndEveryAcceptance) {
   EXPECT_EQ(state().record().groups(0).models(0).phase(), v1::MODEL_PHASE_RUNNING);
 }
 
-TEST_F(JobStateTest, OnlyTheLastOfferAndTheLastAcceptanceAreNews) {
-  const auto is_news = [&](const auto& call) {
-    const uint64_t before = state().latest_news();
+TEST_F(JobStateTest, OnlyTheLastOfferAndTheLastAcceptanceWakeTheWaitingCalls) {
+  const auto wakes = [&](const auto& call) {
+    const uint64_t before = state().wake_revision();
     call().IgnoreError();
-    return state().latest_news() > before;
+    return state().wake_revision() > before;
   };
   const std::vector group = {0, 1, 2};
-  for (const int rank : group) EXPECT_EQ(is_news([&] { return Offer(rank, group); }), rank == 2);
+  for (const int rank : group) EXPECT_EQ(wakes([&] { return Offer(rank, group); }), rank == 2);
   const v1::ModelRef model = Must(Offer(0, group)).model();
-  for (const int rank : group) EXPECT_EQ(is_news([&] { return Answer(rank, model); }), rank == 2);
+  for (const int rank : group) EXPECT_EQ(wakes([&] { return Answer(rank, model); }), rank == 2);
 }
 
-TEST_F(JobStateTest, AWorkerOfAnEarlierReleaseGetsItsPeersInFull) {
-  const v1::OfferModelResponse proposal = Propose({0, 2});
-  ASSERT_EQ(proposal.workers_size(), 2);
-  EXPECT_EQ(proposal.workers(1).host_id(), "b");
-  EXPECT_FALSE(proposal.has_directory());
+TEST_F(JobStateTest, ALauncherMustHaveAnId) {
+  v1::JoinNodeRequest join;
+  join.set_nodes(1);
+  EXPECT_ERROR(state().Apply(join), "launcher's id");
+  EXPECT_ERROR(state().Apply(v1::ReportExitRequest()), "launcher's id");
 }
 
 TEST_F(JobStateTest, EachGroupGetsTheBestTransportThatAllItsMembersHave) {
@@ -181,9 +181,9 @@ TEST_F(JobStateTest, ARestartGrantsFreshLeasesAndKeepsRunningModels) {
   state().Advance(kLease * 0.7);
   Restart();
   state().Advance(kLease * 0.7);
-  const v1::ModelView news = Beat(1, model);
-  EXPECT_FALSE(news.has_error() || news.closed());
-  EXPECT_EQ(Propose({0, 1, 2}).workers_size(), kWorldSize);
+  const v1::ModelView view = Beat(1, model);
+  EXPECT_FALSE(view.has_error() || view.closed());
+  EXPECT_EQ(Propose({0, 1, 2}).directory().hosts_size(), kWorldSize);
 }
 
 TEST_F(JobStateTest, AModelThatIsNotRunningCannotBeKept) {

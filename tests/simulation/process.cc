@@ -4,9 +4,9 @@
 
 namespace shardkeep::simulation {
 
-bool Shares::Ready() const { return std::ranges::all_of(copies, &Copy::prepared); }
+bool Shards::Ready() const { return std::ranges::all_of(copies, &Copy::prepared); }
 
-absl::Status Shares::Apply() {
+absl::Status Shards::Apply() {
   for (Copy& copy : copies) {
     copy.applied.push_back(copy.gradient);
     copy.prepared = false;
@@ -15,7 +15,7 @@ absl::Status Shares::Apply() {
   return absl::OkStatus();
 }
 
-void Shares::Drop() {
+void Shards::Drop() {
   for (Copy& copy : copies) copy = {copy.member, copy.applied};
 }
 
@@ -24,7 +24,6 @@ Process::Process(World& world, int own_rank, uint64_t incarnation)
   *request_.mutable_caller() = caller();
   request_.mutable_model()->set_id(world.state->record().keeping().model_id());
   request_.set_offer_id(incarnation);
-  request_.set_wants_directory(true);
   request_.mutable_commit_report()->set_joins(true);
 }
 
@@ -37,10 +36,10 @@ v1::Caller Process::caller() const {
 }
 
 void Process::Begin(const v1::ModelRef& model, int members) {
-  auto shares = std::make_shared<Shares>(world_);
-  shares->members = members;
-  shares->copies = {{rank}};
-  lifecycle_.Begin(shares, model.generation());
+  auto shards = std::make_shared<Shards>(world_);
+  shards->members = members;
+  shards->copies = {{rank}};
+  lifecycle_.Begin(shards, model.generation());
   *request_.mutable_model() = model;
   request_.mutable_fault()->set_planned(true);
   v1::RecoveryPolicy& policy = *request_.mutable_fault()->mutable_policy();
@@ -73,11 +72,11 @@ void Process::Halt(bool planned) {
 const Copy* Process::Find(int members, int member, uint64_t generation) const {
   if (settled_in_ != generation) return nullptr;
   for (const auto& state : lifecycle_.Held()) {
-    const auto& held = static_cast<const Shares&>(*state);
+    const auto& held = static_cast<const Shards&>(*state);
     const auto copy = std::ranges::find(held.copies, member, &Copy::member);
     if (held.members == members && copy != held.copies.end()) return &*copy;
   }
-  throw std::runtime_error("a holder lacks its share");
+  throw std::runtime_error("a holder lacks its shard");
 }
 
 // ---- Steps
@@ -97,7 +96,7 @@ std::vector<int> Process::Children() const {
 }
 
 void Process::Step() {
-  auto& copies = static_cast<Shares&>(*lifecycle_.current()).copies;
+  auto& copies = static_cast<Shards&>(*lifecycle_.current()).copies;
   if (stage_ == Stage::kIdle) {
     if (!world_.wants_steps()) return;
     gradient_ = (layout_.generation() << 16) + copies.front().applied.size();
@@ -111,7 +110,7 @@ void Process::Step() {
       copies.back().gradient = gradient_;
       copies.back().prepared = true;
     }
-    const absl::StatusOr<CommitId> commit = lifecycle_.Promise();
+    const absl::StatusOr<CommitId> commit = lifecycle_.NextCommit();
     if (!commit.ok()) return;
     v1::Ballot ballot;
     ballot.set_commit_id(ToWire(*commit));
@@ -182,16 +181,16 @@ void Process::Ask() {
 void Process::Follow(const v1::RecoverResponse& response) {
   const v1::Keeping& keeping = response.keeping();
   request_.mutable_model()->set_generation(keeping.generation());
-  const ShardLifecycle::Duty duty = Must(lifecycle_.Follow(keeping));
-  if (duty == ShardLifecycle::Duty::kRun) return Run(keeping.layout());
-  if (duty == ShardLifecycle::Duty::kReport) {
+  const ShardLifecycle::Action action = Must(lifecycle_.Follow(keeping));
+  if (action == ShardLifecycle::Action::kRun) return Run(keeping.layout());
+  if (action == ShardLifecycle::Action::kReport) {
     request_.mutable_commit_report()->set_commit_id(ToWire(lifecycle_.seen()));
     request_.mutable_commit_report()->set_joins(true);
     return;
   }
   settled_in_ = keeping.generation();
   request_.mutable_ready();
-  if (duty == ShardLifecycle::Duty::kFill) to_fill_ = keeping;
+  if (action == ShardLifecycle::Action::kFill) to_fill_ = keeping;
 }
 
 void Process::Fill() {
@@ -209,17 +208,17 @@ void Process::Fill() {
                            : holder->Find(from.holders_size(), member, keeping.generation());
     if (copy == nullptr && !stale) return;
     Require(stale || copy->applied == applied.value_or(copy->applied),
-            "all shares must be at one step");
+            "all shards must be at one step");
     if (!stale) applied = copy->applied;
   }
   if (stale) {
     request_.mutable_fault();
   } else {
     const int place = *PlaceOf(keeping.proposal(), rank);
-    auto shares = std::make_shared<Shares>(world_);
-    shares->members = keeping.proposal().holders_size();
-    shares->copies = {{place, *applied}, {keeping.proposal().holders(place).twin_of(), *applied}};
-    lifecycle_.Filled(shares, keeping);
+    auto shards = std::make_shared<Shards>(world_);
+    shards->members = keeping.proposal().holders_size();
+    shards->copies = {{place, *applied}, {keeping.proposal().holders(place).twin_of(), *applied}};
+    lifecycle_.Filled(shards, keeping);
     std::vector<int> children;
     layout_ = keeping.proposal();
     place_ = place;

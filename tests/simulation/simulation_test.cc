@@ -23,7 +23,7 @@ TEST_P(SimulationTest, NoStepIsLostOrAppliedTwice) {
       FAIL() << "seed " << seed << ": " << error.what();
     }
   }
-  // Or the schedules would show little.
+  // The schedules would prove little if most jobs failed or never recovered.
   EXPECT_GT(survived, kSchedulesInAPart * 3 / 4);
   EXPECT_GT(generations, kSchedulesInAPart * 3);
 }

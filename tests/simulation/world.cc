@@ -47,7 +47,7 @@ int World::Launch() {
   request.set_nodes(state->record().members_size());
   request.set_members_per_node(1);
   request.set_launcher(LauncherOf(static_cast<int>(processes_.size())));
-  return Must(state->Apply(request)).first_rank();
+  return Must(state->Apply(request)).ranks(0);
 }
 
 void World::Start(int rank) {
@@ -73,7 +73,7 @@ World::Outcome World::Run() {
     target_ = log_.size() + 100;
     const int calm = draw.OneIn(2) ? draw.Between(0, 30) : draw.Between(0, 250);
     for (int turn = 0; turn < calm && !Ended(); ++turn) Turn();
-    if (!Ended()) Strike();
+    if (!Ended()) InjectFault();
   }
   target_ = log_.size() + 2;
   for (int turn = 0; !Ended() && !Finished(); ++turn) {
@@ -120,7 +120,7 @@ void World::Deliver() {
 
 void World::PassTime() {
   for (const auto& process : processes_) {
-    // A heartbeat that renews the lease may be slow to bring its news.
+    // A heartbeat that renews the lease may be slow to bring its answer.
     v1::HeartbeatRequest request;
     *request.mutable_caller() = process->caller();
     if (!process->dead && !process->paused) state->Apply(request).IgnoreError();
@@ -133,7 +133,7 @@ void World::Supervise(int rank) {
   if (state->record().members(rank).roster_state() == v1::ROSTER_STATE_REMOVED) return;
   if (process.evicted && !process.dead) {
     process.dead = true;
-    Start(rank);  // By itself.
+    Start(rank);  // An evicted worker registers again by itself.
   } else if (process.dead) {
     v1::ReportExitRequest request;
     request.set_rank(rank);
@@ -144,7 +144,7 @@ void World::Supervise(int rank) {
   }
 }
 
-void World::Strike() {
+void World::InjectFault() {
   ++outcome_.faults;
   const std::vector<int> ranks = RanksOf(state->record().keeping().layout());
   // The root of the vote is where most can go wrong.
@@ -188,7 +188,7 @@ void World::Report(const std::vector<Gradient>& applied) {
           "a step that has been applied anywhere must not be lost");
 }
 
-// The job may end only when a share has lost both its copies.
+// The job may end only when a shard has lost both its copies.
 bool World::Ended() {
   const v1::Job& job = state->record();
   if (job.has_keeping()) {
@@ -212,7 +212,7 @@ bool World::Finished() const {
   return std::ranges::all_of(keeping.layout().holders(), [&](const v1::Layout::Holder& holder) {
     const Process& process = *At(holder);
     return process.running() && !process.dead &&
-           std::ranges::all_of(process.shares().copies,
+           std::ranges::all_of(process.shards().copies,
                                [&](const Copy& copy) { return copy.applied == log_; });
   });
 }

@@ -1,6 +1,6 @@
 // A job in one thread, with a seeded schedule in place of time and network. The coordinator is the
 // real JobState, and each worker has the real Committer and ShardLifecycle. Only the tensors are
-// made up: a copy of a share is the list of the gradients that have been applied to it.
+// made up: a copy of a shard is the list of the gradients that have been applied to it.
 #pragma once
 
 #include <functional>
@@ -15,7 +15,7 @@
 
 namespace shardkeep::simulation {
 
-// Each try at a step has its own.
+// Identifies a gradient. Each attempt at a step has its own.
 using Gradient = uint64_t;
 
 struct Copy {
@@ -27,15 +27,15 @@ struct Copy {
 
 class World;
 
-struct Shares final : ShardLifecycle::State {
-  explicit Shares(World& owner) : world(owner) {}
+struct Shards final : ShardLifecycle::State {
+  explicit Shards(World& owner) : world(owner) {}
   bool Ready() const override;
   absl::Status Apply() override;
   void Drop() override;
 
   World& world;
   int members = 0;
-  std::vector<Copy> copies;  // Its own, and then any ward's.
+  std::vector<Copy> copies;  // Its own, and then any twin shard.
 };
 
 // One incarnation of a worker.
@@ -53,9 +53,9 @@ class Process : public std::enable_shared_from_this<Process> {
 
   v1::Caller caller() const;
   bool running() const { return running_; }
-  // Null unless it has the share, and has settled in the generation.
+  // Null unless it has the shard, and has settled in the generation.
   const Copy* Find(int members, int member, uint64_t generation) const;
-  const Shares& shares() const { return static_cast<const Shares&>(*lifecycle_.current()); }
+  const Shards& shards() const { return static_cast<const Shards&>(*lifecycle_.current()); }
 
   const int rank;
   bool dead = false;
@@ -85,7 +85,7 @@ class Process : public std::enable_shared_from_this<Process> {
   bool running_ = false;
   std::shared_ptr<Committer> committer_;
   enum class Stage { kIdle, kPrepared, kCast, kSent } stage_ = Stage::kIdle;
-  std::map<Gradient, bool> replicated_;  // Those that have come from the ward.
+  std::map<Gradient, bool> replicated_;  // Those that have come for the twin shard.
   Gradient gradient_ = 0;
 
   v1::RecoverRequest request_;
@@ -98,7 +98,7 @@ class World {
  public:
   struct Outcome {
     int faults = 0;
-    bool lost_two_copies = false;  // Of one share, which ends the job.
+    bool lost_two_copies = false;  // Of one shard, which ends the job.
     uint64_t generations = 0;
   };
 
@@ -109,7 +109,7 @@ class World {
   // For the processes.
   void Post(const std::shared_ptr<Process>& to, std::function<void()> delivery);
   std::shared_ptr<Process> At(const v1::Layout::Holder& holder) const;
-  // A copy has got this far. That may be told to a trainer, or saved.
+  // Checks the steps that a copy has applied, which a trainer or a checkpoint may have seen.
   void Report(const std::vector<Gradient>& applied);
   bool wants_steps() const { return log_.size() < target_; }
 
@@ -130,7 +130,7 @@ class World {
   void Deliver();
   void PassTime();
   void Supervise(int rank);
-  void Strike();
+  void InjectFault();
   bool Ended();
   bool Finished() const;
 

@@ -79,7 +79,7 @@ struct LocalCluster {
     sessions[rank] =
         Must(Session::Connect({.worker = workers[rank]->address(),
                                .release_memory = std::move(release_memory),
-                               .line = shape.embedded ? workers[rank]->NewChannel() : nullptr,
+                               .channel = shape.embedded ? workers[rank]->NewChannel() : nullptr,
                                .device = trainer_devices[rank],
                                .handoff = backends[rank].handoff}));
   }

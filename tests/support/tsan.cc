@@ -12,7 +12,7 @@
 extern "C" void AnnotateIgnoreReadsBegin(const char* file, int line);
 extern "C" void AnnotateIgnoreReadsEnd(const char* file, int line);
 
-// Only what those libraries do themselves. Our handlers, which they call, stay checked.
+// This suppresses only what those libraries do themselves. Our handlers stay checked.
 extern "C" SK_EXPORT const char* __tsan_default_suppressions() {
   return "called_from_lib:libgrpc.so\n"
          "called_from_lib:libgrpc++.so\n"
@@ -41,13 +41,13 @@ __attribute__((noinline)) void* Original() {
 }
 
 // Within a call, Abseil may evaluate any waiter's condition, under a lock that is not seen here.
-class Handover {
+class Ordering {
  public:
-  Handover(const void* released, const void* acquired) : acquired_(acquired) {
+  Ordering(const void* released, const void* acquired) : acquired_(acquired) {
     if (released != nullptr) __tsan_release(const_cast<void*>(released));
     AnnotateIgnoreReadsBegin(__FILE__, __LINE__);
   }
-  ~Handover() {
+  ~Ordering() {
     AnnotateIgnoreReadsEnd(__FILE__, __LINE__);
     if (acquired_ != nullptr) __tsan_acquire(const_cast<void*>(acquired_));
   }
@@ -60,7 +60,7 @@ class Handover {
 
 #define SK_FORWARD(released, acquired, Signature, ...)                                       \
   static const auto kOriginal = reinterpret_cast<std::add_pointer_t<Signature>>(Original()); \
-  const Handover handover(released, acquired);                                               \
+  const Ordering ordering(released, acquired);                                               \
   return kOriginal(__VA_ARGS__)
 
 // What a trainer or worker has done before it writes to their stream is seen by whoever reads that.

@@ -51,7 +51,7 @@ TEST(Committer, OneObjectionRefusesTheStep) {
   EXPECT_EQ(FromProto(DecideOnChain(ballot).refusal()), Exhausted("no room"));
 }
 
-TEST(Committer, StaleAndStrangeBallotsDoNotCount) {
+TEST(Committer, BallotsThatAreStaleOrFromNoChildDoNotCount) {
   Committer root(kGeneration, 0, {1});
   EXPECT_ERROR(root.Receive(LeafBallot(1, {}, GenerationId{3})), "voted in generation 3");
   EXPECT_ERROR(root.Receive(LeafBallot(2, {})), "does not vote through");

@@ -39,7 +39,7 @@ std::vector<std::byte> DrawValues(Draw& draw, DType dtype) {
 }
 
 // Arrays that exist twice: on the host, where the CPU's kernels give the answer, and on the device.
-struct Mirrors {
+struct ArrayPairs {
   enum Side { kHost, kDevice };
 
   template <typename T = float>
@@ -85,7 +85,7 @@ TEST_P(DeviceTest, AccumulateHasTheBitsOfTheCpu) {
   Run([](Device& device) {
     for (const DType dtype : kFloatTypes) {
       Draw draw(1);
-      Mirrors arrays{Workbench(device)};
+      ArrayPairs arrays{Workbench(device)};
       arrays.Add(DrawValues(draw, DType::kFloat32));
       arrays.Add(DrawValues(draw, dtype));
       std::vector<AccumulateTask> tasks;
@@ -93,13 +93,13 @@ TEST_P(DeviceTest, AccumulateHasTheBitsOfTheCpu) {
         const float scale = draw.Between(0, 2) * 0.7F;
         const bool adds = !draw.OneIn(4);
         const float bound = draw.OneIn(2) ? INFINITY : 1;
-        const auto task = [&](Mirrors::Side side) {
+        const auto task = [&](ArrayPairs::Side side) {
           const void* addend = adds ? arrays.At(side, 1, piece.first, dtype) : nullptr;
           return AccumulateTask{
               arrays.At(side, 0, piece.first), piece.second, scale, addend, -bound, bound, dtype};
         };
-        RunOnCpu(task(Mirrors::kHost));
-        tasks.push_back(task(Mirrors::kDevice));
+        RunOnCpu(task(ArrayPairs::kHost));
+        tasks.push_back(task(ArrayPairs::kDevice));
       }
       arrays.bench.stream().Accumulate(tasks);
       arrays.ExpectSameBits();
@@ -132,18 +132,18 @@ TEST_P(DeviceTest, CastsOfAnyTypeHaveTheBitsOfTheCpu) {
     for (const DType from : kFloatTypes) {
       for (const DType to : {DType::kBFloat16, DType::kFloat16}) {
         Draw draw(4);
-        Mirrors arrays{Workbench(device)};
+        ArrayPairs arrays{Workbench(device)};
         arrays.Add(DrawValues(draw, from));
         arrays.Add(DrawValues(draw, to));
         std::vector<CastTask> tasks;
         for (const auto& piece : DrawPieces(draw)) {
           const bool zeros = draw.OneIn(4);
-          const auto task = [&](Mirrors::Side side) {
+          const auto task = [&](ArrayPairs::Side side) {
             const void* source = zeros ? nullptr : arrays.At(side, 0, piece.first, from);
             return CastTask{source, piece.second, arrays.At(side, 1, piece.first, to), to, from};
           };
-          RunOnCpu(task(Mirrors::kHost));
-          tasks.push_back(task(Mirrors::kDevice));
+          RunOnCpu(task(ArrayPairs::kHost));
+          tasks.push_back(task(ArrayPairs::kDevice));
         }
         arrays.bench.stream().Cast(tasks);
         arrays.ExpectSameBits();
@@ -213,7 +213,7 @@ TEST_P(DeviceTest, UpdateHasTheBitsOfTheCpu) {
   Run([&](Device& device) {
     for (const DType dtype : kFloatTypes) {
       Draw draw(2);
-      Mirrors arrays{Workbench(device)};
+      ArrayPairs arrays{Workbench(device)};
       arrays.Add(DrawValues(draw, DType::kFloat32));
       arrays.Add(DrawValues(draw, dtype));
       for (int i = 0; i <= kMaxMoments; ++i)
@@ -222,7 +222,7 @@ TEST_P(DeviceTest, UpdateHasTheBitsOfTheCpu) {
       for (const auto& [start, count] : DrawPieces(draw)) {
         const Rule& rule = rules[start == 0 ? 2 : draw.Between(0, 7)];
         const float scale = draw.OneIn(5) ? 0 : 0.3F;
-        for (const Mirrors::Side side : {Mirrors::kHost, Mirrors::kDevice}) {
+        for (const ArrayPairs::Side side : {ArrayPairs::kHost, ArrayPairs::kDevice}) {
           float* master = dtype == DType::kFloat32 ? nullptr : arrays.At(side, 2, start);
           tasks[side].push_back(
               {rule,
@@ -236,8 +236,8 @@ TEST_P(DeviceTest, UpdateHasTheBitsOfTheCpu) {
         }
       }
       for (int step = 0; step < 3; ++step) {
-        for (const UpdateTask& task : tasks[Mirrors::kHost]) RunOnCpu(task);
-        arrays.bench.stream().Update(tasks[Mirrors::kDevice]);
+        for (const UpdateTask& task : tasks[ArrayPairs::kHost]) RunOnCpu(task);
+        arrays.bench.stream().Update(tasks[ArrayPairs::kDevice]);
       }
       arrays.ExpectSameBits();
     }

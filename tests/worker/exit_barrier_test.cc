@@ -5,7 +5,7 @@
 namespace shardkeep {
 namespace {
 
-TEST(ExitBarrier, PeersFinishWhatALeaverHasSettledAndNoMore) {
+TEST(ExitBarrier, PeersFinishWhatALeavingMemberHasSettledAndNoMore) {
   ExitBarrier leaver;
   ExitBarrier peer;
   ASSERT_OK(leaver.Settle());
@@ -15,7 +15,7 @@ TEST(ExitBarrier, PeersFinishWhatALeaverHasSettledAndNoMore) {
   EXPECT_ERROR(peer.Begin(), "left");
 }
 
-TEST(ExitBarrier, AMeetingThatALeaverHadOnlyBegunIsBrokenOff) {
+TEST(ExitBarrier, ASyncRoundThatALeavingMemberHadOnlyBegunFails) {
   ExitBarrier leaver;
   ExitBarrier peer;
   for (ExitBarrier* member : {&leaver, &peer}) {

@@ -9,7 +9,7 @@
 namespace shardkeep {
 namespace {
 
-TEST(Timeline, TotalsEqualACountOfInstantsInWhateverOrderTheyAreTold) {
+TEST(Timeline, TotalsEqualACountOfInstantsInWhateverOrderTheyAreAdded) {
   constexpr int kInstants = 300;
   for (int seed = 0; seed < 200; ++seed) {
     Draw draw(seed);

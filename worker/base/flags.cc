@@ -31,7 +31,7 @@ WorkerFlags::WorkerFlags(Flags& flags) {
   flags.AddSwitch({"--share-gpu", "Let ranks of one host share a GPU, slowly, to check results",
                    "SHARDKEEP_SHARE_GPU"},
                   options_.share_gpu);
-  flags.Add({"--failure-domain", "What this worker fails together with; by default its host",
+  flags.Add({"--failure-domain", "Shared by workers that fail together; by default the host",
              "SHARDKEEP_FAILURE_DOMAIN"},
             options_.failure_domain);
   flags.Add(

@@ -9,17 +9,17 @@
 
 namespace shardkeep {
 
-// A worker's flags and environment variables.
+// Reads a worker's options from its flags and environment variables.
 class WorkerFlags {
  public:
-  // Must outlive the parsing of `flags`.
+  // Registers the flags. This object must outlive their parsing.
   explicit WorkerFlags(Flags& flags);
 
   absl::StatusOr<WorkerOptions> Options() const;
 
  private:
   WorkerOptions options_;
-  // These are in another form there.
+  // These are parsed into another type before they go into the options.
   std::string coordinator_ = kDefaultCoordinator;
   std::string delays_;
   CredentialFlags credentials_;

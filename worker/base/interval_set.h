@@ -7,7 +7,7 @@
 
 namespace shardkeep {
 
-// From `start` up to, but not including, `end`.
+// The times from `start` up to, but not including, `end`.
 struct Interval {
   int64_t start;
   int64_t end;
@@ -20,13 +20,13 @@ class IntervalSet {
 
   // Returns the parts of `interval` that were not in the set before.
   std::vector<Interval> Add(Interval interval);
-  // The length of the part of `interval` that is in the set.
+  // Returns the length of the part of `interval` that is in the set.
   int64_t Overlap(Interval interval) const;
-  // Forgets the parts that have ended by then.
+  // Forgets the parts that have ended by `time`.
   void ForgetUntil(int64_t time) { parts_.erase(parts_.begin(), parts_.upper_bound(time)); }
 
  private:
-  using Parts = std::map<int64_t, int64_t>;  // End to start; they do not overlap.
+  using Parts = std::map<int64_t, int64_t>;  // Maps each end to its start. No two overlap.
 
   Parts parts_;
 };

@@ -7,7 +7,6 @@
 namespace shardkeep {
 namespace {
 
-using prometheus::ClientMetric;
 using prometheus::MetricType;
 
 constexpr std::array<const char*, kOutcomes> kOutcomeNames = {"committed", "skipped", "refused",
@@ -15,7 +14,7 @@ constexpr std::array<const char*, kOutcomes> kOutcomeNames = {"committed", "skip
 
 void AddStages(const Timeline& timeline, MetricFamilies& out) {
   const auto label = [](Stage stage) {
-    return std::vector<ClientMetric::Label>{{"stage", std::string(NameOf(stage))}};
+    return MetricFamilies::Labels{{"stage", std::string(NameOf(stage))}};
   };
   PerStage<Timeline::Totals> totals;
   for (const Stage stage : kStages) totals[stage] = timeline.Read(stage);
@@ -45,19 +44,13 @@ void AddSteps(const Telemetry& telemetry, MetricFamilies& out) {
     out.Add(telemetry.steps[i].load(), {{"outcome", kOutcomeNames[i]}});
   }
   out.Begin("step_duration_seconds", MetricType::Histogram, "Time from one step to the next.");
-  ClientMetric::Histogram& histogram = out.Add(0).histogram;
-  for (size_t bin = 0; bin < Telemetry::kStepBounds.size(); ++bin) {
-    histogram.sample_count += telemetry.step_bins[bin];
-    histogram.bucket.push_back({histogram.sample_count, Telemetry::kStepBounds[bin]});
-  }
-  histogram.sample_sum = telemetry.step_seconds;
-
-  out.Begin("recoveries_total", MetricType::Counter, "Faults and changes of members outlived.");
+  out.Add(0).histogram = telemetry.step_seconds.Collect().histogram;
+  out.Begin("recoveries_total", MetricType::Counter, "Recoveries from faults and resizes.");
   out.Add(telemetry.recoveries.load());
-  out.Begin("recovery_seconds_total", MetricType::Counter, "Time that those have cost.");
+  out.Begin("recovery_seconds_total", MetricType::Counter, "Time lost to recoveries.");
   out.Add(telemetry.recovery_seconds.load());
   out.Begin("checkpoint_timestamp_seconds", MetricType::Gauge,
-            "When the last checkpoint was whole.");
+            "When the last checkpoint was completed.");
   if (telemetry.checkpoint_unix_seconds != 0) out.Add(telemetry.checkpoint_unix_seconds.load());
   out.Begin("checkpoint_step", MetricType::Gauge, "The step of the last checkpoint written.");
   out.Add(telemetry.checkpoint_step.load());

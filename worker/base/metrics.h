@@ -1,4 +1,4 @@
-// A Telemetry in the forms in which it leaves the worker.
+// Exports a worker's measurements to Prometheus, to its trainer and to the command line.
 #pragma once
 
 #include <string>
@@ -8,7 +8,7 @@
 
 namespace shardkeep {
 
-// For Prometheus. docs/metrics.md describes the names.
+// Returns the page /metrics. docs/metrics.md describes the names.
 std::string MetricsText(const Telemetry& telemetry, const std::string& job, int rank);
 
 v1::Stats StatsOf(const Timeline& timeline);

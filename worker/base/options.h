@@ -13,14 +13,14 @@ namespace shardkeep {
 
 class NcclApi;
 
-// What a worker runs on. It opens for itself a device or NCCL that it needs and is not given.
+// The device and libraries that a worker runs on. The worker opens any that it needs and lacks.
 struct Backend {
   std::shared_ptr<Device> device;
   std::shared_ptr<NcclApi> nccl;
-  std::shared_ptr<Handoff> handoff;  // Given if the trainer is in the same process.
+  std::shared_ptr<Handoff> handoff;  // Set if the trainer is in the same process.
 };
 
-// flags.cc describes these.
+// A worker's settings. The help texts in flags.cc describe them.
 struct WorkerOptions {
   Address coordinator;
   std::string job;

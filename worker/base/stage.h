@@ -8,7 +8,7 @@
 
 namespace shardkeep {
 
-// The parts of a step, in order. Not an enum class, since it indexes PerStage.
+// The kinds of work that are timed. This is a plain enum, since it indexes PerStage.
 enum Stage { kReduce, kVote, kUpdate, kBroadcast, kGather, kReplicate, kCheckpoint, kReshard };
 
 inline constexpr std::array kStages = {kReduce, kVote,      kUpdate,     kBroadcast,
@@ -19,8 +19,7 @@ using PerStage = std::array<T, kStages.size()>;
 
 absl::string_view NameOf(Stage stage);
 
-// Time added to each unit of a stage's work (a bucket, or a vote), to see dashboards and alerts
-// react.
+// Time added to each bucket or vote of a stage, to test how dashboards and alerts react.
 using Delays = PerStage<absl::Duration>;
 
 // Reads a list such as "reduce=20ms,vote=1s".

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <prometheus/histogram.h>
+
 #include <array>
 #include <atomic>
 #include <cmath>
@@ -10,20 +12,16 @@
 
 namespace shardkeep {
 
-// It indexes arrays, and so is a plain enum.
+// How a step has ended. This is a plain enum, since it indexes arrays.
 enum Outcome { kCommitted, kSkipped, kRefused, kAborted, kOutcomes };
 
-// All that a worker measures, summed over its models. Thread-safe.
+// Everything that a worker measures, summed over its models. Thread-safe.
 class Telemetry {
  public:
-  // Upper bounds, in seconds, of the histogram of step durations.
-  static constexpr std::array kStepBounds = {0.005, 0.01, 0.025, 0.05, 0.1,  0.25, 0.5,
-                                             1.0,   2.5,  5.0,   10.0, 30.0, 60.0, HUGE_VAL};
-
   void EndStep(Outcome outcome, Interval step) {
     timeline.EndStep(step);
-    const double seconds = static_cast<double>(step.end - step.start) * 1e-9;
-    // A fault has cost what the step after it takes beyond the step before it.
+    step_seconds.Observe(static_cast<double>(step.end - step.start) * 1e-9);
+    // A recovery costs the time since the last step ended, less the length of a usual step.
     const int64_t last_end = last_step_end_ns_.exchange(step.end);
     if (recoveries_by_last_step_.exchange(recoveries) != recoveries && last_end != 0) {
       const int64_t lost_ns = (step.end - last_end) - usual_step_ns_;
@@ -32,16 +30,12 @@ class Telemetry {
       usual_step_ns_ = step.end - step.start;
     }
     ++steps[outcome];
-    size_t bin = 0;
-    while (seconds > kStepBounds[bin]) ++bin;
-    ++step_bins[bin];
-    step_seconds += seconds;
   }
 
   Timeline timeline;
   std::array<std::atomic<int64_t>, kOutcomes> steps{};
-  std::array<std::atomic<int64_t>, kStepBounds.size()> step_bins{};
-  std::atomic<double> step_seconds = 0;
+  prometheus::Histogram step_seconds{prometheus::Histogram::BucketBoundaries{
+      0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60}};
   std::array<std::atomic<int64_t>, kMemoryKinds> memory{};
   int64_t memory_total() const { return std::accumulate(memory.begin(), memory.end(), int64_t{0}); }
   std::atomic<int64_t> recoveries = 0;
@@ -52,7 +46,7 @@ class Telemetry {
   std::atomic<int64_t> samples = 0;
   std::atomic<int64_t> tokens = 0;
   std::atomic<double> loss = NAN;
-  std::atomic<int> pipeline_stage = -1;  // Unless a model has had several parts.
+  std::atomic<int> pipeline_stage = -1;  // It stays -1 until a model has several parts.
 
  private:
   std::atomic<int64_t> last_step_end_ns_ = 0;

@@ -31,7 +31,7 @@ void Timeline::EndStep(Interval step) {
   Note({"step", {step.start, step.end}});
   history_.push_back({step.end, totals_});
   if (history_.size() > kRecentSteps + 1) history_.pop_front();
-  // Waits are kept longer, since a checkpoint's span is told many steps after it began.
+  // Waits are kept longer, since a checkpoint's span is added many steps after it began.
   for (const Stage stage : kStages) busy_[stage].ForgetUntil(history_.front().ns);
 }
 
@@ -46,7 +46,7 @@ std::optional<double> Timeline::OverlapRatio(Stage stage) const {
   const auto busy = static_cast<double>(totals_[stage].busy_ns - before.busy_ns);
   const auto exposed = static_cast<double>(totals_[stage].exposed_ns - before.exposed_ns);
   if (busy == 0) return std::nullopt;
-  // A wait that is told late can fall into the window when its busy time does not.
+  // A wait that is added late can fall into the window when its busy time does not.
   return std::max(0.0, 1 - exposed / busy);
 }
 

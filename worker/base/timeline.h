@@ -11,8 +11,8 @@
 
 namespace shardkeep {
 
-// When each stage was busy and when the trainer was blocked. Exposed time is where the two meet;
-// they may be told in any order, a wait within kRecentSteps. Thread-safe.
+// Records when each stage was busy and when the trainer was blocked. Where both hold, the time is
+// "exposed". They may be added in any order, but a wait must come within kRecentSteps. Thread-safe.
 class Timeline {
  public:
   // Over how many steps an overlap ratio is taken.
@@ -22,7 +22,7 @@ class Timeline {
   static constexpr size_t kRecentEntries = 1 << 15;
 
   struct Entry {
-    absl::string_view name;  // A stage's, "blocked" or "step".
+    absl::string_view name;  // The name of a stage, "blocked" or "step".
     Span span;
     int64_t bytes = 0;
   };
@@ -39,10 +39,10 @@ class Timeline {
   void EndStep(Interval step = {});
 
   Totals Read(Stage stage) const;
-  // 1 - exposed / busy over recent steps; nothing if the stage was not busy in them.
+  // Returns 1 - exposed / busy over recent steps, or nothing if the stage was idle in them.
   std::optional<double> OverlapRatio(Stage stage) const;
   int64_t blocked_ns() const;
-  // Those that have ended at that time or later.
+  // Returns the entries that ended at time `ns` or later.
   std::vector<Entry> Since(int64_t ns) const;
 
  private:
@@ -59,7 +59,7 @@ class Timeline {
   PerStage<Totals> totals_ ABSL_GUARDED_BY(mutex_);
   int64_t blocked_ns_ ABSL_GUARDED_BY(mutex_) = 0;
   std::deque<Entry> entries_ ABSL_GUARDED_BY(mutex_);
-  // Of each recent step, and of the present one.
+  // The start of each recent step, and of the present one.
   std::deque<StepStart> history_ ABSL_GUARDED_BY(mutex_){1};
 };
 

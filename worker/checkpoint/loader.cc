@@ -14,7 +14,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The model's tensors as a checkpoint must have them.
+// Returns the model's tensors with the names and shapes that they must have in the checkpoint.
 absl::StatusOr<Manifest> AsStored(Manifest tensors, const v1::Load& load) {
   std::set<std::string> names;
   for (TensorSpec& tensor : tensors) {
@@ -36,14 +36,14 @@ absl::StatusOr<Manifest> AsStored(Manifest tensors, const v1::Load& load) {
   return tensors;
 }
 
-// One member's try at one checkpoint.
+// One member's attempt to load one checkpoint.
 class Attempt {
  public:
   Attempt(const v1::Load& load, const ModelSpec& spec, const ModelMembers& members,
           ShardStore& store, fs::path folder)
       : load_(load), spec_(spec), members_(members), store_(store), folder_(std::move(folder)) {}
 
-  // The members share the shards out.
+  // Checks the index and some of the files. The members divide the files among themselves.
   absl::Status Verify() {
     SK_ASSIGN_OR_RETURN(index_, CheckpointIndex::Read(folder_));
     SK_ASSIGN_OR_RETURN(const Manifest wanted, AsStored(members_.catalog().tensors, load_));
@@ -138,10 +138,10 @@ class Attempt {
   ShardStore& store_;
   const fs::path folder_;
   CheckpointIndex index_;
-  std::vector<int> matches_;  // By this member's tensor.
+  std::vector<int> matches_;  // For each of this member's tensors, its index in the checkpoint.
 };
 
-// The decision is refused with the first member's failure, if any has one.
+// Holds a vote that is refused with the first member's failure, if any member has failed.
 absl::StatusOr<v1::Decision> Share(const CastVote& vote, const absl::Status& outcome,
                                    const std::string& announcement = "") {
   v1::Ballot ballot = Claiming("what comes next", "a load", "Load alike on every rank.");

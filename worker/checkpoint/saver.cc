@@ -31,15 +31,7 @@ CheckpointWriter WriterFor(const v1::Save& save, const Saver::Source& source,
   return writer;
 }
 
-std::string NoteOfHistories(ShardStore& store) {
-  v1::Values values;
-  for (int tensor = 0; tensor < store.plan().tensors(); ++tensor) {
-    *values.add_histories() = store.tensor(tensor).past.ToWire();
-  }
-  return values.SerializeAsString();
-}
-
-// From the notes of all parts.
+// Collects the tensors' histories from the notes that each part has put on its ballot.
 std::vector<v1::History> HistoriesIn(const v1::Decision& decision, const Catalog& catalog) {
   std::vector<v1::History> histories(catalog.tensors.size());
   for (int part = 0; part < std::ssize(catalog.entries); ++part) {
@@ -64,9 +56,9 @@ absl::Status Saver::Begin(const v1::Save& save, const Source& source, const Cast
       Claiming("where to save", save.directory(), "Give every rank the same directory.");
   const v1::Cell& cell = source.members.cell();
   if (source.members.leads_part()) {
-    (*ballot.mutable_notes())[cell.part()] = NoteOfHistories(source.shard->store());
+    (*ballot.mutable_notes())[cell.part()] = source.shard->store().Histories().SerializeAsString();
   }
-  // Of all that hold the same, the first writes it.
+  // If several members hold the same values, only the first writes them.
   auto snapshot = Snapshot::Pin(
       source.shard, *options_.backend.device, source.version,
       [&](int tensor) { return cell.shard_group() == 0 && writer.entries[tensor].first; });

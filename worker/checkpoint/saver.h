@@ -28,17 +28,17 @@ class Saver {
   ~Saver() { Await(); }
 
   // All members call this together. It replies Done when training may go on, and Saved when the
-  // checkpoint has been written, has failed, or has been broken off by `stop`.
+  // checkpoint has been written, has failed, or has been cancelled by `stop`.
   absl::Status Begin(const v1::Save& save, const Source& source, const CastVote& vote,
                      std::stop_token stop, Reply reply);
-  // Waits for the one that is being written.
+  // Waits for the checkpoint that is being written.
   void Await();
 
-  // The shard is about to change: by a commit, or by a recovery, which breaks the checkpoint off.
+  // Call Unpin before a commit changes the shard. Abandon cancels the checkpoint for a recovery.
   void Unpin();
   void Abandon();
 
-  // Of the last scheduled one that was seen through, well or not. Thread-safe.
+  // The step of the last scheduled checkpoint, failed or not, unless cancelled. Thread-safe.
   int64_t saved_steps() const { return saved_steps_; }
 
  private:

@@ -74,7 +74,7 @@ void Snapshot::Unpin() {
 void Snapshot::Abandon() {
   const absl::MutexLock lock(&mutex_);
   AwaitDownloads();
-  failure_.Update(Aborted("a fault has broken the checkpoint off."));
+  failure_.Update(Aborted("a fault has interrupted the checkpoint."));
   shard_ = nullptr;
 }
 
@@ -112,7 +112,7 @@ void Snapshot::Download(const std::function<bool(const StateRun&)>& chosen) {
 
 void Snapshot::AwaitDownloads() {
   if (!downloads_) return;
-  downloads_ = nullptr;  // Which drains it.
+  downloads_ = nullptr;  // Destroying the stream drains it.
   failure_.Update(device_.Poll());
 }
 

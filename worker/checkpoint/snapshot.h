@@ -9,12 +9,12 @@
 namespace shardkeep {
 
 // A shard's values at one version, for a reader that goes through them once, in order. On a CPU
-// they are read in place for as long as they last, and only what is left then is copied. A GPU
-// copies all to pinned memory, beside the next forward and backward passes. Thread-safe.
+// they are read in place until the next commit, and only the rest is then copied. A GPU copies them
+// all to pinned memory, during the next forward and backward passes. Thread-safe.
 class Snapshot {
  public:
-  // Of the tensors that are `wanted`. The shard must be at rest. Weights that the trainer can write
-  // are copied at once.
+  // Takes a snapshot of the `wanted` tensors. No update may be running. Weights that the trainer
+  // can write are copied at once.
   static absl::StatusOr<std::shared_ptr<Snapshot>> Pin(
       std::shared_ptr<Shard> shard, Device& device, ShardVersion version,
       const std::function<bool(int tensor)>& wanted);
@@ -22,18 +22,18 @@ class Snapshot {
   Snapshot(std::shared_ptr<Shard> shard, Device& device, ShardVersion version,
            std::vector<StateRun> runs, std::unique_ptr<Buffer> spare);
 
-  // The widest elements first.
+  // The runs with the widest elements come first.
   const std::vector<StateRun>& runs() const { return runs_; }
   // Returns the next run's values, which last until the next call.
   absl::StatusOr<std::span<const std::byte>> Next();
 
-  // The shard is about to change. After the second, Next fails.
+  // Call one of these before the shard changes. After Abandon, Next fails.
   void Unpin();
   void Abandon();
 
  private:
   void CopyOut(size_t run) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  // Begins to copy those of the runs that are not copied yet, and are `chosen`.
+  // Starts to copy the `chosen` runs that have not been copied yet.
   void Download(const std::function<bool(const StateRun&)>& chosen)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AwaitDownloads() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -42,7 +42,7 @@ class Snapshot {
   Device& device_;
   const ShardVersion version_;
   const std::vector<StateRun> runs_;
-  // In `spare_`, whose pages cost nothing on a CPU until they are used.
+  // Where each run lies in `spare_`, whose pages cost nothing on a CPU until they are used.
   std::vector<int64_t> offsets_;
   const std::unique_ptr<Buffer> spare_;
   absl::Mutex mutex_;
@@ -51,7 +51,7 @@ class Snapshot {
   std::vector<std::byte> buffer_ ABSL_GUARDED_BY(mutex_);
   size_t next_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
-  std::unique_ptr<Stream> downloads_ ABSL_GUARDED_BY(mutex_);  // While some are under way.
+  std::unique_ptr<Stream> downloads_ ABSL_GUARDED_BY(mutex_);  // Set while copies are under way.
 };
 
 }  // namespace shardkeep

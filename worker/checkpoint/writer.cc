@@ -9,7 +9,7 @@
 namespace shardkeep {
 namespace {
 
-// A report is a failure's message after this, or else what has been done.
+// A member's report is this mark and an error message, or else a summary of what it has written.
 constexpr char kFailed = '!';
 
 std::string NameOfShard(int member) {
@@ -45,9 +45,10 @@ absl::StatusOr<FileSummary> WriteShard(const CheckpointWriter& writer) {
   return file.Finish();
 }
 
-// Returns all members' reports, or the first that is of a failure.
-absl::StatusOr<std::vector<std::string>> PoolReports(const CheckpointWriter& writer,
-                                                     absl::string_view topic, std::string report) {
+// Returns all members' reports, or the first failure among them.
+absl::StatusOr<std::vector<std::string>> GatherReports(const CheckpointWriter& writer,
+                                                       absl::string_view topic,
+                                                       std::string report) {
   const PeerGroup& group = writer.group;
   PeerClient peers(group.credentials);
   const std::stop_callback abort(writer.stop, [&] { peers.Abort(); });
@@ -60,7 +61,7 @@ absl::StatusOr<std::vector<std::string>> PoolReports(const CheckpointWriter& wri
   request.set_value(std::move(report));
   for (const Deadline deadline(group.timeout); !deadline.passed();) {
     const auto response = peers.Call(group.addresses[0], request, deadline.left());
-    SK_RETURN_IF_ERROR(group.Blame(0, "finish the checkpoint", response.status()));
+    SK_RETURN_IF_ERROR(group.Explain(0, "finish the checkpoint", response.status()));
     for (const std::string& value : response->values()) {
       if (value.starts_with(kFailed)) return Unavailable(value.substr(1));
     }
@@ -98,7 +99,7 @@ absl::Status CheckpointWriter::Write() {
   snapshot->Abandon();
   snapshot = nullptr;
   if (shard.ok()) bytes_written = shard->bytes;
-  const auto reports = PoolReports(
+  const auto reports = GatherReports(
       *this, "shards",
       shard.ok() ? absl::StrCat(shard->bytes, " ", shard->checksum) : ReportOf(shard.status()));
   absl::Status status = reports.status();
@@ -106,7 +107,7 @@ absl::Status CheckpointWriter::Write() {
   if (group.self == 0 && !status.ok()) std::filesystem::remove_all(folder, ignored);
   if (absl::IsAborted(status) || absl::IsDeadlineExceeded(status)) return status;
   const absl::Status shared =
-      PoolReports(*this, "manifest", status.ok() ? "" : ReportOf(status)).status();
+      GatherReports(*this, "manifest", status.ok() ? "" : ReportOf(status)).status();
   return status.ok() ? shared : status;
 }
 

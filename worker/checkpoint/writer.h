@@ -10,19 +10,19 @@
 
 namespace shardkeep {
 
-// One member's part in writing one checkpoint. It needs nothing of the model's thread.
+// Writes one member's part of a checkpoint. It shares nothing with the model's thread.
 struct CheckpointWriter {
-  // Writes this member's shard, and the first member then the manifest. Returns when the checkpoint
-  // is whole, or with the first member's failure.
+  // Writes this member's shard, after which the first member writes the manifest. Returns when the
+  // checkpoint is complete, or with the first failure of any member.
   absl::Status Write();
 
   std::shared_ptr<Snapshot> snapshot;
-  std::vector<Catalog::Entry> entries;  // By the snapshot's tensor.
+  std::vector<Catalog::Entry> entries;  // One for each tensor of the snapshot.
   TrackedState tracked;
-  CheckpointIndex index;         // Without its shards.
-  std::filesystem::path folder;  // The partial one.
+  CheckpointIndex index;         // Its list of shards is filled in by Write.
+  std::filesystem::path folder;  // The checkpoint's folder, under its temporary name.
   int keep_last;
-  PeerGroup group;  // Of all parts.
+  PeerGroup group;  // All members, whatever their parts.
   std::stop_token stop;
   int64_t bytes_written = 0;
 };

@@ -32,7 +32,7 @@ class Communicator {
 
   // `send` has one equal slice for each member, and `sum` gets the sum of this member's.
   virtual void ReduceScatter(std::span<const float> send, float* sum, Stream& stream) = 0;
-  // The same, and then `squares`, whose values lie in `sum`, in order. A CPU needs one pass.
+  // Like ReduceScatter, but also runs `squares` on `sum`, in order. A CPU does both in one pass.
   virtual void ReduceAndMeasure(std::span<const float> send, float* sum,
                                 std::vector<SumSquaresTask> squares, Stream& stream) {
     ReduceScatter(send, sum, stream);
@@ -45,7 +45,7 @@ class Communicator {
   // Only the members named take part, each at most once.
   virtual void Exchange(std::vector<Transfer> transfers, Stream& stream) = 0;
 
-  // The first failure so far. Thread-safe.
+  // Returns the first failure so far. Thread-safe.
   virtual absl::Status Poll() const = 0;
   // Fails all collectives, running and future. Thread-safe.
   virtual void Abort() = 0;

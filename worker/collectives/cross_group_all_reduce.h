@@ -9,18 +9,17 @@
 namespace shardkeep {
 
 // Collectives among the members that own the same slices, one in each shard group of a part. They
-// pass through a buffer of their own, and are otherwise as a Communicator's.
+// pass through a buffer of their own, and otherwise follow the rules of Communicator.
 class CrossGroupAllReduce {
  public:
-  // `topology` is of those members. Its arena is not used, and its sibling is the shard
-  // group's communicator.
+  // `topology` lists those members. Its arena is not used, and its sibling is the shard group's.
   static absl::StatusOr<std::unique_ptr<CrossGroupAllReduce>> Connect(const Topology& topology,
                                                                       const Plan& plan);
 
-  // These two work in place, on a slice or an agenda. All members get the same bits.
+  // These two sum a slice or a SyncHeader in place. All members get the same bits.
   void Sum(std::span<float> values, Stream& stream);
   void Sum(std::span<double> values, Stream& stream);
-  // Gives all the first member's bytes of a slice.
+  // Overwrites every member's slice with the first member's.
   void AdoptFirst(std::span<std::byte> bytes, Stream& stream);
 
   absl::Status Poll() const { return communicator_->Poll(); }

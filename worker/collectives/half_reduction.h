@@ -13,18 +13,16 @@ namespace shardkeep {
 // round after every addition.
 //
 // Members send each other their slices, and each sums what it gets. If there are several hosts with
-// several members, each host first sums its own, with a part of the slices for each of its members.
-// So the network carries one float32 sum of a slice from each host, and not a copy from each
-// member.
+// several members, each host first sums its own gradients, dividing the slices among its members.
+// So the network carries one float32 sum of a slice from each host, not a copy from each member.
 class HalfReduction {
  public:
-  // `hosts` is by member, and equal for the members of one host. No slice is to be longer than
-  // `largest_slice`.
+  // `hosts` has a number for each member, equal within a host. No slice may exceed `largest_slice`.
   static absl::StatusOr<std::unique_ptr<HalfReduction>> Create(Device& device,
                                                                const std::vector<int>& hosts,
                                                                int self, int64_t largest_slice);
 
-  // As Communicator::ReduceScatter. `send` is of `dtype`.
+  // Like Communicator::ReduceScatter, but `send` holds values of `dtype`.
   void Run(std::span<const std::byte> send, DType dtype, float* sum, Communicator& communicator,
            Stream& stream) const;
 
@@ -34,7 +32,7 @@ class HalfReduction {
 
   HalfReduction(const std::vector<int>& hosts, int self);
 
-  // The first of the slices that the `index`th member of a host sums for it.
+  // Returns the first of the slices that the `index`th member of a host sums for that host.
   int64_t FirstOf(const Host& host, int64_t index) const {
     return index * members_ / std::ssize(host);
   }
@@ -42,7 +40,7 @@ class HalfReduction {
 
   const int self_;
   const int64_t members_;
-  std::vector<Host> hosts_;  // One of all members, if that saves as much.
+  std::vector<Host> hosts_;  // If no two members share a host, all count as one host.
   Host own_;
   // The slices that this member sums for its host.
   int64_t first_ = 0;

@@ -112,7 +112,7 @@ absl::Status HostCommunicator::Swap(Operation operation, const std::vector<Trans
                                     Span& span, const Consumer& consume) {
   const auto with_each = [&](const auto& action) {
     for (const Transfer& transfer : transfers) {
-      SK_RETURN_IF_ERROR(Blame(transfer.member, action(transfer, *links_[transfer.member])));
+      SK_RETURN_IF_ERROR(Explain(transfer.member, action(transfer, *links_[transfer.member])));
     }
     return absl::OkStatus();
   };
@@ -143,7 +143,7 @@ absl::Status HostCommunicator::Swap(Operation operation, const std::vector<Trans
   return with_each([](const Transfer&, Link& link) { return link.Drain(); });
 }
 
-absl::Status HostCommunicator::Blame(int member, const absl::Status& status) const {
+absl::Status HostCommunicator::Explain(int member, const absl::Status& status) const {
   if (status.ok()) return status;
   if (absl::IsDeadlineExceeded(status)) {
     return Aborted("rank ", ranks_[self_], " gave up waiting for rank ", ranks_[member], " (",

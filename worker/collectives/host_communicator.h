@@ -30,7 +30,7 @@ class HostCommunicator final : public Communicator {
 
  private:
   enum class Operation : uint64_t { kReduceScatter = 1, kAllReduce, kExchange };
-  // Gets, by member, where that member's bytes are. They are valid only during the call.
+  // Receives a pointer to each member's bytes, which are valid only during the call.
   using Consumer = std::function<void(std::vector<const std::byte*>&)>;
 
   void Enqueue(Stream& stream, std::function<absl::Status(Span&)> collective);
@@ -39,7 +39,7 @@ class HostCommunicator final : public Communicator {
   // Swaps with every peer: each gets `bytes` from `send + member * stride`.
   absl::Status SwapWithAll(Operation operation, const std::byte* send, size_t stride, size_t bytes,
                            Span& span, const Consumer& consume);
-  absl::Status Blame(int member, const absl::Status& status) const;
+  absl::Status Explain(int member, const absl::Status& status) const;
   void Poison(const absl::Status& status);
 
   const int self_;

@@ -12,19 +12,19 @@ namespace shardkeep {
 
 // A communicator and the stream that its collectives run on.
 struct Lane {
-  // The first failure of either. Thread-safe.
+  // Returns the first failure of either communicator. Thread-safe.
   absl::Status Poll() const {
     const absl::Status status = communicator->Poll();
     return status.ok() && cross_group ? cross_group->Poll() : status;
   }
 
-  std::unique_ptr<Communicator> communicator;  // Of the shard group.
-  std::unique_ptr<CrossGroupAllReduce>
-      cross_group;                 // In the first lane, if there are other such groups.
+  std::unique_ptr<Communicator> communicator;  // It connects the shard group.
+  // Only the first lane has this, and only if the part has several shard groups.
+  std::unique_ptr<CrossGroupAllReduce> cross_group;
   std::unique_ptr<Stream> stream;  // Destroyed first, which finishes its work.
 };
 
-// Puts the work of stages on the timeline.
+// Records on the timeline how long a stream works on each stage.
 class StageTimer {
  public:
   StageTimer(Timeline& timeline, const Delays& delays) : timeline_(timeline), delays_(delays) {}
@@ -33,7 +33,7 @@ class StageTimer {
   void Time(Stage stage, Stream& stream, int64_t bytes, const std::function<void()>& enqueue,
             std::function<void()> done = nullptr) const {
     stream.BeginSpan();
-    // An agenda moves no bytes of the model, and is all waiting.
+    // A sync round moves no bytes of the model, so all of its time counts as waiting for peers.
     if (bytes > 0 && delays_[stage] > absl::ZeroDuration()) stream.Idle(delays_[stage]);
     enqueue();
     stream.EndSpan([&timeline = timeline_, stage, bytes, done = std::move(done)](Span span) {

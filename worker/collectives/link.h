@@ -10,7 +10,7 @@
 
 namespace shardkeep {
 
-// What one side of a link says before a swap, so that sides that are out of step find out.
+// What each side of a link sends before a swap, to detect that they run different collectives.
 struct Greeting {
   uint64_t operation = 0;
   uint64_t outgoing_bytes = 0;
@@ -31,7 +31,7 @@ class Link {
   virtual absl::StatusOr<Greeting> AwaitPeer() = 0;
   // Waits for the peer's bytes, and says where they are: at `landing`, or in the peer's own memory.
   virtual absl::StatusOr<const std::byte*> Receive() = 0;
-  // Says that they have been read.
+  // Tells the peer that its bytes have been read.
   virtual absl::Status Release() = 0;
   // Waits until `outgoing` may be written again.
   virtual absl::Status Drain() = 0;
@@ -41,7 +41,7 @@ class Link {
   virtual void Abort() = 0;
 };
 
-// By member. The entry of the member that holds them is null.
+// One link for each member. This member's own entry is null.
 using Links = std::vector<std::unique_ptr<Link>>;
 
 }  // namespace shardkeep

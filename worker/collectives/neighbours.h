@@ -8,7 +8,7 @@
 
 namespace shardkeep {
 
-// By member. Null for this one, and for any whose arena is not mapped.
+// One arena for each member. It is null for this member, and for any that is not mapped.
 using PeerArenas = std::vector<std::shared_ptr<const Buffer>>;
 
 // Connects to each member that shares memory with this one, and calls `greet` with its arena. All

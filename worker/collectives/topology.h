@@ -17,8 +17,8 @@ class NcclApi;
 // All that is needed to connect a group.
 struct Topology {
   struct Member {
-    int rank;            // In the job; errors name it.
-    bool shares_memory;  // With this member.
+    int rank;            // Its rank in the job, which errors name.
+    bool shares_memory;  // Whether it shares memory with this member.
     int host = 0;        // Equal for the members of one host.
   };
 
@@ -33,9 +33,9 @@ struct Topology {
   Device& device;
   const Buffer* arena;  // Must outlive the communicators. NCCL needs none.
   Rendezvous& rendezvous;
-  const Interrupt& interrupt;               // Gives up connecting. Must outlive the communicators.
-  std::shared_ptr<NcclApi> nccl = nullptr;  // If set, it carries everything.
-  int64_t slice_floats = 32;  // Of the largest reduction to come, which NCCL prepares for.
+  const Interrupt& interrupt;               // Cancels connecting. Must outlive the communicators.
+  std::shared_ptr<NcclApi> nccl = nullptr;  // If set, all collectives use NCCL.
+  int64_t slice_floats = 32;  // The size of the largest reduction, which NCCL prepares for.
   // Any communicator that will share a stream with the new ones. They then fail together.
   const Communicator* sibling = nullptr;
 };

@@ -18,7 +18,7 @@ BarrierTree::BarrierTree(PeerGroup group, bool confirms)
 absl::StatusOr<std::optional<BarrierTree::Sums>> BarrierTree::Join(const Sums& own,
                                                                    absl::Duration timeout) {
   const Deadline deadline(timeout);
-  // If it is only a child that has run out of patience, this member waits for it to come again.
+  // If only a child has timed out, this member waits for it to come again.
   do {
     SK_ASSIGN_OR_RETURN(const auto request, Collect(own, deadline));
     if (!request) break;
@@ -42,7 +42,7 @@ absl::StatusOr<BarrierTree::Sums> BarrierTree::Await(const Sums& own) {
     missing.push_back(group_.ranks[member]);
     has_children = has_children || (member > 0 && member * VoteTree::kFanOut + 1 < members);
   }
-  return Aborted("rank ", group_.ranks[group_.self], " gave up waiting for ",
+  return Aborted("rank ", group_.own_rank(), " gave up waiting for ",
                  missing.empty() ? "its peers" : NameRanks(missing),
                  has_children ? ", or for a rank that reports through it," : "", " after ",
                  absl::FormatDuration(group_.timeout),
@@ -62,7 +62,7 @@ absl::StatusOr<std::optional<v1::BarrierRequest>> BarrierTree::Collect(const Sum
     joining_ = false;
     return std::nullopt;
   }
-  if (aborted_) return absl::CancelledError("the meeting was aborted");
+  if (aborted_) return absl::CancelledError("the barrier was aborted");
 
   auto request = group_.New<v1::BarrierRequest>();
   request.set_generation(ToWire(group_.generation));
@@ -93,8 +93,8 @@ absl::StatusOr<v1::BarrierResponse> BarrierTree::AskParent(const v1::BarrierRequ
   auto outcome = peers_.Call(group_.addresses[parent], request,
                              absl::Nanoseconds(request.timeout_ns()) + group_.timeout);
   if (outcome.ok()) return outcome;
-  return group_.Blame(parent, absl::StrCat("meet rank ", group_.ranks[group_.self]),
-                      outcome.status());
+  return group_.Explain(parent, absl::StrCat("answer rank ", group_.own_rank(), " at a barrier"),
+                        outcome.status());
 }
 
 void BarrierTree::Release(const v1::BarrierResponse& outcome) {
@@ -117,7 +117,7 @@ absl::StatusOr<v1::BarrierResponse> BarrierTree::Relay(const v1::BarrierRequest&
   if (request.generation() != ToWire(group_.generation) || request.number() != passed_ ||
       !std::ranges::binary_search(children_, request.member()) ||
       !arrivals_.emplace(request.member(), &arrival).second) {
-    return Aborted("it was not expected at this meeting");
+    return Aborted("it was not expected at this barrier");
   }
   const auto settled = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
     return aborted_ || arrival.outcome.has_value();
@@ -129,7 +129,7 @@ absl::StatusOr<v1::BarrierResponse> BarrierTree::Relay(const v1::BarrierRequest&
   if (arrival.outcome) return *std::move(arrival.outcome);
   v1::BarrierResponse failure = Failure();
   arrivals_.erase(request.member());
-  if (aborted_) return Aborted("the meeting ended without a result");
+  if (aborted_) return Aborted("the barrier ended without a result");
   return failure;
 }
 

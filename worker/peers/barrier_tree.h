@@ -11,8 +11,8 @@
 
 namespace shardkeep {
 
-// A barrier among workers that also sums a few numbers, and that a member can give up waiting at.
-// It needs no device, and takes the paths of the vote tree. Thread-safe.
+// A barrier among workers that also sums a few numbers, and at which a member can time out. It
+// needs no device, and uses the same tree as the votes. Thread-safe.
 //
 // Either all members pass it, or none does. A member that has given up counts as never having come,
 // and the others go on waiting for it.
@@ -20,13 +20,12 @@ class BarrierTree {
  public:
   using Sums = std::vector<double>;
 
-  // One that `confirms` is beside that of the meetings.
+  // A model has one barrier for sync rounds, and another that `confirms` broadcasts.
   BarrierTree(PeerGroup group, bool confirms);
 
-  // Returns the sums over all members, or nothing if `patience` runs out first. One thread calls
-  // it.
+  // Returns the sums over all members, or nothing if `timeout` passes first. One thread calls it.
   absl::StatusOr<std::optional<Sums>> Join(const Sums& own, absl::Duration timeout);
-  // The same, for as long as the job's timeout, after which it fails.
+  // Like Join, but waits for the job's timeout, and then fails.
   absl::StatusOr<Sums> Await(const Sums& own);
   // Takes a child's arrival, and waits for the outcome.
   absl::StatusOr<v1::BarrierResponse> Relay(const v1::BarrierRequest& request);
@@ -46,7 +45,7 @@ class BarrierTree {
                                                             const Deadline& deadline);
   absl::StatusOr<v1::BarrierResponse> AskParent(const v1::BarrierRequest& request);
   void Release(const v1::BarrierResponse& outcome);
-  // For a member that gives up now.
+  // Returns the answer for a member that times out now, which lists who is missing.
   v1::BarrierResponse Failure() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   const PeerGroup group_;
@@ -57,7 +56,7 @@ class BarrierTree {
   absl::Mutex mutex_;
   uint64_t passed_ ABSL_GUARDED_BY(mutex_) = 0;
   std::map<int, Arrival*> arrivals_ ABSL_GUARDED_BY(mutex_);  // By member.
-  v1::BarrierResponse last_failure_ ABSL_GUARDED_BY(mutex_);  // Of this member's latest Join.
+  v1::BarrierResponse last_failure_ ABSL_GUARDED_BY(mutex_);  // From this member's last Join.
   bool aborted_ ABSL_GUARDED_BY(mutex_) = false;
   bool joining_ ABSL_GUARDED_BY(mutex_) = false;  // This member is waiting for its children.
 };

@@ -22,7 +22,7 @@ auto LayoutSource::Ask(int member, Request request) {
   while (true) {
     auto response = peers_.Call(group_.addresses[holder], request, lease_);
     if (absl::IsDeadlineExceeded(response.status()) && !deadline.passed()) continue;
-    if (!response.ok()) response = group_.Blame(holder, "hand its state over", response.status());
+    if (!response.ok()) response = group_.Explain(holder, "hand its state over", response.status());
     return response;
   }
 }

@@ -5,8 +5,8 @@
 
 namespace shardkeep {
 
-// A kept model's state at one version of its gates, read from whoever holds each part in a
-// layout: this worker, the owner, or its twin. Not thread-safe.
+// Reads one version of a kept model's state, each shard from a worker that holds it in a layout:
+// this worker, the owner, or the owner's twin. Not thread-safe.
 class LayoutSource {
  public:
   // `local` is what this worker holds in the layout, or null.

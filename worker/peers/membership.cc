@@ -20,11 +20,11 @@ bool IsEviction(const absl::Status& status) {
 absl::StatusOr<std::unique_ptr<Membership>> Membership::Join(const Address& coordinator,
                                                              const Credentials& credentials,
                                                              v1::RegisterRequest registration,
-                                                             const CallOptions& timeout,
+                                                             const CallOptions& call,
                                                              Observer& observer) {
   std::unique_ptr<Membership> membership(
       new Membership(coordinator, credentials, std::move(registration), observer));
-  SK_RETURN_IF_ERROR(membership->Register(timeout));
+  SK_RETURN_IF_ERROR(membership->Register(call));
   membership->heartbeat_ = std::thread([self = membership.get()] { self->KeepLease(); });
   return membership;
 }
@@ -38,14 +38,14 @@ Membership::Membership(const Address& coordinator, const Credentials& credential
   registration_.mutable_caller()->set_incarnation(RandomId());
 }
 
-void Membership::Resign() {
+void Membership::Deregister() {
   if (!heartbeat_.joinable()) return;
   stopping_.Notify();
   v1::ReportRequest report;
   report.mutable_change()->set_state(v1::MEMBER_STATE_STOPPED);
   report.mutable_change()->set_reason(
       absl::StrCat("rank ", caller().rank(), "'s worker was stopped"));
-  Report(std::move(report));  // This also ends the heartbeat's wait for news.
+  Report(std::move(report));  // This also wakes the heartbeat that waits at the coordinator.
   heartbeat_.join();
 }
 
@@ -58,7 +58,7 @@ void Membership::Report(v1::ReportRequest report) {
   DeliverReports();
 }
 
-absl::Status Membership::Blame(OfferId offer_id, const absl::Status& seen) {
+absl::Status Membership::ReportFault(OfferId offer_id, const absl::Status& seen) {
   v1::ReportRequest report;
   *report.mutable_caller() = caller();
   report.mutable_fault()->set_offer_id(ToWire(offer_id));
@@ -95,13 +95,13 @@ v1::Caller Membership::caller() const {
   return registration_.caller();
 }
 
-absl::Status Membership::Register(const CallOptions& timeout) {
+absl::Status Membership::Register(const CallOptions& call) {
   v1::RegisterRequest request;
   {
     const absl::MutexLock lock(&mutex_);
     request = registration_;
   }
-  SK_ASSIGN_OR_RETURN(const auto response, client_.Call(request, timeout));
+  SK_ASSIGN_OR_RETURN(const auto response, client_.Call(request, call));
   if (lease_ == absl::ZeroDuration()) lease_ = absl::Milliseconds(response.lease_ms());
   const absl::MutexLock lock(&mutex_);
   job_view_ = response.job();
@@ -155,7 +155,7 @@ absl::Status Membership::Beat(v1::HeartbeatRequest& request) {
   *request.mutable_caller() = caller();
   const auto asked = std::exchange(*request.mutable_model_ids(), {});
   for (const ModelId id : observer_.HeldModels()) request.add_model_ids(ToWire(id));
-  // What it has seen of the job did not cover a new model.
+  // The revision that this worker has seen says nothing about a model that is new to it.
   if (!std::ranges::equal(asked, request.model_ids())) request.clear_seen_revision();
   SK_ASSIGN_OR_RETURN(const auto response,
                       client_.Call(request, {.timeout = lease_ / 3, .await_coordinator = false}));

@@ -13,63 +13,62 @@
 
 namespace shardkeep {
 
-// A worker's standing with the coordinator: its registration, its lease, and what the two tell each
-// other. The coordinator may be away for any time; only negotiation needs it. Thread-safe.
+// A worker's connection to the coordinator: its registration, its lease and its reports. The
+// coordinator may be down for any time, since only negotiations need it. Thread-safe.
 class Membership {
  public:
-  // Called on the heartbeat's thread, so none may block for long.
+  // The methods are called on the heartbeat's thread, so none may block for long.
   class Observer {
    public:
     virtual ~Observer() = default;
     virtual std::vector<ModelId> HeldModels() = 0;
-    virtual void OnView(const v1::HeartbeatResponse& news) = 0;
+    virtual void OnView(const v1::HeartbeatResponse& view) = 0;
     // The lease ran out. The worker must drop all that it holds, and then registers afresh.
     virtual void OnEvicted(const absl::Status& reason) = 0;
   };
 
-  // Fills in the incarnation of `registration`.
+  // Registers the worker under a new incarnation number, and starts the heartbeat.
   static absl::StatusOr<std::unique_ptr<Membership>> Join(const Address& coordinator,
                                                           const Credentials& credentials,
                                                           v1::RegisterRequest registration,
-                                                          const CallOptions& timeout,
+                                                          const CallOptions& call,
                                                           Observer& observer);
-  ~Membership() { Resign(); }
+  ~Membership() { Deregister(); }
 
   // Tells the coordinator that the worker has stopped, and ends the heartbeat. Not thread-safe.
-  void Resign();
+  void Deregister();
 
   absl::Duration lease() const { return lease_; }
 
-  // As last heard.
+  // Returns what the coordinator last said about the job.
   v1::JobView job_view() const;
-  // These two ask once, briefly.
+  // These two make one call with a short timeout.
   absl::StatusOr<v1::Job> FetchJob() const;
   absl::Status AskToLeave() const;
 
-  // Calls the coordinator in this worker's name, after all earlier reports. `check` may end the
-  // wait, and so does a coordinator that has been away for several leases.
+  // Calls the coordinator in this worker's name, after all earlier reports. The wait ends if
+  // `check` fails, or if the coordinator has been unreachable for several leases.
   template <typename Request>
   auto Call(Request request, absl::Duration timeout, const std::function<absl::Status()>& check) {
     *request.mutable_caller() = caller();
     return client_.Call(request, {timeout, [&] { return BeforeCall(check()); }});
   }
 
-  // Tries at once, and again with each heartbeat, until the coordinator has heard.
+  // Sends the report now, and again with each heartbeat until the coordinator has it.
   void Report(v1::ReportRequest report);
-  // Reports a model's failure, and returns its first cause: what this worker saw may only be the
-  // consequence of another's.
-  absl::Status Blame(OfferId offer_id, const absl::Status& seen);
+  // Reports a model's failure, and returns its root cause, which may be another worker's failure.
+  absl::Status ReportFault(OfferId offer_id, const absl::Status& seen);
 
  private:
   Membership(const Address& coordinator, const Credentials& credentials,
              v1::RegisterRequest registration, Observer& observer);
 
   v1::Caller caller() const;
-  absl::Status Register(const CallOptions& timeout);
+  absl::Status Register(const CallOptions& call);
   absl::Status BeforeCall(const absl::Status& checked);
   void DeliverReports();
   void KeepLease();
-  // Takes the last heartbeat, and leaves the next.
+  // Sends one heartbeat. `request` carries state from each heartbeat to the next.
   absl::Status Beat(v1::HeartbeatRequest& request);
 
   const std::string address_;

@@ -7,8 +7,8 @@ namespace shardkeep {
 ModelMembers::ModelMembers(const Negotiation& negotiation)
     : division_(negotiation.division()), everyone_(negotiation.group()) {
   const auto host_of = [&](int rank) { return negotiation.directory().hosts(rank); };
-  on_this_host_ = static_cast<int>(
-      std::ranges::count(everyone_.ranks, host_of(everyone_.ranks[everyone_.self]), host_of));
+  on_this_host_ =
+      static_cast<int>(std::ranges::count(everyone_.ranks, host_of(everyone_.own_rank()), host_of));
 }
 
 absl::StatusOr<ModelMembers> ModelMembers::Exchange(Negotiation& negotiation) {

@@ -9,8 +9,8 @@
 
 namespace shardkeep {
 
-// Who takes part in one generation of a model, and which tensors each part has, as seen by one
-// member.
+// One member's view of who takes part in a generation of a model, and of each part's tensors. A
+// "part" is the members that have the same tensors, such as those of one pipeline stage.
 class ModelMembers {
  public:
   // All members call this together. The parts of a model send each other their lists of tensors.

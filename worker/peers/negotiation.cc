@@ -38,12 +38,11 @@ absl::Status Negotiation::Offer(const v1::Open& open) {
   ranks_.assign(open.group().begin(), open.group().end());
   self_ = static_cast<int>(std::find(ranks_.begin(), ranks_.end(), options_.rank) - ranks_.begin());
   twins_.assign(ranks_.size(), -1);
-  v1::OfferModelRequest request;  // The coordinator checks it.
+  v1::OfferModelRequest request;  // The coordinator validates it.
   *request.mutable_group() = open.group();
   request.set_offer_id(ToWire(offer_id_));
   *request.mutable_spec() = open.spec();
   *request.mutable_ties() = open.ties();
-  request.set_wants_directory(true);
   SK_ASSIGN_OR_RETURN(proposal_, Call(std::move(request)));
   SK_ASSIGN_OR_RETURN(directory_, TakeDirectory(proposal_, ranks_));
   return absl::OkStatus();

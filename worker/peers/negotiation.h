@@ -12,12 +12,12 @@
 
 namespace shardkeep {
 
-// The holders of one of the two layouts of `keeping`.
+// Returns the workers of `layout`, which is the stored or the proposed layout of `keeping`.
 PeerGroup GroupOf(const v1::Layout& layout, const v1::Keeping& keeping,
                   const v1::Directory& directory, const WorkerOptions& options);
 
-// A worker's side of agreeing on one model: Offer, then Answer, and then it serves as the
-// rendezvous.
+// A worker's side of agreeing on one model through the coordinator. Call Offer and then Answer.
+// After that it serves as the rendezvous through which the members connect.
 class Negotiation final : public Rendezvous {
  public:
   // `check` fails when the negotiation should be given up.
@@ -29,13 +29,13 @@ class Negotiation final : public Rendezvous {
   absl::Status Offer(const v1::Open& open);
   // Allocates for the proposed plan or refuses it, and waits until all members have accepted.
   absl::StatusOr<std::shared_ptr<Shard>> Answer(Telemetry& telemetry);
-  // Call once this member takes votes. In a model of several parts, which have no collective in
-  // common, it waits until the member above it in the vote tree does too.
+  // Call this once this member can receive votes. The parts of a model have no collective in
+  // common, so with several it waits until this member's parent in the vote tree can too.
   absl::Status AwaitParent();
-  // In place of those, for a kept model: takes the proposal for a later generation.
+  // Replaces Offer and Answer in a recovery, by taking the layout that the coordinator proposes.
   void Adopt(const ModelSpec& spec, const v1::RecoverResponse& response, v1::Directory directory);
 
-  // Of all members, whatever their parts.
+  // Returns all members, whatever their parts.
   PeerGroup group() const;
   Division division() const { return {proposal_.cells(), static_cast<int>(ranks_.size())}; }
   const ModelSpec& spec() const { return spec_; }

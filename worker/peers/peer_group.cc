@@ -16,8 +16,8 @@ PeerGroup PeerGroup::Only(const std::vector<int>& members) const {
   return some;
 }
 
-absl::Status PeerGroup::Blame(int member, absl::string_view what,
-                              const absl::Status& status) const {
+absl::Status PeerGroup::Explain(int member, absl::string_view what,
+                                const absl::Status& status) const {
   if (status.ok()) return status;
   return Aborted("rank ", ranks[member], "'s worker at ", addresses[member], " did not ", what,
                  " (", status.message(), "). Look at its host and its log.");

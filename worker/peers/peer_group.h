@@ -8,9 +8,9 @@
 
 namespace shardkeep {
 
-// The workers of a model, as one of them knows them.
+// The ranks and addresses of a model's workers, and this worker's place among them.
 struct PeerGroup {
-  // A request about the model.
+  // Returns a request that names the job and the model.
   template <typename Request>
   Request New() const {
     Request request;
@@ -19,15 +19,15 @@ struct PeerGroup {
     return request;
   }
   int own_rank() const { return ranks[self]; }
-  // These members, which must include this one, and all their twins.
+  // Returns the subgroup of `members`, which must include this member and all their twins.
   PeerGroup Only(const std::vector<int>& members) const;
-  // Words a failed call to `member`, which did not do `what`.
-  absl::Status Blame(int member, absl::string_view what, const absl::Status& status) const;
+  // Turns a failed call to `member` into an error that says that it did not do `what`.
+  absl::Status Explain(int member, absl::string_view what, const absl::Status& status) const;
 
   std::string job;
   ModelId model;
   GenerationId generation;
-  // All three by member. One that is lost has no address, and one without a twin has -1.
+  // These three are indexed by member. A lost member has no address, and -1 means no twin.
   std::vector<int> ranks;
   std::vector<std::string> addresses;
   std::vector<int> twins;

@@ -8,12 +8,12 @@ absl::StatusOr<std::string> PeerReader::Read(int member, ShardVersion version,
                                              const v1::Range& range) {
   const Deadline deadline(group_.timeout);
   absl::StatusOr<std::string> values = Ask(member, version, range);
-  while (absl::IsDeadlineExceeded(values.status()) && !hurried_ && !deadline.passed()) {
+  while (absl::IsDeadlineExceeded(values.status()) && !stop_retrying_ && !deadline.passed()) {
     values = Ask(member, version, range);
   }
   if (values.ok()) return values;
-  return group_.Blame(member, absl::StrCat("give rank ", group_.ranks[group_.self], " its shard"),
-                      values.status());
+  return group_.Explain(member, absl::StrCat("give rank ", group_.own_rank(), " its shard"),
+                        values.status());
 }
 
 absl::Status PeerReader::AwaitVersion(int member, ShardVersion version) {
@@ -21,10 +21,6 @@ absl::Status PeerReader::AwaitVersion(int member, ShardVersion version) {
   SK_RETURN_IF_ERROR(Read(member, version, {}).status());
   versions_[member] = version;
   return absl::OkStatus();
-}
-
-void PeerReader::ForgetVersions() {
-  for (auto& version : versions_) version.reset();
 }
 
 absl::StatusOr<std::string> PeerReader::Ask(int member, ShardVersion version,

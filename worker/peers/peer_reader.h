@@ -9,22 +9,22 @@
 
 namespace shardkeep {
 
-// Reads any member's slices from its worker, which needs no trainer for that. Not thread-safe.
+// Reads any member's slices from its worker, without involving its trainer. Not thread-safe.
 class PeerReader {
  public:
-  // A member that is frozen is given up within `lease` of a call to Hurry.
+  // A read from a frozen member fails within `lease` of a call to StopRetrying.
   PeerReader(PeerGroup group, absl::Duration lease, VersionedReader& own)
       : group_(std::move(group)), lease_(lease), own_(own), versions_(group_.ranks.size()) {}
 
   absl::StatusOr<std::string> Read(int member, ShardVersion version, const v1::Range& range);
-  // Waits until the member's slices are at the version, which they stay at until this one votes.
+  // Waits until the member's slices reach `version`. They stay there until this member votes.
   absl::Status AwaitVersion(int member, ShardVersion version);
-  // This member is about to vote.
-  void ForgetVersions();
+  // Call this before this member votes.
+  void ForgetVersions() { versions_.assign(versions_.size(), std::nullopt); }
 
-  // The group has failed, so a member that does not answer is not asked again. Thread-safe.
-  void Hurry() { hurried_ = true; }
-  // Nobody wants an answer any more. Thread-safe.
+  // After this, a member that does not answer is not asked again. Thread-safe.
+  void StopRetrying() { stop_retrying_ = true; }
+  // Cancels all reads, present and future. Thread-safe.
   void Abort() { peers_.Abort(); }
 
  private:
@@ -35,7 +35,7 @@ class PeerReader {
   VersionedReader& own_;
   PeerClient peers_{group_.credentials};
   std::vector<std::optional<ShardVersion>> versions_;  // By member.
-  std::atomic<bool> hurried_ = false;
+  std::atomic<bool> stop_retrying_ = false;
 };
 
 }  // namespace shardkeep

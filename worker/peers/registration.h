@@ -7,7 +7,7 @@
 
 namespace shardkeep {
 
-// What a worker with these options tells the coordinator, but for the addresses of its servers.
+// Returns a worker's registration with the coordinator, without the addresses of its servers.
 absl::StatusOr<v1::RegisterRequest> DescribeWorker(const WorkerOptions& options,
                                                    const Device& device);
 

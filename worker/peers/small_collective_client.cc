@@ -86,7 +86,7 @@ SmallCollectiveClient::Outcome SmallCollectiveClient::Try(const std::string& key
   } else {
     absl::SleepFor(kPause);
   }
-  // What is known of the job is older than that answer, so they have not taken part and left since.
+  // `job_` is older than the response, so a member that it shows as ended cannot have taken part.
   if (job_) SK_RETURN_IF_ERROR(CheckAwaited(missing));
   return std::nullopt;
 }

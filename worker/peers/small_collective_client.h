@@ -12,11 +12,11 @@
 
 namespace shardkeep {
 
-// Carries out one trainer's small collectives, on a thread of its own. They need no model, and the
-// coordinator only for addresses and for news of members that have ended.
+// Runs one trainer's all-gathers of small values, on a thread of its own. They need no model, and
+// need the coordinator only to find addresses and to learn of members that have ended.
 class SmallCollectiveClient {
  public:
-  // `own_server` is this worker's, which logs the results.
+  // `own_server` is this worker's server, in which results are logged for a restarted trainer.
   SmallCollectiveClient(const WorkerOptions& options, const Membership& membership,
                         SmallCollectiveServer& own_server)
       : options_(options),
@@ -28,8 +28,8 @@ class SmallCollectiveClient {
   void Serve(v1::Collect collect, Reply reply);
 
  private:
-  using Outcome =
-      absl::StatusOr<std::optional<v1::AllGatherResponse>>;  // Nothing means to try again.
+  // An empty value means that the caller should try again.
+  using Outcome = absl::StatusOr<std::optional<v1::AllGatherResponse>>;
 
   absl::StatusOr<v1::AllGatherResponse> Run(const v1::Collect& collect);
   Outcome Try(const std::string& key, const v1::Collect& collect, std::vector<int>& missing);
@@ -39,9 +39,9 @@ class SmallCollectiveClient {
   const WorkerOptions& options_;
   const Membership& membership_;
   SmallCollectiveServer& own_server_;
-  const bool replaying_;  // The others may be past this trainer's collectives.
+  const bool replaying_;  // The others may have finished this trainer's collectives already.
   std::atomic<bool> abandoned_ = false;
-  std::optional<v1::Job> job_;  // As last fetched.
+  std::optional<v1::Job> job_;  // The coordinator's record, as last fetched.
   PeerClient peers_{options_.credentials};
   CpuStream thread_;  // Destroyed first, which finishes its work.
 };

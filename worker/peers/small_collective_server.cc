@@ -8,9 +8,9 @@ namespace shardkeep {
 namespace {
 
 constexpr absl::Duration kWait = absl::Milliseconds(200);
-constexpr absl::Duration kLapse = absl::Seconds(3);
-constexpr absl::Duration kLongestDebt = absl::Minutes(10);
-constexpr size_t kMostPools = 1024;
+constexpr absl::Duration kExpiry = absl::Seconds(3);
+constexpr absl::Duration kResultExpiry = absl::Minutes(10);
+constexpr size_t kMostCollectives = 1024;
 constexpr size_t kLogBytes = 64 << 20;
 constexpr size_t kBytesOfAnEntry = 1024;
 
@@ -30,47 +30,48 @@ absl::StatusOr<v1::AllGatherResponse> SmallCollectiveServer::Take(
                                 std::ssize(request.value()), 0, kMaxCollectiveBytes / members));
   const absl::MutexLock lock(&mutex_);
   std::erase_if(collectives_, [](const auto& entry) {
-    return Older(entry.second->heard_ns, entry.second->owed.empty() ? kLapse : kLongestDebt);
+    return Older(entry.second->heard_ns, entry.second->unfetched.empty() ? kExpiry : kResultExpiry);
   });
-  if (collectives_.size() >= kMostPools) return Exhausted("too many collectives are under way.");
+  if (collectives_.size() >= kMostCollectives)
+    return Exhausted("too many collectives are under way.");
   const std::pair key(request.key(), members);
   std::shared_ptr<AllGather>& entry = collectives_[key];
-  // A key may come again from the trainers of another run.
-  const bool spent = entry && !entry->owed.empty() &&
-                     (!entry->owed.contains(request.member()) ||
+  // The trainers of a later run may use the same key again.
+  const bool stale = entry && !entry->unfetched.empty() &&
+                     (!entry->unfetched.contains(request.member()) ||
                       entry->parts[request.member()].value != request.value());
-  if (!entry || spent) entry = std::make_shared<AllGather>();
-  const std::shared_ptr<AllGather> pool = entry;
-  pool->heard_ns = NowNs();
-  if (pool->owed.empty()) {
-    pool->parts[request.member()] = {request.value(), NowNs()};
-    std::erase_if(pool->parts,
-                  [](const auto& part) { return Older(part.second.heard_ns, kLapse); });
-    for (int member = 0; member < members && std::ssize(pool->parts) == members; ++member) {
-      pool->owed.insert(member);
+  if (!entry || stale) entry = std::make_shared<AllGather>();
+  const std::shared_ptr<AllGather> gather = entry;
+  gather->heard_ns = NowNs();
+  if (gather->unfetched.empty()) {
+    gather->parts[request.member()] = {request.value(), NowNs()};
+    std::erase_if(gather->parts,
+                  [](const auto& part) { return Older(part.second.heard_ns, kExpiry); });
+    for (int member = 0; member < members && std::ssize(gather->parts) == members; ++member) {
+      gather->unfetched.insert(member);
     }
   }
-  const auto complete = [&] { return !pool->owed.empty(); };
+  const auto complete = [&] { return !gather->unfetched.empty(); };
   v1::AllGatherResponse response;
   if (!mutex_.AwaitWithTimeout(absl::Condition(&complete), kWait)) {
     for (int member = 0; member < members; ++member) {
-      if (!pool->parts.contains(member)) response.add_missing(member);
+      if (!gather->parts.contains(member)) response.add_missing(member);
     }
     return response;
   }
-  for (const auto& [member, part] : pool->parts) response.add_values(part.value);
-  pool->owed.erase(request.member());
-  if (const auto found = collectives_.find(key);
-      pool->owed.empty() && found != collectives_.end()) {
-    if (found->second == pool) collectives_.erase(found);
+  for (const auto& [member, part] : gather->parts) response.add_values(part.value);
+  gather->unfetched.erase(request.member());
+  const auto found = collectives_.find(key);
+  if (gather->unfetched.empty() && found != collectives_.end() && found->second == gather) {
+    collectives_.erase(found);
   }
   return response;
 }
 
-bool SmallCollectiveServer::AnyOwed() {
+bool SmallCollectiveServer::AnyUnfetched() {
   const absl::MutexLock lock(&mutex_);
   return std::ranges::any_of(collectives_, [](const auto& entry) {
-    return !entry.second->owed.empty() && !Older(entry.second->heard_ns, kLapse);
+    return !entry.second->unfetched.empty() && !Older(entry.second->heard_ns, kExpiry);
   });
 }
 

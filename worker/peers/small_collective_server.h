@@ -4,7 +4,6 @@
 #include <optional>
 #include <set>
 #include <string>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
@@ -12,14 +11,14 @@
 
 namespace shardkeep {
 
-// Where the parts of small collectives meet, on the worker of their first member; and every
-// worker's log of the results that a restarted trainer will ask for again. Thread-safe.
+// Collects the values of small all-gathers, on the worker of their first member. On every worker it
+// also logs results that a restarted trainer will ask for again. Thread-safe.
 class SmallCollectiveServer {
  public:
-  // Serves Peer.AllGather. A caller that gets no values repeats its call, or its part lapses.
+  // Serves Peer.AllGather. A caller that gets no values must call again, or its value expires.
   absl::StatusOr<v1::AllGatherResponse> Take(const v1::AllGatherRequest& request);
   // Whether some member has yet to fetch a result.
-  bool AnyOwed();
+  bool AnyUnfetched();
 
   // Does nothing once the log is full.
   void Log(const std::string& key, const v1::AllGatherResponse& result);
@@ -33,7 +32,7 @@ class SmallCollectiveServer {
   };
   struct AllGather {
     std::map<int, Part> parts;
-    std::set<int> owed;  // Once it is complete: those that lack the result.
+    std::set<int> unfetched;  // Once it is complete, the members that lack the result.
     int64_t heard_ns = 0;
   };
 

@@ -49,7 +49,7 @@ StateMover::StateMover(Side from, Side to, int self, LayoutSource& source)
     if (holder.has_twin_of()) copies_[holder.twin_of()].push_back(*place);
   }
   for (int place = 0; place < to.plan.members(); ++place) {
-    // An owner whose shard has been evacuated fills a new one by itself, unknown to the others.
+    // An owner whose shard was evacuated to the host refills a new one, without the others knowing.
     const bool restores =
         place == self && from.shards != nullptr && from.shards->own != to.shards->own;
     if (restores || IsNew(from.layout, to.layout, place, kOwner)) {
@@ -83,7 +83,7 @@ absl::Status StateMover::Run(Device& device, Lane* lane) {
   return lane->Poll();
 }
 
-// A frozen tensor has none, and should get none.
+// A frozen tensor has no master weights, and the move must not allocate any.
 absl::Status StateMover::LearnWhichHaveMasters(Device& device) {
   with_masters_.resize(to_.plan.tensors());
   for (Shard* shard : from_.shards != nullptr ? from_.shards->shards() : std::vector<Shard*>()) {
@@ -103,16 +103,16 @@ absl::Status StateMover::LearnWhichHaveMasters(Device& device) {
 
 // All members go through all stretches in one order, so their sends and receives match.
 absl::Status StateMover::MoveTensor(int tensor) {
-  const std::vector<Extent> olds = from_.plan.Extents(tensor);
-  const std::vector<Extent> news = to_.plan.Extents(tensor);
-  if (news.empty()) return absl::OkStatus();
-  const DType dtype = to_.plan.buckets()[news[0].bucket].dtype;
-  if (dtype == DType::kByte) return absl::OkStatus();  // Those are no state.
+  const std::vector<Extent> sources = from_.plan.Extents(tensor);
+  const std::vector<Extent> targets = to_.plan.Extents(tensor);
+  if (targets.empty()) return absl::OkStatus();
+  const DType dtype = to_.plan.buckets()[targets[0].bucket].dtype;
+  if (dtype == DType::kByte) return absl::OkStatus();  // Byte tensors are not part of the state.
   const int moments =
       std::min(to_.shards->own->store().tensor(tensor).past.history.moments, kMaxMoments);
 
   int64_t at = 0;
-  for (auto old = olds.begin(), next = news.begin(); next != news.end();) {
+  for (auto old = sources.begin(), next = targets.begin(); next != targets.end();) {
     const int64_t old_end = old->tensor_offset + old->count;
     const int64_t new_end = next->tensor_offset + next->count;
     const int64_t count = std::min({old_end - at, new_end - at, kStretchElements});
@@ -156,7 +156,7 @@ absl::Status StateMover::Move(const Stretch& stretch, int place, Shard* target) 
     Shard* const copy = from_.shards != nullptr
                             ? from_.shards->Find(from_.plan.members(), stretch.old_member)
                             : nullptr;
-    if (copy == nullptr) return absl::InternalError("a holder lacks its share.");
+    if (copy == nullptr) return absl::InternalError("a worker lacks a shard that it should hold.");
     SK_ASSIGN_OR_RETURN(const ShardStore::Place old, copy->store().Locate(stretch.old_range));
     if (old.data != nullptr) {
       stream.Copy({old.data, old.size}, staged.data());

@@ -21,7 +21,7 @@ std::vector<int> ChildrenOf(const PeerGroup& group) {
 VoteTree::VoteTree(PeerGroup group, bool within_part)
     : group_(std::move(group)),
       within_part_(within_part),
-      committer_(group_.generation, group_.ranks[group_.self], ChildrenOf(group_),
+      committer_(group_.generation, group_.own_rank(), ChildrenOf(group_),
                  /*has_witness=*/group_.self == 0 && group_.twins[0] >= 0) {}
 
 absl::StatusOr<v1::Decision> VoteTree::Vote(v1::Ballot ballot, Span& span) {
@@ -54,8 +54,8 @@ absl::StatusOr<v1::Decision> VoteTree::AskParent(v1::Ballot ballot) {
   *request.mutable_ballot() = std::move(ballot);
   auto decision = peers_.Call(group_.addresses[parent], request, group_.timeout);
   if (decision.ok()) return decision;
-  return group_.Blame(parent, absl::StrCat("answer rank ", group_.ranks[group_.self], "'s vote"),
-                      decision.status());
+  return group_.Explain(parent, absl::StrCat("answer rank ", group_.own_rank(), "'s vote"),
+                        decision.status());
 }
 
 absl::StatusOr<v1::Decision> VoteTree::Decide(const v1::Ballot& merged) {
@@ -64,8 +64,8 @@ absl::StatusOr<v1::Decision> VoteTree::Decide(const v1::Ballot& merged) {
   if (const absl::MutexLock lock(&mutex_); !committer_.NeedsWitness(decision)) return decision;
   const int witness = group_.twins[0];
   SK_RETURN_IF_ERROR(
-      group_.Blame(witness, "take a decision",
-                   peers_.Call(group_.addresses[witness], request, group_.timeout).status()));
+      group_.Explain(witness, "accept a copy of the decision",
+                     peers_.Call(group_.addresses[witness], request, group_.timeout).status()));
   const absl::MutexLock lock(&mutex_);
   committer_.Witnessed(decision);
   return decision;

@@ -19,7 +19,7 @@ class VoteTree {
   // A thousand members are four levels deep.
   static constexpr int kFanOut = 8;
 
-  // One that is `within_part` is beside that of the whole model.
+  // A model of several parts has one tree of all members, and another `within_part`.
   explicit VoteTree(PeerGroup group, bool within_part = false);
 
   static int ParentOf(int member) { return (member - 1) / kFanOut; }

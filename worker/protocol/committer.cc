@@ -49,7 +49,7 @@ absl::Status Committer::Receive(const v1::Ballot& ballot) {
     return Invalid("rank ", ballot.rank(), " sent a ballot for vote ", ballot.number(),
                    ", but vote ", number_, " is open.");
   }
-  if (std::find(children_.begin(), children_.end(), ballot.rank()) == children_.end()) {
+  if (std::ranges::count(children_, ballot.rank()) == 0) {
     return Invalid("rank ", ballot.rank(), " does not vote through rank ", rank_, ".");
   }
   ballots_.emplace(ballot.rank(), ballot);

@@ -10,11 +10,11 @@
 
 namespace shardkeep {
 
-// One member's part in the votes of a generation. It knows no network, clock or thread.
+// One member's side of the votes that commit steps. It uses no network, clock or thread.
 //
 // Ballots are merged up a tree, its root decides, and the decision comes back down. A step commits
-// only if nobody objects and all make the same claims. A root with a witness, which is in another
-// failure domain, tells nobody of a commit before that holds it.
+// only if nobody objects and all make the same claims. The root may have a witness: a member in
+// another failure domain, which must have a copy of a commit before anyone else hears of it.
 class Committer {
  public:
   // `children` are the ranks whose ballots pass through this member.
@@ -22,28 +22,28 @@ class Committer {
 
   // Casts this member's own ballot in the open vote.
   void Cast(v1::Ballot ballot);
-  // Takes a child's. Refuses one of another generation or vote, or from a stranger.
+  // Takes a child's ballot. Refuses one of another generation or vote, or from any other rank.
   absl::Status Receive(const v1::Ballot& ballot);
 
-  // The ranks that have not voted yet, this member's among them.
+  // Returns the ranks that have not voted yet, which may include this member's.
   std::vector<int> Missing() const;
-  // The ballot for the parent, once nobody is missing.
+  // Returns the ballot for the parent. Call it once nobody is missing.
   v1::Ballot Merge() const;
-  // What the root makes of its merged ballot.
+  // Turns the root's merged ballot into the decision.
   static v1::Decision Decide(const v1::Ballot& merged);
 
-  // At the root: whether the decision must go to the witness first, and that it has arrived there.
+  // The root asks whether a decision must go to the witness first, and notes when it has.
   bool NeedsWitness(const v1::Decision& decision) const;
   void Witnessed(const v1::Decision& decision) { witnessed_ = CommitId{decision.commit_id()}; }
-  // At the witness: holds the decision, which it will learn in the usual way.
+  // The witness records a decision here. It later learns it like any other member.
   absl::Status Witness(const v1::Decision& decision);
 
   // Closes the open vote and opens the next.
   absl::Status Learn(const v1::Decision& decision);
-  // The decision on the latest closed vote, if that has this number.
+  // Returns the decision on the latest closed vote, if that vote has this number.
   std::optional<v1::Decision> DecisionOn(uint64_t number) const;
 
-  // Takes no decision any more, and returns the last commit that it has seen, or zero.
+  // Refuses all later decisions, and returns the last commit that it has seen, or zero.
   CommitId StopAccepting();
 
  private:

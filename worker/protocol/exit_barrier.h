@@ -9,17 +9,16 @@
 
 namespace shardkeep {
 
-// Counts a model's meetings, so that a member may leave at any moment without harming work that it
-// has already committed to, and without leaving its peers to wait for work that it has not.
+// Lets a member leave at any moment, without harming work that it has agreed to do, and without
+// leaving its peers to wait for work that it has not. Thread-safe.
 //
-// All members go through the same meetings; the first is the opening of the model. A member that
-// has settled a meeting does all that follows from it (vote, update, broadcast), even if its
-// trainer dies. When it leaves, its count of settled meetings is the limit for everyone.
-// Thread-safe.
+// All members go through the same sync rounds (see SyncHeader), of which the first opens the model.
+// A member that has "settled" a round does all that follows from it (vote, update, broadcast), even
+// if its trainer dies. When it leaves, its count of settled rounds is the limit for everyone.
 class ExitBarrier {
  public:
-  // Both fail beyond the limit, with the reason that came with it. The parts of a model each count
-  // their own meetings, from the last that was `of_all_parts`.
+  // Begin and Settle fail beyond the limit, with the reason that came with it. Each part of a model
+  // counts its own rounds, from the last one that was `of_all_parts`.
   absl::Status Begin(bool of_all_parts = false) {
     const absl::MutexLock lock(&mutex_);
     begun_ = (of_all_parts ? begun_ | kSyncsOfAPart : begun_) + 1;
@@ -31,19 +30,19 @@ class ExitBarrier {
     return CheckLocked();
   }
 
-  // Another member has left.
+  // Call this when another member has left after settling `syncs` rounds.
   void Limit(uint64_t syncs, const absl::Status& reason) {
     const absl::MutexLock lock(&mutex_);
     LimitLocked(syncs, reason);
   }
-  // This member leaves. Returns the limit for the others.
+  // Call this when this member leaves. Returns the limit for the others.
   uint64_t Leave(const absl::Status& reason) {
     const absl::MutexLock lock(&mutex_);
     LimitLocked(settled_, reason);
     return settled_;
   }
 
-  // Fails if the present meeting is beyond the limit, and must be broken off.
+  // Fails if the present round is beyond the limit, and so must be aborted.
   absl::Status Check() const {
     const absl::MutexLock lock(&mutex_);
     return CheckLocked();

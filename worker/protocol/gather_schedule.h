@@ -9,10 +9,10 @@
 
 namespace shardkeep {
 
-// The gathers that all members do together in a step: those that the first member's trainer asked
-// for in the step before. It knows no network, clock or thread.
+// The all-gathers of sharded weights that all members run in a step. They are those that the first
+// member's trainer asked for in the step before. It uses no network, clock or thread.
 //
-// Each is tied to a tick, such as the start of a round or the reduction of a bucket. All members go
+// Each is tied to a "tick": the start of a sync round, or the reduction of a bucket. All members go
 // through the same ticks, and finish a tick's gathers before it, so they issue all collectives in
 // one order whatever their trainers ask for.
 class GatherSchedule {
@@ -20,7 +20,7 @@ class GatherSchedule {
   using Gathers = google::protobuf::RepeatedPtrField<v1::Gather>;
   static constexpr int kMostGathers = 1 << 18;
 
-  // The trainer wants `bucket` for training.
+  // Records that the trainer wants `bucket` for training.
   void Note(int bucket) {
     if (wanted_.size() >= kMostGathers) return;
     v1::Gather& gather = *wanted_.Add();
@@ -39,9 +39,9 @@ class GatherSchedule {
     return TakeUntil(found == end ? due_.begin() : found + 1);
   }
 
-  // Returns the buckets that must be gathered before the tick.
+  // Returns the buckets that must be gathered before the next tick.
   std::vector<int> TakeRest() { return TakeUntil(EndOfTick()); }
-  // The same, and then counts the tick.
+  // Returns the same buckets as TakeRest, and then counts the tick.
   std::vector<int> Tick() {
     std::vector<int> rest = TakeRest();
     ++tick_;
@@ -50,13 +50,13 @@ class GatherSchedule {
   // Whether the step before had more ticks than this one has had so far.
   bool goes_on() const { return tick_ < agreed_ticks_; }
 
-  // Whether this trainer has wanted just what was on the schedule.
+  // Whether this trainer has asked for exactly what was on the schedule.
   bool was_followed() const {
     return std::ranges::equal(wanted_, agreed_, [](const v1::Gather& a, const v1::Gather& b) {
       return a.tick() == b.tick() && a.bucket() == b.bucket();
     });
   }
-  // What this trainer has wanted in the step.
+  // Returns what this trainer has asked for in the step.
   Gathers TakeWanted() { return std::exchange(wanted_, {}); }
 
   void BeginStep(const Gathers& agreed) {

@@ -9,8 +9,6 @@ void ShardLifecycle::Begin(std::shared_ptr<State> state, uint64_t generation) {
   Set(current_, {std::move(state), generation});
 }
 
-std::shared_ptr<ShardLifecycle::State> ShardLifecycle::current() const { return current_.state; }
-
 std::vector<std::shared_ptr<ShardLifecycle::State>> ShardLifecycle::Held() const {
   const absl::MutexLock lock(&mutex_);
   std::vector<std::shared_ptr<State>> held = {current_.state, candidate_.state};
@@ -18,8 +16,8 @@ std::vector<std::shared_ptr<ShardLifecycle::State>> ShardLifecycle::Held() const
   return held;
 }
 
-absl::StatusOr<CommitId> ShardLifecycle::Promise() const {
-  if (!current_.state->Ready()) return absl::InternalError("a vote came before its twin's data.");
+absl::StatusOr<CommitId> ShardLifecycle::NextCommit() const {
+  if (!current_.state->Ready()) return absl::InternalError("a shard is not ready for the vote.");
   return Next(last_commit_);
 }
 
@@ -33,22 +31,22 @@ absl::Status ShardLifecycle::Commit(CommitId commit, const std::function<absl::S
   return apply();
 }
 
-// What was promised stays, since another member may have seen it commit.
+// A prepared commit is not dropped here, since another member may have seen it decided.
 void ShardLifecycle::EndGeneration(CommitId seen) { seen_ = seen; }
 
-absl::StatusOr<ShardLifecycle::Duty> ShardLifecycle::Follow(const v1::Keeping& keeping) {
+absl::StatusOr<ShardLifecycle::Action> ShardLifecycle::Follow(const v1::Keeping& keeping) {
   const uint64_t stored = keeping.layout().generation();
   if (candidate_.state && candidate_.generation == stored) Set(current_, candidate_);
   if (candidate_.generation != keeping.proposal().generation()) Set(candidate_, {});
   if (current_.generation != stored) Set(current_, {});
 
-  if (keeping.phase() == v1::Keeping::PHASE_RUNNING && current_.state) return Duty::kRun;
-  if (keeping.phase() != v1::Keeping::PHASE_MOVING) return Duty::kReport;
+  if (keeping.phase() == v1::Keeping::PHASE_RUNNING && current_.state) return Action::kRun;
+  if (keeping.phase() != v1::Keeping::PHASE_MOVING) return Action::kReport;
   if (const std::shared_ptr<State> state = current_.state) {
     SK_RETURN_IF_ERROR(Commit(CommitId{keeping.commit_id()}, [&] { return state->Apply(); }));
     state->Drop();
   }
-  return PlaceOf(keeping.proposal(), rank_) && !candidate_.state ? Duty::kFill : Duty::kAwait;
+  return PlaceOf(keeping.proposal(), rank_) && !candidate_.state ? Action::kFill : Action::kAwait;
 }
 
 // The old state stays until the new layout is stored, since the move may fail.
@@ -59,7 +57,7 @@ void ShardLifecycle::Filled(std::shared_ptr<State> state, const v1::Keeping& kee
 
 void ShardLifecycle::Set(Kept& kept, Kept value) {
   const absl::MutexLock lock(&mutex_);
-  std::swap(kept, value);  // The old is freed after the lock.
+  std::swap(kept, value);  // The old state is freed after the lock is released.
 }
 
 }  // namespace shardkeep

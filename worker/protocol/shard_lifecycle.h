@@ -12,63 +12,62 @@
 
 namespace shardkeep {
 
-// The rules by which one worker changes, hands over and gives up its part of a model's state, so
-// that no commit is lost or applied twice. It knows no network, clock or tensor. Only Held is
-// thread-safe.
+// The rules by which one worker changes, hands over and frees its shards, so that no commit is lost
+// or applied twice. It uses no network, clock or tensor. Only Held is thread-safe.
 class ShardLifecycle {
  public:
-  // What a worker holds in one layout: its own slices, and its ward's.
+  // What a worker holds in one layout: its own shard, and its copy of another member's.
   class State {
    public:
     virtual ~State() = default;
-    // Whether both have all that they need for the commit that is being voted on.
+    // Whether both shards have all that they need for the commit that is being voted on.
     virtual bool Ready() const = 0;
     virtual absl::Status Apply() = 0;
-    // Forgets that commit.
+    // Discards the commit that was prepared.
     virtual void Drop() = 0;
   };
 
   // What to do next in a recovery.
-  enum class Duty {
-    kReport,  // Send the standing.
-    kFill,    // Fetch what the proposal gives this worker, and call Filled.
-    kAwait,   // Send that it is ready.
+  enum class Action {
+    kReport,  // Report the last commit that this worker has seen.
+    kFill,    // Fetch the shards that the proposed layout gives this worker, and call Filled.
+    kAwait,   // Report that this worker is ready, and wait for the others.
     kRun,     // Take steps.
   };
 
   explicit ShardLifecycle(int rank) : rank_(rank) {}
 
   void Begin(std::shared_ptr<State> state, uint64_t generation);
-  // That of the layout, or null.
-  std::shared_ptr<State> current() const;
-  // That, and then any for the proposal.
+  // Returns the state of the stored layout, or null.
+  std::shared_ptr<State> current() const { return current_.state; }
+  // Returns that state, followed by the state of the proposed layout if there is one.
   std::vector<std::shared_ptr<State>> Held() const;
 
-  // Call before voting yes. Returns the commit to vote on.
-  absl::StatusOr<CommitId> Promise() const;
-  // Commit `commit` is decided. Calls `apply`, unless that commit has been applied.
+  // Returns the commit to vote on. Fails unless the shards are ready for a vote of yes.
+  absl::StatusOr<CommitId> NextCommit() const;
+  // Calls `apply` for a commit that has been decided, unless it has been applied already.
   absl::Status Commit(CommitId commit, const std::function<absl::Status()>& apply);
 
-  // A generation has ended, whose Committer had seen this commit.
+  // Call this when a generation ends, with the last commit that its Committer has seen.
   void EndGeneration(CommitId seen);
-  // For the standing.
+  // Returns the last commit that this worker knows of, which it reports in a recovery.
   CommitId seen() const { return std::max(seen_, last_commit_); }
-  // Takes the coordinator's answer.
-  absl::StatusOr<Duty> Follow(const v1::Keeping& keeping);
+  // Acts on the coordinator's answer in a recovery, and returns what to do next.
+  absl::StatusOr<Action> Follow(const v1::Keeping& keeping);
   void Filled(std::shared_ptr<State> state, const v1::Keeping& keeping);
 
  private:
   struct Kept {
     std::shared_ptr<State> state;
-    uint64_t generation = 0;  // Of its layout.
+    uint64_t generation = 0;  // The generation in which its layout was made.
   };
 
   void Set(Kept& kept, Kept value);
 
   const int rank_;
-  CommitId last_commit_{};  // Of both states.
+  CommitId last_commit_{};  // It holds for both states.
   CommitId seen_{};
-  mutable absl::Mutex mutex_;  // For changes to these two, and for reads on other threads.
+  mutable absl::Mutex mutex_;  // Guards changes to the two states, and reads on other threads.
   Kept current_;
   Kept candidate_;
 };

@@ -7,53 +7,52 @@
 
 namespace shardkeep {
 
-// What the workers of a part sum, in one small all-reduce or on the host, whenever they must agree
-// on what comes next. Each fills in its own part, and all read the same totals.
+// Whenever the workers of a part must agree on what comes next, they hold a "sync round": each
+// fills in this header, one small all-reduce sums the headers, and all read the same totals.
 class SyncHeader {
  public:
   explicit SyncHeader(const Plan& plan)
       : tensors_(plan.tensors()), buckets_(plan.bucket_count()), entries_(plan.sync_entries()) {}
 
-  // How many members have gradients to reduce. If any has, a round follows, which the others join
-  // with zeros, and the entries about tensors mean nothing.
+  // How many members have gradients to reduce. If any has, a round of reductions follows, which the
+  // others join with zeros, and the entries about tensors mean nothing.
   double& with_gradients() { return entries_[0]; }
   // How many members have reached the optimizer's step.
   double& at_step() { return entries_[1]; }
-  // How many members want the first member's tensors of bytes. If any does, all get them.
+  // How many members want the first member's byte tensors. If any does, all get them.
   double& wanting_bytes() { return entries_[2]; }
-  // How many of those at the step mean to commit, and how many of those to update.
+  // How many of those at the step want to commit, and how many of those to run the optimizer.
   double& committing() { return entries_[3]; }
   double& updating() { return entries_[4]; }
   // How many trainers have let the vote go ahead, and how many of those in mid-iteration.
   double& concluded() { return entries_[5]; }
   double& early() { return entries_[6]; }
-  // How many workers know that the members are to change.
+  // How many workers know that the membership is about to change.
   double& pausing() { return entries_[7]; }
   // How many trainers would resume after a restart.
   double& resumable() { return entries_[8]; }
-  // How many members have tracked state for the step, should the vote have to be early.
-  double& willing() { return entries_[9]; }
-  // How many members want to meet the model's other parts, and how many of those for a joint norm.
-  double& reaching() { return entries_[10]; }
-  double& choosing() { return entries_[11]; }
-  // How many members have sums of several passes in the round.
+  // How many members have their trainer's tracked state, in case the vote must come early.
+  double& with_tracked() { return entries_[9]; }
+  // How many members want a CrossStageSync next, and how many of those for a joint norm.
+  double& cross_stage() { return entries_[10]; }
+  double& joint_norm() { return entries_[11]; }
+  // How many members bring sums of several backward passes to the reductions.
   double& merged() { return entries_[12]; }
   // How many have clamped gradients since the last update.
   double& clamped() { return entries_[13]; }
 
-  // The rest of the counts are for GpuSequencer.
-  // How many members want weights now. If any does, they are gathered, and nothing else is done.
+  // The remaining counts are used only by GpuSequencer.
   double& gathering() { return entries_[14]; }
-  // How many of those must be sure of them, want all whole buckets, or want the next on the
-  // schedule.
+  // How many of those need the result confirmed by all members, want every bucket that is not
+  // sharded, or want the next bucket on the GatherSchedule.
   double& checking() { return entries_[15]; }
   double& refreshing() { return entries_[16]; }
   double& on_schedule() { return entries_[17]; }
-  // How many members have come only to help with that, and how many of those have put a round off.
+  // How many members only serve others' gathers, and how many of those have postponed reductions.
   double& standing_by() { return entries_[18]; }
   double& postponing() { return entries_[19]; }
-  // At a step: how many members have left the schedule, have joined a round without gradients, or
-  // have their trainer in another process.
+  // At a step: how many members have left the GatherSchedule, have joined reductions without
+  // gradients of their own, or have their trainer in another process.
   double& off_schedule() { return entries_[20]; }
   double& uneven() { return entries_[21]; }
   double& daemons() { return entries_[22]; }
@@ -62,12 +61,12 @@ class SyncHeader {
 
   // The square of the norm of a tensor's summed gradient.
   double& squares(int tensor) { return entries_[kCounts + buckets_ + tensor]; }
-  // How many members have had a gradient for it.
+  // How many members have had a gradient for a tensor.
   double& users(int tensor) { return entries_[kCounts + buckets_ + tensors_ + tensor]; }
 
   // How many members may have gradients for a bucket in this round.
   double& senders(int bucket) { return entries_[kCounts + 2 * tensors_ + buckets_ + bucket]; }
-  // Its place, from 1, in the order that a trainer saw backward complete the buckets in.
+  // A bucket's place, from 1, in the order in which a trainer's backward pass completed them.
   double& place(int bucket) { return entries_[kCounts + 2 * tensors_ + 2 * buckets_ + bucket]; }
 
   std::span<double> counts() { return entries().first(kCounts); }

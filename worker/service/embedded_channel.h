@@ -8,8 +8,8 @@
 
 namespace shardkeep {
 
-// The line of a trainer in the worker's own process. A message is delivered on its sender's thread.
-// It may outlive the worker, which hangs up first.
+// The channel to a trainer in the worker's own process. A message is delivered on its sender's
+// thread. The channel may outlive the worker, which closes it first.
 class EmbeddedChannel final : public WorkerChannel {
  public:
   EmbeddedChannel(v1::DescribeResponse worker, const TrainerSession::Factory& new_session);
@@ -27,7 +27,7 @@ class EmbeddedChannel final : public WorkerChannel {
   void End(const absl::Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const v1::DescribeResponse worker_;
-  const std::shared_ptr<Outlet> outlet_;  // Models hold it too, and may answer after the end.
+  const std::shared_ptr<Outlet> outlet_;  // Models hold it too, and may answer after Close.
   absl::Mutex mutex_;
   std::unique_ptr<TrainerSession> session_ ABSL_GUARDED_BY(mutex_);
 };

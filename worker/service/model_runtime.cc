@@ -56,7 +56,7 @@ absl::Status ModelRuntime::Adopt(const v1::Open& open, Reply reply) {
                                  CheckAgreement(options_.rank, offered, 0, model_.spec)));
   dismissed_ = false;
   attachment_.Attach(std::move(reply), /*inherits=*/true);
-  absl::Status failure = Check();  // It may have come too early to be told.
+  absl::Status failure = Check();  // A failure before Attach could not reach this trainer.
   if (!failure.ok()) attachment_.Detach();
   return failure;
 }
@@ -66,7 +66,7 @@ void ModelRuntime::Leave(const std::string& reason, bool crashed) {
   const absl::Status status = Aborted(reason);
   std::shared_ptr<GenerationScope> scope = this->scope();
   if (kept() && (crashed || !took_part)) {
-    // A term that no trainer has been in can take the next.
+    // If this trainer never had the model, the generation can go on with the next trainer.
     if (scope && took_part) scope->Halt(status);
     return;
   }
@@ -112,18 +112,18 @@ std::optional<ModelId> ModelRuntime::id() const {
   return id_;
 }
 
-void ModelRuntime::OnView(const v1::ModelView& news) {
-  if (news.has_error() || news.closed()) {
+void ModelRuntime::OnView(const v1::ModelView& view) {
+  if (view.has_error() || view.closed()) {
     peers_done_ = true;
-    return Fail(news.has_error() ? FromProto(news.error())
+    return Fail(view.has_error() ? FromProto(view.error())
                                  : Aborted("the coordinator has no record of the model any more."));
   }
   const std::shared_ptr<GenerationScope> scope = this->scope();
-  if (!scope || news.generation() < scope->number) return;
-  if (model_.kept && news.generation() > scope->number) {
+  if (!scope || view.generation() < scope->number) return;
+  if (model_.kept && view.generation() > scope->number) {
     scope->Halt(Aborted("another member has ended the generation."));
-  } else if (news.has_departure()) {
-    scope->exit_barrier.Limit(news.departure().syncs(), Aborted(news.departure().reason()));
+  } else if (view.has_departure()) {
+    scope->exit_barrier.Limit(view.departure().syncs(), Aborted(view.departure().reason()));
     if (const absl::Status status = scope->exit_barrier.Check(); !status.ok()) {
       scope->HaltWhenConfirmed(status);
     }
@@ -146,7 +146,7 @@ absl::StatusOr<std::shared_ptr<Shard>> ModelRuntime::FindShare(const v1::Share& 
 }
 
 absl::StatusOr<std::string> ModelRuntime::ReadForPeer(const v1::ReadRequest& request) const {
-  // Until it has heard that a new layout is stored, this worker holds two.
+  // This worker holds two sets of shards until it has heard that the new layout is stored.
   const std::shared_ptr<GenerationScope> scope = request.has_share() ? nullptr : this->scope();
   DataPlane* const live = scope ? scope->data_plane() : nullptr;
   SK_ASSIGN_OR_RETURN(const auto shard,
@@ -167,7 +167,7 @@ absl::StatusOr<v1::ReadMetadataResponse> ModelRuntime::ReadMetadataForPeer(
   return response;
 }
 
-bool ModelRuntime::spent() const {
+bool ModelRuntime::disposable() const {
   return thread_done_ && !attachment_.attached() && (peers_done_ || !id());
 }
 
@@ -202,7 +202,7 @@ absl::Status ModelRuntime::Open(const v1::Open& open, Reply reply) {
   LogInfo("model \"", negotiation.spec().name, "\" runs on ", NameRanks(negotiation.ranks()),
           " over ", NameOf(negotiation.proposal().transport()));
   SK_RETURN_IF_ERROR(StartModel(*scope->data_plane(), scope->exit_barrier, trainer));
-  return RunSteps(*scope, trainer, ShardVersion{});
+  return StepDriver(options_, membership_, telemetry_, model_, *scope, trainer, {}).Run();
 }
 
 absl::Status ModelRuntime::Inherit() {
@@ -218,13 +218,8 @@ void ModelRuntime::SetSpec(ModelSpec spec) {
   has_spec_ = true;
 }
 
-absl::Status ModelRuntime::RunSteps(GenerationScope& scope, const TrainerEndpoint& trainer,
-                                    ShardVersion version) {
-  return StepDriver(options_, membership_, telemetry_, model_, scope, trainer, version).Run();
-}
-
 void ModelRuntime::Run(absl::Status ending) {
-  while (CanOutlive(ending)) {
+  while (CanRecover(ending)) {
     const auto fault = EndScope(ending);
     if (!(ending = Check()).ok()) break;
     const uint64_t ended = fault ? scope()->number.load() : 0;
@@ -241,9 +236,10 @@ void ModelRuntime::Run(absl::Status ending) {
             NameRanks(RanksOf(keeping->layout())), ", after: ", keeping->cause());
     if (!fault || !fault->has_policy()) ++telemetry_.recoveries;
     model_.saved_steps = keeping->saved_steps();
-    device_.ReleaseStaging();  // Which the old shards have left.
+    device_.ReleaseStaging();  // This frees the pinned memory of the old shards.
     const TrainerEndpoint trainer(options_, *scope, attachment_.Connect(scope));
-    ending = RunSteps(*scope, trainer, VersionedReader::FirstVersionOf(scope->number));
+    const ShardVersion first = VersionedReader::FirstVersionOf(scope->number);
+    ending = StepDriver(options_, membership_, telemetry_, model_, *scope, trainer, first).Run();
   }
   Finish(ending);
 }
@@ -253,7 +249,7 @@ absl::Status ModelRuntime::Check() const {
   return failure_;
 }
 
-bool ModelRuntime::CanOutlive(const absl::Status& ending) const {
+bool ModelRuntime::CanRecover(const absl::Status& ending) const {
   const absl::MutexLock lock(&mutex_);
   if (!model_.kept || !failure_.ok()) return false;
   if (!scope_) return ending.ok();
@@ -269,10 +265,10 @@ std::optional<v1::RecoverRequest::Fault> ModelRuntime::EndScope(const absl::Stat
   if (!model_.planned && ending == scope->requests.closed() && scope->halted().ok()) {
     // The trainer has finished, and the other members may yet need this one's state.
     plane.Drain();
-    resting_ = true;
+    idle_ = true;
     scope->AwaitHalt();
   }
-  // What is being written has all its members yet, and is worth the wait.
+  // After a planned end all members are still there, so a checkpoint in progress can finish.
   if (model_.planned) model_.saver.Await();
   scope->Halt(ending);
   if (!Check().ok()) return std::nullopt;
@@ -295,7 +291,7 @@ std::optional<v1::RecoverRequest::Fault> ModelRuntime::EndScope(const absl::Stat
 }
 
 std::shared_ptr<GenerationScope> ModelRuntime::NextScope(uint64_t generation) {
-  std::shared_ptr<GenerationScope> last;  // Destroyed after the lock.
+  std::shared_ptr<GenerationScope> last;  // It is destroyed after the lock is released.
   const absl::MutexLock lock(&mutex_);
   last = std::exchange(
       scope_, generation == 0 ? nullptr : std::make_shared<GenerationScope>(options_.credentials));
@@ -334,7 +330,7 @@ absl::Status ModelRuntime::Rescue(GenerationScope& scope, const v1::Keeping& kee
                                    : " steps is saved in " + saved.path());
 }
 
-void ModelRuntime::AwaitCulprit(const GenerationScope& scope) const {
+void ModelRuntime::AwaitFailedPeer(const GenerationScope& scope) const {
   if (!absl::IsUnavailable(scope.data_plane()->Poll())) return;
   const Deadline deadline(membership_.lease());
   for (Backoff backoff; Check().ok() && attachment_.attached() && !deadline.passed();)
@@ -344,16 +340,16 @@ void ModelRuntime::AwaitCulprit(const GenerationScope& scope) const {
 void ModelRuntime::Finish(const absl::Status& ending) {
   const std::shared_ptr<GenerationScope> scope = this->scope();
   DataPlane* const plane = scope ? scope->data_plane() : nullptr;
-  if (plane != nullptr && options_.backend.nccl) AwaitCulprit(*scope);
+  if (plane != nullptr && options_.backend.nccl) AwaitFailedPeer(*scope);
   if (scope && !scope->exit_barrier.Check().ok()) {
     if (plane != nullptr) plane->AwaitConfirmations();
     // A member has left. Its peers hear that for themselves, but must not be restarted.
-    if (model_.kept) membership_.Blame(offer_id_, scope->exit_barrier.Check()).IgnoreError();
+    if (model_.kept) membership_.ReportFault(offer_id_, scope->exit_barrier.Check()).IgnoreError();
     Fail(scope->exit_barrier.Check());
   } else if (Check().ok() && (attachment_.attached() || model_.kept)) {
-    const bool own_words = !scope || model_.kept;
+    const bool use_ending = !scope || model_.kept;
     if (scope) scope->Halt(ending);
-    Fail(membership_.Blame(offer_id_, own_words ? ending : scope->halted()));
+    Fail(membership_.ReportFault(offer_id_, use_ending ? ending : scope->halted()));
   }
   if (plane != nullptr) {
     plane->Drain();

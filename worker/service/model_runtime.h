@@ -7,37 +7,36 @@
 
 #include "worker/service/trainer_attachment.h"
 #include "worker/service/worker_recovery.h"
-#include "worker/step/trainer_endpoint.h"
 
 namespace shardkeep {
 
-// The life of one model on a worker, on a thread of its own: negotiation, one generation or, if it
-// is kept, many, and then failure or leaving. Thread-safe.
+// Runs one model on a worker, on a thread of its own: the negotiation, then one generation or, if
+// the model is kept, many, until it fails or its trainer leaves. Thread-safe.
 class ModelRuntime final : private WorkerRecovery::Host {
  public:
   ModelRuntime(const WorkerOptions& options, Membership& membership, Telemetry& telemetry,
                v1::Open open, Reply reply);
-  // One that the job keeps already, and that this worker is new to. It has no trainer yet.
+  // Joins a model that the job already keeps. It has no trainer until Adopt is called.
   ModelRuntime(const WorkerOptions& options, Membership& membership, Telemetry& telemetry,
                ModelId id);
   ~ModelRuntime() override;
 
-  // Whether it is kept, and waits for a trainer.
+  // Whether the model is kept, and waits for a trainer.
   bool orphaned() const;
-  // Gives it one, unless that has another model.
+  // Attaches a trainer to an orphaned model. Fails if the trainer has opened a different model.
   absl::Status Adopt(const v1::Open& open, Reply reply);
   void Deliver(v1::TrainerMessage request) { attachment_.Deliver(std::move(request)); }
   // The trainer has finished with the model, or has `crashed`. Peers that need it hear `reason`.
   void Leave(const std::string& reason, bool crashed = false);
-  // Breaks off all work for good, and tells the trainer.
+  // Aborts all work for good, and tells the trainer.
   void Fail(const absl::Status& status);
-  // The same, once the worker has lost its lease. The seat is then no longer this model's to leave.
+  // Like Fail, for a worker that has lost its lease. It then has no departure to report.
   void Evict(const absl::Status& status);
 
-  // Known once the coordinator has proposed a plan.
+  // Returns nothing until the coordinator has proposed a plan.
   std::optional<ModelId> id() const;
-  void OnView(const v1::ModelView& news);
-  // For the Peer service. Null between generations, and then without a generation until connected.
+  void OnView(const v1::ModelView& view);
+  // These serve peers. The scope is null between generations, and has no data plane at first.
   std::shared_ptr<GenerationScope> scope() const;
   absl::StatusOr<std::string> ReadForPeer(const v1::ReadRequest& request) const;
   absl::StatusOr<v1::ReadMetadataResponse> ReadMetadataForPeer(
@@ -45,10 +44,10 @@ class ModelRuntime final : private WorkerRecovery::Host {
 
   bool kept() const { return model_.kept && !thread_done_; }
   bool has_trainer() const { return attachment_.attached(); }
-  bool at_work() const { return !thread_done_ && !resting_; }
+  bool at_work() const { return !thread_done_ && !idle_; }
   // Whether neither the trainer nor any peer needs the model any more. Until then its connections
   // stay open, since closing one can discard what a slower peer has not read yet.
-  bool spent() const;
+  bool disposable() const;
 
  private:
   absl::Status Check() const override;
@@ -60,13 +59,11 @@ class ModelRuntime final : private WorkerRecovery::Host {
   absl::Status Open(const v1::Open& open, Reply reply);
   absl::Status Inherit();
   void SetSpec(ModelSpec spec);
-  absl::Status RunSteps(GenerationScope& scope, const TrainerEndpoint& trainer,
-                        ShardVersion version);
-  bool CanOutlive(const absl::Status& ending) const;
+  bool CanRecover(const absl::Status& ending) const;
   std::optional<v1::RecoverRequest::Fault> EndScope(const absl::Status& ending);
   absl::Status Rescue(GenerationScope& scope, const v1::Keeping& keeping);
-  // NCCL does not say which peer has failed. If one has, the coordinator will within a lease.
-  void AwaitCulprit(const GenerationScope& scope) const;
+  // NCCL does not say which peer has failed, so this waits a lease for the coordinator to say.
+  void AwaitFailedPeer(const GenerationScope& scope) const;
   void Finish(const absl::Status& ending);
   void ReportDeparture();
   absl::StatusOr<std::shared_ptr<Shard>> FindShare(const v1::Share& share) const;
@@ -81,12 +78,12 @@ class ModelRuntime final : private WorkerRecovery::Host {
   std::atomic<bool> peers_done_ = false;
   std::atomic<bool> dismissed_ = false;
   std::atomic<bool> evicted_ = false;
-  std::atomic<bool> resting_ = false;  // Its trainer has left, and its work is done.
+  std::atomic<bool> idle_ = false;  // Its trainer has left, and its work is done.
   std::atomic<bool> thread_done_ = false;
 
   mutable absl::Mutex mutex_;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);
-  bool has_spec_ ABSL_GUARDED_BY(mutex_) = false;  // The estate's never changes after that.
+  bool has_spec_ ABSL_GUARDED_BY(mutex_) = false;  // Once set, the spec never changes.
   std::optional<ModelId> id_ ABSL_GUARDED_BY(mutex_);
   std::optional<v1::ReportRequest::Leave> departure_ ABSL_GUARDED_BY(mutex_);
   std::shared_ptr<GenerationScope> scope_ ABSL_GUARDED_BY(mutex_);

@@ -31,8 +31,7 @@ void ModelTable::Add(std::shared_ptr<ModelRuntime> model) {
 
 std::shared_ptr<ModelRuntime> ModelTable::Find(ModelId id) {
   const absl::MutexLock lock(&mutex_);
-  const auto found = std::find_if(models_.begin(), models_.end(),
-                                  [&](const auto& model) { return model->id() == id; });
+  const auto found = std::ranges::find(models_, id, &ModelRuntime::id);
   return found == models_.end() ? nullptr : *found;
 }
 
@@ -76,15 +75,15 @@ std::vector<ModelId> ModelTable::HeldModels() {
   return ids;
 }
 
-void ModelTable::OnView(const v1::HeartbeatResponse& news) {
-  for (const v1::ModelView& item : news.models()) {
+void ModelTable::OnView(const v1::HeartbeatResponse& view) {
+  for (const v1::ModelView& item : view.models()) {
     if (const auto model = Find(ModelId{item.id()})) model->OnView(item);
   }
-  Models spent;  // Destroyed outside the lock.
+  Models disposable;  // They are destroyed after the lock is released.
   const absl::MutexLock lock(&mutex_);
   Inherit();
   std::erase_if(models_, [&](const auto& model) {
-    return model->spent() && spent.emplace_back(model) != nullptr;
+    return model->disposable() && disposable.emplace_back(model) != nullptr;
   });
 }
 

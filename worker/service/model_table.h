@@ -9,28 +9,28 @@
 
 namespace shardkeep {
 
-// The models that a worker holds, for a trainer or for its peers. It routes the coordinator's news
-// to them, and drops them when they are spent. Thread-safe.
+// The models that a worker holds, for a trainer or for its peers. It routes the coordinator's
+// updates to them, and drops them when nobody needs them any more. Thread-safe.
 class ModelTable final : public Membership::Observer {
  public:
   ModelTable(const WorkerOptions& options, Telemetry& telemetry)
       : options_(options), telemetry_(telemetry) {}
-  // From now on it also hosts the model that the job keeps, should this worker be new to that.
+  // From now on, the table also joins the model that the job keeps, if it does not hold it yet.
   void Serve(Membership& membership);
   void Add(std::shared_ptr<ModelRuntime> model);
-  // The one that outlives faults, or null.
+  // Returns the model that survives faults, or null.
   std::shared_ptr<ModelRuntime> Kept();
-  // Null if there is none.
+  // Returns null if there is no such model.
   std::shared_ptr<ModelRuntime> Find(ModelId id);
-  // Whether any may still have work to do.
+  // Whether any model may still have work to do.
   bool AnyAtWork();
-  // Whether any holds its shards, and is connected to its peers.
+  // Whether any model holds its shards, and is connected to its peers.
   bool AnyConnected();
-  // Fails and drops them all, and hosts no more.
+  // Fails and drops all models, and joins no more.
   void Clear(const absl::Status& reason);
 
   std::vector<ModelId> HeldModels() override;
-  void OnView(const v1::HeartbeatResponse& news) override;
+  void OnView(const v1::HeartbeatResponse& view) override;
   void OnEvicted(const absl::Status& reason) override;
 
  private:
@@ -43,7 +43,7 @@ class ModelTable final : public Membership::Observer {
   Telemetry& telemetry_;
   absl::Mutex mutex_;
   Membership* membership_ ABSL_GUARDED_BY(mutex_) = nullptr;  // Set while it serves.
-  uint64_t last_kept_ ABSL_GUARDED_BY(mutex_) = 0;            // The id of one that has been hosted.
+  uint64_t last_kept_ ABSL_GUARDED_BY(mutex_) = 0;  // The last kept model that was joined.
   Models models_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -78,7 +78,7 @@ class PeerService final : public v1::Peer::Service {
   }
 
  private:
-  // Every call passes through here.
+  // Checks the caller's credentials and job. Every call passes through here.
   grpc::Status InJob(const ServerContext& context, const std::string& job,
                      const std::function<absl::Status()>& call) const {
     const absl::StatusOr<Scope> scope = Admit(context, options_.credentials);

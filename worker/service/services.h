@@ -12,12 +12,12 @@ class Service;
 
 namespace shardkeep {
 
-// shardkeep.v1.Worker, for one trainer at a time.
+// Returns the service shardkeep.v1.Worker, which serves one trainer at a time.
 std::unique_ptr<grpc::Service> NewWorkerService(const WorkerOptions& options,
                                                 const Membership& membership, ModelTable& table,
                                                 TrainerSession::Factory new_session);
 
-// shardkeep.v1.Peer. The arguments must outlive it.
+// Returns the service shardkeep.v1.Peer. The arguments must outlive it.
 std::unique_ptr<grpc::Service> NewPeerService(const WorkerOptions& options,
                                               const Telemetry& telemetry, ModelTable& table,
                                               SmallCollectiveServer& collectives);

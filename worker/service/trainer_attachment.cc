@@ -5,12 +5,12 @@
 namespace shardkeep {
 
 void TrainerAttachment::Attach(Reply reply, bool inherits) {
-  std::shared_ptr<GenerationScope>
-      scope;  // Never destroyed under the lock, which its last work takes.
+  // The scope must be destroyed after the lock is released, since its last work takes the lock.
+  std::shared_ptr<GenerationScope> scope;
   const absl::MutexLock lock(&mutex_);
   reply_ = std::move(reply);
   attached_ = true;
-  in_step_ = opened_ = !inherits;
+  connected_ = opened_ = !inherits;
   dismissed_ = false;
   if (!inherits) return;
   awaited_.emplace().mutable_open();
@@ -20,7 +20,7 @@ void TrainerAttachment::Attach(Reply reply, bool inherits) {
 bool TrainerAttachment::Detach() {
   const absl::MutexLock lock(&mutex_);
   reply_ = nullptr;
-  attached_ = in_step_ = false;
+  attached_ = connected_ = false;
   awaited_.reset();
   return std::exchange(opened_, false);
 }
@@ -37,10 +37,10 @@ Reply TrainerAttachment::ReplyOf(uint64_t epoch) {
     const absl::MutexLock lock(&mutex_);
     if (epoch != epoch_ || !reply_) return;
     if (message.has_opened() || message.has_resumed()) {
-      in_step_ = opened_ = true;
+      connected_ = opened_ = true;
       awaited_.reset();
     }
-    if (in_step_ || message.has_tracked()) reply_(std::move(message));
+    if (connected_ || message.has_tracked()) reply_(std::move(message));
   };
 }
 
@@ -48,7 +48,7 @@ void TrainerAttachment::Interrupt(const absl::Status& cause) {
   const absl::MutexLock lock(&mutex_);
   ++epoch_;
   scope_.reset();
-  if (!std::exchange(in_step_, false)) return;
+  if (!std::exchange(connected_, false)) return;
   v1::WorkerMessage message;
   message.mutable_interrupted()->set_cause(ToProto(cause).message());
   reply_(std::move(message));
@@ -77,15 +77,15 @@ void TrainerAttachment::Deliver(v1::TrainerMessage request) {
   std::shared_ptr<GenerationScope> scope;
   const absl::MutexLock lock(&mutex_);
   if (request.has_resume()) {
-    in_step_ = false;
+    connected_ = false;
     awaited_ = request;
     AnswerIfDismissed();
-  } else if (!in_step_) {
+  } else if (!connected_) {
     return;
   }
   if (!(scope = scope_.lock())) return;
   DataPlane* const live = request.has_fetch() || request.has_read() ? scope->data_plane() : nullptr;
-  // A read that must be checked is no faster in a collective than from the GPUs of this host.
+  // A read that all members must confirm is no faster in a collective than from this host's GPUs.
   const v1::Fetch& fetch = request.fetch();
   if (live == nullptr ||
       (fetch.together() && live->gathers_together() && scope->requests.closed().ok() &&

@@ -4,14 +4,13 @@
 #include "common/net/rpc.h"
 #include "shardkeep/v1/worker.grpc.pb.h"
 #include "worker/service/services.h"
-#include "worker/service/trainer_session.h"
 
 namespace shardkeep {
 namespace {
 
 using TrainerStream = grpc::ServerReaderWriter<v1::WorkerMessage, v1::TrainerMessage>;
 
-// Lets many threads write to a stream, and go on trying after it has ended.
+// Lets many threads write to a stream. Writes after its end are dropped.
 class Outlet {
  public:
   explicit Outlet(TrainerStream* stream) : stream_(stream) {}

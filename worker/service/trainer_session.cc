@@ -11,16 +11,15 @@ constexpr absl::string_view kStillNeeded =
     " while other ranks still need it. Look at its output, and give every rank the same number of "
     "steps.";
 
-// The members' ranks in the job, in the order of their trainers' ranks. A worker that is not yet
-// among them counts as the last.
+// Returns the members' ranks in the job, in the order of their trainers' ranks. A worker that is
+// not yet among them counts as the last.
 std::vector<int> RosterFor(const WorkerOptions& options, const Membership& membership) {
-  const v1::JobView news = membership.job_view();
-  std::vector<int> roster(news.roster().begin(), news.roster().end());
-  for (int rank = 0; rank < options.world_size && news.roster().empty(); ++rank) {
+  const v1::JobView view = membership.job_view();
+  std::vector<int> roster(view.roster().begin(), view.roster().end());
+  for (int rank = 0; rank < options.world_size && view.roster().empty(); ++rank) {
     roster.push_back(rank);
   }
-  const int own = options.rank;
-  if (std::ranges::count(roster, own) == 0) roster.push_back(own);
+  if (std::ranges::count(roster, options.rank) == 0) roster.push_back(options.rank);
   return roster;
 }
 
@@ -53,7 +52,8 @@ TrainerSession::TrainerSession(const WorkerOptions& options, Membership& members
       collectives_(options, membership, collective_server) {
   options_.backend.device->OnShortage(
       [ask = send_, answers = releases_, timeout = membership_.lease()] {
-        answers->PopAll(absl::ZeroDuration()).IgnoreError();  // They have come too late.
+        // Drop late answers to earlier requests.
+        answers->PopAll(absl::ZeroDuration()).IgnoreError();
         v1::WorkerMessage message;
         message.mutable_release_memory();
         ask(std::move(message));
@@ -98,7 +98,9 @@ absl::Status TrainerSession::Receive(v1::TrainerMessage message) {
   } else if (message.has_memory_released()) {
     releases_->Push({});
   } else if (message.has_get_stats()) {
-    SendStats();
+    v1::WorkerMessage answer;
+    *answer.mutable_stats() = StatsOf(telemetry_.timeline);
+    send_(std::move(answer));
   } else if (!models_.contains(handle)) {
     return Invalid("no open model has the handle ", handle, ".");
   } else if (message.has_close()) {
@@ -120,7 +122,7 @@ std::shared_ptr<const GenerationScope::Requests> TrainerSession::RequestsOf(uint
 absl::Status TrainerSession::Greet(const v1::Hello& hello) {
   if (pid_) return Invalid("a trainer must send Hello only once.");
   pid_ = hello.pid();
-  if (!table_.Kept()) collective_server_.ClearLog();  // It is of another run.
+  if (!table_.Kept()) collective_server_.ClearLog();  // The log is from an earlier run.
   v1::ReportRequest report;
   report.mutable_change()->set_state(v1::MEMBER_STATE_TRAINING);
   report.mutable_change()->set_trainer_pid(hello.pid());
@@ -140,12 +142,6 @@ absl::Status TrainerSession::Record(const v1::Record& record) const {
   return absl::OkStatus();
 }
 
-void TrainerSession::SendStats() const {
-  v1::WorkerMessage message;
-  *message.mutable_stats() = StatsOf(telemetry_.timeline);
-  send_(std::move(message));
-}
-
 absl::Status TrainerSession::Open(uint64_t handle, v1::Open open) {
   if (handle == 0 || models_.contains(handle)) return Invalid("Open needs a handle that is new.");
   if (models_.size() >= kMaxModelsPerTrainer) {
@@ -156,7 +152,7 @@ absl::Status TrainerSession::Open(uint64_t handle, v1::Open open) {
     message.set_handle(handle);
     send(std::move(message));
   };
-  // A trainer that is restarted wraps its models in the same order, and only a first one is kept.
+  // A restarted trainer wraps its models in the same order, and only the first can be kept.
   const std::shared_ptr<ModelRuntime> kept =
       open.spec().reshard_channel() || std::exchange(has_opened_, true) ? nullptr : table_.Kept();
   if (kept && kept->orphaned()) {
@@ -179,8 +175,9 @@ absl::Status TrainerSession::Open(uint64_t handle, v1::Open open) {
   return absl::OkStatus();
 }
 
-std::string TrainerSession::Describe(absl::string_view fate) const {
-  return absl::StrCat("rank ", options_.rank, "'s trainer (process ", pid_.value_or(0), ") ", fate);
+std::string TrainerSession::Describe(absl::string_view outcome) const {
+  return absl::StrCat("rank ", options_.rank, "'s trainer (process ", pid_.value_or(0), ") ",
+                      outcome);
 }
 
 }  // namespace shardkeep

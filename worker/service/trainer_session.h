@@ -11,7 +11,7 @@ namespace shardkeep {
 
 v1::DescribeResponse DescribeToTrainer(const WorkerOptions& options, const Membership& membership);
 
-// One attached trainer, as its worker sees it. Routes its messages. Not thread-safe.
+// Routes the messages of one attached trainer to its models. Not thread-safe.
 class TrainerSession {
  public:
   // Makes the session of a trainer that has just attached.
@@ -26,15 +26,14 @@ class TrainerSession {
   // A failure is a breach of the protocol, and ends the session.
   absl::Status Receive(v1::TrainerMessage message);
   bool said_goodbye() const { return said_goodbye_; }
-  // Where the messages to a model wait for its thread, or null.
+  // Returns the mailbox in which a model's requests wait for its thread, or null.
   std::shared_ptr<const GenerationScope::Requests> RequestsOf(uint64_t handle) const;
 
  private:
   absl::Status Greet(const v1::Hello& hello);
   absl::Status Record(const v1::Record& record) const;
-  void SendStats() const;
   absl::Status Open(uint64_t handle, v1::Open open);
-  std::string Describe(absl::string_view fate) const;
+  std::string Describe(absl::string_view outcome) const;
 
   const WorkerOptions& options_;
   Membership& membership_;

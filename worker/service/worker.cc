@@ -51,12 +51,12 @@ absl::Status CompleteBackend(WorkerOptions& options) {
 struct Worker::Parts {
   ~Parts() {
     // Peers should hear that the worker stopped, and not that its trainer did.
-    if (membership) membership->Resign();
+    if (membership) membership->Deregister();
     table.Clear(Aborted("rank ", options.rank, "'s worker was stopped."));
     trainer_server = nullptr;
     if (channel) channel->Close();
     peer_server = nullptr;
-    table.Clear(absl::CancelledError());  // Any that were opened meanwhile.
+    table.Clear(absl::CancelledError());  // This drops models that were opened meanwhile.
   }
 
   TrainerSession::Factory SessionFactory() {
@@ -86,7 +86,7 @@ struct Worker::Parts {
   std::unique_ptr<Membership> membership;
   std::unique_ptr<grpc::Service> trainer_service;
   std::unique_ptr<RpcServer> trainer_server;
-  std::shared_ptr<EmbeddedChannel> channel;  // In place of those two.
+  std::shared_ptr<EmbeddedChannel> channel;  // An embedded worker has this instead of those two.
 };
 
 absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
@@ -135,13 +135,13 @@ Worker::Worker(std::unique_ptr<Parts> parts) : parts_(std::move(parts)) {}
 Worker::~Worker() = default;
 
 void Worker::FinishWork(const std::function<bool()>& keep_serving) {
-  for (Backoff backoff; parts_->collectives.AnyOwed();)
-    backoff.Pause();  // That lapses within seconds.
+  // This wait ends within seconds, as results that nobody fetches expire.
+  for (Backoff backoff; parts_->collectives.AnyUnfetched();) backoff.Pause();
   // Its trainer has crashed or left the job, and the others go on sooner once this worker is gone.
   if (const auto kept = parts_->table.Kept(); kept && kept->orphaned()) return;
   const Deadline own_work(parts_->options.timeout);
   for (Backoff backoff; parts_->table.AnyAtWork() && !own_work.passed();) backoff.Pause();
-  // A peer may not have read all of it yet. But it may also be stuck until this process ends.
+  // A peer may not have read all of our data yet. But it may also be stuck until this process ends.
   const Deadline peers(parts_->membership->lease());
   for (Backoff backoff; !parts_->table.HeldModels().empty() && !peers.passed();) backoff.Pause();
   const Deadline readers(parts_->options.timeout);

@@ -17,18 +17,17 @@ class Worker {
       WorkerOptions options, const std::function<absl::Status()>& check = nullptr);
   ~Worker();
 
-  // Once the trainer has gone: waits until the steps that it committed have reached the peers. They
-  // may go on reading its shards for a lease, and beyond that, up to the timeout, for as long as
-  // `keep_serving` says so.
+  // Call this once the trainer has gone. It waits until the committed steps have reached the peers.
+  // They may go on reading shards for a lease, or up to the timeout while `keep_serving` holds.
   void FinishWork(const std::function<bool()>& keep_serving);
 
-  // If the job can go on without this member: hands its state over at the end of a step, and waits
-  // for that until `check` fails.
+  // Hands this member's state over at the end of a step, if the job can go on without it. The wait
+  // ends early if `check` fails.
   void Drain(const std::function<absl::Status()>& check);
 
-  // How a trainer reaches an embedded worker. It takes the place of any earlier one.
+  // Returns a channel for a trainer in this process, and closes any earlier one.
   std::shared_ptr<WorkerChannel> NewChannel();
-  // How it reaches any other: what it takes as SHARDKEEP_WORKER.
+  // Returns the address that a trainer in another process takes as SHARDKEEP_WORKER.
   std::string address() const;
   const Address& metrics_address() const;
 

@@ -1,6 +1,5 @@
 #include "worker/service/worker_recovery.h"
 
-#include "common/base/limits.h"
 #include "common/base/logging.h"
 #include "common/sharding/layout.h"
 #include "common/sharding/wire.h"
@@ -21,7 +20,7 @@ absl::StatusOr<std::shared_ptr<Shard>> NewShard(const WorkerOptions& options, Te
   SK_ASSIGN_OR_RETURN(auto shard, Shard::Create(plan, member, role, options, telemetry, arena));
   ShardStore& store = shard->store();
   if (role == Role::kOwner) {
-    SK_RETURN_IF_ERROR(shard->GoPrivate());
+    SK_RETURN_IF_ERROR(shard->UsePrivateWeights());
     options.backend.device->Commit(store.ArenaBytes(0, plan.weights_bytes()));
     if (store.shards() != nullptr) options.backend.device->Commit(store.shards()->bytes());
   }
@@ -60,7 +59,6 @@ WorkerRecovery::WorkerRecovery(const WorkerOptions& options, Membership& members
       host_(host) {
   request_.mutable_model()->set_id(ToWire(id));
   request_.set_offer_id(ToWire(offer_id));
-  request_.set_wants_directory(true);
 }
 
 absl::StatusOr<v1::Keeping> WorkerRecovery::Run(uint64_t generation,
@@ -68,20 +66,20 @@ absl::StatusOr<v1::Keeping> WorkerRecovery::Run(uint64_t generation,
   request_.mutable_model()->set_generation(generation);
   ReportLastCommit();
   if (fault) *request_.mutable_fault() = *std::move(fault);
-  absl::Status misfit;
+  absl::Status cannot_join;
   while (true) {
     SK_ASSIGN_OR_RETURN(v1::RecoverResponse response, Ask());
-    SK_RETURN_IF_ERROR(misfit);
+    SK_RETURN_IF_ERROR(cannot_join);
     const v1::Keeping& keeping = response.keeping();
-    // Peers know of the fault by now, and will not take a closed connection for another.
+    // Peers know of the fault by now, and will not mistake a closed connection for a second one.
     if (keeping.generation() != request_.model().generation()) host_.NextScope(0);
     request_.mutable_model()->set_generation(keeping.generation());
     const bool held = model_.shards() != nullptr;
-    SK_ASSIGN_OR_RETURN(const ShardLifecycle::Duty duty, model_.lifecycle.Follow(keeping));
+    SK_ASSIGN_OR_RETURN(const ShardLifecycle::Action action, model_.lifecycle.Follow(keeping));
     const std::shared_ptr<ShardSet> shards = model_.shards();
     if (held && !shards) host_.OnDismissed();
-    if (duty == ShardLifecycle::Duty::kRun) return keeping;
-    if (duty == ShardLifecycle::Duty::kReport) {
+    if (action == ShardLifecycle::Action::kRun) return keeping;
+    if (action == ShardLifecycle::Action::kReport) {
       ReportLastCommit();
       continue;
     }
@@ -91,11 +89,11 @@ absl::StatusOr<v1::Keeping> WorkerRecovery::Run(uint64_t generation,
     }
     request_.mutable_ready();
     const absl::Status moved =
-        duty == ShardLifecycle::Duty::kFill ? Move(response) : absl::OkStatus();
+        action == ShardLifecycle::Action::kFill ? Move(response) : absl::OkStatus();
     if (moved.ok()) continue;
     request_.mutable_fault()->set_cause(ToProto(moved).message());
     if (absl::IsResourceExhausted(moved) && !PlaceOf(keeping.layout(), options_.rank)) {
-      misfit = WithContext("this member cannot join", moved);
+      cannot_join = WithContext("this member cannot join", moved);
     }
   }
 }
@@ -118,7 +116,7 @@ absl::StatusOr<v1::RecoverResponse> WorkerRecovery::Ask() {
     auto response = membership_.Call(request_, options_.timeout, check);
     SK_RETURN_IF_ERROR(host_.Check());
     const absl::Status& status = response.status();
-    // A spare may wait for any time, and so may the coordinator be away.
+    // A worker with neither trainer nor shards waits without limit, even for the coordinator.
     const bool spare = !joins && !model_.shards();
     if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return response;
     if (deadline.passed() && !spare) return Aborted(status.message());
@@ -134,7 +132,7 @@ absl::Status WorkerRecovery::Move(v1::RecoverResponse& response) {
   const v1::Layout to = ShardLayoutOf(response.keeping().proposal(), response.cells(), rank);
   SK_ASSIGN_OR_RETURN(const Plan plan, Plan::Make(model_.spec, to.holders_size()));
   const std::string cannot = absl::StrCat("rank ", rank, " cannot take its shards");
-  device_.ReleaseStaging();  // A new twin needs the room that a checkpoint has left.
+  device_.ReleaseStaging();  // A new twin needs the pinned memory that checkpoints cached.
   SK_RETURN_IF_ERROR(WithContext(cannot, MakeRoom(from, to, plan)));
 
   const PeerGroup holders = GroupOf(from, response.keeping(), directory, options_);
@@ -158,7 +156,7 @@ absl::Status WorkerRecovery::Move(v1::RecoverResponse& response) {
   return absl::OkStatus();
 }
 
-// The old shard must last until the new layout is stored, but on a GPU it need not last there.
+// The old shard must last until the new layout is stored, but a full GPU can move it to the host.
 absl::Status WorkerRecovery::MakeRoom(const v1::Layout& from, const v1::Layout& to,
                                       const Plan& plan) const {
   const std::shared_ptr<ShardSet> old = model_.shards();

@@ -12,25 +12,25 @@ namespace shardkeep {
 // A worker's side of getting a kept model into its next generation. It needs no trainer.
 class WorkerRecovery {
  public:
-  // The model that it is for. Called on the thread that runs it.
+  // The owner of the model that is being recovered. It is called on the thread that calls Run.
   class Host {
    public:
     virtual ~Host() = default;
-    // Fails when it should be given up.
+    // Fails when the recovery should be given up.
     virtual absl::Status Check() const = 0;
-    // Whether this worker would join the layout, should it be outside.
+    // Whether a trainer is attached. A worker outside the layout joins it only if one is.
     virtual bool HasTrainer() const = 0;
-    // Ends the last term. Returns a new one, unless `generation` is zero.
+    // Destroys the last scope. Returns a new one, unless `generation` is zero.
     virtual std::shared_ptr<GenerationScope> NextScope(uint64_t generation) = 0;
-    // This worker has handed all its state over.
+    // Called when this worker has handed all its state over.
     virtual void OnDismissed() = 0;
   };
 
   WorkerRecovery(const WorkerOptions& options, Membership& membership, Telemetry& telemetry,
                  ModelState& model, Host& host, ModelId id, OfferId offer_id);
 
-  // `fault` is how the last `generation` has ended, if this worker was in it. Returns once a term
-  // from the host is connected, and all members hold their state.
+  // `fault` is how the last `generation` ended, if this worker was in it. Returns once a new scope
+  // is connected, and all members hold their shards.
   absl::StatusOr<v1::Keeping> Run(uint64_t generation,
                                   std::optional<v1::RecoverRequest::Fault> fault);
 
@@ -38,7 +38,7 @@ class WorkerRecovery {
   absl::StatusOr<v1::RecoverResponse> Ask();
   void ReportLastCommit();
   absl::Status Move(v1::RecoverResponse& response);
-  // The layouts are of this worker's shard group, and `holders` are the first's.
+  // The layouts cover this worker's shard group, and `holders` are the workers of `from`.
   absl::Status MakeRoom(const v1::Layout& from, const v1::Layout& to, const Plan& plan) const;
   absl::StatusOr<std::shared_ptr<ShardSet>> Fill(const v1::Layout& from, const v1::Layout& to,
                                                  const Plan& plan, const PeerGroup& holders,
@@ -50,10 +50,10 @@ class WorkerRecovery {
   Device& device_ = *options_.backend.device;
   ModelState& model_;
   Host& host_;
-  v1::RecoverRequest request_;  // The next.
+  v1::RecoverRequest request_;  // The next request to the coordinator.
 };
 
-// For a worker that is new to a kept model: asks the others what model it is.
+// Asks the other workers for the spec of a kept model that this worker is new to.
 absl::StatusOr<ModelSpec> FetchSpec(const WorkerOptions& options, const Membership& membership,
                                     ModelId model, const std::function<absl::Status()>& check);
 

@@ -7,10 +7,17 @@
 namespace shardkeep {
 namespace {
 
-// The shortest text that gives back the very number.
+// Returns the shortest text that parses back to exactly this number.
 std::string Exactly(double number) {
   std::array<char, 32> text{};
   return {text.data(), std::to_chars(text.begin(), text.end(), number).ptr};
+}
+
+void AddClaim(v1::Ballot& ballot, std::string topic, std::string value, std::string remedy) {
+  v1::Claim& claim = *ballot.add_claims();
+  claim.set_topic(std::move(topic));
+  claim.set_value(std::move(value));
+  claim.set_remedy(std::move(remedy));
 }
 
 std::string Fingerprint(const Digest& digest) {
@@ -20,16 +27,11 @@ std::string Fingerprint(const Digest& digest) {
 }  // namespace
 
 v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state) {
-  v1::Ballot ballot;
-  const auto claim = [&](std::string topic, std::string value, const char* remedy) {
-    v1::Claim& added = *ballot.add_claims();
-    added.set_topic(std::move(topic));
-    added.set_value(std::move(value));
-    added.set_remedy(remedy);
-  };
-  constexpr const char* kSameOptimizer = "Build the same optimizer on every rank.";
   constexpr std::array kKinds = {"a step", "a save", "a load"};
-  claim("what comes next", kKinds.at(step.kind()), "Save, load and step alike on every rank.");
+  v1::Ballot ballot = Claiming("what comes next", kKinds.at(step.kind()),
+                               "Save, load and step alike on every rank.");
+  const auto claim = std::bind_front(AddClaim, std::ref(ballot));
+  constexpr const char* kSameOptimizer = "Build the same optimizer on every rank.";
   claim("the number of parameter groups", absl::StrCat(step.groups_size()), kSameOptimizer);
   for (int i = 0; i < step.groups_size(); ++i) {
     const v1::ParameterGroup& group = step.groups(i);
@@ -61,10 +63,7 @@ v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state)
 
 v1::Ballot Claiming(std::string topic, std::string value, std::string remedy) {
   v1::Ballot ballot;
-  v1::Claim& claim = *ballot.add_claims();
-  claim.set_topic(std::move(topic));
-  claim.set_value(std::move(value));
-  claim.set_remedy(std::move(remedy));
+  AddClaim(ballot, std::move(topic), std::move(value), std::move(remedy));
   return ballot;
 }
 

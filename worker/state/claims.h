@@ -6,12 +6,11 @@
 
 namespace shardkeep {
 
-// A ballot with all that must be equal on every member for `step` to be the same step: the
-// parameter groups, their options, the edits that the gradients have been through, and
-// what has been done to the optimizer's state.
+// Returns a ballot with all that must be equal on every member for `step` to commit: the parameter
+// groups, their options, and what has been done to the gradients and to the optimizer's state.
 v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state);
 
-// A ballot whose vote is refused unless all members give the same `value` for `topic`.
+// Returns a ballot whose vote is refused unless all members give the same `value` for `topic`.
 v1::Ballot Claiming(std::string topic, std::string value, std::string remedy);
 
 }  // namespace shardkeep

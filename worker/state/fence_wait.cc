@@ -1,5 +1,7 @@
 #include "worker/state/fence_wait.h"
 
+#include "common/base/clock.h"
+
 namespace shardkeep {
 
 absl::Status AwaitFence(const WorkerOptions& options, const ShardStore& store, int fence,

@@ -33,7 +33,7 @@ absl::Status PendingWrites::Reserve() {
         store_.tensor(write.tensor()).written = ShardStore::Past::From(write.history());
       } else {
         SK_RETURN_IF_ERROR(
-            shard_reader_.Reserve(write.range(), std::as_bytes(std::span(write.values()))));
+            reader_.Reserve(write.range(), std::as_bytes(std::span(write.values()))));
       }
     }
   }
@@ -47,7 +47,7 @@ absl::Status PendingWrites::Apply() {
       SK_RETURN_IF_ERROR(
           write.has_history()
               ? Restart(write.tensor(), write.history())
-              : shard_reader_.Write(write.range(), std::as_bytes(std::span(write.values()))));
+              : reader_.Write(write.range(), std::as_bytes(std::span(write.values()))));
     }
   }
   return absl::OkStatus();
@@ -82,7 +82,7 @@ absl::Status PendingWrites::Restart(int tensor, const v1::History& history) {
       if (!store_.slice(piece->bucket).moments[moment]) continue;
       range.set_array(static_cast<v1::Range::Array>(v1::Range::ARRAY_MOMENT_0 + moment));
       SK_RETURN_IF_ERROR(
-          shard_reader_.Write(range, std::vector<std::byte>(piece->count * sizeof(float))));
+          reader_.Write(range, std::vector<std::byte>(piece->count * sizeof(float))));
     }
   }
   return absl::OkStatus();

@@ -6,29 +6,28 @@
 
 namespace shardkeep {
 
-// Writes to a member's slices. Other members may be reading, and the step may yet be lost, so none
-// takes effect before a commit.
+// Holds writes to a member's slices until a commit. They cannot take effect sooner, since other
+// members may be reading, and the step may yet be lost.
 class PendingWrites {
  public:
   using Writes = std::deque<v1::Write>;
 
-  PendingWrites(ShardStore& store, VersionedReader& reader)
-      : store_(store), shard_reader_(reader) {}
+  PendingWrites(ShardStore& store, VersionedReader& reader) : store_(store), reader_(reader) {}
 
-  // Keeps a write until a commit. Fails if it is not valid.
+  // Keeps a write until some vote commits. Fails if it is not valid.
   absl::Status Hold(v1::Write write);
-  // The same, for one vote only.
+  // Keeps a write for the next vote only. It is dropped if that vote is refused.
   absl::Status Propose(v1::Write write);
-  // Allocates for them all, and lets the tensors' next() see them.
+  // Allocates what the writes need, and makes written histories visible to Tensor::next().
   absl::Status Reserve();
   absl::Status Apply();
-  // The vote has not committed.
+  // Drops the proposed writes, after a vote that did not commit.
   void Withdraw();
   void Clear();
 
-  // The two kinds, in the order in which they are applied.
+  // Returns the held and the proposed writes, in the order in which they are applied.
   std::array<const Writes*, 2> writes() const { return {&held_, &proposed_}; }
-  // Whether there is one that all members must match.
+  // Whether any held write is of a kind that every member must make.
   bool need_matching() const;
 
  private:
@@ -36,7 +35,7 @@ class PendingWrites {
   absl::Status Restart(int tensor, const v1::History& history);
 
   ShardStore& store_;
-  VersionedReader& shard_reader_;
+  VersionedReader& reader_;
   Writes held_;
   Writes proposed_;
 };

@@ -12,8 +12,8 @@ absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(Plan plan, int member, Shar
   std::shared_ptr<Shard> shard(new Shard(device));
   SK_ASSIGN_OR_RETURN(shard->store_,
                       ShardStore::Create(std::move(plan), member, role, options, telemetry, arena));
-  SK_ASSIGN_OR_RETURN(shard->shard_reader_, VersionedReader::Create(*shard->store_, device));
-  shard->pending_writes_.emplace(*shard->store_, *shard->shard_reader_);
+  SK_ASSIGN_OR_RETURN(shard->reader_, VersionedReader::Create(*shard->store_, device));
+  shard->pending_writes_.emplace(*shard->store_, *shard->reader_);
   SK_ASSIGN_OR_RETURN(shard->updater_,
                       Updater::Create(*shard->store_, device, {telemetry.timeline, options.delays},
                                       role == ShardStore::Role::kOwner ? kUpdate : kReplicate));
@@ -24,7 +24,7 @@ Shard::~Shard() {
   if (updater_) Drain();
 }
 
-absl::Status Shard::GoPrivate() {
+absl::Status Shard::UsePrivateWeights() {
   if (differences_) return absl::OkStatus();
   const Plan& plan = store_->plan();
   SK_RETURN_IF_ERROR(store_->AllocatePrivateWeights());
@@ -45,12 +45,12 @@ void Shard::TakeArenaWeights() {
   stream_->Drain();
 }
 
-void Shard::GoPublic() {
+void Shard::UseArenaWeights() {
   store_->FreePrivateWeights();
   differences_ = nullptr;
 }
 
-absl::Status Shard::FindEdits() {
+absl::Status Shard::FindTrainerWrites() {
   const Plan& plan = store_->plan();
   std::vector<CompareTask> tasks;
   for (int bucket = 0; bucket < plan.bucket_count(); ++bucket) {

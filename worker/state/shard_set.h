@@ -15,7 +15,7 @@ struct ShardSet final : ShardLifecycle::State {
   std::vector<Shard*> shards() const {
     return twin_shard ? std::vector{own.get(), twin_shard.get()} : std::vector{own.get()};
   }
-  // Null if it has no copy of that share.
+  // Returns the shard of `member` in a layout of `members`, or null if it is not held here.
   Shard* Find(int members, int member) const {
     for (Shard* shard : shards()) {
       const ShardStore& store = shard->store();
@@ -36,13 +36,13 @@ struct ShardSet final : ShardLifecycle::State {
       shard->pending_writes().Clear();
     }
   }
-  // Lets readers in, once the last vote is settled.
+  // Admits the readers of a new generation. The last vote must have been settled.
   void Open(uint64_t generation) const {
     for (Shard* shard : shards()) shard->reader().Open(VersionedReader::FirstVersionOf(generation));
   }
 
   const std::shared_ptr<Shard> own;
-  const std::shared_ptr<Shard> twin_shard;  // Null without twins.
+  const std::shared_ptr<Shard> twin_shard;  // The copy of another member's shard, or null.
 };
 
 }  // namespace shardkeep

@@ -10,16 +10,19 @@ constexpr int64_t kFloatBytes = sizeof(float);
 
 }  // namespace
 
-v1::History ShardStore::Past::ToWire() const {
-  v1::History wire;
-  wire.set_optimizer(optimizer);
-  wire.set_updates(history.updates);
-  wire.set_moments(history.moments);
-  return wire;
+v1::Values ShardStore::Histories() const {
+  v1::Values values;
+  for (const Tensor& tensor : tensors_) {
+    v1::History& wire = *values.add_histories();
+    wire.set_optimizer(tensor.past.optimizer);
+    wire.set_updates(tensor.past.history.updates);
+    wire.set_moments(tensor.past.history.moments);
+  }
+  return values;
 }
 
 bool ShardStore::Fits(const Plan& plan, const SharedArena& arena) {
-  // A CPU has no fences, and its peers expect an arena of the plan's very size.
+  // A CPU's arena has no fences and is never reused, since peers expect exactly the plan's size.
   return arena.fences && arena.fences->size() >= plan.fence_count() &&
          std::ssize(arena.buffer->bytes()) >= plan.arena_bytes();
 }

@@ -15,11 +15,11 @@
 
 namespace shardkeep {
 
-// The state of one member's slices: with its owner, beside the arena, or with its twin. It holds
-// no connection and no stream. Not thread-safe.
+// The memory of one member's slices: weights, gradients and optimizer state. Its owner's store also
+// has the arena, and its twin's is a copy. It holds no connection and no stream. Not thread-safe.
 //
-// A slice's buffers are allocated when first needed, so frozen tensors cost none. Beside a GPU, a
-// twin's are all in the host's pinned memory.
+// A slice's buffers are allocated when first needed, so frozen tensors need none. For a model on a
+// GPU, all of a twin's buffers are in the host's pinned memory.
 class ShardStore {
  public:
   enum class Role { kOwner, kTwin };
@@ -27,7 +27,7 @@ class ShardStore {
   // The part of a tensor that lies in one of this member's slices.
   struct OwnedPiece : Piece {
     int bucket;
-    int index;  // Among all of this member's pieces.
+    int index;  // Its index among all of this member's pieces.
     // The sum of the members' gradients is what is stored, times this. Scaling thus costs no pass
     // over memory, and zero marks what is stored as meaningless.
     double scale = 0;
@@ -35,7 +35,7 @@ class ShardStore {
 
   struct Slice {
     std::vector<OwnedPiece> pieces;
-    std::unique_ptr<Buffer> weights;  // Unless the arena's are the only ones.
+    std::unique_ptr<Buffer> weights;  // Null if the arena has the only weights.
     std::unique_ptr<Buffer> gradient;
     std::unique_ptr<Buffer> master;
     std::array<std::unique_ptr<Buffer>, kMaxMoments> moments;
@@ -46,37 +46,36 @@ class ShardStore {
     static Past From(const v1::History& wire) {
       return {wire.optimizer(), {wire.updates(), wire.moments()}};
     }
-    v1::History ToWire() const;
 
     std::string optimizer;  // Empty before its first update.
     History history;
   };
 
-  // Kept by every member for every tensor, owned or not.
+  // Every member has this record for every tensor, even if it owns no piece of it.
   struct Tensor {
-    // What the next update starts from.
+    // Returns the history that the next update starts from.
     const Past& next() const { return written ? *written : past; }
 
     std::vector<OwnedPiece*> pieces;
-    bool has_gradient = false;  // From this member's trainer.
-    Digest edits;               // Of those that its gradient has been through.
+    bool has_gradient = false;  // Whether this member's trainer has given it one.
+    Digest edits;               // A digest of the scaling, clamping and clearing of its gradient.
     Past past;
-    std::optional<Past> written;  // By a write that is being voted on.
+    std::optional<Past> written;  // Set by a write that is being voted on.
   };
 
-  // What a commit holds beside the tensors.
+  // What a commit stores in addition to the tensors.
   struct Progress {
     int64_t steps = 0;
-    bool exact = true;      // Every trainer's tracked state is that of the end of an iteration.
-    bool borrowed = false;  // This one's is another member's.
+    bool exact = true;      // Every trainer's tracked state is from the end of an iteration.
+    bool borrowed = false;  // The tracked state was copied from another member.
     TrackedState tracked;
   };
 
-  // Whether an arena can serve this plan too.
+  // Whether an existing arena is large enough for this plan.
   static bool Fits(const Plan& plan, const SharedArena& arena);
 
-  // Refuses, with the bytes that it lacks, before it allocates anything. An owner takes an `arena`
-  // that fits in place of a new one, and leaves its bytes as they are.
+  // Fails before it allocates anything if memory is short, and says how much. An owner reuses
+  // `arena` if it fits, and leaves its bytes as they are.
   static absl::StatusOr<std::unique_ptr<ShardStore>> Create(Plan plan, int member, Role role,
                                                             const WorkerOptions& options,
                                                             Telemetry& telemetry,
@@ -90,17 +89,17 @@ class ShardStore {
     return arena().bytes().subspan(offset, size);
   }
   int member() const { return member_; }
-  // Its slices of the sharded buckets, which the other workers of the host map. Null if none is.
+  // Returns the slices of the sharded buckets, or null. Other workers of the host map them.
   const Buffer* shards() const { return shards_.get(); }
-  // Whether the host holds all of it, though the model is on a GPU.
+  // Whether the whole store is in the host's memory, though the model is on a GPU.
   bool on_host() const { return on_host_; }
-  // Of a bucket that is not sharded.
+  // Returns the arena's weights of a bucket that is not sharded.
   std::span<std::byte> BucketWeights(int bucket) const;
-  // The weights that count, and their place in the arena, which may be the same. A sharded bucket
-  // has none there.
+  // These return this member's slice of a bucket: the authoritative weights, and their place in the
+  // arena. The two may be the same. A sharded bucket has no place in the arena.
   std::byte* SliceWeights(int bucket) const;
   std::byte* ArenaWeights(int bucket) const;
-  // Whether the trainer can write the second.
+  // Whether the trainer can write this bucket's weights in the arena.
   bool IsExposed(int bucket) const;
   std::span<std::byte> FetchSlot(int slot, int bucket) const {
     return ArenaBytes(plan_.fetch_offset(slot), plan_.buckets()[bucket].weight_bytes());
@@ -119,19 +118,21 @@ class ShardStore {
   Tensor& tensor(int index) { return tensors_[index]; }
   int piece_count() const { return piece_count_; }
   Progress& progress() { return progress_; }
+  // Returns every tensor's `past`, in the form in which it is sent.
+  v1::Values Histories() const;
 
-  // Gives the slices weights of their own, which no trainer can tear. They start as zeros.
+  // Gives the slices their own weights, which a dying trainer cannot corrupt. They start as zeros.
   absl::Status AllocatePrivateWeights();
   void FreePrivateWeights();
   void ForgetGradients();
-  // Moves an owner's state from the GPU to the host, to make room for its successor. It can then
-  // only be read.
+  // Moves an owner's state from the GPU to the host, to make room for the shard that replaces it.
+  // It can then only be read.
   absl::Status Evacuate();
 
   absl::Status EnsureGradient(int bucket);
   // `moments` gives, by bucket, how many the next update needs there.
   absl::Status EnsureOptimizerState(const std::vector<int>& moments);
-  // Counts a resident gradient buffer as held, once it has been used.
+  // Counts a bucket's own gradient buffer in the memory metrics, once it has been used.
   void NoteResidentUse(int bucket);
 
  private:
@@ -153,7 +154,7 @@ class ShardStore {
   const Role role_;
   Device& device_;
   bool on_host_;
-  const int64_t memory_limit_;  // Zero leaves it to the device.
+  const int64_t memory_limit_;  // Zero means that only the device limits it.
   Telemetry& telemetry_;
   std::array<int64_t, kMemoryKinds> held_{};
   SharedArena shared_;

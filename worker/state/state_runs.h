@@ -20,7 +20,7 @@ struct StateRun {
 // Cuts a range of any length into ones that fit a message.
 std::vector<v1::Range> Cut(v1::Range::Array array, int bucket, int64_t offset, int64_t count);
 
-// All that a store must hold for tensors with so many moments. Tensors of bytes are no state.
+// Lists all state in a store, given each tensor's number of moments. Byte tensors are left out.
 std::vector<StateRun> RunsOf(ShardStore& store, const std::function<int(int tensor)>& moments);
 
 }  // namespace shardkeep

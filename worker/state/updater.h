@@ -21,8 +21,8 @@ class Updater {
       Rule rule;
       const std::string* optimizer;
     };
-    std::vector<std::optional<Entry>> tensors;  // Nothing for one that stays as it is.
-    std::vector<int> buckets;                   // Those that change, in forward order.
+    std::vector<std::optional<Entry>> tensors;  // Empty for a tensor that does not change.
+    std::vector<int> buckets;                   // The buckets that change, in forward order.
     bool finite = true;                         // Whether all the gradients to be used are.
   };
 
@@ -35,18 +35,18 @@ class Updater {
 
   // Updates one of `prepared.buckets`. The event is reached when the arena has the new weights.
   std::shared_ptr<Event> Update(const Prepared& prepared, int bucket);
-  // Does only the last part of that, for weights that were written.
+  // Only copies a bucket's weights to the arena. It is for weights that were written.
   std::shared_ptr<Event> Publish(int bucket);
   // Records the update in the tensors' histories. `done` is called, on another thread, once all
   // slices have their new values, and the event is reached then.
   std::shared_ptr<Event> Conclude(const Prepared& prepared, std::function<void()> done);
-  // The event of a bucket's latest Update or Publish, or null.
+  // Returns the event of a bucket's latest Update or Publish, or null.
   const std::shared_ptr<Event>& LatestOf(int bucket) const { return latest_[bucket]; }
   void Drain();
 
  private:
-  // Under offload there are two, which buckets take in turn, so that one's copies overlap the
-  // other's arithmetic. Otherwise there is one, without a buffer.
+  // With offloaded state there are two pipes, which buckets take in turn, so that the copies of one
+  // overlap the arithmetic of the other. Otherwise there is one, without a buffer.
   struct Pipe {
     std::unique_ptr<Buffer> staging;  // A slice's gradients and weights, on the host.
     std::unique_ptr<Stream> stream;
@@ -62,7 +62,7 @@ class Updater {
                             Prepared& prepared);
 
   ShardStore& store_;
-  std::optional<HostUpdater> host_;  // If the arithmetic of a GPU's model is the host's.
+  std::optional<HostUpdater> host_;  // Set if a GPU's model is updated on the host.
   std::vector<Pipe> pipes_;
   std::vector<std::shared_ptr<Event>> latest_;
   const StageTimer timer_;

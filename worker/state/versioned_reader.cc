@@ -71,23 +71,16 @@ absl::StatusOr<v1::Values> VersionedReader::Histories(ShardVersion version,
                                                       absl::Duration timeout) {
   const absl::MutexLock lock(&mutex_);
   SK_RETURN_IF_ERROR(Await(version, timeout));
-  v1::Values values;
-  for (int index = 0; index < store_.plan().tensors(); ++index) {
-    *values.add_histories() = store_.tensor(index).past.ToWire();
-  }
-  return values;
+  return store_.Histories();
 }
 
 absl::StatusOr<v1::ReadMetadataResponse> VersionedReader::ReadMetadata(ShardVersion version,
                                                                        int chunk,
                                                                        absl::Duration timeout) {
-  v1::ReadMetadataResponse response;
-  if (chunk == 0) {
-    SK_ASSIGN_OR_RETURN(v1::Values values, Histories(version, timeout));
-    response.mutable_histories()->Swap(values.mutable_histories());
-  }
   const absl::MutexLock lock(&mutex_);
   SK_RETURN_IF_ERROR(Await(version, timeout));
+  v1::ReadMetadataResponse response;
+  if (chunk == 0) response.mutable_histories()->Swap(store_.Histories().mutable_histories());
   response.set_steps(store_.progress().steps);
   response.set_exact(store_.progress().exact);
   *response.mutable_chunk() = store_.progress().tracked.ChunkAt(chunk);

@@ -11,24 +11,24 @@
 
 namespace shardkeep {
 
-// Lets any thread read a store between two steps. Thread-safe.
+// Lets any thread read a store between two steps, and holds reads back during one. Thread-safe.
 //
-// A version is the number of steps that have been voted on. A reader names its trainer's. An owner
-// may be behind that, but is never ahead, since the next step takes the reader's own vote. A kept
-// model counts anew in each generation, so that nobody reads across a fault.
+// A reader names the version that its trainer is at. The store may be behind that, but is never
+// ahead, since the next step needs the reader's own vote. A kept model starts a new range of
+// versions in each generation, so that nobody reads across a fault.
 class VersionedReader {
  public:
   static absl::StatusOr<std::unique_ptr<VersionedReader>> Create(ShardStore& store, Device& device);
 
   static ShardVersion FirstVersionOf(uint64_t generation) { return ShardVersion{generation << 32}; }
 
-  // The values of `version` are about to change.
+  // Close stops reads of a version whose values are about to change. Open admits those of the next.
   void Close(ShardVersion version);
   void Open(ShardVersion version);
-  // Nothing is changing, and nothing will.
+  // Declares that the store will never change again, so that no read waits any more.
   void Seal();
 
-  // These fail with DEADLINE_EXCEEDED if the version is not there within `patience`.
+  // These fail with DEADLINE_EXCEEDED if the store does not reach the version within `timeout`.
   absl::StatusOr<std::string> Read(ShardVersion version, const v1::Range& range,
                                    absl::Duration timeout);
   absl::Status Read(ShardVersion version, const v1::Range& range, absl::Duration timeout,
@@ -37,13 +37,13 @@ class VersionedReader {
   absl::StatusOr<v1::ReadMetadataResponse> ReadMetadata(ShardVersion version, int chunk,
                                                         absl::Duration timeout);
 
-  // Allocates what Write will need. Zeros need no array that is not there yet.
+  // Allocates what Write will need. Writing zeros to an array that does not exist needs nothing.
   absl::Status Reserve(const v1::Range& range, std::span<const std::byte> values);
-  // Only while nobody reads.
+  // Call this only while nobody reads.
   absl::Status Write(const v1::Range& range, std::span<const std::byte> values);
-  // The same, from the device's memory.
+  // Like Write, but `source` is in the device's memory.
   absl::Status CopyIn(const v1::Range& range, const std::byte* source);
-  // As in ShardStore. Readers wait meanwhile.
+  // Calls ShardStore::Evacuate. Readers wait meanwhile.
   absl::Status Evacuate();
 
  private:

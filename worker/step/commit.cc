@@ -33,7 +33,7 @@ absl::StatusOr<v1::Decision> Commit::Vote(v1::Ballot ballot, Span& span) {
     if (of_part->has_refusal()) *ballot.mutable_objection() = of_part->refusal();
   }
   if (!ballot.has_objection()) {
-    SK_ASSIGN_OR_RETURN(const CommitId commit, lifecycle_.Promise());
+    SK_ASSIGN_OR_RETURN(const CommitId commit, lifecycle_.NextCommit());
     ballot.set_commit_id(ToWire(commit));
   }
   SK_ASSIGN_OR_RETURN(v1::Decision decision, plane_.votes().Vote(std::move(ballot), span));
@@ -42,18 +42,17 @@ absl::StatusOr<v1::Decision> Commit::Vote(v1::Ballot ballot, Span& span) {
 }
 
 absl::StatusOr<std::optional<v1::Error>> Commit::Prepare() {
-  SK_RETURN_IF_ERROR(shards_.own->FindEdits());
+  SK_RETURN_IF_ERROR(shards_.own->FindTrainerWrites());
   absl::Status objection = shards_.own->Prepare(step_, totals_, next_);
   if (shards_.twin_shard) {
-    ShardStore::Progress wards = next_;
-    SK_ASSIGN_OR_RETURN(
-        wards.tracked, plane_.replicator().Replicate(BucketsWithGradients(), totals_.clamped() != 0,
-                                                     next_.tracked));
-    objection.Update(shards_.twin_shard->Prepare(step_, totals_, std::move(wards)));
+    ShardStore::Progress twin_next = next_;
+    SK_ASSIGN_OR_RETURN(twin_next.tracked,
+                        plane_.replicator().Replicate(BucketsWithGradients(),
+                                                      totals_.clamped() != 0, next_.tracked));
+    objection.Update(shards_.twin_shard->Prepare(step_, totals_, std::move(twin_next)));
   }
   if (objection.ok()) return std::nullopt;
-  const int rank = options_.rank;
-  return ToProto(WithContext(absl::StrCat("rank ", rank, " refuses the step"), objection));
+  return ToProto(WithContext(absl::StrCat("rank ", options_.rank, " refuses the step"), objection));
 }
 
 std::vector<int> Commit::BucketsWithGradients() const {
@@ -97,7 +96,7 @@ absl::Status Commit::Apply(const v1::Decision& decision, ShardVersion version) {
   return absl::OkStatus();
 }
 
-// It applies all of the commit before anything can fail for a reason outside this worker.
+// The whole commit is applied before anything can fail for a reason outside this worker.
 absl::Status Commit::Broadcast(ShardVersion version) {
   const auto ready = [](int bucket) {
     v1::WorkerMessage message;

@@ -8,10 +8,10 @@
 
 namespace shardkeep {
 
-// One vote that changes state, from the moment at which all members have met for it.
+// Prepares, votes on and applies one commit, once all members have reached it.
 class Commit {
  public:
-  // `totals` is that meeting's, and `next` what the commit would leave beside the tensors.
+  // `totals` is from the sync round before it, and `next` is the progress that it would store.
   Commit(const WorkerOptions& options, Timeline& timeline, ShardLifecycle& lifecycle,
          GenerationScope& scope, const TrainerEndpoint& trainer, const v1::Step& step,
          SyncHeader& totals, ShardStore::Progress next)
@@ -26,16 +26,15 @@ class Commit {
         totals_(totals),
         next_(std::move(next)) {}
 
-  // Prepares this member and its twin, and votes. `gathers` are the next step's, if it is the
-  // first.
+  // Prepares both shards, and votes. The first member's `gathers` become the next step's schedule.
   absl::StatusOr<v1::Decision> Decide(GatherSchedule::Gathers gathers);
-  // Says how it has ended.
+  // Describes the decision for the trainer, and returns it for the metrics.
   Outcome Describe(const v1::Decision& decision, v1::Stepped& stepped) const;
-  // Starts the update and the broadcast. The gate opens at `version` behind them.
+  // Starts the update and the broadcast. Readers get `version` once the update is done.
   absl::Status Apply(const v1::Decision& decision, ShardVersion version);
 
  private:
-  // The result is an objection, and the status a fault.
+  // Returns this member's objection to the step, if it has one. A failed status is a fault.
   absl::StatusOr<std::optional<v1::Error>> Prepare();
   absl::StatusOr<v1::Decision> Vote(v1::Ballot ballot, Span& span);
   std::vector<int> BucketsWithGradients() const;

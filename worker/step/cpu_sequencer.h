@@ -4,12 +4,11 @@
 
 namespace shardkeep {
 
-// A CPU's collectives block nothing but their own thread. So its meetings are all-reduces, and it
-// follows the schedule without asking whether its peers are there.
+// The Sequencer for CPUs, whose collectives block only their own thread. So its sync rounds are
+// all-reduces, and it follows the schedule without first asking whether its peers are there.
 class CpuSequencer final : public Sequencer {
  public:
-  CpuSequencer(DataPlane& plane, ExitBarrier& exit_barrier, const TrainerEndpoint& trainer)
-      : Sequencer(plane, exit_barrier, trainer) {}
+  using Sequencer::Sequencer;
 
   absl::Status Fetch(const v1::TrainerMessage& request) override {
     gathers_.Note(request.fetch().bucket());

@@ -12,7 +12,7 @@ absl::StatusOr<CrossStageSync::Findings> CrossStageSync::Sync(SyncHeader& totals
                                                               std::span<const int> chosen) {
   const std::vector<Catalog::Entry>& entries = plane_.members().entries();
   const size_t tensors = plane_.members().catalog().tensors.size();
-  // The sums are the counts; the squares of each tensor's mean gradient; and who has chosen it.
+  // The sums hold the counts, each tensor's squared norm, and how many members have chosen it.
   const size_t first_square = Plan::kSyncCounts;
   const size_t first_choice = first_square + tensors;
   const double scale = std::pow(plane_.plan().trainers(), 2);
@@ -57,7 +57,7 @@ absl::StatusOr<CrossStageSync::Findings> CrossStageSync::Sync(SyncHeader& totals
 }
 
 void CrossStageSync::WarnIfDiverging(int tensor, double own_squares, double mean_squares) {
-  // Far above rounding, also in half precision. A gradient that is all rounding does not count.
+  // The tolerance is far above rounding, even in half precision. Tiny gradients are ignored.
   constexpr double kTolerance = 0.05;
   constexpr double kNoise = 1e-8;
   const Catalog::Entry& entry = plane_.members().entries()[tensor];

@@ -8,7 +8,8 @@
 
 namespace shardkeep {
 
-// The meeting of all parts of a model, which follows one of each part. Its sums take the vote tree.
+// A sync round among all parts of a model, such as its pipeline stages. It follows a sync round
+// within each part, and its sums travel through the vote tree.
 class CrossStageSync {
  public:
   struct Findings {

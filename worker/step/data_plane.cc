@@ -8,7 +8,7 @@
 namespace shardkeep {
 namespace {
 
-// Some of a model's members, who meet under keys of their own.
+// The rendezvous of some of a model's members, whose keys have a prefix of their own.
 class SubgroupRendezvous final : public Rendezvous {
  public:
   SubgroupRendezvous(Negotiation& negotiation, std::string prefix, std::vector<int> members)
@@ -65,12 +65,11 @@ DataPlane::DataPlane(ModelMembers members, Device& device)
     : members_(std::move(members)),
       group_(members_.shard_group()),
       device_(device),
-      votes_(std::make_unique<VoteTree>(members_.everyone())),
+      votes_(members_.everyone()),
       sync_barrier_(members_.part(), /*confirms=*/false),
       confirmations_(members_.part(), /*confirms=*/true),
       confirmer_(/*own_thread=*/device.info().kind != DeviceKind::kCpu) {
-  if (members_.division().parts() == 1) return;
-  part_votes_ = std::make_unique<VoteTree>(members_.part(), /*within_part=*/true);
+  if (members_.division().parts() > 1) part_votes_.emplace(members_.part(), /*within_part=*/true);
 }
 
 absl::StatusOr<std::unique_ptr<DataPlane>> DataPlane::Connect(
@@ -107,16 +106,12 @@ absl::StatusOr<std::unique_ptr<DataPlane>> DataPlane::Connect(
   }
   SK_RETURN_IF_ERROR(plane->Wire(options, telemetry.timeline, lease, topology,
                                  negotiation.proposal().transport() == v1::TRANSPORT_SHM));
-  if (division.parts() > 1) {
-    telemetry.pipeline_stage = plane->members_.cell().stage();
-  }
+  if (division.parts() > 1) telemetry.pipeline_stage = plane->members_.cell().stage();
   return plane;
 }
 
 absl::Status DataPlane::Wire(const WorkerOptions& options, Timeline& timeline, absl::Duration lease,
                              Topology topology, bool over_shm) {
-  ShardStore& store = this->store();
-
   const StageTimer timer(timeline, options.delays);
   gatherer_ = std::make_unique<Gatherer>(*shards_->own, group_.self, lanes_, timer);
   // A CPU's sums are in the members' order, whatever their hosts.
@@ -124,20 +119,20 @@ absl::Status DataPlane::Wire(const WorkerOptions& options, Timeline& timeline, a
   hosts.reserve(topology.members.size());
   for (const Topology::Member& member : topology.members)
     hosts.push_back(on_gpu() ? member.host : 0);
-  SK_ASSIGN_OR_RETURN(reducer_, Reducer::Create(store, device_, hosts, lanes_[0], timer));
+  SK_ASSIGN_OR_RETURN(reducer_, Reducer::Create(store(), device_, hosts, lanes_[0], timer));
   replicator_ =
       std::make_unique<Replicator>(*shards_, group_, lanes_[0], reducer_->scratch(), timer);
   replicator_->WarmUp();
   SK_RETURN_IF_ERROR(gatherer_->Drain());
 
   PeerArenas arenas;
-  if (store.plan().fetch_slots() > 0) {
-    topology.arena = store.shards();
+  if (plan().fetch_slots() > 0) {
+    topology.arena = store().shards();
     SK_ASSIGN_OR_RETURN(arenas, MapNeighbours(topology));
     gathers_together_ = !over_shm;
   }
-  if (on_gpu() && store.plan().fetch_slots() > 0) {
-    SK_ASSIGN_OR_RETURN(spare_, device_.Allocate(store.plan().fetch_slot_bytes()));
+  if (on_gpu() && plan().fetch_slots() > 0) {
+    SK_ASSIGN_OR_RETURN(spare_, device_.Allocate(plan().fetch_slot_bytes()));
   }
   SK_ASSIGN_OR_RETURN(
       fetcher_, Fetcher::Create(options, timeline, lease, shard(), group_, std::move(arenas)));
@@ -151,10 +146,8 @@ DataPlane::~DataPlane() {
 }
 
 absl::StatusOr<std::byte*> DataPlane::SpareBucket(int bucket) {
-  const ShardStore& store = this->store();
-  const Plan& plan = store.plan();
-  if (plan.device() == DeviceKind::kCpu) return store.FetchSlot(plan.fetch_slots(), bucket).data();
-  if (const int64_t bytes = plan.buckets()[bucket].weight_bytes();
+  if (!on_gpu()) return store().FetchSlot(plan().fetch_slots(), bucket).data();
+  if (const int64_t bytes = plan().buckets()[bucket].weight_bytes();
       !spare_ || std::ssize(spare_->bytes()) < bytes) {
     lanes_[0].stream->Drain();
     spare_ = nullptr;
@@ -164,13 +157,13 @@ absl::StatusOr<std::byte*> DataPlane::SpareBucket(int bucket) {
 }
 
 void DataPlane::DropSpareBucket() {
-  if (store().plan().fetch_slots() == 0) spare_ = nullptr;
+  if (plan().fetch_slots() == 0) spare_ = nullptr;
 }
 
 absl::StatusOr<v1::Decision> DataPlane::VoteAmongAll(v1::Ballot ballot) {
   SK_RETURN_IF_ERROR(gatherer_->Drain());
   Span unused;
-  return votes_->Vote(std::move(ballot), unused);
+  return votes_.Vote(std::move(ballot), unused);
 }
 
 absl::Status DataPlane::AgreeInPart(v1::Ballot ballot) {
@@ -202,12 +195,12 @@ absl::Status DataPlane::Poll() const {
 void DataPlane::Abort() {
   for (const Lane& lane : lanes_) lane.communicator->Abort();
   if (lanes_[0].cross_group) lanes_[0].cross_group->Abort();
-  votes_->Abort();
+  votes_.Abort();
   part_votes().Abort();
   sync_barrier_.Abort();
   confirmations_.Abort();
   replicator_->Abort();
-  fetcher_->Hurry();
+  fetcher_->StopRetrying();
 }
 
 void DataPlane::Drain() {

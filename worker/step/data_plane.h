@@ -14,12 +14,12 @@
 
 namespace shardkeep {
 
-// All of a model that depends on who its members are, wired together around its shards. A fault
-// ends a generation; nothing in it holds state that they lack.
+// Everything of a model that depends on who its members are: the communicators, the vote trees and
+// the objects that use them. It is rebuilt after a fault, so all lasting state is in the shards.
 class DataPlane {
  public:
-  // Makes or finds the shards. On a GPU it is given a lane, over which they can be filled. On a CPU
-  // it is not, since links are made for an arena.
+  // Makes or finds the shards. On a GPU it is given a lane over which to fill them. On a CPU it
+  // gets null, since the shards' arena must exist before the links do.
   using Obtain = std::function<absl::StatusOr<std::shared_ptr<ShardSet>>(Lane*)>;
 
   // All members call it together.
@@ -42,21 +42,21 @@ class DataPlane {
   Reducer& reducer() { return *reducer_; }
   Replicator& replicator() { return *replicator_; }
   Gatherer& gatherer() { return *gatherer_; }
-  // Of all members, and of this one's part. In a model of one part they are the same.
-  VoteTree& votes() { return *votes_; }
-  VoteTree& part_votes() { return part_votes_ ? *part_votes_ : *votes_; }
-  // Both are of this member's part, and are used only on a GPU.
+  // The votes among all members, and within this member's part. With one part they are the same.
+  VoteTree& votes() { return votes_; }
+  VoteTree& part_votes() { return part_votes_ ? *part_votes_ : votes_; }
+  // Both barriers are within this member's part, and are used only on a GPU.
   BarrierTree& sync_barrier() { return sync_barrier_; }
   BarrierTree& confirmations() { return confirmations_; }
 
   Fetcher& fetcher() { return *fetcher_; }
-  // Whether training gathers sharded buckets in collectives. Over shared memory nothing is faster
-  // than that each member reads what it wants.
+  // Whether training gathers sharded buckets in collectives. Over shared memory it does not, since
+  // it is fastest there for each member to read what it wants.
   bool gathers_together() const { return gathers_together_; }
 
-  // Room for a bucket that this worker gathers only because other members want it.
+  // Returns room for a bucket that this worker gathers only because other members want it.
   absl::StatusOr<std::byte*> SpareBucket(int bucket);
-  // Frees it, unless steps need it. The lanes must be idle.
+  // Frees that room, unless training needs it. The lanes must be idle.
   void DropSpareBucket();
 
   // These two wait for the collectives so far, and then hold a vote that changes no state. The
@@ -67,15 +67,14 @@ class DataPlane {
   // since NCCL can give one member garbage, and no error, when another fails.
   absl::Status AwaitCollectives();
 
-  // On a GPU, on all members: calls `done`, on another thread, once the collectives so far have
-  // ended well on every member of the part, or have not. Later work on the first lane follows them
-  // all.
+  // Calls `done`, on another thread, once it is known whether the collectives so far have succeeded
+  // on every member of the part. All members call it, on GPUs. Later work on the first lane waits.
   void Confirm(Completion done);
   // Calls `work` once no confirmation is under way, which may be at once. Thread-safe.
   void AfterConfirmations(std::function<void()> work) { confirmer_.RunOnHost(std::move(work)); }
   void AwaitConfirmations() { confirmer_.Drain(); }
 
-  // The first failure of any collective so far. Thread-safe.
+  // Returns the first failure of any collective so far. Thread-safe.
   absl::Status Poll() const;
   // Makes all work in flight, and all later work, fail at once. Thread-safe.
   void Abort();
@@ -101,8 +100,8 @@ class DataPlane {
   std::unique_ptr<Reducer> reducer_;
   std::unique_ptr<Replicator> replicator_;
   std::unique_ptr<Gatherer> gatherer_;
-  std::unique_ptr<VoteTree> votes_;
-  std::unique_ptr<VoteTree> part_votes_;
+  VoteTree votes_;
+  std::optional<VoteTree> part_votes_;
   BarrierTree sync_barrier_;
   BarrierTree confirmations_;
   CpuStream confirmer_;  // Destroyed first, which finishes its work.

@@ -30,8 +30,8 @@ Fetcher::Fetcher(const WorkerOptions& options, Timeline& timeline, absl::Duratio
     : options_(options),
       timeline_(timeline),
       store_(shard.store()),
-      shard_reader_(shard.reader()),
-      reader_(std::move(group), lease, shard.reader()),
+      reader_(shard.reader()),
+      peer_reader_(std::move(group), lease, shard.reader()),
       arenas_(std::move(arenas)),
       stream_(options.backend.device->NewStream()) {}
 
@@ -53,14 +53,14 @@ void Fetcher::Serve(v1::TrainerMessage request, Reply reply) {
 }
 
 void Fetcher::Pause() {
-  thread_.Enqueue([this](Span&) { reader_.ForgetVersions(); });
+  thread_.Enqueue([this](Span&) { peer_reader_.ForgetVersions(); });
   thread_.Drain();
 }
 
 void Fetcher::Abandon() {
   abandoned_ = true;
-  Hurry();
-  reader_.Abort();
+  StopRetrying();
+  peer_reader_.Abort();
 }
 
 absl::Status Fetcher::Fetch(const v1::Fetch& fetch) {
@@ -71,12 +71,12 @@ absl::Status Fetcher::Fetch(const v1::Fetch& fetch) {
   }));
   Span span{.start_ns = NowNs()};
   for (int member = 0; member < plan.members(); ++member) {
-    SK_RETURN_IF_ERROR(reader_.AwaitVersion(member, ShardVersion{fetch.version()}));
+    SK_RETURN_IF_ERROR(peer_reader_.AwaitVersion(member, ShardVersion{fetch.version()}));
   }
   span.peer_wait_ns = NowNs() - span.start_ns;
   absl::SleepFor(options_.delays[kGather]);
   absl::Status status;
-  // Each member starts with another, so that they do not all ask the same one at once.
+  // Each member starts at its own slice, so that they do not all ask the same owner at once.
   for (int turn = 0; turn < plan.members() && status.ok(); ++turn) {
     status = FetchSlice(fetch, (store_.member() + turn) % plan.members());
   }
@@ -100,7 +100,7 @@ absl::Status Fetcher::FetchSlice(const v1::Fetch& fetch, int member) {
     range.set_offset(at);
     range.set_count(std::min(kMaxRangeElements, bucket.slice_elements - at));
     SK_ASSIGN_OR_RETURN(const std::string values,
-                        reader_.Read(member, ShardVersion{fetch.version()}, range));
+                        peer_reader_.Read(member, ShardVersion{fetch.version()}, range));
     if (std::ssize(values) != range.count() * SizeOf(bucket.dtype)) {
       return absl::InternalError("a worker has answered a read with another length.");
     }
@@ -112,12 +112,12 @@ absl::Status Fetcher::FetchSlice(const v1::Fetch& fetch, int member) {
 
 absl::StatusOr<v1::Values> Fetcher::Read(const v1::Read& read) {
   if (!read.has_range()) {
-    return shard_reader_.Histories(ShardVersion{read.version()}, options_.timeout);
+    return reader_.Histories(ShardVersion{read.version()}, options_.timeout);
   }
   SK_RETURN_IF_ERROR(CheckIndex("a member", read.member(), store_.plan().members()));
   v1::Values values;
   SK_ASSIGN_OR_RETURN(*values.mutable_values(),
-                      reader_.Read(read.member(), ShardVersion{read.version()}, read.range()));
+                      peer_reader_.Read(read.member(), ShardVersion{read.version()}, read.range()));
   return values;
 }
 

@@ -20,14 +20,14 @@ class Fetcher {
                                                          PeerArenas arenas);
   ~Fetcher() { Abandon(); }
 
-  // Takes a Fetch or a Read.
+  // Queues a request, which must be a Fetch or a Read.
   void Serve(v1::TrainerMessage request, Reply reply);
-  // Finishes all that it has taken, as this member is about to vote or to change its slices.
+  // Finishes all queued requests. Call it before this member votes or changes its slices.
   void Pause();
-  void Hurry() { reader_.Hurry(); }
+  void StopRetrying() { peer_reader_.StopRetrying(); }
   // Whether it has mapped all members' shards, and so needs no network.
   bool reaches_all() const { return std::ranges::count(arenas_, nullptr) <= 1; }
-  // The trainer has gone.
+  // Drops all requests, present and future, since the trainer has gone.
   void Abandon();
 
  private:
@@ -41,8 +41,8 @@ class Fetcher {
   const WorkerOptions& options_;
   Timeline& timeline_;
   const ShardStore& store_;
-  VersionedReader& shard_reader_;
-  PeerReader reader_;
+  VersionedReader& reader_;
+  PeerReader peer_reader_;
   const PeerArenas arenas_;
   const std::unique_ptr<Stream> stream_;
   std::optional<HostBridge> bridge_;

@@ -19,7 +19,7 @@ class Gatherer {
   // as far as they lie within `part`.
   void Scatter(std::span<std::byte> slices, std::span<const std::byte> part);
 
-  // Fills `target` with the owners' weights of a bucket, behind its update and any reduction.
+  // Fills `target` with the owners' weights of a bucket, after its update and any reduction.
   void Gather(int bucket, std::byte* target, Completion done);
   // Shares the slices of `bucket` once `updated` is reached, and records its fence. Buckets take
   // the lanes in turn.

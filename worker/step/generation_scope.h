@@ -10,8 +10,8 @@
 
 namespace shardkeep {
 
-// One generation's time on a worker, from connecting until it is halted: all that another thread
-// needs in order to reach it, or to break it off. Thread-safe.
+// Owns what a worker has for one generation of a model, from connecting until it is halted. Other
+// threads use it to reach the generation or to abort it. Thread-safe.
 class GenerationScope {
  public:
   using Requests = Mailbox<v1::TrainerMessage>;
@@ -22,7 +22,7 @@ class GenerationScope {
     data_plane_ = nullptr;  // Its last work calls Halt.
   }
 
-  // Breaks off all work. The first status is kept as what this worker saw.
+  // Aborts all work. The first status is kept as the cause.
   void Halt(const absl::Status& status) {
     const absl::MutexLock lock(&mutex_);
     if (!halted_.ok()) return;
@@ -33,7 +33,7 @@ class GenerationScope {
     stop_.request_stop();
     if (data_plane_) data_plane_->Abort();
   }
-  // The same, once the last broadcast has been confirmed. A member that leaves sees that through.
+  // Halts once the last broadcast has been confirmed, since peers need this member for that.
   void HaltWhenConfirmed(const absl::Status& status) {
     DataPlane* const live = data_plane();
     live == nullptr ? Halt(status) : live->AfterConfirmations([this, status] { Halt(status); });
@@ -47,24 +47,24 @@ class GenerationScope {
     const auto done = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !halted_.ok(); };
     const absl::MutexLock lock(&mutex_, absl::Condition(&done));
   }
-  // For work that may outlive it.
+  // Lets work that may outlive this scope learn that it was halted.
   std::stop_token stop_token() const { return stop_.get_token(); }
 
-  // Call once. Fails if it has been halted meanwhile.
+  // Call this once. It fails if the scope has been halted meanwhile.
   absl::Status Install(std::unique_ptr<DataPlane> data_plane) {
     const absl::MutexLock lock(&mutex_);
     data_plane_ = std::move(data_plane);
     if (!halted_.ok()) data_plane_->Abort();
     return halted_;
   }
-  // Null until it is connected.
+  // Returns null until the generation is connected.
   DataPlane* data_plane() const {
     const absl::MutexLock lock(&mutex_);
     return data_plane_.get();
   }
 
   std::atomic<uint64_t> number = 0;  // Model.generation, once that is known.
-  // Whoever waits on it holds it, and not the term, whose end must not wait for them.
+  // A thread that waits on the mailbox holds this pointer, and so need not keep the scope alive.
   const std::shared_ptr<Requests> shared_requests = std::make_shared<Requests>();
   Requests& requests = *shared_requests;
   ExitBarrier exit_barrier;

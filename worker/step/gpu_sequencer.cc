@@ -1,12 +1,10 @@
 #include "worker/step/gpu_sequencer.h"
 
-#include <bit>
-
 namespace shardkeep {
 namespace {
 
-// A trainer that has put a round off has gone on, and may be blocking its worker's launches. A
-// member that expects to follow the schedule has not waited for its trainer's stream, and will come
+// A trainer that has postponed its reductions has gone on, and may block its worker's launches. A
+// member that expects to follow the schedule has not waited for its trainer's stream, and will sync
 // again.
 bool CanGather(SyncHeader& totals) {
   return totals.gathering() != 0 && totals.postponing() == 0 && totals.on_schedule() == 0;
@@ -23,10 +21,9 @@ GpuSequencer::GpuSequencer(DataPlane& plane, ExitBarrier& exit_barrier,
       lease_(lease),
       job_timeout_(job_timeout) {}
 
-// Giving up is slow, and a peer is far more often late than stuck, unless the ranks are known to
-// differ.
+// Timing out is costly, and a peer is far more often late than stuck, unless ranks are uneven.
 absl::Duration GpuSequencer::peer_timeout() const {
-  return even_steps_owed_ > 0 ? lease_ / 5 : 3 * lease_;
+  return even_steps_needed_ > 0 ? lease_ / 5 : 3 * lease_;
 }
 
 absl::Status GpuSequencer::Fetch(const v1::TrainerMessage& request) {
@@ -169,7 +166,7 @@ absl::StatusOr<std::optional<SyncHeader>> GpuSequencer::SumWhenAllAreReady(
     if (!totals) return totals;
     if (totals->gathering() == 0 && totals->standing_by() == 0) return totals;
     if (CanGather(*totals)) SK_RETURN_IF_ERROR(GatherWanted(*totals));
-    // A trainer that has put this round off may be waiting for this one by now.
+    // A trainer that has postponed these reductions may be waiting for this one by now.
     if (deadline && (deadline->passed() || totals->postponing() != 0)) return std::nullopt;
   }
   return Aborted(
@@ -180,7 +177,7 @@ absl::StatusOr<std::optional<SyncHeader>> GpuSequencer::SumWhenAllAreReady(
 
 absl::StatusOr<std::optional<SyncHeader>> GpuSequencer::Sum(
     SyncHeader own, const std::optional<Deadline>& deadline) {
-  // Most meetings are about few entries, which come first.
+  // Most sync rounds use only the first few entries, so trailing zeros are not sent.
   BarrierTree::Sums entries(own.entries().begin(), own.entries().end());
   while (!entries.empty() && entries.back() == 0) entries.pop_back();
   BarrierTree& barrier = plane_.sync_barrier();
@@ -208,13 +205,13 @@ void GpuSequencer::Review(SyncHeader& own) const {
 }
 
 void GpuSequencer::BeginStep(const GatherSchedule::Gathers& agreed, SyncHeader& totals) {
-  constexpr int kProbation = 100;
+  constexpr int kEvenStepsAfterUneven = 100;
   Sequencer::BeginStep(agreed, totals);
   bool even = totals.uneven() == 0;
   for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {
     even = even && (totals.users(tensor) == 0 || totals.users(tensor) == plan_.trainers());
   }
-  even_steps_owed_ = even ? std::max(even_steps_owed_ - 1, 0) : kProbation;
+  even_steps_needed_ = even ? std::max(even_steps_needed_ - 1, 0) : kEvenStepsAfterUneven;
   steady_ = totals.off_schedule() == 0;
   embedded_ = totals.daemons() == 0;
   joined_empty_ = false;

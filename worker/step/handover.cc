@@ -1,7 +1,6 @@
 #include "worker/step/handover.h"
 
 #include "common/base/limits.h"
-#include "common/sharding/wire.h"
 #include "worker/peers/layout_source.h"
 #include "worker/state/state_runs.h"
 
@@ -43,7 +42,7 @@ absl::Status Handover::SendWithArena(v1::WorkerMessage& message, v1::Opened& ope
   return absl::OkStatus();
 }
 
-// Overwrites the arena's weights with the owners' private ones, without the other members' threads.
+// Overwrites the arena's weights with the owners' private ones, by reads and not by collectives.
 absl::Status Handover::RefreshAlone(ShardVersion version) {
   const Plan& plan = plane_.plan();
   Device& device = *options_.backend.device;
@@ -82,7 +81,7 @@ absl::Status Handover::AnswerResume(const v1::Resume& resume, ShardVersion versi
   const bool same_arena = same_memory && model_.trainers_plan == plan.digest();
   if (same_memory) SK_RETURN_IF_ERROR(trainer_.AwaitFence(Plan::kStepFence));
   if (plane_.on_gpu()) {
-    // The arena may have served a plan that had other things where this one has its zeros.
+    // A reused arena may hold old data where this plan expects zeros.
     const auto zeros =
         plane_.store().ArenaBytes(plan.zeros_offset(), plan.halves_offset() - plan.zeros_offset());
     plane_.first_lane().stream->Accumulate(

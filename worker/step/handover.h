@@ -20,7 +20,7 @@ class Handover {
         trainer_(trainer) {}
 
   absl::Status AnswerOpen(bool inherited, ShardVersion version);
-  // This needs no other member's trainer.
+  // Restores the trainer's weights and tracked state. It needs no other member's trainer.
   absl::Status AnswerResume(const v1::Resume& resume, ShardVersion version, Sequencer& sequencer);
 
  private:

@@ -8,7 +8,7 @@
 namespace shardkeep {
 namespace {
 
-// Beside a GPU, twins are the default, and take the host's memory.
+// With GPUs, twins are on by default, and they take the host's memory.
 absl::Status CheckRoomForTwins(const v1::RecoveryPolicy& policy, const WorkerOptions& options,
                                const Telemetry& telemetry, const ModelSpec& spec,
                                DataPlane& plane) {
@@ -54,12 +54,12 @@ absl::Status AnswerKeep(const v1::Keep& keep, const WorkerOptions& options,
                policy.has_replicas() ? absl::StrCat(policy.replicas()) : "the default",
                "Give every rank the same.");
   const bool was_kept = model.kept;
-  absl::Status obstacle = keep.obstacle().empty() ? CheckRange("replicas", policy.replicas(), 0, 1)
-                                                  : Refused(keep.obstacle());
-  if (obstacle.ok()) obstacle = CheckRoomForTwins(policy, options, telemetry, model.spec, plane);
-  if (obstacle.ok() && !was_kept) obstacle = plane.shard().GoPrivate();
-  if (!obstacle.ok()) {
-    *ballot.mutable_objection() = ToProto(obstacle);
+  absl::Status objection = keep.obstacle().empty() ? CheckRange("replicas", policy.replicas(), 0, 1)
+                                                   : Refused(keep.obstacle());
+  if (objection.ok()) objection = CheckRoomForTwins(policy, options, telemetry, model.spec, plane);
+  if (objection.ok() && !was_kept) objection = plane.shard().UsePrivateWeights();
+  if (!objection.ok()) {
+    *ballot.mutable_objection() = ToProto(objection);
   } else if (!was_kept) {
     SK_RETURN_IF_ERROR(plane.gatherer().Drain());
     plane.shard().TakeArenaWeights();
@@ -71,7 +71,7 @@ absl::Status AnswerKeep(const v1::Keep& keep, const WorkerOptions& options,
   if (decision.has_refusal()) {
     *kept.mutable_refusal() = decision.refusal();
     model.kept = was_kept;
-    if (!was_kept) plane.shard().GoPublic();
+    if (!was_kept) plane.shard().UseArenaWeights();
   }
   trainer.Send(std::move(message));
   if (decision.has_refusal()) return absl::OkStatus();

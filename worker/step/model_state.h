@@ -11,12 +11,12 @@
 
 namespace shardkeep {
 
-// All of a model on one worker that outlives a generation. It belongs to the model's thread.
+// What a worker holds of a model across generations. Only the model's thread uses it.
 struct ModelState {
   ModelState(const WorkerOptions& options, Telemetry& telemetry)
       : lifecycle(options.rank), saver(options, telemetry) {}
 
-  // Null while this worker is not in the layout.
+  // Returns null while this worker is not in the layout.
   std::shared_ptr<ShardSet> shards() const {
     return std::static_pointer_cast<ShardSet>(lifecycle.current());
   }
@@ -33,16 +33,16 @@ struct ModelState {
   ModelSpec spec;
   ShardLifecycle lifecycle;
   Saver saver;
-  std::atomic<bool> kept = false;  // Whether faults are outlived. Any thread may read it.
-  // Set when a generation is ended on purpose: what to tell the coordinator.
+  std::atomic<bool> kept = false;  // Whether the model survives faults. Any thread may read it.
+  // What to tell the coordinator, if the generation is being ended on purpose.
   std::optional<v1::RecoverRequest::Fault> planned;
-  // What the trainer was last given. Its buffer may be gone.
+  // The arena that the trainer was last given, which may have been freed, and its plan's digest.
   std::weak_ptr<Buffer> trainers_arena;
-  uint64_t trainers_plan = 0;  // The digest.
-  // All that it has ever been given. It records them until it hears of a recovery, and CUDA's
-  // events die with their exporter.
+  uint64_t trainers_plan = 0;
+  // Every fence that the trainer was ever given. It records them until it hears of a recovery, and
+  // CUDA destroys an event for all processes when its exporter does.
   std::set<std::shared_ptr<Fences>> trainers_fences;
-  int64_t saved_steps = 0;  // As the present generation began with.
+  int64_t saved_steps = 0;  // The last checkpoint's step when this generation began.
 };
 
 }  // namespace shardkeep

@@ -21,7 +21,7 @@ absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(ShardStore& store, Devi
                       device.Allocate((store.piece_count() + 1) * int64_t{sizeof(double)}));
   const int64_t staged = std::max<int64_t>(store.piece_count(), plan.sync_entries());
   SK_ASSIGN_OR_RETURN(reducer->staging_, device.AllocateStaging(staged * int64_t{sizeof(double)}));
-  std::vector<SumSquaresTask> squares;  // Of gradients from an earlier generation.
+  std::vector<SumSquaresTask> squares;  // For gradients left from an earlier generation.
   for (int bucket = 0; bucket < plan.bucket_count(); ++bucket) {
     for (const OwnedPiece& piece : store.slice(bucket).pieces) {
       if (piece.scale != 0) squares.push_back(reducer->SquaresTaskFor(piece));
@@ -55,8 +55,8 @@ void Reducer::Reduce(int bucket, const Source& source, Completion done) {
   std::span<const std::byte> send = store_.ArenaBytes(source.offset.value_or(plan.zeros_offset()),
                                                       layout.elements * SizeOf(stored));
   ShardStore::Slice& slice = store_.slice(bucket);
-  const bool adding = std::any_of(slice.pieces.begin(), slice.pieces.end(),
-                                  [](const OwnedPiece& piece) { return piece.scale != 0; });
+  const bool adding =
+      std::ranges::any_of(slice.pieces, [](const OwnedPiece& piece) { return piece.scale != 0; });
   float* sum = (adding ? incoming_ : slice.gradient)->as<float>();
 
   std::vector<AccumulateTask> additions;
@@ -147,7 +147,7 @@ void Reducer::Measure(SyncHeader& header) {
     for (const OwnedPiece* piece : tensor.pieces) {
       if (piece->scale != 0) sum += squares[piece->index] * piece->scale * piece->scale;
     }
-    header.squares(index) = sum / store_.plan().shard_groups();  // Each has the whole sum.
+    header.squares(index) = sum / store_.plan().shard_groups();  // Every group adds the same sum.
     header.users(index) = tensor.has_gradient ? 1 : 0;
   }
 }

@@ -36,7 +36,7 @@ absl::StatusOr<TrackedState> Replicator::Replicate(const std::vector<int>& bucke
   SK_RETURN_IF_ERROR(TakeRest());
   lane_.stream->Drain();
   SK_RETURN_IF_ERROR(lane_.communicator->Poll());
-  return twin_of_;
+  return twin_tracked_;
 }
 
 absl::Status Replicator::SwapGradients(int bucket) {
@@ -45,22 +45,22 @@ absl::Status Replicator::SwapGradients(int bucket) {
   SK_RETURN_IF_ERROR(own.EnsureGradient(bucket));
   SK_RETURN_IF_ERROR(twin_shard.EnsureGradient(bucket));
   const std::span<std::byte> gradient = own.slice(bucket).gradient->bytes();
-  const std::span<std::byte> wards = twin_shard.slice(bucket).gradient->bytes();
+  const std::span<std::byte> incoming = twin_shard.slice(bucket).gradient->bytes();
   Stream& stream = *lane_.stream;
   timer_.Time(kReplicate, stream, std::ssize(gradient), [&] {
     if (!twin_shard.on_host()) {
       // What is sent must lie in the arena, whose slots are idle at a vote.
       const auto slot = own.ArenaBytes(own.plan().slot_offset(0), std::ssize(gradient));
       stream.Copy(gradient, slot.data());
-      return Swap(slot, wards);
+      return Swap(slot, incoming);
     }
-    Swap(gradient, scratch_.first(wards.size()));
+    Swap(gradient, scratch_.first(incoming.size()));
     if (auto updated = shards_.twin_shard->UpdateOf(bucket); updated && !updated->Reached()) {
       stream.RunOnHost([updated] {
         for (Backoff backoff; !updated->Reached();) backoff.Pause();
       });
     }
-    stream.Copy(scratch_.first(wards.size()), wards.data());
+    stream.Copy(scratch_.first(incoming.size()), incoming.data());
   });
   fresh_[bucket] = true;
   return absl::OkStatus();
@@ -68,9 +68,9 @@ absl::Status Replicator::SwapGradients(int bucket) {
 
 void Replicator::Swap(std::span<const std::byte> outgoing, std::span<std::byte> incoming) {
   const int twin = group_.twins[group_.self];
-  const int twin_shard = shards_.twin_shard->store().member();
-  std::vector<Transfer> transfers = {{twin, outgoing, {}}, {twin_shard, {}, incoming}};
-  if (twin == twin_shard) transfers = {{twin, outgoing, incoming}};
+  const int twin_of = shards_.twin_shard->store().member();
+  std::vector<Transfer> transfers = {{twin, outgoing, {}}, {twin_of, {}, incoming}};
+  if (twin == twin_of) transfers = {{twin, outgoing, incoming}};
   lane_.communicator->Exchange(std::move(transfers), *lane_.stream);
 }
 
@@ -85,7 +85,7 @@ absl::Status Replicator::SendRest(const TrackedState& tracked) {
     request.clear_writes();
     request.clear_chunks();
     bytes = 0;
-    return group_.Blame(twin, "take its twin's data", response.status());
+    return group_.Explain(twin, "accept the data for its twin shard", response.status());
   };
   for (const PendingWrites::Writes* writes : shards_.own->pending_writes().writes()) {
     for (const v1::Write& write : *writes) {
@@ -108,12 +108,12 @@ absl::Status Replicator::TakeRest() {
   v1::ReplicateRequest request;
   while (!request.last()) {
     auto next = received_.Pop(group_.timeout);
-    SK_RETURN_IF_ERROR(group_.Blame(store.member(), "send its twin's data", next.status()));
+    SK_RETURN_IF_ERROR(group_.Explain(store.member(), "send the data for its twin", next.status()));
     request = *std::move(next);
     for (v1::Write& write : *request.mutable_writes()) {
       SK_RETURN_IF_ERROR(shards_.twin_shard->pending_writes().Propose(std::move(write)));
     }
-    for (const v1::Chunk& chunk : request.chunks()) SK_RETURN_IF_ERROR(twin_of_.Apply(chunk));
+    for (const v1::Chunk& chunk : request.chunks()) SK_RETURN_IF_ERROR(twin_tracked_.Apply(chunk));
   }
   SK_RETURN_IF_ERROR(CheckRange("the number of scales", request.scales_size(), store.piece_count(),
                                 store.piece_count()));

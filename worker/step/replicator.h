@@ -6,21 +6,21 @@
 
 namespace shardkeep {
 
-// Gives this member's twin all that it needs to apply the next commit, and takes the same from this
-// member's ward. All members make the same calls.
+// Sends this member's twin all that it needs to apply the next commit, and receives the same for
+// the twin shard that this member holds. All members make the same calls.
 class Replicator {
  public:
-  // On a GPU the ward's gradients pass through `scratch`, on their way to the host.
+  // On a GPU the incoming gradients pass through `scratch` on their way to the host.
   Replicator(ShardSet& shards, PeerGroup group, Lane& lane, std::span<std::byte> scratch,
              StageTimer timer);
 
   // NCCL connects two members at their first exchange, which should not be in a backward pass.
   void WarmUp();
-  // The lane has reduced a bucket. If that is likely its `last` time in this step, a GPU sends it
-  // on at once. A CPU waits for the vote, as it sends through a slot.
+  // Call this after each reduction. If it is likely the bucket's `last` in this step, a GPU sends
+  // the gradients at once. A CPU waits for the vote, since it sends through a gradient slot.
   absl::Status AfterReduction(int bucket, bool last);
-  // Before the vote, with the buckets that have gradients. If they have been `changed` since their
-  // reduction, all are sent again. Returns the ward's tracked state.
+  // Call this before the vote, with the buckets that have gradients. If they have `changed` since
+  // their reduction, all are sent again. Returns the tracked state for the twin shard.
   absl::StatusOr<TrackedState> Replicate(const std::vector<int>& buckets, bool changed,
                                          const TrackedState& tracked);
 
@@ -38,12 +38,12 @@ class Replicator {
   const PeerGroup group_;
   Lane& lane_;
   const std::span<std::byte> scratch_;
-  std::vector<bool> fresh_;  // By bucket: whether the twin has its present gradients.
+  std::vector<bool> fresh_;  // For each bucket, whether the twin has its present gradients.
   const StageTimer timer_;
   PeerClient peers_{group_.credentials};
   Mailbox<v1::ReplicateRequest> received_;
   TrackedState sent_;
-  TrackedState twin_of_;
+  TrackedState twin_tracked_;
 };
 
 }  // namespace shardkeep

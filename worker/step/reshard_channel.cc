@@ -55,8 +55,8 @@ absl::Status Swap(DataPlane& plane, const StageTimer& timer, std::vector<Transfe
 
 absl::Status RunReshardChannel(DataPlane& plane, ExitBarrier& exit_barrier,
                                const TrainerEndpoint& trainer, const StageTimer& timer) {
-  SyncHeader roll_call(plane.plan());  // After it every member takes votes.
-  SK_RETURN_IF_ERROR(plane.reducer().Share(roll_call));
+  SyncHeader first_sync(plane.plan());  // After this, every member is ready to receive votes.
+  SK_RETURN_IF_ERROR(plane.reducer().Share(first_sync));
   SK_RETURN_IF_ERROR(exit_barrier.Settle());
   while (true) {
     SK_ASSIGN_OR_RETURN(const auto request, trainer.Receive());

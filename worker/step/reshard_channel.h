@@ -4,7 +4,7 @@
 
 namespace shardkeep {
 
-// Serves a conduit's requests, until something fails or the mailbox is closed. A conduit is
+// Serves a reshard channel until something fails or the mailbox is closed. Such a channel is
 // negotiated like a model, but only swaps bytes between its members' arenas, for Session::Reshard.
 absl::Status RunReshardChannel(DataPlane& plane, ExitBarrier& exit_barrier,
                                const TrainerEndpoint& trainer, const StageTimer& timer);

@@ -47,8 +47,8 @@ absl::Status Seed(DataPlane& plane, const TrainerEndpoint& trainer, const v1::Se
 absl::Status StartModel(DataPlane& plane, ExitBarrier& exit_barrier,
                         const TrainerEndpoint& trainer) {
   const Plan& plan = plane.plan();
-  SyncHeader roll_call(plan);  // After it every member takes votes.
-  SK_RETURN_IF_ERROR(plane.reducer().Share(roll_call));
+  SyncHeader first_sync(plan);  // After this, every member is ready to receive votes.
+  SK_RETURN_IF_ERROR(plane.reducer().Share(first_sync));
   while (true) {
     SK_ASSIGN_OR_RETURN(const auto request, trainer.Receive());
     if (request.has_start()) break;

@@ -4,7 +4,7 @@
 
 namespace shardkeep {
 
-// Serves a trainer up to its Start, by which all members have the first member's weights.
+// Serves a trainer up to its Start message, and gives all members the first member's weights.
 absl::Status StartModel(DataPlane& plane, ExitBarrier& exit_barrier,
                         const TrainerEndpoint& trainer);
 

@@ -90,7 +90,7 @@ absl::Status StepDriver::Serve(const v1::TrainerMessage& request) {
   if (request.has_open()) return handover_.AnswerOpen(/*inherited=*/true, version_);
   if (request.has_resume() && model_.kept) return Resume(request.resume());
   if (request.has_keep() || request.has_save() || request.has_load()) {
-    SK_RETURN_IF_ERROR(Convene());
+    SK_RETURN_IF_ERROR(SyncOutsideStep());
     if (request.has_keep())
       return AnswerKeep(request.keep(), options_, telemetry_, model_, plane_, trainer_);
     if (request.has_save())
@@ -135,8 +135,8 @@ absl::Status StepDriver::BeginRound(const v1::BeginRound& round) {
     own.senders(bucket) = 1;
   }
   own.merged() = round.merged() ? 1 : 0;
-  // This trainer has gone on since, and the others may not have. So the round must need nothing
-  // more of its stream, which may hold collectives with them.
+  // This trainer has gone on since it postponed the round, and the others may not have. So the
+  // round must need nothing more of its stream, which may hold collectives with them.
   if (round.again()) SK_RETURN_IF_ERROR(trainer_.AwaitFence(Plan::kStepFence));
   absence_ = Absence::kNone;
   SK_ASSIGN_OR_RETURN(const auto totals, Sync(std::move(own), round.blocking()));
@@ -174,15 +174,15 @@ absl::Status StepDriver::Measure(const v1::Measure& measure) {
   for (const int tensor : measure.tensors()) {
     SK_RETURN_IF_ERROR(CheckIndex("a tensor in a norm", tensor, plan_.tensors()));
   }
-  const bool reaches = has_parts_ && measure.reach() != v1::Measure::REACH_PART;
+  const bool of_all_parts = has_parts_ && measure.reach() != v1::Measure::REACH_PART;
   SyncHeader own(plan_);
-  own.choosing() = measure.reach() == v1::Measure::REACH_JOINT ? 1 : 0;
-  SK_ASSIGN_OR_RETURN(SyncHeader totals,
-                      reaches ? SyncAllParts(own, SpanOf(measure.tensors())) : SyncUntilQuiet(own));
+  own.joint_norm() = measure.reach() == v1::Measure::REACH_JOINT ? 1 : 0;
+  SK_ASSIGN_OR_RETURN(SyncHeader totals, of_all_parts ? SyncAllParts(own, SpanOf(measure.tensors()))
+                                                      : SyncUntilQuiet(own));
   sum_in_use_ = true;
   v1::WorkerMessage message;
-  message.mutable_norms()->set_overflow(reaches && findings_.overflow);
-  message.mutable_norms()->set_joint_norm(reaches ? findings_.joint_norm : 0);
+  message.mutable_norms()->set_overflow(of_all_parts && findings_.overflow);
+  message.mutable_norms()->set_joint_norm(of_all_parts ? findings_.joint_norm : 0);
   for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {
     message.mutable_norms()->add_norms(std::sqrt(totals.squares(tensor)) / plan_.trainers());
     if (totals.users(tensor) != 0) message.mutable_norms()->add_used(tensor);
@@ -191,7 +191,7 @@ absl::Status StepDriver::Measure(const v1::Measure& measure) {
   return absl::OkStatus();
 }
 
-absl::Status StepDriver::Convene() {
+absl::Status StepDriver::SyncOutsideStep() {
   SyncHeader own(plan_);
   own.at_step() = 1;
   SK_RETURN_IF_ERROR(trainer_.AwaitFence(Plan::kStepFence));
@@ -232,7 +232,7 @@ absl::Status StepDriver::Step(const v1::Step& step) {
     telemetry_.EndStep(outcome, {started_ns, step_start_ns_});
   }
   trainer_.Send(std::move(message));
-  // If word of a failure has overtaken that reply, the trainer takes its weights to be unchanged.
+  // If a failure has overtaken that reply, the trainer assumes that its weights are unchanged.
   SK_RETURN_IF_ERROR(plane_.Poll());
   SK_RETURN_IF_ERROR(commit.Apply(decision, version_));
   if (!pause) return absl::OkStatus();
@@ -253,26 +253,25 @@ absl::StatusOr<SyncHeader> StepDriver::SyncForStep(const v1::Step& step) {
     own.place(step.observed_order(i)) = i + 1;
   }
   if (!step.deferred()) {
-    own.concluded() = own.willing() = 1;
+    own.concluded() = own.with_tracked() = 1;
     own.early() = step.early() ? 1 : 0;
     tracked_ = arriving_;
   }
-  // This trainer may be waiting for another, which needs the new weights first. So the members
-  // meet again and again, until all are ready, or one cannot wait and all are willing.
+  // This trainer may be waiting for another, which needs the new weights first. So the members sync
+  // repeatedly, until all are ready, or until one cannot wait and all have tracked state.
   const Deadline deadline(options_.timeout);
   std::optional<Deadline> unannounced;  // For a trainer that waits in a way that we cannot see.
   for (absl::Duration timeout = absl::Milliseconds(2); !deadline.passed();
        timeout = std::min(2 * timeout, absl::Milliseconds(50))) {
     if (own.concluded() == 0) SK_RETURN_IF_ERROR(AwaitConclusion(own, timeout));
-    const bool kept = model_.kept;
-    own.pausing() = kept && membership_.job_view().change_wanted() ? 1 : 0;
+    own.pausing() = model_.kept && membership_.job_view().change_wanted() ? 1 : 0;
     SK_ASSIGN_OR_RETURN(SyncHeader totals, SyncAllParts(own));
     if (totals.committing() != everyone_) return OutOfStep();
     if (totals.concluded() == everyone_) return totals;
     if (totals.early() == 0) continue;
-    if (totals.willing() == everyone_) return totals;
+    if (totals.with_tracked() == everyone_) return totals;
     if (!unannounced) unannounced.emplace(membership_.lease());
-    if (unannounced->passed()) own.willing() = 1;
+    if (unannounced->passed()) own.with_tracked() = 1;
   }
   return Aborted("some rank has not ended its iteration within ",
                  absl::FormatDuration(deadline.length()), " of its step. Raise --timeout.");
@@ -282,7 +281,7 @@ absl::Status StepDriver::AwaitConclusion(SyncHeader& own, absl::Duration timeout
   const absl::StatusOr<v1::TrainerMessage> request = NextRequest(timeout);
   if (!request.ok()) return trainer_.closed().ok() ? absl::OkStatus() : request.status();
   if (!request->has_conclude()) return Invalid("a deferred step must be concluded first.");
-  own.willing() = 1;
+  own.with_tracked() = 1;
   own.concluded() = request->conclude().offer() ? 0 : 1;
   own.early() = request->conclude().early() ? 1 : 0;
   tracked_ = arriving_;
@@ -306,17 +305,17 @@ absl::StatusOr<ShardStore::Progress> StepDriver::ProgressAfter(const v1::Step& s
 
 absl::StatusOr<std::optional<SyncHeader>> StepDriver::Sync(SyncHeader own, bool blocking) {
   SK_RETURN_IF_ERROR(sequencer_->BeginSync());
-  SK_ASSIGN_OR_RETURN(std::optional<SyncHeader> met, sequencer_->Sync(own, blocking));
-  if (!met) return met;
-  SyncHeader& totals = *met;
+  SK_ASSIGN_OR_RETURN(std::optional<SyncHeader> summed, sequencer_->Sync(own, blocking));
+  if (!summed) return summed;
+  SyncHeader& totals = *summed;
   const bool round = totals.with_gradients() != 0;
   if (!round) SK_RETURN_IF_ERROR(scope_.exit_barrier.Settle());
   if (totals.wanting_bytes() != 0) SK_RETURN_IF_ERROR(AdoptBytes());
   if (round) SK_RETURN_IF_ERROR(RunRound(own, totals));
-  // A member that wants bytes is about to run another pass.
+  // A member that wants the byte tensors is about to run another pass.
   quiet_ = !round && (quiet_ || totals.wanting_bytes() == 0);
   sequencer_->EndSync();
-  return met;
+  return summed;
 }
 
 absl::Status StepDriver::AdoptBytes() {
@@ -335,15 +334,15 @@ absl::StatusOr<SyncHeader> StepDriver::SyncUntilQuiet(const SyncHeader& own) {
 }
 
 absl::StatusOr<SyncHeader> StepDriver::SyncAllParts(SyncHeader own, std::span<const int> chosen) {
-  own.reaching() = 1;
+  own.cross_stage() = 1;
   while (true) {
     SK_ASSIGN_OR_RETURN(SyncHeader totals, SyncUntilQuiet(own));
     if (has_parts_) {
-      if (totals.reaching() != plan_.trainers()) continue;
+      if (totals.cross_stage() != plan_.trainers()) continue;
       SK_ASSIGN_OR_RETURN(findings_, cross_stage_sync_.Sync(totals, chosen));
     }
-    if (own.at_step() == 0 && own.choosing() == 0) return totals;
-    if (totals.at_step() + own.choosing() * totals.choosing() == everyone_) return totals;
+    if (own.at_step() == 0 && own.joint_norm() == 0) return totals;
+    if (totals.at_step() + own.joint_norm() * totals.joint_norm() == everyone_) return totals;
   }
 }
 

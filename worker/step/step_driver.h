@@ -14,7 +14,7 @@ namespace shardkeep {
 // thread, the only one that issues any. docs/architecture.md describes the protocol.
 class StepDriver {
  public:
-  // `version` is the one that the gate is open at.
+  // `version` is the one that the shards have now.
   StepDriver(const WorkerOptions& options, const Membership& membership, Telemetry& telemetry,
              ModelState& model, GenerationScope& scope, const TrainerEndpoint& trainer,
              ShardVersion version);
@@ -24,7 +24,7 @@ class StepDriver {
 
  private:
   std::unique_ptr<Sequencer> NewSequencer() const;
-  // Serves those that may come at any time, and returns the first other.
+  // Serves the requests that may come at any time, and returns the first of any other kind.
   absl::StatusOr<v1::TrainerMessage> NextRequest(absl::Duration timeout = absl::InfiniteDuration());
   absl::Status Serve(const v1::TrainerMessage& request);
   absl::StatusOr<v1::TrainerMessage> AwaitRequest(absl::Duration timeout);
@@ -35,24 +35,24 @@ class StepDriver {
   absl::Status Edit(const v1::Edit& edit);
   absl::Status Measure(const v1::Measure& measure);
   absl::Status Step(const v1::Step& step);
-  // For a request that all members make together, and that is no step.
-  absl::Status Convene();
+  // Waits until all members have reached a Keep, a Save or a Load.
+  absl::Status SyncOutsideStep();
 
-  // Sums `own` over all members, and runs the round that any of them has asked for. A member that
-  // is not `patient` may get nothing.
+  // Holds one sync round, and runs the reductions that any member has asked for. Unless it is
+  // `blocking`, it may time out and return nothing.
   absl::StatusOr<std::optional<SyncHeader>> Sync(SyncHeader own, bool blocking = true);
   void AnswerRound(bool postponed) const;
-  // Joins the rounds of other members until none has gradients left.
+  // Joins the reductions of other members until none has gradients left.
   absl::StatusOr<SyncHeader> SyncUntilQuiet(const SyncHeader& own);
-  // The same, and then with the model's other parts. A member that is at the step, or is choosing
-  // tensors for a joint norm, goes on meeting until all have caught up.
+  // Does the same, and then syncs with the model's other parts. A member that is at the step, or
+  // wants a joint norm, repeats this until all have caught up.
   absl::StatusOr<SyncHeader> SyncAllParts(SyncHeader own, std::span<const int> chosen = {});
   absl::Status AdoptBytes();
   absl::Status RunRound(SyncHeader& own, SyncHeader& totals);
   // Waits for the trainer's gradients for `bucket`, and returns where they are.
   absl::StatusOr<Reducer::Source> AwaitBucket(int bucket);
 
-  // Meets until all members are at the step, and their trainers let it go ahead.
+  // Holds sync rounds until all members are at the step, and their trainers let it go ahead.
   absl::StatusOr<SyncHeader> SyncForStep(const v1::Step& step);
   absl::Status AwaitConclusion(SyncHeader& own, absl::Duration timeout);
   absl::StatusOr<ShardStore::Progress> ProgressAfter(const v1::Step& step, SyncHeader& totals);
@@ -69,7 +69,7 @@ class StepDriver {
   const int everyone_;  // How many members the model has.
   const bool has_parts_;
   CrossStageSync cross_stage_sync_{model_.spec, plane_, scope_.exit_barrier, telemetry_.timeline};
-  CrossStageSync::Findings findings_;  // Of its last meeting.
+  CrossStageSync::Findings findings_;  // From the last sync with the other parts.
   // The trainer's tracked state: as its chunks arrive, and as it was when last complete.
   TrackedState arriving_;
   TrackedState tracked_;
@@ -81,12 +81,12 @@ class StepDriver {
   // Why the trainer may be away for long, while other members need this one.
   enum class Absence { kNone, kUntilResume, kRoundPostponed } absence_;
   int64_t rounds_ = 0;
-  // The last round of a step is expected to be as in the step before.
+  // A step is expected to have as many rounds of reductions as the step before.
   int64_t rounds_before_step_ = 0;
   int64_t expected_last_round_ = 0;
-  bool clamped_ = false;  // Since the last update.
+  bool clamped_ = false;  // Gradients have been clamped since the last update.
   uint64_t buckets_received_ = 0;
-  bool quiet_ = true;        // No round has run since all members last met without gradients.
+  bool quiet_ = true;        // Nothing was reduced since the last sync round without gradients.
   bool sum_in_use_ = false;  // The latest request measured, scaled or clamped the gradients.
   int64_t step_start_ns_ = NowNs();
 };

@@ -20,11 +20,10 @@ void TrainerEndpoint::SendBehindFence(int fence, v1::WorkerMessage message) cons
 }
 
 Completion TrainerEndpoint::SendOnSuccess(std::optional<v1::WorkerMessage> message) const {
-  return
-      [send = reply_, &owner = scope_, message = std::move(message)](const absl::Status& status) {
-        if (!status.ok()) return owner.Halt(status);
-        if (message) send(*message);
-      };
+  return [send = reply_, &scope = scope_, reply = std::move(message)](const absl::Status& status) {
+    if (!status.ok()) return scope.Halt(status);
+    if (reply) send(*reply);
+  };
 }
 
 void TrainerEndpoint::SendDone() const {

@@ -28,8 +28,8 @@ class TrainerEndpoint {
 
   // Waits until the GPU has done what the trainer gave it before the fence.
   absl::Status AwaitFence(int fence) const;
-  // Holds the first lane's later work back until then. Only an embedded worker leaves that to the
-  // stream, since its trainer cannot die without it.
+  // Makes the first lane's later work wait for the fence. Only an embedded worker leaves that wait
+  // to the stream, since its trainer cannot die without it.
   absl::Status FollowFence(int fence) const;
 
   void Send(v1::WorkerMessage message) const { reply_(std::move(message)); }
@@ -39,7 +39,7 @@ class TrainerEndpoint {
   void SendBehindFence(int fence, v1::WorkerMessage message) const;
   // Sends `message` if a collective has succeeded, and otherwise halts the generation.
   Completion SendOnSuccess(std::optional<v1::WorkerMessage> message) const;
-  // For work on another thread, which may outlive this object.
+  // Work on another thread must send through a copy of this, as it may outlive this object.
   const Reply& reply() const { return reply_; }
 
  private:

@@ -18,8 +18,8 @@ using MemoryHandle = uint64_t;
 
 enum class EventKind { kPlain, kTiming, kInterprocess };
 
-// Bound to one GPU, which each call makes the thread's current one. Each function is the CUDA call
-// of its name. There is none that synchronises: poll an event instead.
+// The CUDA calls for one GPU, which each call makes the thread's current one. Each function is the
+// CUDA call of its name. There is none that synchronises: poll an event instead.
 class CudaApi {
  public:
   static constexpr size_t kIpcHandleBytes = 64;
@@ -49,7 +49,7 @@ class CudaApi {
                                    StreamHandle stream) = 0;
   virtual absl::Status Memcpy2DAsync(const RowsTask& task, StreamHandle stream) = 0;
 
-  // Of the highest priority, and not ordered against the default stream.
+  // The stream has the highest priority, and is not ordered against the default stream.
   virtual absl::StatusOr<StreamHandle> StreamCreate() = 0;
   virtual absl::Status StreamDestroy(StreamHandle stream) = 0;
   virtual absl::Status StreamWaitEvent(StreamHandle stream, EventHandle event) = 0;
@@ -74,7 +74,7 @@ class CudaApi {
   virtual absl::Status LaunchHostFunc(std::function<void()> work, StreamHandle stream) = 0;
 };
 
-// The real table; OpenDevice explains the arguments. Says why if there is no such GPU.
+// Opens a real GPU, or says why it cannot. OpenDevice explains the arguments.
 absl::StatusOr<std::shared_ptr<CudaApi>> OpenGpu(int local_rank, const std::string& uuid);
 
 }  // namespace shardkeep

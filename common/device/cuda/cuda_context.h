@@ -9,8 +9,7 @@
 
 namespace shardkeep {
 
-// What all objects of one CudaDevice share: the table, its first failure, and spare events.
-// Thread-safe.
+// What the objects of one CudaDevice share: the API, its first failure, and events. Thread-safe.
 class CudaContext {
  public:
   explicit CudaContext(std::shared_ptr<CudaApi> api) : api_(std::move(api)) {}
@@ -63,7 +62,7 @@ class CudaEvent final : public Event {
  public:
   CudaEvent(std::shared_ptr<CudaContext> context, EventHandle handle)
       : context_(std::move(context)), handle_(handle) {}
-  // Takes a spare one, and gives it back in the end. Record it before any other use.
+  // Borrows an event from the context's pool. Record it before any other use.
   CudaEvent(std::shared_ptr<CudaContext> context, EventKind kind)
       : context_(std::move(context)), handle_(context_->TakeEvent(kind)), pool_(kind) {}
   CudaEvent(const CudaEvent&) = delete;
@@ -74,7 +73,7 @@ class CudaEvent final : public Event {
   }
 
   EventHandle handle() const { return handle_; }
-  // A GPU that has failed will never reach it, so then this is true.
+  // This is true after a GPU has failed, since nobody should wait for it any more.
   bool Reached() const override {
     return context_->Note(context_->api().EventQuery(handle_), true);
   }

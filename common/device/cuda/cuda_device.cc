@@ -153,7 +153,7 @@ void CudaDevice::AskForMemory() {
 }
 
 template <typename Allocation>
-auto CudaDevice::Insist(const Allocation& allocate) {
+auto CudaDevice::RetryOnShortage(const Allocation& allocate) {
   auto result = allocate();
   if (!absl::IsResourceExhausted(result.status())) return result;
   AskForMemory();
@@ -175,7 +175,7 @@ absl::StatusOr<std::unique_ptr<Buffer>> CudaDevice::Allocate(int64_t bytes) {
     }));
     return fresh;
   };
-  SK_ASSIGN_OR_RETURN(std::byte* const memory, Insist(allocate));
+  SK_ASSIGN_OR_RETURN(std::byte* const memory, RetryOnShortage(allocate));
   return std::make_unique<CudaBuffer>(std::span(memory, bytes), [heap = heap_, memory] {
     heap->Run([&](CudaApi& api, StreamHandle stream) { return api.FreeAsync(memory, stream); })
         .IgnoreError();
@@ -185,10 +185,10 @@ absl::StatusOr<std::unique_ptr<Buffer>> CudaDevice::Allocate(int64_t bytes) {
 absl::StatusOr<std::unique_ptr<Buffer>> CudaDevice::AllocateShared(int64_t bytes) {
   SK_ASSIGN_OR_RETURN(const int64_t rounded, RoundToGranules(context_->api(), bytes));
   const auto allocate = [&] {
-    FreeBytes();  // Which makes the pool behind Allocate give back what it does not use.
+    FreeBytes();  // This makes the pool behind Allocate give back what it does not use.
     return context_->api().MemCreate(rounded);
   };
-  SK_ASSIGN_OR_RETURN(const MemoryHandle memory, Insist(allocate));
+  SK_ASSIGN_OR_RETURN(const MemoryHandle memory, RetryOnShortage(allocate));
   SK_ASSIGN_OR_RETURN(auto buffer, Map(context_, memory, bytes, rounded, /*exported=*/true));
   SK_RETURN_IF_ERROR(heap_->Zero(buffer->bytes()));
   return buffer;
@@ -202,7 +202,7 @@ absl::StatusOr<std::unique_ptr<Buffer>> CudaDevice::Import(FileDescriptor descri
 }
 
 absl::StatusOr<std::unique_ptr<Buffer>> CudaDevice::AllocateStaging(int64_t bytes) {
-  // Sizes that are close share a spare, and none wastes more than a sixty-fourth.
+  // Rounding lets similar sizes reuse a buffer, and wastes at most a sixty-fourth.
   const auto unit = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes / 64) | 256));
   const int64_t rounded = (std::max<int64_t>(bytes, 1) + unit - 1) / unit * unit;
   SK_ASSIGN_OR_RETURN(std::byte* const memory, heap_->TakeHost(rounded));

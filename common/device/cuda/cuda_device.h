@@ -10,7 +10,7 @@ class CudaDevice final : public Device {
  public:
   explicit CudaDevice(std::shared_ptr<CudaApi> api);
 
-  // For libraries that use the thread's current GPU.
+  // Makes this the thread's current GPU, for libraries that use that.
   absl::Status MakeCurrent() const { return context_->api().SetDevice(); }
 
   const DeviceInfo& info() const override { return context_->api().info(); }
@@ -34,9 +34,9 @@ class CudaDevice final : public Device {
   class Heap;
 
   void AskForMemory();
-  // Calls `allocate` again after that, if it has found no room.
+  // Calls `allocate`. If that finds no room, it asks for memory and calls it once more.
   template <typename Allocation>
-  auto Insist(const Allocation& allocate);
+  auto RetryOnShortage(const Allocation& allocate);
 
   const std::shared_ptr<CudaContext> context_;
   const std::shared_ptr<Heap> heap_;

@@ -85,7 +85,7 @@ void CudaStream::EndSpan(std::function<void(const Span&)> done) {
   observer_.Enqueue([this, start = std::move(span_start_), end = Record(EventKind::kTiming),
                      done = std::move(done)](Span&) {
     Await(*end);
-    // The GPU gives the length, and the host's clock the place, which is late by up to one poll.
+    // The GPU gives the duration, and the host's clock the end, which is late by up to one poll.
     const int64_t end_ns = NowNs();
     const absl::Duration length =
         context_->Note(api_.EventElapsedTime(start->handle(), end->handle()), absl::ZeroDuration());

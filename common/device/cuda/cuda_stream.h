@@ -7,9 +7,10 @@
 
 namespace shardkeep {
 
+// A Stream on a GPU. Its failures show in Device::Poll.
 class CudaStream final : public Stream {
  public:
-  // Makes a stream of its own, unless it is lent one.
+  // Creates a CUDA stream, unless one is `borrowed`.
   explicit CudaStream(std::shared_ptr<CudaContext> context,
                       std::optional<StreamHandle> borrowed = std::nullopt);
   ~CudaStream() override;
@@ -39,12 +40,12 @@ class CudaStream final : public Stream {
   CudaApi& api_;
   const bool owned_;
   StreamHandle handle_;
-  std::byte* scratch_ = nullptr;  // For SumSquares, from its first call.
+  std::byte* scratch_ = nullptr;  // SumSquares allocates it at its first call.
   std::shared_ptr<CudaEvent> span_start_;
   CpuStream observer_;  // Polls for the end of each span, in order.
 };
 
-// Polls. Synchronising could not be broken off, and can hold up other threads' calls.
+// Polls for the event. Synchronising could not be cancelled, and can hold up other threads' calls.
 void Await(const Event& event);
 
 }  // namespace shardkeep

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <algorithm>
-#include <memory>
 #include <span>
 #include <type_traits>
 #include <vector>
@@ -21,7 +20,7 @@ inline constexpr int kMaxBlocks = 8192;
 
 template <typename Item>
 struct Batch {
-  // The item that a block works on.
+  // Returns the item that a block works on.
   SK_KERNEL int ItemOf(int block) const {
     int low = 0;
     for (int high = count - 1; low < high;) {
@@ -68,7 +67,7 @@ struct SquaresScratch {
 
 // ---- On the GPU
 
-// Loaded and stored 16 bytes at a time.
+// Values that are loaded and stored together, up to 16 bytes at a time.
 template <typename T, int Width>
 struct alignas(std::min<size_t>(16, sizeof(T) * Width)) Pack {
   std::array<T, Width> at;

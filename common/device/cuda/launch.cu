@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads)
     double sum = 0;
     const int end = batch.first_block[task + 1];
     for (int block = batch.first_block[task] + lane; block < end; block += kWarp) {
-      sum += __ldcg(&scratch->partial[block]);  // Past this multiprocessor's own cache.
+      sum += __ldcg(&scratch->partial[block]);  // This bypasses the multiprocessor's own cache.
     }
     sum = SumOverWarp(sum);
     if (lane == 0) *batch.slots[task].item.result = sum;

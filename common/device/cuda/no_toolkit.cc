@@ -1,4 +1,4 @@
-// Takes the place of the real table in a build without the CUDA toolkit.
+// Takes the place of real_api.cc in a build without the CUDA toolkit.
 #include "common/device/cuda/cuda_api.h"
 
 namespace shardkeep {

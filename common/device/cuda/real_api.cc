@@ -1,4 +1,4 @@
-// The table on a real GPU. The runtime is linked statically and finds the driver when it is first
+// CudaApi on a real GPU. The runtime is linked statically and finds the driver when it is first
 // called, so a program with this in it starts on a machine that has none.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
@@ -18,7 +18,7 @@ namespace {
 
 absl::Status Check(cudaError_t error, absl::string_view call) {
   if (error == cudaSuccess) return absl::OkStatus();
-  cudaGetLastError();  // Or the next launch would be blamed.
+  cudaGetLastError();  // Clear the error, or the next launch would report it.
   return {error == cudaErrorMemoryAllocation ? absl::StatusCode::kResourceExhausted
                                              : absl::StatusCode::kInternal,
           absl::StrCat(call, " failed: ", cudaGetErrorString(error))};
@@ -55,7 +55,7 @@ class RealApi final : public CudaApi {
 
   absl::Status SetDevice() override {
     SK_RETURN_IF_ERROR(Check(cudaSetDevice(info_.index), "cudaSetDevice"));
-    // Not before, so that merely asking about a GPU does not make a context on it.
+    // Kernels are loaded only now, so that asking about a GPU does not make a context on it.
     std::call_once(loaded_, kernels::LoadAll);
     return absl::OkStatus();
   }

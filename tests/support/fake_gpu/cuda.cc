@@ -18,7 +18,7 @@ constexpr int64_t kMostPinnedBytes = int64_t{1} << 32;
 struct SharedEvent {
   EventKind kind;
   const Process* creator;
-  bool destroyed = false;  // By its creator, which ends it for all.
+  bool destroyed = false;  // Its creator has destroyed it, which ends it for all processes.
   Mark latest = {};
   std::shared_ptr<int64_t> time_ns = nullptr;
 };

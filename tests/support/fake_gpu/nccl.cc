@@ -11,9 +11,9 @@ namespace {
 using Bytes = std::vector<std::byte>;
 using enum NcclResult;
 
-// Where one collective, or one send and its receive, come together.
-struct Meeting {
-  // Or a long run would keep all that it has ever sent.
+// What the ranks share of one collective, or of one send and its receive.
+struct Operation {
+  // Frees the inputs, or a long run would keep all that it has ever sent.
   void Empty() {
     for (auto& [rank, bytes] : inputs) bytes = Bytes();
   }
@@ -30,12 +30,12 @@ struct Clique {
   std::set<int> joined;
   std::set<const Process*> members;
   bool broken = false;  // Whatever is still to run gives garbage, and no error.
-  std::map<std::string, Meeting> meetings;
+  std::map<std::string, Operation> operations;
 };
 
-// One rank's part in a meeting.
+// One rank's part in a collective.
 struct Part {
-  std::string channel;  // The nth part on a channel meets the other ranks' nth.
+  std::string channel;  // The nth part on a channel is matched with the other ranks' nth.
   std::string signature;
   size_t parties;
   std::span<const std::byte> input;
@@ -43,7 +43,7 @@ struct Part {
   std::function<void(const std::map<int, Bytes>&, std::span<std::byte> output)> finish;
   std::optional<int> peer = std::nullopt;  // Of a send or a receive.
   bool fails = false;
-  Meeting* meeting = nullptr;
+  Operation* operation = nullptr;
 };
 
 struct Comm {
@@ -52,9 +52,9 @@ struct Comm {
   int rank;
   std::map<std::string, int> turns = {};  // By channel.
   std::string previous = {};              // Where the latest collective of all these ranks ran.
-  std::set<std::string> connected = {};   // Channels.
+  std::set<std::string> connected = {};   // The channels that have been connected.
   bool aborted = false;
-  NcclResult error = kSuccess;               // That its work on the GPU has met.
+  NcclResult error = kSuccess;               // The error that its work on the GPU has met.
   std::function<bool()> progress = nullptr;  // While a call is in progress; true ends that.
   std::shared_ptr<Queue> blocked = nullptr;
   std::unique_ptr<std::atomic<int>> callers = std::make_unique<std::atomic<int>>();
@@ -294,15 +294,15 @@ class FakeNccl final : public NcclApi {
         !Require(!comm.progress, "a communicator takes no call while one is in progress")) {
       return kInvalidUsage;
     }
-    Meeting& meeting =
-        comm.clique->meetings[absl::StrCat(part.channel, " ", comm.turns[part.channel]++)];
-    if (meeting.signature.empty()) meeting.signature = part.signature;
+    Operation& operation =
+        comm.clique->operations[absl::StrCat(part.channel, " ", comm.turns[part.channel]++)];
+    if (operation.signature.empty()) operation.signature = part.signature;
     comm.clique->broken |=
-        !Require(meeting.signature == part.signature,
+        !Require(operation.signature == part.signature,
                  absl::StrCat("ranks issue the same collectives in the same order, and not ",
-                              meeting.signature, " against ", part.signature));
-    ++meeting.arrivals;
-    part.meeting = &meeting;
+                              operation.signature, " against ", part.signature));
+    ++operation.arrivals;
+    part.operation = &operation;
     Group* const group = OwnGroup();
     if (group == nullptr) return Begin(comm, stream, {std::move(part)});
     group->parts.push_back(std::move(part));
@@ -315,21 +315,21 @@ class FakeNccl final : public NcclApi {
   // the peer makes its call, since the two then connect.
   NcclResult Begin(Comm& comm, void* stream, std::vector<Part> parts) {
     ++process_.collectives;
-    std::vector<const Meeting*> connecting;
+    std::vector<const Operation*> connecting;
     for (const Part& part : parts) {
       if (part.peer && comm.connected.insert(part.channel).second)
-        connecting.push_back(part.meeting);
+        connecting.push_back(part.operation);
     }
     process_.connections += std::ssize(connecting);
     comm.blocked = process_.streams.at(stream);
     comm.blocked->awaits_nccl = true;
     comm.progress = [this, &comm, stream, connecting, parts = std::move(parts)] {
-      const auto alone = [](const Meeting* meeting) { return meeting->arrivals < 2; };
+      const auto alone = [](const Operation* operation) { return operation->arrivals < 2; };
       if (process_.synchronizing > 0 || std::ranges::any_of(connecting, alone)) return false;
       std::exchange(comm.blocked, nullptr)->awaits_nccl = false;
       const Mark mark = world_->Enqueue(
           process_, stream, [this, &comm, parts](bool urgent) { return Run(comm, parts, urgent); });
-      for (const Part& part : parts) part.meeting->marks[comm.rank] = mark;
+      for (const Part& part : parts) part.operation->marks[comm.rank] = mark;
       return true;
     };
     return kInProgress;
@@ -348,19 +348,20 @@ class FakeNccl final : public NcclApi {
         return true;
       }
       const std::byte* const input = process_.Resolve(part.input.data(), part.input.size());
-      part.meeting->inputs.try_emplace(comm.rank, input, input + part.input.size());
+      part.operation->inputs.try_emplace(comm.rank, input, input + part.input.size());
     }
     const auto complete = [&](const Part& part) {
-      for (const auto& [rank, mark] : part.meeting->marks) world_->Reach(mark, urgent);
-      return part.meeting->inputs.size() == part.parties;
+      for (const auto& [rank, mark] : part.operation->marks) world_->Reach(mark, urgent);
+      return part.operation->inputs.size() == part.parties;
     };
     const bool broken = comm.clique->broken || comm.aborted;
     if (!broken && !std::ranges::all_of(parts, complete)) return false;
     for (const Part& part : parts) {
       const std::span output(process_.Resolve(part.output.data(), part.output.size()),
                              part.output.size());
-      broken ? void(std::ranges::fill(output, kPoison)) : part.finish(part.meeting->inputs, output);
-      if (++part.meeting->finished == part.parties) part.meeting->Empty();
+      broken ? void(std::ranges::fill(output, kPoison))
+             : part.finish(part.operation->inputs, output);
+      if (++part.operation->finished == part.parties) part.operation->Empty();
     }
     return true;
   }

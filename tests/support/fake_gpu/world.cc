@@ -147,7 +147,7 @@ void World::AwaitDevice(Process& process, Lock& lock, absl::string_view call) {
     marks.push_back({queue, queue->done + queue->operations.size()});
   }
   ++process.synchronizing;
-  for (const Deadline deadline(patience);; PauseUnlocked(lock)) {
+  for (const Deadline deadline(deadlock_timeout);; PauseUnlocked(lock)) {
     std::erase_if(marks, [&](const Mark& mark) { return Reach(mark, /*urgent=*/true); });
     if (marks.empty() || !process.fault.ok()) break;
     if (!Require(!deadline.passed(),

@@ -21,7 +21,7 @@ inline constexpr std::byte kPoison{0xFF};
 struct Process;
 
 struct Queue {
-  // Returns whether it has finished. If `urgent`, it should first bring on what it waits for.
+  // Returns whether it has finished. If `urgent`, it should first run the work that it waits for.
   using Operation = std::function<bool(bool urgent)>;
 
   Process* process = nullptr;
@@ -44,7 +44,7 @@ struct Mark {
 struct Allocation {
   size_t bytes;
   std::byte* alias;
-  std::shared_ptr<void> owner;  // Gives it back.
+  std::shared_ptr<void> owner;  // Destroying it frees the memory.
 };
 
 struct Process {
@@ -56,12 +56,12 @@ struct Process {
 
   std::map<const std::byte*, Allocation> memory;
   std::map<StreamHandle, std::shared_ptr<Queue>> streams;
-  std::set<std::string> kernels;  // That have been loaded.
+  std::set<std::string> kernels;  // The kernels that have been loaded.
   // How many threads wait for the whole GPU. They hold a lock that launches need.
   int synchronizing = 0;
   absl::Status fault;  // Once it is set, all calls fail.
 
-  // What tests do to it. A dead process's streams stand still.
+  // Tests set these to inject faults. A dead process's streams stand still.
   bool dead = false;
   bool fail_next_all_gather = false;
   bool fail_next_kernel = false;
@@ -69,8 +69,8 @@ struct Process {
   bool pause_at_next_update = false;  // Pauses the world when that is launched.
 
   // What tests count.
-  int64_t collectives = 0;  // A group is one.
-  int64_t connections = 0;  // That a send or a receive has had to make.
+  int64_t collectives = 0;  // A group of calls counts as one.
+  int64_t connections = 0;  // Those that a send or a receive has had to make.
   int64_t events_made = 0;
   int64_t pinned_bytes = 0;
   std::map<int, int64_t> bytes_sent;  // By the receiver's rank.
@@ -94,7 +94,7 @@ class World : public std::enable_shared_from_this<World> {
 
   // ---- For tests. These take the lock.
 
-  // Of each GPU. All its processes share it.
+  // The memory of each GPU, which all its processes share.
   void SetCapacity(int64_t bytes);
   int64_t PeakBytes(int gpu);
   int64_t UsedBytes(int gpu);
@@ -110,7 +110,8 @@ class World : public std::enable_shared_from_this<World> {
               std::function<void()> work);
   void Synchronize(Process& process);
 
-  // ---- For the tables. These need the lock, and those that are given it may wait without it.
+  // ---- For the fake APIs. These need the lock, and those that are given it may release it to
+  // wait.
 
   Timing timing() const { return timing_; }
   int64_t FreeBytes(int gpu) { return capacity_ - used_[gpu]; }
@@ -132,8 +133,8 @@ class World : public std::enable_shared_from_this<World> {
   Draw draw;
   bool paused = false;  // All streams stand still.
   // A wait for the whole GPU that takes longer counts as a deadlock.
-  absl::Duration patience = absl::Seconds(40);
-  // What processes find each other's events and cliques by.
+  absl::Duration deadlock_timeout = absl::Seconds(40);
+  // Processes find each other's events and cliques through these.
   std::map<std::string, std::shared_ptr<void>> names;
   std::map<uint64_t, std::weak_ptr<void>> exported;  // Charges for shared memory, by inode.
 

@@ -75,7 +75,7 @@ void NcclClique::Complete(int index, const std::function<NcclResult(NcclComm&)>&
     if (deadline.passed()) Fail(Overdue(deadline));
     if (spinning.passed()) backoff.Pause();
   }
-  // Until then a thread of NCCL's may still put the work on the stream.
+  // Until the abort is done, a thread of NCCL's may still put the work on the stream.
   Fail(Poll());
   aborted_.WaitForNotification();
 }
@@ -140,7 +140,7 @@ absl::Status NcclClique::Inspect() {
 
 void NcclClique::AbortAll() {
   device_.MakeCurrent().IgnoreError();
-  // In one group: alone, each would wait for the GPU, and so for a collective of the next.
+  // They are aborted in one group. Alone, each would wait for the GPU, and so for the next one.
   const absl::MutexLock lock(&calls_);
   api_->GroupStart();
   for (NcclComm& comm : comms_) {

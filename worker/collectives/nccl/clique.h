@@ -33,7 +33,7 @@ class NcclClique {
   // Makes `call` with a communicator, and returns once its work is on `stream`, or never will be.
   // One thread does so.
   void Issue(int index, Stream& stream, const Call& call);
-  // For the collectives issued from now on.
+  // Sets the timeout of the collectives that are issued from now on.
   void SetTimeout(absl::Duration timeout) { timeout_ = timeout; }
 
   // These two are thread-safe.

@@ -34,12 +34,12 @@ struct NcclConfig {
   unsigned magic = 0xCAFEBEEF;
   unsigned version = 21801;
   int blocking = 0;
-  int cluster_size = INT_MIN;  // Which means unset.
+  int cluster_size = INT_MIN;  // INT_MIN means unset.
   int min_blocks = INT_MIN;
   int max_blocks = INT_MIN;
   const char* network = nullptr;
   int split_share = INT_MIN;
-  int traffic_class = INT_MIN;  // Of a later release, which reads it here in place of padding.
+  int traffic_class = INT_MIN;  // Later releases read this field where 2.18 has padding.
 };
 
 // Each function is the NCCL call of its name. Reductions are sums: ncclAvg would round 1/n.
@@ -69,8 +69,8 @@ class NcclApi {
                           void* stream) = 0;
 };
 
-// The real table, from the first libnccl.so.2 of: one that is loaded already, as PyTorch's is;
-// $SHARDKEEP_NCCL; that of the Python environment which this program is installed in; the system's.
+// Loads the first libnccl.so.2 that it finds: one that is loaded already, as PyTorch's is; that at
+// $SHARDKEEP_NCCL; that of this program's Python environment; or the system's.
 absl::StatusOr<std::shared_ptr<NcclApi>> LoadNccl();
 
 // Called before NCCL is first used, this makes collectives on several streams start in the order of

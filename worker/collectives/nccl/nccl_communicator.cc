@@ -36,7 +36,7 @@ class NcclCommunicator final : public Communicator {
     });
   }
 
-  // In one group, or two members that each send first would wait for each other.
+  // The calls form one group, or two members that each send first would wait for each other.
   void Exchange(std::vector<Transfer> transfers, Stream& stream) override {
     if (transfers.empty()) return;
     clique_->Issue(index_, stream, [&](NcclApi& api, NcclComm comm) {
@@ -73,7 +73,7 @@ class NcclCommunicator final : public Communicator {
 absl::Status WarmUp(const Topology& topology,
                     const std::vector<std::unique_ptr<Communicator>>& communicators) {
   const size_t members = topology.members.size();
-  constexpr int64_t kLargeFloats = 1 << 24;  // From here on the choice is the same.
+  constexpr int64_t kLargeFloats = 1 << 24;  // NCCL chooses the same for all larger sizes.
   const auto largest = static_cast<size_t>(std::max<int64_t>(
       std::min(topology.slice_floats, kLargeFloats / std::ssize(topology.members)), 2));
   SK_ASSIGN_OR_RETURN(

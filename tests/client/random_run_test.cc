@@ -1,4 +1,4 @@
-// Drawn training runs of the C++ client against real workers.
+// Compares random training runs of the C++ client, against real workers, with one process.
 #include <algorithm>
 #include <cmath>
 
@@ -38,10 +38,10 @@ struct Reference {
   std::vector<Tensor> tensors;
 };
 
-// Every member draws the same story, plays its own part, and keeps its own reference.
-class Story {
+// Every member draws the same random run, executes its own part, and keeps its own reference.
+class RandomRun {
  public:
-  Story(Session& session, Device& device, int seed)
+  RandomRun(Session& session, Device& device, int seed)
       : session_(session),
         bench_(device, device.BorrowStream(nullptr)),
         draw_(seed),
@@ -50,7 +50,7 @@ class Story {
   }
 
   // Returns all the final weights.
-  std::vector<float> Play() {
+  std::vector<float> Run() {
     model_ = Must(session_.Open(spec_));
     for (int tensor = 0; tensor < std::ssize(spec_.tensors); ++tensor) {
       const std::vector<float> initial = draw_.Normals(spec_.tensors[tensor].elements());
@@ -178,6 +178,7 @@ class Story {
 
   std::vector<float> ReadAndCheck(Purpose purpose) {
     std::vector<std::span<float>> found;
+    found.reserve(all_.size());
     for (const int tensor : all_) found.push_back(Find(tensor, purpose));
     std::vector<float> all;
     for (const int tensor : all_) {
@@ -197,17 +198,17 @@ class Story {
   Reference reference_;
 };
 
-// Returns the final weights of each story, which must be the same bits on all members.
-std::vector<std::vector<float>> PlayStories(const ClusterShape& shape, int count) {
+// Returns the final weights of each run, which must be the same bits on all members.
+std::vector<std::vector<float>> RunAll(const ClusterShape& shape, int count) {
   const LocalCluster cluster(shape);
   std::vector<std::vector<float>> results;
   for (int seed = 0; seed < count && !testing::Test::HasFailure(); ++seed) {
     std::vector<std::vector<float>> by_rank(shape.members);
     OnEach(shape.members, [&](int rank) {
       SCOPED_TRACE(absl::StrCat("seed ", seed, ", rank ", rank));
-      by_rank[rank] =
-          Story(*cluster.sessions[rank], *cluster.trainer_devices[rank], 100 * shape.members + seed)
-              .Play();
+      by_rank[rank] = RandomRun(*cluster.sessions[rank], *cluster.trainer_devices[rank],
+                                100 * shape.members + seed)
+                          .Run();
     });
     EXPECT_EQ(std::ranges::count(by_rank, by_rank[0]), shape.members);
     results.push_back(by_rank[0]);
@@ -215,13 +216,13 @@ std::vector<std::vector<float>> PlayStories(const ClusterShape& shape, int count
   return results;
 }
 
-class StoryTest : public testing::TestWithParam<ClusterShape> {};
+class RandomRunTest : public testing::TestWithParam<ClusterShape> {};
 
-TEST_P(StoryTest, TrainingEqualsOneProcessAndOnAGpuEqualsTheCpu) {
+TEST_P(RandomRunTest, TrainingEqualsOneProcessAndOnAGpuEqualsTheCpu) {
   const int count = GetParam().fake_gpus ? 6 : 12;
-  const auto results = PlayStories(GetParam(), count);
+  const auto results = RunAll(GetParam(), count);
   if (!GetParam().fake_gpus || HasFailure()) return;
-  const auto on_cpu = PlayStories({"cpu", GetParam().members}, count);
+  const auto on_cpu = RunAll({"cpu", GetParam().members}, count);
   for (int seed = 0; seed < count; ++seed) {
     for (size_t i = 0; i < on_cpu[seed].size(); ++i) {
       ASSERT_NEAR(results[seed][i], on_cpu[seed][i], 1e-6) << seed;
@@ -232,7 +233,7 @@ TEST_P(StoryTest, TrainingEqualsOneProcessAndOnAGpuEqualsTheCpu) {
 // A trainer that reads without waiting then gets ahead of the update.
 constexpr Delays kSlowUpdate = {{{}, {}, absl::Milliseconds(1), {}}};
 
-INSTANTIATE_TEST_SUITE_P(Clusters, StoryTest,
+INSTANTIATE_TEST_SUITE_P(Clusters, RandomRunTest,
                          testing::ValuesIn(std::vector<ClusterShape>{
                              {"alone", 1},
                              {"embedded", 2, "shm", std::nullopt, true},
