@@ -17,6 +17,7 @@ add_library(fake_gpu STATIC
 target_link_libraries(fake_gpu PUBLIC shardkeep_collectives)
 shardkeep_configure(fake_gpu)
 target_compile_options(fake_gpu PRIVATE -O1 -ffp-contract=off)
+set_target_properties(fake_gpu PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)  # They are for -O0.
 
 shardkeep_test_objects(test_support support/platform.cc)
 target_link_libraries(test_support PUBLIC fake_gpu)
@@ -26,7 +27,7 @@ shardkeep_test_objects(test_cases
   client/fetch_scheduler_test.cc client/gather_test.cc client/gradient_scheduler_test.cc
   client/gpu_memory_test.cc client/gpu_order_test.cc client/gpu_step_test.cc
   client/keeping_test.cc client/mesh_test.cc client/mode_test.cc client/model_test.cc
-  client/precision_test.cc client/story_test.cc
+  client/precision_test.cc client/random_run_test.cc
   common/credentials_test.cc common/division_test.cc common/dtype_test.cc common/files_test.cc
   common/layout_test.cc common/manifest_test.cc common/mapping_test.cc
   common/plan_test.cc common/tracked_state_test.cc
@@ -39,7 +40,7 @@ shardkeep_test_objects(test_cases
 
 shardkeep_test_objects(test_simulation
   simulation/process.cc simulation/simulation_test.cc simulation/world.cc)
-target_compile_options(test_simulation PRIVATE -O1)
+target_compile_options(test_simulation PRIVATE $<$<CONFIG:Release>:-O1>)
 shardkeep_test_objects(test_main support/main.cc)
 target_link_libraries(test_main PUBLIC fake_gpu)
 set(test_timeout 120)

@@ -1,14 +1,20 @@
 import contextlib
+import gc
 import os
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
+os.environ["OMP_NUM_THREADS"] = "1"  # Further threads would only spin, on such small models.
 
 from tests.support.cluster import Cluster  # noqa: E402
 from tests.support.runs import LEVELS  # noqa: E402
 from tests.support.zygote import zygote  # noqa: E402
 from tools.hosts import two_hosts  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would spend half a second on PyTorch itself.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -21,11 +21,12 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shar
 VENV = ROOT / ".venv"
 # The commands are GCC's, with options that Clang does not know.
 TIDY = [
-    "clang-tidy",
+    str(VENV / "bin/clang-tidy"),
     "--quiet",
     f"--config-file={ROOT / '.clang-tidy'}",
     "--extra-arg=-Wno-unknown-warning-option",
     "--extra-arg=-Wno-ignored-optimization-argument",
+    "--extra-arg=-Wno-deprecated-declarations",  # GCC checks ours, and Clang faults libstdc++.
     "--extra-arg=-Wthread-safety",
 ]
 
@@ -63,7 +64,7 @@ def main() -> int:
         for entry in json.loads((build / "compile_commands.json").read_text())
     }
     # Clang cannot read nvcc's commands. The kernels' own code is in a header, which the tests use.
-    sources = [path for path in commands if any(is_own_source(build, i) for i in inputs[path])]
+    sources = [s for s in commands if any(is_own_source(build, i) for i in inputs.get(s, ()))]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         results = list(
             pool.map(lambda path: check(build, path, tool + commands[path], inputs[path]), sources)

@@ -10,7 +10,7 @@ from tests.support.runs import assert_agrees, assert_identical, run_sharded
 
 @pytest.mark.parametrize("loop", LOOPS)
 @pytest.mark.parametrize("transport", ["shm", "gloo"])
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.quick), 3])
 def test_agrees_with_one_process(cluster_of, ranks, transport, loop, level):
     assert_agrees(cluster_of(ranks, transport), loop, level=level)
 

@@ -111,6 +111,7 @@ def test_the_commands_and_safetensors_itself_read_it(cluster_of, tmp_path):
     assert safetensors.torch.load(shard["tracked"].numpy().tobytes())["buffers/calls"] == 3
 
 
+@pytest.mark.quick
 def test_format_version_1_loads_whole(cluster_of, tmp_path):
     expected = safetensors.torch.load_file(FIXTURE / "expected.safetensors")
     for loaded, _ in cluster_of(3, "gloo").run(load_and_go_on, folder=FIXTURE):

@@ -54,6 +54,7 @@ def test_frozen_processes_are_replaced(tmp_path):
         assert_undisturbed(job, 2, faults=2)
 
 
+@pytest.mark.quick
 def test_an_embedded_worker_comes_back_from_its_twin(tmp_path):
     flags = ("--replicas", 1, "--mode", "embedded")
     options = ("--hold-at", 29, "--pace", 0.02, "--crash", 1, 3, "raise")

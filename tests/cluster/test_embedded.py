@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.support.processes import DEADLINE, ROOT, run, started, taken_port, words
+from tests.support.zygote import COLD_START
 
 LOOPS = ROOT / "tests/support/loops_script.py"
 CPU = {"SHARDKEEP_DEVICE": "cpu"}
@@ -25,7 +26,8 @@ def agreeing(ranks):
     ("command", "ranks"), [(("python",), 1), (LAUNCHERS["torchrun"], 2), (LAUNCHERS["run"], 2)]
 )
 def test_the_basic_loops_agree(command, ranks, tmp_path):
-    result = run(*command, LOOPS, TMPDIR=str(tmp_path), **CPU)
+    start = {} if command[0] == "shardkeep" else COLD_START  # The demo's test has that one's.
+    result = run(*command, LOOPS, TMPDIR=str(tmp_path), **CPU, **start)
     assert result.returncode == 0, result.stderr
     assert sorted(result.stdout.splitlines()) == agreeing(ranks)
     assert not list(tmp_path.glob("shardkeep-*"))
@@ -35,8 +37,8 @@ def test_two_nodes_of_torchrun_on_two_hosts(hosts):
     with contextlib.ExitStack() as stack:
         nodes = []
         for index, host in enumerate(hosts):
-            meeting = (f"--master-addr={hosts[0].address}", "--master-port=29500")
-            flags = ("--nnodes=2", f"--node-rank={index}", "--nproc-per-node=2", *meeting)
+            rendezvous = (f"--master-addr={hosts[0].address}", "--master-port=29500")
+            flags = ("--nnodes=2", f"--node-rank={index}", "--nproc-per-node=2", *rendezvous)
             command = [*host.without_token, *words("torchrun", *flags, LOOPS)]
             nodes.append(stack.enter_context(started(command, CPU, stdout=subprocess.PIPE)))
         output = "".join(node.communicate(timeout=DEADLINE)[0].decode() for node in nodes)

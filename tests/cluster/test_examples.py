@@ -2,10 +2,12 @@
 
 import pytest
 import torch
+from gpt import read_text
 
 from tests.support.processes import ROOT, run
 
 GPT = ROOT / "examples/gpt.py"
+WARM_GPT = ROOT / "tests/support/example_script.py", "gpt"
 
 
 def losses_in(path):
@@ -16,7 +18,7 @@ def test_the_demo_follows_one_process(tmp_path):
     steps = ("--steps", 100, "--layers", 2, "--width", 64, "--losses")
     sharded = run("shardkeep", "run", "-n", 2, GPT, *steps, tmp_path / "sharded")
     assert sharded.returncode == 0, sharded.stderr
-    plain = run("python", GPT, "--engine", "plain", *steps, tmp_path / "plain")
+    plain = run("python", *WARM_GPT, "--engine", "plain", *steps, tmp_path / "plain")
     assert plain.returncode == 0, plain.stderr
 
     expected = losses_in(tmp_path / "plain.0")
@@ -26,6 +28,19 @@ def test_the_demo_follows_one_process(tmp_path):
     assert "tokens/s" in sharded.stderr
     table = [line.split()[0] for line in sharded.stdout.splitlines()[-5:]]
     assert table == ["stage", "reduce", "vote", "update", "broadcast"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_the_demo_reads_utf_8_with_or_without_a_mark(tmp_path, encoding):
+    (tmp_path / "text").write_bytes("Grüße\r\n你好\n".encode(encoding))
+    assert read_text(tmp_path / "text", context=2) == "Grüße\n你好\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "latin-1"])
+def test_the_demo_refuses_other_encodings(tmp_path, encoding):
+    (tmp_path / "text").write_bytes("Grüße".encode(encoding))
+    with pytest.raises(SystemExit, match=r"is not UTF-8 text .* Save it as UTF-8"):
+        read_text(tmp_path / "text", context=2)
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
@@ -38,7 +53,7 @@ def test_the_cpp_example_learns(ranks):
 
 
 def test_the_demo_outlives_its_chaos_with_the_same_losses(tmp_path):
-    script = (ROOT / "examples/gpt.py", "--steps", 12, "--width", 64, "--losses")
+    script = (*WARM_GPT, "--steps", 12, "--width", 64, "--losses")
     calm = run("shardkeep", "run", "-n", 2, *script, tmp_path / "calm")
     wild = run("shardkeep", "run", "-n", 2, "--replicas", 1, *script, tmp_path / "wild", "--chaos")
     assert (calm.returncode, wild.returncode) == (0, 0), wild.stderr

@@ -89,7 +89,7 @@ def is_gone(process):
         ("launcher", signal.SIGTERM),
         ("launcher", signal.SIGKILL),
         ("group", signal.SIGKILL),
-        ("keeper", signal.SIGKILL),
+        ("supervisor", signal.SIGKILL),
     ],
 )
 def test_nothing_is_left_behind(script, target, signal_number):
@@ -103,7 +103,7 @@ def test_nothing_is_left_behind(script, target, signal_number):
         assert daemons < {process.pid for process in family}
         assert len(family) == 8
 
-        pids = {"launcher": launcher.pid, "group": -launcher.pid, "keeper": family[0].pid}
+        pids = {"launcher": launcher.pid, "group": -launcher.pid, "supervisor": family[0].pid}
         os.kill(pids[target], signal_number)
         assert launcher.wait(DEADLINE) != 0
         eventually(lambda: all(map(is_gone, family)))

@@ -405,6 +405,7 @@ def test_pieces_are_saved_once_and_load_whole(mesh_cluster, cluster_of, tmp_path
     assert_close(cluster_of(2).run(load_whole, folder=tmp_path)[1], whole_state(*plain_run()[:2]))
 
 
+@pytest.mark.quick
 def test_the_fixture_of_version_2_opens_whole(cluster_of):
     expected = safetensors.torch.load_file(FIXTURE / "expected.safetensors")
     actual = cluster_of(2).run(load_whole, folder=FIXTURE)[0]

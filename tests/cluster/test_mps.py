@@ -43,11 +43,11 @@ def become_client(pid):
 
 # Rank 1 fails once rank 0 is a client, and so the launcher ends rank 0.
 SURVIVOR = """
-meeting = Path(sys.argv[0]).with_name("meeting")
+fifo = Path(sys.argv[0]).with_name("fifo")
 if os.environ["RANK"] == "1":
-    sys.exit(int(meeting.read_text()))
+    sys.exit(int(fifo.read_text()))
 become_client(os.getpid())
-meeting.write_text("7")
+fifo.write_text("7")
 signal.pause()
 """
 
@@ -87,7 +87,7 @@ def launch(tmp_path):
     (tmp_path / "clients").mkdir()
     (tmp_path / "control").touch()
     (tmp_path / "asked").touch()
-    os.mkfifo(tmp_path / "meeting")
+    os.mkfifo(tmp_path / "fifo")
 
     def launch(source, *flags, **variables):
         script = tmp_path / "script.py"

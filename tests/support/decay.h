@@ -22,7 +22,7 @@ class Decay {
     return spec;
   }
 
-  // What one member on the CPU has after so many steps.
+  // Returns the weights that one member on a CPU has after so many steps.
   static std::vector<float> Reference(const ModelSpec& spec, int steps) {
     const LocalCluster cluster({"cpu", 1});
     Decay alone(cluster, 0, spec);
@@ -150,7 +150,7 @@ class Decay {
   std::vector<std::span<std::byte>> copies_;
 };
 
-// Members with a GPU each.
+// Returns a cluster whose members have a GPU each.
 inline ClusterShape OnGpus(int members, bool embedded = true) {
   return {"gpus", members, "nccl", fake::Timing::kRandom, embedded};
 }

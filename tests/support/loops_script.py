@@ -1,5 +1,8 @@
 """An ordinary script, for any launcher and device: runs the basic loops against one process."""
 
+import tests.support.warm  # noqa: F401
+
+# isort: split
 import os
 
 import torch

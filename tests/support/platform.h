@@ -28,7 +28,7 @@ std::vector<Platform> CpuPlatforms();
 std::vector<Platform> FakeGpuPlatforms();
 // Several ranks share the first GPU, each as a host of its own.
 Platform RealGpuPlatform();
-// The last is among them only if $SHARDKEEP_TEST_GPU is set.
+// The last platform is included only if $SHARDKEEP_TEST_GPU is set.
 std::vector<Platform> AllPlatforms();
 
 // One member's view of a run.
@@ -41,7 +41,7 @@ class Member final : public Rendezvous {
                                                      absl::Duration timeout = absl::Seconds(60));
   // Waits for the other members' calls of the same number.
   void Barrier();
-  // Of a fake GPU: its streams stand still, or go on again, and no peer is told.
+  // Stops or restarts the streams of a fake GPU, without telling any peer.
   void SetDead(bool dead);
   std::map<int, int64_t> BytesSent() const;
 
@@ -66,7 +66,7 @@ class Member final : public Rendezvous {
   int epoch_ = 0;  // Keeps the keys of different connections and barriers apart.
 };
 
-// Returns when all members have. Their failures become the test's.
+// Returns when all members have finished. Their failures become the test's.
 void RunOn(const Platform& platform, int size, const std::function<void(Member&)>& work);
 
 }  // namespace shardkeep

@@ -17,7 +17,7 @@ class Workbench {
 
   Stream& stream() const { return *stream_; }
 
-  // Does not wait.
+  // Queues a copy of the values to `target`, and does not wait for it.
   template <typename T>
   std::span<T> Write(const std::vector<T>& values, void* target) {
     const Buffer& staging = Keep(device_.AllocateStaging(BytesFor<T>(values.size())));
@@ -27,7 +27,7 @@ class Workbench {
     return {static_cast<T*>(target), values.size()};
   }
 
-  // The same, into memory that lasts as long as this.
+  // Uploads into memory that lasts as long as this object.
   template <typename T>
   std::span<T> Upload(const std::vector<T>& values) {
     return Write(values, Keep(device_.Allocate(BytesFor<T>(values.size()))).bytes().data());

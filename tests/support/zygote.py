@@ -4,6 +4,7 @@ A script opts in by importing `tests.support.warm` first. The process that was s
 stands in for the fork: it passes signals on, ends as the fork does, and takes it along if killed.
 """
 
+import atexit
 import contextlib
 import ctypes
 import gc
@@ -17,12 +18,14 @@ import tempfile
 from pathlib import Path
 
 VARIABLE = "TEST_ZYGOTE"
+COLD_START = {VARIABLE: os.devnull}  # With this environment a script starts in the ordinary way.
+NAMESPACES = "/proc/self/ns/net", "/proc/self/ns/mnt"
 PR_SET_PDEATHSIG = 1
 
 
 def address_in(folder):
-    """A process in other namespaces finds nothing there, and starts in the ordinary way."""
-    return Path(folder, "-".join(os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "mnt")))
+    """A process in another user namespace finds nothing there, and starts in the ordinary way."""
+    return Path(folder, os.readlink("/proc/self/ns/user"))
 
 
 @contextlib.contextmanager
@@ -50,7 +53,7 @@ def stand_in():
     signal.pthread_sigmask(signal.SIG_BLOCK, passed_on)
     line = socket.socket(socket.AF_UNIX)
     line.connect(str(address))
-    socket.send_fds(line, [b"\n"], [0, 1, 2])
+    socket.send_fds(line, [b"\n"], [0, 1, 2, *(os.open(path, os.O_RDONLY) for path in NAMESPACES)])
     line.sendall(json.dumps([sys.argv, dict(os.environ), os.getcwd()]).encode() + b"\n")
     (fork,) = socket.recv_fds(line, 1, 1)[1]
 
@@ -71,16 +74,33 @@ def stand_in():
 
 def serve(descriptor):
     _end_with_parent()
+    gc.disable()
+    preloaded = {}
+    atexit.register(_leave_standing, preloaded)  # Registered first, it runs last.
     import numpy
     import torch._dynamo
     import torch.distributed.tensor.parallel
 
+    libraries = "numpy", "sympy", "torch", "triton"
+    preloaded |= {
+        name: module for name, module in sys.modules.items() if name.startswith(libraries)
+    }
+    # This skips the static destructors of the libraries so far, and not those of later ones.
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc._exit, None)
     gc.freeze()
-    streams, (sys.argv, variables, directory) = _fork_on_request(socket.socket(fileno=descriptor))
+    gc.enable()
+    descriptors, (sys.argv, variables, directory) = _fork_on_request(
+        socket.socket(fileno=descriptor)
+    )
     _end_with_parent()
-    for target, stream in enumerate(streams):
+    for target, stream in enumerate(descriptors[:3]):
         os.dup2(stream, target)
-        os.close(stream)
+    for path, namespace in zip(NAMESPACES, descriptors[3:], strict=True):
+        if not os.path.samestat(os.stat(path), os.fstat(namespace)):
+            assert ctypes.CDLL(None).setns(namespace, 0) == 0, f"cannot enter the caller's {path}"
+    for received in descriptors:
+        os.close(received)
     os.environ.clear()
     os.environ.update(variables)
     del os.environ[VARIABLE]  # What the script spawns imports it again.
@@ -95,12 +115,19 @@ def serve(descriptor):
     exec(compile(script.read_text(), script, "exec"), names)
 
 
+def _leave_standing(modules):
+    """Keeps Python from taking these modules apart at exit, which takes half a second."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))
+    for name in modules:
+        sys.modules.pop(name, None)
+
+
 def _end_with_parent():
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _fork_on_request(listener):
-    """Returns in each fork, with its standard streams and what else it was asked for."""
+    """Returns in each fork, with its streams and namespaces, and what else it was asked for."""
     with listener, selectors.PollSelector() as selector:
         selector.register(listener, selectors.EVENT_READ)
         while True:
@@ -109,7 +136,7 @@ def _fork_on_request(listener):
                 _reap(selector, *ended[0])
                 continue
             line = listener.accept()[0]
-            streams = socket.recv_fds(line, 1, 3)[1]
+            descriptors = socket.recv_fds(line, 1, 3 + len(NAMESPACES))[1]
             with line.makefile() as file:
                 request = file.readline()
             if request and (pid := os.fork()) == 0:
@@ -118,9 +145,9 @@ def _fork_on_request(listener):
                     other.close()
                     os.close(fork)
                 line.close()
-                return streams, json.loads(request)
-            for stream in streams:
-                os.close(stream)
+                return descriptors, json.loads(request)
+            for received in descriptors:
+                os.close(received)
             if request:
                 fork = os.pidfd_open(pid)
                 for watched in (line, fork):
