@@ -17,6 +17,10 @@ def pytest_collection_finish():
     gc.freeze()  # Or each full collection would spend half a second on PyTorch itself.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton reports its objects as leaked.
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _warm_starts():
     with zygote():

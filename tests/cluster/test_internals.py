@@ -16,7 +16,9 @@ from tests.support.processes import ROOT, run
 PACKAGE = ROOT / "client/python/shardkeep"
 INTERNALS = {name: PACKAGE / name / "_internals.py" for name in ("torch", "paddle")}
 CASES = {name: ROOT / f"tests/support/internals/{name}_cases.py" for name in INTERNALS}
-STANDARD_LIBRARY = {"_getframe", "_inheriting"}
+STANDARD_LIBRARY = {"_exit", "_getframe", "_inheriting"}
+# These are the ends of public names: of operators, of tensors, and of the keys of state dicts.
+SUFFIXES = {"_deepcopy", "_fp32_master_0", "_fp32_master_0_", "_like", "_pow_acc"}
 
 
 def parse(path):
@@ -70,7 +72,7 @@ def private_names(tree):
             paths = [f"{getattr(node, 'module', '')}.{alias.name}" for alias in node.names]
             names = [n for p in paths if not p.startswith("shardkeep") for n in p.split(".")]
         elif isinstance(node, ast.Constant) and re.fullmatch(r"[\w.:]+", str(node.value)):
-            names = re.split("[.:]", str(node.value))
+            names = [] if "shardkeep" in str(node.value) else re.split("[.:]", str(node.value))
         else:
             names = []
         yield from ((name, node) for name in names if re.match("_[A-Za-z]", name))
@@ -93,8 +95,8 @@ def is_on_self(node):
 @pytest.mark.parametrize("framework", INTERNALS)
 def test_each_private_name_stands_once(framework):
     names = collections.Counter(name for name, _ in private_names(parse(INTERNALS[framework])))
-    # These two are modules, which hold several entries each.
-    assert {name for name, count in names.items() if count > 1} <= {"_C", "_pytree"}
+    # These are modules, which hold several entries each.
+    assert {name for name, count in names.items() if count > 1} <= {"_C", "_dtensor_spec", "_pytree"}
 
 
 def test_no_other_module_uses_a_private_name_of_a_framework():
@@ -107,6 +109,6 @@ def test_no_other_module_uses_a_private_name_of_a_framework():
         for name, node in private_names(tree)
         # Our own classes have some attributes with the same names as a framework's.
         if name not in ours - (set() if is_on_self(node) else theirs)
-        and name != "_fp32_master_0"  # This is a suffix of keys in Paddle's state dicts.
+        and name not in SUFFIXES
     ]
     assert not strays

@@ -186,8 +186,9 @@ def UNSCALE():
 
 def option_of():
     options = {"beta1": 0.5, "beta2": 0.75, "epsilon": 0.25, "amsgrad": True, "weight_decay": 0.125}
-    options |= {"grad_clip": nn.ClipGradByNorm(1), "apply_decay_param_fun": bool, "lr_ratio": id}
+    options |= {"grad_clip": nn.ClipGradByNorm(1), "apply_decay_param_fun": bool}
     optimizer = adamw(**options)
+    assert "_lr_ratio" in vars(optimizer)  # It cannot be set on a CPU.
     assert {name: private.option_of(optimizer, name) for name in options} == options
     options = {"momentum": 0.5, "use_nesterov": True, "rescale_grad": 2.0}
     optimizer = paddle.optimizer.Momentum(parameters=[weight()], weight_decay=0.25, **options)
@@ -197,7 +198,9 @@ def option_of():
 
 def scaled_step(overflowed):
     """Returns an optimizer after a scaler's step, whose unscaling has had this result."""
-    scaler, optimizer = paddle.amp.GradScaler(init_loss_scaling=4), adamw()
+    # On a CPU a scaler switches itself off.
+    with mock.patch.object(paddle.base.libpaddle.Place, "is_gpu_place", return_value=True):
+        scaler, optimizer = paddle.amp.GradScaler(init_loss_scaling=4), adamw()
     unscale = mock.Mock(return_value=overflowed)
     assert private.unscale_with(unscale, scaler, optimizer)
     assert not private.unscale_with(unscale, scaler, optimizer)
