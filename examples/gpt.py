@@ -59,6 +59,8 @@ def read_text(path: Path | None, context: int) -> str:
         sys.exit(f"cannot read {path}: {error.strerror}. Give --text a text file.")
     except UnicodeDecodeError as error:
         sys.exit(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8, and try again.")
+    if "\0" in text:  # UTF-16 without a mark is also valid UTF-8.
+        sys.exit(f"{path} is not UTF-8 text (it has zero bytes). Save it as UTF-8, and try again.")
     if len(text) <= context:
         sys.exit(f"{path} has {len(text)} characters. Give a longer text, or a smaller --context.")
     return text

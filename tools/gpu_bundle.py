@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import nanobind  # type: ignore[import-untyped]
+import safetensors
 
 from tools.build_record import ROOT, inputs_by_source, output_of
 
@@ -78,10 +79,13 @@ def main(build: Path, archive: Path) -> None:
         bundle = Path(directory, "shardkeep-gpu")
         shutil.copytree(ROOT / "tools/gpu_bundle_files", bundle)
         shutil.copytree(ROOT / "client/python/shardkeep", bundle / "shardkeep")
+        # Its extension suits any Python. The second folder has its licence.
+        for folder in Path(safetensors.__file__).parents[1].glob("safetensors*"):
+            shutil.copytree(folder, bundle / folder.name)
         for script in (path for pattern in SCRIPTS for path in ROOT.glob(pattern)):
             copy(script, bundle / script.relative_to(ROOT))
-        for folder in ("bench", "tests", "tools"):  # Or an installed package of that name wins.
-            (bundle / folder / "__init__.py").touch()
+        for name in ("bench", "tests", "tools"):  # Or an installed package of that name wins.
+            (bundle / name / "__init__.py").touch()
         add_extension_parts(build, bundle)
         add_programs(build, bundle)
         with tarfile.open(archive, "w:gz") as tar:

@@ -31,7 +31,7 @@ CALLS = [
 ]
 
 
-class Story:
+class RandomLoop:
     """Every rank draws the same, and plays its own part."""
 
     def __init__(self, run, seed):
@@ -118,7 +118,7 @@ class Story:
 
 
 def play(run, seed):
-    return Story(run, seed).play()
+    return RandomLoop(run, seed).play()
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -36,9 +36,11 @@ def test_the_demo_reads_utf_8_with_or_without_a_mark(tmp_path, encoding):
     assert read_text(tmp_path / "text", context=2) == "Grüße\n你好\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-32", "latin-1"])
 def test_the_demo_refuses_other_encodings(tmp_path, encoding):
-    (tmp_path / "text").write_bytes("Grüße".encode(encoding))
+    (tmp_path / "text").write_bytes(
+        ("Grüße" if encoding == "latin-1" else "Hello").encode(encoding)
+    )
     with pytest.raises(SystemExit, match=r"is not UTF-8 text .* Save it as UTF-8"):
         read_text(tmp_path / "text", context=2)
 

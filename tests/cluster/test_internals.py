@@ -96,7 +96,11 @@ def is_on_self(node):
 def test_each_private_name_stands_once(framework):
     names = collections.Counter(name for name, _ in private_names(parse(INTERNALS[framework])))
     # These are modules, which hold several entries each.
-    assert {name for name, count in names.items() if count > 1} <= {"_C", "_dtensor_spec", "_pytree"}
+    assert {name for name, count in names.items() if count > 1} <= {
+        "_C",
+        "_dtensor_spec",
+        "_pytree",
+    }
 
 
 def test_no_other_module_uses_a_private_name_of_a_framework():
@@ -108,7 +112,6 @@ def test_no_other_module_uses_a_private_name_of_a_framework():
         for path, tree in trees.items()
         for name, node in private_names(tree)
         # Our own classes have some attributes with the same names as a framework's.
-        if name not in ours - (set() if is_on_self(node) else theirs)
-        and name not in SUFFIXES
+        if name not in ours - (set() if is_on_self(node) else theirs) and name not in SUFFIXES
     ]
     assert not strays

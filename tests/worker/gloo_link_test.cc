@@ -113,14 +113,10 @@ class ListeningPeerRendezvous final : public Rendezvous {
   std::string published_;
 };
 
-TEST(GlooLink, AConnectionThatThePeerHasYetToAcceptIsNeverReset) {
-  for (const bool interrupted : {false, true}) {
-    ListeningPeerRendezvous rendezvous;
-    const Interrupt interrupt;
-    if (interrupted) interrupt.Raise();
-    EXPECT_EQ(ConnectOneOfTwo(1, rendezvous, interrupt).ok(), !interrupted);
-    EXPECT_TRUE(rendezvous.AcceptsAConnectionWithAName());
-  }
+TEST(GlooLink, DroppingALinkDoesNotResetAConnectionThatThePeerHasYetToAccept) {
+  ListeningPeerRendezvous rendezvous;
+  EXPECT_OK(ConnectOneOfTwo(1, rendezvous, Interrupt()));  // This also drops the link.
+  EXPECT_TRUE(rendezvous.AcceptsAConnectionWithAName());
 }
 
 }  // namespace

@@ -154,8 +154,8 @@ absl::Status ConnectPairs(const Topology& topology, const std::string& key,
                           const std::vector<int>& peers, Context& context) {
   SK_ASSIGN_OR_RETURN(const auto addresses, SwapAddresses(topology, key, peers, context));
   // A peer may give up after publishing, and only Pair::close ends Gloo's wait for it before the
-  // timeout. That must not hit a connection that is being made, so it spares all but a lasting
-  // wait.
+  // timeout. A connection that is still being made at the interrupt first gets 100 ms to complete,
+  // since resetting it could end the peer's process; see ~GlooLink.
   const Interrupt done;
   std::atomic<gloo::transport::Pair*> awaited = nullptr;
   const std::jthread watch([&] {
@@ -167,11 +167,12 @@ absl::Status ConnectPairs(const Topology& topology, const std::string& key,
   });
   const absl::Cleanup end_watch = [&] { done.Raise(); };
   for (const int peer : peers) {
+    if (topology.interrupt.raised()) break;
     awaited = context.getPair(peer).get();
     awaited.load()->connect(addresses[peer]);
-    if (topology.interrupt.raised()) return absl::CancelledError("it was interrupted");
   }
-  return absl::OkStatus();
+  if (peers.empty() || !topology.interrupt.raised()) return absl::OkStatus();
+  return absl::CancelledError("it was interrupted");
 }
 
 }  // namespace
