@@ -18,7 +18,7 @@ absl::Status ConnectOneOfTwo(int self, Rendezvous& rendezvous, const Interrupt& 
   return ConnectGloo({.members = {{0, false}, {1, false}},
                       .self = self,
                       .uses_gloo = true,
-                      .host = "127.0.0.1",
+                      .host = "127.0.0.2",
                       .connect_timeout = absl::Hours(1),
                       .collective_timeout = absl::Hours(1),
                       .device = device,
@@ -81,14 +81,14 @@ TEST(GlooLink, AnInterruptEndsTheWaitForAPeerThatNeverConnects) {
   EXPECT_GT(interrupted, 0);
 }
 
-// Stands for a member that listens at a port below any of Gloo's, and so is the one to accept.
+// Stands for a member whose address is the lower one, so that Gloo has it accept the connection.
 class ListeningPeerRendezvous final : public Rendezvous {
  public:
   ListeningPeerRendezvous() {
     auto* address = reinterpret_cast<sockaddr*>(&address_);
-    do {
-      address_.sin_port = htons(ntohs(address_.sin_port) + 1);
-    } while (bind(listener_.get(), address, sizeof address_) != 0 && errno == EADDRINUSE);
+    socklen_t size = sizeof address_;
+    EXPECT_EQ(bind(listener_.get(), address, size), 0);
+    EXPECT_EQ(getsockname(listener_.get(), address, &size), 0);
     EXPECT_EQ(listen(listener_.get(), 1), 0);
   }
 
@@ -109,7 +109,7 @@ class ListeningPeerRendezvous final : public Rendezvous {
 
  private:
   const FileDescriptor listener_{socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0)};
-  sockaddr_in address_{AF_INET, htons(10000), {htonl(INADDR_LOOPBACK)}};
+  sockaddr_in address_{AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
   std::string published_;
 };
 
