@@ -38,7 +38,7 @@ def undisturbed(loop):
         (("aliases", "step 5"), {"1"}),
         (("leaving", "step 5"), {"0", "1"}),
     ],
-    ids=str,
+    ids=lambda value: "-".join(map(str, sorted(value) if isinstance(value, set) else value)),
 )
 def test_it_ends_as_if_undisturbed(tmp_path, arguments, restarted):
     actual, output = finals(tmp_path, *arguments)
