@@ -53,6 +53,8 @@ class Model {
   std::shared_ptr<const void> arena() const;
   // Call it once, after writing the initial weights. It gives all members the first member's.
   absl::Status Start();
+  // Leaves a model that this trainer could not set up. The other members fail with `cause`.
+  void Withdraw(const absl::Status& cause);
   // Waits until the new weights of all tensors have arrived.
   absl::Status Synchronize();
 

@@ -48,7 +48,9 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Open(std::shared_ptr<Connection> c
   state->inherited = state->awaits_resume = state->kept = opened.inherited();
   state->parts = std::max(opened.parts(), 1);
   if (opened.inherited()) state->UpdatePlace(opened, 0);
-  SK_RETURN_IF_ERROR(state->Attach(opened));
+  if (const absl::Status attached = state->Attach(opened); !attached.ok()) {
+    return state->channel->RootCause(attached);
+  }
   return std::unique_ptr<Model>(new Model(std::move(state)));
 }
 
@@ -123,6 +125,8 @@ absl::Status Model::Start() {
   state_->shards->fetches().SetStarted(state_->started = true);
   return absl::OkStatus();
 }
+
+void Model::Withdraw(const absl::Status& cause) { state_->channel->Close(cause); }
 
 absl::Status Model::Synchronize() {
   return state_->channel->AwaitWeights(0, state_->plan.bucket_count());

@@ -12,11 +12,20 @@ ModelChannel::ModelChannel(std::shared_ptr<Connection> connection, const Plan& p
       handle_(connection_->NewHandle()),
       inbox_(connection_->Listen(handle_)) {}
 
-ModelChannel::~ModelChannel() {
-  if (!opened_) return;
+void ModelChannel::Close(const absl::Status& cause) {
+  if (!std::exchange(opened_, false)) return;
   v1::TrainerMessage message;
   message.mutable_close();
+  if (!cause.ok()) *message.mutable_close()->mutable_cause() = ToProto(cause);
   connection_->Send(handle_, std::move(message));
+  inbox_->Close(Refused("the model has been closed."));
+  End(inbox_->closed(), /*permanent=*/true);
+}
+
+absl::Status ModelChannel::RootCause(const absl::Status& symptom) {
+  const Deadline deadline(absl::Milliseconds(connection_->worker().lease_ms()));
+  ReceiveUntil([&] { return ended_; }, deadline).IgnoreError();
+  return ended_ && !interrupted_ ? failure_ : symptom;
 }
 
 void ModelChannel::Attach(std::shared_ptr<TrainerArena> arena, ShardVersion version) {
@@ -57,10 +66,7 @@ absl::Status ModelChannel::Post(v1::TrainerMessage request) {
 // A daemon's GPU events become invalid when it dies. The error should then name the daemon.
 absl::Status ModelChannel::CheckDevice() {
   absl::Status status = arena_->device().Poll();
-  if (status.ok() || connection_->handoff() != nullptr) return status;
-  const Deadline deadline(absl::Milliseconds(connection_->worker().lease_ms()));
-  ReceiveUntil([&] { return ended_; }, deadline).IgnoreError();
-  return ended_ && !interrupted_ ? failure_ : status;
+  return status.ok() || connection_->handoff() != nullptr ? status : RootCause(status);
 }
 
 absl::StatusOr<v1::WorkerMessage> ModelChannel::Conclude(bool early) {
@@ -303,6 +309,7 @@ absl::StatusOr<v1::Resumed> ModelChannel::Resume(bool keep_edits) {
 }
 
 void ModelChannel::Send(v1::TrainerMessage message) {
+  if (!inbox_->closed().ok()) return;
   SendHeldEdit();
   opened_ = true;
   connection_->Send(handle_, std::move(message));

@@ -25,8 +25,13 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   enum class Weights { kInFlight, kQueued, kFollowed, kWhole };
 
   ModelChannel(std::shared_ptr<Connection> connection, const Plan& plan);
-  // Tells the worker that this trainer leaves the model.
-  ~ModelChannel() override;
+  ~ModelChannel() override { Close(absl::OkStatus()); }
+
+  // Tells the worker that this trainer leaves the model, because of `cause` if that is an error.
+  void Close(const absl::Status& cause);
+  // The worker withdraws what it shares when a model fails. Given such a `symptom`, this waits a
+  // lease for the worker to say why, and otherwise returns the symptom.
+  absl::Status RootCause(const absl::Status& symptom);
 
   // Call it before any gradient or step, and again after Resume, which may have changed the plan.
   void Attach(std::shared_ptr<TrainerArena> arena, ShardVersion version);

@@ -159,6 +159,9 @@ void BindModel(nb::module_& module) {
   const auto follow = [](Model& model, int tensor, void* stream) {
     return model.WeightsOnStream(tensor, stream).status();
   };
+  const auto withdraw = [](Model& model, const std::string& cause, bool is_usage) {
+    model.Withdraw(is_usage ? absl::InvalidArgumentError(cause) : absl::AbortedError(cause));
+  };
   const auto start = [](Model& model) {
     TrimHeap();  // The original weights were just freed, and malloc would keep them.
     return model.Start();
@@ -178,6 +181,7 @@ void BindModel(nb::module_& module) {
            nb::sig("def follow_weights(self, tensor: int, stream: int, /) -> None"))
       .def("weights_are_whole", Bind<>(&Model::WeightsAreWhole))
       .def("start", Bind<>(start))
+      .def("withdraw", Bind<const std::string&, bool>(withdraw), "cause"_a, "is_usage"_a)
       .def("synchronize", Bind<>(&Model::Synchronize))
       .def("add_gradient", AddGradient,
            nb::sig("def add_gradient(self, tensor: int, at: int, dtype: DType, owner: object, /) "

@@ -139,6 +139,16 @@ def test_what_is_left_unfilled_is_named(cluster_of, init_fn, text, level):
     assert_all_fail(cluster_of(2).attempt(run_sharded, loop=loop, level=level), sk.UsageError, text)
 
 
+def only_layers_on_the_first_rank(module):
+    (reset if sk.init().rank else only_layers)(module)
+
+
+def test_a_rank_that_cannot_wrap_tells_the_others_why(cluster_of, level):
+    loop = functools.partial(from_init_fn, init_fn=only_layers_on_the_first_rank)
+    outcomes = cluster_of(2).attempt(run_sharded, loop=loop, level=level)
+    assert_all_fail(outcomes, sk.UsageError, 'init_fn has not filled "gain"')
+
+
 def with_a_buffer(run, dtype):
     with torch.device("meta"):
         model = mlp()

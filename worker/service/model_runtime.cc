@@ -86,6 +86,10 @@ void ModelRuntime::Leave(const std::string& reason, bool crashed) {
   ReportDeparture();
 }
 
+void ModelRuntime::FailToStart(const absl::Status& cause) {
+  if (!model_.kept) Fail(membership_.ReportFault(offer_id_, cause));
+}
+
 void ModelRuntime::Fail(const absl::Status& status) {
   std::shared_ptr<GenerationScope> scope;
   {

@@ -28,6 +28,9 @@ class ModelRuntime final : private WorkerRecovery::Host {
   void Deliver(v1::TrainerMessage request) { attachment_.Deliver(std::move(request)); }
   // The trainer has finished with the model, or has `crashed`. Peers that need it hear `reason`.
   void Leave(const std::string& reason, bool crashed = false);
+  // The trainer could not set the model up. Unless the model is kept, all members fail with
+  // `cause`.
+  void FailToStart(const absl::Status& cause);
   // Aborts all work for good, and tells the trainer.
   void Fail(const absl::Status& status);
   // Like Fail, for a worker that has lost its lease. It then has no departure to report.

@@ -2,6 +2,7 @@
 
 #include "common/base/limits.h"
 #include "common/base/logging.h"
+#include "common/sharding/wire.h"
 #include "worker/base/metrics.h"
 
 namespace shardkeep {
@@ -104,8 +105,9 @@ absl::Status TrainerSession::Receive(v1::TrainerMessage message) {
   } else if (!models_.contains(handle)) {
     return Invalid("no open model has the handle ", handle, ".");
   } else if (message.has_close()) {
-    models_.extract(handle).mapped()->Leave(
-        absl::StrCat(Describe("has closed its model"), kStillNeeded));
+    const std::shared_ptr<ModelRuntime> model = models_.extract(handle).mapped();
+    if (message.close().has_cause()) model->FailToStart(FromProto(message.close().cause()));
+    model->Leave(absl::StrCat(Describe("has closed its model"), kStillNeeded));
   } else {
     models_[handle]->Deliver(std::move(message));
   }

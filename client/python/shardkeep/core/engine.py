@@ -18,7 +18,7 @@ from shardkeep.core.options import Options
 from shardkeep.core.steps import Steps
 from shardkeep.core.tracked import Tracked
 from shardkeep.errors import ShardkeepError, UsageError
-from shardkeep.session import has_crashed, notify
+from shardkeep.session import has_crashed, notify, session
 
 _MOST_SKIPS_IN_A_ROW = 20
 ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
@@ -142,6 +142,17 @@ class Engine(EngineHooks):
                 f"the gradients have not been finite for {self._skips} steps in a row, all of "
                 "which were skipped. Check the data and the loss, or lower the learning rate."
             )
+
+
+@contextlib.contextmanager
+def setting_up(native: _native.Model) -> Iterator[None]:
+    """Gives the other ranks the cause, if this rank cannot set up a model that all have opened."""
+    try:
+        yield
+    except Exception as error:
+        cause = f"rank {session().rank} could not wrap the model: {error}"
+        native.withdraw(cause[:1000], isinstance(error, UsageError))
+        raise
 
 
 def engine_of(model: Any) -> Engine:

@@ -9,7 +9,7 @@ import paddle
 from shardkeep import job as neutral
 from shardkeep.core import saving
 from shardkeep.core.checkpoints import Foreign, path_of
-from shardkeep.core.engine import engine_of, engine_of_optimizer
+from shardkeep.core.engine import engine_of, engine_of_optimizer, setting_up
 from shardkeep.core.groups import Groups, Ranks, default_step_group, ranks_of
 from shardkeep.core.options import Options
 from shardkeep.errors import UsageError
@@ -98,7 +98,9 @@ def group_sharded_parallel(
     groups = Groups(sharers, across, default_step_group(sharers, across, False), (), False)
     native = session().open(spec, groups.arrangement(), stream())
     native.set_prefetch(not sync_comm)
-    Engine(native, options, kind, manifest, sharded).install(model, optimizer)
+    with setting_up(native):
+        engine = Engine(native, options, kind, manifest, sharded)
+    engine.install(model, optimizer)
     return model, optimizer, scaler
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardkeep.core.engine import engine_of
+from shardkeep.core.engine import engine_of, setting_up
 from shardkeep.core.saving import output_folder, save_whole
 from shardkeep.errors import UsageError
 from shardkeep.job import Job
@@ -108,7 +108,9 @@ def group_sharded_parallel(
         check_replicas(manifest, groups)
     native.set_overlap(bool(reduce_overlap), bool(broadcast_overlap))
     native.set_prefetch(not sync_comm)
-    Engine(native, described, filling, stream, groups).install(model, optimizer)
+    with setting_up(native):
+        engine = Engine(native, described, filling, stream, groups)
+    engine.install(model, optimizer)
     add_tied_gradients_in_place(model, manifest)
     if param_dtype is not None and manifest.cast:
         cast_inputs_and_outputs(
