@@ -32,7 +32,7 @@ void AddBuffers(const std::string& tracked, const std::string& prefix,
   std::set<std::string> names;  // Several stages may have a copy of the same buffer.
   for (const Exported& other : contents) names.insert(other.stored.name);
   const auto others = ReadHeader(std::ssize(tracked), [&](int64_t at, std::span<std::byte> target) {
-    std::ranges::copy(BytesIn(tracked).subspan(at, target.size()), target.begin());
+    std::copy_n(BytesIn(tracked).subspan(at, target.size()).data(), target.size(), target.data());
     return absl::OkStatus();
   });
   for (StoredTensor& stored : others.value_or(std::vector<StoredTensor>())) {

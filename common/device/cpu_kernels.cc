@@ -231,7 +231,7 @@ void Copy(std::span<const std::byte> source, std::byte* target) {
     }
     hwy::FlushStream();
   }
-  std::ranges::copy(source.subspan(done), target + done);
+  std::copy(source.begin() + done, source.end(), target + done);
 }
 
 void Cast(const CastTask& task) {

@@ -102,7 +102,7 @@ absl::Status VersionedReader::Write(const v1::Range& range, std::span<const std:
   SK_ASSIGN_OR_RETURN(const ShardStore::Place place, store_.Locate(range));
   if (place.data == nullptr) return absl::OkStatus();
   if (!place.offloaded) return bridge_->Upload(values, place.data);
-  std::ranges::copy(values, place.data);
+  std::copy(values.begin(), values.end(), place.data);
   return absl::OkStatus();
 }
 

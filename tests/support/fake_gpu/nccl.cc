@@ -175,7 +175,8 @@ class FakeNccl final : public NcclApi {
     part.input = input;
     part.output = output;
     part.finish = [=](const auto& all, std::span<std::byte> whole) {
-      for (const auto& [rank, slice] : all) std::ranges::copy(slice, &whole[rank * bytes]);
+      for (const auto& [rank, slice] : all)
+        std::copy(slice.begin(), slice.end(), &whole[rank * bytes]);
     };
     part.fails = std::exchange(process_.fail_next_all_gather, false);
     return Add(comm, stream, std::move(part));
@@ -203,7 +204,7 @@ class FakeNccl final : public NcclApi {
     Comm& comm = *static_cast<Comm*>(handle);
     world_->Load(process_, "SendRecv", inside.lock);
     const auto finish = [=](const auto& all, std::span<std::byte> output) {
-      std::ranges::copy(all.at(peer), output.begin());
+      std::copy(all.at(peer).begin(), all.at(peer).end(), output.begin());
     };
     return Add(comm, stream,
                {.channel = absl::StrCat(peer, ">", comm.rank),

@@ -15,6 +15,7 @@ import torch
 _GRAD: Any = torch.Tensor.grad
 # This reads `.grad` without being intercepted.
 gradient_of: Callable[[Any], torch.Tensor | None] = _GRAD.__get__
+set_gradient: Callable[[Any, torch.Tensor | None], None] = _GRAD.__set__
 # A listener takes the parameter, and True for a read of `.grad` or False for an assignment.
 Listener = Callable[[Any, bool], None]
 
@@ -38,7 +39,7 @@ class _Watched:
     def grad(self, value: Any) -> None:
         if listener := self._watch.listener():
             listener(self, False)
-        _GRAD.__set__(self, value)
+        set_gradient(self, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """Returns a copy that has the parameter's original class."""

@@ -22,14 +22,13 @@ import torch
 from shardkeep import _native
 from shardkeep._native import Purpose
 from shardkeep.torch import _internals
-from shardkeep.torch._gradients.watch import change_class, class_of
+from shardkeep.torch._gradients.watch import change_class, class_of, gradient_of, set_gradient
 from shardkeep.torch._meshes.dtensors import local_of
 from shardkeep.torch._runtime.purpose import purpose, serves_training
 from shardkeep.torch._runtime.stream import ModelStream
 from shardkeep.torch._spec.manifest import Manifest
 from shardkeep.torch._weights.arena import Weights
 
-_GRAD: Any = torch.Tensor.grad
 _PROPERTIES = (
     "device", "dtype", "grad", "grad_fn", "is_cpu", "is_cuda", "is_leaf", "is_meta", "is_sparse",
     "layout", "ndim", "requires_grad", "shape",
@@ -91,12 +90,12 @@ class _Guarded:
     @property
     def grad(self) -> Any:
         with _internals.without_torch_function():
-            return _GRAD.__get__(self)
+            return gradient_of(self)
 
     @grad.setter
     def grad(self, value: Any) -> None:
         with _internals.without_torch_function():
-            _GRAD.__set__(self, value)
+            set_gradient(self, value)
 
     # These would otherwise pass the guarded class on to their results.
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
