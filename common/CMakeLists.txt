@@ -10,11 +10,7 @@ shardkeep_library(shardkeep_common
          absl::synchronization absl::time
   PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::xxhash spdlog::spdlog)
 
-shardkeep_library(shardkeep_checkpoint
-  SOURCES checkpoint/directory.cc checkpoint/export.cc checkpoint/files.cc checkpoint/index.cc
-          checkpoint/reader.cc checkpoint/safetensors.cc
-  PUBLIC shardkeep_common
-  PRIVATE absl::cleanup nlohmann_json::nlohmann_json PkgConfig::xxhash)
+add_subdirectory(checkpoint)
 
 shardkeep_library(shardkeep_rpc
   SOURCES net/coordinator_client.cc net/peer_client.cc net/rpc.cc

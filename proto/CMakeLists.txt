@@ -32,7 +32,7 @@ shardkeep_export(shardkeep_messages)
 shardkeep_export(shardkeep_stubs)
 
 # Precompiled headers save Clang a third of an unoptimised build. They save GCC little.
-if(SHARDKEEP_SANITIZERS AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+if(CMAKE_BUILD_TYPE STREQUAL "Debug" AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   file(CONFIGURE OUTPUT headers.cc CONTENT "")
   add_library(shardkeep_headers OBJECT ${out}/headers.cc)
   target_link_libraries(shardkeep_headers PRIVATE shardkeep_messages)
