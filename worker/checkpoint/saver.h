@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <stop_token>
 #include <thread>
 
@@ -23,6 +24,11 @@ class Saver {
     ShardVersion version;
   };
 
+  struct Completed {
+    int64_t steps;
+    std::string path;
+  };
+
   Saver(const WorkerOptions& options, Telemetry& telemetry)
       : options_(options), telemetry_(telemetry) {}
   ~Saver() { Await(); }
@@ -40,6 +46,8 @@ class Saver {
 
   // The step of the last scheduled checkpoint, failed or not, unless cancelled. Thread-safe.
   int64_t saved_steps() const { return saved_steps_; }
+  // The last checkpoint that was written whole, scheduled or not. Thread-safe.
+  std::optional<Completed> last_completed() const;
 
  private:
   const WorkerOptions& options_;
