@@ -34,7 +34,7 @@ void SmallCollectiveClient::Serve(v1::Collect collect, Reply reply) {
 absl::StatusOr<v1::AllGatherResponse> SmallCollectiveClient::Run(const v1::Collect& collect) {
   const std::string key = collect.in_step()
                               ? absl::StrCat("step/", collect.generation(), "/", collect.number())
-                              : absl::StrCat("script/", collect.number());
+                              : SmallCollectiveServer::KeyInScript(collect.number());
   const uint64_t first_generation = membership_.job_view().generation();
   const Deadline deadline(options_.timeout);
   std::optional<Deadline> fresh(kRefreshInterval);
@@ -49,12 +49,12 @@ absl::StatusOr<v1::AllGatherResponse> SmallCollectiveClient::Run(const v1::Colle
     }
     std::optional<v1::AllGatherResponse> result;
     if (job_ && !collect.in_step() && (replaying_ || generation != first_generation)) {
-      result = LookUp(key);
+      SK_ASSIGN_OR_RETURN(result, LookUp(collect.number()));
     }
     if (!result) {
       SK_ASSIGN_OR_RETURN(result, Try(key, collect, missing));
     }
-    if (result && !collect.in_step()) own_server_.Log(key, *result);
+    if (result && !collect.in_step()) own_server_.Log(collect.number(), *result);
     if (result) return *std::move(result);
   }
   return Aborted("gave up waiting for ", missing.empty() ? "the coordinator" : NameRanks(missing),
@@ -91,16 +91,20 @@ SmallCollectiveClient::Outcome SmallCollectiveClient::Try(const std::string& key
   return std::nullopt;
 }
 
-std::optional<v1::AllGatherResponse> SmallCollectiveClient::LookUp(const std::string& key) {
-  if (auto logged = own_server_.Logged(key)) return logged;
+SmallCollectiveClient::Outcome SmallCollectiveClient::LookUp(uint64_t number) {
+  absl::StatusOr<v1::AllGatherResponse> logged = own_server_.Logged(number);
+  if (logged.ok() && !logged->values().empty()) return *std::move(logged);
+  absl::Status not_kept = logged.status();
   v1::AllGatherRequest request;
   request.set_job(options_.job);
-  request.set_key(key);
+  request.set_key(SmallCollectiveServer::KeyInScript(number));
   for (const v1::Member& member : job_->members()) {
     if (!HasWorker(member) || !member.has_worker()) continue;
     auto response = peers_.Call(member.worker().peer_address(), request, kCallTimeout);
     if (response.ok() && !response->values().empty()) return *std::move(response);
+    if (absl::IsResourceExhausted(response.status())) not_kept.Update(response.status());
   }
+  SK_RETURN_IF_ERROR(not_kept);
   return std::nullopt;
 }
 

@@ -33,7 +33,7 @@ class SmallCollectiveClient {
 
   absl::StatusOr<v1::AllGatherResponse> Run(const v1::Collect& collect);
   Outcome Try(const std::string& key, const v1::Collect& collect, std::vector<int>& missing);
-  std::optional<v1::AllGatherResponse> LookUp(const std::string& key);
+  Outcome LookUp(uint64_t number);
   absl::Status CheckAwaited(const std::vector<int>& ranks) const;
 
   const WorkerOptions& options_;

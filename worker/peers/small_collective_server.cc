@@ -1,5 +1,7 @@
 #include "worker/peers/small_collective_server.h"
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
 #include "common/base/clock.h"
 #include "common/base/limits.h"
 #include "common/status.h"
@@ -11,8 +13,7 @@ constexpr absl::Duration kWait = absl::Milliseconds(200);
 constexpr absl::Duration kExpiry = absl::Seconds(3);
 constexpr absl::Duration kResultExpiry = absl::Minutes(10);
 constexpr size_t kMostCollectives = 1024;
-constexpr size_t kLogBytes = 64 << 20;
-constexpr size_t kBytesOfAnEntry = 1024;
+constexpr const char* kScriptKeyPrefix = "script/";
 
 bool Older(int64_t heard_ns, absl::Duration age) {
   return absl::Nanoseconds(NowNs() - heard_ns) > age;
@@ -22,7 +23,12 @@ bool Older(int64_t heard_ns, absl::Duration age) {
 
 absl::StatusOr<v1::AllGatherResponse> SmallCollectiveServer::Take(
     const v1::AllGatherRequest& request) {
-  if (request.members() == 0) return Logged(request.key()).value_or(v1::AllGatherResponse());
+  if (request.members() == 0) {
+    uint64_t number = 0;
+    const bool valid =
+        absl::SimpleAtoi(absl::StripPrefix(request.key(), kScriptKeyPrefix), &number);
+    return valid ? Logged(number) : v1::AllGatherResponse();
+  }
   const int members = request.members();
   SK_RETURN_IF_ERROR(CheckRange("the number of members", members, 1, kMaxMembers));
   SK_RETURN_IF_ERROR(CheckIndex("the member", request.member(), members));
@@ -75,22 +81,21 @@ bool SmallCollectiveServer::AnyUnfetched() {
   });
 }
 
-void SmallCollectiveServer::Log(const std::string& key, const v1::AllGatherResponse& result) {
-  const absl::MutexLock lock(&mutex_);
-  log_bytes_ += kBytesOfAnEntry + result.ByteSizeLong();
-  if (log_bytes_ <= kLogBytes) log_[key] = result;
+std::string SmallCollectiveServer::KeyInScript(uint64_t number) {
+  return absl::StrCat(kScriptKeyPrefix, number);
 }
 
-std::optional<v1::AllGatherResponse> SmallCollectiveServer::Logged(const std::string& key) {
-  const absl::MutexLock lock(&mutex_);
-  const auto found = log_.find(key);
-  return found == log_.end() ? std::nullopt : std::optional(found->second);
+void SmallCollectiveServer::Log(uint64_t number, const v1::AllGatherResponse& result) {
+  log_.Add(number, result.SerializeAsString());
 }
 
-void SmallCollectiveServer::ClearLog() {
-  const absl::MutexLock lock(&mutex_);
-  log_.clear();
-  log_bytes_ = 0;
+absl::StatusOr<v1::AllGatherResponse> SmallCollectiveServer::Logged(uint64_t number) {
+  SK_ASSIGN_OR_RETURN(const std::optional<std::string> logged, log_.Find(number));
+  v1::AllGatherResponse result;
+  if (logged && !result.ParseFromString(*logged)) {
+    return absl::InternalError("the logged result of a collective is garbled.");
+  }
+  return result;
 }
 
 }  // namespace shardkeep

@@ -1,13 +1,13 @@
 #pragma once
 
 #include <map>
-#include <optional>
 #include <set>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "shardkeep/v1/peer.pb.h"
+#include "worker/peers/replay_log.h"
 
 namespace shardkeep {
 
@@ -20,10 +20,12 @@ class SmallCollectiveServer {
   // Whether some member has yet to fetch a result.
   bool AnyUnfetched();
 
-  // Does nothing once the log is full.
-  void Log(const std::string& key, const v1::AllGatherResponse& result);
-  std::optional<v1::AllGatherResponse> Logged(const std::string& key);
-  void ClearLog();
+  // The key of a script's collective outside a step. Those are the ones that are logged.
+  static std::string KeyInScript(uint64_t number);
+  void Log(uint64_t number, const v1::AllGatherResponse& result);
+  // Returns no values if that collective has not ended here. Fails if its result was not kept.
+  absl::StatusOr<v1::AllGatherResponse> Logged(uint64_t number);
+  void ClearLog() { log_.Clear(); }
 
  private:
   struct Part {
@@ -39,8 +41,7 @@ class SmallCollectiveServer {
   absl::Mutex mutex_;
   std::map<std::pair<std::string, int>, std::shared_ptr<AllGather>> collectives_
       ABSL_GUARDED_BY(mutex_);
-  std::map<std::string, v1::AllGatherResponse> log_ ABSL_GUARDED_BY(mutex_);
-  size_t log_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  ReplayLog log_;
 };
 
 }  // namespace shardkeep
