@@ -17,7 +17,9 @@ shardkeep_library(shardkeep_worker
     peers/negotiation.cc peers/peer_group.cc peers/peer_reader.cc peers/registration.cc
     peers/small_collective_client.cc peers/small_collective_server.cc peers/state_mover.cc
     peers/replay_log.cc peers/vote_tree.cc
-    checkpoint/loader.cc checkpoint/saver.cc checkpoint/snapshot.cc checkpoint/writer.cc
+    checkpoint/choice.cc checkpoint/destinations.cc checkpoint/direct_save.cc
+    checkpoint/lineage_table.cc checkpoint/loader.cc checkpoint/saver.cc checkpoint/shard_writer.cc
+    checkpoint/snapshot.cc checkpoint/writer.cc
     step/commit.cc step/cross_stage_sync.cc step/data_plane.cc step/fetcher.cc step/gatherer.cc
     step/gpu_sequencer.cc step/handover.cc step/keep.cc step/reducer.cc step/replicator.cc
     step/reshard_channel.cc step/sequencer.cc step/start.cc step/step_driver.cc

@@ -7,6 +7,7 @@
 #include "client/cli/say.h"
 #include "common/checkpoint/directory.h"
 #include "common/checkpoint/export.h"
+#include "common/checkpoint/folder.h"
 
 namespace shardkeep {
 namespace {
@@ -20,10 +21,11 @@ absl::StatusOr<CheckpointIndex> Verified(const fs::path& folder) {
   SK_ASSIGN_OR_RETURN(CheckpointIndex index, CheckpointIndex::Read(folder));
   std::vector<std::string> faults;
   for (const FileSummary& shard : index.shards) {
-    if (const absl::Status status = VerifyFile(folder, shard); !status.ok()) {
-      faults.emplace_back(status.message());
-    }
+    const absl::Status status = VerifyFile(folder, shard);
+    if (!status.ok() && !absl::IsDataLoss(status)) return status;
+    if (!status.ok()) faults.emplace_back(status.message());
   }
+  RecordIntegrity(folder, faults.empty() ? Integrity::kIntact : Integrity::kDamaged);
   if (faults.empty()) return index;
   return Damaged(absl::StrJoin(faults, "; "));
 }
@@ -46,6 +48,7 @@ Json Describe(const fs::path& folder, const CheckpointIndex& index) {
           {"version", index.version()},
           {"model", index.model},
           {"steps", index.steps},
+          {"finite", index.finite ? Json(*index.finite) : Json()},
           {"level", std::string(NameOf(index.level))},
           {"shards", index.shards.size()},
           {"parameters", parameters},
@@ -60,6 +63,7 @@ void Print(const Json& checkpoint, bool with_tensors) {
                text(checkpoint["path"]), text(checkpoint["model"]), number("steps"),
                number("parameters"), text(checkpoint["level"]), number("shards"),
                static_cast<double>(number("bytes")) / (1 << 20));
+  if (checkpoint["finite"] == false) absl::PrintF("  Some of its weights are not finite.\n");
   for (size_t i = 0; with_tensors && i < checkpoint["tensors"].size(); ++i) {
     const Json& tensor = checkpoint["tensors"][i];
     const std::string optimizer = text(tensor["optimizer"]);
@@ -112,6 +116,15 @@ absl::Status Export(const Folders& folders, fs::path output) {
   return Damaged("no checkpoint there is whole. Restore its files.");
 }
 
+absl::StatusOr<Folders> FoldersAt(const fs::path& path) {
+  if (IsCheckpoint(path)) return Folders{path};
+  SK_ASSIGN_OR_RETURN(const std::vector<StoredCheckpoint> stored, ListCheckpoints(path));
+  if (stored.empty()) return Invalid("there is no checkpoint in ", path.string(), ".");
+  Folders folders(stored.size());
+  std::ranges::transform(stored, folders.begin(), &StoredCheckpoint::path);
+  return folders;
+}
+
 }  // namespace
 
 CheckpointCommand::CheckpointCommand(Flags& flags)
@@ -128,9 +141,7 @@ CheckpointCommand::CheckpointCommand(Flags& flags)
 }
 
 int CheckpointCommand::Run() const {
-  absl::StatusOr<Folders> folders = ListCheckpoints(directory_);
-  if (folders.ok() && folders->empty())
-    folders = Invalid("there is no checkpoint in ", directory_, ".");
+  const absl::StatusOr<Folders> folders = FoldersAt(directory_);
   absl::Status status = folders.status();
   if (status.ok() && inspect_.chosen()) return Inspect(*folders, json_) ? 0 : 1;
   if (status.ok() && verify_.chosen()) return Verify(*folders) ? 0 : 1;

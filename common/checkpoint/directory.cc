@@ -1,120 +1,126 @@
 #include "common/checkpoint/directory.h"
 
 #include <algorithm>
-
-#include "absl/strings/numbers.h"
-#include "absl/strings/str_split.h"
-#include "absl/strings/strip.h"
-#include "common/checkpoint/index.h"
+#include <array>
+#include <set>
 
 namespace shardkeep {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr const char* kPartial = ".partial";
+// If a manifest does not name its folder, a serial above this is taken for a date or a year in the
+// name of a copy. An original that is mistaken so still loads in its turn, and is never deleted.
+constexpr int64_t kHighestPlausibleSerial = 1999;
 
-struct Folder {
-  fs::path path;
-  int64_t serial;
-  bool partial;
-};
+bool NamesItsFolder(const StoredCheckpoint& checkpoint) {
+  return checkpoint.index.ok() && !checkpoint.index->folder.empty();
+}
 
-std::optional<Folder> Recognise(const fs::path& path) {
-  const std::string name = path.filename();
-  absl::string_view rest = name;
-  Folder folder{path, 0, absl::ConsumeSuffix(&rest, kPartial)};
-  const std::vector<absl::string_view> parts = absl::StrSplit(rest, '-');
-  uint64_t steps = 0;
-  uint32_t serial = 0;
-  if (parts.size() != 3 || parts[0] != "step" || !absl::SimpleAtoi(parts[1], &steps) ||
-      !absl::SimpleAtoi(parts[2], &serial)) {
+bool IsCopy(const StoredCheckpoint& checkpoint) {
+  const std::string name = checkpoint.path.filename();
+  if (!FolderName::ParseExact(name)) return true;
+  if (NamesItsFolder(checkpoint)) return checkpoint.index->folder != name;
+  return checkpoint.index.ok() && (checkpoint.index->steps != checkpoint.name.steps ||
+                                   checkpoint.name.serial > kHighestPlausibleSerial);
+}
+
+// Returns nothing for what is unfinished, or is no checkpoint at all.
+std::optional<StoredCheckpoint> Examine(const fs::path& path, const FolderName& name) {
+  StoredCheckpoint checkpoint{.path = path, .name = name, .index = CheckpointIndex()};
+  // The markers are read first, since a writer removes its own after it has written the manifest.
+  const absl::StatusOr<FolderContents> contents = FolderContents::Read(path);
+  if (contents.ok()) {
+    checkpoint.index = CheckpointIndex::Read(path);
+    const bool was_published = contents->unfinished.empty() && !contents->shards.empty();
+    if (absl::IsDataLoss(checkpoint.index.status()) && !was_published) return std::nullopt;
+    checkpoint.found_damaged = contents->found_damaged;
+    if (contents->has_links) checkpoint.kind = StoredCheckpoint::Kind::kLinked;
+  } else if (absl::IsUnavailable(contents.status())) {
+    checkpoint.index = contents.status();
+  } else {
     return std::nullopt;
   }
-  folder.serial = serial;
-  return folder;
+  if (IsCopy(checkpoint)) checkpoint.kind = StoredCheckpoint::Kind::kCopy;
+  return checkpoint;
 }
 
-// Returns the newest first.
-absl::StatusOr<std::vector<Folder>> FoldersIn(const fs::path& directory) {
-  std::vector<Folder> folders;
-  std::error_code error;
-  for (fs::directory_iterator at(directory, error), end; !error && at != end; at.increment(error)) {
-    if (auto folder = Recognise(at->path())) folders.push_back(*std::move(folder));
+int64_t StepsOf(const StoredCheckpoint& checkpoint) {
+  return checkpoint.index.ok() ? checkpoint.index->steps : checkpoint.name.steps;
+}
+
+// Originals are in the order of their serials, and copies come after them. What may be an original
+// after all, because its manifest names no folder, goes among its like by its steps.
+void PutNewestFirst(std::vector<StoredCheckpoint>& checkpoints) {
+  const auto is_copy = [](const StoredCheckpoint& checkpoint) {
+    return checkpoint.kind == StoredCheckpoint::Kind::kCopy;
+  };
+  std::ranges::sort(checkpoints, std::greater<>(), [&](const StoredCheckpoint& checkpoint) {
+    return std::tuple(!is_copy(checkpoint), is_copy(checkpoint) ? StepsOf(checkpoint) : 0,
+                      checkpoint.name.serial, checkpoint.path);
+  });
+  for (auto at = checkpoints.begin(); at != checkpoints.end(); ++at) {
+    if (!is_copy(*at) || !at->index.ok() || NamesItsFolder(*at)) continue;
+    const auto older = std::find_if(checkpoints.begin(), at, [&](const StoredCheckpoint& other) {
+      return other.index.ok() && !NamesItsFolder(other) && StepsOf(other) < StepsOf(*at);
+    });
+    std::rotate(older, at, std::next(at));
   }
-  if (error && error != std::errc::no_such_file_or_directory) {
-    return Invalid("cannot read ", directory.string(), ": ", error.message(),
-                   ". Give a directory of checkpoints.");
-  }
-  std::ranges::sort(folders, std::greater<>(),
-                    [](const Folder& folder) { return std::tie(folder.serial, folder.path); });
-  return folders;
-}
-
-bool IsCheckpoint(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(path / "shard-00000.safetensors", ignored) ||
-         (Recognise(path) && fs::exists(path / CheckpointIndex::kFileName, ignored));
-}
-
-// Checks only the sizes, since reading the shards would cost as much as writing them.
-bool LooksWhole(const fs::path& folder) {
-  const auto index = CheckpointIndex::Read(folder);
-  return index.ok() && std::ranges::all_of(index->shards, [&](const FileSummary& shard) {
-           return SizeOfFile(folder / shard.name).value_or(-1) == shard.bytes;
-         });
 }
 
 }  // namespace
 
-absl::StatusOr<std::vector<fs::path>> ListCheckpoints(const fs::path& path) {
-  if (IsCheckpoint(path)) return std::vector{path};
-  SK_ASSIGN_OR_RETURN(const std::vector<Folder> folders, FoldersIn(path));
-  std::vector<fs::path> whole;
-  for (const Folder& folder : folders) {
-    if (!folder.partial) whole.push_back(folder.path);
+absl::StatusOr<std::vector<StoredCheckpoint>> ListCheckpoints(const fs::path& directory) {
+  std::vector<StoredCheckpoint> checkpoints;
+  const absl::StatusOr<std::vector<FolderEntry>> entries = ListFolder(directory);
+  if (absl::IsNotFound(entries.status())) return checkpoints;
+  SK_RETURN_IF_ERROR(entries.status());
+  std::set<fs::path> targets_of_links;
+  for (const auto& [name, type] : *entries) {
+    if (type == fs::file_type::symlink) targets_of_links.insert(RealPath(directory / name));
+    const std::optional<FolderName> parsed = FolderName::Parse(name);
+    if (!parsed || type == fs::file_type::regular) continue;
+    if (auto found = Examine(directory / name, *parsed)) checkpoints.push_back(*std::move(found));
   }
-  return whole;
-}
-
-absl::StatusOr<fs::path> BeginCheckpoint(const fs::path& directory, int64_t steps) {
-  if (IsCheckpoint(directory)) {
-    return Invalid(directory.string(), " is a checkpoint. Save into the directory that holds it.");
-  }
-  SK_ASSIGN_OR_RETURN(const std::vector<Folder> folders, FoldersIn(directory));
-  const int64_t serial = folders.empty() ? 1 : folders.front().serial + 1;
-  fs::path path =
-      directory / absl::StrCat("step-", absl::Dec(steps, absl::kZeroPad8), "-", serial, kPartial);
-  std::error_code error;
-  if (fs::create_directories(path, error)) return path;
-  return Unavailable("cannot make ", path.string(), ": ", error ? error.message() : "it exists",
-                     ". Choose a directory that only this job writes to.");
-}
-
-fs::path FinalName(const fs::path& partial) { return fs::path(partial).replace_extension(); }
-
-absl::Status PublishCheckpoint(const fs::path& partial, int keep_last) {
-  const fs::path directory = partial.parent_path();
-  SK_RETURN_IF_ERROR(SyncFolder(partial));
-  if (rename(partial.c_str(), FinalName(partial).c_str()) != 0) {
-    return SystemError("cannot rename ", partial.string());
-  }
-  SK_RETURN_IF_ERROR(SyncFolder(directory));
-
-  const int64_t serial = Recognise(partial)->serial;
-  int newer = 0;
-  std::error_code ignored;
-  for (Folder& folder : FoldersIn(directory).value_or(std::vector<Folder>())) {
-    if (!folder.partial && keep_last > 0 && newer < keep_last) {
-      newer += folder.serial == serial || LooksWhole(folder.path) ? 1 : 0;
-    } else if (!folder.partial && keep_last > 0) {
-      // Rename it first, so that a kill during the removal leaves nothing that looks complete.
-      const fs::path whole = std::exchange(folder.path, folder.path.string() + kPartial);
-      folder.partial = rename(whole.c_str(), folder.path.c_str()) == 0;
+  for (StoredCheckpoint& checkpoint : checkpoints) {
+    if (checkpoint.kind == StoredCheckpoint::Kind::kOriginal &&
+        targets_of_links.contains(RealPath(checkpoint.path))) {
+      checkpoint.kind = StoredCheckpoint::Kind::kLinked;
     }
-    if (folder.partial && folder.serial < serial) fs::remove_all(folder.path, ignored);
   }
-  return absl::OkStatus();
+  PutNewestFirst(checkpoints);
+  return checkpoints;
+}
+
+absl::StatusOr<int64_t> LastSerial(const fs::path& directory) {
+  SK_ASSIGN_OR_RETURN(const std::vector<FolderEntry> entries, ListFolder(directory));
+  std::vector<FolderName> names;
+  for (const FolderEntry& entry : entries) {
+    if (const auto name = FolderName::ParseExact(entry.name)) names.push_back(*name);
+  }
+  std::ranges::sort(names, std::greater<>(), &FolderName::serial);
+  for (const FolderName& name : names) {
+    const fs::path path = directory / name.Text();
+    const std::optional<StoredCheckpoint> found = Examine(path, name);
+    const bool ours =
+        found ? found->kind != StoredCheckpoint::Kind::kCopy
+              : !FolderContents::Read(path).value_or(FolderContents()).unfinished.empty();
+    if (ours) return name.serial;
+  }
+  return 0;
+}
+
+absl::Status CheckLooksWhole(const StoredCheckpoint& checkpoint) {
+  SK_RETURN_IF_ERROR(checkpoint.index.status());
+  for (const FileSummary& shard : checkpoint.index->shards) {
+    const fs::path path = checkpoint.path / shard.name;
+    SK_ASSIGN_OR_RETURN(const int64_t size, SizeOfFile(path));
+    if (size != shard.bytes) return Damaged(path.string(), " has the wrong size");
+    std::array<std::byte, 1> first{};
+    SK_RETURN_IF_ERROR(ReadAt(path, 0, first));
+  }
+  if (!checkpoint.found_damaged) return absl::OkStatus();
+  return Damaged(checkpoint.path.string(), " has failed a checksum");
 }
 
 }  // namespace shardkeep

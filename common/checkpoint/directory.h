@@ -1,26 +1,38 @@
-// A directory of checkpoints. Each is a folder step-STEPS-SERIAL, which ends in .partial until it
-// is whole. One process at a time may change a directory.
+// Finds the checkpoints in a directory, which may hold anything else as well.
 #pragma once
 
 #include <filesystem>
 #include <vector>
 
-#include "absl/status/statusor.h"
+#include "common/checkpoint/folder.h"
+#include "common/checkpoint/index.h"
 
 namespace shardkeep {
 
-// Lists the checkpoints, the last begun first. `path` may itself be a checkpoint.
-absl::StatusOr<std::vector<std::filesystem::path>> ListCheckpoints(
-    const std::filesystem::path& path);
+struct StoredCheckpoint {
+  enum class Kind {
+    kOriginal,  // It is as we published it, though its directory may have moved.
+    kLinked,    // It is an original that a symbolic link leads to, or that consists of such links.
+    kCopy,      // A user has given it its name, so its serial means nothing.
+  };
 
-// Makes the directory if need be, and returns a new partial folder in it.
-absl::StatusOr<std::filesystem::path> BeginCheckpoint(const std::filesystem::path& directory,
-                                                      int64_t steps);
-// What a partial folder is called once it is whole.
-std::filesystem::path FinalName(const std::filesystem::path& partial);
+  std::filesystem::path path;
+  FolderName name;
+  Kind kind = Kind::kOriginal;
+  bool found_damaged = false;  // It has failed a checksum.
+  absl::StatusOr<CheckpointIndex> index;
+};
 
-// Gives the folder that name. Then removes older partial folders and, unless `keep_last` is zero,
-// all checkpoints but the newest `keep_last`. One that is visibly damaged does not count.
-absl::Status PublishCheckpoint(const std::filesystem::path& partial, int keep_last);
+// Lists the checkpoints, the newest first. That includes damaged and unreadable ones, but not
+// unfinished ones.
+absl::StatusOr<std::vector<StoredCheckpoint>> ListCheckpoints(
+    const std::filesystem::path& directory);
+
+// Returns the highest serial that we have given out there, or zero.
+absl::StatusOr<int64_t> LastSerial(const std::filesystem::path& directory);
+
+// Checks that the checkpoint is not known to be damaged, that its shards have their sizes, and that
+// they can be read. Reading all of them would cost as much as writing them. Fails as ReadAt does.
+absl::Status CheckLooksWhole(const StoredCheckpoint& checkpoint);
 
 }  // namespace shardkeep

@@ -4,6 +4,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/numbers.h"
 #include "common/base/limits.h"
 
 namespace shardkeep {
@@ -12,6 +13,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 constexpr int64_t kLongestIndex = 1 << 30;
+constexpr int kMostAncestors = 64;
 
 // The first line holds the checksum of the rest, so the file can be checked before it is parsed.
 std::string FirstLine(absl::string_view rest) {
@@ -38,6 +40,34 @@ absl::Status CheckPieces(const CheckpointIndex& index) {
   return absl::OkStatus();
 }
 
+std::string TextOfRun(uint64_t run) { return absl::StrCat(absl::Hex(run, absl::kZeroPad16)); }
+
+uint64_t RunIn(const Json& json) {
+  uint64_t run = 0;
+  return absl::SimpleHexAtoi(json.value("run", ""), &run) ? run : 0;
+}
+
+void ReadOptionalKeys(const Json& json, CheckpointIndex& index) {
+  index.folder = json.value("folder", "");
+  index.job = json.value("job", "");
+  index.lineage.set_run(RunIn(json));
+  for (const Json& entry : json.value("ancestors", Json::array())) {
+    v1::Lineage::Ancestor& ancestor = *index.lineage.add_ancestors();
+    ancestor.set_run(RunIn(entry));
+    ancestor.set_steps(entry.at("steps"));
+  }
+  if (json.contains("finite")) index.finite = json.at("finite").get<bool>();
+}
+
+void WriteOptionalKeys(const CheckpointIndex& index, Json& json) {
+  json.update(
+      {{"folder", index.folder}, {"job", index.job}, {"run", TextOfRun(index.lineage.run())}});
+  for (const v1::Lineage::Ancestor& ancestor : index.lineage.ancestors()) {
+    json["ancestors"].push_back({{"run", TextOfRun(ancestor.run())}, {"steps", ancestor.steps()}});
+  }
+  if (index.finite) json["finite"] = *index.finite;
+}
+
 absl::StatusOr<CheckpointIndex> FromJson(const Json& json) {
   CheckpointIndex index{.model = json.at("model"),
                         .steps = json.at("steps"),
@@ -45,6 +75,7 @@ absl::StatusOr<CheckpointIndex> FromJson(const Json& json) {
                         .prefixed = json.value("prefixed", false)};
   SK_ASSIGN_OR_RETURN(index.level, ParseLevel(json.at("level").get<std::string>()));
   SK_RETURN_IF_ERROR(CheckRange("the number of steps", index.steps, 0, kMaxElements));
+  ReadOptionalKeys(json, index);
   for (const Json& tensor : json.at("tensors")) {
     index.tensors.push_back({.name = tensor.at("name"),
                              .shape = tensor.at("shape"),
@@ -76,8 +107,8 @@ absl::StatusOr<CheckpointIndex> FromJson(const Json& json) {
 
 }  // namespace
 
-absl::StatusOr<CheckpointIndex> CheckpointIndex::Read(const std::filesystem::path& folder) {
-  const std::string path = folder / kFileName;
+absl::StatusOr<CheckpointIndex> CheckpointIndex::Read(const std::filesystem::path& from) {
+  const std::string path = from / kFileName;
   SK_ASSIGN_OR_RETURN(const int64_t size, SizeOfFile(path));
   std::string text(std::min(size, kLongestIndex), '\0');
   SK_RETURN_IF_ERROR(ReadAt(path, 0, BytesIn(text)));
@@ -98,10 +129,11 @@ absl::StatusOr<CheckpointIndex> CheckpointIndex::Read(const std::filesystem::pat
   }
 }
 
-absl::Status CheckpointIndex::Write(const std::filesystem::path& folder) const {
+absl::Status CheckpointIndex::Write(const std::filesystem::path& into) const {
   Json json = {{"format", "shardkeep"}, {"version", version()},
                {"model", model},        {"level", std::string(NameOf(level))},
                {"steps", steps},        {"exact", exact}};
+  WriteOptionalKeys(*this, json);
   const bool divided = version() > 1;
   if (divided) json["prefixed"] = prefixed;
   for (size_t i = 0; i < shards.size(); ++i) {
@@ -126,9 +158,16 @@ absl::Status CheckpointIndex::Write(const std::filesystem::path& folder) const {
   const std::string rest =
       json.dump(1, ' ', false, Json::error_handler_t::replace).substr(2) + "\n";
   const std::string text = FirstLine(rest) + rest;
-  SK_ASSIGN_OR_RETURN(FileWriter file, FileWriter::Create(folder / kFileName));
+  SK_ASSIGN_OR_RETURN(FileWriter file, FileWriter::Create(into / kFileName));
   SK_RETURN_IF_ERROR(file.Append(BytesIn(text)));
   return file.Finish().status();
+}
+
+bool CheckpointIndex::IsInLineage(const v1::Lineage& heir) const {
+  if (heir.run() != 0 && heir.run() == lineage.run()) return true;
+  return std::ranges::any_of(heir.ancestors(), [&](const v1::Lineage::Ancestor& ancestor) {
+    return ancestor.run() == lineage.run() && steps <= ancestor.steps();
+  });
 }
 
 int CheckpointIndex::version() const {
@@ -162,6 +201,24 @@ absl::StatusOr<std::vector<int>> CheckpointIndex::Match(const Manifest& others) 
   }
   if (unmatched.empty()) return matches;
   return Refused("it is of another model, which has \"", unmatched.begin()->first, "\"", kRemedy);
+}
+
+void Descend(v1::Lineage& heir, const CheckpointIndex& loaded) {
+  const v1::Lineage before = heir;
+  heir.clear_ancestors();
+  const auto add = [&](uint64_t run, int64_t steps) {
+    auto& ancestors = *heir.mutable_ancestors();
+    const auto known = std::ranges::find(ancestors, run, &v1::Lineage::Ancestor::run);
+    if (known != ancestors.end()) return known->set_steps(std::max(known->steps(), steps));
+    if (ancestors.size() == kMostAncestors || (run != 0 && run == heir.run())) return;
+    v1::Lineage::Ancestor& ancestor = *ancestors.Add();
+    ancestor.set_run(run);
+    ancestor.set_steps(steps);
+  };
+  add(loaded.lineage.run(), loaded.steps);
+  for (const v1::Lineage* lineage : {&loaded.lineage, &before}) {
+    for (const auto& ancestor : lineage->ancestors()) add(ancestor.run(), ancestor.steps());
+  }
 }
 
 std::string KeyOf(v1::Range::Array array, const std::string& tensor, int piece, int64_t offset) {

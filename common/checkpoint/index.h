@@ -2,12 +2,14 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "common/checkpoint/files.h"
 #include "common/sharding/box.h"
 #include "common/sharding/manifest.h"
+#include "shardkeep/v1/keeping.pb.h"
 #include "shardkeep/v1/worker.pb.h"
 
 namespace shardkeep {
@@ -17,12 +19,16 @@ struct CheckpointIndex {
   static constexpr const char* kFileName = "manifest.json";
 
   // Fails with DATA_LOSS if it is damaged, and is refused if a later release wrote it.
-  static absl::StatusOr<CheckpointIndex> Read(const std::filesystem::path& folder);
-  absl::Status Write(const std::filesystem::path& folder) const;
+  static absl::StatusOr<CheckpointIndex> Read(const std::filesystem::path& from);
+  absl::Status Write(const std::filesystem::path& into) const;
 
   // Returns the checkpoint's index for each tensor in `others`, or -1 for a tensor of bytes. Fails
   // if they describe another model, and names the first tensor that differs.
   absl::StatusOr<std::vector<int>> Match(const Manifest& others) const;
+
+  // Whether the run of `heir` has written this checkpoint, or continues the training that led to
+  // it.
+  bool IsInLineage(const v1::Lineage& heir) const;
 
   // The format version: 2 if the model is divided into several parts, and otherwise 1.
   int version() const;
@@ -41,7 +47,16 @@ struct CheckpointIndex {
   bool prefixed = false;
   std::vector<int> parts;
   std::vector<int> stages;
+
+  // These keys are optional, and the first release did not write them.
+  std::string folder;  // The name under which it was published, by which a copy is known.
+  std::string job;
+  v1::Lineage lineage;
+  std::optional<bool> finite;  // Whether all its weights are.
 };
+
+// Records that the checkpoint `loaded` and its ancestors have become ancestors of `heir`.
+void Descend(v1::Lineage& heir, const CheckpointIndex& loaded);
 
 // The keys in a shard.
 inline constexpr const char* kTrackedKey = "tracked";

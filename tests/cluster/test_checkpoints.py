@@ -101,8 +101,8 @@ def test_a_checkpoint_loads_at_any_size_and_level(cluster_of, tmp_path, level):
 
 def test_the_commands_and_safetensors_itself_read_it(cluster_of, tmp_path):
     saved, _, path = cluster_of(2).run(save_and_go_on, folder=tmp_path, level="p_g_os")[0]
-    (listed,) = json.loads(run("shardkeep", "checkpoint", "inspect", "--json", tmp_path).stdout)
-    assert (listed["steps"], listed["shards"], listed["path"]) == (3, 2, path)
+    (entry,) = json.loads(run("shardkeep", "checkpoint", "inspect", "--json", tmp_path).stdout)
+    assert (entry["steps"], entry["shards"], entry["path"]) == (3, 2, path)
     assert "3 updates by adamw" in run("shardkeep", "checkpoint", "inspect", path).stdout
     assert run("shardkeep", "checkpoint", "verify", tmp_path).returncode == 0
     assert run("shardkeep", "checkpoint", "export", tmp_path).returncode == 0
@@ -125,6 +125,11 @@ def flattened(whole):
     moments = {f"{i}/{k}": v for i, entry in optimizer["state"].items() for k, v in entry.items()}
     masters = {f"{i}/master": value for i, value in optimizer["master_weights"].items()}
     return {k: v.contiguous().clone() for k, v in (whole["model"] | moments | masters).items()}
+
+
+def listed(folder):
+    """Leaves out the locks, which a job's workers release a moment after its models close."""
+    return sorted(name for name in os.listdir(folder) if not name.startswith(".shardkeep-lock"))
 
 
 def flip(path, offset):
@@ -214,7 +219,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_training(cluster_of, tmp
             assert "shard-00001" in message
     finally:
         resource.prlimit(worker, resource.RLIMIT_FSIZE, limits)
-    assert os.listdir(tmp_path) == ["step-00000003-1"]
+    assert listed(tmp_path) == ["step-00000003-1"]
     assert_same(cluster.run(load_and_go_on, folder=tmp_path)[0][0], saved)
 
 
@@ -238,15 +243,16 @@ def test_a_kill_in_mid_save_leaves_the_last_checkpoint(tmp_path):
         assert job.launch(2).finish() == [0], job.output
     with KeptJob(tmp_path, "--checkpoint-every", 10) as job:
         job.launch(2, prefix=("env", "SHARDKEEP_INJECT_DELAY=checkpoint=60s"))
-        eventually(lambda: list(tmp_path.glob("ckpt/step-00000020-2.partial")))
+        eventually(lambda: list(tmp_path.glob("ckpt/step-00000020-2/.unfinished-*")))
     with KeptJob(tmp_path, "--checkpoint-every", 10) as job:
         assert job.launch(2).finish() == [0], job.output
         assert job.output.count("resuming at step 10") == 2
+        assert "older checkpoint" not in job.output
         assert_same(job.finals(), undisturbed(2)[0])
     assert sorted(os.listdir(tmp_path / "ckpt")) == [
         "step-00000010-1",
-        "step-00000020-3",
-        "step-00000030-4",
+        "step-00000020-2",
+        "step-00000030-3",
     ]
 
 
@@ -260,7 +266,7 @@ def loop(job, folder, total):
 def test_steps_saves_prunes_and_resumes(cluster_of, tmp_path):
     cluster = cluster_of(2)
     cluster.run(loop, folder=tmp_path, total=5)
-    assert sorted(os.listdir(tmp_path)) == ["step-00000004-2", "step-00000005-3"]
+    assert listed(tmp_path) == ["step-00000004-2", "step-00000005-3"]
     assert_same(
         cluster.run(loop, folder=tmp_path, total=7), cluster.run(loop, folder=None, total=7)
     )
@@ -270,4 +276,4 @@ def test_a_damaged_checkpoint_does_not_push_a_whole_one_out(cluster_of, tmp_path
     cluster_of(2).run(loop, folder=tmp_path, total=4)
     os.truncate(tmp_path / "step-00000004-2/shard-00001.safetensors", 100)
     cluster_of(2).run(loop, folder=tmp_path, total=4)
-    assert sorted(os.listdir(tmp_path)) == ["step-00000002-1", "step-00000004-2", "step-00000004-3"]
+    assert listed(tmp_path) == ["step-00000002-1", "step-00000004-2", "step-00000004-3"]

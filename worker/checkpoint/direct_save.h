@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "common/checkpoint/draft.h"
 #include "worker/peers/model_members.h"
 #include "worker/state/shard.h"
 
@@ -15,6 +16,7 @@ namespace shardkeep {
 class DirectSave {
  public:
   DirectSave(const WorkerOptions& options, const ModelSpec& spec, const ModelMembers& members);
+  // Removes a checkpoint that has been begun and not finished.
   ~DirectSave();
 
   // On the leader. Returns the new checkpoint's folder. The object lives until Finish.
@@ -28,13 +30,16 @@ class DirectSave {
   // checkpoint's path.
   absl::StatusOr<std::string> Finish(const std::string& folder,
                                      const std::vector<std::string>& receipts);
-  // The steps of this model's newest checkpoint in `directory`, if there is one.
+  // The steps of this model's newest checkpoint in `directory`, if there is one. Only those
+  // count that look whole, and that this run has written or descends from.
   std::optional<int64_t> NewestSteps(const std::string& directory) const;
 
  private:
   const WorkerOptions& options_;
   const ModelSpec& spec_;
   const ModelMembers& members_;
+  std::unique_ptr<DirectoryLock> lock_;
+  std::unique_ptr<DraftCheckpoint> draft_;
 };
 
 }  // namespace shardkeep

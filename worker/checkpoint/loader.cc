@@ -3,9 +3,12 @@
 #include <set>
 
 #include "absl/strings/str_join.h"
-#include "common/checkpoint/directory.h"
+#include "common/checkpoint/folder.h"
 #include "common/checkpoint/reader.h"
 #include "common/sharding/wire.h"
+#include "worker/checkpoint/choice.h"
+#include "worker/checkpoint/lineage_table.h"
+#include "worker/checkpoint/shard_writer.h"
 #include "worker/state/claims.h"
 #include "worker/state/state_runs.h"
 
@@ -42,6 +45,8 @@ class Attempt {
   Attempt(const v1::Load& load, const ModelSpec& spec, const ModelMembers& members,
           ShardStore& store, fs::path folder)
       : load_(load), spec_(spec), members_(members), store_(store), folder_(std::move(folder)) {}
+
+  const CheckpointIndex& index() const { return index_; }
 
   // Checks the index and some of the files. The members divide the files among themselves.
   absl::Status Verify() {
@@ -159,36 +164,55 @@ absl::Status NoneLeft(const std::string& directory, const v1::Loaded& loaded) {
                  ". Restore the files, and see that every host can read them.");
 }
 
+using Choices = std::vector<absl::StatusOr<fs::path>>;
+
+absl::StatusOr<Choices> ChoicesFor(const v1::Load& load, const ModelSpec& spec,
+                                   const ModelMembers& members) {
+  Seeker seeker{IndexOfModel(spec, members), !load.origins().empty()};
+  SK_ASSIGN_OR_RETURN(seeker.model.tensors, AsStored(seeker.model.tensors, load));
+  seeker.model.lineage = LineageTable::Get().Find(LineageTable::Key::Of(members.everyone()));
+  return ChooseCheckpoints(load.directory(), seeker);
+}
+
 }  // namespace
 
 absl::StatusOr<StagedLoad> StageLoad(const v1::Load& load, const ModelSpec& spec,
                                      const ModelMembers& members, ShardStore& store,
                                      const CastVote& vote) {
-  absl::StatusOr<std::vector<fs::path>> folders = std::vector<fs::path>();
-  if (members.everyone().self == 0) folders = ListCheckpoints(load.directory());
+  const bool first = members.everyone().self == 0;
+  const absl::StatusOr<Choices> choices = first ? ChoicesFor(load, spec, members) : Choices();
   StagedLoad staged;
   v1::Loaded& loaded = staged.loaded;
   for (size_t turn = 0;; ++turn) {
-    const bool more = folders.ok() && turn < folders->size();
+    absl::StatusOr<fs::path> choice = fs::path();
+    if (!choices.ok()) choice = choices.status();
+    if (choices.ok() && turn < choices->size()) choice = (*choices)[turn];
     SK_ASSIGN_OR_RETURN(v1::Decision decision,
-                        Share(vote, folders.status(), more ? (*folders)[turn].string() : ""));
-    if (!decision.has_refusal() && decision.announcement().empty()) {
+                        Share(vote, choice.status(), choice.value_or(fs::path())));
+    const fs::path folder = decision.announcement();
+    if (!decision.has_refusal() && folder.empty()) {
       *loaded.mutable_error() = ToProto(NoneLeft(load.directory(), loaded));
       break;
     }
-    Attempt attempt(load, spec, members, store, decision.announcement());
+    Attempt attempt(load, spec, members, store, folder);
     if (!decision.has_refusal()) {
       SK_ASSIGN_OR_RETURN(decision, Share(vote, attempt.Verify()));
     }
     if (!decision.has_refusal()) {
       SK_ASSIGN_OR_RETURN(decision, Share(vote, attempt.Read(staged)));
     }
-    if (decision.has_refusal() && absl::IsDataLoss(FromProto(decision.refusal()))) {
-      loaded.add_passed_over(decision.refusal().message());
-      continue;
+    if (!decision.has_refusal()) {
+      if (first) RecordIntegrity(folder, Integrity::kIntact);
+      LineageTable::Get().NoteLoad(LineageTable::Key::Of(members.everyone()), attempt.index());
+      break;
     }
-    if (decision.has_refusal()) *loaded.mutable_error() = decision.refusal();
-    break;
+    // One that cannot be read just now may well be intact, so only damage lets an older one in.
+    if (!absl::IsDataLoss(FromProto(decision.refusal()))) {
+      *loaded.mutable_error() = decision.refusal();
+      break;
+    }
+    if (first && !folder.empty()) RecordIntegrity(folder, Integrity::kDamaged);
+    loaded.add_passed_over(decision.refusal().message());
   }
   return staged;
 }

@@ -14,8 +14,8 @@ struct StagedLoad {
   std::vector<v1::Write> writes;  // They give this member's slices the checkpoint's values.
 };
 
-// Finds the newest checkpoint that is intact, and reads this member's part of it. All members call
-// this together, and no state changes.
+// Finds the model's newest checkpoint that is intact, and reads this member's part of it. All
+// members call this together, and no shard changes.
 absl::StatusOr<StagedLoad> StageLoad(const v1::Load& load, const ModelSpec& spec,
                                      const ModelMembers& members, ShardStore& store,
                                      const CastVote& vote);

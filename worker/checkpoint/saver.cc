@@ -1,80 +1,52 @@
 #include "worker/checkpoint/saver.h"
 
-#include "common/checkpoint/directory.h"
 #include "common/sharding/wire.h"
 #include "worker/checkpoint/writer.h"
-#include "worker/state/claims.h"
 
 namespace shardkeep {
-namespace {
 
-CheckpointWriter WriterFor(const v1::Save& save, const Saver::Source& source,
-                           std::stop_token stop) {
-  const ModelMembers& members = source.members;
-  const ShardStore::Progress& progress = source.shard->store().progress();
-  CheckpointWriter writer{.entries = members.entries(),
-                          .tracked = progress.tracked,
-                          .index = {.model = source.spec.name,
-                                    .level = source.spec.level,
-                                    .steps = progress.steps,
-                                    .exact = progress.exact,
-                                    .tensors = members.catalog().tensors,
-                                    .pieces = members.catalog().pieces,
-                                    .prefixed = members.catalog().prefixed},
-                          .keep_last = save.keep_last(),
-                          .group = members.everyone(),
-                          .stop = std::move(stop)};
-  for (int member = 0; member < members.division().size(); ++member) {
-    writer.index.parts.push_back(members.division().cell(member).part());
-    writer.index.stages.push_back(members.division().cell(member).stage());
-  }
-  return writer;
+absl::StatusOr<v1::Decision> Saver::Probe(const std::string& directory, const ModelSpec& spec,
+                                          const ModelMembers& members, const CastVote& vote) {
+  if (!directory.empty()) Await();
+  CheckpointIndex index = IndexOfModel(spec, members);
+  return destinations_.Probe({directory, members, index}, vote);
 }
-
-// Collects the tensors' histories from the notes that each part has put on its ballot.
-std::vector<v1::History> HistoriesIn(const v1::Decision& decision, const Catalog& catalog) {
-  std::vector<v1::History> histories(catalog.tensors.size());
-  for (int part = 0; part < std::ssize(catalog.entries); ++part) {
-    v1::Values values;
-    if (decision.notes().contains(part)) values.ParseFromString(decision.notes().at(part));
-    const std::vector<Catalog::Entry>& entries = catalog.entries[part];
-    for (int i = 0; i < values.histories_size() && i < std::ssize(entries); ++i) {
-      if (entries[i].first) histories[entries[i].tensor] = values.histories(i);
-    }
-  }
-  return histories;
-}
-
-}  // namespace
 
 absl::Status Saver::Begin(const v1::Save& save, const Source& source, const CastVote& vote,
                           std::stop_token stop, Reply reply) {
   Await();
   source.shard->Drain();
-  CheckpointWriter writer = WriterFor(save, source, std::move(stop));
-  v1::Ballot ballot =
-      Claiming("where to save", save.directory(), "Give every rank the same directory.");
-  const v1::Cell& cell = source.members.cell();
-  if (source.members.leads_part()) {
-    (*ballot.mutable_notes())[cell.part()] = source.shard->store().Histories().SerializeAsString();
+  const ModelMembers& members = source.members;
+  ShardStore& store = source.shard->store();
+  CheckpointWriter writer{.shard = ShardWriter(members, members.everyone().self, store),
+                          .index = IndexOfModel(source.spec, members),
+                          .keep_last = save.keep_last(),
+                          .group = members.everyone(),
+                          .stop = std::move(stop)};
+  writer.index.steps = store.progress().steps;
+  writer.index.exact = store.progress().exact;
+  v1::Ballot ballot;
+  if (members.leads_part()) {
+    (*ballot.mutable_notes())[members.cell().part()] = store.Histories().SerializeAsString();
   }
-  // If several members hold the same values, only the first writes them.
-  auto snapshot = Snapshot::Pin(
-      source.shard, *options_.backend.device, source.version,
-      [&](int tensor) { return cell.shard_group() == 0 && writer.entries[tensor].first; });
-  absl::StatusOr<std::filesystem::path> folder = std::filesystem::path();
-  if (writer.group.self == 0) folder = BeginCheckpoint(save.directory(), writer.index.steps);
-  if (snapshot.ok() && folder.ok()) {
-    ballot.set_announcement(*folder);
-  } else {
-    *ballot.mutable_objection() = ToProto(folder.ok() ? snapshot.status() : folder.status());
-  }
-  SK_ASSIGN_OR_RETURN(const v1::Decision decision, vote(std::move(ballot)));
+  auto snapshot =
+      Snapshot::Pin(source.shard, *options_.backend.device, source.version, writer.shard.runs());
+  if (!snapshot.ok()) *ballot.mutable_objection() = ToProto(snapshot.status());
+  SK_ASSIGN_OR_RETURN(Destinations::Opened opened,
+                      destinations_.Open({save.directory(), members, writer.index, source.kept},
+                                         std::move(ballot), vote));
+  const v1::Decision& decision = opened.decision;
   const absl::Status refusal =
       decision.has_refusal() ? FromProto(decision.refusal()) : absl::OkStatus();
-  if (refusal.ok()) snapshot_ = writer.snapshot = *std::move(snapshot);
-  writer.folder = decision.announcement();
-  writer.index.histories = HistoriesIn(decision, source.members.catalog());
+  if (refusal.ok()) {
+    snapshot_ = writer.snapshot = *std::move(snapshot);
+    writer.folder = decision.announcement();
+    writer.draft = std::move(opened.draft);
+    for (int part = 0; part < members.division().parts(); ++part) {
+      if (!decision.notes().contains(part)) continue;
+      AddHistories(writer.index, members.catalog(), part, decision.notes().at(part));
+    }
+  }
   v1::WorkerMessage done;
   done.mutable_done();
   reply(std::move(done));
@@ -85,20 +57,32 @@ absl::Status Saver::Begin(const v1::Save& save, const Source& source, const Cast
         absl::SleepFor(options_.delays[kCheckpoint]);
         const absl::Status status = refusal.ok() ? writer.Write() : refusal;
         telemetry_.timeline.AddSpan(kCheckpoint, {start_ns, NowNs()}, writer.bytes_written);
-        if (save.scheduled() && !absl::IsAborted(status)) saved_steps_ = writer.index.steps;
-        v1::WorkerMessage message;
-        message.mutable_saved()->set_id(save.id());
-        if (status.ok()) {
-          telemetry_.checkpoint_step = writer.index.steps;
-          telemetry_.checkpoint_unix_seconds = absl::ToUnixSeconds(absl::Now());
-          message.mutable_saved()->set_path(FinalName(writer.folder));
-        } else {
-          ++telemetry_.checkpoint_failures;
-          *message.mutable_saved()->mutable_error() = ToProto(status);
-        }
-        reply(std::move(message));
+        reply(Conclude(save, status, {writer.index.steps, writer.folder}));
       });
   return absl::OkStatus();
+}
+
+v1::WorkerMessage Saver::Conclude(const v1::Save& save, const absl::Status& status,
+                                  Completed checkpoint) {
+  if (save.scheduled() && !absl::IsAborted(status)) saved_steps_ = checkpoint.steps;
+  v1::WorkerMessage message;
+  message.mutable_saved()->set_id(save.id());
+  if (!status.ok()) {
+    ++telemetry_.checkpoint_failures;
+    *message.mutable_saved()->mutable_error() = ToProto(status);
+    return message;
+  }
+  telemetry_.checkpoint_step = checkpoint.steps;
+  telemetry_.checkpoint_unix_seconds = absl::ToUnixSeconds(absl::Now());
+  message.mutable_saved()->set_path(checkpoint.path);
+  const absl::MutexLock lock(&mutex_);
+  last_completed_ = std::move(checkpoint);
+  return message;
+}
+
+std::optional<Saver::Completed> Saver::last_completed() const {
+  const absl::MutexLock lock(&mutex_);
+  return last_completed_;
 }
 
 void Saver::Await() {

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "worker/base/reply.h"
+#include "worker/checkpoint/destinations.h"
 #include "worker/checkpoint/snapshot.h"
 #include "worker/peers/model_members.h"
 #include "worker/peers/vote_tree.h"
@@ -22,6 +23,7 @@ class Saver {
     const ModelMembers& members;
     std::shared_ptr<Shard> shard;
     ShardVersion version;
+    bool kept;
   };
 
   struct Completed {
@@ -30,8 +32,13 @@ class Saver {
   };
 
   Saver(const WorkerOptions& options, Telemetry& telemetry)
-      : options_(options), telemetry_(telemetry) {}
+      : options_(options), telemetry_(telemetry), destinations_(options) {}
   ~Saver() { Await(); }
+
+  // All members call this together, before the model is kept. It locks `directory`, if that is not
+  // empty, and checks that all can save there. If they cannot, the decision has a refusal.
+  absl::StatusOr<v1::Decision> Probe(const std::string& directory, const ModelSpec& spec,
+                                     const ModelMembers& members, const CastVote& vote);
 
   // All members call this together. It replies Done when training may go on, and Saved when the
   // checkpoint has been written, has failed, or has been cancelled by `stop`.
@@ -50,10 +57,17 @@ class Saver {
   std::optional<Completed> last_completed() const;
 
  private:
+  // Records the outcome of a save, and returns the Saved that reports it.
+  v1::WorkerMessage Conclude(const v1::Save& save, const absl::Status& status,
+                             Completed checkpoint);
+
   const WorkerOptions& options_;
   Telemetry& telemetry_;
+  Destinations destinations_;
   std::weak_ptr<Snapshot> snapshot_;
   std::atomic<int64_t> saved_steps_ = 0;
+  mutable absl::Mutex mutex_;
+  std::optional<Completed> last_completed_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;
 };
 

@@ -6,16 +6,8 @@ namespace shardkeep {
 
 absl::StatusOr<std::shared_ptr<Snapshot>> Snapshot::Pin(std::shared_ptr<Shard> shard,
                                                         Device& device, ShardVersion version,
-                                                        const std::function<bool(int)>& wanted) {
+                                                        std::vector<StateRun> runs) {
   ShardStore& store = shard->store();
-  std::vector<StateRun> runs =
-      RunsOf(store, [&](int tensor) { return store.tensor(tensor).past.history.moments; });
-  std::erase_if(runs, [&](const StateRun& run) {
-    return !wanted(run.tensor) || (run.range.array() == v1::Range::ARRAY_MASTERS &&
-                                   !store.slice(run.range.bucket()).master);
-  });
-  std::ranges::stable_sort(runs, std::greater<>(),
-                           [](const StateRun& run) { return SizeOf(run.dtype); });
   int64_t bytes = 1;
   for (const StateRun& run : runs) bytes += run.bytes();
   auto spare = device.AllocateStaging(bytes);

@@ -13,17 +13,15 @@ namespace shardkeep {
 // all to pinned memory, during the next forward and backward passes. Thread-safe.
 class Snapshot {
  public:
-  // Takes a snapshot of the `wanted` tensors. No update may be running. Weights that the trainer
+  // Takes a snapshot of `runs`. No update may be running. Weights that the trainer
   // can write are copied at once.
-  static absl::StatusOr<std::shared_ptr<Snapshot>> Pin(
-      std::shared_ptr<Shard> shard, Device& device, ShardVersion version,
-      const std::function<bool(int tensor)>& wanted);
+  static absl::StatusOr<std::shared_ptr<Snapshot>> Pin(std::shared_ptr<Shard> shard, Device& device,
+                                                       ShardVersion version,
+                                                       std::vector<StateRun> runs);
 
   Snapshot(std::shared_ptr<Shard> shard, Device& device, ShardVersion version,
            std::vector<StateRun> runs, std::unique_ptr<Buffer> spare);
 
-  // The runs with the widest elements come first.
-  const std::vector<StateRun>& runs() const { return runs_; }
   // Returns the next run's values, which last until the next call.
   absl::StatusOr<std::span<const std::byte>> Next();
 

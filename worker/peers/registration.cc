@@ -8,7 +8,6 @@
 #include "common/sharding/wire.h"
 
 namespace shardkeep {
-namespace {
 
 // Workers share memory by passing descriptors over abstract sockets, which takes one running
 // kernel, one network namespace and one user.
@@ -19,8 +18,6 @@ std::string HostId(const std::string& hostname) {
   stat("/proc/self/ns/net", &network);
   return absl::StrCat(hostname, "/", boot, "/", network.st_ino, "/", geteuid());
 }
-
-}  // namespace
 
 absl::StatusOr<v1::RegisterRequest> DescribeWorker(const WorkerOptions& options,
                                                    const Device& device) {

@@ -7,6 +7,9 @@
 
 namespace shardkeep {
 
+// Returns WorkerInfo.host_id for this process.
+std::string HostId(const std::string& hostname);
+
 // Returns a worker's registration with the coordinator, without the addresses of its servers.
 absl::StatusOr<v1::RegisterRequest> DescribeWorker(const WorkerOptions& options,
                                                    const Device& device);

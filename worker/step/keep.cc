@@ -43,11 +43,27 @@ v1::RecoveryPolicy PolicyOf(const v1::Keep& keep, const WorkerOptions& options) 
   return policy;
 }
 
+// Trainers go on unprotected after a refusal that says the call does not fit. They must not go on
+// with a directory that they cannot save into, so this refusal has another code.
+void RefuseDirectory(const v1::Error& cause, const TrainerEndpoint& trainer) {
+  v1::WorkerMessage message;
+  *message.mutable_kept()->mutable_refusal() = ToProto(Unavailable(cause.message()));
+  trainer.Send(std::move(message));
+}
+
 }  // namespace
 
 absl::Status AnswerKeep(const v1::Keep& keep, const WorkerOptions& options,
                         const Telemetry& telemetry, ModelState& model, DataPlane& plane,
                         const TrainerEndpoint& trainer) {
+  SK_ASSIGN_OR_RETURN(
+      const v1::Decision probe,
+      model.saver.Probe(keep.checkpoints() ? keep.rescue_directory() : "", model.spec,
+                        plane.members(), std::bind_front(&DataPlane::VoteAmongAll, &plane)));
+  if (probe.has_refusal()) {
+    RefuseDirectory(probe.refusal(), trainer);
+    return absl::OkStatus();
+  }
   const v1::RecoveryPolicy policy = PolicyOf(keep, options);
   v1::Ballot ballot =
       Claiming("the number of replicas",

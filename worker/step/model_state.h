@@ -25,7 +25,7 @@ struct ModelState {
   absl::Status BeginSave(const v1::Save& save, GenerationScope& scope, ShardVersion version,
                          Reply reply) {
     DataPlane& plane = *scope.data_plane();
-    return saver.Begin(save, {spec, plane.members(), plane.shards().own, version},
+    return saver.Begin(save, {spec, plane.members(), plane.shards().own, version, kept},
                        std::bind_front(&DataPlane::VoteAmongAll, &plane), scope.stop_token(),
                        std::move(reply));
   }
