@@ -1,7 +1,8 @@
 shardkeep_library(shardkeep_common
   SOURCES base/digest.cc base/ids.cc base/limits.cc base/logging.cc base/mapping.cc
           base/temporary_directory.cc
-          net/address.cc net/credentials.cc net/local_socket.cc
+          net/address.cc net/credentials.cc net/handshake.cc net/listener.cc net/local_secret.cc
+          net/local_socket.cc
           sharding/box.cc sharding/catalog.cc sharding/division.cc sharding/footprint.cc
           sharding/layout.cc sharding/manifest.cc sharding/mesh.cc sharding/plan.cc
           sharding/tracked_state.cc sharding/transfer_plan.cc sharding/wire.cc
@@ -13,7 +14,8 @@ shardkeep_library(shardkeep_common
 add_subdirectory(checkpoint)
 
 shardkeep_library(shardkeep_rpc
-  SOURCES net/coordinator_client.cc net/peer_client.cc net/rpc.cc
+  SOURCES net/coordinator_channel.cc net/coordinator_client.cc net/peer_client.cc net/rpc.cc
+          net/rpc_listener.cc
   PUBLIC shardkeep_common shardkeep_stubs)
 
 shardkeep_library(shardkeep_program
@@ -23,8 +25,7 @@ shardkeep_library(shardkeep_program
 
 shardkeep_library(shardkeep_http
   SOURCES net/http_server.cc
-  PUBLIC shardkeep_common prometheus-cpp::core
-  PRIVATE civetweb::civetweb)
+  PUBLIC shardkeep_common prometheus-cpp::core)
 
 shardkeep_library(shardkeep_device
   SOURCES device/cpu_device.cc device/cpu_kernels.cc device/cpu_stream.cc device/device.cc

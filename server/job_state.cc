@@ -7,6 +7,7 @@
 #include "common/net/release.h"
 #include "common/sharding/wire.h"
 #include "common/status.h"
+#include "server/command_check.h"
 
 namespace shardkeep {
 namespace {
@@ -91,10 +92,12 @@ absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& 
     if (member.launcher() == request.launcher()) ranks.push_back(member.rank());
   }
   if (ranks.empty()) {
+    SK_RETURN_IF_ERROR(CheckCommand(record_, request));
     const bool running = record_.has_keeping() || record_.job_failure().falls_back();
     SK_ASSIGN_OR_RETURN(
         ranks, running ? RanksOfLatecomer(request.members_per_node()) : RanksOfNode(request));
     if (record_.run_id().empty()) record_.set_run_id(request.run_id());
+    if (!record_.has_command()) *record_.mutable_command() = request.command();
     for (const int rank : ranks) {
       v1::Member& member = Reset(rank, v1::MEMBER_STATE_STARTING, request.start_allowance_ms());
       member.set_launcher(request.launcher());

@@ -23,7 +23,10 @@ Coordinator::Caller CallerOf(Context* context, Reactor* reactor) {
   const absl::Duration left = absl::FromChrono(context->deadline()) - absl::Now();
   return {Deadline(std::min(left * 0.8, absl::Minutes(1))),
           [context] { return context->IsCancelled(); },
-          [reactor](const absl::Status& status) { reactor->Finish(ToGrpc(status)); }};
+          [context, reactor](const absl::Status& status) {
+            if (absl::IsDeadlineExceeded(status)) MarkStillWaiting(*context);
+            reactor->Finish(ToGrpc(status));
+          }};
 }
 
 class Service final : public v1::Coordinator::CallbackService, public CoordinatorServer {

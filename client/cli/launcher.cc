@@ -9,6 +9,7 @@
 #include "client/cli/mode.h"
 #include "client/cli/say.h"
 #include "common/base/ids.h"
+#include "common/net/local_secret.h"
 #include "common/net/local_socket.h"
 #include "common/sharding/wire.h"
 
@@ -58,8 +59,9 @@ class Launcher {
     if (options_.log_format == "json") SayInJson(options_.job);
     SK_ASSIGN_OR_RETURN(launching_.credentials, options_.credentials.Load());
     SK_RETURN_IF_ERROR(launching_.credentials.CheckFitsJob(options_.job));
-    if (options_.coordinator.empty()) SK_RETURN_IF_ERROR(StartCoordinator("127.0.0.1:0"));
+    if (options_.coordinator.empty()) SK_RETURN_IF_ERROR(StartOwnCoordinator());
     SK_ASSIGN_OR_RETURN(const Address coordinator, Address::Parse(options_.coordinator));
+    LocalSecret::Complete(launching_.credentials, coordinator);
     launching_.client = std::make_unique<CoordinatorClient>(
         coordinator, launching_.credentials.ForJob(options_.job));
     SK_RETURN_IF_ERROR(JoinJob(coordinator));
@@ -71,6 +73,14 @@ class Launcher {
     Say(absl::StrCat(Recovers(job_) ? "joining job " + options_.job
                                     : absl::StrCat("job ", options_.job, " has started"),
                      ". See it with: shardkeep status --coordinator ", options_.coordinator));
+    return absl::OkStatus();
+  }
+
+  absl::Status StartOwnCoordinator() {
+    secret_ = LocalSecret::MakeUnlessSet(launching_.credentials);
+    SK_RETURN_IF_ERROR(StartCoordinator("127.0.0.1:0"));
+    SK_ASSIGN_OR_RETURN(const Address address, Address::Parse(options_.coordinator));
+    if (const absl::Status status = secret_.Publish(address); !status.ok()) Say(status.message());
     return absl::OkStatus();
   }
 
@@ -101,6 +111,8 @@ class Launcher {
     request.set_start_allowance_ms(launching_.start_allowance_ms());
     request.set_launcher(launching_.id);
     request.set_run_id(options_.run_id);
+    *request.mutable_command() = options_.DigestCommand();
+    request.set_join(options_.join);
     SK_ASSIGN_OR_RETURN(const auto response,
                         client.Call(request, {absl::Seconds(options_.timeout), check}));
     for (int local = 0; local < response.ranks_size(); ++local) {
@@ -304,6 +316,7 @@ class Launcher {
   RunOptions& options_;
   Supervisor& supervisor_;
   std::optional<Child> coordinator_;  // Empty if the user has named a running one.
+  LocalSecret secret_;                // That coordinator's, unless the user has given one.
   ReservedPort master_port_;          // Held, since trainers may bind it hours from now.
   std::deque<LocalMember> members_;
   v1::Job job_;  // As the coordinator last reported it.

@@ -3,9 +3,12 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <fstream>
+#include <span>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
+#include "common/base/digest.h"
 #include "common/base/limits.h"
 #include "common/status.h"
 
@@ -28,6 +31,20 @@ std::optional<std::string> FindOnPath(const std::string& name) {
     if (fs::path path = fs::path(folder) / name; IsProgram(path)) return path;
   }
   return std::nullopt;
+}
+
+// A file that cannot be read, as a program need not be, counts by its name.
+void AddContent(const fs::path& path, Digest& digest) {
+  std::ifstream file(path, std::ios::binary);
+  if (!file.is_open()) digest.AddText(path.filename().string());
+  std::string block(1 << 16, '\0');
+  while (file.read(block.data(), std::ssize(block)).gcount() > 0) {
+    digest.AddText({block.data(), static_cast<size_t>(file.gcount())});
+  }
+}
+
+bool IsScript(const std::string& word) {
+  return (word.ends_with(".py") || word.ends_with(".sh")) && IsFile(word);
 }
 
 }  // namespace
@@ -56,6 +73,8 @@ void RunOptions::AddTo(Flags& flags) {
   flags.Add(
       {"--run-id", "Tells this start of the job from others of its name; the same on all nodes"},
       run_id);
+  flags.AddSwitch({"--join", "Join a live job of this name even if its script or arguments differ"},
+                  join);
   flags.Add({"--coordinator", "HOST:PORT of a running coordinator; by default one is started",
              "SHARDKEEP_COORDINATOR"},
             coordinator);
@@ -112,6 +131,25 @@ absl::StatusOr<std::vector<std::string>> RunOptions::TrainerWords() const {
   return Invalid("cannot run \"", script,
                  "\": ", IsFile(script) ? "it is not executable" : "there is no such file",
                  ". Give a .py file or an executable.");
+}
+
+v1::CommandDigest RunOptions::DigestCommand() const {
+  Digest script;
+  Digest arguments;
+  // A program on PATH, such as an interpreter, is part of the host, and counts by its name.
+  if (const std::string& program = command.front(); IsScript(program) || IsProgram(program)) {
+    AddContent(program, script);
+  } else {
+    script.AddText(program);
+  }
+  for (const std::string& word : std::span(command).subspan(1)) {
+    if (IsScript(word)) AddContent(word, script);  // As in `python train.py`.
+    arguments.AddText(IsScript(word) ? "" : word).Add(0);
+  }
+  v1::CommandDigest digest;
+  digest.set_script(script.value());
+  digest.set_arguments(arguments.value());
+  return digest;
 }
 
 }  // namespace shardkeep

@@ -8,6 +8,7 @@
 #include "common/base/defaults.h"
 #include "common/base/flags.h"
 #include "common/net/credential_flags.h"
+#include "shardkeep/v1/job.pb.h"
 
 namespace shardkeep {
 
@@ -17,12 +18,15 @@ struct RunOptions {
   absl::Status Check() const;
   // The trainer's program, as a path, and its arguments.
   absl::StatusOr<std::vector<std::string>> TrainerWords() const;
+  // Identifies the script and its arguments, alike on every host.
+  v1::CommandDigest DigestCommand() const;
 
   int members = 1;  // On this node.
   int nodes = 1;
   int node_rank = -1;  // Negative for the next that is free.
   std::string job;
   std::string run_id;
+  bool join = false;
   std::string coordinator;
   std::string device = "cpu";
   std::string transport = "auto";

@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "common/base/clock.h"
+#include "common/net/local_secret.h"
 #include "common/net/peer_client.h"
 #include "common/sharding/wire.h"
 #include "common/status.h"
@@ -52,6 +53,8 @@ absl::StatusOr<Target> Target::Connect(const TargetOptions& options) {
   target.job_ = options.job;
   SK_ASSIGN_OR_RETURN(const Address address, Address::Parse(options.coordinator));
   SK_ASSIGN_OR_RETURN(target.credentials_, options.credentials.Load());
+  LocalSecret::Complete(target.credentials_, address);
+  if (!options.job.empty()) target.credentials_ = target.credentials_.ForJob(options.job);
   target.client_ = std::make_unique<CoordinatorClient>(address, target.credentials_);
   return target;
 }

@@ -8,6 +8,7 @@
 #include "common/base/defaults.h"
 #include "common/base/logging.h"
 #include "common/net/coordinator_client.h"
+#include "common/net/local_secret.h"
 #include "common/sharding/wire.h"
 #include "server/job_store.h"
 #include "server/service.h"
@@ -29,6 +30,7 @@ class Daemons {
       SK_ASSIGN_OR_RETURN(address, FindCoordinator(options));
     }
     SK_ASSIGN_OR_RETURN(settings_.coordinator, Address::Parse(address));
+    LocalSecret::Complete(settings_.credentials, settings_.coordinator);
     // The ranks of a host share their environment variables, but each needs its own port.
     for (int* port : {&settings_.metrics_port, &settings_.peer_port}) {
       if (*port != 0) *port += settings_.local_rank;
@@ -58,6 +60,7 @@ class Daemons {
       absl::SleepFor(absl::Milliseconds(10));
     }
     coordinator_ = nullptr;
+    secret_ = {};
   }
 
  private:
@@ -84,14 +87,15 @@ class Daemons {
       if (host.empty()) {
         SK_ASSIGN_OR_RETURN(host, LocalHostTowards({options.first_host, 1}));
       }
-      SK_ASSIGN_OR_RETURN(const bool loopback, IsLoopback({host, 0}));
-      const bool unguarded = !loopback && !credentials.any() && !credentials.insecure;
-      if (unguarded) credentials.token = Credentials::NewSecret();
+      secret_ = LocalSecret::MakeUnlessSet(credentials);
       SK_ASSIGN_OR_RETURN(
           coordinator_, CoordinatorServer::Start(
                             {{host, 0}, JobStore::kInMemory, absl::Seconds(lease_), credentials}));
+      const absl::Status published = secret_.Publish(coordinator_->address());
+      if (!published.ok()) LogError(published.message());
       // A secret that is made here travels with the address.
-      address = coordinator_->address().ToString() + (unguarded ? " " + credentials.token : "");
+      address =
+          coordinator_->address().ToString() + (secret_.made() ? " " + credentials.token : "");
     }
     if (options.world_size > 1 && !options.share_address) {
       return Invalid("several ranks need a coordinator, or a way to share rank 0's address.");
@@ -116,6 +120,7 @@ class Daemons {
 
   WorkerOptions settings_;
   double lease_ = kDefaultLeaseSeconds;
+  LocalSecret secret_;
   std::unique_ptr<CoordinatorServer> coordinator_;
   std::unique_ptr<Worker> worker_;
 };

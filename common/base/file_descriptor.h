@@ -26,6 +26,8 @@ class FileDescriptor {
 
   int get() const { return fd_; }
   bool valid() const { return fd_ >= 0; }
+  // Gives the descriptor to a new owner.
+  int Release() { return std::exchange(fd_, -1); }
 
  private:
   int fd_ = -1;

@@ -1,8 +1,10 @@
 #include "common/net/address.h"
 
 #include <netdb.h>
+#include <netinet/tcp.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 
@@ -17,8 +19,11 @@ using Resolved = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
 absl::StatusOr<Resolved> Resolve(const Address& address) {
   addrinfo* found = nullptr;
-  const int error =
-      getaddrinfo(address.host.c_str(), absl::StrCat(address.port).c_str(), nullptr, &found);
+  const std::string port = absl::StrCat(address.port);
+  // Without hints, a host that has only IPv6 would get 127.0.0.1 mapped into that.
+  const addrinfo numeric{.ai_flags = AI_NUMERICHOST};
+  int error = getaddrinfo(address.host.c_str(), port.c_str(), &numeric, &found);
+  if (error != 0) error = getaddrinfo(address.host.c_str(), port.c_str(), nullptr, &found);
   if (error != 0) {
     return Unavailable("cannot resolve \"", address.host, "\": ", gai_strerror(error),
                        ". Check the host's name.");
@@ -26,18 +31,50 @@ absl::StatusOr<Resolved> Resolve(const Address& address) {
   return Resolved(found, freeaddrinfo);
 }
 
-absl::StatusOr<Address> BoundAddress(const FileDescriptor& fd) {
-  sockaddr_storage storage{};
-  socklen_t size = sizeof storage;
-  auto* bound = reinterpret_cast<sockaddr*>(&storage);
+// An IPv4 address is written as such, even if it is mapped into IPv6.
+Address ToAddress(const sockaddr* address, socklen_t size) {
   std::array<char, NI_MAXHOST> host{};
   std::array<char, NI_MAXSERV> port{};
-  if (getsockname(fd.get(), bound, &size) != 0 ||
-      getnameinfo(bound, size, host.data(), host.size(), port.data(), port.size(),
-                  NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
-    return SystemError("cannot read a socket's address");
-  }
-  return Address{host.data(), std::stoi(port.data())};
+  getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
+              NI_NUMERICHOST | NI_NUMERICSERV);
+  Address result{std::string(absl::StripPrefix(host.data(), "::ffff:"))};
+  if (!absl::SimpleAtoi(port.data(), &result.port)) result.port = 0;
+  return result;
+}
+
+absl::StatusOr<Address> EndOf(int socket, int (*get_name)(int, sockaddr*, socklen_t*)) {
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+  auto* end = reinterpret_cast<sockaddr*>(&storage);
+  if (get_name(socket, end, &size) != 0) return SystemError("cannot read a socket's address");
+  return ToAddress(end, size);
+}
+
+void SetOption(const FileDescriptor& socket, int level, int name, int value) {
+  setsockopt(socket.get(), level, name, &value, sizeof value);
+}
+
+// The connections that a listening socket accepts inherit these options.
+FileDescriptor NewTcpSocket(int family) {
+  FileDescriptor fd(socket(family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (fd.valid()) SetOption(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+  return fd;
+}
+
+absl::Status CannotListen(const Address& address) {
+  return Unavailable(SystemError("cannot listen on ", address.ToString()).message(),
+                     ". Choose another address, or port 0 for any free port.");
+}
+
+// Binds a socket to the first address of the host's name.
+absl::StatusOr<FileDescriptor> Bind(const Address& address) {
+  SK_ASSIGN_OR_RETURN(const Resolved resolved, Resolve(address));
+  FileDescriptor fd = NewTcpSocket(resolved->ai_family);
+  if (!fd.valid()) return CannotListen(address);
+  SetOption(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (resolved->ai_family == AF_INET6) SetOption(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  if (bind(fd.get(), resolved->ai_addr, resolved->ai_addrlen) != 0) return CannotListen(address);
+  return fd;
 }
 
 }  // namespace
@@ -66,19 +103,24 @@ absl::StatusOr<std::string> LocalHostTowards(const Address& remote) {
   if (connect(fd.get(), resolved->ai_addr, resolved->ai_addrlen) != 0) {
     return SystemError("cannot reach ", remote.ToString());
   }
-  SK_ASSIGN_OR_RETURN(const Address local, BoundAddress(fd));
+  SK_ASSIGN_OR_RETURN(const Address local, LocalAddressOf(fd.get()));
   return local.host;
 }
 
 absl::StatusOr<bool> IsLoopback(const Address& address) {
+  SK_ASSIGN_OR_RETURN(const std::vector<std::string> hosts, NumericHosts(address));
+  return std::ranges::all_of(
+      hosts, [](const std::string& host) { return host == "::1" || host.starts_with("127."); });
+}
+
+absl::StatusOr<std::vector<std::string>> NumericHosts(const Address& address) {
   SK_ASSIGN_OR_RETURN(const Resolved resolved, Resolve(address));
+  std::vector<std::string> hosts;
   for (const addrinfo* at = resolved.get(); at != nullptr; at = at->ai_next) {
-    std::array<char, NI_MAXHOST> text{};
-    getnameinfo(at->ai_addr, at->ai_addrlen, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
-    const absl::string_view host = absl::StripPrefix(text.data(), "::ffff:");
-    if (host != "::1" && !absl::StartsWith(host, "127.")) return false;
+    std::string host = ToAddress(at->ai_addr, at->ai_addrlen).host;
+    if (std::ranges::count(hosts, host) == 0) hosts.push_back(std::move(host));
   }
-  return true;
+  return hosts;
 }
 
 absl::StatusOr<Address> ProbePort(const Address& address) {
@@ -87,24 +129,39 @@ absl::StatusOr<Address> ProbePort(const Address& address) {
 }
 
 absl::StatusOr<ReservedPort> ReservePort(const Address& address) {
-  SK_ASSIGN_OR_RETURN(const Resolved resolved, Resolve(address));
-  FileDescriptor fd(socket(resolved->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
-  const int on = 1;
-  setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-  if (bind(fd.get(), resolved->ai_addr, resolved->ai_addrlen) != 0) {
-    return Unavailable(SystemError("cannot listen on ", address.ToString()).message(),
-                       ". Choose another address, or port 0 for any free port.");
-  }
-  SK_ASSIGN_OR_RETURN(const Address bound, BoundAddress(fd));
+  SK_ASSIGN_OR_RETURN(FileDescriptor fd, Bind(address));
+  SK_ASSIGN_OR_RETURN(const Address bound, LocalAddressOf(fd.get()));
   return ReservedPort{{address.host, bound.port}, std::move(fd)};
 }
 
-void WakeServer(const Address& address) {
-  const absl::StatusOr<Resolved> resolved = Resolve(address);
-  if (!resolved.ok()) return;
-  const addrinfo& target = **resolved;
-  const FileDescriptor fd(socket(target.ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
-  std::ignore = connect(fd.get(), target.ai_addr, target.ai_addrlen);
+absl::StatusOr<ListeningPort> ListenAt(const Address& address) {
+  SK_ASSIGN_OR_RETURN(const std::vector<std::string> hosts, NumericHosts(address));
+  SK_ASSIGN_OR_RETURN(ReservedPort first, ReservePort(address));
+  if (listen(first.socket.get(), SOMAXCONN) != 0) return CannotListen(address);
+  ListeningPort port{first.address, {}};
+  port.sockets.push_back(std::move(first.socket));
+  for (const std::string& host : hosts) {
+    // This fails for the address that is bound already, and for those of other machines.
+    absl::StatusOr<FileDescriptor> other = Bind({host, port.address.port});
+    if (other.ok() && listen(other->get(), SOMAXCONN) == 0) {
+      port.sockets.push_back(*std::move(other));
+    }
+  }
+  return port;
 }
+
+absl::StatusOr<FileDescriptor> BeginToConnect(const Address& address) {
+  SK_ASSIGN_OR_RETURN(const Resolved resolved, Resolve(address));
+  FileDescriptor fd = NewTcpSocket(resolved->ai_family);
+  if (!fd.valid() ||
+      (connect(fd.get(), resolved->ai_addr, resolved->ai_addrlen) != 0 && errno != EINPROGRESS)) {
+    return SystemError("cannot connect");
+  }
+  return fd;
+}
+
+absl::StatusOr<Address> LocalAddressOf(int socket) { return EndOf(socket, getsockname); }
+
+absl::StatusOr<Address> RemoteAddressOf(int socket) { return EndOf(socket, getpeername); }
 
 }  // namespace shardkeep

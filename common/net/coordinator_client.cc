@@ -1,7 +1,7 @@
 #include "common/net/coordinator_client.h"
 
-#include "absl/strings/match.h"
 #include "common/base/clock.h"
+#include "common/net/coordinator_channel.h"
 #include "common/net/release.h"
 #include "common/net/rpc.h"
 #include "common/status.h"
@@ -10,18 +10,17 @@
 namespace shardkeep {
 namespace {
 
-// A connection to a host that has vanished fails only once something is sent on it.
 constexpr absl::Duration kLongestAttempt = absl::Seconds(30);
+constexpr absl::Duration kCheckInterval = absl::Milliseconds(250);
 
 // Waits for the one call on `queue` to end. If `check` fails meanwhile, this cancels the call and
 // returns that failure.
 absl::Status AwaitOrCancel(grpc::CompletionQueue& queue, grpc::ClientContext& context,
                            const std::function<absl::Status()>& check) {
-  constexpr std::chrono::milliseconds kCheckInterval(250);
   absl::Status checked;
   void* tag = nullptr;
   bool ok = false;
-  while (queue.AsyncNext(&tag, &ok, std::chrono::system_clock::now() + kCheckInterval) ==
+  while (queue.AsyncNext(&tag, &ok, absl::ToChronoTime(absl::Now() + kCheckInterval)) ==
          grpc::CompletionQueue::TIMEOUT) {
     if (check && checked.ok()) checked = check();
     if (!checked.ok()) context.TryCancel();
@@ -36,10 +35,7 @@ class CoordinatorClient::Impl {
   using Stub = v1::Coordinator::Stub;
 
   Impl(const Address& address, const Credentials& credentials)
-      : address_(address.ToString()),
-        credentials_(credentials),
-        stub_(v1::Coordinator::NewStub(
-            NewTcpChannel(address_, credentials, Credentials::kCoordinatorName))) {}
+      : address_(address.ToString()), credentials_(credentials), channel_(address, credentials) {}
 
   template <typename Request, typename Response>
   using Method = std::unique_ptr<grpc::ClientAsyncResponseReader<Response>> (Stub::*)(
@@ -55,20 +51,31 @@ class CoordinatorClient::Impl {
     absl::Status awaited;  // What the coordinator last said that it was waiting for.
     do {
       if (options.check) SK_RETURN_IF_ERROR(options.check());
+      const auto channel = channel_.Await(std::min(shortest, kCheckInterval));
+      if (!channel.ok()) {
+        awaited = absl::OkStatus();
+        if (absl::IsUnavailable(channel.status()) && !options.await_coordinator) break;
+        continue;
+      }
       grpc::CompletionQueue queue;
       grpc::ClientContext context;
       SetTimeout(context, std::clamp(deadline.left(), shortest, kLongestAttempt));
       ShowToken(context, credentials_);
-      context.set_wait_for_ready(options.await_coordinator);
       Response response;
       grpc::Status outcome;
-      (*stub_.*method)(&context, request, &queue)->Finish(&response, &outcome, &outcome);
+      Stub stub(*channel);
+      (stub.*method)(&context, request, &queue)->Finish(&response, &outcome, &outcome);
       const absl::Status checked = AwaitOrCancel(queue, context, options.check);
       absl::Status status = FromGrpc(outcome);
-      if (status.ok()) return response;
+      if (status.ok()) {
+        channel_.OnAnswer(*channel);
+        return response;
+      }
       SK_RETURN_IF_ERROR(checked);
-      if (absl::IsDeadlineExceeded(status)) {
-        if (absl::StartsWith(status.message(), "waiting")) awaited = status;
+      if (IsStillWaiting(context)) {
+        awaited = status;
+      } else if (absl::IsDeadlineExceeded(status)) {
+        channel_.OnSilence(*channel);
       } else if (absl::IsUnavailable(status) || absl::IsCancelled(status)) {
         awaited = absl::OkStatus();
         if (!options.await_coordinator) break;
@@ -100,7 +107,7 @@ class CoordinatorClient::Impl {
  private:
   const std::string address_;
   const Credentials credentials_;
-  const std::unique_ptr<Stub> stub_;
+  mutable CoordinatorChannel channel_;
 };
 
 CoordinatorClient::CoordinatorClient(const Address& address, const Credentials& credentials)

@@ -29,21 +29,24 @@ std::optional<std::string> JobOf(absl::string_view token) {
 }
 
 std::string TokenOf(const std::string& secret, absl::string_view job) {
-  std::array<unsigned char, 32> mac{};
-  if (HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()),
-           reinterpret_cast<const unsigned char*>(job.data()), job.size(), mac.data(),
+  return absl::StrCat("job.", absl::WebSafeBase64Escape(job), ".", Sign(secret, job));
+}
+
+}  // namespace
+
+std::string Sign(absl::string_view key, absl::string_view message) {
+  std::array<unsigned char, kSignatureBytes / 2> mac{};
+  if (HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()),
+           reinterpret_cast<const unsigned char*>(message.data()), message.size(), mac.data(),
            nullptr) == nullptr) {
-    std::abort();  // Zeros would be a token that anyone can guess.
+    std::abort();  // Zeros would be a signature that anyone can guess.
   }
-  return absl::StrCat("job.", absl::WebSafeBase64Escape(job), ".",
-                      absl::BytesToHexString({reinterpret_cast<char*>(mac.data()), mac.size()}));
+  return absl::BytesToHexString({reinterpret_cast<char*>(mac.data()), mac.size()});
 }
 
 bool EqualInConstantTime(absl::string_view a, absl::string_view b) {
   return a.size() == b.size() && CRYPTO_memcmp(a.data(), b.data(), a.size()) == 0;
 }
-
-}  // namespace
 
 bool Scope::Covers(absl::string_view job) const {
   return std::ranges::all_of(limits, [&](const std::vector<std::string>& jobs) {
@@ -60,7 +63,7 @@ absl::Status Scope::Check(absl::string_view job) const {
 std::string Credentials::NameOfJob(absl::string_view job) { return absl::StrCat(job, kJobSuffix); }
 
 std::string Credentials::NewSecret() {
-  std::array<char, 32> bytes{};
+  std::array<char, kSecretBytes / 2> bytes{};
   if (RAND_bytes(reinterpret_cast<unsigned char*>(bytes.data()), bytes.size()) != 1) std::abort();
   return absl::BytesToHexString({bytes.data(), bytes.size()});
 }
@@ -80,7 +83,8 @@ absl::StatusOr<Scope> Credentials::Admit(absl::string_view shown,
       return absl::UnauthenticatedError(absl::StrCat(
           "the token is ", shown.empty() ? "missing" : "wrong",
           ". Give the coordinator's secret, or the job's token, with --token-file or in "
-          "$SHARDKEEP_TOKEN."));
+          "$SHARDKEEP_TOKEN. A job that was started without one is open only to the user who "
+          "started it, on that host."));
     }
     if (job) scope.limits.push_back({*job});
   }
@@ -95,7 +99,7 @@ absl::StatusOr<Scope> Credentials::Admit(absl::string_view shown,
 }
 
 absl::Status Credentials::CheckMayListen(const Address& address) const {
-  if (any() || insecure) return absl::OkStatus();
+  if (!unset()) return absl::OkStatus();
   SK_ASSIGN_OR_RETURN(const bool loopback, IsLoopback(address));
   if (loopback) return absl::OkStatus();
   return Refused("anyone who can reach ", address.host, " could read and change the jobs. Give ",

@@ -9,6 +9,12 @@
 
 namespace shardkeep {
 
+inline constexpr size_t kSignatureBytes = 64;
+
+// Returns the HMAC-SHA256 in hexadecimal.
+std::string Sign(absl::string_view key, absl::string_view message);
+bool EqualInConstantTime(absl::string_view a, absl::string_view b);
+
 // The jobs that a caller may read and change.
 struct Scope {
   bool Covers(absl::string_view job) const;
@@ -25,10 +31,13 @@ struct Credentials {
   static constexpr const char* kAdminName = "admin.shardkeep";
   static std::string NameOfJob(absl::string_view job);
 
+  static constexpr size_t kSecretBytes = 64;
   static std::string NewSecret();
 
   bool tls() const { return !certificate.empty(); }
   bool any() const { return tls() || !token.empty(); }
+  // Whether the user has neither given a credential nor asked to do without.
+  bool unset() const { return !any() && !insecure; }
 
   // Returns a copy with the job's token in place of a secret. That token yields no others.
   Credentials ForJob(absl::string_view job) const;

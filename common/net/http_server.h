@@ -7,13 +7,12 @@
 
 #include "absl/status/statusor.h"
 #include "common/net/address.h"
-
-struct mg_context;
+#include "common/net/listener.h"
 
 namespace shardkeep {
 
-// Answers GET requests for a few fixed paths, until it is destroyed. Anyone may reach it, so it
-// uses civetweb, which limits the size of a request and the number of waiting connections.
+// Answers GET requests for a few fixed paths, one on each connection, until it is destroyed. Anyone
+// may reach it, so it never waits for a caller, and reads nothing of a request but its first line.
 class HttpServer {
  public:
   struct Page {
@@ -21,23 +20,20 @@ class HttpServer {
     const char* type = "text/plain; version=0.0.4; charset=utf-8";  // As Prometheus wants it.
     int status = 200;
   };
-  // The function that makes each path's page. They are called on the server's threads.
+  // The function that makes each path's page. They are called on the server's thread.
   using Pages = std::map<std::string, std::function<Page()>>;
 
   static absl::StatusOr<std::unique_ptr<HttpServer>> Start(const Address& address, Pages pages);
-  HttpServer(const HttpServer&) = delete;
-  HttpServer& operator=(const HttpServer&) = delete;
-  ~HttpServer();
 
   // The address that it listens on, with port 0 replaced by the actual port.
   const Address& address() const { return address_; }
 
  private:
-  explicit HttpServer(Pages pages) : pages_(std::move(pages)) {}
+  HttpServer(ListeningPort port, Pages pages);
 
-  Address address_;
-  Pages pages_;
-  mg_context* server_ = nullptr;
+  const Address address_;
+  const Pages pages_;
+  Listener listener_;
 };
 
 }  // namespace shardkeep

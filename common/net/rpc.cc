@@ -9,10 +9,14 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "common/base/limits.h"
+#include "common/net/rpc_listener.h"
 #include "common/status.h"
 
 namespace shardkeep {
 namespace {
+
+// The trailing metadata that tells a server's DEADLINE_EXCEEDED from gRPC's own.
+constexpr const char* kStillWaitingKey = "shardkeep-still-waiting";
 
 int Milliseconds(absl::Duration duration) {
   return static_cast<int>(absl::ToInt64Milliseconds(duration));
@@ -31,13 +35,11 @@ std::unique_ptr<grpc::ServerBuilder> NewBuilder(grpc::Service& service) {
   auto builder = std::make_unique<grpc::ServerBuilder>();
   builder->RegisterService(&service);
   builder->SetMaxReceiveMessageSize(kMaxMessageBytes);
-  // By default a second server would silently share a busy port.
-  builder->AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder->AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   return builder;
 }
 
-grpc::ChannelArguments CommonArguments() {
+grpc::ChannelArguments ChannelArguments(absl::Duration lease) {
   grpc::ChannelArguments arguments;
   arguments.SetMaxReceiveMessageSize(kMaxMessageBytes);
   // A proxy for downloads, set in the environment, must not capture traffic within the cluster.
@@ -48,6 +50,9 @@ grpc::ChannelArguments CommonArguments() {
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   // A coordinator that has moved has another address behind its name.
   arguments.SetInt(GRPC_ARG_DNS_MIN_TIME_BETWEEN_RESOLUTIONS_MS, 1000);
+  if (lease != absl::InfiniteDuration()) {
+    for (const auto& [name, value] : KeepaliveArguments(lease)) arguments.SetInt(name, value);
+  }
   return arguments;
 }
 
@@ -62,38 +67,54 @@ std::shared_ptr<grpc::ServerCredentials> ForServer(const Credentials& credential
 
 namespace rpc = grpc::experimental;
 
-// Health and reflection have gRPC's own handlers, which would answer anyone.
-class BuiltInGuard final : public rpc::ServerInterceptorFactoryInterface {
+// Checks the calls that no handler of ours sees, and tells the listener whose calls are admitted.
+class Guard final : public rpc::ServerInterceptorFactoryInterface {
  public:
-  explicit BuiltInGuard(Credentials credentials) : credentials_(std::move(credentials)) {}
+  Guard(Credentials credentials, RpcListener& listener)
+      : credentials_(std::move(credentials)), listener_(listener) {}
 
   rpc::Interceptor* CreateServerInterceptor(rpc::ServerRpcInfo* call) override {
-    const bool built_in = call->method() != nullptr && absl::StartsWith(call->method(), "/grpc.");
-    return built_in ? new Check(*call->server_context(), credentials_) : nullptr;
+    grpc::ServerContextBase& context = *call->server_context();
+    // Health and reflection have gRPC's own handlers, which would answer anyone.
+    if (call->method() != nullptr && absl::StartsWith(call->method(), "/grpc.")) {
+      return new OnMetadata([this, &context] {
+        if (!Admit(context, credentials_).ok()) context.TryCancel();
+      });
+    }
+    if (!listener_.has_strangers()) return nullptr;
+    return new OnMetadata([this, &context] {
+      if (Admit(context, credentials_).ok()) listener_.Trust(context.peer());
+    });
   }
 
  private:
-  class Check final : public rpc::Interceptor {
+  class OnMetadata final : public rpc::Interceptor {
    public:
-    Check(grpc::ServerContextBase& context, const Credentials& credentials)
-        : context_(context), credentials_(credentials) {}
+    explicit OnMetadata(std::function<void()> action) : action_(std::move(action)) {}
 
     void Intercept(rpc::InterceptorBatchMethods* batch) override {
       if (batch->QueryInterceptionHookPoint(
-              rpc::InterceptionHookPoints::POST_RECV_INITIAL_METADATA) &&
-          !Admit(context_, credentials_).ok()) {
-        context_.TryCancel();
+              rpc::InterceptionHookPoints::POST_RECV_INITIAL_METADATA)) {
+        action_();
       }
       batch->Proceed();
     }
 
    private:
-    grpc::ServerContextBase& context_;
-    const Credentials& credentials_;
+    const std::function<void()> action_;
   };
 
   const Credentials credentials_;
+  RpcListener& listener_;
 };
+
+// As gRPC's own servers do, this takes the wildcard of IPv4 for that of both protocols.
+absl::StatusOr<ListeningPort> ListenForRpcs(const Address& address) {
+  if (address.host == "0.0.0.0") {
+    if (auto both = ListenAt({"::", address.port}); both.ok()) return both;
+  }
+  return ListenAt(address);
+}
 
 }  // namespace
 
@@ -107,14 +128,26 @@ absl::Status FromGrpc(const grpc::Status& status) {
   return {static_cast<absl::StatusCode>(status.error_code()), status.error_message()};
 }
 
+void MarkStillWaiting(grpc::ServerContextBase& context) {
+  context.AddTrailingMetadata(kStillWaitingKey, "1");
+}
+
+bool IsStillWaiting(const grpc::ClientContext& context) {
+  return context.GetServerTrailingMetadata().contains(kStillWaitingKey);
+}
+
 void SetTimeout(grpc::ClientContext& context, absl::Duration timeout) {
   context.set_deadline(absl::ToChronoTime(absl::Now() + timeout));
 }
 
 std::shared_ptr<grpc::Channel> NewTcpChannel(const std::string& address,
                                              const Credentials& credentials,
-                                             const std::string& server) {
-  grpc::ChannelArguments arguments = CommonArguments();
+                                             const std::string& server, absl::Duration lease) {
+  grpc::ChannelArguments arguments = ChannelArguments(lease);
+  if (lease != absl::InfiniteDuration()) {
+    // Despite its name, this is how long one try to connect may take.
+    arguments.SetInt(GRPC_ARG_MIN_RECONNECT_BACKOFF_MS, Milliseconds(lease / 2));
+  }
   if (credentials.tls()) arguments.SetSslTargetNameOverride(server);
   // Without the scheme, an address that a peer has made up could name a Unix socket.
   return grpc::CreateCustomChannel(
@@ -148,27 +181,25 @@ absl::StatusOr<Scope> Admit(const grpc::ServerContextBase& context,
 }
 
 std::shared_ptr<grpc::Channel> NewUnixChannel(const std::string& target, absl::Duration lease) {
-  grpc::ChannelArguments arguments = CommonArguments();
-  if (lease != absl::InfiniteDuration()) {
-    for (const auto& [name, value] : KeepaliveArguments(lease)) arguments.SetInt(name, value);
-  }
-  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(),
+                                   ChannelArguments(lease));
 }
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::OnTcp(const Address& address,
                                                             const Credentials& credentials,
                                                             grpc::Service& service) {
   SK_RETURN_IF_ERROR(credentials.CheckMayListen(address));
-  SK_RETURN_IF_ERROR(ProbePort(address).status());
+  SK_ASSIGN_OR_RETURN(ListeningPort port, ListenForRpcs(address));
   const auto builder = NewBuilder(service);
+  auto listener = std::make_unique<RpcListener>(*builder, ForServer(credentials));
   std::vector<std::unique_ptr<rpc::ServerInterceptorFactoryInterface>> guards;
-  if (credentials.any()) guards.push_back(std::make_unique<BuiltInGuard>(credentials));
+  guards.push_back(std::make_unique<Guard>(credentials, *listener));
   builder->experimental().SetInterceptorCreators(std::move(guards));
-  int port = 0;
-  builder->AddListeningPort(address.ToString(), ForServer(credentials), &port);
   auto server = builder->BuildAndStart();
   if (server == nullptr) return Unavailable("cannot listen on ", address.ToString(), ".");
-  return std::make_unique<RpcServer>(std::move(server), Address{address.host, port});
+  listener->ServeTcp(std::move(port.sockets));
+  return std::make_unique<RpcServer>(std::move(listener), std::move(server),
+                                     Address{address.host, port.address.port});
 }
 
 absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::OnUnixSocket(const std::string& path,
@@ -178,15 +209,20 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::OnUnixSocket(const std::st
   for (const auto& [name, value] : KeepaliveArguments(lease)) {
     builder->AddChannelArgument(name, value);
   }
-  builder->AddListeningPort(absl::StrCat("unix:", path), grpc::InsecureServerCredentials());
+  auto listener = std::make_unique<RpcListener>(*builder, grpc::InsecureServerCredentials());
   auto server = builder->BuildAndStart();
-  if (server == nullptr) {
-    return Unavailable("cannot listen on ", path,
-                       ". Choose a path of under 108 bytes in a directory that you can write to.");
-  }
-  return std::make_unique<RpcServer>(std::move(server), Address{});
+  if (server == nullptr) return Unavailable("cannot listen on ", path, ".");
+  SK_RETURN_IF_ERROR(listener->ServeUnixSocket(path));
+  return std::make_unique<RpcServer>(std::move(listener), std::move(server), Address{});
 }
 
-RpcServer::~RpcServer() { server_->Shutdown(std::chrono::system_clock::now()); }
+RpcServer::RpcServer(std::unique_ptr<RpcListener> listener, std::unique_ptr<grpc::Server> server,
+                     Address address)
+    : listener_(std::move(listener)), server_(std::move(server)), address_(std::move(address)) {}
+
+RpcServer::~RpcServer() {
+  listener_->Stop();
+  server_->Shutdown(std::chrono::system_clock::now());
+}
 
 }  // namespace shardkeep

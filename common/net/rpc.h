@@ -14,16 +14,24 @@
 
 namespace shardkeep {
 
+class RpcListener;
+
 grpc::Status ToGrpc(const absl::Status& status);
 absl::Status FromGrpc(const grpc::Status& status);
 
+// A server that ends a call with DEADLINE_EXCEEDED while it waits for others marks that answer, so
+// that its client can tell it from silence.
+void MarkStillWaiting(grpc::ServerContextBase& context);
+bool IsStillWaiting(const grpc::ClientContext& context);
+
 void SetTimeout(grpc::ClientContext& context, absl::Duration timeout);
 
+// With a `lease`, calls on a channel fail within that time if the server freezes or vanishes.
 // Under TLS the server must have a certificate with the DNS name `server`.
 std::shared_ptr<grpc::Channel> NewTcpChannel(const std::string& address,
                                              const Credentials& credentials,
-                                             const std::string& server);
-// With a `lease`, calls on the channel fail within that time if the server freezes.
+                                             const std::string& server,
+                                             absl::Duration lease = absl::InfiniteDuration());
 std::shared_ptr<grpc::Channel> NewUnixChannel(const std::string& target,
                                               absl::Duration lease = absl::InfiniteDuration());
 
@@ -43,14 +51,15 @@ class RpcServer {
                                                                  absl::Duration lease,
                                                                  grpc::Service& service);
 
-  RpcServer(std::unique_ptr<grpc::Server> server, Address address)
-      : server_(std::move(server)), address_(std::move(address)) {}
+  RpcServer(std::unique_ptr<RpcListener> listener, std::unique_ptr<grpc::Server> server,
+            Address address);
   ~RpcServer();
 
   // The address of a TCP server, with port 0 replaced by the actual port.
   const Address& address() const { return address_; }
 
  private:
+  std::unique_ptr<RpcListener> listener_;  // It outlives the calls of `server_`, which use it.
   std::unique_ptr<grpc::Server> server_;
   Address address_;
 };

@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "common/base/limits.h"
+#include "common/net/local_secret.h"
 #include "common/status.h"
 
 namespace shardkeep {
@@ -54,6 +55,7 @@ absl::StatusOr<WorkerOptions> WorkerFlags::Options() const {
   SK_ASSIGN_OR_RETURN(options.coordinator, Address::Parse(coordinator_));
   SK_ASSIGN_OR_RETURN(options.delays, ParseDelays(delays_));
   SK_ASSIGN_OR_RETURN(options.credentials, credentials_.Load());
+  LocalSecret::Complete(options.credentials, options.coordinator);
   options.connect_timeout = absl::Seconds(connect_timeout_);
   options.timeout = absl::Seconds(timeout_);
   return options;

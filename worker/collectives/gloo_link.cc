@@ -1,17 +1,14 @@
 #include "worker/collectives/gloo_link.h"
 
 #include <gloo/transport/context.h>
-#include <gloo/transport/pair.h>
-#include <gloo/transport/tcp/device.h>
 #include <gloo/transport/unbound_buffer.h>
 
 #include <array>
-#include <atomic>
-#include <thread>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/synchronization/mutex.h"
 #include "common/base/clock.h"
+#include "common/net/handshake.h"
+#include "worker/collectives/gloo_pairs.h"
 
 namespace shardkeep {
 namespace {
@@ -34,8 +31,7 @@ class GlooLink final : public Link {
       : context_(std::move(context)), peer_(peer), timeout_(timeout) {}
 
   // After an abort Gloo may still be filling the buffers, so the connection goes first. It is
-  // destroyed and not closed: Pair::close resets it, and if the peer has yet to accept it, Gloo
-  // then throws on a thread of its own, which ends the peer's process.
+  // destroyed and not closed: Pair::close resets it, and drops what the peer has yet to receive.
   ~GlooLink() override { context_->getPair(peer_) = nullptr; }
 
   absl::Status Post(const Greeting& greeting, std::span<const std::byte> outgoing,
@@ -121,58 +117,42 @@ class GlooLink final : public Link {
   std::array<std::unique_ptr<gloo::transport::UnboundBuffer>, 4> buffers_;
 };
 
-// Publishes the address at which this member listens for each of `peers`, and returns theirs.
-absl::StatusOr<std::vector<std::vector<char>>> SwapAddresses(const Topology& topology,
+// Returns a connection to each of `peers`, by member. Of two members the higher one calls.
+absl::StatusOr<std::map<int, FileDescriptor>> ConnectSockets(const Topology& topology,
                                                              const std::string& key,
-                                                             const std::vector<int>& peers,
-                                                             Context& context) {
-  const size_t members = topology.members.size();
-  std::string own;  // It has an equal part for each member.
-  for (const int peer : peers) {
-    const std::vector<char> address = context.createPair(peer)->address().bytes();
-    own.resize(members * address.size());
-    std::ranges::copy(address, &own[peer * address.size()]);
-  }
+                                                             const std::vector<int>& peers) {
+  Handshakes handshakes(topology.token, topology.self, topology.interrupt);
+  const std::set<int> callers(std::ranges::upper_bound(peers, topology.self), peers.end());
+  SK_ASSIGN_OR_RETURN(const std::string own, handshakes.Invite(topology.host, callers));
   SK_RETURN_IF_ERROR(topology.rendezvous.Put(absl::StrCat(key, "/", topology.self), own));
   // Read from all members, so that the connect timeout starts only when the slowest has come.
-  std::vector<std::vector<char>> addresses;
-  for (size_t member = 0; member < members && !peers.empty(); ++member) {
-    SK_ASSIGN_OR_RETURN(const std::string all,
+  std::vector<std::string> invitations;
+  for (size_t member = 0; member < topology.members.size() && !peers.empty(); ++member) {
+    SK_ASSIGN_OR_RETURN(invitations.emplace_back(),
                         topology.rendezvous.Get(absl::StrCat(key, "/", member)));
-    if (!topology.members[member].shares_memory && all.size() != own.size()) {
-      return Invalid("rank ", topology.members[member].rank,
-                     " runs another release of Shardkeep. Run one on all workers of a job.");
-    }
-    const std::string_view part =
-        std::string_view(all).substr(all.size() / members * topology.self, all.size() / members);
-    addresses.emplace_back(part.begin(), part.end());
   }
-  return addresses;
+  const Deadline deadline(topology.connect_timeout);
+  std::map<int, FileDescriptor> sockets;
+  for (const int peer : peers) {
+    if (callers.contains(peer)) continue;
+    SK_ASSIGN_OR_RETURN(sockets[peer], handshakes.Call(invitations[peer], deadline));
+  }
+  SK_ASSIGN_OR_RETURN(auto accepted, handshakes.AwaitCallers(deadline));
+  sockets.merge(accepted);
+  return sockets;
 }
 
-absl::Status ConnectPairs(const Topology& topology, const std::string& key,
-                          const std::vector<int>& peers, Context& context) {
-  SK_ASSIGN_OR_RETURN(const auto addresses, SwapAddresses(topology, key, peers, context));
-  // A peer may give up after publishing, and only Pair::close ends Gloo's wait for it before the
-  // timeout. A connection that is still being made at the interrupt first gets 100 ms to complete,
-  // since resetting it could end the peer's process; see ~GlooLink.
-  const Interrupt done;
-  std::atomic<gloo::transport::Pair*> awaited = nullptr;
-  const std::jthread watch([&] {
-    if (AwaitReadable(done.descriptor(), absl::InfiniteDuration(), topology.interrupt).ok()) return;
-    while (!AwaitReadable(done.descriptor(), absl::Milliseconds(100), Interrupt()).ok()) {
-      if (awaited == nullptr) continue;
-      Catching([&] { return awaited.load()->close(), absl::OkStatus(); }).IgnoreError();
-    }
-  });
-  const absl::Cleanup end_watch = [&] { done.Raise(); };
-  for (const int peer : peers) {
-    if (topology.interrupt.raised()) break;
-    awaited = context.getPair(peer).get();
-    awaited.load()->connect(addresses[peer]);
+absl::Status ConnectPeers(const Topology& topology, const std::string& key,
+                          const std::vector<int>& peers, Links& links) {
+  SK_ASSIGN_OR_RETURN(const auto sockets, ConnectSockets(topology, key, peers));
+  if (sockets.empty()) return absl::OkStatus();
+  const GlooPairs pairs(topology.self, static_cast<int>(topology.members.size()),
+                        topology.connect_timeout);
+  for (const auto& [peer, socket] : sockets) {
+    SK_RETURN_IF_ERROR(pairs.Adopt(peer, socket));
+    links[peer] = std::make_unique<GlooLink>(pairs.context(), peer, topology.collective_timeout);
   }
-  if (peers.empty() || !topology.interrupt.raised()) return absl::OkStatus();
-  return absl::CancelledError("it was interrupted");
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -183,17 +163,7 @@ absl::Status ConnectGloo(const Topology& topology, const std::string& key, Links
   for (int member = 0; member < size; ++member) {
     if (member != topology.self && !topology.members[member].shares_memory) peers.push_back(member);
   }
-  absl::Status status = Catching([&] {
-    const std::shared_ptr<Context> context =
-        gloo::transport::tcp::CreateDevice(topology.host.c_str())
-            ->createContext(topology.self, size);
-    context->setTimeout(absl::ToChronoMilliseconds(topology.connect_timeout));
-    SK_RETURN_IF_ERROR(ConnectPairs(topology, key, peers, *context));
-    for (const int peer : peers) {
-      links[peer] = std::make_unique<GlooLink>(context, peer, topology.collective_timeout);
-    }
-    return absl::OkStatus();
-  });
+  absl::Status status = Catching([&] { return ConnectPeers(topology, key, peers, links); });
   if (topology.interrupt.raised()) return status;  // Then the addresses are not to blame.
   return WithContext(absl::StrCat("rank ", topology.members[topology.self].rank,
                                   " cannot connect to its peers over Gloo; check that each "

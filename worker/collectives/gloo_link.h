@@ -8,7 +8,8 @@
 
 namespace shardkeep {
 
-// Fills in the links to the members that do not share memory with this one.
+// Fills in the links to the members that do not share memory with this one. Both ends of each
+// have proved the job's token.
 absl::Status ConnectGloo(const Topology& topology, const std::string& key, Links& links);
 
 }  // namespace shardkeep

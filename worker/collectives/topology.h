@@ -38,6 +38,7 @@ struct Topology {
   int64_t slice_floats = 32;  // The size of the largest reduction, which NCCL prepares for.
   // Any communicator that will share a stream with the new ones. They then fail together.
   const Communicator* sibling = nullptr;
+  std::string token = {};  // The job's. Both ends of a Gloo link prove that they know it.
 };
 
 // Connects `count` independent communicators. All members call it together.

@@ -34,7 +34,8 @@ class SubgroupRendezvous final : public Rendezvous {
             .rendezvous = *this,
             .interrupt = interrupt,
             .nccl = options.backend.nccl,
-            .slice_floats = plan.largest_slice()};
+            .slice_floats = plan.largest_slice(),
+            .token = options.credentials.token};
   }
 
  private:

@@ -78,6 +78,8 @@ spec:
             - --nnodes={{ $job.pods }}
             - --node-rank=$(JOB_COMPLETION_INDEX)
             - --job=$(SHARDKEEP_JOB)
+            # A pod's arguments may name its index. The run id keeps other Jobs' pods out.
+            - --join
             - --device={{ $job.device }}
             - --replicas={{ $job.replicas }}
             {{- with $job.minMembers }}

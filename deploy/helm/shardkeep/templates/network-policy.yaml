@@ -35,7 +35,7 @@ spec:
       {{- include "shardkeep.selector" (list . "job") | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    # NCCL and Gloo take any port, and nothing but this rule guards them.
+    # NCCL and Gloo take any port, and nothing but this rule guards NCCL's.
     - from:
         - podSelector:
             matchLabels:
