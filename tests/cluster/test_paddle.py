@@ -65,6 +65,10 @@ def test_buffers_can_follow_the_first_rank(case):
     case("loops.buffers_are_the_first_ranks")
 
 
+def test_loaders_buffers_and_options_are_tracked(case, tmp_path):
+    case("tracking.resumes", folder=tmp_path)
+
+
 def test_what_cannot_be_done_is_refused(case):
     case("loops.refusals")
 

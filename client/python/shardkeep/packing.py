@@ -4,6 +4,7 @@ Arrays become the file's tensors. Everything else is JSON in one more tensor, "s
 value but a JSON scalar is a list that begins with the value's kind.
 """
 
+import ctypes
 import json
 import struct
 import sys
@@ -19,6 +20,7 @@ from shardkeep.errors import UsageError
 # The header is padded to a multiple of this, so that the data does not shift from step to step. The
 # safetensors library cannot pad so far, which is why `pack` writes the header itself.
 _HEADER_UNIT = 512
+_LARGE_BYTES = 64 * 1024
 _FRAMEWORKS = ("torch", "paddle")
 ANOTHER_FRAMEWORK = (
     "the tracked state is of another framework. To load a checkpoint of PyTorch's in Paddle, pass "
@@ -40,7 +42,7 @@ class Array:
 
     dtype: str
     shape: tuple[int, ...]
-    data: bytes
+    data: bytes | memoryview
     note: str = ""
 
 
@@ -58,6 +60,15 @@ class Named:
 
     key: str
     value: Any
+
+
+def bytes_at(address: int, size: int, owner: object) -> bytes | memoryview:
+    """Returns the memory of `owner`. A large one is not copied, since `pack` will copy it."""
+    if size < _LARGE_BYTES:
+        return ctypes.string_at(address, size)
+    memory = (ctypes.c_char * size).from_address(address)
+    vars(memory)["owner"] = owner
+    return memoryview(memory)
 
 
 def _encode_numpy(value: Any) -> Array | None:
@@ -106,7 +117,7 @@ def _encode(value: Any, arrays: dict[str, Array]) -> Any:
             return [kind, key, array.dtype, array.shape, array.note]
     raise UsageError(
         f"a {type(value).__name__} cannot be sent or stored, since nothing is pickled. Use "
-        "numbers, strings, bytes, dense tensors and arrays, and lists, tuples, sets and dicts."
+        "numbers, strings, bytes, tensors and arrays, and lists, tuples, sets and dicts."
     )
 
 

@@ -8,6 +8,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import nn
 
+from shardkeep.core.private import find
 from shardkeep.paddle import _internals as private
 from tests.support.internals import run_cases
 from tests.support.processes import taken_port
@@ -100,6 +101,14 @@ def GeneratorState():
     assert paddle.rand([2]).tolist() == expected
 
 
+def cpu_generator():
+    draws = []
+    for _ in range(2):
+        private.cpu_generator().manual_seed(2**50)
+        draws.append(paddle.rand([2]).tolist())
+    assert (draws[0], private.cpu_generator().initial_seed()) == (draws[1], 2**50)
+
+
 def global_store():
     with taken_port(listening=False) as address:
         os.environ.update(PADDLE_MASTER=address, PADDLE_TRAINER_ID="0", PADDLE_TRAINERS_NUM="1")
@@ -147,6 +156,24 @@ def RNN_WEIGHTS():
 def STATISTICS():
     parameters = private.parameters_of(nn.BatchNorm1D(2))
     assert {key for key, p in parameters.items() if p.stop_gradient} == private.STATISTICS.keys()
+
+
+# ---- Data loaders
+
+
+def loader(**options):
+    return paddle.io.DataLoader(paddle.io.TensorDataset([paddle.ones([1, 1])]), **options)
+
+
+def NEXT_BATCH():
+    for workers, method in enumerate(private.NEXT_BATCH):
+        iterator = iter(loader(num_workers=workers))
+        assert type(iterator).__next__ is find(method)
+        assert len(list(iterator)) == 1
+
+
+def PERSISTENT_WORKERS():
+    assert vars(loader(num_workers=1, persistent_workers=True))[private.PERSISTENT_WORKERS] is True
 
 
 # ---- Optimizers and GradScaler

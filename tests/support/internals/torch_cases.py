@@ -116,6 +116,18 @@ def version_of():
     assert (private.version_of(torch.ones(2)), private.version_of(torch.ones(2).mul_(2))) == (0, 1)
 
 
+def uncoalesced():
+    return torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], check_invariants=True)
+
+
+def raw_indices():
+    assert private.raw_indices(uncoalesced()).tolist() == [[1, 1]]
+
+
+def raw_values():
+    assert private.raw_values(uncoalesced()).tolist() == [2, 3]
+
+
 def base_of():
     tensor = torch.ones(2)
     assert private.base_of(tensor) is None
@@ -326,7 +338,41 @@ def STEP_SETS_FLAG():
     assert optimizer.step is step
 
 
+def schedulers_in():
+    optimizer, kinds = torch.optim.SGD([leaf()]), torch.optim.lr_scheduler
+    parts = [kinds.ConstantLR(optimizer), kinds.ExponentialLR(optimizer, 0.5)]
+    for whole in (kinds.SequentialLR(optimizer, parts, [1]), kinds.ChainedScheduler(parts)):
+        assert list(private.schedulers_in(whole)) == parts
+
+
+# ---- Data loaders
+
+
+def NEXT_BATCH():
+    for workers in (0, 1):
+        iterator = iter(torch.utils.data.DataLoader(range(2), num_workers=workers))
+        assert type(iterator).__next__ is find(private.NEXT_BATCH)
+
+
+def LOADER_ITERATOR():
+    loader = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
+    assert vars(loader)[private.LOADER_ITERATOR] is None
+    assert iter(loader) is vars(loader)[private.LOADER_ITERATOR]
+
+
+def progress_of():
+    loader = torch.utils.data.DataLoader(range(6), 2, num_workers=1, persistent_workers=True)
+    for _ in range(2):
+        next(iterator := iter(loader))
+        assert private.progress_of(iterator) == (range(6), loader.batch_sampler, 1, 1)
+
+
 # ---- Modules and the compiler
+
+
+def EXTRA_STATE():
+    module = type("Extra", (nn.Module,), {"get_extra_state": lambda _: 1})()
+    assert module.state_dict() == {private.EXTRA_STATE: 1}
 
 
 def buffers_of():

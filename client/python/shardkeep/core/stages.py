@@ -9,8 +9,17 @@ from shardkeep.session import notify
 State = dict[str, Any]
 
 
-def _names(text: str) -> list[str]:
+def lines_of(text: str) -> list[str]:
     return [name for name in text.split("\n") if name]
+
+
+def by_share(stages: Sequence[State], parameters: Collection[str]) -> list[State]:
+    """Sorts the stages so that the one that had most of these parameters comes first."""
+
+    def share(stage: State) -> int:
+        return sum(n in parameters for group in stage["groups"] for n in lines_of(group["params"]))
+
+    return sorted(stages, key=share, reverse=True)
 
 
 def merge_stages(
@@ -23,9 +32,9 @@ def merge_stages(
     """
 
     def members(stage: State) -> list[list[str]]:
-        return [[n for n in _names(g["params"]) if n in trainable] for g in stage["groups"]]
+        return [[n for n in lines_of(g["params"]) if n in trainable] for g in stage["groups"]]
 
-    stages = sorted(stages, key=lambda stage: -sum(map(len, members(stage))))
+    stages = by_share(stages, trainable)
     first = stages[0]
     groups: list[list[str]] = [[] for _ in first["groups"]]
     for stage in stages:
@@ -43,18 +52,30 @@ def merge_stages(
                     f"group {index}, which now has the first for all."
                 )
     if all("frozen" in stage for stage in stages):
-        frozen = {name for stage in stages for name in _names(stage["frozen"])}
+        frozen = {name for stage in stages for name in lines_of(stage["frozen"])}
         trainable = {name: name not in frozen for name in trainable}
-    return first | {
-        "groups": [
-            saved | {"params": "\n".join(names)}
-            for saved, names in zip(first["groups"], groups, strict=True)
-        ],
-        "buffers": {
-            name: value
-            for stage in reversed(stages)
-            for name, value in stage["buffers"].items()
-            if name in buffers
-        },
-        "trainable": bytes(trainable.values()),
+    # These entries are by the name of a buffer or a module, and a rank passes over unknown names.
+    by_name = {
+        key: {name: value for stage in reversed(stages) for name, value in stage[key].items()}
+        for key in ("changed", "attributes", "extra")
+        if key in first
     }
+    if "late" in first:
+        by_name["late"] = {name: None for stage in stages for name in stage["late"]}
+    return (
+        first
+        | by_name
+        | {
+            "groups": [
+                saved | {"params": "\n".join(names)}
+                for saved, names in zip(first["groups"], groups, strict=True)
+            ],
+            "buffers": {
+                name: value
+                for stage in reversed(stages)
+                for name, value in stage["buffers"].items()
+                if name in buffers or name in stage.get("late", ())
+            },
+            "trainable": bytes(trainable.values()),
+        }
+    )

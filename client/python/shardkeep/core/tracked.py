@@ -1,18 +1,24 @@
-"""Reads and restores the trainer's state that commits with each step (docs/checkpoints.md)."""
+"""Reads and restores the trainer's state that commits with each step (docs/tracking.md)."""
 
 import abc
 import array
 import contextlib
+import enum
 import random
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardkeep.containers import Container
+from shardkeep.core.buffers import Buffers
+from shardkeep.core.loaders import Loaders
+from shardkeep.core.opaque import lost_types, refill, sift
 from shardkeep.core.options import Options
-from shardkeep.core.stages import State, merge_stages
+from shardkeep.core.schedules import Schedules, follows_a_metric, state_of
+from shardkeep.core.settings import Saved, Script, Settings, merge_records, settings_of
+from shardkeep.core.stages import State, by_share, merge_stages
 from shardkeep.errors import UsageError
-from shardkeep.packing import ANOTHER_FRAMEWORK, Named, unpack
+from shardkeep.packing import ANOTHER_FRAMEWORK, unpack
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
 
@@ -26,20 +32,50 @@ def _set_python_state(generator: Any, state: Any) -> None:
     generator.setstate((state[0], tuple(array.array("I", state[1])), state[2]))
 
 
+def _found_in(state: Mapping[str, Any]) -> dict[str, State]:
+    """Returns the states of the schedulers and scalers by name, wherever each is stored."""
+
+    def resolve(entry: Any) -> Any:
+        if isinstance(entry, int):
+            return state["objects"][entry][1]
+        return state["scaler"] if entry == "scaler" else entry
+
+    return {name: resolve(entry) for name, entry in state.get("found", {}).items()}
+
+
+class _Loading(enum.Enum):
+    NOTHING = enum.auto()
+    ON_REQUEST = enum.auto()  # The script has called `load`, and the state is not yet restored.
+
+
 class Tracked(abc.ABC):
-    """Tracks buffers, random generators, optimizer groups, the scaler and the user's objects."""
+    """Tracks all that the loop changes beside the sharded state.
+
+    That is what it finds by itself, such as buffers, generators, schedulers and the places of
+    loaders, and the objects that the user has named. What it finds never fails an undisturbed run.
+    If it cannot be restored, it is the restoring that raises.
+    """
 
     framework: str  # The framework's tensors and its generator are stored under this name.
     schedules: tuple[type, ...]  # Tracked objects of these classes are the same on all ranks.
-    plateaus: tuple[type, ...]  # Schedulers of these classes depend on a metric.
+    scaler_class: type
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, buffers: Buffers) -> None:
         model, optimizer, scaler = options.model, options.optimizer, options.scaler
         self.objects: list[Any] = []
         self._containers: dict[int, Container] = {}  # The keys are ids.
         self._own = (id(model), id(optimizer), id(scaler))
         self._optimizer = optimizer
         self._scaler = scaler if hasattr(scaler, "state_dict") else None
+        self._buffers = buffers
+        self._found = Schedules(optimizer, self._scaler, self.scaler_class, self._parts_of)
+        self._loaders = Loaders()
+        self._loaders.activate()
+        self._stateful: dict[str, Any] = {}  # These modules have extra state.
+        wrapped = settings_of(self._groups(), {}, {}).items()
+        self._wrapped = {path: value for path, value in wrapped if path[0] == "group"}
+        self._script: Script | None = None
+        self._loading = _Loading.NOTHING
 
     # ---- What an adapter supplies
 
@@ -67,11 +103,19 @@ class Tracked(abc.ABC):
     def _set_generators(self, generators: State) -> None: ...
 
     @abc.abstractmethod
-    def _named_buffers(self) -> dict[str, Any]:
-        """Returns the dense buffers by name, with None for one that is unset."""
+    def _seed(self) -> int:
+        """Returns the seed that the framework's global generator was last given."""
 
-    @abc.abstractmethod
-    def _set_buffers(self, values: State) -> None: ...
+    def _parts_of(self, scheduler: Any) -> Iterable[Any]:
+        """Returns the schedulers whose states are within this one's."""
+        return ()
+
+    def _modules_with_extra_state(self) -> dict[str, Any]:
+        """Returns them by the key that their extra state has in the state dict."""
+        return {}
+
+    def _read_extra_state(self, key: str, module: Any) -> Any:
+        return sift(module.get_extra_state())
 
     def _accessors(self, item: Any) -> Accessors | None:
         """Returns the getter and the setter of an object's state, or None for a container."""
@@ -90,6 +134,30 @@ class Tracked(abc.ABC):
             "or track a dict, a list or a random generator."
         )
 
+    # ---- Finding
+
+    def _survey(self) -> Script:
+        """Looks at what the script has built. The first look counts as the start of its run."""
+        self._buffers.find_modules()
+        self._stateful = self._modules_with_extra_state()
+        self._found.search()
+        if self._script is None:
+            self._buffers.note_originals(self._seed())
+            self._script = Script(self._wrapped, self._settings, self._found.has_plain_options)
+        return self._script
+
+    def _surveyed(self) -> Script:
+        return self._script or self._survey()
+
+    def _settings(self) -> Settings:
+        states = {name: state_of(item) for name, item in self._found.by_name().items()}
+        return settings_of(self._groups(), self._trainable(), states)
+
+    def before_step(self) -> None:
+        """Must be called ahead of each step of the optimizer. Further calls do no harm."""
+        self._surveyed().before_step()
+        self._loaders.before_step()
+
     # ---- Reading
 
     def choose(self, objects: Iterable[Any]) -> list[Any]:
@@ -103,37 +171,57 @@ class Tracked(abc.ABC):
             for item in [*chosen, *self.objects]
             if self._accessors(item) is None
         }
+        self._survey().before_loop()
+        self._loaders.activate()
         return chosen
 
     def read(self) -> State:
         """Returns the whole state, which may share memory with the tracked objects."""
+        script = self._surveyed()
         generators = self._generators() | {"python": _python_state(random)}
         if (numpy := sys.modules.get("numpy")) is not None:
             generators["numpy"] = numpy.random.get_state(legacy=False)
-        trainable, buffers = self._trainable(), self._present_buffers()
+        trainable = self._trainable()
         return {
             "optimizer": type(self._optimizer).__name__,
             "generators": generators,
-            "buffers": {name: Named(f"buffers/{name}", buffer) for name, buffer in buffers.items()},
+            **self._buffers.read(),
+            "extra": {key: self._read_extra_state(key, m) for key, m in self._stateful.items()},
             "trainable": bytes(trainable.values()),
             "frozen": "\n".join(name for name, trains in trainable.items() if not trains),
             **self.read_schedule(every_object=True),
+            "made_in_loop": self._found.made_in_loop(),
+            "script": script.record(),
+            "loaders": self._loaders.read(),
         }
 
     def read_schedule(self, every_object: bool = False) -> State:
         """Returns the part of the state that is the same on all ranks."""
+        found = self._found.by_name()
+        shared = {id(item) for item in found.values()}
         objects = [
-            self._read_object(item) if every_object or isinstance(item, self.schedules) else None
+            self._read_object(item)
+            if every_object or id(item) in shared or isinstance(item, self.schedules)
+            else None
             for item in self.objects
         ]
-        scaler = self._scaler and self._scaler.state_dict()
-        return {"groups": self._groups(), "scaler": scaler, "objects": objects}
+        # For an object that is stored anyway, "found" only says where.
+        stored: dict[int, Any] = {id(item): index for index, item in enumerate(self.objects)}
+        stored[id(self._scaler)] = "scaler"
+        return {
+            "groups": self._groups(),
+            "scaler": self._scaler and self._scaler.state_dict(),
+            "objects": objects,
+            "found": {
+                name: stored[id(item)] if id(item) in stored else state_of(item)
+                for name, item in found.items()
+            },
+        }
 
     def schedule_follows_values(self) -> bool:
-        return any(isinstance(item, self.plateaus) for item in self.objects)
-
-    def _present_buffers(self) -> dict[str, Any]:
-        return {name: value for name, value in self._named_buffers().items() if value is not None}
+        return any(map(follows_a_metric, self._found.by_name().values())) or any(
+            isinstance(item, self.schedules) and follows_a_metric(item) for item in self.objects
+        )
 
     def _read_object(self, item: Any) -> tuple[Any, ...]:
         if accessors := self._accessors(item):
@@ -144,19 +232,65 @@ class Tracked(abc.ABC):
 
     def merge(self, stages: list[State], source: str) -> State:
         """Returns this rank's state from a checkpoint whose stages were cut differently."""
-        return merge_stages(stages, self._trainable(), self._named_buffers(), source)
+        trainable = self._trainable()
+        state = merge_stages(stages, trainable, self._buffers.exported(), source)
+        if "script" in state:
+            state["script"] = merge_records([own["script"] for own in by_share(stages, trainable)])
+        return state
 
-    def check(self, state: Mapping[str, Any], source: str, regroup: bool) -> None:
-        """Raises if the state is of another model or optimizer, before anything has changed."""
+    def check(self, state: State, source: str, regroup: bool) -> None:
+        """Raises if a checkpoint's state does not fit this script, before anything has changed.
+
+        It also writes the options that the user has changed into `state`. `regroup` is set for a
+        resume, and not for a load that the script has asked for.
+        """
+        script = self._survey()
+        self._check_model(state, source, regroup)
+        if regroup and self.objects and state["objects"]:
+            self.check_objects(state, source)
+        edited = self._buffers.keep_edited(state)
+        obstacles = list(self._obstacles(state))
+        if regroup and state.get("made_in_loop") and not script.has_new_schedules(state):
+            obstacles += self._made_in_loop(state)
+        if regroup and obstacles:
+            raise UsageError(f"cannot resume from {source}, since {obstacles[0]}")
+        saved = Saved(state, list(self._trainable()), _found_in(state))
+        (script.resume if regroup else script.load)(saved, source)
+        self._loading = _Loading.NOTHING if regroup else _Loading.ON_REQUEST
+        for obstacle in obstacles:
+            script.say(f"{source} is not loaded exactly, since {obstacle}")
+        if edited:
+            script.say(
+                f"the script now builds the buffers {edited} differently, and keeps its own."
+            )
+        listed = {entry[0] for entry in state["objects"]}
+        for name, item in self._found.by_name().items():
+            if name not in {*saved.schedules, *listed} and not isinstance(item, self.scaler_class):
+                script.say(f"{source} has no state of {name}, which so starts from its beginning.")
+
+    def _obstacles(self, state: Mapping[str, Any]) -> Iterator[str]:
+        """Yields what keeps this state from being restored exactly, each with its remedy."""
+        yield from self._buffers.obstacles(state)
+        yield from self._found.obstacles(_found_in(state))
+        for key, module in self._stateful.items():
+            for kind in lost_types(state.get("extra", {}).get(key), module.get_extra_state()):
+                yield (
+                    f'"{key}" holds a {kind} that has changed, and that cannot be stored. Make '
+                    "get_extra_state() return plain data, tensors or arrays."
+                )
+
+    def _made_in_loop(self, state: Mapping[str, Any]) -> list[str]:
+        return [
+            f"the loop has made a {made}, which a restarted script would not make again. Build it "
+            "before the loop. SequentialLR changes from one scheduler to the next at a given step."
+            for made in state["made_in_loop"]
+        ]
+
+    def _check_model(self, state: Mapping[str, Any], source: str, regroup: bool) -> None:
         if self.framework not in state["generators"]:
             raise UsageError(f"cannot load {source}: {ANOTHER_FRAMEWORK}")
         self._check_optimizer(state, source)
-        saved, known = state["buffers"].keys(), self._named_buffers().keys()
-        for name in sorted((saved - known) | (self._present_buffers().keys() - saved)):
-            raise UsageError(
-                f'{source} is of another model: only one of the two has the buffer "{name}". '
-                "Build the model that it is of, or use another directory."
-            )
+        self._buffers.check(state, source)
         groups, own = len(state["groups"]), len(self._groups())
         if groups < own or (groups > own and not regroup):
             raise UsageError(
@@ -189,18 +323,29 @@ class Tracked(abc.ABC):
             momentum = type(self._optimizer).__name__ == "Momentum"
             self._check_optimizer(state, source, alike="SGD" if momentum else "")
             saved |= state["buffers"]
-        buffers = self._present_buffers()
+        exported = self._buffers.exported().items()
+        buffers = {
+            name: buffer for name, buffer in exported if buffer is not None and name in names
+        }
         for name, buffer in buffers.items():
             if getattr(saved.get(names[name]), "shape", None) != buffer.shape:
                 raise UsageError(
                     f'{source} has no buffer "{names[name]}" of shape {list(buffer.shape)}. Give '
                     f'the name that "{name}" has there.'
                 )
-        self._set_buffers({name: saved[names[name]] for name in buffers})
+        self._buffers.set_exported({name: saved[names[name]] for name in buffers})
 
     def restore_rank(self, state: Mapping[str, Any], with_generators: bool = True) -> None:
-        """Restores the buffers, and the random generators."""
-        self._set_buffers(state["buffers"])
+        """Restores the buffers, the extra state, the loaders' places and the generators."""
+        script = self._surveyed()
+        self._buffers.restore(state)
+        for key, saved in state.get("extra", {}).items():
+            if (module := self._stateful.get(key)) is not None:
+                module.set_extra_state(refill(saved, module.get_extra_state()))
+        self._loaders.restore(state.get("loaders"), borrowed=not with_generators)
+        if self._loading is _Loading.ON_REQUEST:
+            self._loading = _Loading.NOTHING
+            script.note_loaded()
         generators = state["generators"] if with_generators else {}
         if self.framework in generators:
             self._set_generators(generators)
@@ -212,6 +357,7 @@ class Tracked(abc.ABC):
                 numpy.random.set_state(generators["numpy"])
 
     def restore_schedule(self, state: Mapping[str, Any]) -> None:
+        self._found.restore(_found_in(state))
         self.restore_objects(state["objects"])
         if self._scaler and state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
@@ -225,6 +371,17 @@ class Tracked(abc.ABC):
                 self._containers[id(item)].restore(state[1], unmoved=state[2:])
 
     def restore(self, state: Mapping[str, Any], with_generators: bool = True) -> None:
+        """Goes back to a state of the running job, and raises if the run would then differ."""
+        self._surveyed().adopt(state["script"])
+        obstacles = [
+            *self._loaders.obstacles(),
+            *self._made_in_loop(state),
+            *self._obstacles(state),
+        ]
+        self._loaders.note_fault()
         self.restore_structure(state)
         self.restore_schedule(state)
         self.restore_rank(state, with_generators)
+        self._buffers.drop_newer(state)
+        if obstacles:
+            raise UsageError(f"the run cannot go on as it would have, since {obstacles[0]}")

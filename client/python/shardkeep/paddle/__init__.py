@@ -14,6 +14,7 @@ from shardkeep.paddle._api import (
     new_group,
     save_group_sharded_model,
 )
+from shardkeep.paddle._loaders import follow
 from shardkeep.paddle._meshes import ProcessMesh
 from shardkeep.paddle._reshard import local, reshard, shard_tensor
 
@@ -31,6 +32,7 @@ __all__ = [
     "StageStats",
     "StepAborted",
     "UsageError",
+    "follow",
     "group_sharded_parallel",
     "init",
     "load",

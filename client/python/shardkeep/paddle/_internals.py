@@ -25,6 +25,7 @@ gradient_of = find(f"paddle:Tensor.{GRADIENT}")
 ADD_GRADIENT_HOOK = "_register_backward_hook"  # Its hook runs once a parameter's `.grad` is set.
 at_end_of_backward = find("paddle.base.core:eager._add_backward_final_hook")
 GeneratorState = find("paddle.base.core:GeneratorState")  # `get_rng_state` returns a list of these.
+cpu_generator = find("paddle.base.core:default_cpu_generator")
 global_store = find("paddle.base.core:create_or_get_global_tcp_store")
 
 # ---- Layers
@@ -37,6 +38,15 @@ has_sparse_gradients = attrgetter("_sparse")  # It takes an Embedding.
 RNN_WEIGHTS = "_all_weights"  # A recurrent layer reads its parameters from this list.
 # A norm keeps its running statistics in these parameters. The values are PyTorch's names.
 STATISTICS = {"_mean": "running_mean", "_variance": "running_var"}
+
+# ---- Data loaders
+
+# Every batch comes by one of these two methods.
+NEXT_BATCH = (
+    "paddle.io.dataloader.dataloader_iter:_DataLoaderIterSingleProcess.__next__",
+    "paddle.io.dataloader.dataloader_iter:_DataLoaderIterMultiProcess.__next__",
+)
+PERSISTENT_WORKERS = "_persistent_workers"  # A loader keeps that argument here.
 
 # ---- Optimizers and GradScaler
 

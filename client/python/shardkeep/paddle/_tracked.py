@@ -1,17 +1,20 @@
 """Reads and restores the parts of the tracked state that are specific to Paddle."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import paddle
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
+from shardkeep.core import buffers
 from shardkeep.core import tracked as neutral
 from shardkeep.core.options import Options
+from shardkeep.core.private import patch
+from shardkeep.core.schedules import construct
 from shardkeep.core.stages import State
 from shardkeep.errors import UsageError
-from shardkeep.packing import CODECS, Array, Codec
+from shardkeep.packing import CODECS, Array, Codec, bytes_at
 from shardkeep.paddle import _internals
 from shardkeep.paddle._manifest import Manifest
 from shardkeep.paddle._optimizers import groups_of
@@ -24,7 +27,7 @@ def _encode_tensor(value: Any) -> Array | None:
     if not value.is_dense():
         raise UsageError("only a dense tensor can be tracked or sent. Take sk.local() of this one.")
     host = value.detach().cpu().contiguous()
-    data = ctypes.string_at(host.data_ptr(), host.size * host.element_size()) if host.size else b""
+    data = bytes_at(host.data_ptr(), host.size * host.element_size(), host) if host.size else b""
     return Array(str(host.dtype).removeprefix("paddle."), tuple(host.shape), data)
 
 
@@ -33,11 +36,47 @@ def _decode_tensor(stored: Array) -> Any:
     if tensor.size * tensor.element_size() != len(stored.data):
         raise ValueError("a tensor has another size than its shape")
     if stored.data:
-        ctypes.memmove(tensor.data_ptr(), stored.data, len(stored.data))
+        ctypes.memmove(tensor.data_ptr(), bytes(stored.data), len(stored.data))
     return tensor.to(paddle.get_device())
 
 
 CODECS["paddle"] = Codec(_encode_tensor, _decode_tensor)
+patch("paddle.amp:GradScaler.__init__", construct)
+
+
+class _Buffers(buffers.Buffers):
+    """Any tensor that a layer assigns to itself is a buffer that the state dict leaves out."""
+
+    def __init__(self, model: Any, manifest: Manifest) -> None:
+        self._model = model
+        self._manifest = manifest
+        super().__init__()
+
+    def _find_holders(self) -> Iterator[buffers.Holder]:
+        for path, layer in self._model.named_sublayers(include_self=True, remove_duplicate=False):
+            prefix, parameters = f"{path}." if path else "", _internals.parameters_of(layer)
+            own, unsaved = _internals.buffers_of(layer), _internals.unsaved_buffers_of(layer)
+            yield buffers.Holder(prefix, layer, own, unsaved)
+            if statistics := [key for key in parameters if prefix + key in self._manifest.buffers]:
+                yield buffers.Holder(prefix, layer, parameters, set(), statistics)
+
+    def _is_dense(self, tensor: Any) -> bool:
+        return bool(tensor.is_dense() and (_internals.has_memory(tensor) or not tensor.size))
+
+    def _is_storable(self, tensor: Any) -> bool:
+        return id(tensor) not in self._manifest.indices and self._is_dense(tensor)
+
+    def _is_on_host(self, tensor: Any) -> bool:
+        return bool(tensor.place.is_cpu_place())
+
+    def _version(self, tensor: Any) -> object:
+        return tensor.inplace_version, tensor.data_ptr()
+
+    def _filled(self, target: Any, value: Any) -> Any:
+        if target is None or target.shape != value.shape:
+            return value
+        write(target, value.astype(target.dtype))
+        return target
 
 
 class Tracked(neutral.Tracked):
@@ -45,11 +84,18 @@ class Tracked(neutral.Tracked):
 
     framework = "paddle"
     schedules = (LRScheduler, paddle.amp.GradScaler)
-    plateaus = (ReduceOnPlateau,)
+    scaler_class = paddle.amp.GradScaler
 
     def __init__(self, options: Options, manifest: Manifest) -> None:
-        super().__init__(options)
         self._manifest = manifest
+        super().__init__(options, _Buffers(options.model, manifest))
+        stock = options.optimizer.get_lr
+
+        def get_lr() -> Any:
+            self.before_step()  # Paddle has no hook ahead of a step, but each step reads the rate.
+            return stock()
+
+        options.optimizer.get_lr = get_lr
 
     def schedule_follows_values(self) -> bool:
         own = isinstance(_internals.learning_rate_of(self._optimizer), ReduceOnPlateau)
@@ -91,13 +137,5 @@ class Tracked(neutral.Tracked):
             states[-1].__setstate__(saved)
         paddle.set_rng_state(states)
 
-    def _named_buffers(self) -> dict[str, Any]:
-        return {name: self._manifest.buffer(name) for name in self._manifest.buffers}
-
-    def _set_buffers(self, values: State) -> None:
-        for name, value in values.items():
-            old, (layer, key) = self._manifest.buffer(name), self._manifest.buffers[name]
-            if old is not None and old.shape == value.shape:
-                write(old, value.astype(old.dtype))
-            else:
-                _internals.buffers_of(layer)[key] = value
+    def _seed(self) -> int:
+        return int(_internals.cpu_generator().initial_seed())

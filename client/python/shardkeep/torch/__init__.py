@@ -11,6 +11,7 @@ from shardkeep.job import Group, Job, StageStats, new_group
 from shardkeep.mesh import DistAttr
 from shardkeep.torch._api import group_sharded_parallel, init, save_group_sharded_model
 from shardkeep.torch._estimate import estimate
+from shardkeep.torch._loaders import follow
 from shardkeep.torch._meshes import ProcessMesh
 from shardkeep.torch._sampler import BatchSampler
 
@@ -41,6 +42,7 @@ __all__ = [
     "StepAborted",
     "UsageError",
     "estimate",
+    "follow",
     "group_sharded_parallel",
     "init",
     "load",

@@ -17,6 +17,8 @@ current_node = find("torch._C:_current_autograd_node")  # It is None as the oute
 at_end_of_backward = find("torch.autograd:Variable._execution_engine.queue_callback")
 is_forward_ad_enabled = find("torch._C:_is_fwd_grad_enabled")  # A Function's forward turns it off.
 version_of = attrgetter("_version")  # The version counts a tensor's changes in place.
+raw_indices = find("torch:Tensor._indices")  # These two read a sparse tensor without coalescing it.
+raw_values = find("torch:Tensor._values")
 base_of = attrgetter("_base")  # Only a view has a base.
 GRADIENT_HOOKS = "_backward_hooks"  # `Tensor.register_hook` adds to this dict.
 ACCUMULATE_HOOKS = "_post_accumulate_grad_hooks"  # These hooks run once `.grad` is set.
@@ -71,11 +73,20 @@ UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"  # `GradScaler.unscale_` 
 STEP_UNSCALES = "_step_supports_amp_scaling"  # If it is set, GradScaler leaves unscaling to `step`.
 STEP_WAS_CALLED = "_opt_called"  # A scheduler warns if its optimizer lacks this flag.
 STEP_SETS_FLAG = "_wrapped_by_lr_sched"  # This tells schedulers that `step` sets that flag.
+schedulers_in = attrgetter("_schedulers")  # It takes a SequentialLR or a ChainedScheduler.
+
+# ---- Data loaders
+
+NEXT_BATCH = "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"  # Every batch comes by it.
+LOADER_ITERATOR = "_iterator"  # A loader with persistent workers keeps its iterator here.
+# It takes a loader's iterator. The last value counts the batches of the present pass.
+progress_of = attrgetter("_dataset", "_index_sampler", "_num_workers", "_num_yielded")
 
 # ---- Modules and the compiler
 
 buffers_of = attrgetter("_buffers")  # This dict has None for a buffer that is unset.
 unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")  # The state dict leaves these out.
+EXTRA_STATE = "_extra_state"  # The state dict has the result of `get_extra_state` under this key.
 NormBase = find("torch.nn.modules.batchnorm:_NormBase")  # BatchNorm and InstanceNorm extend it.
 CompiledModule = find("torch._dynamo:OptimizedModule")  # `torch.compile(module)` returns one.
 COMPILED_CALL = "_compiled_call_impl"  # `module.compile()` puts the compiled callable here.

@@ -1,16 +1,35 @@
 """Offers `job.batch_indices` to a DataLoader."""
 
+import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import TypeVar
 
 import torch
 
 from shardkeep.batches import POSITION
+from shardkeep.core import loaders
+from shardkeep.core.following import Generators, SeededIndices, derive
 from shardkeep.errors import UsageError
 from shardkeep.job import whole_number
 from shardkeep.torch._runtime.job import join
 
 Batch = TypeVar("Batch")
+
+
+def _seed(seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+
+
+def _fork() -> AbstractContextManager[object]:
+    return torch.random.fork_rng(devices=[])
+
+
+GENERATORS = Generators(_seed, _fork)
+
+
+class _Reader:
+    """Stands for one call of `follow`, in the record of how the loop reads its loaders."""
 
 
 class BatchSampler(torch.utils.data.Sampler[list[int]]):
@@ -29,6 +48,7 @@ class BatchSampler(torch.utils.data.Sampler[list[int]]):
         self._seed = seed
         self._shuffle = shuffle
         self._step = start  # This is the step of the next batch.
+        self.is_followed = False
         self._batch(start)
 
     def __len__(self) -> int:
@@ -50,21 +70,27 @@ class BatchSampler(torch.utils.data.Sampler[list[int]]):
                 if not in_line:
                     self._step, turn = POSITION.step, POSITION.turn - 1
             drawn, turn, self._step = drawn + 1, turn + 1, self._step + 1
-            yield self._batch(self._step - 1)
+            indices = self._batch(self._step - 1)
+            seed = derive(self._seed, self._step - 1, indices)
+            yield indices if POSITION.step is None else SeededIndices(indices, GENERATORS, seed)
 
     def follow(self, loader: Iterable[Batch]) -> Iterator[Batch]:
         """Yields the batch of the loop's step, also if the loader reads ahead in other processes.
 
-        The loader is started afresh when the loop repeats a step, or the job changes its size.
+        The loader is started afresh when the loop repeats a step, or the job changes its size. Its
+        workers are seeded for each batch, so they then draw what they would have drawn.
         """
-        alignment = None
+        self.is_followed = True
+        alignment, reader = None, _Reader()
         batches: Iterator[Batch] = iter(())
-        while True:
+        for count in itertools.count(1):
             if POSITION.step is None:
                 raise UsageError("follow() needs a loop. Put optimizer.steps(...) first in zip().")
+            if (record := loaders.active()) is not None:
+                record.note_batch(reader, loaders.BATCH_SAMPLER, count)
             if alignment != self._alignment():
                 alignment, batches = self._alignment(), iter(())  # This stops the old processes.
-                with torch.random.fork_rng(devices=[]):  # A loader draws a seed.
+                with _fork():  # A loader draws a seed.
                     batches = iter(loader)
             yield next(batches)
 

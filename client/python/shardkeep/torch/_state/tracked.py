@@ -1,60 +1,45 @@
 """Reads and restores the parts of the tracked state that are specific to PyTorch."""
 
-import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from shardkeep.core import tracked as neutral
 from shardkeep.core.options import Options
+from shardkeep.core.private import patch
+from shardkeep.core.schedules import construct
 from shardkeep.core.stages import State
-from shardkeep.errors import UsageError
-from shardkeep.packing import CODECS, Array, Codec
+from shardkeep.packing import Named
 from shardkeep.torch import _internals
-from shardkeep.torch._meshes.dtensors import is_dtensor
-from shardkeep.torch._runtime.job import accelerator_type
 from shardkeep.torch._spec.manifest import Manifest
+from shardkeep.torch._state.buffers import Buffers
 
 _MEMBERSHIP = ("params", "param_names")
 
-
-def _encode_tensor(value: Any) -> Array | None:
-    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_meta:
-        return None
-    if is_dtensor(value):
-        raise UsageError("a DTensor cannot be tracked. Track its piece, sk.local(tensor).")
-    host = value.detach().to("cpu").resolve_conj().resolve_neg().contiguous()
-    data = ctypes.string_at(host.data_ptr(), host.nbytes) if host.numel() else b""
-    return Array(str(host.dtype).removeprefix("torch."), tuple(host.shape), data, value.device.type)
+# Three of the schedulers do not call the constructor of their base class.
+for kind in ("LRScheduler", "ReduceLROnPlateau", "SequentialLR", "ChainedScheduler"):
+    patch(f"torch.optim.lr_scheduler:{kind}.__init__", construct)
+patch("torch.amp:GradScaler.__init__", construct)
 
 
-def _decode_tensor(stored: Array) -> torch.Tensor:
-    tensor = torch.empty(stored.shape, dtype=vars(torch)[stored.dtype], device="cpu")
-    if tensor.nbytes != len(stored.data):
-        raise ValueError("a tensor has another size than its shape")
-    ctypes.memmove(tensor.data_ptr(), stored.data, tensor.nbytes)
-    on_gpu = stored.note == accelerator_type() and torch.accelerator.is_available()
-    return tensor.to(stored.note) if on_gpu else tensor
-
-
-CODECS["torch"] = Codec(_encode_tensor, _decode_tensor)
+def _has_extra_state(module: torch.nn.Module) -> bool:
+    kind, base = type(module), torch.nn.Module
+    gets = kind.get_extra_state is not base.get_extra_state
+    return gets and kind.set_extra_state is not base.set_extra_state
 
 
 class Tracked(neutral.Tracked):
     framework = "torch"
     schedules = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
-    plateaus = (torch.optim.lr_scheduler.ReduceLROnPlateau,)
+    scaler_class = torch.amp.GradScaler
 
     def __init__(self, options: Options, manifest: Manifest, device: torch.device) -> None:
-        super().__init__(options)
+        self._model = options.model
         self._manifest = manifest
         self._device = device
-        self._modules = [
-            (f"{path}." if path else "", buffers, _internals.unsaved_buffers_of(module))
-            for path, module in options.model.named_modules(remove_duplicate=False)
-            if (buffers := _internals.buffers_of(module))
-        ]
+        super().__init__(options, Buffers(options.model, manifest.indices))
+        options.optimizer.register_step_pre_hook(lambda *_: self.before_step())
 
     def weights_have_changed(self) -> None:
         torch.autograd.graph.increment_version(self._manifest.parameters)
@@ -107,27 +92,21 @@ class Tracked(neutral.Tracked):
         if (device := self._device).type in generators:
             torch.get_device_module(device).set_rng_state(generators[device.type], device)
 
-    def _named_buffers(self) -> dict[str, Any]:
+    def _seed(self) -> int:
+        return torch.initial_seed()
+
+    def _parts_of(self, scheduler: Any) -> Iterable[Any]:
+        kinds = torch.optim.lr_scheduler.SequentialLR, torch.optim.lr_scheduler.ChainedScheduler
+        return _internals.schedulers_in(scheduler) if isinstance(scheduler, kinds) else ()
+
+    def _modules_with_extra_state(self) -> dict[str, Any]:
         return {
-            name: buffers[key]
-            for name, (buffers, key) in self._places().items()
-            if buffers[key] is None or buffers[key].layout == torch.strided
+            f"{path}.{_internals.EXTRA_STATE}".removeprefix("."): module
+            for path, module in self._model.named_modules(remove_duplicate=False)
+            if _has_extra_state(module)
         }
 
-    def _set_buffers(self, values: State) -> None:
-        places = self._places()
-        for name, value in values.items():
-            buffers, key = places[name]
-            old = buffers[key]
-            if old is not None and (old.shape, old.dtype) == (value.shape, value.dtype):
-                old.data.copy_(value)
-            else:
-                buffers[key] = value.to(self._device if old is None else old.device)
-
-    def _places(self) -> dict[str, tuple[dict[str, Any], str]]:
-        return {
-            prefix + key: (buffers, key)
-            for prefix, buffers, transient in self._modules
-            for key in buffers
-            if key not in transient
-        }
+    def _read_extra_state(self, key: str, module: Any) -> Any:
+        state = super()._read_extra_state(key, module)
+        is_exported = torch.is_tensor(state) and state.layout == torch.strided
+        return Named(f"buffers/{key}", state) if is_exported else state
