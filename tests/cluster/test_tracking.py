@@ -46,7 +46,7 @@ def test_kills_change_nothing_though_nothing_is_named(tmp_path):
     ("loop", "cause"),
     [
         ("cycled", "reads the DataLoader over a Noisy of 4 samples without following it"),
-        ("scheduler_made_in_the_loop", "has made a ExponentialLR at step 1"),
+        ("scheduler_made_in_the_loop", "has made a scheduler or scaler (ExponentialLR at step 1)"),
     ],
 )
 def test_a_fault_that_would_change_the_run_stops_it(tmp_path, loop, cause):

@@ -98,6 +98,11 @@ CODECS = {
 }
 
 
+def array_of(value: Any) -> Array | None:
+    """Returns the elements of a tensor or an array, which is cheaper than packing it."""
+    return next(filter(None, (codec.encode(value) for codec in CODECS.values())), None)
+
+
 def _encode(value: Any, arrays: dict[str, Array]) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value

@@ -16,7 +16,7 @@ from shardkeep.batches import POSITION
 from shardkeep.core.opaque import SCALARS
 from shardkeep.core.stages import State
 from shardkeep.errors import UsageError
-from shardkeep.packing import Named, pack, unpack
+from shardkeep.packing import Array, Named, array_of, pack, unpack
 
 # A constant of up to this many bytes is stored too, in case a restarted script draws another.
 _SMALL_BYTES = 16 * 1024
@@ -36,6 +36,11 @@ class Holder:
     def get(self, key: str) -> Any:
         return self.buffers[key] if key in self.buffers else None  # noqa: SIM401
 
+    def put(self, key: str, tensor: Any) -> None:
+        if tensor is not self.get(key):
+            self.buffers[key] = tensor
+        vars(self.module).pop(key, None)  # A plain attribute of that name would hide the buffer.
+
     def scalars(self) -> State:
         attributes = vars(self.module).items()
         return {k: v for k, v in attributes if type(v) in SCALARS and k != "training"}
@@ -54,6 +59,7 @@ class _Original:
     tensor: Any
     packed: bytes
     version: object
+    elements: Array | None  # It is set if it is cheap to compare the buffer at every step.
     shape: list[int] = field(init=False)
     watch: _Watch = _Watch.CONSTANT
 
@@ -122,16 +128,20 @@ class Buffers(abc.ABC):
     def note_originals(self, seed: int) -> None:
         """Copies the buffers that are not exported. `seed` is the one that the script has set."""
         originals: dict[int, _Original] = {}  # Modules may share a tensor.
+        self._originals = {}
         for name, tensor in self._split()[1].items():
             if tensor is not None:
                 twin = originals.get(id(tensor))
                 packed = twin.packed if twin else pack(tensor)
-                originals[id(tensor)] = _Original(tensor, packed, self._version(tensor))
+                cheap = len(packed) <= _SMALL_BYTES and self._is_on_host(tensor)
+                elements = array_of(tensor) if cheap else None
+                originals[id(tensor)] = _Original(tensor, packed, self._version(tensor), elements)
                 self._originals[name] = originals[id(tensor)]
         self._summaries = pack({name: own.summary() for name, own in self._originals.items()})
         self._first_scalars = {holder.prefix: holder.scalars() for holder in self._holders}
         self._first_shapes = _shapes(*self._split())
         self._seed, self._first_turn = seed, POSITION.turn
+        self._reads = self._next_comparison = 0
 
     def exported(self) -> State:
         """Returns the dense buffers of the state dict by name, with None for one that is unset."""
@@ -178,19 +188,19 @@ class Buffers(abc.ABC):
         original = self._originals.get(name)
         if original is None or original.watch is not _Watch.CONSTANT:
             return True
+        if original.elements is not None:
+            if array_of(tensor) != original.elements:
+                original.watch = _Watch.CHANGED
+            return original.watch is _Watch.CHANGED
         version = self._version(tensor)
         touched = tensor is not original.tensor or version != original.version
-        if not (touched or compare or self._is_cheap(original)):
+        if not (touched or compare):
             return False
         if pack(tensor) == original.packed:
             original.tensor, original.version = tensor, version
             return False
-        seen = touched or self._is_cheap(original)
-        original.watch = _Watch.CHANGED if seen else _Watch.CHANGED_UNSEEN
+        original.watch = _Watch.CHANGED if touched else _Watch.CHANGED_UNSEEN
         return True
-
-    def _is_cheap(self, original: _Original) -> bool:
-        return len(original.packed) <= _SMALL_BYTES and self._is_on_host(original.tensor)
 
     def _resized_modules(self, shapes: Mapping[str, Any]) -> set[str]:
         first = self._first_shapes
@@ -252,8 +262,8 @@ class Buffers(abc.ABC):
             if packed is None:
                 yield (
                     f'the large buffer "{name}" is not stored, as training does not change it, but '
-                    "the script has now built it with other values. Seed what it is drawn from, "
-                    "or make it persistent."
+                    "the script has now built it with other values. Build the model after seeding "
+                    f"the framework with {state['constants'][1]}, which was the seed of that run."
                 )
         if "constants" not in state or state["constants"][2]:
             return
@@ -277,10 +287,15 @@ class Buffers(abc.ABC):
     # ---- Restoring
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        resized = self._resized_modules(_shapes(*self._split()))
-        self.set_exported(state["buffers"])
         if "constants" not in state:
+            self.set_exported(state["buffers"])
             return
+        resized = self._resized_modules(_shapes(*self._split()))
+        for holder in self._holders:
+            if holder.prefix in resized or holder.prefix in state["attributes"]:
+                changed = state["attributes"].get(holder.prefix, {})
+                vars(holder.module).update(self._scalars_at_first(holder) | changed)
+        self.set_exported(state["buffers"])
         values = {name: tensor for name, (tensor, _) in state["changed"].items()}
         values |= {name: unpack(own[2]) for name, own in self._other_constants(state) if own[2]}
         for name, (holder, key) in self._places([*self._originals, *values]).items():
@@ -290,15 +305,11 @@ class Buffers(abc.ABC):
                     holder.unsaved.add(key)
             elif name not in state["unset"]:
                 self._reset(self._originals[name], holder, key)
-        for holder in self._holders:
-            if holder.prefix in resized or holder.prefix in state["attributes"]:
-                changed = state["attributes"].get(holder.prefix, {})
-                vars(holder.module).update(self._scalars_at_first(holder) | changed)
 
     def drop_newer(self, state: Mapping[str, Any]) -> None:
         """Removes the buffers that an iteration has made after this snapshot of the same run."""
         exported, others = self._split()
-        known = {*state["buffers"], *state["changed"], *self._originals} - {*state["unset"]}
+        known = {*state["buffers"], *state["changed"], *self._first_shapes} - {*state["unset"]}
         for name, (holder, key) in self._places((exported | others).keys() - known).items():
             if name in state["unset"]:
                 holder.buffers[key] = None
@@ -308,8 +319,7 @@ class Buffers(abc.ABC):
 
     def set_exported(self, values: Mapping[str, Any]) -> None:
         for name, (holder, key) in self._places(values).items():
-            if (tensor := self._filled(holder.get(key), values[name])) is not holder.get(key):
-                holder.buffers[key] = tensor
+            holder.put(key, self._filled(holder.get(key), values[name]))
 
     def _set_other(self, name: str, holder: Holder, key: str, value: Any) -> None:
         # A tensor that the loop has put here may be a view of anything, so it is not written to.
@@ -317,13 +327,13 @@ class Buffers(abc.ABC):
         if original is not None:
             target = original.tensor if holder.get(key) is original.tensor else None
             original.watch = _Watch.CHANGED
-        holder.buffers[key] = self._filled(target, value)
+        holder.put(key, self._filled(target, value))
 
     def _reset(self, original: _Original, holder: Holder, key: str) -> None:
         if pack(original.tensor) != original.packed:
             original.tensor = self._filled(original.tensor, unpack(original.packed))
             original.watch = _Watch.CHANGED  # The repeated iteration will write to it again.
-        holder.buffers[key] = original.tensor
+        holder.put(key, original.tensor)
 
     def _places(self, names: Iterable[str]) -> dict[str, tuple[Holder, str]]:
         """Leaves out the buffers of modules that this model lacks."""

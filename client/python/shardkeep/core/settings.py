@@ -179,6 +179,7 @@ class Script:
         self._conflicts: list[_Edit] = []  # The script must set these again before it steps.
         self._source = ""
         self._record: bytes | None = None
+        self._written: set[bytes] = set()
         self._said: set[str] = set()
 
     def record(self) -> bytes:
@@ -187,13 +188,18 @@ class Script:
             before = {edit.path: edit.before for edit in self._conflicts}
             wrapped, built, adjusted = self._own
             self._record = _Record(wrapped | before, built | before, adjusted).encode()
+            self._written.add(self._record)
         return self._record
+
+    def has_written(self, record: bytes) -> bool:
+        return record in self._written
 
     def adopt(self, record: bytes) -> None:
         """Takes the running job's record, in a trainer that has been restarted or has joined."""
         if record != self.record():
             self._own = _decode(record)
-        self._record, self._loaded, self._conflicts = record, None, []
+        self._written.add(record)
+        self._record = record
 
     def has_new_schedules(self, state: State) -> bool:
         """Returns whether the script builds a scheduler that it did not when that run began."""

@@ -43,9 +43,10 @@ def _found_in(state: Mapping[str, Any]) -> dict[str, State]:
     return {name: resolve(entry) for name, entry in state.get("found", {}).items()}
 
 
-class _Loading(enum.Enum):
-    NOTHING = enum.auto()
-    ON_REQUEST = enum.auto()  # The script has called `load`, and the state is not yet restored.
+class _Phase(enum.Enum):
+    BUILDING = enum.auto()  # The script has not yet begun a loop, loaded, or stepped.
+    RUNNING = enum.auto()
+    LOADING = enum.auto()  # The script has called `load`, and the state is not yet restored.
 
 
 class Tracked(abc.ABC):
@@ -75,7 +76,8 @@ class Tracked(abc.ABC):
         wrapped = settings_of(self._groups(), {}, {}).items()
         self._wrapped = {path: value for path, value in wrapped if path[0] == "group"}
         self._script: Script | None = None
-        self._loading = _Loading.NOTHING
+        self._phase = _Phase.BUILDING
+        self._checkpoint: str | None = None  # This is the latest one that this process has loaded.
 
     # ---- What an adapter supplies
 
@@ -137,17 +139,24 @@ class Tracked(abc.ABC):
     # ---- Finding
 
     def _survey(self) -> Script:
-        """Looks at what the script has built. The first look counts as the start of its run."""
+        """Looks at what the script has built so far."""
         self._buffers.find_modules()
         self._stateful = self._modules_with_extra_state()
         self._found.search()
-        if self._script is None:
+        if self._script is None or self._phase is _Phase.BUILDING:
             self._buffers.note_originals(self._seed())
             self._script = Script(self._wrapped, self._settings, self._found.has_plain_options)
         return self._script
 
-    def _surveyed(self) -> Script:
-        return self._script or self._survey()
+    def _begin(self) -> Script:
+        """Takes what the script has set by now as the start of its run, unless it has one."""
+        if self._script is not None and self._phase is not _Phase.BUILDING:
+            return self._script
+        script, self._phase = self._survey(), _Phase.RUNNING
+        return script
+
+    def _begin_or_survey(self) -> Script:
+        return self._begin() if self._phase is _Phase.BUILDING else self._survey()
 
     def _settings(self) -> Settings:
         states = {name: state_of(item) for name, item in self._found.by_name().items()}
@@ -155,7 +164,7 @@ class Tracked(abc.ABC):
 
     def before_step(self) -> None:
         """Must be called ahead of each step of the optimizer. Further calls do no harm."""
-        self._surveyed().before_step()
+        self._begin().before_step()
         self._loaders.before_step()
 
     # ---- Reading
@@ -171,13 +180,13 @@ class Tracked(abc.ABC):
             for item in [*chosen, *self.objects]
             if self._accessors(item) is None
         }
-        self._survey().before_loop()
+        self._begin_or_survey().before_loop()
         self._loaders.activate()
         return chosen
 
     def read(self) -> State:
         """Returns the whole state, which may share memory with the tracked objects."""
-        script = self._surveyed()
+        script = self._script or self._survey()
         generators = self._generators() | {"python": _python_state(random)}
         if (numpy := sys.modules.get("numpy")) is not None:
             generators["numpy"] = numpy.random.get_state(legacy=False)
@@ -244,32 +253,42 @@ class Tracked(abc.ABC):
         It also writes the options that the user has changed into `state`. `regroup` is set for a
         resume, and not for a load that the script has asked for.
         """
-        script = self._survey()
+        script = self._begin_or_survey()
         self._check_model(state, source, regroup)
         if regroup and self.objects and state["objects"]:
             self.check_objects(state, source)
-        edited = self._buffers.keep_edited(state)
+        self._fit_to_script(state, source, regroup)
+        self._checkpoint, self._phase = source, _Phase.RUNNING if regroup else _Phase.LOADING
+        if "script" in state and not script.has_new_schedules(state):
+            return
+        stored = {*_found_in(state), *(entry[0] for entry in state["objects"])}
+        for name, item in self._found.by_name().items():
+            if name not in stored and not isinstance(item, self.scaler_class):
+                script.say(f"{source} has no state of {name}, which so starts from its beginning.")
+
+    def _fit_to_script(self, state: State, source: str, resuming: bool) -> None:
+        """Writes the user's changes into the state of an earlier run, or raises."""
+        script, edited = self._begin(), self._buffers.keep_edited(state)
+        if state.get("made_in_loop") and (not resuming or script.has_new_schedules(state)):
+            state["made_in_loop"] = []  # The script has taken care of it.
         obstacles = list(self._obstacles(state))
-        if regroup and state.get("made_in_loop") and not script.has_new_schedules(state):
-            obstacles += self._made_in_loop(state)
-        if regroup and obstacles:
+        if resuming and obstacles:
             raise UsageError(f"cannot resume from {source}, since {obstacles[0]}")
         saved = Saved(state, list(self._trainable()), _found_in(state))
-        (script.resume if regroup else script.load)(saved, source)
-        self._loading = _Loading.NOTHING if regroup else _Loading.ON_REQUEST
+        (script.resume if resuming else script.load)(saved, source)
         for obstacle in obstacles:
             script.say(f"{source} is not loaded exactly, since {obstacle}")
         if edited:
-            script.say(
-                f"the script now builds the buffers {edited} differently, and keeps its own."
-            )
-        listed = {entry[0] for entry in state["objects"]}
-        for name, item in self._found.by_name().items():
-            if name not in {*saved.schedules, *listed} and not isinstance(item, self.scaler_class):
-                script.say(f"{source} has no state of {name}, which so starts from its beginning.")
+            script.say(f"the script now builds the buffers {edited} differently, and keeps them.")
 
     def _obstacles(self, state: Mapping[str, Any]) -> Iterator[str]:
         """Yields what keeps this state from being restored exactly, each with its remedy."""
+        for made in state.get("made_in_loop", ()):
+            yield (
+                f"the loop has made a scheduler or scaler ({made}), which a restarted script would "
+                "not make again. Build it before the loop. SequentialLR changes from one scheduler "
+                "to the next at a given step."
+            )
         yield from self._buffers.obstacles(state)
         yield from self._found.obstacles(_found_in(state))
         for key, module in self._stateful.items():
@@ -278,13 +297,6 @@ class Tracked(abc.ABC):
                     f'"{key}" holds a {kind} that has changed, and that cannot be stored. Make '
                     "get_extra_state() return plain data, tensors or arrays."
                 )
-
-    def _made_in_loop(self, state: Mapping[str, Any]) -> list[str]:
-        return [
-            f"the loop has made a {made}, which a restarted script would not make again. Build it "
-            "before the loop. SequentialLR changes from one scheduler to the next at a given step."
-            for made in state["made_in_loop"]
-        ]
 
     def _check_model(self, state: Mapping[str, Any], source: str, regroup: bool) -> None:
         if self.framework not in state["generators"]:
@@ -337,14 +349,14 @@ class Tracked(abc.ABC):
 
     def restore_rank(self, state: Mapping[str, Any], with_generators: bool = True) -> None:
         """Restores the buffers, the extra state, the loaders' places and the generators."""
-        script = self._surveyed()
+        script = self._script or self._survey()
         self._buffers.restore(state)
         for key, saved in state.get("extra", {}).items():
             if (module := self._stateful.get(key)) is not None:
                 module.set_extra_state(refill(saved, module.get_extra_state()))
         self._loaders.restore(state.get("loaders"), borrowed=not with_generators)
-        if self._loading is _Loading.ON_REQUEST:
-            self._loading = _Loading.NOTHING
+        if self._phase is _Phase.LOADING:
+            self._phase = _Phase.RUNNING
             script.note_loaded()
         generators = state["generators"] if with_generators else {}
         if self.framework in generators:
@@ -370,14 +382,14 @@ class Tracked(abc.ABC):
             elif state is not None:
                 self._containers[id(item)].restore(state[1], unmoved=state[2:])
 
-    def restore(self, state: Mapping[str, Any], with_generators: bool = True) -> None:
-        """Goes back to a state of the running job, and raises if the run would then differ."""
-        self._surveyed().adopt(state["script"])
-        obstacles = [
-            *self._loaders.obstacles(),
-            *self._made_in_loop(state),
-            *self._obstacles(state),
-        ]
+    def restore(self, state: State, with_generators: bool = True) -> None:
+        """Goes back to an earlier snapshot, and raises if the run would then differ."""
+        script = self._begin()
+        if self._checkpoint is None:
+            script.adopt(state["script"])
+        elif not script.has_written(state["script"]):  # The snapshot came with the checkpoint.
+            self._fit_to_script(state, self._checkpoint, resuming=True)
+        obstacles = [*self._loaders.obstacles(), *self._obstacles(state)]
         self._loaders.note_fault()
         self.restore_structure(state)
         self.restore_schedule(state)
