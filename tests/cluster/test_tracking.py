@@ -22,15 +22,27 @@ from tests.support.untracked import WIDTH, Drifting, Noisy, Recipe, Stream
 # ---- Faults
 
 
-def launch(folder, *arguments):
+def launch(folder, *arguments, ranks=2):
     folder.mkdir(exist_ok=True)
     script = (ROOT / "tests/support/untracked_script.py", folder, *arguments)
-    command = ("shardkeep", "run", "-n", 2, "--replicas", 1, "--grace", 1, *script)
+    command = (
+        "shardkeep",
+        "run",
+        "-n",
+        ranks,
+        "--min-members",
+        2,
+        "--replicas",
+        1,
+        "--grace",
+        1,
+        *script,
+    )
     return run(*command, prefix=("env", "-C", folder))
 
 
-def finals(folder, *arguments):
-    result = launch(folder, *arguments)
+def finals(folder, *arguments, ranks=2):
+    result = launch(folder, *arguments, ranks=ranks)
     assert result.returncode == 0, result.stderr
     return [torch.load(folder / f"final-{rank}.pt") for rank in range(2)]
 
@@ -40,6 +52,11 @@ def test_kills_change_nothing_though_nothing_is_named(tmp_path):
     actual = finals(tmp_path / "struck", "followed", 0, 2, 5, 8)
     assert len(list(tmp_path.glob("struck/killed-*"))) == 4
     assert_same(actual, finals(tmp_path / "calm", "followed"))
+
+
+def test_a_distributed_sampler_follows_a_resize(tmp_path):
+    for batches, _ in finals(tmp_path, "drained", ranks=3):
+        assert sorted(batches) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
 
 
 @pytest.mark.parametrize(

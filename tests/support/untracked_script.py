@@ -9,14 +9,16 @@ import tests.support.warm  # noqa: F401
 import itertools
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import torch
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 import shardkeep.torch as sk
+from tests.support.processes import words
 from tests.support.untracked import WIDTH, DecayScheduler, Drifting, Noisy, every_loader
 
 folder, kills = Path(sys.argv[1]), [int(step) for step in sys.argv[3:]]
@@ -69,6 +71,21 @@ def scheduler_made_in_the_loop():
         if step == 1:
             schedulers.append(lr_scheduler.ExponentialLR(optimizer, 0.5))
         train(step, torch.ones(1, WIDTH))
+
+
+def drained():
+    """Returns the samples of all ranks, for three steps after the last rank has left."""
+    loader = DataLoader(range(12), 2, sampler=DistributedSampler(range(12), 3, job.rank, False))
+    drains, seen = [], {}
+    for step, batch in zip(optimizer.steps(10**6, [seen]), sk.follow(loader), strict=False):
+        if (step, job.rank) == (1, 0) and not drains:
+            drains.append(subprocess.Popen(words("shardkeep", "drain", 2)))
+        if job.world_size == 2:
+            seen[step] = sorted(itertools.chain(*job.all_gather(batch.tolist())))
+        if len(seen) == 3:
+            break
+    assert all(drain.wait() == 0 for drain in drains)
+    return list(seen.values())
 
 
 result = globals()[sys.argv[2]]()

@@ -33,6 +33,9 @@ class Holder:
     unsaved: set[str]  # The state dict leaves these out.
     only: Collection[str] | None = None  # If it is set, other entries of the dict are not buffers.
 
+    def names(self) -> Collection[str]:
+        return self.buffers if self.only is None else self.only
+
     def get(self, key: str) -> Any:
         return self.buffers[key] if key in self.buffers else None  # noqa: SIM401
 
@@ -86,7 +89,7 @@ class Buffers(abc.ABC):
         self._holders: list[Holder] = []
         self._by_prefix: dict[str, list[Holder]] = {}
         self.find_modules()
-        self._wrapped = set(self.exported())
+        self._wrapped = {holder.prefix + key for holder in self._holders for key in holder.names()}
         self._originals: dict[str, _Original] = {}
         self._first_scalars: dict[str, State] = {}  # The keys are the modules' prefixes.
         self._first_shapes: dict[str, Any] = {}
@@ -168,7 +171,7 @@ class Buffers(abc.ABC):
     def _split(self) -> tuple[State, State]:
         exported, others = {}, {}
         for holder in self._holders:
-            for key in holder.buffers if holder.only is None else holder.only:
+            for key in holder.names():
                 tensor = holder.buffers[key]
                 if key not in holder.unsaved and (tensor is None or self._is_dense(tensor)):
                     exported[holder.prefix + key] = tensor

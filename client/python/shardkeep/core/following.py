@@ -211,7 +211,7 @@ class Replayed(Source):
         self._restart_on_resize = restart_on_resize
         self._latest: tuple[tuple[object, ...], int | None] = (), None
 
-    def _iterate(self) -> Iterator[Any]:
+    def _iterate(self) -> Any:
         return iter(self.loader)
 
     def moved(self, place: Place, share: tuple[int, int], stride: int) -> Place:

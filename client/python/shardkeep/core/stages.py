@@ -55,7 +55,7 @@ def merge_stages(
         frozen = {name for stage in stages for name in lines_of(stage["frozen"])}
         trainable = {name: name not in frozen for name in trainable}
     # These entries are by the name of a buffer or a module, and a rank passes over unknown names.
-    by_name = {
+    by_name: State = {
         key: {name: value for stage in reversed(stages) for name, value in stage[key].items()}
         for key in ("changed", "attributes", "extra")
         if key in first

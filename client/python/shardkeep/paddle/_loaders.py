@@ -101,7 +101,7 @@ def _as_tensor(value: Any) -> Any:
 
 
 class _Replayed(following.Replayed):
-    def _iterate(self) -> Iterator[Any]:
+    def _iterate(self) -> Any:
         return iter(_copy_of(self.loader))
 
 

@@ -119,7 +119,10 @@ class _Indexed(_TorchSource, following.Indexed):
         if sampler is not None:
             own, share = (sampler.rank, sampler.num_replicas), place_in_job()
             if own != share and own in former_shares:
-                new = DistributedSampler(sampler.dataset, *share[::-1], drop_last=sampler.drop_last)
+                rank, size = share
+                new: Any = DistributedSampler(
+                    sampler.dataset, size, rank, drop_last=sampler.drop_last
+                )
                 for key in ("rank", "num_replicas", "num_samples", "total_size"):
                     setattr(sampler, key, getattr(new, key))
         ranks = 1 if sampler is None else sampler.num_replicas
@@ -136,7 +139,7 @@ class _Replayed(_TorchSource, following.Replayed):
     def __init__(self, loader: Any, restart_on_resize: bool) -> None:
         super().__init__(loader, GENERATORS, [*_samplers_of(loader), loader], restart_on_resize)
 
-    def _iterate(self) -> Iterator[Any]:
+    def _iterate(self) -> Any:
         if not issubclass(type(self.loader), DataLoader):
             return iter(self.loader)
         return iter(_copy_of(self.loader, persistent_workers=False))
@@ -201,7 +204,7 @@ class _Stateful(_Replayed):
 
     def open(self, place: Place) -> Iterator[tuple[Any, Any]]:
         size = self.loader.num_workers
-        counts, latest, state = unpack(place.mark) if place.mark else ([0] * size, -1, None)
+        counts, latest, state = unpack(place.mark or pack(([0] * size, -1, None)))
         if len(counts) != size:
             raise UsageError(
                 f"{self.name} had {len(counts)} workers, each with a place of its own in the "
