@@ -112,6 +112,37 @@ enum class StepOutcome {
   kSkipped,  // Some gradient was not finite, so no member changed anything.
 };
 
+// Where a trainer is in committing a step, or in recovering from a fault.
+enum class TrainerState {
+  kRunning,
+  kDeferred,        // The vote on a step waits for the end of the iteration.
+  kOffered,         // As kDeferred, but another trainer may have the vote go ahead.
+  kOvertaken,       // That vote has gone ahead, and this trainer has yet to ask for its outcome.
+  kVoting,          // The trainer waits for the outcome of a vote.
+  kCommittedEarly,  // The last commit came in mid-iteration, so all members owe a flush.
+  kKeeping,         // The model moves into the generation that follows Keep, and loses nothing.
+  kDiscarding,      // A fault has broken the iteration off, and the rest of it has no effect.
+  kCatchingUp,      // The trainer is new to a running job, and has not reached the job's position.
+  kRemoved,         // This member has left the job.
+  kFailed,          // The model has failed for good.
+};
+
+// What a call does to a model, which decides what becomes of it during a fault.
+enum class Access {
+  kRead,     // It needs the values of the last commit.
+  kChange,   // It adds to the current step, or asks about that step's gradients.
+  kClear,    // It zeroes or drops gradients, which can wait until a deferred step has committed.
+  kControl,  // It changes a setting, or drives commits and recovery itself. It is never held back.
+};
+
+// What a caller that hides faults from its program does about a call.
+enum class Admission {
+  kProceed,
+  kCommitFirst,   // Finish the deferred step early, and ask again.
+  kRecoverFirst,  // Wait for the workers to recover, and ask again.
+  kIgnore,        // Skip the call, since its iteration will be repeated or is past.
+};
+
 // How Model::Keep protects a model from faults.
 struct KeepOptions {
   // The number of twins for each shard, 0 or 1. The default is the worker's --replicas.
