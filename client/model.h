@@ -121,6 +121,9 @@ class Model {
   absl::Status ScaleGradients(std::span<const int> tensors, double factor);
   absl::Status ClampGradients(std::span<const int> tensors, double low, double high);
   absl::Status ZeroGradients(std::span<const int> tensors);
+  // Like ZeroGradients, but a tensor without a gradient gets one. It brings zeroed gradients back
+  // after Resume, and the members need not name the same tensors.
+  absl::Status CreateZeroGradients(std::span<const int> tensors);
   // After this, Step leaves the tensors alone until some member has a gradient for them again.
   absl::Status DropGradients(std::span<const int> tensors);
 
@@ -137,15 +140,19 @@ class Model {
 
   absl::Status Track(absl::string_view state);
   // BeginStep and FinishStep are Step in two halves, so that state which changes after the step can
-  // commit with it. Only Track may be called between them. `early` says that the state is not final
-  // yet. If any member says so, all must Flush once they have tracked the rest. Before a trainer
-  // waits for another trainer between the halves, it calls OfferStep, which lets an early vote go
-  // ahead with what it has tracked so far.
+  // commit with it. Between them only Track, ZeroGradients and DropGradients may be called, and the
+  // last two take effect after the step. `early` says that the state is not final yet. If any
+  // member says so, all must Flush once they have tracked the rest. Before a trainer waits for
+  // another trainer between the halves, it calls OfferStep, which lets an early vote go ahead with
+  // what it has tracked so far.
   absl::Status BeginStep(std::span<const ParameterGroup> groups);
   absl::Status OfferStep();
   absl::StatusOr<StepOutcome> FinishStep(bool early = false);
   // Commits writes and tracked state, but no step, and keeps the gradients. All members call it.
   absl::Status Flush(bool early = false);
+  // Like Flush, for backward passes that are run again after Resume has dropped their gradients.
+  // It ends the passes as the Step without groups did that first followed them.
+  absl::Status RepeatStep();
   // Whether the last commit was early.
   bool owes_flush() const;
   // The number of backward passes in the last step. At level os it decides which gradients are
@@ -182,6 +189,8 @@ class Model {
   // Whether Open has found the model running, as for a trainer that is restarted or joins. Start
   // then does nothing, and Resume must follow.
   bool inherited() const;
+  // Whether Keep has succeeded, or the model is inherited.
+  bool kept() const;
   // Whether a call has failed in a way that Resume repairs. AwaitInterruption waits for that.
   bool interrupted() const;
   absl::Status AwaitInterruption();
@@ -189,6 +198,16 @@ class Model {
   // `keep_edits`, writes to the arena stay if they can. It needs no other trainer. The session's
   // rank and world size may change.
   absl::StatusOr<Resumption> Resume(bool keep_edits = false);
+
+  // ---- Hiding faults, for a framework that cannot leave its user's iteration half way
+
+  // Recover and Restore are Resume in two halves. Between them the weights can be read, and the
+  // trainer still discards. Call Restore once the program has gone back to the last commit.
+  absl::StatusOr<Resumption> Recover(bool keep_edits = false);
+  void Restore();
+  TrainerState trainer_state() const;
+  // Says what to do about a call of this kind now. Ask again if the call is interrupted.
+  Admission Admit(Access access) const;
 
  private:
   friend class Session;

@@ -54,6 +54,10 @@ class Session {
   // a kept model, a call with `in_step` returns no values. Other calls outlast the fault, and give
   // a restarted trainer the result that its predecessor got.
   absl::StatusOr<std::vector<std::string>> AllGather(std::string value, bool in_step = false);
+  // The number of AllGather calls without `in_step` so far, by which the next one is matched. A
+  // restarted trainer that skips some of its predecessor's calls sets it to the number after them.
+  uint64_t all_gather_count() const;
+  void SetAllGatherCount(uint64_t count);
 
   // Tells the group that this trainer has ended normally. The destructor does the same.
   void Close();

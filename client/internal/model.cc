@@ -45,7 +45,7 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Open(std::shared_ptr<Connection> c
 
   SK_ASSIGN_OR_RETURN(const auto answer, state->channel->Ask(std::move(request)));
   const v1::Opened& opened = answer.opened();
-  state->inherited = state->awaits_resume = state->kept = opened.inherited();
+  state->inherited = opened.inherited();
   state->parts = std::max(opened.parts(), 1);
   if (opened.inherited()) state->UpdatePlace(opened, 0);
   if (const absl::Status attached = state->Attach(opened); !attached.ok()) {
@@ -75,7 +75,7 @@ absl::Status Model::State::Attach(const v1::Opened& opened) {
   shards->fetches().SetStarted(started);
   norms.clear();
   used.reset();
-  committed_steps = opened.steps();
+  postponed.clear();
   return absl::OkStatus();
 }
 
@@ -155,7 +155,7 @@ absl::Status Model::ReadWeights(int tensor, void* target, Purpose purpose) {
 
 absl::Status Model::WriteWeights(int tensor, const void* values) {
   SK_RETURN_IF_ERROR(state_->CheckSharded(tensor, true));
-  if (state_->awaits_resume) return absl::OkStatus();
+  if (state_->awaits_resume()) return absl::OkStatus();
   if (state_->started) SK_RETURN_IF_ERROR(state_->CheckStarted());
   const auto* bytes = static_cast<const std::byte*>(values);
   return state_->started ? state_->shards->WriteWeights(tensor, bytes)
@@ -292,6 +292,12 @@ absl::Status Model::ClampGradients(std::span<const int> tensors, double low, dou
 
 absl::Status Model::ZeroGradients(std::span<const int> tensors) {
   return state_->Edit(EditOf(v1::Edit::KIND_ZERO), tensors);
+}
+
+absl::Status Model::CreateZeroGradients(std::span<const int> tensors) {
+  v1::Edit edit = EditOf(v1::Edit::KIND_ZERO);
+  edit.set_create(true);
+  return state_->Edit(std::move(edit), tensors);
 }
 
 absl::Status Model::DropGradients(std::span<const int> tensors) {

@@ -19,13 +19,13 @@ void ModelChannel::Close(const absl::Status& cause) {
   if (!cause.ok()) *message.mutable_close()->mutable_cause() = ToProto(cause);
   connection_->Send(handle_, std::move(message));
   inbox_->Close(Refused("the model has been closed."));
-  End(inbox_->closed(), /*permanent=*/true);
+  Fail(inbox_->closed());
 }
 
 absl::Status ModelChannel::RootCause(const absl::Status& symptom) {
   const Deadline deadline(absl::Milliseconds(connection_->worker().lease_ms()));
-  ReceiveUntil([&] { return ended_; }, deadline).IgnoreError();
-  return ended_ && !interrupted_ ? failure_ : symptom;
+  ReceiveUntil([&] { return has_ended(); }, deadline).IgnoreError();
+  return has_ended() && !machine_.interrupted() ? failure_ : symptom;
 }
 
 void ModelChannel::Attach(std::shared_ptr<TrainerArena> arena, ShardVersion version) {
@@ -40,11 +40,29 @@ void ModelChannel::Attach(std::shared_ptr<TrainerArena> arena, ShardVersion vers
 }
 
 absl::StatusOr<v1::WorkerMessage> ModelChannel::Ask(v1::TrainerMessage request) {
-  SK_RETURN_IF_ERROR(Post(std::move(request)));
+  SK_RETURN_IF_ERROR(Prepare(request));
+  Send(std::move(request));
   return AwaitAnswer();
 }
 
-absl::Status ModelChannel::Post(v1::TrainerMessage request) {
+absl::Status ModelChannel::PostStep(TrainerMachine::Step event, v1::Step step) {
+  v1::TrainerMessage request;
+  *request.mutable_step() = std::move(step);
+  return Post(event, std::move(request));
+}
+
+absl::Status ModelChannel::PostKeep(v1::Keep keep) {
+  v1::TrainerMessage request;
+  *request.mutable_keep() = std::move(keep);
+  return Post(TrainerMachine::Keep{}, std::move(request));
+}
+
+absl::Status ModelChannel::Post(const TrainerMachine::Event& event, v1::TrainerMessage request) {
+  SK_RETURN_IF_ERROR(Prepare(request));
+  return Dispatch(event, std::move(request)) ? absl::OkStatus() : Refused("call Restore first.");
+}
+
+absl::Status ModelChannel::Prepare(const v1::TrainerMessage& request) {
   SK_RETURN_IF_ERROR(failure_);
   // Half the limit leaves room for what the worker adds when it passes a model on.
   SK_RETURN_IF_ERROR(CheckRange("the size of the request in bytes",
@@ -56,11 +74,59 @@ absl::Status ModelChannel::Post(v1::TrainerMessage request) {
     arena_->Publish(Plan::kStepFence);
     SK_RETURN_IF_ERROR(CheckDevice());  // A GPU error may have lost gradients.
   }
-  stepping_ = request.has_step();
-  deferred_ = request.step().deferred();
-  changing_ = stepping_ && request.step().kind() != v1::Step::KIND_FLUSH;
-  Send(std::move(request));
   return absl::OkStatus();
+}
+
+bool ModelChannel::Dispatch(const TrainerMachine::Event& event, v1::TrainerMessage request) {
+  const TrainerMachine::Actions actions = machine_.Handle(event);
+  for (const TrainerMachine::Action& action : actions) {
+    std::visit([&](auto which) { Perform(which, request); }, action);
+  }
+  return !actions.empty();
+}
+
+void ModelChannel::Perform(TrainerMachine::SendStep step, v1::TrainerMessage& request) {
+  v1::Step& wire = *request.mutable_step();
+  if (step.commit == TrainerMachine::Commit::kFlush) wire.set_kind(v1::Step::KIND_FLUSH);
+  if (step.commit == TrainerMachine::Commit::kLoad) wire.set_kind(v1::Step::KIND_LOAD);
+  wire.set_deferred(step.timing == TrainerMachine::Timing::kDeferred);
+  wire.set_early(step.timing == TrainerMachine::Timing::kEarly);
+  Send(std::move(request));
+}
+
+void ModelChannel::Perform(TrainerMachine::SendOffer, v1::TrainerMessage& request) {
+  request.mutable_conclude()->set_version(ToWire(version_));
+  request.mutable_conclude()->set_offer(true);
+  Send(std::move(request));
+}
+
+void ModelChannel::Perform(TrainerMachine::SendConclude conclude, v1::TrainerMessage& request) {
+  request.mutable_conclude()->set_version(ToWire(version_));
+  request.mutable_conclude()->set_early(conclude.early);
+  Send(std::move(request));
+}
+
+void ModelChannel::Perform(TrainerMachine::SendKeep, v1::TrainerMessage& request) {
+  Send(std::move(request));
+}
+
+void ModelChannel::Perform(TrainerMachine::SendResume resume, v1::TrainerMessage& request) {
+  last_resume_ = resume;
+  request.mutable_resume()->set_has_weights(resume.has_weights);
+  request.mutable_resume()->set_has_gradients(resume.has_gradients);
+  failure_.Update(Aborted("the model is being resumed."));
+  held_edit_.reset();
+  answer_.reset();
+  arena_->Publish(Plan::kStepFence);
+  Send(std::move(request));
+}
+
+void ModelChannel::Perform(TrainerMachine::AbandonSaves, v1::TrainerMessage& /*request*/) {
+  for (auto& [id, saved] : saves_) {
+    if (saved) continue;
+    *saved.emplace().mutable_error() =
+        ToProto(WithContext("the checkpoint was broken off", failure_));
+  }
 }
 
 // A daemon's GPU events become invalid when it dies. The error should then name the daemon.
@@ -70,19 +136,8 @@ absl::Status ModelChannel::CheckDevice() {
 }
 
 absl::StatusOr<v1::WorkerMessage> ModelChannel::Conclude(bool early) {
-  deferred_ = false;
-  v1::TrainerMessage message;
-  message.mutable_conclude()->set_version(ToWire(version_));
-  message.mutable_conclude()->set_early(early);
-  if (!answer_) Send(std::move(message));
+  Dispatch(TrainerMachine::Conclude{early});
   return AwaitAnswer();
-}
-
-void ModelChannel::OfferConclusion() {
-  v1::TrainerMessage message;
-  message.mutable_conclude()->set_version(ToWire(version_));
-  message.mutable_conclude()->set_offer(true);
-  if (deferred_ && !answer_) Send(std::move(message));
 }
 
 absl::StatusOr<v1::WorkerMessage> ModelChannel::AwaitAnswer() {
@@ -101,8 +156,9 @@ absl::Status ModelChannel::FailOnError(const absl::Status& status) {
 }
 
 void ModelChannel::Edit(const v1::Edit& edit) {
-  if (held_edit_ && held_edit_->kind() == edit.kind() && held_edit_->factor() == edit.factor() &&
-      held_edit_->low() == edit.low() && held_edit_->high() == edit.high()) {
+  if (held_edit_ && held_edit_->kind() == edit.kind() && held_edit_->create() == edit.create() &&
+      held_edit_->factor() == edit.factor() && held_edit_->low() == edit.low() &&
+      held_edit_->high() == edit.high()) {
     held_edit_->mutable_tensors()->MergeFrom(edit.tensors());
     return;
   }
@@ -155,7 +211,7 @@ absl::Status ModelChannel::Issue(int bucket, std::optional<int> slot,
 absl::StatusOr<bool> ModelChannel::AwaitReduced(uint64_t count, absl::Duration timeout) {
   const auto known = [&] { return std::max(reduced_, queued_) >= count; };
   absl::Status status =
-      ReceiveWithin(timeout, last_gradient_fence_, [&] { return ended_ || known(); });
+      ReceiveWithin(timeout, last_gradient_fence_, [&] { return has_ended() || known(); });
   if (!known()) {
     if (status.ok()) return failure_;
     const bool blocking = timeout == absl::InfiniteDuration();
@@ -187,22 +243,23 @@ bool ModelChannel::WeightsAreWhole() {
        message = inbox_->Pop(absl::ZeroDuration())) {
     Handle(*std::move(message));
   }
-  return !stepping_ && !is_ignored() && all_whole();
+  return !machine_.stepping() && !is_ignored() && all_whole();
 }
 
 absl::Status ModelChannel::AwaitWeights(int first_bucket, int end_bucket, Weights least) {
   const auto there = [&] {
-    return !stepping_ && std::all_of(weights_.begin() + first_bucket, weights_.begin() + end_bucket,
-                                     [&](Weights weights) { return weights >= least; });
+    return !machine_.stepping() &&
+           std::all_of(weights_.begin() + first_bucket, weights_.begin() + end_bucket,
+                       [&](Weights weights) { return weights >= least; });
   };
-  if (deferred_) return Refused("call FinishStep first.");
+  if (machine_.deferred()) return Refused("call FinishStep first.");
   SK_RETURN_IF_ERROR(Await(there, connection_->NewDeadline()));
   // An interruption may have come during the wait, and the last step may have changed the arena.
   return is_ignored() ? failure_ : absl::OkStatus();
 }
 
 absl::Status ModelChannel::Fetch(int bucket, int slot, FetchScheduler::Mode mode) {
-  const bool together = mode != FetchScheduler::Mode::kAlone && !ended_;
+  const bool together = mode != FetchScheduler::Mode::kAlone && !has_ended();
   arena_->Publish(Plan::FetchFence(slot));
   fetches_[slot].reset();
   v1::TrainerMessage message;
@@ -249,8 +306,9 @@ void ModelChannel::Change(v1::Write write) {
 }
 
 absl::Status ModelChannel::AwaitStep() {
-  if (deferred_) return Refused("call FinishStep first.");
-  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return !stepping_; }, connection_->NewDeadline()));
+  if (machine_.deferred()) return Refused("call FinishStep first.");
+  SK_RETURN_IF_ERROR(
+      ReceiveUntil([&] { return !machine_.stepping(); }, connection_->NewDeadline()));
   return is_ignored() ? failure_ : absl::OkStatus();
 }
 
@@ -279,32 +337,19 @@ absl::StatusOr<std::optional<v1::Saved>> ModelChannel::AwaitSave(uint64_t id,
 }
 
 absl::Status ModelChannel::AwaitInterruption() {
-  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return ended_ && !pausing_; }, connection_->NewDeadline()));
-  return interrupted_ ? absl::OkStatus() : failure_;
+  const auto reported = [&] { return has_ended() && machine_.link() != Link::kPausing; };
+  SK_RETURN_IF_ERROR(ReceiveUntil(reported, connection_->NewDeadline()));
+  return machine_.interrupted() ? absl::OkStatus() : failure_;
 }
 
 absl::StatusOr<v1::Resumed> ModelChannel::Resume(bool keep_edits) {
-  if (!failure_.ok() && !interrupted_) return failure_;
-  if (pausing_) SK_RETURN_IF_ERROR(AwaitInterruption());
-  if (!std::exchange(resuming_, true)) {
-    v1::TrainerMessage request;
-    request.mutable_resume()->set_has_weights(!changing_ && all_whole() &&
-                                              (keep_edits || just_kept_));
-    request.mutable_resume()->set_has_gradients(std::exchange(just_kept_, false));
-    held_edit_.reset();
-    answer_.reset();
-    arena_->Publish(Plan::kStepFence);
-    Send(std::move(request));
-    End(Aborted("the model is being resumed."), /*permanent=*/false);
-  }
-  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return !resuming_; }, connection_->NewDeadline()));
-  SK_RETURN_IF_ERROR(failure_);
-  if (answer_->resumed().dismissed()) {
-    interrupted_ = true;
-    End(Aborted("this member has left the job."), /*permanent=*/true);
-  }
+  if (!failure_.ok() && !machine_.interrupted()) return failure_;
+  if (machine_.link() == Link::kPausing) SK_RETURN_IF_ERROR(AwaitInterruption());
+  Dispatch(TrainerMachine::Resume{.keep_edits = keep_edits, .weights_whole = all_whole()});
+  const auto answered = [&] { return machine_.link() != Link::kResuming; };
+  SK_RETURN_IF_ERROR(ReceiveUntil(answered, connection_->NewDeadline()));
+  if (machine_.state() != TrainerState::kRemoved) SK_RETURN_IF_ERROR(failure_);
   sent_ = received_;
-  changing_ = false;
   return answer_->resumed();
 }
 
@@ -323,7 +368,7 @@ void ModelChannel::SendHeldEdit() {
 }
 
 absl::Status ModelChannel::Await(const std::function<bool()>& done, const Deadline& deadline) {
-  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return ended_ || done(); }, deadline));
+  SK_RETURN_IF_ERROR(ReceiveUntil([&] { return has_ended() || done(); }, deadline));
   return done() ? absl::OkStatus() : failure_;
 }
 
@@ -335,7 +380,7 @@ absl::Status ModelChannel::ReceiveUntil(const std::function<bool()>& done,
       message = connection_->Receive(*inbox_, deadline);
     }
     if (!message.ok()) {
-      if (!inbox_->closed().ok()) End(inbox_->closed(), /*permanent=*/true);
+      if (!inbox_->closed().ok()) Fail(inbox_->closed());
       return message.status();
     }
     Handle(*std::move(message));
@@ -372,16 +417,26 @@ void ModelChannel::Handle(v1::WorkerMessage message) {
   } else if (message.has_tracked()) {
     received_.Apply(message.tracked()).IgnoreError();  // The worker sends only valid chunks.
   } else if (message.has_failed()) {
-    End(FromProto(message.failed()), /*permanent=*/true);
+    Fail(FromProto(message.failed()));
   } else if (message.has_interrupted()) {
-    End(Aborted(message.interrupted().cause()), /*permanent=*/false);
-  } else if (message.has_resumed() && resuming_) {
-    failure_ = absl::OkStatus();
-    ended_ = interrupted_ = resuming_ = false;
-    answer_ = std::move(message);
-  } else if (!ended_) {  // Other messages are ignored after a failure.
+    if (!has_ended() || machine_.interrupted()) failure_ = Aborted(message.interrupted().cause());
+    Dispatch(TrainerMachine::Interrupted{});
+  } else if (message.has_resumed() && machine_.link() == Link::kResuming) {
+    HandleResumed(std::move(message));
+  } else if (!has_ended()) {  // Other messages are ignored after a failure.
     HandleAnswer(std::move(message));
   }
+}
+
+void ModelChannel::HandleResumed(v1::WorkerMessage message) {
+  if (const v1::Resumed& resumed = message.resumed(); resumed.dismissed()) {
+    failure_ = Aborted("this member has left the job.");
+    Dispatch(TrainerMachine::Dismissed{});
+  } else {
+    failure_ = absl::OkStatus();
+    Dispatch(TrainerMachine::Resumed{.steps = resumed.opened().steps(), .exact = resumed.exact()});
+  }
+  answer_ = std::move(message);
 }
 
 void ModelChannel::HandleAnswer(v1::WorkerMessage message) {
@@ -394,33 +449,29 @@ void ModelChannel::HandleAnswer(v1::WorkerMessage message) {
   } else if (message.has_weights_queued()) {
     weights_.at(message.weights_queued().bucket()) = Weights::kQueued;
   } else {
-    for (const int bucket : message.stepped().buckets_in_flight()) {
-      weights_.at(bucket) = Weights::kInFlight;
+    if (message.has_stepped()) {
+      const v1::Stepped& stepped = message.stepped();
+      for (const int bucket : stepped.buckets_in_flight()) weights_.at(bucket) = Weights::kInFlight;
+      version_ = Next(version_);
+      Dispatch(TrainerMachine::Stepped{.steps = stepped.steps(),
+                                       .refused = stepped.has_refusal(),
+                                       .early = stepped.early(),
+                                       .pause = stepped.pause()});
+    } else if (message.has_kept()) {
+      Dispatch(TrainerMachine::Kept{.refused = message.kept().has_refusal()});
+    } else if (message.opened().inherited()) {
+      Dispatch(TrainerMachine::Inherited{message.opened().steps()});
     }
-    if (message.has_stepped()) version_ = Next(version_);
-    stepping_ = changing_ = worker_is_held_up_ = false;
-    just_kept_ = message.has_kept() && !message.kept().has_refusal();
-    if (message.stepped().pause() || just_kept_) {
-      failure_ = Aborted("the model goes on in another generation. Resume it.");
-      ended_ = interrupted_ = pausing_ = true;
-    }
+    if (has_ended()) failure_ = Aborted("the model goes on in another generation. Resume it.");
+    worker_is_held_up_ = false;
     answer_ = std::move(message);
   }
 }
 
-void ModelChannel::End(const absl::Status& status, bool permanent) {
-  if (ended_ && !interrupted_) return;
-  cut_off_ = permanent && interrupted_;
-  if (permanent || !resuming_ || failure_.ok()) failure_ = status;
-  ended_ = true;
-  interrupted_ = !permanent;
-  stepping_ = deferred_ = pausing_ = false;
-  resuming_ = resuming_ && !permanent;
-  for (auto& [id, saved] : saves_) {
-    if (saved) continue;
-    *saved.emplace().mutable_error() =
-        ToProto(WithContext("the checkpoint was broken off", status));
-  }
+void ModelChannel::Fail(const absl::Status& status) {
+  if (has_ended() && !machine_.interrupted()) return;  // The first permanent failure is the cause.
+  failure_ = status;
+  Dispatch(TrainerMachine::Failed{});
 }
 
 }  // namespace shardkeep

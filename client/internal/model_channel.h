@@ -11,13 +11,15 @@
 #include "client/internal/fetch_scheduler.h"
 #include "client/internal/gradient_scheduler.h"
 #include "client/internal/trainer_arena.h"
+#include "client/internal/trainer_machine.h"
 #include "common/base/ids.h"
 #include "common/sharding/tracked_state.h"
 
 namespace shardkeep {
 
 // Sends one model's requests to the worker, and records what the worker's messages say has been
-// done. It reads messages only during calls. Not thread-safe.
+// done. It drives the model's TrainerMachine, and reads messages only during calls. Not
+// thread-safe.
 class ModelChannel final : public GradientScheduler::Worker, public FetchScheduler::Worker {
  public:
   // How far a bucket's broadcast has come. On a GPU it is queued once it is on the worker's stream,
@@ -38,12 +40,13 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
 
   // Sends a request and waits for its answer.
   absl::StatusOr<v1::WorkerMessage> Ask(v1::TrainerMessage request);
-  // Post and AwaitAnswer are the halves of Ask. For a deferred step, Conclude is the second half.
-  absl::Status Post(v1::TrainerMessage request);
+  // These two send a request that the machine must allow. AwaitAnswer follows them, or for a
+  // deferred step Conclude.
+  absl::Status PostStep(TrainerMachine::Step event, v1::Step step);
+  absl::Status PostKeep(v1::Keep keep);
   absl::StatusOr<v1::WorkerMessage> AwaitAnswer();
   absl::StatusOr<v1::WorkerMessage> Conclude(bool early);
-  void OfferConclusion();
-  bool deferred() const { return deferred_; }
+  void OfferConclusion() { Dispatch(TrainerMachine::Offer{}); }
   // The edit is held back until another message is sent, so that equal edits can be merged.
   void Edit(const v1::Edit& edit);
 
@@ -81,22 +84,40 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   absl::StatusOr<std::optional<v1::Saved>> AwaitSave(uint64_t id, absl::Duration timeout);
   void ExpectSave(uint64_t id) { saves_[id]; }
 
-  // Whether Resume can repair the failure.
-  bool interrupted() const { return interrupted_; }
   // Waits until the worker reports an interruption, or a permanent failure.
   absl::Status AwaitInterruption();
   // With `keep_edits`, the arena's weights stay as they are if they are whole.
   absl::StatusOr<v1::Resumed> Resume(bool keep_edits);
+  // Whether the last Resume found the weights whole and current, and so asked to keep them.
+  bool resumed_with_weights() const { return last_resume_.has_weights; }
+  void Restore() { Dispatch(TrainerMachine::Restore{}); }
 
+  const TrainerMachine& machine() const { return machine_; }
   // Why the model cannot go on, as far as the messages read so far tell.
   const absl::Status& failure() const { return failure_; }
 
  private:
+  using Link = TrainerMachine::Link;
+
+  // Whether the worker has reported a failure, after which it answers reads at most.
+  bool has_ended() const { return machine_.link() != Link::kAttached; }
   // Whether the worker ignores this trainer. The arena may then mix several steps' weights.
-  bool is_ignored() const { return interrupted_ || cut_off_; }
+  bool is_ignored() const { return has_ended() && machine_.link() != Link::kFailed; }
   bool all_whole() const {
     return std::ranges::count(weights_, Weights::kWhole) == std::ssize(weights_);
   }
+  // Checks a request, and orders it behind the trainer's work on the device.
+  absl::Status Prepare(const v1::TrainerMessage& request);
+  absl::Status Post(const TrainerMachine::Event& event, v1::TrainerMessage request);
+  // Gives the machine an event, carries out its actions, and returns whether there were any.
+  // `request` has what a step or a Keep carries beside the machine's part.
+  bool Dispatch(const TrainerMachine::Event& event, v1::TrainerMessage request = {});
+  void Perform(TrainerMachine::SendStep step, v1::TrainerMessage& request);
+  void Perform(TrainerMachine::SendOffer, v1::TrainerMessage& request);
+  void Perform(TrainerMachine::SendConclude conclude, v1::TrainerMessage& request);
+  void Perform(TrainerMachine::SendKeep, v1::TrainerMessage& request);
+  void Perform(TrainerMachine::SendResume resume, v1::TrainerMessage& request);
+  void Perform(TrainerMachine::AbandonSaves, v1::TrainerMessage& request);
   void Send(v1::TrainerMessage message);
   // Returns `status`, and fails the model if it is an error.
   absl::Status FailOnError(const absl::Status& status);
@@ -110,7 +131,8 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   absl::Status ReceiveWithin(absl::Duration timeout, int fence, const std::function<bool()>& done);
   void Handle(v1::WorkerMessage message);
   void HandleAnswer(v1::WorkerMessage message);
-  void End(const absl::Status& status, bool permanent);
+  void HandleResumed(v1::WorkerMessage message);
+  void Fail(const absl::Status& status);
 
   const std::shared_ptr<Connection> connection_;
   const Plan& plan_;
@@ -120,16 +142,9 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   bool opened_ = false;
   std::optional<v1::Edit> held_edit_;
   absl::Status failure_;
-  bool ended_ = false;        // The worker has reported a failure, and answers only reads.
-  bool interrupted_ = false;  // The worker answers nothing until Resume.
-  bool cut_off_ = false;      // A permanent failure has followed an interruption.
-  bool pausing_ = false;      // An interruption is announced, but a save is still answered.
-  bool just_kept_ = false;    // The announced interruption is the one that follows Keep.
-  bool resuming_ = false;
-  bool deferred_ = false;
-  bool changing_ = false;  // A commit that may change the weights has not been answered.
+  TrainerMachine machine_;
+  TrainerMachine::SendResume last_resume_{};
   std::optional<v1::WorkerMessage> answer_;
-  bool stepping_ = false;  // The worker may begin an update at any moment.
   // These count the buckets whose reduction is done, is queued on the worker's stream, and is
   // awaited by the trainer's stream.
   uint64_t reduced_ = 0;

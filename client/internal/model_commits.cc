@@ -1,50 +1,63 @@
 // The methods of Model that commit, save, load and resume.
+#include <algorithm>
+#include <cstring>
 #include <filesystem>
 
+#include "absl/strings/ascii.h"
 #include "client/internal/model_impl.h"
 #include "common/sharding/wire.h"
 
 namespace shardkeep {
 namespace {
 
+using Commit = TrainerMachine::Commit;
+using Timing = TrainerMachine::Timing;
+
+// One slash is enough, since a path library may have merged the two.
+bool IsUrl(absl::string_view path) {
+  const size_t end = path.find(":/");
+  const auto in_scheme = [](char c) { return absl::ascii_isalnum(c) || c == '+' || c == '-'; };
+  return end != path.npos && end > 0 && std::ranges::all_of(path.substr(0, end), in_scheme);
+}
+
 // The worker may have another working directory.
 absl::StatusOr<std::string> Absolute(const std::string& path) {
+  if (IsUrl(path)) {
+    return Invalid("\"", path,
+                   "\" is a URL, but checkpoints are files. Mount that storage on every ",
+                   "host, and name its directory.");
+  }
   std::error_code error;
   std::filesystem::path whole = std::filesystem::absolute(path, error).lexically_normal();
   if (error || path.empty()) return Invalid("\"", path, "\" is not a path. Name a directory.");
   return (whole.has_filename() ? whole : whole.parent_path()).string();
 }
 
-v1::Step StepOf(v1::Step::Kind kind, bool early = false) {
-  v1::Step step;
-  step.set_kind(kind);
-  step.set_early(early);
-  return step;
-}
-
 }  // namespace
 
-absl::Status Model::State::PostCommit(v1::Step step, std::span<const ParameterGroup> groups) {
+absl::StatusOr<v1::Step> Model::State::EndPasses(std::span<const ParameterGroup> groups) {
   SK_RETURN_IF_ERROR(CheckStarted());
   SK_RETURN_IF_ERROR(scheduler->Flush());
+  v1::Step step;
   for (const ParameterGroup& group : groups) {
     v1::ParameterGroup& out = *step.add_groups();
     out.set_optimizer(group.optimizer);
     out.mutable_options()->insert(group.options.begin(), group.options.end());
     out.mutable_tensors()->Add(group.tensors.begin(), group.tensors.end());
   }
-  if (step.kind() == v1::Step::KIND_UPDATE) {
-    const std::vector<int> observed = scheduler->EndStep();
-    step.mutable_observed_order()->Add(observed.begin(), observed.end());
-    shards->fetches().EndStep();
-    stepped_since_resume = true;
-  }
+  const std::vector<int> observed = scheduler->EndStep();
+  step.mutable_observed_order()->Add(observed.begin(), observed.end());
+  shards->fetches().EndStep();
+  return step;
+}
+
+absl::Status Model::State::PostCommit(TrainerMachine::Step event, v1::Step step) {
+  SK_RETURN_IF_ERROR(CheckStarted());
+  SK_RETURN_IF_ERROR(scheduler->Flush());
   step.set_resumable(resumable);
   norms.clear();
   shards->fetches().Forget();
-  v1::TrainerMessage request;
-  *request.mutable_step() = std::move(step);
-  return channel->Post(std::move(request));
+  return channel->PostStep(event, std::move(step));
 }
 
 absl::StatusOr<StepOutcome> Model::State::Concluded(
@@ -55,9 +68,11 @@ absl::StatusOr<StepOutcome> Model::State::Concluded(
   if (const auto& order = stepped.order(); !order.empty()) {
     scheduler->SetOrder({order.begin(), order.end()});
   }
-  if (!stepped.has_refusal()) {
-    committed_steps = stepped.steps();
-    last_commit = stepped;
+  if (!stepped.has_refusal()) all_resumable = stepped.resumable();
+  for (v1::Edit& edit : std::exchange(postponed, {})) {
+    const std::vector<int> tensors(edit.tensors().begin(), edit.tensors().end());
+    edit.clear_tensors();
+    SK_RETURN_IF_ERROR(Edit(std::move(edit), tensors));
   }
   SK_RETURN_IF_ERROR(channel->AwaitLaunches());
   arena->ReleaseSpilled();
@@ -69,21 +84,21 @@ absl::StatusOr<StepOutcome> Model::State::Concluded(
 }
 
 absl::StatusOr<StepOutcome> Model::Step(std::span<const ParameterGroup> groups) {
-  SK_RETURN_IF_ERROR(state_->PostCommit({}, groups));
+  SK_ASSIGN_OR_RETURN(v1::Step step, state_->EndPasses(groups));
+  SK_RETURN_IF_ERROR(state_->PostCommit({Commit::kUpdate, Timing::kFinal}, std::move(step)));
   return state_->Concluded(state_->channel->AwaitAnswer());
 }
 
-int64_t Model::committed_steps() const { return state_->committed_steps; }
+int64_t Model::committed_steps() const { return state_->machine().steps(); }
 
 absl::Status Model::Track(absl::string_view state) {
-  if (!state_->channel->deferred()) SK_RETURN_IF_ERROR(state_->CheckStarted());
+  if (!state_->machine().deferred()) SK_RETURN_IF_ERROR(state_->CheckStarted());
   return state_->channel->Track(state);
 }
 
 absl::Status Model::BeginStep(std::span<const ParameterGroup> groups) {
-  v1::Step step;
-  step.set_deferred(true);
-  return state_->PostCommit(std::move(step), groups);
+  SK_ASSIGN_OR_RETURN(v1::Step step, state_->EndPasses(groups));
+  return state_->PostCommit({Commit::kUpdate, Timing::kDeferred}, std::move(step));
 }
 
 absl::Status Model::OfferStep() {
@@ -92,13 +107,13 @@ absl::Status Model::OfferStep() {
 }
 
 absl::Status Model::State::AfterRead(absl::Status status) const {
-  if (!kept || !absl::IsAborted(status) || !channel->failure().ok()) return status;
+  if (!machine().kept() || !absl::IsAborted(status) || !channel->failure().ok()) return status;
   SK_RETURN_IF_ERROR(channel->AwaitInterruption());
   return status;
 }
 
 absl::StatusOr<StepOutcome> Model::FinishStep(bool early) {
-  if (!state_->channel->deferred()) {
+  if (!state_->machine().deferred()) {
     SK_RETURN_IF_ERROR(state_->channel->failure());
     return Refused("call BeginStep first.");
   }
@@ -106,11 +121,17 @@ absl::StatusOr<StepOutcome> Model::FinishStep(bool early) {
 }
 
 absl::Status Model::Flush(bool early) {
-  SK_RETURN_IF_ERROR(state_->PostCommit(StepOf(v1::Step::KIND_FLUSH, early)));
+  SK_RETURN_IF_ERROR(state_->PostCommit({Commit::kFlush, early ? Timing::kEarly : Timing::kFinal}));
   return state_->Concluded(state_->channel->AwaitAnswer()).status();
 }
 
-bool Model::owes_flush() const { return state_->last_commit.early(); }
+absl::Status Model::RepeatStep() {
+  SK_ASSIGN_OR_RETURN(v1::Step step, state_->EndPasses({}));
+  SK_RETURN_IF_ERROR(state_->PostCommit({Commit::kFlush, Timing::kFinal}, std::move(step)));
+  return state_->Concluded(state_->channel->AwaitAnswer()).status();
+}
+
+bool Model::owes_flush() const { return state_->machine().owes_flush(); }
 
 int Model::passes_in_last_step() const { return state_->scheduler->passes_in_last_step(); }
 
@@ -172,16 +193,13 @@ absl::StatusOr<Resumption> Model::ReadForeignCheckpoint(
 }
 
 absl::Status Model::Load() {
-  SK_RETURN_IF_ERROR(state_->PostCommit(StepOf(v1::Step::KIND_LOAD)));
+  SK_RETURN_IF_ERROR(state_->PostCommit({Commit::kLoad, Timing::kFinal}));
   SK_RETURN_IF_ERROR(state_->Concluded(state_->channel->AwaitAnswer()).status());
   return Synchronize();
 }
 
 absl::Status Model::Keep(const KeepOptions& options) {
-  SK_RETURN_IF_ERROR(Flush());
-  SK_RETURN_IF_ERROR(Synchronize());
-  v1::TrainerMessage request;
-  v1::Keep& keep = *request.mutable_keep();
+  v1::Keep keep;
   if (options.replicas) keep.set_replicas(*options.replicas);
   keep.set_elastic(options.elastic);
   keep.set_joint(options.joint);
@@ -191,29 +209,54 @@ absl::Status Model::Keep(const KeepOptions& options) {
   }
   keep.set_obstacle(state_->whole_job ? state_->connection->obstacle()
                                       : "its model is on a subgroup of the ranks");
-  const auto answer = state_->channel->Ask(std::move(request));
+  SK_RETURN_IF_ERROR(Flush());
+  SK_RETURN_IF_ERROR(Synchronize());
+  SK_RETURN_IF_ERROR(state_->channel->PostKeep(std::move(keep)));
+  const auto answer = state_->channel->AwaitAnswer();
   if (answer.ok() && answer->kept().has_refusal()) return FromProto(answer->kept().refusal());
-  if (!interrupted()) return answer.status();
-  state_->kept = true;
-  return absl::OkStatus();
+  return interrupted() ? absl::OkStatus() : answer.status();
 }
 
 void Model::SetResumable(bool resumable) { state_->resumable = resumable; }
 
-bool Model::all_resumable() const { return state_->last_commit.resumable(); }
+bool Model::all_resumable() const { return state_->all_resumable; }
 
 bool Model::inherited() const { return state_->inherited; }
 
-bool Model::interrupted() const { return state_->channel->interrupted(); }
+bool Model::interrupted() const { return state_->machine().interrupted(); }
+
+bool Model::kept() const { return state_->machine().kept(); }
+
+TrainerState Model::trainer_state() const { return state_->machine().state(); }
+
+Admission Model::Admit(Access access) const { return state_->machine().Admit(access); }
 
 absl::Status Model::AwaitInterruption() { return state_->channel->AwaitInterruption(); }
 
 absl::StatusOr<Resumption> Model::Resume(bool keep_edits) {
+  SK_ASSIGN_OR_RETURN(Resumption resumption, Recover(keep_edits));
+  Restore();
+  return resumption;
+}
+
+void Model::Restore() { state_->channel->Restore(); }
+
+void Model::State::CarryWeights(const Plan& old_plan, const TrainerArena& old_arena) const {
+  for (int tensor = 0; tensor < plan.tensors(); ++tensor) {
+    if (plan.placement(tensor).sharded) continue;
+    const std::span<std::byte> bytes = BytesOf(tensor);
+    std::memcpy(bytes.data(), old_arena.bytes().data() + old_plan.placement(tensor).offset,
+                bytes.size());
+  }
+}
+
+absl::StatusOr<Resumption> Model::Recover(bool keep_edits) {
   SK_RETURN_IF_ERROR(interrupted() ? absl::OkStatus() : state_->channel->failure());
-  if (!state_->started || !state_->kept || (state_->stepped_since_resume && !interrupted())) {
+  if (!state_->started || !state_->machine().may_resume()) {
     return Refused("only a kept model that has been interrupted or inherited can be resumed.");
   }
-  const void* const arena = state_->arena.get();
+  const std::shared_ptr<TrainerArena> arena = state_->arena;
+  const Plan plan = state_->plan;
   for (int failures = 0;; ++failures) {
     SK_ASSIGN_OR_RETURN(const v1::Resumed resumed, state_->channel->Resume(keep_edits));
     if (resumed.dismissed()) return Resumption{.dismissed = true};
@@ -225,13 +268,17 @@ absl::StatusOr<Resumption> Model::Resume(bool keep_edits) {
     SK_RETURN_IF_ERROR(attached);
     state_->arena->ReleaseSpilled();
     state_->UpdatePlace(opened, resumed.generation());
-    state_->awaits_resume = state_->stepped_since_resume = false;
-    state_->last_commit.set_early(!resumed.exact());
+    const bool moved = state_->arena != arena;
+    // On a GPU the worker may have reused or freed the old memory.
+    if (moved && failures == 0 && state_->channel->resumed_with_weights() &&
+        plan.device() == DeviceKind::kCpu) {
+      state_->CarryWeights(plan, *arena);
+    }
     return Resumption{.steps = opened.steps(),
                       .tracked = state_->channel->received().Join(),
                       .exact = resumed.exact(),
                       .borrowed = resumed.borrowed(),
-                      .moved = state_->arena.get() != arena,
+                      .moved = moved,
                       .saved_steps = resumed.saved_steps()};
   }
 }

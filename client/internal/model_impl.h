@@ -11,6 +11,9 @@
 namespace shardkeep {
 
 struct Model::State {
+  const TrainerMachine& machine() const { return channel->machine(); }
+  bool awaits_resume() const { return machine().state() == TrainerState::kCatchingUp; }
+
   absl::Status CheckTensor(int tensor) const {
     return CheckIndex("the tensor's index", tensor, spec.tensors.size());
   }
@@ -41,8 +44,8 @@ struct Model::State {
   }
 
   absl::Status CheckStarted() const {
-    if (channel->deferred()) return Refused("call FinishStep first.");
-    if (started && !awaits_resume) return absl::OkStatus();
+    if (machine().deferred()) return Refused("call FinishStep first.");
+    if (started && !awaits_resume()) return absl::OkStatus();
     return Refused(started ? "call Resume" : "call Start", " before training.");
   }
 
@@ -55,12 +58,17 @@ struct Model::State {
   }
 
   absl::Status Edit(v1::Edit edit, std::span<const int> tensors) {
-    SK_RETURN_IF_ERROR(CheckStarted());
     for (const int tensor : tensors) SK_RETURN_IF_ERROR(CheckTensor(tensor));
-    SK_RETURN_IF_ERROR(AfterScheduling(scheduler->Flush()));
     edit.mutable_tensors()->Add(tensors.begin(), tensors.end());
+    const bool clears = edit.kind() == v1::Edit::KIND_DROP || edit.kind() == v1::Edit::KIND_ZERO;
+    if (clears && machine().deferred()) {
+      postponed.push_back(std::move(edit));
+      return absl::OkStatus();
+    }
+    SK_RETURN_IF_ERROR(CheckStarted());
+    SK_RETURN_IF_ERROR(AfterScheduling(scheduler->Flush()));
     channel->Edit(edit);
-    if (edit.kind() == v1::Edit::KIND_DROP) used.reset();
+    if (edit.kind() == v1::Edit::KIND_DROP || edit.create()) used.reset();
     // After a scaling, known norms can be updated without asking the group again.
     if (edit.kind() != v1::Edit::KIND_SCALE) norms.clear();
     if (norms.empty()) return absl::OkStatus();
@@ -94,7 +102,11 @@ struct Model::State {
 
   // Rebuilds the plan and the schedulers from the worker's answer, and maps any new arena.
   absl::Status Attach(const v1::Opened& opened);
-  absl::Status PostCommit(v1::Step step, std::span<const ParameterGroup> groups = {});
+  // Ends the backward passes of a step, and returns the request that commits it.
+  absl::StatusOr<v1::Step> EndPasses(std::span<const ParameterGroup> groups);
+  absl::Status PostCommit(TrainerMachine::Step event, v1::Step step = {});
+  // Copies the weights from the arena that they have moved out of, with the trainer's edits.
+  void CarryWeights(const Plan& old_plan, const TrainerArena& old_arena) const;
   // A read from a lost peer fails before the worker reports the interruption. For a kept model this
   // waits for that report, so that the caller can resume.
   absl::Status AfterRead(absl::Status status) const;
@@ -112,21 +124,18 @@ struct Model::State {
   int parts = 1;
   bool started = false;
   bool inherited = false;
-  bool awaits_resume = false;
-  bool kept = false;
-  bool stepped_since_resume = false;
   // The trainer's settings, which are applied again when Attach rebuilds the schedulers.
   std::vector<bool> trainable = {};
   Overlap overlap = {};
   bool no_sync = false;
   bool prefetch = true;
   bool resumable = false;
-  v1::Stepped last_commit = {};
+  bool all_resumable = false;
+  std::vector<v1::Edit> postponed = {};  // They clear gradients once the deferred step is over.
   uint64_t saves = 0;
   std::vector<double> norms = {};  // By tensor, or empty if they are not known.
   bool overflow = false;           // Whether some part had overflowed when `norms` were measured.
   std::optional<std::vector<int>> used = std::nullopt;
-  int64_t committed_steps = 0;
 };
 
 }  // namespace shardkeep

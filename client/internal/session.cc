@@ -122,6 +122,16 @@ absl::StatusOr<std::vector<std::string>> Session::AllGather(std::string value, b
   return std::vector(answer.collected().values().begin(), answer.collected().values().end());
 }
 
+uint64_t Session::all_gather_count() const {
+  const absl::MutexLock lock(&state_->mutex);
+  return state_->in_script;
+}
+
+void Session::SetAllGatherCount(uint64_t count) {
+  const absl::MutexLock lock(&state_->mutex);
+  state_->in_script = count;
+}
+
 void Session::Close() { state_->connection->Close(/*failed=*/false); }
 
 void Session::Abandon() { state_->connection->Close(/*failed=*/true); }

@@ -11,7 +11,7 @@ using Groups = const std::vector<ParameterGroup>&;
 template <typename Argument, typename Method>
 auto BindStep(Method method) {
   return [method](SharedModel& self, Argument argument) {
-    return Bind<Argument>(method)(self, argument) == StepOutcome::kCommitted;
+    return Bind<kControl, Argument>(method)(self, argument) == StepOutcome::kCommitted;
   };
 }
 
@@ -33,6 +33,32 @@ void BindResumption(nb::module_& module) {
       .def_ro("passed_over", &Resumption::passed_over);
 }
 
+void BindRecovery(nb::module_& module, nb::class_<SharedModel>& bound) {
+  nb::enum_<TrainerState>(module, "TrainerState")
+      .value("RUNNING", TrainerState::kRunning)
+      .value("DEFERRED", TrainerState::kDeferred)
+      .value("OFFERED", TrainerState::kOffered)
+      .value("OVERTAKEN", TrainerState::kOvertaken)
+      .value("VOTING", TrainerState::kVoting)
+      .value("COMMITTED_EARLY", TrainerState::kCommittedEarly)
+      .value("KEEPING", TrainerState::kKeeping)
+      .value("DISCARDING", TrainerState::kDiscarding)
+      .value("CATCHING_UP", TrainerState::kCatchingUp)
+      .value("REMOVED", TrainerState::kRemoved)
+      .value("FAILED", TrainerState::kFailed);
+  const auto hide_faults = [](SharedModel& self, nb::object handler) {
+    self.fault_handler = std::move(handler);
+  };
+  bound.def("hide_faults", hide_faults, "handler"_a)
+      .def("state", Bind<kControl>(&Model::trainer_state))
+      .def("kept", Bind<kControl>(&Model::kept))
+      .def("inherited", Bind<kControl>(&Model::inherited))
+      .def("interrupted", Bind<kControl>(&Model::interrupted))
+      .def("await_interruption", Bind<kControl>(&Model::AwaitInterruption))
+      .def("recover", Bind<kControl, bool>(&Model::Recover), "keep_edits"_a)
+      .def("restore", Bind<kControl>(&Model::Restore));
+}
+
 }  // namespace
 
 void BindCommits(nb::module_& module, nb::class_<SharedModel>& bound) {
@@ -43,39 +69,38 @@ void BindCommits(nb::module_& module, nb::class_<SharedModel>& bound) {
     return model.AwaitSave(id, absl::Seconds(seconds));
   };
   const auto track = [](SharedModel& self, const nb::bytes& state) {
-    Bind<absl::string_view> (&Model::Track)(self, {state.c_str(), state.size()});
+    Bind<kControl, absl::string_view> (&Model::Track)(self, {state.c_str(), state.size()});
   };
   const auto keep = [](SharedModel& self, std::optional<int> replicas, bool elastic, bool joint,
                        bool checkpoints, const std::string& rescue) {
-    Bind<const KeepOptions&> (&Model::Keep)(self, {replicas, elastic, joint, checkpoints, rescue});
+    Bind<kControl, const KeepOptions&> (&Model::Keep)(
+        self, {replicas, elastic, joint, checkpoints, rescue});
   };
   BindResumption(module);
+  BindRecovery(module, bound);
   bound
-      .def("save", Bind<const std::string&, int, bool>(save), "directory"_a, "keep_last"_a,
-           "scheduled"_a)
-      .def("await_save", Bind<uint64_t, double>(await_save), "save"_a, "seconds"_a)
+      .def("save", Bind<kControl, const std::string&, int, bool>(save), "directory"_a,
+           "keep_last"_a, "scheduled"_a)
+      .def("await_save", Bind<kControl, uint64_t, double>(await_save), "save"_a, "seconds"_a)
       .def("read_checkpoint",
-           Bind<const std::string&, const std::map<std::string, Origin>&>(
+           Bind<kControl, const std::string&, const std::map<std::string, Origin>&>(
                &Model::ReadForeignCheckpoint),
            "path"_a, "origins"_a)
-      .def("load", Bind<>(&Model::Load))
+      .def("load", Bind<kControl>(&Model::Load))
       .def("step", BindStep<Groups>(&Model::Step), "groups"_a)
-      .def("committed_steps", Bind<>(&Model::committed_steps))
+      .def("committed_steps", Bind<kControl>(&Model::committed_steps))
       .def("track", track, "state"_a)
-      .def("begin_step", Bind<Groups>(&Model::BeginStep), "groups"_a)
-      .def("offer_step", Bind<>(&Model::OfferStep))
+      .def("begin_step", Bind<kControl, Groups>(&Model::BeginStep), "groups"_a)
+      .def("offer_step", Bind<kControl>(&Model::OfferStep))
       .def("finish_step", BindStep<bool>(&Model::FinishStep), "early"_a)
-      .def("flush", Bind<bool>(&Model::Flush), "early"_a)
-      .def("owes_flush", Bind<>(&Model::owes_flush))
-      .def("passes_in_last_step", Bind<>(&Model::passes_in_last_step))
-      .def("set_passes_in_last_step", Bind<int>(&Model::SetPassesInLastStep), "passes"_a)
+      .def("flush", Bind<kControl, bool>(&Model::Flush), "early"_a)
+      .def("repeat_step", Bind<kControl>(&Model::RepeatStep))
+      .def("owes_flush", Bind<kControl>(&Model::owes_flush))
+      .def("passes_in_last_step", Bind<kControl>(&Model::passes_in_last_step))
+      .def("set_passes_in_last_step", Bind<kControl, int>(&Model::SetPassesInLastStep), "passes"_a)
       .def("keep", keep, "replicas"_a.none(), "elastic"_a, "joint"_a, "checkpoints"_a, "rescue"_a)
-      .def("set_resumable", Bind<bool>(&Model::SetResumable), "resumable"_a)
-      .def("all_resumable", Bind<>(&Model::all_resumable))
-      .def("inherited", Bind<>(&Model::inherited))
-      .def("interrupted", Bind<>(&Model::interrupted))
-      .def("await_interruption", Bind<>(&Model::AwaitInterruption))
-      .def("resume", Bind<bool>(&Model::Resume), "keep_edits"_a);
+      .def("set_resumable", Bind<kControl, bool>(&Model::SetResumable), "resumable"_a)
+      .def("all_resumable", Bind<kControl>(&Model::all_resumable));
 }
 
 }  // namespace shardkeep

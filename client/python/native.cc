@@ -16,11 +16,11 @@
 namespace shardkeep {
 namespace {
 
-// Returns the tensor's bytes in the arena, for DLPack.
+// Returns the tensor's bytes in the arena, for DLPack. Wrapping and recovery map them with this.
 auto WeightsOf(SharedModel& self, int tensor) {
   using Arena = std::shared_ptr<const void>;
   auto arena = std::make_unique<Arena>();
-  const std::span<std::byte> bytes = self.With([&](Model& model) {
+  const std::span<std::byte> bytes = self.Call<kControl>([&](Model& model) {
     *arena = model.arena();
     return model.Weights(tensor);
   });
@@ -36,6 +36,13 @@ absl::StatusOr<std::vector<double>> NormOfEach(Model& model, const std::vector<i
   for (const int& tensor : tensors) {
     SK_ASSIGN_OR_RETURN(norms.emplace_back(), model.GradientNorm({&tensor, 1}));
   }
+  return norms;
+}
+
+std::vector<double> GradientNorms(SharedModel& self, const std::vector<int>& tensors) {
+  std::vector<double> norms =
+      self.Call<kChange>([&](Model& model) { return NormOfEach(model, tensors); });
+  norms.resize(tensors.size());  // In a discarded iteration they are all zero.
   return norms;
 }
 
@@ -130,27 +137,40 @@ void BindShards(nb::class_<SharedModel>& bound) {
     return model.WriteState(tensor, array, {values, count});
   };
   bound
-      .def("read_weights", Bind<int, void*, Purpose>(&Model::ReadWeights),
+      .def("read_weights", Bind<kRead, int, void*, Purpose>(&Model::ReadWeights),
            nb::sig("def read_weights(self, tensor: int, at: int, purpose: Purpose, /) -> None"))
-      .def("write_weights", Bind<int, void*>(&Model::WriteWeights), "tensor"_a, "at"_a)
-      .def("set_initial_masters", Bind<int, float*>(&Model::SetInitialMasters), "tensor"_a, "at"_a)
-      .def("set_prefetch", Bind<bool>(&Model::SetPrefetch), "prefetch"_a)
-      .def("share_bytes", Bind<>(&Model::ShareBytes))
-      .def("histories", Bind<>(&Model::Histories))
-      .def("reset_state", Bind<int, const TensorHistory&, bool>(&Model::ResetState), "tensor"_a,
-           "history"_a, "on_all"_a)
-      .def("read_state", Bind<int, int, float*, size_t>(read_state), "tensor"_a, "array"_a, "at"_a,
-           "count"_a)
-      .def("write_state", Bind<int, int, float*, size_t>(write_state), "tensor"_a, "array"_a,
-           "at"_a, "count"_a);
+      .def("write_weights", Bind<kChange, int, void*>(&Model::WriteWeights), "tensor"_a, "at"_a)
+      .def("set_initial_masters", Bind<kControl, int, float*>(&Model::SetInitialMasters),
+           "tensor"_a, "at"_a)
+      .def("set_prefetch", Bind<kControl, bool>(&Model::SetPrefetch), "prefetch"_a)
+      .def("share_bytes", Bind<kChange>(&Model::ShareBytes))
+      .def("histories", Bind<kRead>(&Model::Histories))
+      .def("reset_state", Bind<kChange, int, const TensorHistory&, bool>(&Model::ResetState),
+           "tensor"_a, "history"_a, "on_all"_a)
+      .def("read_state", Bind<kRead, int, int, float*, size_t>(read_state), "tensor"_a, "array"_a,
+           "at"_a, "count"_a)
+      .def("write_state", Bind<kChange, int, int, float*, size_t>(write_state), "tensor"_a,
+           "array"_a, "at"_a, "count"_a);
 }
 
 void AddGradient(SharedModel& self, int tensor, uintptr_t at, DType dtype, nb::object owner) {
   Gradient gradient{As(at), dtype, self.Hold(std::move(owner))};
-  self.With([&](Model& model) {
+  self.Call<kChange>([&](Model& model) {
     self.heap.TrimIfGrown();
     return model.AddGradient(tensor, std::move(gradient));
   });
+}
+
+// A model and its fault handler refer to each other, which the garbage collector must see.
+int TraverseModel(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  if (nb::inst_ready(self)) Py_VISIT(nb::inst_ptr<SharedModel>(self)->fault_handler.ptr());
+  return 0;
+}
+
+int ClearModel(PyObject* self) {
+  if (nb::inst_ready(self)) nb::inst_ptr<SharedModel>(self)->fault_handler = {};
+  return 0;
 }
 
 void BindModel(nb::module_& module) {
@@ -169,39 +189,46 @@ void BindModel(nb::module_& module) {
   const auto overlap = [](Model& model, bool reduce, bool send) {
     model.SetOverlap({reduce, send});
   };
-  nb::class_<SharedModel> bound(module, "Model");
+  static const std::array<PyType_Slot, 3> slots = {
+      {{Py_tp_traverse, reinterpret_cast<void*>(TraverseModel)},
+       {Py_tp_clear, reinterpret_cast<void*>(ClearModel)},
+       {0, nullptr}}};
+  nb::class_<SharedModel> bound(module, "Model", nb::type_slots(slots.data()));
   BindShards(bound);
   BindCommits(module, bound);
   bound.def("weights", WeightsOf, nb::sig("def weights(self, tensor: int, /) -> typing.Any"))
-      .def("parts", Bind<>(&Model::parts))
-      .def("buckets", Bind<int>(&Model::Buckets), "tensor"_a)
-      .def("await_weights", Bind<int>(await),
+      .def("parts", Bind<kControl>(&Model::parts))
+      .def("buckets", Bind<kControl, int>(&Model::Buckets), "tensor"_a)
+      .def("await_weights", Bind<kRead, int>(await),
            nb::sig("def await_weights(self, tensor: int, /) -> None"))
-      .def("follow_weights", Bind<int, void*>(follow),
+      .def("follow_weights", Bind<kRead, int, void*>(follow),
            nb::sig("def follow_weights(self, tensor: int, stream: int, /) -> None"))
-      .def("weights_are_whole", Bind<>(&Model::WeightsAreWhole))
-      .def("start", Bind<>(start))
-      .def("withdraw", Bind<const std::string&, bool>(withdraw), "cause"_a, "is_usage"_a)
-      .def("synchronize", Bind<>(&Model::Synchronize))
+      .def("weights_are_whole", Bind<kControl>(&Model::WeightsAreWhole))
+      .def("start", Bind<kControl>(start))
+      .def("withdraw", Bind<kControl, const std::string&, bool>(withdraw), "cause"_a, "is_usage"_a)
+      .def("synchronize", Bind<kRead>(&Model::Synchronize))
       .def("add_gradient", AddGradient,
            nb::sig("def add_gradient(self, tensor: int, at: int, dtype: DType, owner: object, /) "
                    "-> None"))
-      .def("end_backward", Bind<>(&Model::EndBackward))
-      .def("set_no_sync", Bind<bool>(&Model::SetNoSync), "no_sync"_a)
-      .def("set_trainable", Bind<int, bool>(&Model::SetTrainable), "tensor"_a, "trainable"_a)
-      .def("set_overlap", Bind<bool, bool>(overlap), "reduce"_a, "broadcast"_a)
-      .def("gradient_norms", Bind<Tensors>(NormOfEach), "tensors"_a)
-      .def("joint_gradient_norm", Bind<Tensors>(&Model::JointGradientNorm), "tensors"_a)
-      .def("has_overflowed", Bind<>(&Model::HasOverflowed))
-      .def("tensors_with_gradients", Bind<>(&Model::TensorsWithGradients))
-      .def("clip_gradient_norm", Bind<Tensors, double>(&Model::ClipGradientNorm), "tensors"_a,
-           "max_norm"_a)
-      .def("scale_gradients", Bind<Tensors, double>(&Model::ScaleGradients), "tensors"_a,
+      .def("end_backward", Bind<kChange>(&Model::EndBackward))
+      .def("set_no_sync", Bind<kControl, bool>(&Model::SetNoSync), "no_sync"_a)
+      .def("set_trainable", Bind<kControl, int, bool>(&Model::SetTrainable), "tensor"_a,
+           "trainable"_a)
+      .def("set_overlap", Bind<kControl, bool, bool>(overlap), "reduce"_a, "broadcast"_a)
+      .def("gradient_norms", GradientNorms, "tensors"_a)
+      .def("joint_gradient_norm", Bind<kChange, Tensors>(&Model::JointGradientNorm), "tensors"_a)
+      .def("has_overflowed", Bind<kChange>(&Model::HasOverflowed))
+      .def("tensors_with_gradients", Bind<kChange>(&Model::TensorsWithGradients))
+      .def("clip_gradient_norm", Bind<kChange, Tensors, double>(&Model::ClipGradientNorm),
+           "tensors"_a, "max_norm"_a)
+      .def("scale_gradients", Bind<kChange, Tensors, double>(&Model::ScaleGradients), "tensors"_a,
            "factor"_a)
-      .def("clamp_gradients", Bind<Tensors, double, double>(&Model::ClampGradients), "tensors"_a,
-           "low"_a, "high"_a)
-      .def("zero_gradients", Bind<Tensors>(&Model::ZeroGradients), "tensors"_a)
-      .def("drop_gradients", Bind<Tensors>(&Model::DropGradients), "tensors"_a);
+      .def("clamp_gradients", Bind<kChange, Tensors, double, double>(&Model::ClampGradients),
+           "tensors"_a, "low"_a, "high"_a)
+      .def("zero_gradients", Bind<kClear, Tensors>(&Model::ZeroGradients), "tensors"_a)
+      .def("create_zero_gradients", Bind<kChange, Tensors>(&Model::CreateZeroGradients),
+           "tensors"_a)
+      .def("drop_gradients", Bind<kClear, Tensors>(&Model::DropGradients), "tensors"_a);
 }
 
 std::unique_ptr<SharedModel> OpenModel(Session& session, const ModelSpec& spec,
@@ -281,6 +308,8 @@ void BindSession(nb::module_& module) {
       .def("record", record, "samples"_a, "tokens"_a, "loss"_a.none())
       .def("stats", [](Session& self) { return Check(WithoutGil([&] { return self.Stats(); })); })
       .def("all_gather", all_gather, "value"_a, "in_step"_a)
+      .def_prop_rw("all_gather_count", &Session::all_gather_count, &Session::SetAllGatherCount,
+                   nb::call_guard<nb::gil_scoped_release>())
       .def("abandon", &Session::Abandon, nb::call_guard<nb::gil_scoped_release>())
       .def("close", &Session::Close, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -10,6 +10,7 @@
 #include <bit>
 #include <functional>
 #include <mutex>
+#include <utility>
 
 #include "client/python/heap.h"
 #include "client/session.h"
@@ -18,6 +19,7 @@ namespace shardkeep {
 
 namespace nb = nanobind;
 using nb::literals::operator""_a;
+using enum Access;
 
 // Raises a failure as a Python exception. The overloads below return the value of a success.
 inline void Check(const absl::Status& status) {
@@ -75,7 +77,16 @@ inline bool HandleSignals() {
   return PyErr_CheckSignals() != 0;
 }
 
-// Makes a Model safe to use from several Python threads, and lets it own Python's gradient tensors.
+inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+
+template <typename T>
+const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+  return result.status();
+}
+
+// Makes a Model safe to use from several Python threads, lets it own Python's gradient tensors, and
+// hides the faults of a kept model. The only way to the model is Call, which must be told the kind
+// of access, so no binding can bypass recovery.
 class SharedModel {
  public:
   SharedModel(std::unique_ptr<Model> model, const Session& session)
@@ -88,10 +99,50 @@ class SharedModel {
     for (PyObject* object : released_) Py_DECREF(object);
   }
 
-  // Runs `call` on the model, without the GIL. No thread holds the GIL while it waits for the lock,
-  // so the two cannot deadlock.
-  template <typename Call>
-  auto With(const Call& call) {
+  // Runs `call` on the model once the trainer's machine admits it, and returns its value or raises
+  // its error. A call that is ignored returns zero, false or an empty list.
+  template <Access kAccess, typename Function>
+  auto Call(const Function& call) {
+    if constexpr (kAccess == Access::kControl) {
+      return Check(Locked(call));
+    } else {
+      using Result = std::invoke_result_t<Function, Model&>;
+      using Value = decltype(Check(std::declval<Result>()));
+      const bool hiding = fault_handler.is_valid();
+      while (true) {
+        Result result;
+        const Admission admission = Locked([&](Model& model) {
+          const Admission before = hiding ? model.Admit(kAccess) : Admission::kProceed;
+          if (before != Admission::kProceed) return before;
+          result = call(model);
+          const bool hidden = hiding && absl::IsAborted(StatusOf(result)) && model.interrupted();
+          return hidden ? model.Admit(kAccess) : Admission::kProceed;
+        });
+        if (admission == Admission::kProceed) return Check(std::move(result));
+        if (admission == Admission::kIgnore) return Value();
+        fault_handler.attr(admission == Admission::kCommitFirst ? "commit_deferred" : "recover")();
+      }
+    }
+  }
+
+  // Turns a Python object into a Gradient's owner. The model releases owners without the GIL, so
+  // the reference is dropped later, when Locked returns.
+  std::shared_ptr<const void> Hold(nb::object owner) {
+    return std::shared_ptr<PyObject>(owner.release().ptr(),
+                                     [this](PyObject* object) { released_.push_back(object); });
+  }
+
+  const int dlpack_device;
+  const int device_index;
+  HeapWatch heap;  // Use it only inside Call.
+  // The model's `Keeping`, once it is kept. Until then faults are raised.
+  nb::object fault_handler;
+
+ private:
+  // Runs `call` without the GIL. No thread holds the GIL while it waits for the lock, so the two
+  // cannot deadlock.
+  template <typename Function>
+  auto Locked(const Function& call) {
     std::vector<PyObject*> released;
     auto result = WithoutGil([&] {
       const std::lock_guard lock(mutex_);
@@ -100,32 +151,20 @@ class SharedModel {
       return value;
     });
     for (PyObject* object : released) Py_DECREF(object);
-    return Check(std::move(result));
+    return result;
   }
 
-  // Turns a Python object into a Gradient's owner. The model releases owners without the GIL, so
-  // the reference is dropped later, when With returns.
-  std::shared_ptr<const void> Hold(nb::object owner) {
-    return std::shared_ptr<PyObject>(owner.release().ptr(),
-                                     [this](PyObject* object) { released_.push_back(object); });
-  }
-
-  const int dlpack_device;
-  const int device_index;
-  HeapWatch heap;  // Use it only inside With.
-
- private:
   std::recursive_mutex mutex_;  // A signal handler may read weights in the middle of a wait.
   std::vector<PyObject*> released_;
   std::unique_ptr<Model> model_;
 };
 
 // Binds a method of Model, or a function that takes a Model first and then `Arguments`.
-template <typename... Arguments, typename Call>
-auto Bind(Call call) {
+template <Access kAccess, typename... Arguments, typename Function>
+auto Bind(Function call) {
   return [call](SharedModel& self, FromPython<Arguments>... arguments) {
-    return self.With([&](Model& model) {
-      if constexpr (std::is_void_v<std::invoke_result_t<Call, Model&, Arguments...>>) {
+    return self.Call<kAccess>([&](Model& model) {
+      if constexpr (std::is_void_v<std::invoke_result_t<Function, Model&, Arguments...>>) {
         std::invoke(call, model, As<Arguments>(arguments)...);
         return absl::OkStatus();
       } else {

@@ -104,8 +104,12 @@ void Reducer::Apply(const v1::Edit& edit, int64_t rounds) {
       tensor.has_gradient = false;
       tensor.edits = Digest();  // Members that had disagreed agree again.
     }
-    tensor.edits.Add(rounds).Add(edit.kind());
-    tensor.edits.AddReal(edit.factor()).AddReal(edit.low()).AddReal(edit.high());
+    if (edit.create()) {
+      tensor.has_gradient = true;
+    } else {
+      tensor.edits.Add(rounds).Add(edit.kind());
+      tensor.edits.AddReal(edit.factor()).AddReal(edit.low()).AddReal(edit.high());
+    }
     for (OwnedPiece* piece : tensor.pieces) {
       if (drops || edit.kind() == v1::Edit::KIND_ZERO) piece->scale = 0;
       if (edit.kind() != v1::Edit::KIND_SCALE || piece->scale == 0) continue;

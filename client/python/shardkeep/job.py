@@ -2,11 +2,11 @@
 
 import operator
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, SupportsFloat, TypeVar
 
-from shardkeep import batches, collectives
+from shardkeep import batches, collectives, epochs
 from shardkeep.errors import UsageError
 from shardkeep.session import place_in_job, session
 
@@ -92,6 +92,16 @@ class Job(Generic[Device]):
     rank: int
     world_size: int
     device: Device
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """Yields epoch numbers up to `count`, for a loop whose body loops over `optimizer.steps()`.
+
+        After a restart, or a resume from a checkpoint, it skips the epochs that are past. All ranks
+        call it alike, once the model is wrapped.
+        """
+        if (count := whole_number("count", count)) < 0:
+            raise UsageError(f"count is {count}, but must not be negative.")
+        return epochs.epochs(count)
 
     def batch_indices(
         self, step: int, size: int, global_batch: int, *, seed: int = 0, shuffle: bool = True

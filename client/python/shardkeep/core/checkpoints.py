@@ -1,18 +1,23 @@
 """Saves and loads sharded checkpoints."""
 
 import atexit
+import contextlib
 import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from shardkeep import _native
-from shardkeep.core.keeping import Keeping
+from shardkeep.core.keeping import Keeping, Save
+from shardkeep.core.replay import Checkpoint, Outcome, Replay
+from shardkeep.core.stages import State
 from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError
 from shardkeep.packing import unpack
-from shardkeep.session import notify, session
+from shardkeep.session import has_crashed, notify, session
 
+_URL = re.compile(r"[A-Za-z0-9+-]+:/")  # One slash is enough, since pathlib merges the two.
 _pending: list["SaveFuture"] = []
 
 
@@ -20,6 +25,11 @@ def path_of(name: str, path: Any) -> str:
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text:
         raise UsageError(f"{name} is {path!r}, but must be the path of a directory.")
+    if _URL.match(text):
+        raise UsageError(
+            f"{name} is the URL {text}, but must be the path of a directory. Mount that storage on "
+            "every host, and name its directory."
+        )
     return os.path.abspath(text)
 
 
@@ -27,13 +37,17 @@ class SaveFuture:
     """Represents a checkpoint that is being written. A script waits for it before it exits."""
 
     def __init__(
-        self, save: tuple[_native.Model, int] | None, error: ShardkeepError | None = None
+        self,
+        keeping: Keeping | None = None,
+        save: Save | None = None,
+        error: ShardkeepError | None = None,
     ) -> None:
-        self._save = save
+        self._writing = None if keeping is None or save is None else (keeping, save)
         self._path: str | None = None
         self._error = error
+        self._ended_id: int | None = None  # The workers have answered this attempt.
         self._reported = False
-        _report_failures(0)
+        _report_failures()
         _pending.append(self)
         atexit.unregister(_finish)
         atexit.register(_finish)  # Handlers run in reverse, so the session is still open.
@@ -51,33 +65,61 @@ class SaveFuture:
         """Returns the checkpoint's folder once it is whole and durable.
 
         The result is None if nothing needed saving. That happens in an iteration that will be
-        repeated, and in the part of a restarted script that the running job has already passed.
+        repeated, and in the part of a script that the job has already passed. It is also None if
+        a fault has hidden which folder was written, or will be once the iteration has ended.
         """
         if (error := self.exception(timeout)) is not None:
             raise error
         return self._path
 
-    def _wait(self, seconds: float) -> bool:
-        if self._save is None:
-            return True
-        try:
-            self._path = self._save[0].await_save(self._save[1], seconds)
-        except ShardkeepError as error:
-            self._error = error
-        if self._path is not None or self._error is not None:
-            self._save = None
-        return self._save is None
+    def _wait(self, seconds: float, repairing: bool = True) -> bool:
+        """With `repairing`, a save that a fault has broken off is started again."""
+        while self._writing is not None:
+            keeping, save = self._writing
+            if save.id is not None and save.id != self._ended_id:
+                try:
+                    self._path, self._error = keeping.native.await_save(save.id, seconds), None
+                except ShardkeepError as error:
+                    self._error = error
+                if self._path is None and self._error is None:
+                    return False
+                self._ended_id = save.id
+            broken = self._path is None and isinstance(self._error, StepAborted | None)
+            if not broken or save.scheduled or not (keeping.kept and keeping.looping):
+                break
+            if not repairing:
+                return False
+            if not self._redo(keeping, save):
+                break
+        self._writing = None
+        return True
+
+    def _redo(self, keeping: Keeping, save: Save) -> bool:
+        """Returns whether the save is under way again."""
+        if keeping.iteration is None and keeping.save is save:
+            if save.id is not None and not keeping.needs_repair():
+                keeping.native.await_interruption()
+            with keeping.script.inside():
+                keeping.repair()
+            if keeping.save is save:
+                return True
+        # Only a save in an iteration that is long over can be lost.
+        if save.counted or keeping.save is save or keeping.needs_repair():
+            self._error = None
+        return False
 
 
-def _report_failures(seconds: float) -> None:
-    for future in [future for future in _pending if future._wait(seconds)]:
+def _report_failures(wait: bool = False) -> None:
+    repairing = wait and not has_crashed()
+    for future in [f for f in _pending if f._wait(math.inf if wait else 0, repairing)]:
         _pending.remove(future)
         if not future._reported and (error := future.exception()) and session().rank == 0:
             notify(f"a checkpoint was not written, and earlier ones are as they were: {error}")
 
 
 def _finish() -> None:
-    _report_failures(math.inf)
+    with contextlib.suppress(ShardkeepError, SystemExit):  # The job may end in place of recovering.
+        _report_failures(wait=True)
 
 
 @dataclass(frozen=True)
@@ -92,118 +134,99 @@ class Foreign:
         return {own: _native.Origin(other, own in self.transposed) for own, other in pairs}
 
 
-@dataclass
-class LaterCheckpoint:
-    """Describes a checkpoint that `steps()` has resumed from, but that a later line had saved.
-
-    The code in between runs again, on state that it has already changed. So the checkpoint is
-    loaded once more where it was saved: in the loop that reaches `steps`, or `calls` saves after
-    that loop.
-    """
-
-    path: str
-    steps: int
-    calls: int
-    reached: bool = False
-
-    def is_due_at_loop(self, total: int) -> bool:
-        self.reached = total >= self.steps
-        return total > self.steps or (self.reached and self.calls == 0)
-
-    def is_due_at_save(self) -> bool:
-        self.calls -= self.reached
-        return self.reached and self.calls <= 0
-
-
 class Checkpoints:
     """Saves and loads the checkpoints of one model."""
 
-    def __init__(self, keeping: Keeping) -> None:
+    def __init__(self, keeping: Keeping, replay: Replay) -> None:
         self._keeping = keeping
+        self._replay = replay
         self._native = keeping.native
         self._scheduled: SaveFuture | None = None
-        self.later: LaterCheckpoint | None = None
         # This holds tracked state that was loaded before the script had named its objects.
-        self.unclaimed: dict[str, Any] | None = None
+        self._unclaimed: State | None = None
 
     def retrack(self, track: Any) -> None:
         tracked = self._keeping.tracked
-        objects = tracked.objects if track is None else tracked.choose(track)
+        with self._keeping.script.inside():
+            objects = tracked.objects if track is None else tracked.choose(track)
         changed = [*map(id, objects)] != [*map(id, tracked.objects)]
         if changed and self._keeping.iteration is not None:
             raise UsageError("within steps(), its track is what is saved. Leave this one out.")
         tracked.objects = objects
 
-    def load_now(self, directory: str, foreign: Foreign | None = None) -> int:
-        keeping = self._keeping
-        if keeping.iteration is not None:
-            raise UsageError("a checkpoint cannot be loaded within steps(). Load it before.")
-        keeping.commit_deferred()
-        keeping.marks += 1
-        if keeping.catching_up:
-            notify(f"{directory} is not loaded, as the running job is past that.")
-            stored = keeping.stored()
-            if stored["looping"] and stored["marks"] == keeping.marks:
-                keeping.catch_up()
-            return self._native.committed_steps()
-        while True:
-            keeping.repair()
-            loaded = self.load(directory, resuming=False, foreign=foreign)
-            if loaded or keeping.stored()["marks"] == keeping.marks:
-                return self._native.committed_steps()
+    def claim_objects(self) -> None:
+        """Restores the objects that `steps()` names, if a checkpoint was loaded without them."""
+        tracked, state, self._unclaimed = self._keeping.tracked, self._unclaimed, None
+        if state is not None and tracked.objects:
+            tracked.check_objects(state, "the checkpoint that was loaded")
+            tracked.restore_objects(state["objects"])
+
+    # ---- Saving
 
     def save(self, directory: str, keep_last: int) -> SaveFuture:
         keeping = self._keeping
-        inside = keeping.iteration is not None
-        keeping.marks += not inside
-        if self.later and not self.later.is_due_at_save():
-            if session().rank == 0:
-                notify(f"nothing is saved here, as {self.later.path} is from later in the script.")
-            return SaveFuture(None)
-        if self.later:
+        with keeping.script.inside():
+            if keeping.iteration is not None or not keeping.looping:
+                return self._save_once(directory, keep_last)
+            keeping.commit_deferred()
             keeping.repair()
-            self.load(self.later.path, resuming=True)
-            self.later = None
-        while not keeping.catching_up:
-            if not inside:
-                keeping.commit_deferred()
-                keeping.repair()
-            if keeping.flush() and (future := self._start(directory, keep_last, not inside)):
-                return future
-            if inside or not keeping.looping or keeping.stored()["marks"] == keeping.marks:
-                break
-        if keeping.catching_up and not keeping.stored()["looping"]:
-            return SaveFuture(None)
-        return self._missed(inside)
+            outcome = Outcome.LIVE if keeping.left_by_exception() else self._replay.reach_call()
+            if outcome is Outcome.PAST:
+                if not keeping.catching_up and session().rank == 0:
+                    notify("nothing is saved here, as the checkpoint is from later in the script.")
+                return SaveFuture()
+            if outcome is Outcome.LIVE:
+                self._start_between_loops(directory, keep_last)
+            future = SaveFuture(keeping, save := keeping.save)
+            if save is not None and not save.counted and keeping.kept:
+                future._wait(math.inf)
+                keeping.save = None
+                while not keeping.flush() and "saving" in keeping.stored():
+                    keeping.repair()
+            return future
 
-    def _missed(self, inside: bool) -> SaveFuture:
-        """Returns the result of a save that a fault has prevented, now or before a restart."""
+    def _start_between_loops(self, directory: str, keep_last: int) -> None:
+        """Commits the stretch so far, with the request, so that a recovery knows of the save."""
         keeping = self._keeping
-        marks, steps = keeping.stored()["marks"], self._native.committed_steps()
-        if keeping.catching_up and marks == keeping.marks:
-            keeping.catch_up()
-            if keeping.saved_steps == steps:
-                return SaveFuture(None)
-        elif keeping.catching_up or (inside and steps == keeping.iteration):
-            return SaveFuture(None)
-        return SaveFuture(None, StepAborted("a fault has broken the checkpoint off. Save again."))
+        while True:
+            keeping.repair()
+            steps = self._native.committed_steps()
+            counted = keeping.saved_steps < steps or not keeping.kept
+            keeping.save = save = Save(directory, keep_last, counted)
+            earlier = keeping.script.record.save
+            keeping.script.edit().save = (directory, keep_last, steps) if counted else None
+            if keeping.flush() or keeping.has_committed_position():
+                break
+            keeping.script.edit().save = earlier
+        if keeping.needs_repair() or not keeping.start_save(save):
+            keeping.repair()
 
-    def _start(self, directory: str, keep_last: int, scheduled: bool) -> SaveFuture | None:
-        ids: list[int] = []
-        save = self._native.save
-        self._keeping.attempt(lambda: ids.append(save(directory, keep_last, scheduled)))
-        if ids and scheduled:
-            self._keeping.saved_steps = self._native.committed_steps()
-        return SaveFuture((self._native, ids[0])) if ids else None
+    def _save_once(self, directory: str, keep_last: int) -> SaveFuture:
+        """Saves in an iteration, or in a script that has no loop over `steps()` so far."""
+        keeping, step = self._keeping, self._keeping.iteration
+        if step is None:
+            if self._replay.reach_call() is not Outcome.LIVE:
+                return SaveFuture()
+            keeping.commit_deferred()
+            keeping.repair()
+        save = Save(directory, keep_last, counted=step is None)
+        if step is not None and keeping.next_step > step:
+            keeping.save = save  # Before its step, an iteration is repeated with the save in it.
+        if keeping.flush() and keeping.start_save(save):
+            return SaveFuture(keeping, save)
+        if step is not None:
+            return SaveFuture()
+        return SaveFuture(error=StepAborted("a fault has broken the checkpoint off."))
 
     def save_if_due(self, directory: str, every: int, keep_last: int, last: bool) -> None:
         """Starts a checkpoint if one is due, and after the `last` step waits for it."""
         keeping, steps = self._keeping, self._native.committed_steps()
-        _report_failures(0)
+        _report_failures()
         crossed = bool(every) and steps // every != keeping.saved_steps // every
         due = crossed or (last and steps != keeping.saved_steps)
         if due and (keeping.kept or keeping.flush()):
-            self._scheduled = self._start(directory, keep_last, scheduled=True)
+            save = Save(directory, keep_last, counted=True, scheduled=True)
+            self._scheduled = SaveFuture(keeping, save) if keeping.start_save(save) else None
         if not last or self._scheduled is None:
             return
         error, self._scheduled = self._scheduled.exception(), None
@@ -213,51 +236,88 @@ class Checkpoints:
         elif error is not None:
             raise error
 
-    def load(self, directory: str, resuming: bool, foreign: Foreign | None = None) -> bool:
-        """Returns False after a fault. If `resuming`, a missing checkpoint is not an error."""
-        keeping, tracked = self._keeping, self._keeping.tracked
-        found: list[_native.Resumption] = []
-        origins = foreign.origins() if foreign else {}
-        read = self._native.read_checkpoint
-        try:
-            if not keeping.attempt(lambda: found.append(read(directory, origins))):
-                return False
-        except NoCheckpoint:
-            if resuming:
-                return True
-            raise
-        checkpoint, first = found[0], session().rank == 0
-        for fault in checkpoint.passed_over if first else ():
-            notify(f"using the older checkpoint {checkpoint.path}, since {fault}.")
-        if resuming and checkpoint.steps < self._native.committed_steps():
-            return True
-        state = unpack(checkpoint.tracked) if checkpoint.tracked and not foreign else None
-        if checkpoint.tracked and foreign:
-            stages = checkpoint.stages or [checkpoint.tracked]
-            tracked.restore_foreign(stages, foreign.names, checkpoint.path)
-        if state is not None and checkpoint.stages:
-            state = tracked.merge([unpack(stage) for stage in checkpoint.stages], checkpoint.path)
-        if state is not None:
-            tracked.check(state, checkpoint.path, regroup=resuming)
-            claimed = bool(tracked.objects or resuming) and bool(state["objects"])
-            if claimed:
-                tracked.check_objects(state, checkpoint.path)
-            elif tracked.objects and first:
-                notify(f"{checkpoint.path} has no tracked objects, so they stay as they are.")
-            self.unclaimed = state if state["objects"] and not claimed else None
-            if resuming:
-                tracked.restore_structure(state)
-            tracked.restore_schedule(state)
-            tracked.restore_rank(state, with_generators=not checkpoint.borrowed)
-            self._native.set_passes_in_last_step(state["passes"])
-        if not keeping.flush(self._native.load):
-            return False
-        tracked.weights_have_changed()
-        keeping.saved_steps = checkpoint.steps
-        again, self.later = self.later is not None, None
-        if resuming and state is not None and state["looping"]:
-            self.later = LaterCheckpoint(checkpoint.path, checkpoint.steps, state.get("calls", 0))
-        if resuming and first and not again:
+    # ---- Loading
+
+    def load_now(self, directory: str, foreign: Foreign | None = None) -> int:
+        keeping = self._keeping
+        if keeping.iteration is not None:
+            raise UsageError("a checkpoint cannot be loaded within steps(). Load it before.")
+        with keeping.script.inside():
+            keeping.commit_deferred()
+            keeping.repair()
+            if self._replay.reach_call() is Outcome.LIVE:
+                self.load(directory, resuming=False, foreign=foreign)
+            else:
+                notify(f"{directory} is not loaded, as the job is past that.")
+        return self._native.committed_steps()
+
+    def load(self, directory: str, resuming: bool, foreign: Foreign | None = None) -> None:
+        """If `resuming`, a checkpoint that is missing or older than the model is passed over."""
+        if (loaded := self._load(directory, resuming, foreign)) is None:
+            return
+        checkpoint, state = loaded
+        self._replay.forget_checkpoint()
+        if state is not None and state["looping"] and (resuming or not self._keeping.looping):
+
+            def reload() -> None:
+                self._load(checkpoint.path, resuming=True)
+
+            found = checkpoint.path, checkpoint.steps, checkpoint.borrowed
+            self._replay.head_for(state, Checkpoint(*found, reload, resumed=resuming))
+        if resuming and session().rank == 0:
             note = "" if checkpoint.exact else " It was saved in mid-iteration, and may be inexact."
             notify(f"resuming at step {checkpoint.steps} from {checkpoint.path}.{note}")
-        return True
+
+    def _load(
+        self, directory: str, resuming: bool, foreign: Foreign | None = None
+    ) -> tuple[_native.Resumption, State | None] | None:
+        keeping = self._keeping
+        while True:
+            keeping.repair()
+            try:
+                checkpoint = self._native.read_checkpoint(
+                    directory, foreign.origins() if foreign else {}
+                )
+            except NoCheckpoint:
+                if resuming:
+                    return None
+                raise
+            except StepAborted:
+                if not self._native.interrupted():
+                    raise
+                continue
+            for fault in checkpoint.passed_over if session().rank == 0 else ():
+                notify(f"using the older checkpoint {checkpoint.path}, since {fault}.")
+            if resuming and checkpoint.steps < self._native.committed_steps():
+                return None
+            state = self._restore_tracked(checkpoint, resuming, foreign)
+            if keeping.load(checkpoint, state, resuming) or keeping.has_committed_position():
+                return checkpoint, state
+
+    def _restore_tracked(
+        self, checkpoint: _native.Resumption, resuming: bool, foreign: Foreign | None
+    ) -> State | None:
+        tracked = self._keeping.tracked
+        if not checkpoint.tracked:
+            return None
+        if foreign:
+            stages = checkpoint.stages or [checkpoint.tracked]
+            tracked.restore_foreign(stages, foreign.names, checkpoint.path)
+            return None
+        state: State = unpack(checkpoint.tracked)
+        if checkpoint.stages:
+            state = tracked.merge([unpack(stage) for stage in checkpoint.stages], checkpoint.path)
+            state.pop("gradients", None)
+            state.pop("loop_end", None)
+        tracked.check(state, checkpoint.path, regroup=resuming)
+        claimed = bool(tracked.objects or resuming) and bool(state["objects"])
+        if claimed:
+            tracked.check_objects(state, checkpoint.path)
+        elif tracked.objects and session().rank == 0:
+            notify(f"{checkpoint.path} has no tracked objects, so they stay as they are.")
+        self._unclaimed = state if state["objects"] and not claimed else None
+        if resuming:
+            tracked.restore_structure(state)
+        tracked.restore_schedule(state)
+        tracked.restore_rank(state, with_generators=not checkpoint.borrowed)
+        return state

@@ -1,20 +1,25 @@
 """Implements what a wrapped model and optimizer do in any framework."""
 
 import abc
+import array
 import atexit
 import contextlib
 import functools
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from shardkeep import _native
+from shardkeep import _native, epochs
+from shardkeep.batches import POSITION
 from shardkeep.core.checkpoints import Checkpoints
+from shardkeep.core.copies import ModelCopies
 from shardkeep.core.keeping import EngineHooks, Keeping
-from shardkeep.core.link import Link
 from shardkeep.core.options import Options
+from shardkeep.core.replay import Replay
+from shardkeep.core.script import Place
 from shardkeep.core.steps import Steps
 from shardkeep.core.tracked import Tracked
 from shardkeep.errors import ShardkeepError, UsageError
@@ -46,18 +51,24 @@ class Engine(EngineHooks):
     """Runs the steps of one wrapped model and optimizer. It lives as long as either of them."""
 
     def __init__(
-        self, client: _native.Model, link: Link, tracked: Tracked, options: Options, lock: Any
+        self, native: _native.Model, tracked: Tracked, options: Options, lock: Any
     ) -> None:
         """An adapter calls this once the model has started. `lock` is held through each step."""
-        self._native = link.model
+        self._native = native
         self._model, self._optimizer = options.model, options.optimizer
         self._lock = lock
         self._skips = 0
         self._stepped = False  # Each iteration of steps() resets it.
         self._resumable = False
-        self.keeping = Keeping(client, link, self, tracked, options.replicas)
-        self.checkpoints = Checkpoints(self.keeping)
-        self.no_sync = NoSync(self, link.model)
+        self.latest_state_dict: weakref.ref[Any] | None = (
+            None  # It is the latest outside the loops.
+        )
+        self.keeping = Keeping(native, self, tracked, options.replicas)
+        self._model_copies = ModelCopies(self.keeping, options.model, self)
+        self.replay = Replay(self.keeping, self, self._model_copies)
+        self.checkpoints = Checkpoints(self.keeping, self.replay)
+        self.no_sync = NoSync(self, native, options.model)
+        epochs.follow(self.replay)
         ENGINES.add(self)
         atexit.unregister(_finish_all)
         atexit.register(_finish_all)  # Handlers run in reverse, so the session stays open.
@@ -74,11 +85,42 @@ class Engine(EngineHooks):
     def _end_step(self) -> None:
         """Updates the trainer's copies of the workers' state."""
 
+    @abc.abstractmethod
+    def digest(self, tensors: Iterable[Any]) -> int:
+        """Returns a checksum of the tensors' bits."""
+
+    @abc.abstractmethod
+    def owns(self, module: Any) -> bool:
+        """Returns whether the module has one of this model's parameters."""
+
     def install(self, model: Any, optimizer: Any) -> None:
         """Changes the two objects in place. Their classes stay as they are."""
         optimizer.synchronize = self.synchronize
-        optimizer.steps = Steps(self.keeping, self.checkpoints, self)
+        optimizer.steps = Steps(
+            self.keeping, self.replay, self._model_copies, self.checkpoints, self
+        )
         vars(model)["no_sync"] = self.no_sync
+
+    def before_state_dict(self, module: Any | None = None) -> None:
+        """Takes note that the script asks for the state of a module, or else of the optimizer."""
+        if self.keeping.script.place is Place.STRETCH and POSITION.step is None:
+            with self._lock, self.keeping.script.inside():
+                self._model_copies.take_state_dict(module, self.replay.past())
+
+    def note_copy(self, module: Any | None = None) -> None:
+        """Takes note of a module that gets the model's weights, or else of a pickled model."""
+        if module is None:
+            self.before_state_dict(self._model)
+        elif self.keeping.script.place is not Place.INSIDE:
+            self._model_copies.note_copy(module)
+
+    def note_shard_read(self) -> None:
+        """Takes note that a restarted trainer reads sharded weights that it has no values for."""
+        if self.keeping.catching_up and self.keeping.script.place is Place.PREAMBLE:
+            notify(
+                f"rank {session().rank} reads sharded weights before its loop, and gets the "
+                "running job's and not the initial values. Track what is made from them."
+            )
 
     def step(self) -> None:
         keeping = self.keeping
@@ -105,26 +147,29 @@ class Engine(EngineHooks):
         keeping = self.keeping
         with self._lock:
             keeping.commit_deferred()
-            if keeping.catching_up and not keeping.stored()["looping"]:
-                keeping.catch_up()
-            elif not keeping.kept and not self._stepped:
+            with keeping.script.inside():
+                self.replay.reach_plain_loop()
+            if not keeping.kept and not self._stepped:
                 self._resumable = True
                 self._native.set_resumable(True)
-        return self._native.committed_steps()
+        return keeping.next_step if keeping.repeating else self._native.committed_steps()
 
     def begin_iteration(self, step: int) -> None:
         self._stepped = False
         self.keeping.begin_iteration(step)
 
-    def end_iteration(self) -> None:
+    def end_iteration(self, last: bool) -> None:
         with self._lock:
-            # An iteration without a step, such as one after an overflow, still commits.
             if not self._stepped:
                 self.send_changes()
-                self.keeping.step([], may_defer=True)
+                self.keeping.skip_step(last)
                 self._end_step()
             self.keeping.end_iteration()
         self._check_skips()
+
+    def leave_iteration(self, total: int, by_break: bool) -> None:
+        with self._lock:
+            self.keeping.leave_iteration(total, by_break)
 
     def count(self, updated: bool) -> None:
         self._skips = 0 if updated else self._skips + 1
@@ -142,6 +187,42 @@ class Engine(EngineHooks):
                 f"the gradients have not been finite for {self._skips} steps in a row, all of "
                 "which were skipped. Check the data and the loss, or lower the learning rate."
             )
+
+
+def combine(sums: Iterable[int]) -> int:
+    """Returns the digest of a list of tensors, given a sum of the bits of each."""
+    return zlib.crc32(array.array("q", sums))
+
+
+def _between_loops(module: Any) -> list[Engine]:
+    engines = (e for e in list(ENGINES) if e.keeping.script.place is not Place.INSIDE)
+    return [engine for engine in engines if engine.owns(module)]
+
+
+def watch_state_dict(stock: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of the `state_dict` method of a framework's modules."""
+    if POSITION.step is not None:  # Tracked modules come here at every step.
+        return stock(module, *args, **kwargs)
+    engines = _between_loops(module)
+    with contextlib.ExitStack() as nested:  # The method calls itself for each submodule.
+        for engine in engines:
+            engine.before_state_dict(module)
+            nested.enter_context(engine.keeping.script.inside())
+        result = stock(module, *args, **kwargs)
+    for engine in engines:
+        with contextlib.suppress(TypeError):  # A plain dict cannot be referred to weakly.
+            engine.latest_state_dict = weakref.ref(result)
+    return result
+
+
+def watch_load_state_dict(stock: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of the method that loads a state dict, to see copies of a sharded model."""
+    given = args[0] if args else kwargs.get("state_dict")
+    for engine in list(ENGINES):
+        latest = engine.latest_state_dict
+        if latest is not None and latest() is given and not engine.owns(module):
+            engine.note_copy(module)
+    return stock(module, *args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -197,9 +278,10 @@ class OriginalOnly:
 class NoSync:
     """Implements `model.no_sync`. In a copy of the model, which is unsharded, it does nothing."""
 
-    def __init__(self, engine: Engine, native: _native.Model) -> None:
+    def __init__(self, engine: Engine, native: _native.Model, model: Any) -> None:
         self.engine = engine  # Through this, the model keeps its engine alive.
         self._native = native
+        self._model_id = id(model)
         self._depth = 0
 
     @contextlib.contextmanager
@@ -215,6 +297,12 @@ class NoSync:
         self._depth += levels
         self._native.set_no_sync(self._depth > 0)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if (copy := memo.get(self._model_id)) is not None:
+            self.engine.note_copy(copy)
+        return functools.partial(contextlib.nullcontext)
+
     def __reduce__(self) -> tuple[Any, ...]:
+        self.engine.note_copy()
         # This uses only the standard library, so that a pickled model loads without Shardkeep.
         return functools.partial, (contextlib.nullcontext,)

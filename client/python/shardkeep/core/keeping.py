@@ -1,18 +1,20 @@
-"""Commits a model's steps, and takes its trainer through faults.
+"""Commits a model's steps with the trainer's tracked state, and restores that after a fault.
 
-A fault cannot be raised into the body of a `for` loop, so the iteration runs to its end. Reads wait
-for the recovery and get the last commit's values, and whatever would change the step is ignored.
-Then `repair` rolls the trainer back to that commit.
+The C++ client's state machine decides what becomes of each call during a fault. A fault cannot be
+raised into the body of a `for` loop, so the iteration runs to its end, and `repair` then takes the
+script's own objects back to the last commit.
 """
 
 import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass
+from typing import Any, NoReturn, Protocol
 
 from shardkeep import _native, collectives
-from shardkeep.core.link import Link
+from shardkeep._native import TrainerState
+from shardkeep.core.script import Record, Script
 from shardkeep.core.stages import State
 from shardkeep.core.tracked import Tracked
 from shardkeep.errors import ShardkeepError, StepAborted, UsageError
@@ -21,6 +23,8 @@ from shardkeep.packing import pack, unpack
 from shardkeep.session import notify, session
 
 _SECONDS_UNTIL_RESTART = 60
+_DEFERRING = (TrainerState.DEFERRED, TrainerState.OFFERED, TrainerState.OVERTAKEN)
+_IGNORING = (TrainerState.DISCARDING, TrainerState.CATCHING_UP)
 
 
 class EngineHooks(Protocol):
@@ -38,102 +42,113 @@ class EngineHooks(Protocol):
     def can_move(self) -> bool:
         """Returns whether the weights can move to a new arena, which a resize requires."""
 
-    def forget_gradients(self) -> None: ...
+    def record_gradients(self) -> bytes:
+        """Returns which gradients there are, as a `GradientLedger` records them."""
+
+    def restore_gradients(self, record: bytes, exact: bool) -> None:
+        """Forgets all gradients, and makes those of the record again."""
+
     def follow_arena(self) -> None: ...
     def count(self, updated: bool) -> None: ...
+
+
+@dataclass
+class Save:
+    """Describes a save that the script has asked for, which is started again after a fault."""
+
+    directory: str
+    keep_last: int
+    # Whether the workers' count of saved steps tells if it is complete. Otherwise all ranks wait
+    # for it, or are in mid-iteration, so that it can be started again without knowing.
+    counted: bool
+    scheduled: bool = False  # `steps()` makes it, and finds out by itself when it is due again.
+    id: int | None = None  # It is None until the save is started, and again once it is broken off.
 
 
 class Keeping:
     """Commits the steps of one model. Until `keep` has succeeded, a fault ends the job."""
 
     def __init__(
-        self,
-        native: _native.Model,
-        link: Link,
-        engine: EngineHooks,
-        tracked: Tracked,
-        replicas: int | None,
+        self, native: _native.Model, engine: EngineHooks, tracked: Tracked, replicas: int | None
     ) -> None:
         self.native = native
         self.tracked = tracked
-        self.kept = native.inherited()
-        # This is set in a restarted trainer, until its script reaches the point where the job is.
-        self.catching_up = self.kept
-        # This counts the calls to steps(), save and load outside iterations, to find that point.
-        self.marks = 0
-        self._loop_mark = 0  # This is what `marks` was at the latest call to steps().
-        self.looping = False  # It is set once steps() has been called.
+        self.script = Script(tracked)
         self.iteration: int | None = None  # This is the step that steps() has yielded.
         self.saved_steps = 0
-        self._link = link
+        self.save: Save | None = None  # This is the latest one.
         self._engine = engine
         self._replicas = replicas
         self._policy: tuple[Any, ...] | None = None
         self._stepped_outside = False  # The script has stepped after a loop over steps() had ended.
-        self._faulted = False
         self._resumption: _native.Resumption | None = None  # It is set until `repair` uses it.
-        self._trusted = True  # The tracked objects are as the end of an iteration left them.
-        self._deferred: int | None = None
-        self._offered = False  # The workers may commit the deferred step without waiting for us.
+        self._left_in_doubt = False  # The latest loop was left, and perhaps by an exception.
         self._recovering = False  # It stays set if a recovery raises.
-        # This snapshot is from just before a fault made a collective return a guessed result.
-        self._before_guess: bytes | None = None
-        self._postponed: list[Callable[[], None]] = []
         self._snapshotting = False
-        self._last: bytes | None = None  # This is the latest snapshot, if it is still valid.
-        self._start = b""  # This snapshot is from the start of the step.
-        self._reported: set[str] = set()
+        # The tracked objects are ready for this step, if that is not the number of committed ones.
+        self._next_step: int | None = None
+        # The rest are snapshots. This one is the latest, if it is still valid.
+        self._last: bytes | None = None
+        self._start = b""  # This is from the start of the step.
+        # This is from before the iterations whose gradients add up for a step that is yet to come.
+        self._before_accumulation: bytes | None = None
+        self._before_guess: bytes | None = None  # A fault then made a collective guess its result.
+        self.loop_end: bytes | None = None  # This is from the end of the latest loop.
         if self.kept:
-            link.arm(self)
+            native.hide_faults(self)
 
-    # ---- Called by `Link`
+    @property
+    def kept(self) -> bool:
+        return self.native.kept()
+
+    @property
+    def looping(self) -> bool:
+        return self.script.position.loops > 0
+
+    @property
+    def catching_up(self) -> bool:
+        return self.native.state() is TrainerState.CATCHING_UP
 
     @property
     def ignoring(self) -> bool:
-        return self._faulted or self.catching_up
+        return self.native.state() in _IGNORING
 
-    def is_interrupted(self) -> bool:
-        return self.native.interrupted()
+    @property
+    def next_step(self) -> int:
+        return self.native.committed_steps() if self._next_step is None else self._next_step
 
-    def note_fault(self) -> None:
-        self._faulted = True
+    @property
+    def repeating(self) -> bool:
+        """Returns whether the iteration had committed, and runs again only for its gradients."""
+        return self.iteration is not None and self.next_step < self.native.committed_steps()
 
-    def before_read(self, name: str) -> None:
-        if self.catching_up and name.startswith("read_") and not self.marks:
-            self._notify_once(
-                f"rank {session().rank} reads sharded state before its loop, and gets the running "
-                "job's and not the initial values. Track what is made from them."
-            )
-        self.commit_deferred()
+    def needs_repair(self) -> bool:
+        return self.native.state() is TrainerState.DISCARDING
 
-    def postpone(self, call: Callable[[], None]) -> bool:
-        if self._deferred is not None:
-            self._postponed.append(call)
-        return self._deferred is not None
+    # ---- Called by the native model
 
     def commit_deferred(self, early: bool = True) -> None:
         """Commits the step whose vote was put off until the end of the iteration, if any."""
-        if self._deferred is None:
+        if self.native.state() not in _DEFERRING:
             return
-        if not self._snapshotting and not self._faulted:
+        step = self.next_step - 1
+        if self.iteration is None:
+            self.left_by_exception()
+            self.track(self.loop_end)  # What the script has done since then is not the step's.
+        elif not self._snapshotting:
             self.track()  # This may read a weight, and so call this method again.
-        step, self._deferred = self._deferred, None
-        if step is None:
-            return
-        calls, self._postponed = self._postponed, []
-        try:
-            committed = self._commit(step, lambda: self.native.finish_step(early))
-        finally:
-            for call in calls:
-                call()
-        if not committed and self.iteration is None:
-            raise StepAborted(f"a fault has cost step {step}, at which the loop was left.")
+        if self.native.state() in _DEFERRING:
+            self._commit(step, lambda: self.native.finish_step(early))
+        if self.iteration is None:
+            self._next_step = None
 
-    def recover(self) -> _native.Resumption:
+    def recover(self, keep_edits: bool | None = None) -> _native.Resumption:
         """Waits until the workers have recovered the last commit, and its weights are here."""
-        past_step = self.iteration is None or self.native.committed_steps() > self.iteration
+        if keep_edits is None:
+            past_step = self.iteration is None or self.native.committed_steps() > self.iteration
+            keep_edits = self.catching_up or (self.looping and past_step)
         size, self._recovering = session().world_size, True
-        resumption = self.native.resume(self.looping and past_step and not self.catching_up)
+        resumption = self.native.recover(keep_edits)
         if resumption.dismissed:
             raise SystemExit(0)
         if resumption.moved:
@@ -142,44 +157,76 @@ class Keeping:
         if session().world_size != size and self._engine.has_process_group():
             time.sleep(_SECONDS_UNTIL_RESTART)
             raise ShardkeepError("the job has changed its size. Restart all trainers.")
-        self._faulted, self._deferred, self._resumption = True, None, resumption
-        self._postponed.clear()
-        self._recovering = False
+        self._resumption, self._recovering = resumption, False
+        if self.iteration is None and self.next_step > resumption.steps:
+            self._next_step = None
+            raise StepAborted(f"a fault has cost step {resumption.steps}, at which its loop ended.")
         return resumption
 
     # ---- Commits
 
-    def snapshot(self) -> bytes:
+    def snapshot(self, **more: Any) -> bytes:
         self._snapshotting = True
         try:
-            loop = {"marks": self.marks, "looping": self.looping, "strayed": self._stepped_outside}
-            loop["calls"] = self.marks - self._loop_mark
-            loop["passes"] = self.native.passes_in_last_step()
-            self._last = pack(self.tracked.read() | loop)
+            loop = self.script.describe() | {
+                "step": self.next_step,
+                "strayed": self._stepped_outside,
+                "passes": self.native.passes_in_last_step(),
+                "gradients": self._engine.record_gradients(),
+            }
+            if (save := self.save) and save.id is None and not save.counted:
+                loop["saving"] = save.directory, save.keep_last
+            self._last = pack(self.tracked.read() | loop | more)
         finally:
             self._snapshotting = False
         return self._last
 
-    def track(self) -> None:
-        snapshot = self.snapshot()
-        self.attempt(lambda: self.native.track(snapshot))
+    def track(self, snapshot: bytes | None = None) -> None:
+        state = snapshot or self._before_accumulation or self.snapshot()
+        self.attempt(lambda: self.native.track(state))
 
     def attempt(self, call: Callable[[], object]) -> bool:
         """Makes the call, and returns False if a recoverable fault has interrupted it."""
         try:
             call()
         except StepAborted:
-            if not self.is_interrupted():
+            if not self.native.interrupted():
                 raise
-            self.note_fault()
             return False
         return True
 
     def step(self, groups: Sequence[_native.ParameterGroup], may_defer: bool) -> None:
+        if self.repeating and not self.ignoring:
+            raise UsageError(
+                f"iteration {self.iteration} is repeated to get its gradients back, but now takes "
+                "a step that it did not take before. Decide by the step's number or tracked state."
+            )
+        self._before_accumulation = None
+        self._commit_step(groups, may_defer)
+
+    def skip_step(self, last: bool) -> None:
+        """Commits an iteration that has taken no step, such as one after an overflow.
+
+        No gradient outlives a fault. So while gradients add up, the tracked state that commits is
+        that from before them, and a recovery goes back to there.
+        """
+        assert self.iteration is not None
+        accumulates = self.kept and not last and bool(self.native.tensors_with_gradients())
+        self._before_accumulation = self._start if accumulates else None
+        if not self.repeating:
+            self._commit_step([], may_defer=True)
+            return
+        self._next_step = self.iteration + 1
+        if not self.ignoring:
+            self.track()
+            self.attempt(self.native.repeat_step)
+
+    def _commit_step(self, groups: Sequence[_native.ParameterGroup], may_defer: bool) -> None:
         step = self.native.committed_steps()
+        self._next_step = None if self.iteration is None else self.iteration + 1
         if self.kept and self.iteration is not None:
-            if not self.ignoring and self.attempt(lambda: self.native.begin_step(groups)):
-                self._deferred, self._offered = step, False
+            if not self.ignoring:
+                self.attempt(lambda: self.native.begin_step(groups))
             if not may_defer:
                 self.commit_deferred()
             elif self._engine.has_process_group():  # Its collectives block without notice.
@@ -187,21 +234,20 @@ class Keeping:
             return
         self._stepped_outside = self.looping and self.iteration is None
         if self.kept and not self.ignoring:
-            self.track()
+            self.track(self.snapshot(step=step + 1))
         if self.ignoring or not self._commit(step, lambda: self.native.step(groups)):
             self.abort()
         self._start = self._last or b""
 
     def _offer(self) -> None:
         """Lets the deferred step commit, since a peer that we wait for may need its weights."""
-        if self._deferred is not None and not self._offered and not self._faulted:
-            self._offered = True
+        if self.native.state() is TrainerState.DEFERRED:
             self.track()
             self.native.offer_step()
 
     def _commit(self, step: int, call: Callable[[], bool]) -> bool:
         outcome: list[bool] = []
-        if self._faulted or not self.attempt(lambda: outcome.append(call())):
+        if not self.attempt(lambda: outcome.append(call())):
             outcome = [True] if self.recover().steps > step else []
         if outcome:
             self._engine.count(outcome[0])
@@ -212,12 +258,31 @@ class Keeping:
         self.commit_deferred()
         self._engine.send_changes()
         if not self.ignoring:
-            self.track()
+            self.track(self._before_accumulation or self.snapshot(**self._circumstances()))
         early = self.kept and self.iteration is not None
         done = not self.ignoring and self.attempt(call or (lambda: self.native.flush(early)))
         if done:
             self._engine.refresh()
         return done
+
+    def _circumstances(self) -> State:
+        """Returns what a replay needs to know of a commit that does not end an iteration."""
+        if self.iteration is not None or not self.looping:
+            return {"in_iteration": True}  # The loop may be about to clear its gradients.
+        # From a commit in mid-stretch, a replay runs the stretch again as it had begun.
+        return {"loop_end": self.loop_end} if self.script.position.calls else {}
+
+    def commit_position(self) -> None:
+        """Flushes outside an iteration, until the commit has the script's present position."""
+        while True:
+            self.repair()
+            if self.flush() or self.has_committed_position():
+                return
+
+    def has_committed_position(self) -> bool:
+        """Returns whether the commit that a fault has interrupted was made all the same."""
+        state = self.stored()
+        return (state["loops"], state["calls"]) == self.script.position
 
     def abort(self) -> None:
         """Rolls a loop that is not over `steps()` back to the last commit, and raises."""
@@ -230,13 +295,19 @@ class Keeping:
             "resume from optimizer.committed_steps, or let optimizer.steps() do that."
         )
 
-    # ---- Keeping
+    def gather(self, value: bytes, guessing: bool = True) -> list[bytes]:
+        """Gathers a value within the current step. After a fault it guesses that all are equal."""
+        self._offer()
+        values = [] if self.needs_repair() else session().all_gather(value, True)
+        if not values and not self.needs_repair():
+            self.native.await_interruption()
+        if not values and not self.looping:
+            self.abort()
+        if not values and guessing and self._before_guess is None:
+            self._before_guess = self.snapshot()
+        return values or [value] * session().world_size
 
-    def begin_looping(self, objects: list[Any]) -> None:
-        if self.gather in collectives.IN_STEP:
-            collectives.IN_STEP.remove(self.gather)
-        self.looping, self._stepped_outside, self.tracked.objects = True, False, objects
-        self._loop_mark = self.marks = self.marks + 1
+    # ---- Keeping
 
     def _policy_for(self, checkpoint_dir: str | None) -> tuple[Any, ...]:
         rescue = os.path.join(os.getcwd(), f"shardkeep-{session().job.replace('/', '-')}")
@@ -259,35 +330,143 @@ class Keeping:
         return True
 
     def _keep(self, policy: tuple[Any, ...]) -> None:
+        was_kept = self.kept
         self.native.keep(*policy)
-        if not self.kept:
-            self.kept = True
-            self._link.arm(self)
+        if not was_kept:
+            self.native.hide_faults(self)
             if not self.looping:
                 collectives.IN_STEP.append(self.gather)
-        steps, faulted = self.native.committed_steps(), self._faulted
-        resumption = self.recover()
-        self._faulted, self._resumption = faulted or resumption.steps != steps, None
-        self.saved_steps = resumption.saved_steps
-
-    def stored(self) -> State:
-        """Returns the last commit's tracked state, after a fault or in a restarted trainer."""
-        resumption = self._resumption
-        if resumption is None or self.is_interrupted():
-            resumption = self.recover()
-        state: State = unpack(resumption.tracked)
-        return state
+        self.saved_steps, self._resumption = self.recover().saved_steps, None
 
     def assume_kept(self, checkpoint_dir: str | None) -> None:
         """Takes the place of `keep` in a restarted trainer, whose model is already kept."""
         self._policy = self._policy_for(checkpoint_dir)
 
-    def catch_up(self) -> bool:
-        """Restores a restarted trainer. Returns False if the job has already passed this loop."""
-        resumption = self.recover()  # This discards what the script has written so far.
-        state = unpack(resumption.tracked)
-        if self.looping and state["marks"] > self.marks:
+    # ---- Loops and iterations
+
+    def begin_loop(self, objects: list[Any]) -> None:
+        if self.gather in collectives.IN_STEP:
+            collectives.IN_STEP.remove(self.gather)
+        self._stepped_outside = self._left_in_doubt = False
+        self.loop_end, self.tracked.objects = None, objects
+        self.script.count_loop()
+
+    def end_loop(self) -> None:
+        self._before_accumulation = None
+        self.loop_end = self.snapshot()
+        self._last = None
+
+    def begin_iteration(self, step: int) -> None:
+        self.iteration = self._next_step = step
+        if self.kept:
+            self._start = self._before_accumulation or self._last or self.snapshot()
+
+    def end_iteration(self) -> None:
+        """Commits the iteration, or rolls it back after a fault."""
+        step, tracked = self.iteration, self.native.state() in _DEFERRING
+        stale = self._resumption is not None  # The loop may have written since that recovery.
+        self.commit_deferred(early=False)
+        if self.next_step >= self.native.committed_steps():
+            self._next_step = None
+        self.iteration = None
+        try:
+            if self.kept and self.native.state() is TrainerState.COMMITTED_EARLY:
+                self.flush()
+            elif not tracked or self._before_accumulation:
+                self._last = None
+        finally:
+            self.iteration = step
+        if stale and step is not None and self.native.committed_steps() <= step:
+            self._resumption = None
+        self.repair(with_save=False)
+        self.iteration = None
+
+    def leave_iteration(self, total: int, by_break: bool) -> None:
+        """Ends a loop in mid-iteration. If not `by_break`, an exception may be the cause."""
+        step, state = self.iteration, self.native.state()
+        if self._recovering or state in (TrainerState.FAILED, TrainerState.REMOVED):
+            return
+        lost = self.native.committed_steps() == step or self._before_accumulation or self.repeating
+        if (self.needs_repair() and lost) or self._before_guess:
+            self._restart(step)
+        loop = self.script.position.loops
+        self.script.edit().left[loop] = total
+        if state not in _DEFERRING:
+            self._next_step = None
+        if not by_break:  # The step must not commit if the script is about to crash.
+            self._left_in_doubt = True
+            return
+        self._before_accumulation = None
+        self.commit_deferred(early=False)
+        self.iteration = self._next_step = None
+        if self.kept and (state not in _DEFERRING or self.native.owes_flush()):
+            self.flush()
+        if self.needs_repair() and loop not in Record.of(self.stored()).left:
+            self._restart(step)
+
+    def left_by_exception(self) -> bool:
+        """Returns whether the script is handling an exception that has ended its latest loop.
+
+        That loop then does not count as finished, so a restarted trainer goes back into it.
+        """
+        if self._left_in_doubt and sys.exc_info()[0] is not None:
+            self.script.edit().left.pop(self.script.position.loops, None)
+            self.loop_end = None
+            return True
+        return False
+
+    def _restart(self, step: int | None) -> NoReturn:
+        notify(
+            f"rank {session().rank} has left its loop in step {step}, which a fault had broken "
+            "off. It ends, to be restarted from the last commit."
+        )
+        sys.stdout.flush()
+        os._exit(1)
+
+    # ---- Recovery
+
+    def stored(self) -> State:
+        """Returns the last commit's tracked state, after a fault or in a restarted trainer."""
+        state: State = unpack(self._recovered().tracked)
+        return state
+
+    @property
+    def borrowed(self) -> bool:
+        """Returns whether what `stored` returns is another member's, since this one is new."""
+        return self._recovered().borrowed
+
+    def _recovered(self) -> _native.Resumption:
+        if self._resumption is None or self.native.interrupted():
+            return self.recover()
+        return self._resumption
+
+    def load(self, checkpoint: _native.Resumption, state: State | None, resuming: bool) -> bool:
+        """Commits the checkpoint that was just read, and returns False after a fault."""
+        self._engine.send_changes()
+        more: State = {"step": checkpoint.steps, **self._circumstances()}
+        exact = checkpoint.exact and "in_iteration" not in (state or {})
+        if state is not None:
+            self.native.set_passes_in_last_step(state["passes"])
+            more["step"] = min(state.get("step", checkpoint.steps), checkpoint.steps)
+        gradients = state.get("gradients", b"") if state is not None and resuming else None
+        self.script.edit().save = None
+        if not self.ignoring:
+            self.track(self.snapshot(**more))
+        if self.ignoring or not self.attempt(self.native.load):
             return False
+        self._engine.refresh()
+        self.tracked.weights_have_changed()
+        self._last, self.saved_steps = None, checkpoint.steps
+        self._next_step = more["step"] if more["step"] < checkpoint.steps else None
+        if gradients is not None:
+            self.native.drop_gradients(self.native.tensors_with_gradients())
+            self._engine.restore_gradients(gradients, exact)
+        return True
+
+    def catch_up(self) -> None:
+        """Gives a restarted trainer the job's state, once its script is at the job's position."""
+        resumption = self.recover(keep_edits=False)  # This discards what the script has written.
+        state = unpack(resumption.tracked)
         if state["strayed"]:
             raise UsageError(
                 "this trainer cannot resume, as steps were taken outside optimizer.steps(). Take "
@@ -300,72 +479,87 @@ class Keeping:
             self.tracked.restore_rank(state)
             collectives.IN_STEP.append(self.gather)
         self.native.set_passes_in_last_step(state["passes"])
-        self.catching_up, self._trusted, self._start = False, False, resumption.tracked
-        self._engine.refresh()
+        self.script.adopt(Record.of(state))
+        self._start, self.loop_end = resumption.tracked, state.get("loop_end")
         notify(
             f"rank {session().rank} of {session().world_size} goes on at step {resumption.steps}, "
             "from the job's live state. What it has written or loaded until now is discarded."
         )
-        self.repair()
-        return True
-
-    def begin_iteration(self, step: int) -> None:
-        self.iteration = step
-        if self.kept:
-            self._start = self._last or self.snapshot()
-
-    def end_iteration(self) -> None:
-        """Commits the iteration, or rolls it back after a fault."""
-        step, tracked = self.iteration, self._deferred is not None
-        stale = self._resumption is not None  # The loop may have written since that recovery.
-        self.commit_deferred(early=False)
-        self.iteration = None
-        try:
-            if self.kept and not self._faulted and self.native.owes_flush():
-                self.flush()
-            elif not tracked:
-                self._last = None
-        finally:
-            self.iteration = step
-        if stale and self.native.committed_steps() == step:
-            self._resumption = None
-        self.repair()
-        self.iteration = None
-
-    def leave_iteration(self) -> None:
-        """Exits if the script has left a failed iteration, since `break` lets nothing raise."""
-        cancelled = self._faulted and self.native.committed_steps() == self.iteration
-        if (cancelled or self._before_guess) and not self._recovering:
-            notify(
-                f"rank {session().rank} has left its loop in step {self.iteration}, which a fault "
-                "had broken off. It ends, to be restarted from the last commit."
-            )
-            sys.stdout.flush()
-            os._exit(1)
-
-    def needs_repair(self) -> bool:
-        return self._faulted or self.is_interrupted()
-
-    def repair(self) -> None:
-        """Brings the trainer in line with the workers after a fault. It runs between steps."""
+        self._engine.refresh()
+        self._go_back(state["gradients"], trusted=False)
         while self.needs_repair():
-            resumption = self._resumption
-            if resumption is None or self.is_interrupted():
-                resumption = self.recover()
-            self._faulted, self._resumption, self._last = False, None, None
-            self.saved_steps = resumption.saved_steps
-            self._engine.forget_gradients()
-            if resumption.steps == self.iteration:
-                state = unpack(self._start)
-                self.tracked.restore(state)
-                self.native.set_passes_in_last_step(state["passes"])
-                self._engine.refresh()
-            elif self._before_guess is not None:
-                self._forget_guesses(unpack(self._before_guess))
-            self._before_guess = None
-            if not resumption.exact:
-                self._resynchronize(resumption.steps)
-        self._trusted = True
+            self._go_back(self._engine.record_gradients(), trusted=False)
+
+    def repair(self, with_save: bool = True) -> None:
+        """Brings the trainer in line with the workers after a fault. It runs between steps.
+
+        A save that the fault has broken off is started again, which needs all ranks. Without
+        `with_save` it is left to a later call.
+        """
+        while True:
+            while self.needs_repair():
+                self._go_back(self._engine.record_gradients(), trusted=True)
+            if not with_save or self.save is None or self.save.id is not None or self.ignoring:
+                return
+            self.start_save(self.save)
+
+    def start_save(self, save: Save) -> bool:
+        """Starts writing the last commit, and returns False if a fault has prevented that."""
+        ids: list[int] = []
+        write = self.native.save
+        if self.attempt(lambda: ids.append(write(save.directory, save.keep_last, save.counted))):
+            save.id = ids[0]
+            if save.counted:
+                self.saved_steps = self.native.committed_steps()
+        return bool(ids)
+
+    def _go_back(self, gradients: bytes, trusted: bool) -> None:
+        """Restores the last commit. `trusted` says that this trainer had ended its iteration."""
+        resumption = self._recovered()
+        self.native.restore()
+        self._resumption = self._last = self._before_accumulation = self._next_step = None
+        self.saved_steps = resumption.saved_steps
+        stored, exact = unpack(resumption.tracked), resumption.exact or trusted
+        if self.looping and stored["step"] < resumption.steps and not self.loop_end:
+            self._next_step, gradients = stored["step"], self._restore(stored, resumption.borrowed)
+        elif resumption.steps == self.iteration:
+            gradients = self._restore(unpack(self._start), borrowed=False)
+        elif self._before_guess is not None:
+            self._forget_guesses(unpack(self._before_guess))
+        self._before_guess = None
+        self._engine.restore_gradients(gradients if self.looping else b"", exact)
+        if self.looping:
+            self._note_broken_save(stored, resumption)
+        if not resumption.exact:
+            self._resynchronize(resumption.steps, trusted)
+
+    def _restore(self, state: State, borrowed: bool) -> bytes:
+        """Goes back to the start of an iteration, and returns the record of its gradients."""
+        self.tracked.restore(state, with_generators=not borrowed or self.iteration is not None)
+        self.native.set_passes_in_last_step(state["passes"])
+        self._engine.refresh()
+        gradients: bytes = state["gradients"]
+        return gradients
+
+    def _note_broken_save(self, stored: State, resumption: _native.Resumption) -> None:
+        """Finds out from the last commit, and so alike on all ranks, whether a save is owed."""
+        counted = Record.of(stored).save
+        if "saving" in stored:
+            owed = Save(*stored["saving"], counted=False)  # type: ignore[misc]
+        elif counted is not None and resumption.saved_steps < counted[2]:
+            owed = Save(counted[0], counted[1], counted=True)
+            if counted[2] != resumption.steps and session().rank == 0:
+                notify(
+                    f"a fault has broken off the save of step {counted[2]} in {owed.directory}. "
+                    f"Step {resumption.steps} is saved there in its place."
+                )
+        else:
+            self.save = None
+            return
+        if self.save is not None and self.save.directory == owed.directory:
+            self.save.id, self.save.counted = None, owed.counted  # Its future goes on waiting.
+        else:
+            self.save = owed
 
     def _forget_guesses(self, state: State) -> None:
         """Undoes what schedulers made of guessed results, in an iteration that has committed."""
@@ -374,7 +568,7 @@ class Keeping:
         if not self.tracked.schedule_follows_values():
             self.tracked.restore_schedule(schedule)
 
-    def _resynchronize(self, steps: int) -> None:
+    def _resynchronize(self, steps: int, trusted: bool) -> None:
         """Makes the ranks agree again, after a commit that came before its iteration's end."""
         if session().rank == 0:
             notify(
@@ -382,34 +576,15 @@ class Keeping:
                 "step. What a restarted rank did in the rest of that iteration is lost, and so is "
                 "what the others did after a collective with it."
             )
-        parts = self.gather(pack((self._trusted, self.tracked.read_schedule())), guessing=False)
-        if self._faulted:
+        parts = self.gather(pack((trusted, self.tracked.read_schedule())), guessing=False)
+        if self.needs_repair():
             return
         offers = [unpack(part) for part in parts]
-        if not self._trusted:
+        if not trusted:
             self.tracked.restore_schedule(max(offers, key=lambda offer: offer[0])[1])
         iteration, self.iteration = self.iteration, None
         try:
             if self.flush():
-                self.catching_up = True  # This makes every rank get the owners' weights.
-                self.recover()
+                self.recover(keep_edits=False)  # This gives every rank the owners' weights.
         finally:
-            self.iteration, self.catching_up = iteration, False
-
-    def gather(self, value: bytes, guessing: bool = True) -> list[bytes]:
-        """Gathers a value within the current step. After a fault it guesses that all are equal."""
-        self._offer()
-        values = [] if self._faulted else session().all_gather(value, True)
-        if not values and not self._faulted:
-            self.native.await_interruption()
-            self.note_fault()
-        if not values and not self.looping:
-            self.abort()
-        if not values and guessing and self._before_guess is None:
-            self._before_guess = self.snapshot()
-        return values or [value] * session().world_size
-
-    def _notify_once(self, text: str) -> None:
-        if text not in self._reported:
-            self._reported.add(text)
-            notify(text)
+            self.iteration = iteration

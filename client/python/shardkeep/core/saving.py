@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardkeep.core.checkpoints import SaveFuture, path_of
-from shardkeep.core.engine import engine_of_optimizer
+from shardkeep.core.engine import Engine, engine_of_optimizer
 from shardkeep.core.steps import count_of
 from shardkeep.errors import UsageError
 
@@ -49,8 +49,11 @@ def load(
     return checkpoints.load_now(path)
 
 
-def output_folder(output: str | os.PathLike[str]) -> Path:
-    folder = Path(output)
+def output_folder(output: str | os.PathLike[str], engine: Engine) -> Path | None:
+    """Makes the folder for a whole model, or returns None in code that the job is past."""
+    folder = Path(path_of("output", output))
+    if engine.keeping.catching_up or engine.replay.past() is not None:
+        return None
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Give a folder to save the model in.")
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,12 +1,17 @@
 """Implements `optimizer.steps()`."""
 
+import contextlib
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any, Protocol
 
-from shardkeep import collectives
+from shardkeep import collectives, frames
 from shardkeep.batches import POSITION
 from shardkeep.core.checkpoints import Checkpoints, path_of
+from shardkeep.core.copies import ModelCopies
 from shardkeep.core.keeping import Keeping
+from shardkeep.core.replay import Outcome, Replay
+from shardkeep.core.script import Place
 from shardkeep.errors import UsageError
 from shardkeep.job import whole_number
 from shardkeep.session import notify, session
@@ -21,15 +26,25 @@ def count_of(name: str, value: Any) -> int:
 
 class Iterations(Protocol):
     def begin_iteration(self, step: int) -> None: ...
-    def end_iteration(self) -> None: ...
+    def end_iteration(self, last: bool) -> None: ...
+    def leave_iteration(self, total: int, by_break: bool) -> None: ...
 
 
 class Steps:
-    def __init__(self, keeping: Keeping, checkpoints: Checkpoints, iterations: Iterations) -> None:
+    def __init__(
+        self,
+        keeping: Keeping,
+        replay: Replay,
+        copies: ModelCopies,
+        checkpoints: Checkpoints,
+        iterations: Iterations,
+    ) -> None:
         self._keeping = keeping
+        self._replay = replay
+        self._copies = copies
         self._checkpoints = checkpoints
         self._iterations = iterations
-        self._resumed_from: set[str] = set()
+        self._resumed_from: set[str | None] = set()
 
     def __call__(
         self,
@@ -56,7 +71,8 @@ class Steps:
             raise UsageError(f"total is {total}, but must not be negative.")
         if checkpoint_dir is None and (checkpoint_every is not None or keep_last is not None):
             raise UsageError("checkpoint_every and keep_last need a checkpoint_dir.")
-        objects = self._keeping.tracked.choose(track)
+        with self._keeping.script.inside():
+            objects = self._keeping.tracked.choose(track)
         directory = None if checkpoint_dir is None else path_of("checkpoint_dir", checkpoint_dir)
         saving = count_of("checkpoint_every", checkpoint_every), count_of("keep_last", keep_last)
         return self._run(total, objects, directory, *saving)
@@ -67,59 +83,93 @@ class Steps:
         keeping = self._keeping
         if keeping.iteration is not None:
             raise UsageError("steps() was called within a loop over it. End that loop first.")
-        if not self._begin(total, objects, directory):
-            return
+        try:
+            outcome = self._begin(total, objects, directory)
+            if outcome is Outcome.PAST:
+                return
+            while not self._was_left() and self._is_due(total, directory, every, keep_last):
+                step = keeping.next_step
+                self._iterations.begin_iteration(step)
+                POSITION.step, POSITION.turn = step, POSITION.turn + 1
+                collectives.IN_STEP.append(keeping.gather)
+                try:
+                    yield step
+                    self._iterations.end_iteration(last=step + 1 >= total)
+                except GeneratorExit:
+                    self._leave(total, frames.breaking_frame())
+                    raise
+                finally:
+                    collectives.IN_STEP.remove(keeping.gather)
+                    keeping.iteration = POSITION.step = None
+            self._end()
+        finally:
+            keeping.script.place = Place.STRETCH
+
+    def _was_left(self) -> bool:
+        """Returns whether the trainer that this one replaces had left the loop early."""
+        script = self._keeping.script
+        return script.position.loops in script.record.left
+
+    def _is_due(self, total: int, directory: str | None, every: int, keep_last: int) -> bool:
+        """Does what lies between two iterations, and returns whether another one follows."""
+        keeping = self._keeping
         while True:
             keeping.repair()
-            step = keeping.native.committed_steps()
-            last = step >= total
+            last = keeping.next_step >= total
             if directory:
                 self._checkpoints.save_if_due(directory, every, keep_last, last)
-            if keeping.needs_repair():
-                continue
-            if last:
-                return
-            self._iterations.begin_iteration(step)
-            POSITION.step, POSITION.turn = step, POSITION.turn + 1
-            collectives.IN_STEP.append(keeping.gather)
-            try:
-                yield step
-                self._iterations.end_iteration()
-            except GeneratorExit:
-                keeping.leave_iteration()
-                raise
-            finally:
-                collectives.IN_STEP.remove(keeping.gather)
-                keeping.iteration = POSITION.step = None
+            if not keeping.needs_repair():
+                return not last
 
-    def _begin(self, total: int, objects: list[Any], directory: str | None) -> bool:
-        """Prepares a loop, and returns False if the running job has already passed it."""
-        keeping = self._keeping
+    def _end(self) -> None:
+        self._keeping.end_loop()
+        self._keeping.script.begin_stretch()
+
+    def _leave(self, total: int, breaking: FrameType | None) -> None:
+        """Ends the loop in mid-iteration. Python ignores whatever is raised from here."""
+        if breaking is None:
+            with contextlib.suppress(Exception):  # The script may be in a bad way already.
+                self._iterations.leave_iteration(total, by_break=False)
+                self._end()
+            return
+        try:
+            self._iterations.leave_iteration(total, by_break=True)
+            self._end()
+        except BaseException as error:
+            frames.raise_in(breaking, error)
+
+    def _begin(self, total: int, objects: list[Any], directory: str | None) -> Outcome:
+        keeping, script = self._keeping, self._keeping.script
+        script.place = Place.INSIDE
         keeping.commit_deferred()
-        keeping.begin_looping(objects)
-        sources = [directory] if directory and directory not in self._resumed_from else []
-        self._resumed_from.update(sources)
+        if keeping.looping:
+            keeping.repair()
+        script.end_stretch()
+        keeping.begin_loop(objects)
+        steps, is_new = keeping.native.committed_steps(), directory not in self._resumed_from
+        self._resumed_from.add(directory)
         if keeping.catching_up:
             keeping.assume_kept(directory)
-            return keeping.catch_up()
-        later, steps = self._checkpoints.later, keeping.native.committed_steps()
-        if later and later.is_due_at_loop(total):
-            sources.insert(0, later.path)
-        elif not later and steps >= total > 0 and session().rank == 0:
-            notify(
-                f"steps({total}) yields nothing, as {steps} steps are committed. The total "
-                "counts those too, so raise it."
-            )
-        keeping.snapshot()  # State that cannot be stored should fail now, and not later.
-        while True:
+        else:
+            if self._replay.past() is None and steps >= total > 0 and session().rank == 0:
+                notify(
+                    f"steps({total}) yields nothing, as {steps} steps are committed. The total "
+                    "counts those too, so raise it."
+                )
+            keeping.snapshot()  # State that cannot be stored should fail now, and not later.
+            self._checkpoints.claim_objects()
+            if directory and is_new:
+                self._checkpoints.load(directory, resuming=True)
+        if (outcome := self._replay.reach_loop(total)) is not Outcome.LIVE:
+            return outcome
+        record = script.edit()
+        record.first_step, record.copies = (
+            keeping.native.committed_steps(),
+            self._copies.untracked(),
+        )
+        # A restarted trainer does not repeat a commit that this call has made, so nobody may.
+        while not (keeping.needs_repair() and keeping.has_committed_position()):
             keeping.repair()
-            if (state := self._checkpoints.unclaimed) is not None and objects:
-                keeping.tracked.check_objects(state, "the checkpoint that was loaded")
-                keeping.tracked.restore_objects(state["objects"])
-            self._checkpoints.unclaimed = None
-            loaded = all(self._checkpoints.load(source, resuming=True) for source in sources)
-            if (loaded and keeping.keep(directory)) or keeping.stored()["marks"] == keeping.marks:
+            if keeping.keep(directory):
                 break
-        if (later := self._checkpoints.later) and later.is_due_at_loop(total):
-            self._checkpoints.later = None
-        return True
+        return outcome

@@ -100,6 +100,8 @@ def group_sharded_parallel(
     native.set_prefetch(not sync_comm)
     with setting_up(native):
         engine = Engine(native, options, kind, manifest, sharded)
+        if len(sharers) in (0, session().world_size):
+            engine.start_as_the_first()
     engine.install(model, optimizer)
     return model, optimizer, scaler
 
@@ -141,10 +143,11 @@ def load(
 def save_group_sharded_model(model: Any, output: Any, optimizer: Any = None) -> None:
     """Writes `model.pdmodel`, and `model.pdopt` if an optimizer is given, into the folder `output`.
 
-    Both are whole, and plain Paddle loads them. One rank is enough.
+    Both are whole, and plain Paddle loads them. One rank is enough. After a restart or a resume it
+    writes nothing in the part of the script that is past.
     """
-    engine_of(model)
-    folder = saving.output_folder(output)
+    if (folder := saving.output_folder(output, engine_of(model))) is None:
+        return
     saving.save_whole(paddle.save, model.state_dict(), folder / "model.pdmodel")
     if optimizer is not None:
         saving.save_whole(paddle.save, optimizer.state_dict(), folder / "model.pdopt")

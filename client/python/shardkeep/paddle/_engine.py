@@ -2,14 +2,15 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy
 import paddle
 
 from shardkeep import _native
 from shardkeep.core import engine as neutral
-from shardkeep.core.link import Link
+from shardkeep.core.initial import share_initial_values
 from shardkeep.core.options import Options
 from shardkeep.core.private import patch
 from shardkeep.errors import UsageError
@@ -38,14 +39,13 @@ def _unscale(stock: Callable[..., None], scaler: Any, optimizer: Any) -> None:
 class Engine(neutral.Engine):
     def __init__(
         self,
-        client: _native.Model,
+        native: _native.Model,
         options: Options,
         kind: Kind,
         manifest: Manifest,
         sharded: set[int],
     ) -> None:
-        link = Link(client)
-        self._native = native = link.model
+        self._native = native
         self._options, self._kind, self.manifest = options, kind, manifest
         self._overlap: dict[str, bool] = {}
         self._set_overlap(reduce=options.reduce_overlap, broadcast=options.broadcast_overlap)
@@ -54,12 +54,37 @@ class Engine(neutral.Engine):
         self._share_buffers(native.start)
         self._gradients = Gradients(native, manifest, self._weights.has_its_gradient)
         tracked = Tracked(options, manifest)
-        super().__init__(client, link, tracked, options, contextlib.nullcontext())
+        super().__init__(native, tracked, options, contextlib.nullcontext())
+
+    def start_as_the_first(self) -> None:
+        """Gives a restarted trainer the values that wrapping gave the one that it replaces."""
+        manifest = self.manifest
+        layouts = zip(manifest.names, manifest.layouts, strict=True)
+        sizes = {name: math.prod(shape) * 4 for name, (shape, _) in layouts}
+        buffers = {name: manifest.buffer(name) for name in manifest.shared_buffers}
+        indices = {name: index for index, name in enumerate(manifest.names)}
+
+        def read(name: str) -> Any:
+            return buffers[name] if name in buffers else self._weights.values_of(indices[name])
+
+        buffer_sizes = {name: b.size * b.element_size() for name, b in buffers.items()}
+        initial = share_initial_values(self._native, sizes, buffer_sizes, read)
+        for name, values in initial.items():
+            if name in buffers:
+                write(buffers[name], values)
+            else:
+                self._weights.keep(indices[name])
+                write(manifest.parameters[indices[name]], values)
+        if self._native.inherited():
+            self._weights.on_next_read = self.note_shard_read
 
     def install(self, model: Any, optimizer: Any) -> None:
         super().install(model, optimizer)
         self._weights.follow_layers(model)
         patch(_internals.UNSCALE, _unscale)  # A script need not pass its scaler, so patch all.
+        patch("paddle.nn:Layer.state_dict", neutral.watch_state_dict)
+        for name in ("set_state_dict", "set_dict", "load_dict"):
+            patch(f"paddle.nn:Layer.{name}", neutral.watch_load_state_dict)
         follow_copies()
         switches: dict[str, Callable[..., Any]] = {
             "_set_reduce_overlap": self._set_reduce_overlap,
@@ -72,7 +97,7 @@ class Engine(neutral.Engine):
             step=self._step_unless_overflowed,
             minimize=self._minimize,
             clip_grad_norm_=self._clip_grad_norm,
-            state_dict=self._state.state_dict,
+            state_dict=self._state_dict,
             set_state_dict=self._state.set_state_dict,
             load_state_dict=self._state.set_state_dict,
             _unscale_shards=self._unscale_shards,
@@ -95,6 +120,10 @@ class Engine(neutral.Engine):
         self._gradients.clear(self.manifest.indices[id(parameter)], set_to_zero)
 
     # ---- The model's and the optimizer's new methods
+
+    def _state_dict(self) -> dict[str, Any]:
+        self.before_state_dict()
+        return self._state.state_dict()
 
     def _set_overlap(self, **switches: bool) -> None:
         self._overlap |= {name: bool(value) for name, value in switches.items()}
@@ -160,8 +189,24 @@ class Engine(neutral.Engine):
         self._weights.discard_replaced()
         self._end_step()
 
-    def forget_gradients(self) -> None:
-        self._gradients.forget()
+    def record_gradients(self) -> bytes:
+        return self._gradients.record()
+
+    def restore_gradients(self, record: bytes, exact: bool) -> None:
+        self._gradients.restore(record, exact)
+
+    def owns(self, module: Any) -> bool:
+        parameters = module.parameters() if isinstance(module, paddle.nn.Layer) else ()
+        return any(id(parameter) in self.manifest.indices for parameter in parameters)
+
+    def digest(self, tensors: Iterable[Any]) -> int:
+        sums = []
+        for tensor in tensors:
+            index = self.manifest.indices.get(id(tensor))
+            values = (tensor if index is None else self._weights.values_of(index)).numpy()
+            bits = numpy.ascontiguousarray(values).reshape(-1).view(f"i{min(values.itemsize, 4)}")
+            sums.append(int(bits.sum(dtype=bits.dtype)))
+        return neutral.combine(sums)
 
     def follow_arena(self) -> None:
         self._weights.follow_arena()
@@ -174,7 +219,10 @@ class Engine(neutral.Engine):
 
     def _step(self, deferrable: bool) -> None:
         optimizer, kind, manifest = self._optimizer, self._kind, self.manifest
-        self._optimized()
+        optimized, ledger = self._optimized(), self._gradients.ledger
+        if ledger.lost and not self.keeping.ignoring:
+            ledger.check(optimized)
+        ledger.note_pass()
         alike: dict[tuple[tuple[str, float], ...], list[int]] = {}
         for group in groups_of(optimizer):
             indices = manifest.indices_of(p for p in group["params"] if not p.stop_gradient)

@@ -8,6 +8,7 @@ from typing import Any
 import paddle
 
 from shardkeep import _native
+from shardkeep.core.gradients import GradientLedger
 from shardkeep.errors import UsageError
 from shardkeep.paddle import _internals
 from shardkeep.paddle._manifest import DTYPES, Manifest
@@ -25,12 +26,14 @@ class Gradients:
     def __init__(
         self, native: _native.Model, manifest: Manifest, on_taken: Callable[[int], None]
     ) -> None:
+        self.ledger = GradientLedger(manifest.names)
         self._native = native
         self._manifest = manifest
         self._on_taken = on_taken
         self._trainable = [not parameter.stop_gradient for parameter in manifest.parameters]
         self._end_of_pass = EndOfPass(lambda: native.end_backward())
         self._taken: set[int] = set()  # These have a gradient in the workers.
+        self._present = bytearray(len(manifest.parameters))  # That includes the zeroed ones.
         self._cleared: dict[int, bool] = {}  # True means zeroed, and False means dropped.
         self._clipped: set[int] = set()  # The step clipped these in place; Paddle clips copies.
         for index, parameter in enumerate(manifest.parameters):
@@ -51,6 +54,8 @@ class Gradients:
 
     def clear(self, index: int, set_to_zero: bool) -> None:
         self._cleared[index] = set_to_zero and self._cleared.get(index, True)
+        self._present[index] &= bool(set_to_zero)
+        self.ledger.note_cleared(index)
         self._clipped.discard(index)
         self._taken.discard(index)
 
@@ -76,14 +81,24 @@ class Gradients:
                 "the last step's grad_clip has changed these gradients. Call clear_grad() after it."
             )
 
-    def forget(self) -> None:
-        """Resets the records after a fault, in which the workers have dropped all gradients."""
-        self._cleared, self._clipped, self._taken = {}, set(), set()
+    def record(self) -> bytes:
+        return self.ledger.record(bytes(self._present))
+
+    def restore(self, record: bytes, exact: bool) -> None:
+        """Gives every gradient its recorded state, once the workers have dropped them all."""
+        present = self.ledger.restore(record, exact)
+        self._cleared, self._clipped, self._taken = {}, set(), set(self.ledger.lost)
+        self._present = bytearray(len(self._present))
+        for index in present:
+            self._present[index] = True
+        if present:
+            self._native.create_zero_gradients(present)
 
     def _see(self, index: int) -> None:
         if not self._end_of_pass.armed or self._cleared:
             self.collect()
             self.check_not_clipped()
+            self.ledger.note_pass()
             self._end_of_pass.arm()
         self._take(index)
         self._on_taken(index)
@@ -99,4 +114,5 @@ class Gradients:
         values = gradient.detach().contiguous().reshape([-1])  # This keeps the memory alive.
         paddle.Tensor.clear_gradient(parameter, False)
         self._taken.add(index)
+        self._present[index] = True
         self._native.add_gradient(index, values.data_ptr(), DTYPES[values.dtype], values)

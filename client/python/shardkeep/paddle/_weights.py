@@ -1,7 +1,7 @@
 """Moves parameters into the arena or to their owners, and fetches them when they are used."""
 
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +56,7 @@ class Weights:
     ) -> None:
         self.sharded = sharded
         self.kept: set[int] = set()
+        self.on_next_read: Callable[[], None] | None = None
         self._native = native
         self._manifest = manifest
         self._parameters = manifest.parameters
@@ -106,6 +107,14 @@ class Weights:
         self.fetch(index, may_follow=False)
         if index in self.sharded:
             self.kept.add(index)
+
+    def values_of(self, index: int) -> Any:
+        """Returns a parameter's values, without keeping a sharded one gathered."""
+        if index not in self.sharded or index not in self._absent:
+            return self._parameters[index].detach()
+        values = paddle.empty(*self._manifest.layouts[index])
+        self._native.read_weights(index, values.data_ptr(), Purpose.OTHER)
+        return values
 
     def has_its_gradient(self, index: int) -> None:
         if index in self._in_backward and self._in_backward[index] == depth():
@@ -202,6 +211,9 @@ class Weights:
         self._absent.add(index)
 
     def _gather(self, index: int, purpose: Purpose) -> None:
+        if self.on_next_read is not None:
+            self.on_next_read()
+            self.on_next_read = None
         values = paddle.empty(*self._manifest.layouts[index])
         self._native.read_weights(index, values.data_ptr(), purpose)
         self._attach(index, values)

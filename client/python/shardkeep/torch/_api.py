@@ -128,6 +128,7 @@ def save_group_sharded_model(
 
     They are whole state dicts that plain PyTorch loads. Weights that `param_dtype` has cast are
     saved in float32. One rank is enough, and every rank that calls this writes the same files.
+    After a restart or a resume it writes nothing in the part of the script that is past.
     """
     engine = engine_of(model)
     assert isinstance(engine, Engine)
@@ -136,7 +137,8 @@ def save_group_sharded_model(
             "this rank holds only a part of the model. Call sk.save on all ranks, and then "
             "`shardkeep checkpoint export` for the whole weights."
         )
-    folder = output_folder(output)
+    if (folder := output_folder(output, engine)) is None:
+        return
     save_whole(torch.save, engine.state_dicts.weights_as_built(model), folder / "model.pt")
     if optimizer is not None:
         save_whole(torch.save, optimizer.state_dict(), folder / "optimizer.pt")

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import types
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,13 +13,14 @@ from shardkeep import _native
 from shardkeep.batches import DATA_SHARES
 from shardkeep.core import engine as neutral
 from shardkeep.core.groups import Groups
-from shardkeep.core.link import Link
+from shardkeep.core.initial import share_initial_values
 from shardkeep.core.private import patch
 from shardkeep.errors import UsageError
 from shardkeep.session import session
 from shardkeep.torch import _internals
 from shardkeep.torch._gradients.clipping import clip_jointly
 from shardkeep.torch._gradients.hooks import Gradients
+from shardkeep.torch._meshes.dtensors import local_of
 from shardkeep.torch._runtime.stream import ModelStream
 from shardkeep.torch._spec.description import Description
 from shardkeep.torch._spec.optimizers import read_groups
@@ -32,6 +33,8 @@ from shardkeep.torch._weights.buffers import Buffers
 from shardkeep.torch._weights.compiled import wrap_compiled_modules
 from shardkeep.torch._weights.filling import Filling
 from shardkeep.torch._weights.guards import Guards, lift
+
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 
 def _patch_pipelines() -> None:
@@ -56,7 +59,7 @@ def _stage_backward(
 class Engine(neutral.Engine):
     def __init__(
         self,
-        client: _native.Model,
+        native: _native.Model,
         described: Description,
         filling: Filling,
         stream: ModelStream,
@@ -64,8 +67,6 @@ class Engine(neutral.Engine):
     ) -> None:
         options, manifest, kind = described.options, described.manifest, described.kind
         tracked = Tracked(options, manifest, stream.device)
-        link = Link(client)
-        native = link.model
         self._stream = stream
         self._kind = kind
         self._overlap = options.broadcast_overlap
@@ -73,6 +74,9 @@ class Engine(neutral.Engine):
         self._state = State(native, manifest, options.optimizer, kind)
         self.state_dicts = StateDicts(manifest, options.optimizer, kind, self._state)
         self._copies = Copies(native, {i: manifest.layouts[i] for i in described.sharded}, stream)
+        # A restarted trainer keeps the sharded weights that it has built, until it has caught up.
+        keeps = described.sharded if native.inherited() and not filling.has_work else ()
+        built = {index: manifest.pieces[index].detach() for index in keeps}
         with torch.no_grad():
             self._weights = Weights(native, manifest, self._copies)
             filling.run(self._weights)
@@ -83,7 +87,9 @@ class Engine(neutral.Engine):
         self._gradients = Gradients(native, manifest, stream, groups.averaged())
         self._guards = Guards(native, manifest, self._weights, stream)
         self._ranks = groups.group or range(session().world_size)
-        super().__init__(client, link, tracked, options, self._copies.lock)
+        super().__init__(native, tracked, options, self._copies.lock)
+        if len(self._ranks) == session().world_size:
+            self._start_as_the_first(built)
         self.has_parts = native.parts() > 1
         self._may_be_a_stage = self.has_parts or groups.step_group_is_chosen
         if self.has_parts:
@@ -91,8 +97,39 @@ class Engine(neutral.Engine):
             DATA_SHARES[self] = groups.data_share()
         _patch_pipelines()
 
+    def _start_as_the_first(self, built: dict[int, torch.Tensor]) -> None:
+        """Gives a restarted trainer the values that wrapping gave the one that it replaces."""
+        manifest = self.manifest
+        weights = dict(zip(manifest.names, manifest.pieces, strict=True))
+        buffers = {name: self._model.get_buffer(name) for name in manifest.buffers}
+        with torch.no_grad():
+            sizes = [
+                {name: t.numel() * t.itemsize for name, t in own.items()}
+                for own in (weights, buffers)
+            ]
+            tensors = weights | buffers
+            initial = share_initial_values(
+                self._native, sizes[0], sizes[1], lambda name: tensors[name].clone()
+            )
+            for name in buffers.keys() & initial.keys():
+                buffers[name].copy_(initial[name])
+            for index, name in enumerate(manifest.names if self._native.inherited() else ()):
+                values = initial.get(name, built.get(index))
+                if values is None and index in self._copies.layouts:
+                    self._copies.on_next_read = self.note_shard_read
+                elif values is not None and index in self._copies.layouts:
+                    self._copies.replace(index, values)
+                elif values is not None:
+                    weights[name].copy_(values)
+
     def install(self, model: Any, optimizer: Any) -> None:
         super().install(model, optimizer)
+        patch("torch.nn:Module.state_dict", neutral.watch_state_dict)
+        patch("torch.nn:Module.load_state_dict", neutral.watch_load_state_dict)
+
+        def state_dict() -> Any:
+            self.before_state_dict()
+            return self.state_dicts.state_dict()
 
         def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
             with torch.enable_grad():
@@ -116,7 +153,7 @@ class Engine(neutral.Engine):
         optimizer.step = types.MethodType(hooked, optimizer)
         optimizer.clip_grad_norm_ = clip_grad_norm_
         optimizer.state = self._state
-        optimizer.state_dict = self.state_dicts.state_dict
+        optimizer.state_dict = state_dict
         optimizer.load_state_dict = self.state_dicts.load_state_dict
         # Otherwise GradScaler would leave the unscaling to a fused optimizer's own kernel.
         setattr(optimizer, _internals.STEP_UNSCALES, False)
@@ -175,8 +212,24 @@ class Engine(neutral.Engine):
         self._weights.discard_replaced()
         self._end_step()
 
-    def forget_gradients(self) -> None:
-        self._gradients.forget()
+    def record_gradients(self) -> bytes:
+        return self._gradients.record()
+
+    def restore_gradients(self, record: bytes, exact: bool) -> None:
+        self._gradients.restore(record, exact)
+
+    def owns(self, module: Any) -> bool:
+        parameters = module.parameters() if isinstance(module, torch.nn.Module) else ()
+        return any(id(parameter) in self.manifest.indices for parameter in parameters)
+
+    @torch.no_grad()
+    def digest(self, tensors: Iterable[Any]) -> int:
+        sums = []
+        for tensor in tensors:
+            if tensor.layout == torch.strided and not tensor.is_meta:
+                bits = local_of(tensor).clone().reshape(-1).view(_BITS[min(tensor.itemsize, 4)])
+                sums.append(int(bits.sum(dtype=bits.dtype)))
+        return neutral.combine(sums)
 
     def follow_arena(self) -> None:
         self._weights.follow_arena()
@@ -194,6 +247,12 @@ class Engine(neutral.Engine):
         optimizer = self._optimizer
         groups = read_groups(optimizer, self._kind, self.manifest)
         self.send_changes()
+        ledger = self._gradients.ledger
+        if ledger.lost and not self.keeping.ignoring:
+            ledger.check(
+                self.manifest.indices_of(p for g in optimizer.param_groups for p in g["params"])
+            )
+        ledger.note_pass()
         # As after any change in place, backward through an earlier graph must fail.
         torch.autograd.graph.increment_version(
             [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]

@@ -1,5 +1,7 @@
 """Sends each gradient to the workers, and leaves a `ShardedGradient` in `.grad`."""
 
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import torch
 
 from shardkeep import _native
+from shardkeep.core.gradients import GradientLedger
 from shardkeep.core.manifest import Manifest
 from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
@@ -54,6 +57,7 @@ class Gradients:
         self.native = native
         self.has_parts = native.parts() > 1
         self.names = manifest.names
+        self.ledger = GradientLedger(manifest.names)
         self.device = stream.device
         self._stream = stream
         self._parameters = parameters = manifest.parameters
@@ -97,6 +101,7 @@ class Gradients:
         if task != self._task:
             self._task = task
             self._reconcile()
+            self.ledger.note_pass()
             if task != -1:
                 _internals.at_end_of_backward(self._end_backward)
         if index in self._pieces:
@@ -116,6 +121,10 @@ class Gradients:
             gradient = copy.copy_(gradient.detach())
         self._stream.wait_for_current(gradient)
         self.native.add_gradient(index, gradient.data_ptr(), DTYPES[gradient.dtype], gradient)
+
+    def zero(self, index: int) -> None:
+        self.ledger.note_cleared(index)
+        self.native.zero_gradients([index])
 
     def collect(self) -> None:
         """Brings the workers up to date, also with gradients that were assigned by hand."""
@@ -163,8 +172,16 @@ class Gradients:
     def all_frozen(self) -> bool:
         return not any(parameter.requires_grad for parameter in self._parameters)
 
-    def forget(self) -> None:
-        """Clears every `.grad` after a fault, in which the workers have dropped all gradients."""
+    def record(self) -> bytes:
+        """Returns which gradients there are. It runs at every step, and so has no Python loop."""
+        with _internals.without_torch_function():
+            gradients = map(gradient_of, self._parameters)
+            return self.ledger.record(
+                bytes(map(operator.is_not, gradients, itertools.repeat(None)))
+            )
+
+    def restore(self, record: bytes, exact: bool) -> None:
+        """Gives every `.grad` its recorded state, once the workers have dropped all gradients."""
         for parameter in self._parameters:
             unwatch(parameter)
             parameter.grad = None
@@ -173,6 +190,10 @@ class Gradients:
             self._sharded[index] = ShardedGradient.make(self._parameters[index], self, index)
         self._installed.clear()
         self._unknown.clear()
+        if present := self.ledger.restore(record, exact):
+            self.native.create_zero_gradients(present)
+        for index in present:
+            self._install(index)
 
     def _end_backward(self) -> None:
         # Under reentrant checkpointing this is an inner backward, and the pass goes on.
@@ -196,6 +217,7 @@ class Gradients:
             self._sharded[index] = ShardedGradient.make(self._parameters[index], self, index)
         if dropped:
             self._installed.difference_update(dropped)
+            self.ledger.lost.difference_update(dropped)
             self.native.drop_gradients(dropped)
 
     def _install(self, index: int) -> None:

@@ -23,6 +23,7 @@ class Owner(Protocol):
     has_parts: bool  # It is set if other ranks hold other tensors of the model.
 
     def accumulate(self, index: int, gradient: torch.Tensor) -> None: ...
+    def zero(self, index: int) -> None: ...
 
 
 class ShardedGradient(torch.Tensor):
@@ -208,5 +209,5 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "neg_": lambda self: _scale_each([self], -1),
     "norm": _norm,
     "sub_": lambda self, other, alpha=1: _add(self, other, -alpha),
-    "zero_": lambda self: self.owner.native.zero_gradients([self._index]),
+    "zero_": lambda self: self.owner.zero(self._index),
 }

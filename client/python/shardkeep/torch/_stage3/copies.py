@@ -9,7 +9,7 @@ import collections
 import contextlib
 import os
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -55,6 +55,7 @@ class Copies:
         self.device = stream.device
         self.lock = threading.RLock()  # It is held around any use, and through a whole step.
         self.warned_of_autocast = False
+        self.on_next_read: Callable[[], None] | None = None
         # Until the model has started, these parameters lack some or all of their values.
         self.unfilled = set(layouts)
         self._unwritten = set(layouts)
@@ -191,6 +192,9 @@ class Copies:
                 "a forked process cannot gather its parent's sharded weights. Give it a "
                 "copy.deepcopy of the model."
             )
+        if self.on_next_read is not None:
+            self.on_next_read()
+            self.on_next_read = None
         self._native.read_weights(index, values.data_ptr(), purpose)
 
     def _write(self, index: int, values: torch.Tensor) -> None:

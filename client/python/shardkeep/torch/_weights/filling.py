@@ -107,6 +107,10 @@ class Filling:
             remedy = f"an init_fn for what {weights} lacks" if self._files else "init_fn or weights"
             raise UsageError(f"{_listed(lacking)} is on the meta device, unfilled. Pass {remedy}.")
 
+    @property
+    def has_work(self) -> bool:
+        return self._init_fn is not None or bool(self._files)
+
     def run(self, weights: Weights) -> None:
         blanks: dict[int, torch.Tensor] = {}  # This keeps tied buffers tied.
         for name, buffer in list(self._named_buffers()):
