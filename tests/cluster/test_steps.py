@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import pathlib
 import random
 
 import numpy
@@ -73,6 +74,8 @@ def misuse(job, how):
         ({"checkpoint_every": 5}, "need a checkpoint_dir"),
         ({"checkpoint_dir": "x", "keep_last": 0}, "at least 1"),
         ({"checkpoint_dir": 5}, "path of a directory"),
+        ({"checkpoint_dir": "s3://bucket/run"}, "is the URL"),
+        ({"checkpoint_dir": pathlib.Path("s3://bucket/run")}, "is the URL"),
         ({"track": [5]}, "cannot be tracked"),
         ({"track": {"a": 1}}, "Pass a list"),
         ({"track": [{"a": range(3)}]}, "nothing is pickled"),

@@ -35,10 +35,8 @@ _OPERATIONS = {
 def gather(call: str, value: Any) -> list[Any]:
     """Returns all ranks' values. `call` names the collective, and must be the same on all ranks."""
     packed = pack((call, value))
-    if session().world_size == 1 and not IN_STEP:
-        parts = [packed]
-    else:
-        parts = IN_STEP[-1](packed) if IN_STEP else session().all_gather(packed, False)
+    # A single rank asks its worker too, so that a trainer that starts later finds the answer.
+    parts = IN_STEP[-1](packed) if IN_STEP else session().all_gather(packed, False)
     calls, values = zip(*map(unpack, parts), strict=True)
     for rank, other in enumerate(calls):
         if other != calls[0]:

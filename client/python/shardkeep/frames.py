@@ -71,13 +71,21 @@ def raise_in(frame: FrameType, error: BaseException) -> None:
     _trace(frame, fail)
 
 
-def _handlers_at(code: CodeType, offset: int) -> set[int]:
-    """Returns the handlers of the `try` and `with` blocks that an instruction is in."""
+def _lines_in_blocks(code: CodeType, loop: int) -> set[int | None]:
+    """Returns the lines of the `try` and `with` blocks, but for those around the `loop` offset."""
     bytecode: Any = dis.Bytecode(code)
     if hasattr(bytecode, "exception_entries"):
-        return {e.target for e in bytecode.exception_entries if e.start <= offset < e.end}
-    blocks = (each for each in bytecode if each.opname in ("SETUP_FINALLY", "SETUP_WITH"))
-    return {block.argval for block in blocks if block.offset < offset <= block.argval}
+        blocks = [(entry.start, entry.end, entry.target) for entry in bytecode.exception_entries]
+    else:  # Python 3.10 has no table of them.
+        setups = (each for each in bytecode if each.opname in ("SETUP_FINALLY", "SETUP_WITH"))
+        blocks = [(setup.offset, setup.argval + 1, setup.argval) for setup in setups]
+    around = {handler for start, end, handler in blocks if start <= loop < end}
+    inner = [(start, end) for start, end, handler in blocks if handler not in around]
+    return {
+        line
+        for first, last, line in code.co_lines()
+        if any(start < last and first < end for start, end in inner)
+    }
 
 
 class ForStatement:
@@ -90,15 +98,17 @@ class ForStatement:
     def start_over(self, pending: list[Any], item: Any) -> Callable[[], None]:
         """Leaves the loop's body at its next line, and runs the whole statement again.
 
-        Blocks of `try` and `with` in the body run to their end first. `item` is added to `pending`
+        If the frame is in a `try` or `with` block, that runs to its end first. `item` is added to `pending`
         as the body is left. Returns a function that cancels this.
         """
-        frame, code = self._frame, self._frame.f_code
-        outside = _handlers_at(code, self._offset)
+        frame = self._frame
+        blocked = _lines_in_blocks(frame.f_code, self._offset)
+        if frame.f_lineno not in blocked:
+            blocked.clear()
 
         def jump(event: str) -> bool:
             if event == "line" and frame.f_lineno != self._line:
-                if _handlers_at(code, frame.f_lasti) != outside:
+                if frame.f_lineno in blocked:
                     return False
                 pending.append(item)  # The jump itself closes the statement's iterator.
                 try:
