@@ -98,8 +98,8 @@ class ForStatement:
     def start_over(self, pending: list[Any], item: Any) -> Callable[[], None]:
         """Leaves the loop's body at its next line, and runs the whole statement again.
 
-        If the frame is in a `try` or `with` block, that runs to its end first. `item` is added to `pending`
-        as the body is left. Returns a function that cancels this.
+        If the frame is in a `try` or `with` block, that runs to its end first. `item` is added to
+        `pending` as the body is left. Returns a function that cancels this.
         """
         frame = self._frame
         blocked = _lines_in_blocks(frame.f_code, self._offset)
