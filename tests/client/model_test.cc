@@ -43,6 +43,12 @@ class PairTest : public Pair, public testing::TestWithParam<ClusterShape> {
   PairTest() : Pair(GetParam()) {}
 };
 
+TEST_P(PairTest, AUrlIsNoDirectory) {
+  EXPECT_ERROR(models[0]->Save("s3://bucket/run"), "is a URL");
+  EXPECT_ERROR(models[0]->ReadCheckpoint("gs:/bucket/run"), "is a URL");
+  EXPECT_ERROR(models[0]->Keep({.rescue_directory = "s3://bucket/run"}), "is a URL");
+}
+
 TEST_P(PairTest, ARefusedStepChangesNothingAndMayBeTriedAgain) {
   OnEach(2, [&](int rank) {
     EXPECT_ERROR(Step(rank, 1, rank + 1), "rank 1 disagrees with rank 0 on \"lr\"");

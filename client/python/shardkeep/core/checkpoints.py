@@ -43,6 +43,8 @@ class SaveFuture:
         error: ShardkeepError | None = None,
     ) -> None:
         self._writing = None if keeping is None or save is None else (keeping, save)
+        if save is not None:
+            save.awaited = True
         self._path: str | None = None
         self._error = error
         self._ended_id: int | None = None  # The workers have answered this attempt.
@@ -91,7 +93,8 @@ class SaveFuture:
                 return False
             if not self._redo(keeping, save):
                 break
-        self._writing = None
+        if self._writing is not None:
+            self._writing[1].awaited, self._writing = False, None
         return True
 
     def _redo(self, keeping: Keeping, save: Save) -> bool:
@@ -141,6 +144,7 @@ class Checkpoints:
         self._keeping = keeping
         self._replay = replay
         self._native = keeping.native
+        keeping.await_at_exit = lambda save: SaveFuture(keeping, save)
         self._scheduled: SaveFuture | None = None
         # This holds tracked state that was loaded before the script had named its objects.
         self._unclaimed: State | None = None
@@ -192,7 +196,7 @@ class Checkpoints:
             keeping.repair()
             steps = self._native.committed_steps()
             counted = keeping.saved_steps < steps or not keeping.kept
-            keeping.save = save = Save(directory, keep_last, counted)
+            keeping.save = save = Save(directory, keep_last, counted, awaited=True)
             earlier = keeping.script.record.save
             keeping.script.edit().save = (directory, keep_last, steps) if counted else None
             if keeping.flush() or keeping.has_committed_position():

@@ -51,7 +51,8 @@ class ModelCopies:
             raise UsageError(
                 "the script takes a state dict in code that the job is already past, and would get "
                 "today's values in place of those that it got then. Loop over job.epochs(n), which "
-                "skips the epochs that are past, and take the state dict after the epoch's steps."
+                "skips the epochs that are past, and take the state dict after the epoch's steps. "
+                "If the epoch changes weights by hand before an sk.save, take it after that save."
             )
 
     def note_copy(self, module: Any) -> None:

@@ -62,6 +62,7 @@ class Save:
     # for it, or are in mid-iteration, so that it can be started again without knowing.
     counted: bool
     scheduled: bool = False  # `steps()` makes it, and finds out by itself when it is due again.
+    awaited: bool = False  # A `SaveFuture` is waiting for it.
     id: int | None = None  # It is None until the save is started, and again once it is broken off.
 
 
@@ -77,6 +78,8 @@ class Keeping:
         self.iteration: int | None = None  # This is the step that steps() has yielded.
         self.saved_steps = 0
         self.save: Save | None = None  # This is the latest one.
+        # This gets a save that is started again, if the script has no future that waits for it.
+        self.await_at_exit: Callable[[Save], object] = lambda _: None
         self._engine = engine
         self._replicas = replicas
         self._policy: tuple[Any, ...] | None = None
@@ -501,7 +504,8 @@ class Keeping:
                 self._go_back(self._engine.record_gradients(), trusted=True)
             if not with_save or self.save is None or self.save.id is not None or self.ignoring:
                 return
-            self.start_save(self.save)
+            if self.start_save(self.save) and not self.save.awaited:
+                self.await_at_exit(self.save)
 
     def start_save(self, save: Save) -> bool:
         """Starts writing the last commit, and returns False if a fault has prevented that."""
