@@ -63,6 +63,14 @@ class Session {
   void Close();
   // Tells the group that this trainer has failed. A kept model then waits for its replacement.
   void Abandon();
+  // The general form of those two. `reason` completes "rank 1's trainer ...". An embedded worker
+  // stays until its shards are safe, and the call fails if they could not be saved.
+  absl::Status End(Ending ending, const std::string& reason);
+  // Keeps the models open until the session ends, even if they are destroyed. That is for a process
+  // that learns only after destroying them whether it has succeeded.
+  void HoldModels();
+  // Whether the worker is in this process.
+  bool embedded() const;
 
  private:
   struct State;

@@ -19,6 +19,14 @@ class Device;
 class Handoff;
 class WorkerChannel;
 
+// How a trainer ends. Only a kept model makes a difference between them.
+enum class Ending {
+  kFinished,
+  kCrashed,   // The job waits for another trainer in this one's place.
+  kFailed,    // Another trainer would fail too, so the job saves its state and stops.
+  kCutShort,  // Like kFinished, but the job saves its state once all its trainers have ended.
+};
+
 struct SessionOptions {
   // The worker's address, "unix:PATH". Empty takes $SHARDKEEP_WORKER, which `shardkeep run` sets.
   std::string worker;
@@ -35,9 +43,8 @@ struct SessionOptions {
   std::shared_ptr<WorkerChannel> channel;
   std::shared_ptr<Device> device;
   std::shared_ptr<Handoff> handoff;
-  std::function<void()> on_closed;
-  // If it is not empty, this says why no model of this trainer can survive a fault.
-  std::string obstacle;
+  std::function<absl::Status(Ending, const std::string& reason)> on_closed;
+  bool unsupervised = false;  // Nothing would restart this process.
 };
 
 // A trainer's place in a mesh, for Session::OpenPart. Each list holds ranks in ascending order, and
@@ -153,7 +160,7 @@ struct KeepOptions {
   bool joint = false;
   // Whether trainers that start afresh load a checkpoint, so that the job can fall back to one.
   bool checkpoints = false;
-  // If it is not empty, the workers save here before they give up on a job that keeps crashing.
+  // If it is not empty, the workers save here when the job stops short of its end.
   std::string rescue_directory;
 };
 

@@ -38,9 +38,23 @@ void Coordinator::Handle(const std::string& job, const v1::JoinNodeRequest& requ
   const auto attempt = [&] {
     // This comes first, because Apply replaces a job that is over by a new one.
     if (const auto known = jobs_.Find(job); known.ok()) {
+      if ((*known)->MayReplaceSilent(request)) (*known)->GiveUpOnSilent();
       SK_RETURN_IF_ERROR((*known)->CheckRun(request.run_id()));
     }
     return Apply(job, request, response, int64_t{request.nodes()} * request.members_per_node());
+  };
+  Submit({job, attempt, std::move(caller)});
+}
+
+void Coordinator::Handle(const std::string& job, const v1::RegisterRequest& request,
+                         v1::RegisterResponse& response, Caller caller) {
+  const auto attempt = [&] {
+    const int rank = request.caller().rank();
+    if (const auto known = jobs_.Find(job); known.ok()) {
+      const auto& members = (*known)->record().members();
+      if (rank >= 0 && rank < members.size() && members[rank].silent()) (*known)->GiveUpOnSilent();
+    }
+    return Apply(job, request, response, request.world_size());
   };
   Submit({job, attempt, std::move(caller)});
 }

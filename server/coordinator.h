@@ -38,15 +38,13 @@ class Coordinator {
   // Fails all calls, present and future.
   void Stop();
 
-  // For any request that JobState takes. `world_size` is as for JobTable::Find.
+  // For any request that JobState takes.
   template <typename Request, typename Response>
-  void Handle(const std::string& job, const Request& request, Response& response, Caller caller,
-              std::optional<int64_t> world_size = std::nullopt) {
-    const auto attempt = [this, &job, &request, &response, world_size] {
-      return Apply(job, request, response, world_size);
-    };
-    Submit({job, attempt, std::move(caller)});
+  void Handle(const std::string& job, const Request& request, Response& response, Caller caller) {
+    Submit({job, [&, this] { return Apply(job, request, response); }, std::move(caller)});
   }
+  void Handle(const std::string& job, const v1::RegisterRequest& request,
+              v1::RegisterResponse& response, Caller caller);
   void Handle(const std::string& job, const v1::JoinNodeRequest& request,
               v1::JoinNodeResponse& response, Caller caller);
   void Handle(const std::string& job, const v1::HeartbeatRequest& request,

@@ -19,6 +19,12 @@ void AddMember(const v1::Member& before, const v1::Member& after, Events& events
     add("'s worker has registered on ", after.worker().hostname());
   }
   if (after.state() != before.state() && HasEnded(after)) events.push_back(after.reason());
+  if (after.silent() && !before.silent()) {
+    add("'s worker has fallen silent. It is waited for, since state would be lost with it");
+  }
+  if (before.silent() && IsHeard(after)) add("'s worker is heard again");
+  if (after.hung() && !before.hung()) events.push_back(after.reason());
+  if (after.dismissal() != before.dismissal()) add(" is sent away: ", after.dismissal());
   if (after.trainer_pid() != before.trainer_pid() && after.trainer_pid() != 0) {
     add("'s trainer has attached");
   }
@@ -57,6 +63,9 @@ Events EventsBetween(const v1::Job& before, const v1::Job& after) {
   const v1::Keeping& keeping = after.keeping();
   if (keeping.generation() > before.keeping().generation()) {
     events.push_back("a generation has ended: " + keeping.cause());
+  }
+  if (keeping.stop_reason() != before.keeping().stop_reason() && after.has_keeping()) {
+    events.push_back("the job saves its state and stops: " + keeping.stop_reason());
   }
   if (before.has_keeping() &&
       keeping.layout().generation() > before.keeping().layout().generation()) {

@@ -5,6 +5,7 @@
 
 #include "common/base/limits.h"
 #include "common/net/release.h"
+#include "common/sharding/layout.h"
 #include "common/sharding/wire.h"
 #include "common/status.h"
 #include "server/command_check.h"
@@ -12,7 +13,8 @@
 namespace shardkeep {
 namespace {
 
-constexpr double kSilentShareOfLease = 0.8;
+// A job of which nothing is heard may be suspended, or be training on without the coordinator.
+constexpr absl::Duration kLongestSuspension = absl::Hours(7 * 24);
 
 absl::Status CheckSize(absl::string_view what, const google::protobuf::Message& message) {
   return CheckRange(absl::StrCat("the size of ", what),
@@ -28,6 +30,8 @@ void Reopen(v1::Member& member, v1::MemberState state) {
   member.clear_reason();
   member.clear_ended_revision();
   member.clear_trainer_exited();
+  member.clear_hung();
+  member.clear_finished();
 }
 
 }  // namespace
@@ -49,9 +53,16 @@ absl::StatusOr<v1::Job> JobState::NewRecord(const std::string& name, int64_t wor
 JobState::JobState(v1::Job record, absl::Duration lease)
     : record_(std::move(record)),
       lease_(lease),
-      silence_(record_.members_size()),
       negotiations_(record_, revisions_),
       recovery_(record_, revisions_, negotiations_, lease) {}
+
+v1::Job JobState::Describe() const {
+  v1::Job job = record_;
+  for (v1::Member& member : *job.mutable_members()) {
+    *member.mutable_progress() = watchdog_.ProgressOf(member.rank());
+  }
+  return job;
+}
 
 bool JobState::over() const {
   const auto& members = record_.members();
@@ -72,15 +83,90 @@ absl::Status JobState::CheckRun(const std::string& run_id) const {
 }
 
 void JobState::Advance(absl::Duration elapsed) {
-  for (int rank = 0; rank < record_.members_size(); ++rank) {
-    silence_[rank] += elapsed;
-    if (!HasWorker(record_.members(rank)) || silence_[rank] < lease_ * kSilentShareOfLease)
-      continue;
-    End(rank, v1::MEMBER_STATE_LOST,
-        absl::StrCat("rank ", rank, "'s worker is dead, frozen or cut off: it let its lease of ",
-                     absl::FormatDuration(lease_), " run out"));
-  }
+  leases_.Advance(elapsed);
+  watchdog_.Advance(elapsed);
+  ExpireLeases();
+  FindHungTrainers();
   recovery_.Advance(elapsed);
+}
+
+void JobState::ExpireLeases() {
+  const std::set<int> expired = leases_.Expired();
+  if (expired.empty()) return;
+  const absl::Duration patience = PatienceWith(leases_.Overdue());
+  for (const int rank : expired) {
+    if (leases_.AbsenceOf(rank) >= patience) {
+      Expire(rank);
+    } else if (!record_.members(rank).silent()) {
+      record_.mutable_members(rank)->set_silent(true);
+      revisions_.Touch();
+    }
+  }
+  if (patience > absl::ZeroDuration()) leases_.Hold();
+}
+
+absl::Duration JobState::PatienceWith(const std::set<int>& ranks) const {
+  const auto runs_a_model = [](const v1::Group& group) {
+    return std::ranges::count(group.models(), v1::MODEL_PHASE_RUNNING, &v1::Model::phase) > 0;
+  };
+  if (recovery_.stopping() || std::ranges::none_of(record_.groups(), runs_a_model)) {
+    return absl::ZeroDuration();
+  }
+  if (std::ranges::count_if(record_.members(), HasWorker) == std::ssize(ranks)) {
+    return kLongestSuspension;
+  }
+  const auto is_replacement = [](const v1::Member& member) {
+    return HasWorker(member) && (member.roster_state() == v1::ROSTER_STATE_SPARE ||
+                                 member.roster_state() == v1::ROSTER_STATE_JOINING);
+  };
+  const bool replaced =
+      std::ranges::count_if(record_.members(), is_replacement) >= std::ssize(ranks);
+  const bool loses_state = record_.has_keeping() && FindLostShard(record_, ranks);
+  return loses_state && !replaced ? recovery_.timeout() : absl::ZeroDuration();
+}
+
+void JobState::Expire(int rank) {
+  End(rank, v1::MEMBER_STATE_LOST,
+      absl::StrCat("rank ", rank, "'s worker is dead, frozen or cut off: it let its lease of ",
+                   absl::FormatDuration(lease_), " run out"));
+}
+
+void JobState::GiveUpOnSilent() {
+  for (const v1::Member& member : record_.members()) {
+    if (member.silent()) Expire(member.rank());
+  }
+}
+
+bool JobState::MayReplaceSilent(const v1::JoinNodeRequest& request) const {
+  return std::ranges::none_of(record_.members(), IsHeard) ||
+         (CheckRun(request.run_id()).ok() && CheckCommand(record_, request).ok());
+}
+
+void JobState::OnProbe(const v1::Probe& probe) {
+  if (probe.rank() < 0 || probe.rank() >= record_.members_size()) return;
+  const v1::Member& member = record_.members(probe.rank());
+  if (member.incarnation() != probe.incarnation()) return;
+  if (probe.result() == v1::Probe::RESULT_DEAD && member.silent()) Expire(probe.rank());
+  // A recovery needs the member's own report, so there it does not help that a peer reaches it.
+  if (probe.result() == v1::Probe::RESULT_ALIVE &&
+      record_.keeping().phase() == v1::Keeping::PHASE_RUNNING) {
+    leases_.Vouch(probe.rank());
+  }
+}
+
+void JobState::FindHungTrainers() {
+  if (!record_.has_keeping() || record_.keeping().phase() != v1::Keeping::PHASE_RUNNING) return;
+  if (!std::ranges::none_of(record_.members(), &v1::Member::silent)) return;
+  for (const int rank : watchdog_.Hung(recovery_.timeout())) {
+    v1::Member& member = *record_.mutable_members(rank);
+    if (member.hung()) continue;
+    member.set_hung(true);
+    member.set_reason(absl::StrCat("rank ", rank,
+                                   "'s trainer hangs: the others have waited for it for ",
+                                   absl::FormatDuration(recovery_.timeout()), " (--timeout)"));
+    revisions_.Touch();
+    if (member.launcher() == 0) recovery_.Stop(member.reason() + ".");
+  }
 }
 
 absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& request) {
@@ -92,12 +178,16 @@ absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& 
     if (member.launcher() == request.launcher()) ranks.push_back(member.rank());
   }
   if (ranks.empty()) {
-    SK_RETURN_IF_ERROR(CheckCommand(record_, request));
-    const bool running = record_.has_keeping() || record_.job_failure().falls_back();
+    const bool running = Recovers(record_);
+    // Nodes that are given their places one by one are meant to differ. Any others could belong to
+    // two starts under one name.
+    if (running || !request.has_node_rank()) SK_RETURN_IF_ERROR(CheckCommand(record_, request));
     SK_ASSIGN_OR_RETURN(
         ranks, running ? RanksOfLatecomer(request.members_per_node()) : RanksOfNode(request));
     if (record_.run_id().empty()) record_.set_run_id(request.run_id());
-    if (!record_.has_command()) *record_.mutable_command() = request.command();
+    if (!running && !KnowsCommand(record_, request.command())) {
+      *record_.add_commands() = request.command();
+    }
     for (const int rank : ranks) {
       v1::Member& member = Reset(rank, v1::MEMBER_STATE_STARTING, request.start_allowance_ms());
       member.set_launcher(request.launcher());
@@ -167,7 +257,6 @@ int JobState::AddSpare() {
   v1::Member& member = *record_.add_members();
   member.set_rank(record_.members_size() - 1);
   member.set_roster_state(v1::ROSTER_STATE_SPARE);
-  silence_.emplace_back();
   return member.rank();
 }
 
@@ -192,6 +281,7 @@ absl::StatusOr<v1::ReportExitResponse> JobState::Apply(const v1::ReportExitReque
     member.clear_trainer_pid();
   }
   member.set_restart_epoch(record_.restart_epoch());
+  watchdog_.OnRestart(request.rank());
   revisions_.Touch();
   return response;
 }
@@ -206,24 +296,25 @@ absl::StatusOr<v1::ReportExitResponse::Action> JobState::DecideOnExit(
   const bool of_trainer = IsTrainerEnd(request.state());
   End(rank, request.state(), request.reason());
   if (of_trainer) member.set_trainer_exited(true);
-  if (member.roster_state() == v1::ROSTER_STATE_LEAVING ||
-      member.roster_state() == v1::ROSTER_STATE_REMOVED) {
-    return Response::ACTION_DISMISS;
-  }
+  const auto is_out = [&] {
+    return member.roster_state() == v1::ROSTER_STATE_LEAVING ||
+           member.roster_state() == v1::ROSTER_STATE_REMOVED;
+  };
+  if (is_out()) return Response::ACTION_DISMISS;
+  const bool falls_back = record_.job_failure().falls_back();
   if (request.restart_epoch() != record_.restart_epoch()) {
-    const bool goes_on = record_.has_keeping() || record_.job_failure().falls_back();
-    return goes_on ? Response::ACTION_RESTART : Response::ACTION_NONE;
+    return record_.has_keeping() || falls_back ? Response::ACTION_RESTART : Response::ACTION_NONE;
   }
-  if (!record_.has_keeping() || request.state() == v1::MEMBER_STATE_FINISHED ||
-      member.roster_state() != v1::ROSTER_STATE_ACTIVE || recovery_.HasDeparted(rank)) {
+  if (request.state() == v1::MEMBER_STATE_FINISHED || member.finished() ||
+      member.roster_state() != v1::ROSTER_STATE_ACTIVE) {
     return Response::ACTION_NONE;
   }
+  if (falls_back && recovery_.FallBackAgain(request.reason())) return Response::ACTION_RESTART;
+  if (!record_.has_keeping() || recovery_.HasDeparted(rank)) return Response::ACTION_NONE;
   if (of_trainer && first_report) recovery_.OnTrainerCrashed(rank, request.reason() + ".");
-  if (!record_.has_keeping()) return Response::ACTION_NONE;
   if (!recovery_.settled()) return TimedOut("waiting for the survivors to report.");
-  if (!recovery_.MayRestart(rank)) return Response::ACTION_NONE;
-  if (record_.keeping().policy().joint()) record_.set_restart_epoch(record_.restart_epoch() + 1);
-  return Response::ACTION_RESTART;
+  if (recovery_.Restart(rank)) return Response::ACTION_RESTART;
+  return is_out() ? Response::ACTION_DISMISS : Response::ACTION_NONE;
 }
 
 absl::StatusOr<v1::RegisterResponse> JobState::Apply(const v1::RegisterRequest& request) {
@@ -261,7 +352,15 @@ absl::StatusOr<v1::RegisterResponse> JobState::Apply(const v1::RegisterRequest& 
 
 absl::StatusOr<v1::HeartbeatResponse> JobState::Apply(const v1::HeartbeatRequest& request) {
   SK_RETURN_IF_ERROR(CheckCaller(request.caller()));
-  silence_[request.caller().rank()] = absl::ZeroDuration();
+  SK_RETURN_IF_ERROR(CheckRange("the number of probes", request.probes_size(), 0, kMaxMembers));
+  const int rank = request.caller().rank();
+  leases_.Renew(rank);
+  watchdog_.Hear(rank, request.progress());
+  if (record_.members(rank).silent()) {
+    record_.mutable_members(rank)->clear_silent();
+    revisions_.TouchQuietly();
+  }
+  for (const v1::Probe& probe : request.probes()) OnProbe(probe);
   return ViewFor(request);
 }
 
@@ -271,6 +370,7 @@ absl::StatusOr<v1::HeartbeatResponse> JobState::ViewFor(const v1::HeartbeatReque
   v1::HeartbeatResponse response;
   response.set_revision(record_.revision());
   *response.mutable_job() = recovery_.ViewFor(request.caller().rank());
+  leases_.AddProbes(request.caller().rank(), *response.mutable_job());
   for (const uint64_t id : request.model_ids()) {
     *response.add_models() = negotiations_.ViewFor(id, request.caller().rank());
   }
@@ -289,7 +389,9 @@ absl::StatusOr<v1::ReportResponse> JobState::Apply(const v1::ReportRequest& requ
   const int rank = request.caller().rank();
   v1::ReportResponse response;
   if (request.has_leave()) {
-    negotiations_.Leave(rank, request.leave());
+    if (recovery_.OnLeave(rank, request.leave())) negotiations_.Leave(rank, request.leave());
+  } else if (request.has_stop()) {
+    recovery_.OnStop(rank, request.stop());
   } else if (request.has_fault()) {
     *response.mutable_cause() = negotiations_.Fault(rank, request.fault());
   } else {
@@ -359,7 +461,7 @@ absl::Status JobState::Change(int rank, const v1::ReportRequest::Change& change)
                       record_.has_job_failure() && IsTrainerEnd(change.state());
     if (!late) End(rank, change.state(), change.reason());
   } else {
-    return Invalid("a report must hold a leave, a fault or a change of state.");
+    return Invalid("a report must hold a leave, a stop, a fault or a change of state.");
   }
   return absl::OkStatus();
 }
@@ -389,7 +491,8 @@ v1::Member& JobState::Reset(int rank, v1::MemberState state, int64_t allowance_m
   member.clear_incarnation();
   member.clear_worker();
   member.clear_trainer_pid();
-  silence_[rank] = -absl::Milliseconds(std::max<int64_t>(allowance_ms, 0));
+  member.clear_silent();
+  leases_.Renew(rank, absl::Milliseconds(std::max<int64_t>(allowance_ms, 0)));
   revisions_.TouchQuietly();
   return member;
 }
@@ -403,9 +506,11 @@ void JobState::End(int rank, v1::MemberState state, absl::string_view reason) {
   member.set_state(state);
   member.set_reason(std::string(reason));
   if (IsTrainerEnd(state)) {
+    member.set_finished(state == v1::MEMBER_STATE_FINISHED);
     negotiations_.OnTrainerEnded(rank);
     return;
   }
+  member.clear_silent();
   if (record_.has_keeping()) recovery_.OnWorkerEnded(rank);
   // That may have ended the keeping.
   record_.has_keeping() ? negotiations_.FailReshardChannelsOf(rank)

@@ -5,8 +5,10 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "server/leases.h"
 #include "server/negotiations.h"
 #include "server/recovery.h"
+#include "server/watchdog.h"
 #include "shardkeep/v1/coordinator.pb.h"
 
 namespace shardkeep {
@@ -27,6 +29,8 @@ class JobState {
   JobState& operator=(const JobState&) = delete;
 
   const v1::Job& record() const { return record_; }
+  // Returns the record, with each member's progress.
+  v1::Job Describe() const;
   // The last revision that may have ended a wait, or changed the answer to a heartbeat.
   uint64_t wake_revision() const { return revisions_.wake_revision(); }
   // Returns the answer to a heartbeat, without renewing the lease.
@@ -38,9 +42,12 @@ class JobState {
   // Whether a launcher of that run may join this job, or take its name once it is over.
   absl::Status CheckRun(const std::string& run_id) const;
 
-  // Lets time pass. A member that has been silent for most of a lease is declared lost, which
-  // leaves the rest of the lease for telling its peers.
+  // Lets time pass, in which leases may run out and trainers be found to hang.
   void Advance(absl::Duration elapsed);
+  // Declares the silent members lost, since a new process has come for their places.
+  void GiveUpOnSilent();
+  // Whether this launcher is such a process. While any member is heard, it must belong to the job.
+  bool MayReplaceSilent(const v1::JoinNodeRequest& request) const;
 
   absl::StatusOr<v1::JoinNodeResponse> Apply(const v1::JoinNodeRequest& request);
   absl::StatusOr<v1::ReportExitResponse> Apply(const v1::ReportExitRequest& request);
@@ -59,6 +66,13 @@ class JobState {
   absl::StatusOr<std::vector<int>> RanksOfNode(const v1::JoinNodeRequest& request);
   absl::StatusOr<std::vector<int>> RanksOfLatecomer(int count);
   int AddSpare();
+  void ExpireLeases();
+  // How long to wait for members that have fallen silent together. It is zero if no state would be
+  // lost with them.
+  absl::Duration PatienceWith(const std::set<int>& ranks) const;
+  void Expire(int rank);
+  void OnProbe(const v1::Probe& probe);
+  void FindHungTrainers();
   absl::StatusOr<v1::ReportExitResponse::Action> DecideOnExit(const v1::ReportExitRequest& request);
   absl::Status CheckWorldSize(int64_t world_size) const;
   absl::Status CheckCaller(const v1::Caller& caller) const;
@@ -71,7 +85,8 @@ class JobState {
   v1::Job record_;
   Revisions revisions_{record_};
   const absl::Duration lease_;
-  std::vector<absl::Duration> silence_;  // By rank: the time since its last heartbeat.
+  Leases leases_{record_, lease_};
+  Watchdog watchdog_{record_};
   Negotiations negotiations_;
   Recovery recovery_;
 };

@@ -6,6 +6,7 @@
 
 #include "common/base/limits.h"
 #include "common/base/logging.h"
+#include "common/sharding/wire.h"
 #include "common/status.h"
 #include "common/version.h"
 #include "server/events.h"
@@ -40,7 +41,9 @@ absl::StatusOr<JobState*> JobTable::Find(const std::string& job,
   SK_ASSIGN_OR_RETURN(v1::Job record, JobState::NewRecord(job, *world_size));
   // Answers about the job that is over may still be waiting for the disk.
   SK_RETURN_IF_ERROR(found == jobs_.end() ? MakeRoom() : Store(*found->second));
-  record.set_serial(++last_serial_);
+  // The clock keeps it apart from the serials of a database that has been lost.
+  last_serial_ = std::max<uint64_t>(last_serial_ + 1, absl::ToUnixMicros(absl::Now()));
+  record.set_serial(last_serial_);
   return &(jobs_[job] = std::make_unique<Entry>(std::move(record), lease_))->state;
 }
 
@@ -59,7 +62,7 @@ absl::StatusOr<v1::GetStatusResponse> JobTable::Status(const v1::GetStatusReques
   for (const auto& [name, entry] : jobs_) {
     if ((!request.job().empty() && name != request.job()) || !scope.Covers(name)) continue;
     SK_RETURN_IF_ERROR(Store(*entry));
-    *response.add_jobs() = entry->state.record();
+    *response.add_jobs() = entry->state.Describe();
     if (request.events()) {
       response.mutable_events()->Add(entry->events.begin(), entry->events.end());
     }
@@ -117,7 +120,8 @@ absl::Status JobTable::MakeRoom() {
   const v1::Job* oldest = nullptr;
   for (const auto& [name, entry] : jobs_) {
     const v1::Job& record = entry->state.record();
-    if (entry->state.over() && (oldest == nullptr || record.serial() < oldest->serial())) {
+    const bool gone = entry->state.over() || std::ranges::none_of(record.members(), IsHeard);
+    if (gone && (oldest == nullptr || record.serial() < oldest->serial())) {
       oldest = &record;
     }
   }

@@ -20,10 +20,9 @@ std::optional<int> UnprotectedShards(const v1::Job& job) {
   if (!TwinOf(layout, 0) && job.keeping().policy().replicas() == 0) return std::nullopt;
   const auto domain = [&](std::optional<int> place) -> std::optional<std::string> {
     if (!place) return std::nullopt;
-    const v1::Member& member = job.members(layout.holders(*place).rank());
-    const bool holds =
-        HasWorker(member) && member.incarnation() == layout.holders(*place).incarnation();
-    return holds ? std::optional(member.worker().failure_domain()) : std::nullopt;
+    const v1::Layout::Holder& holder = layout.holders(*place);
+    if (!Holds(job, holder)) return std::nullopt;
+    return job.members(holder.rank()).worker().failure_domain();
   };
   std::set<std::string> domains;
   for (const v1::Member& member : job.members()) domains.insert(member.worker().failure_domain());
@@ -43,7 +42,7 @@ std::optional<int> UnprotectedShards(const v1::Job& job) {
 std::string MetricsText(const v1::GetStatusResponse& status, int64_t refused_calls) {
   std::vector<const v1::Job*> jobs;
   for (const v1::Job& job : status.jobs()) {
-    if (std::ranges::any_of(job.members(), HasWorker)) jobs.push_back(&job);
+    if (std::ranges::any_of(job.members(), IsHeard)) jobs.push_back(&job);
   }
   MetricFamilies out;
   out.Begin("coordinator_info", Type::Gauge, "The coordinator's release; always 1.");
@@ -57,7 +56,8 @@ std::string MetricsText(const v1::GetStatusResponse& status, int64_t refused_cal
   for (const v1::Job* job : jobs) {
     std::map<std::string, int> counts;
     for (const v1::Member& member : job->members()) {
-      if (member.roster_state() != v1::ROSTER_STATE_REMOVED) ++counts[NameOf(member.state())];
+      if (member.roster_state() == v1::ROSTER_STATE_REMOVED) continue;
+      ++counts[NameOf(member.silent() ? v1::MEMBER_STATE_LOST : member.state())];
     }
     for (const auto& [state, count] : counts) {
       out.Add(count, {{"job_name", job->name()}, {"state", state}});
@@ -85,7 +85,7 @@ std::string TargetsJson(const v1::GetStatusResponse& status) {
   for (const v1::Job& job : status.jobs()) {
     for (const v1::Member& member : job.members()) {
       const auto address = Address::Parse(member.worker().metrics_address());
-      if (!HasWorker(member) || !address.ok()) continue;
+      if (!IsHeard(member) || !address.ok()) continue;
       groups.push_back({{"targets", Json::array({address->ToString()})},
                         {"labels",
                          {{"__meta_shardkeep_job", job.name()},

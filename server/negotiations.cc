@@ -14,6 +14,7 @@ namespace {
 
 // In a new generation, a member whose trainer has left completes only the opening sync round.
 constexpr uint64_t kSyncsAtStart = 1;
+constexpr int kBitsForRevisions = 20;
 
 template <typename Predicate>
 std::vector<int> RanksWhere(const v1::Group& group, const v1::Model& model, Predicate predicate) {
@@ -122,7 +123,8 @@ absl::StatusOr<Negotiations::Place> Negotiations::AddParticipant(
   revisions_.TouchQuietly();
   if (model == nullptr) {
     model = models.Add();
-    model->set_id(job_.revision());
+    // Workers of an earlier job of this name must not take the model for theirs.
+    model->set_id((job_.serial() << kBitsForRevisions) + job_.revision());
     model->set_name(spec->name);
     model->set_reshard_channel(spec->reshard_channel);
     for (size_t i = 0; i < ranks.size(); ++i) model->add_participants();
@@ -268,6 +270,7 @@ v1::ModelView Negotiations::ViewFor(uint64_t model_id, int rank) const {
   }
   if (job_.job_failure().model_id() == model_id && job_.job_failure().has_error()) {
     *view.mutable_error() = job_.job_failure().error();
+    view.set_saved(job_.job_failure().outcome().saved());
   }
   view.set_closed(true);
   return view;
@@ -307,6 +310,13 @@ bool Negotiations::HasDeparted(uint64_t model_id, int rank) const {
       FindInDefaultGroup(model_id)->participants(), [&](const v1::Participant& participant) {
         return participant.has_departure() && participant.departure().rank() == rank;
       });
+}
+
+bool Negotiations::ForgetDepartures(uint64_t model_id) {
+  auto& participants = *KeptModel(model_id).mutable_participants();
+  const bool any = std::ranges::any_of(participants, &v1::Participant::has_departure);
+  for (v1::Participant& participant : participants) participant.clear_departure();
+  return any;
 }
 
 uint64_t Negotiations::NextGeneration(uint64_t model_id) {

@@ -47,6 +47,8 @@ class Negotiations {
   // The rest is for a kept model, which is always in the default group.
   const v1::Model* FindInDefaultGroup(uint64_t model_id) const;
   bool HasDeparted(uint64_t model_id, int rank) const;
+  // Returns whether any member had left the model.
+  bool ForgetDepartures(uint64_t model_id);
   // Begins a generation, and returns it.
   uint64_t NextGeneration(uint64_t model_id);
   // Makes these members the default group. `offer_ids` has one entry for each.

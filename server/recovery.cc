@@ -2,11 +2,9 @@
 
 #include <algorithm>
 
-#include "common/base/limits.h"
 #include "common/sharding/layout.h"
 #include "common/sharding/wire.h"
 #include "common/status.h"
-#include "server/transport_choice.h"
 
 namespace shardkeep {
 
@@ -15,6 +13,8 @@ using v1::Keeping;
 Recovery::Recovery(v1::Job& job, Revisions& revisions, Negotiations& negotiations,
                    absl::Duration lease)
     : job_(job), revisions_(revisions), negotiations_(negotiations), lease_(lease) {
+  // A record that the last release has stored may have a stop reason in any phase.
+  if (!job_.keeping().stop_reason().empty()) keeping().set_phase(Keeping::PHASE_STOPPING);
   if (job_.keeping().phase() == Keeping::PHASE_MOVING) EndGeneration(job_.keeping().cause());
 }
 
@@ -23,37 +23,34 @@ absl::StatusOr<v1::RecoverResponse> Recovery::Recover(const v1::RecoverRequest& 
     return job_.has_keeping() && job_.keeping().model_id() == request.model().id();
   };
   if (request.has_fault()) {
-    SK_RETURN_IF_ERROR(OnFault(request));
-  } else if (kept() && request.model().generation() == keeping().generation()) {
-    SK_RETURN_IF_ERROR(request.has_ready() ? OnReady(request.caller().rank())
-                                           : OnCommitReport(request));
+    OnFault(request);
+  } else if (kept() && !stopping() && request.model().generation() == keeping().generation()) {
+    SK_RETURN_IF_ERROR(request.has_ready() ? OnReady(request) : OnCommitReport(request));
   }
-  if (kept()) return Response();
+  if (kept()) return ResponseTo(request);
   const v1::ModelView view = negotiations_.ViewFor(request.model().id(), request.caller().rank());
   if (view.has_error()) return FromProto(view.error());
-  return absl::NotFoundError("the job keeps no such model any more.");
+  return absl::NotFoundError("the coordinator has no record of the model any more.");
 }
 
-absl::Status Recovery::OnFault(const v1::RecoverRequest& request) {
+void Recovery::OnFault(const v1::RecoverRequest& request) {
   const v1::RecoverRequest::Fault& fault = request.fault();
   const v1::Model* model = negotiations_.FindInDefaultGroup(request.model().id());
-  if (model == nullptr || model->phase() != v1::MODEL_PHASE_RUNNING) return absl::OkStatus();
+  if (model == nullptr || model->phase() != v1::MODEL_PHASE_RUNNING) return;
   if (fault.has_policy() && !job_.has_keeping()) BeginKeeping(*model, fault.steps());
-  if (job_.keeping().model_id() != model->id()) return absl::OkStatus();
+  if (job_.keeping().model_id() != model->id() || stopping()) return;
   if (fault.has_policy()) {
     *keeping().mutable_policy() = fault.policy();
     if (!model->cells().empty()) keeping().mutable_policy()->set_elastic(false);
     revisions_.TouchQuietly();  // The first member's report ends the generation, which wakes all.
   }
-  if (request.model().generation() != keeping().generation()) return absl::OkStatus();
-  if (fault.planned()) {
-    EndGeneration(fault.cause());
-    return absl::OkStatus();
-  }
-  if (keeping().phase() == Keeping::PHASE_MOVING) CallOffChanges(fault.cause());
+  if (request.model().generation() != keeping().generation()) return;
+  if (fault.planned()) return EndGeneration(fault.cause());
+  if (keeping().policy().unsupervised()) return Stop(fault.cause());
+  // The new layout may itself be the cause, for example if it does not fit in memory.
+  if (keeping().phase() == Keeping::PHASE_MOVING) roster_.CallOffChanges(fault.cause());
   keeping().set_faults(keeping().faults() + 1);
   EndGeneration(fault.cause());
-  return absl::OkStatus();
 }
 
 void Recovery::BeginKeeping(const v1::Model& model, int64_t steps) {
@@ -62,6 +59,7 @@ void Recovery::BeginKeeping(const v1::Model& model, int64_t steps) {
   kept.set_model_id(model.id());
   kept.set_generation(model.generation());
   kept.set_first_size(static_cast<int>(ranks.size()));
+  kept.set_steps(steps);
   kept.set_saved_steps(steps);
   kept.mutable_layout()->set_generation(model.generation());
   for (const int rank : ranks) {
@@ -77,135 +75,145 @@ void Recovery::BeginKeeping(const v1::Model& model, int64_t steps) {
   revisions_.Touch();
 }
 
-// The new layout may itself be the cause of the fault, for example if it does not fit in memory.
-void Recovery::CallOffChanges(const std::string& cause) {
-  for (v1::Member& member : *job_.mutable_members()) {
-    if (member.roster_state() != v1::ROSTER_STATE_JOINING &&
-        member.roster_state() != v1::ROSTER_STATE_LEAVING)
-      continue;
-    member.set_roster_state(member.roster_state() == v1::ROSTER_STATE_JOINING
-                                ? v1::ROSTER_STATE_REMOVED
-                                : v1::ROSTER_STATE_ACTIVE);
-    member.set_reason(cause);
-  }
-}
-
 void Recovery::EndGeneration(const std::string& cause) {
-  if (!keeping().obstacle().empty()) return FailJob(Aborted(cause, " ", keeping().obstacle()));
+  if (stopping()) return;
+  if (!keeping().obstacle().empty()) return Stop(absl::StrCat(cause, " ", keeping().obstacle()));
   keeping().set_cause(cause);
   keeping().set_generation(negotiations_.NextGeneration(keeping().model_id()));
   keeping().set_phase(Keeping::PHASE_SETTLING);
   keeping().clear_proposal();
-  commit_reports_.clear();
+  reports_.clear();
   ready_.clear();
   change_overdue_ = absl::ZeroDuration();
   revisions_.Touch();
 }
 
-bool Recovery::Holds(const v1::Layout::Holder& holder) const {
-  const v1::Member& member = job_.members(holder.rank());
-  return HasWorker(member) && member.incarnation() == holder.incarnation();
+bool Recovery::IsHolder(int rank) const {
+  const std::optional<int> place = PlaceOf(keeping().layout(), rank);
+  return place && Holds(job_, keeping().layout().holders(*place));
 }
 
 bool Recovery::settled() const {
   return keeping().phase() != Keeping::PHASE_SETTLING ||
          std::ranges::all_of(keeping().layout().holders(), [&](const v1::Layout::Holder& holder) {
-           return !Holds(holder) || commit_reports_.contains(holder.rank());
+           return !Holds(job_, holder) || reports_.contains(holder.rank());
          });
 }
 
 absl::Status Recovery::OnCommitReport(const v1::RecoverRequest& request) {
   const int rank = request.caller().rank();
-  if (!PlaceOf(keeping().layout(), rank) && RosterStateOf(rank) != v1::ROSTER_STATE_JOINING) {
+  const Report& report = request.commit_report();
+  const auto may_exit = [&] { return !report.exit_reason().empty() && !IsHolder(rank); };
+  if (may_exit()) return absl::OkStatus();
+  if (!PlaceOf(keeping().layout(), rank) && roster_.StateOf(rank) != v1::ROSTER_STATE_JOINING) {
     // Trainers that restart together could not start one at a time.
-    const bool joint = keeping().policy().joint() && RosterStateOf(rank) == v1::ROSTER_STATE_SPARE;
-    if (!request.commit_report().joins() && !joint)
-      return TimedOut("waiting for a trainer to join with.");
-    SK_RETURN_IF_ERROR(Admit(rank));
+    const bool joint =
+        keeping().policy().joint() && roster_.StateOf(rank) == v1::ROSTER_STATE_SPARE;
+    if (!report.joins() && !joint) return TimedOut("waiting for a trainer to join with.");
+    SK_RETURN_IF_ERROR(roster_.Admit(rank));
   }
   if (keeping().phase() == Keeping::PHASE_SETTLING) {
     const bool was_settled = settled();
-    commit_reports_[rank] = request;
+    reports_[rank] = request;
     if (settled() && !was_settled) revisions_.Touch();  // Launchers wait for that.
     if (settled()) Settle();
+  } else if (const auto judged = reports_.find(rank); judged != reports_.end() && IsHolder(rank)) {
+    const Report& earlier = judged->second.commit_report();
+    // The proposal was made without knowing of this.
+    if (report.failure() != earlier.failure() || report.exit_reason() != earlier.exit_reason()) {
+      EndGeneration(keeping().cause());
+    }
   }
   const bool current = job_.keeping().generation() == request.model().generation();
-  if (!current || job_.keeping().phase() == Keeping::PHASE_MOVING) return absl::OkStatus();
+  if (!current || stopping() || keeping().phase() == Keeping::PHASE_MOVING || may_exit()) {
+    return absl::OkStatus();
+  }
   std::vector<int> absent = RanksOf(keeping().layout());
   std::erase_if(absent, [&](int other) {
-    return commit_reports_.contains(other) || RosterStateOf(other) == v1::ROSTER_STATE_REMOVED;
+    return reports_.contains(other) || roster_.StateOf(other) == v1::ROSTER_STATE_REMOVED;
   });
   if (absent.empty()) return TimedOut("waiting for the end of a step, to join.");
   return TimedOut("waiting for ", NameRanks(absent), " to come back. Start it again with the same ",
                   "--job, or give the job --min-members.");
 }
 
-absl::Status Recovery::Admit(int rank) {
-  if (!CanResize()) return Refused("job \"", job_.name(), "\" cannot change its size.");
-  if (RosterStateOf(rank) == v1::ROSTER_STATE_REMOVED && job_.members(rank).launcher() != 0) {
-    return Refused("rank ", rank, " cannot join: ", job_.members(rank).reason());
+void Recovery::Settle() {
+  SettleLastCommit();
+  JudgeFailures();
+  if (!stopping()) JudgeExits();
+  if (stopping()) return;
+  const std::vector<int> ranks = roster_.NextRanks();
+  if (!cells().empty() && ranks != RanksOf(keeping().layout())) {
+    return Stop(keeping().cause() + " A model on a mesh needs all its ranks.");
   }
-  std::vector<int> ranks = {rank};
-  for (const v1::Layout::Holder& holder : keeping().layout().holders()) {
-    if (Holds(holder)) ranks.push_back(holder.rank());
-  }
-  SK_RETURN_IF_ERROR(ChooseTransport(job_, ranks).status());
-  SetRosterState(rank, v1::ROSTER_STATE_JOINING);
-  revisions_.Touch();
-  return absl::OkStatus();
+  if (std::ranges::all_of(ranks, [&](int rank) { return reports_.contains(rank); })) Propose(ranks);
 }
 
 // If one holder saw a commit, all had voted for it, and so all can apply it.
-void Recovery::Settle() {
+void Recovery::SettleLastCommit() {
   uint64_t commit_id = keeping().commit_id();
   int64_t saved = keeping().saved_steps();
+  int64_t steps = 0;
   for (const v1::Layout::Holder& holder : keeping().layout().holders()) {
-    if (!Holds(holder)) continue;
-    const v1::RecoverRequest::CommitReport& commit_report =
-        commit_reports_[holder.rank()].commit_report();
-    commit_id = std::max(commit_id, commit_report.commit_id());
-    saved = std::max(saved, commit_report.saved_steps());
+    if (!Holds(job_, holder)) continue;
+    const Report& report = reports_[holder.rank()].commit_report();
+    commit_id = std::max(commit_id, report.commit_id());
+    saved = std::max(saved, report.saved_steps());
+    steps = std::max(steps, report.steps());
   }
+  if (steps != keeping().steps()) roster_.EndProbation();
+  keeping().set_steps(steps);
   keeping().set_saved_steps(saved);
-  if (commit_id != keeping().commit_id()) {
-    keeping().set_commit_id(commit_id);
-    keeping().clear_crashes();
-    keeping().clear_faults();
-  }
-  // The survivors of a crash may end a generation or two before they learn of the crash.
-  if (keeping().faults() > 2 + keeping().policy().max_restarts() + 2 * keeping().crashes_size()) {
-    keeping().clear_faults();
-    if (!keeping().stop_reason().empty()) return FailJob(Aborted(keeping().stop_reason()));
-    return SaveAndStop(
-        absl::StrCat(keeping().cause(), " That keeps happening, with no step between."));
-  }
-  const std::vector<int> ranks = NextRanks();
-  if (!cells().empty() && ranks != RanksOf(keeping().layout())) {
-    return FailJob(Aborted(keeping().cause(), " A model on a mesh needs all its ranks."));
-  }
-  const auto reported = [&](int rank) { return commit_reports_.contains(rank); };
-  if (std::ranges::all_of(ranks, reported)) Propose(ranks);
+  if (commit_id == keeping().commit_id()) return;
+  keeping().set_commit_id(commit_id);
+  keeping().clear_crashes();
+  keeping().clear_faults();
 }
 
-std::vector<int> Recovery::NextRanks() {
-  std::vector<int> missing;
-  std::vector<int> ranks;
-  std::vector<int> leaving;
-  for (const v1::Member& member : job_.members()) {
-    if (member.roster_state() == v1::ROSTER_STATE_ACTIVE ||
-        member.roster_state() == v1::ROSTER_STATE_JOINING) {
-      (HasWorker(member) ? ranks : missing).push_back(member.rank());
+// A job that has trained until a member joined blames that member first.
+void Recovery::JudgeFailures() {
+  std::string failure;
+  for (const auto& [rank, request] : reports_) {
+    const Report& report = request.commit_report();
+    const bool joining = roster_.StateOf(rank) == v1::ROSTER_STATE_JOINING;
+    if (!report.crash().empty() && (joining || job_.members(rank).on_probation())) {
+      roster_.DismissJoiner(rank, report.crash());
     }
-    if (member.roster_state() == v1::ROSTER_STATE_LEAVING) leaving.push_back(member.rank());
+    if (failure.empty() && roster_.StateOf(rank) == v1::ROSTER_STATE_ACTIVE) {
+      failure = report.failure();
+    }
   }
-  // Newcomers take the places of the lost, and a job that gives up waits for nobody.
-  const bool giving_up = !keeping().stop_reason().empty();
-  if (giving_up || CountInRosterState(v1::ROSTER_STATE_JOINING) >= std::ssize(missing))
-    missing.clear();
-  ranks.insert(ranks.end(), missing.begin(), missing.end());
-  if (giving_up) std::erase_if(ranks, [&](int rank) { return !commit_reports_.contains(rank); });
-  std::ranges::sort(ranks);
-  return ranks.empty() ? leaving : ranks;
+  if (!failure.empty() && !roster_.DismissNewcomers(failure)) return Stop(failure);
+  // The survivors of a crash may end a generation or two before they learn of the crash.
+  if (keeping().faults() <= 2 + keeping().policy().max_restarts() + 2 * keeping().crashes_size()) {
+    return;
+  }
+  keeping().clear_faults();
+  const std::string reason = keeping().cause() + " That keeps happening, with no step between.";
+  if (!roster_.DismissNewcomers(reason)) Stop(reason, Keeping::AFTER_STOP_GIVE_UP);
+}
+
+// Workers that want to end may do so if twins hold their shards. Otherwise the job saves first.
+void Recovery::JudgeExits() {
+  std::set<int> exiting;
+  std::string reason;
+  for (const auto& [rank, request] : reports_) {
+    const std::string& own = request.commit_report().exit_reason();
+    // A member that is leaving hands its shards over in the ordinary way.
+    if (own.empty() || roster_.StateOf(rank) == v1::ROSTER_STATE_LEAVING) continue;
+    exiting.insert(rank);
+    if (reason.empty()) reason = own;
+  }
+  if (exiting.empty()) return;
+  if (AllEndTogether() || FindLostShard(job_, exiting)) {
+    return Stop(reason, Keeping::AFTER_STOP_FALL_BACK);
+  }
+  for (v1::Layout::Holder& holder : *keeping().mutable_layout()->mutable_holders()) {
+    if (!exiting.contains(holder.rank())) continue;
+    holder.clear_incarnation();
+    reports_.erase(holder.rank());
+  }
+  revisions_.Touch();
 }
 
 void Recovery::Propose(const std::vector<int>& ranks) {
@@ -218,24 +226,26 @@ void Recovery::Propose(const std::vector<int>& ranks) {
     holder.set_rank(rank);
     holder.set_incarnation(job_.members(rank).incarnation());
     domains.push_back(job_.members(rank).worker().failure_domain());
-    offer_ids.push_back(commit_reports_[rank].offer_id());
+    offer_ids.push_back(reports_[rank].offer_id());
   }
   const v1::RecoveryPolicy& policy = keeping().policy();
   const bool spread = std::ranges::count(domains, domains.front()) < std::ssize(domains);
   // A trainer's fault on a GPU takes its worker with it, whether that is embedded or under MPS.
   const bool on_gpus = job_.members(ranks.front()).worker().device() == NameOf(DeviceKind::kCuda);
-  const bool twins = policy.has_replicas() ? policy.replicas() > 0 : spread || on_gpus;
-  if (twins && keeping().stop_reason().empty()) AssignTwins(domains, cells(), proposal);
+  if (policy.has_replicas() ? policy.replicas() > 0 : spread || on_gpus) {
+    AssignTwins(domains, cells(), proposal);
+  }
   keeping().set_phase(Keeping::PHASE_MOVING);
   revisions_.Touch();
   const absl::Status replaced =
       negotiations_.ReplaceParticipants(keeping().model_id(), ranks, offer_ids);
-  if (!replaced.ok()) FailJob(replaced);
+  if (!replaced.ok()) Stop(std::string(replaced.message()));
 }
 
-absl::Status Recovery::OnReady(int rank) {
+absl::Status Recovery::OnReady(const v1::RecoverRequest& request) {
   if (keeping().phase() != Keeping::PHASE_MOVING) return absl::OkStatus();
-  ready_.insert(rank);
+  ready_.insert(request.caller().rank());
+  keeping().set_steps(std::max(keeping().steps(), request.ready().steps()));
   const std::vector<int> ranks = RanksOf(keeping().proposal());
   std::vector<int> busy = ranks;
   std::erase_if(busy, [&](int other) { return ready_.contains(other); });
@@ -244,8 +254,7 @@ absl::Status Recovery::OnReady(int rank) {
   if (keeping().policy().joint() && ranks != RanksOf(keeping().layout())) {
     job_.set_restart_epoch(job_.restart_epoch() + 1);
   }
-  for (const int old : RanksOf(keeping().layout())) SetRosterState(old, v1::ROSTER_STATE_REMOVED);
-  for (const int next : ranks) SetRosterState(next, v1::ROSTER_STATE_ACTIVE);
+  roster_.AdoptProposal();
   *keeping().mutable_layout() = keeping().proposal();
   keeping().clear_proposal();
   keeping().set_phase(Keeping::PHASE_RUNNING);
@@ -253,7 +262,7 @@ absl::Status Recovery::OnReady(int rank) {
   return absl::OkStatus();
 }
 
-v1::RecoverResponse Recovery::Response() const {
+v1::RecoverResponse Recovery::ResponseTo(const v1::RecoverRequest& request) const {
   v1::RecoverResponse response;
   *response.mutable_keeping() = keeping();
   if (keeping().phase() == Keeping::PHASE_SETTLING) {
@@ -262,71 +271,83 @@ v1::RecoverResponse Recovery::Response() const {
   response.set_transport(negotiations_.FindInDefaultGroup(keeping().model_id())->transport());
   *response.mutable_cells() = cells();
   for (auto& holder : *response.mutable_keeping()->mutable_layout()->mutable_holders()) {
-    if (!Holds(holder)) holder.clear_incarnation();
+    if (!Holds(job_, holder)) holder.clear_incarnation();
   }
   if (keeping().phase() == Keeping::PHASE_MOVING) {
     *response.mutable_directory() = negotiations_.directory();
   }
+  response.set_may_exit(!request.commit_report().exit_reason().empty() && !stopping() &&
+                        !IsHolder(request.caller().rank()));
+  response.set_restart_epoch(job_.restart_epoch());
   return response;
 }
 
 void Recovery::OnWorkerEnded(int rank) {
-  const v1::Layout& layout = keeping().layout();
   const std::string cause = job_.members(rank).reason() + ".";
-  const bool in_layout = PlaceOf(layout, rank).has_value();
-  const bool takes_part = in_layout || RosterStateOf(rank) == v1::ROSTER_STATE_JOINING;
-  if (RosterStateOf(rank) != v1::ROSTER_STATE_ACTIVE || HasDeparted(rank) ||
-      (CanResize() && CountInRosterState(v1::ROSTER_STATE_ACTIVE) > MinMembers())) {
-    SetRosterState(rank, v1::ROSTER_STATE_REMOVED);
-    if (in_layout) keeping().add_crashes(rank);
+  const auto& holders = keeping().layout().holders();
+  if (stopping()) {
+    const auto holds = [&](const v1::Layout::Holder& holder) { return Holds(job_, holder); };
+    if (std::ranges::any_of(holders, holds)) return;
+    v1::StopOutcome outcome;
+    outcome.set_summary(
+        absl::StrCat(keeping().stop_reason(), " No worker has reported a save: ", cause));
+    return OnStopped(outcome);
   }
+  const bool in_layout = PlaceOf(keeping().layout(), rank).has_value();
+  const bool takes_part = in_layout || roster_.StateOf(rank) == v1::ROSTER_STATE_JOINING;
+  if (roster_.RemoveIfSpare(rank, HasDeparted(rank)) && in_layout) keeping().add_crashes(rank);
   if (!takes_part) return;
-  if (keeping().policy().joint() && keeping().policy().embedded()) {
-    return OnStateLost(
-        absl::StrCat(cause, " All trainers must restart, and their workers are in them."));
-  }
-  for (int place = 0; place < layout.holders_size(); ++place) {
-    const std::optional<int> twin = TwinOf(layout, place);
-    if (Holds(layout.holders(place)) || (twin && Holds(layout.holders(*twin)))) continue;
-    return OnStateLost(absl::StrCat(
-        cause, " Rank ", layout.holders(place).rank(), "'s shards are lost, ",
-        twin ? "and their twin too." : "as they had no twin. --replicas 1 gives one."));
-  }
+  if (const std::optional<int> lost = FindLostShard(job_)) return OnStateLost(*lost, cause);
+  if (AllEndTogether()) return Stop(cause, Keeping::AFTER_STOP_FALL_BACK);
   EndGeneration(cause);
 }
 
 void Recovery::OnTrainerAttached(int rank) {
-  if (commit_reports_.contains(rank))
-    commit_reports_[rank].mutable_commit_report()->set_joins(true);
+  if (!reports_.contains(rank)) return;
+  reports_[rank].mutable_commit_report()->set_joins(true);
+  reports_[rank].mutable_commit_report()->clear_crash();
 }
 
 // Only the survivors know whether a step was committed since the last crash. But if this member had
 // no trainer when it last reported, then none was, and a new generation would be wasted.
 void Recovery::OnTrainerCrashed(int rank, const std::string& cause) {
-  const auto found = commit_reports_.find(rank);
-  const bool known = found == commit_reports_.end() ? keeping().phase() == Keeping::PHASE_SETTLING
-                                                    : !found->second.commit_report().joins();
+  const auto found = reports_.find(rank);
+  const bool known = found == reports_.end() ? keeping().phase() == Keeping::PHASE_SETTLING
+                                             : !found->second.commit_report().joins();
   if (!known) EndGeneration(cause);
+}
+
+bool Recovery::Restart(int rank) {
+  if (stopping()) return false;
+  const auto restarts = std::ranges::count(keeping().crashes(), rank);
+  keeping().add_crashes(rank);
+  revisions_.Touch();
+  if (restarts >= keeping().policy().max_restarts()) {
+    const std::string reason =
+        absl::StrCat(job_.members(rank).reason(), ", after ", restarts,
+                     " restart(s) with no step in between (--max-restarts). ",
+                     "Look at its output, and mend the cause.");
+    if (!roster_.DismissJoiner(rank, reason) && !roster_.DismissNewcomers(reason)) {
+      Stop(reason, Keeping::AFTER_STOP_GIVE_UP);
+      return false;
+    }
+    keeping().clear_crashes();
+    EndGeneration(reason);
+    if (roster_.StateOf(rank) != v1::ROSTER_STATE_ACTIVE) return false;
+  }
+  if (!keeping().policy().joint()) return true;
+  job_.set_restart_epoch(job_.restart_epoch() + 1);
+  // Trainers that have finished are restarted too, and their workers must hear that first.
+  if (negotiations_.ForgetDepartures(keeping().model_id())) EndGeneration(keeping().cause());
+  return true;
 }
 
 void Recovery::OnOtherModel(const std::string& name) {
   if (!keeping().obstacle().empty()) return;
-  keeping().set_obstacle(absl::StrCat("The job cannot go on, as it has wrapped a second model, \"",
-                                      name, "\". Start it again from its checkpoint."));
+  keeping().set_obstacle(
+      absl::StrCat("The job cannot go on, as it has wrapped a second model, \"", name, "\"."));
   revisions_.Touch();
   if (keeping().phase() != Keeping::PHASE_RUNNING) EndGeneration(keeping().cause());
-}
-
-bool Recovery::MayRestart(int rank) {
-  if (!keeping().stop_reason().empty()) return false;
-  const auto restarts = std::ranges::count(keeping().crashes(), rank);
-  keeping().add_crashes(rank);
-  revisions_.Touch();
-  if (restarts < keeping().policy().max_restarts()) return true;
-  SaveAndStop(absl::StrCat(job_.members(rank).reason(), ", after ", restarts,
-                           " restart(s) with no step in between (--max-restarts). ",
-                           "Look at its output, and mend the cause."));
-  return false;
 }
 
 bool Recovery::HasDeparted(int rank) const {
@@ -334,122 +355,29 @@ bool Recovery::HasDeparted(int rank) const {
 }
 
 absl::Status Recovery::Drain(const v1::DrainRequest& request) {
-  if (!job_.has_keeping() || !CanResize()) {
-    return Refused("job \"", job_.name(),
-                   "\" cannot change its size. That takes one model, in one ",
-                   "shard group, which is being trained under optimizer.steps().");
-  }
-  std::set<int> leaving;
-  for (const int rank : request.ranks()) {
-    SK_RETURN_IF_ERROR(CheckIndex("the rank", rank, job_.members_size()));
-    if (RosterStateOf(rank) == v1::ROSTER_STATE_ACTIVE) leaving.insert(rank);
-  }
-  const int floor =
-      request.if_spare() ? MinMembers() : std::max(keeping().policy().min_members(), 1);
-  if (!leaving.empty() &&
-      CountInRosterState(v1::ROSTER_STATE_ACTIVE) - std::ssize(leaving) < floor) {
-    return Refused("job \"", job_.name(), "\" must keep ", floor,
-                   " member(s). Add another first, or start it with a lower --min-members.");
-  }
-  for (const int rank : leaving) {
-    SetRosterState(
-        rank, HasWorker(job_.members(rank)) ? v1::ROSTER_STATE_LEAVING : v1::ROSTER_STATE_REMOVED);
-  }
-  for (const int rank : request.ranks()) {
-    if (!PlaceOf(keeping().layout(), rank)) SetRosterState(rank, v1::ROSTER_STATE_REMOVED);
-  }
-  revisions_.Touch();
+  SK_RETURN_IF_ERROR(roster_.Drain(request));
   if (keeping().phase() != Keeping::PHASE_RUNNING) EndGeneration(keeping().cause());
   return absl::OkStatus();
 }
 
 void Recovery::Advance(absl::Duration elapsed) {
   if (!job_.has_keeping() || keeping().phase() != Keeping::PHASE_RUNNING) return;
-  change_overdue_ = ViewFor(0).change_wanted() ? change_overdue_ + elapsed : absl::ZeroDuration();
+  change_overdue_ = roster_.changing() ? change_overdue_ + elapsed : absl::ZeroDuration();
   if (change_overdue_ > 2 * lease_) EndGeneration("the members change.");
-}
-
-void Recovery::CheckModel() {
-  if (!job_.has_keeping()) return;
-  const v1::Model* model = negotiations_.FindInDefaultGroup(keeping().model_id());
-  if (model == nullptr) return StopKeeping();
-  if (model->has_error()) FailJob(FromProto(model->error()));
 }
 
 v1::JobView Recovery::ViewFor(int rank) const {
   v1::JobView view;
   view.set_kept_model(keeping().model_id());
   view.set_generation(keeping().generation());
-  view.set_roster_state(RosterStateOf(rank));
-  view.set_change_wanted(job_.has_keeping() &&
-                         CountInRosterState(v1::ROSTER_STATE_JOINING) +
-                                 CountInRosterState(v1::ROSTER_STATE_LEAVING) >
-                             0);
+  view.set_stop_reason(keeping().stop_reason());
+  view.set_roster_state(roster_.StateOf(rank));
+  view.set_change_wanted(roster_.changing());
   if (job_.groups(0).ranks_size() < job_.members_size() || job_.has_job_failure()) {
     const std::vector<int> roster = RosterOf(job_);
     view.mutable_roster()->Add(roster.begin(), roster.end());
   }
   return view;
-}
-
-int Recovery::CountInRosterState(v1::RosterState roster_state) const {
-  return static_cast<int>(
-      std::ranges::count(job_.members(), roster_state, &v1::Member::roster_state));
-}
-
-bool Recovery::CanResize() const {
-  const v1::RecoveryPolicy& policy = keeping().policy();
-  return policy.elastic() && !(policy.joint() && policy.embedded()) && keeping().obstacle().empty();
-}
-
-int Recovery::MinMembers() const {
-  const int wanted = keeping().policy().min_members();
-  return wanted > 0 ? wanted : keeping().first_size();
-}
-
-void Recovery::SaveAndStop(const std::string& reason) {
-  keeping().set_stop_reason(reason);
-  EndGeneration(reason);
-}
-
-void Recovery::OnStateLost(const std::string& reason) {
-  const bool supervised = std::ranges::all_of(
-      RanksOf(keeping().layout()), [&](int rank) { return job_.members(rank).launcher() != 0; });
-  if (!keeping().policy().checkpoints()) {
-    return FailJob(Aborted(reason, " There is no checkpoint_dir to fall back to."));
-  }
-  if (!supervised || !keeping().obstacle().empty() || !keeping().stop_reason().empty() ||
-      job_.job_failure().fallbacks() >= keeping().policy().max_restarts()) {
-    return FailJob(
-        Aborted(reason, " Mend the cause, and start the job again from its checkpoint."));
-  }
-  FailJob(Aborted(reason, " The job falls back to its newest checkpoint."), /*falls_back=*/true);
-}
-
-void Recovery::FailJob(const absl::Status& status, bool falls_back) {
-  v1::JobFailure& job_failure = *job_.mutable_job_failure();
-  job_failure.set_model_id(keeping().model_id());
-  *job_failure.mutable_error() = ToProto(status);
-  job_failure.set_falls_back(falls_back);
-  job_failure.set_gave_up(!keeping().stop_reason().empty());
-  job_failure.set_fallbacks(job_failure.fallbacks() + 1);
-  if (falls_back) job_.set_restart_epoch(job_.restart_epoch() + 1);
-  StopKeeping();
-}
-
-void Recovery::StopKeeping() {
-  std::vector<int> ranks;
-  for (v1::Member& member : *job_.mutable_members()) {
-    const bool stays = PlaceOf(keeping().layout(), member.rank()) &&
-                       (member.roster_state() != v1::ROSTER_STATE_REMOVED);
-    member.set_roster_state(stays ? v1::ROSTER_STATE_ACTIVE : v1::ROSTER_STATE_REMOVED);
-    if (stays) ranks.push_back(member.rank());
-  }
-  negotiations_.Retire(keeping().model_id(), ranks.empty() ? RanksOf(keeping().layout()) : ranks);
-  job_.clear_keeping();
-  commit_reports_.clear();
-  ready_.clear();
-  revisions_.Touch();
 }
 
 }  // namespace shardkeep

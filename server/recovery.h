@@ -8,12 +8,19 @@
 #include "absl/time/time.h"
 #include "common/sharding/division.h"
 #include "server/negotiations.h"
+#include "server/roster.h"
 
 namespace shardkeep {
 
-// Takes a job's kept model from one generation to the next: settles the outcome of the last vote,
-// proposes who holds which shard, and stores that layout once the workers have their shards.
-// docs/architecture.md describes the protocol. It is a part of JobState, which checks the callers
+// The coordinator's state machine for a job's kept model. Its state is Keeping.phase:
+//
+//   Running, Moving  a fault or a resize      Settling
+//   Settling         all holders have reported  Moving, with the highest commit and a new layout
+//   Moving           all members are ready    Running, once the layout is stored
+//   any              the job cannot go on     Stopping, in which the workers save by themselves
+//   Stopping         they report the outcome  not kept; the job ends or falls back to a checkpoint
+//
+// docs/architecture.md describes the protocol. This is a part of JobState, which checks the callers
 // first. A call that depends on other members returns DEADLINE_EXCEEDED, and is repeated.
 class Recovery {
  public:
@@ -26,52 +33,58 @@ class Recovery {
   void Advance(absl::Duration elapsed);
 
   void OnTrainerAttached(int rank);
+  void OnStop(int rank, const v1::ReportRequest::Stop& stop);
+  // Returns whether the member may leave the model now. The last one may have to stay for a save.
+  bool OnLeave(int rank, const v1::ReportRequest::Leave& leave);
+  // For a crash while the trainers start again from a checkpoint. Returns whether they do so anew.
+  bool FallBackAgain(const std::string& reason);
+  // Stops keeping the model if it has failed or been closed.
+  void CheckModel();
+  v1::JobView ViewFor(int rank) const;
 
   // These need a kept model.
   void OnWorkerEnded(int rank);
   void OnOtherModel(const std::string& name);
   void OnTrainerCrashed(int rank, const std::string& cause);
+  // Counts a crash, and returns whether the member is restarted. If not, it is sent away or the job
+  // stops.
+  bool Restart(int rank);
+  void Stop(const std::string& reason, v1::Keeping::AfterStop after = v1::Keeping::AFTER_STOP_END);
+  bool stopping() const { return job_.keeping().phase() == v1::Keeping::PHASE_STOPPING; }
   // Whether every holder has reported in the present generation.
   bool settled() const;
-  // Counts a crash. After too many it returns false, and the job saves its state and stops.
-  bool MayRestart(int rank);
   // Whether the member's trainer has finished with the model.
   bool HasDeparted(int rank) const;
-
-  // Stops keeping the model if it has failed or been closed.
-  void CheckModel();
-  v1::JobView ViewFor(int rank) const;
+  absl::Duration timeout() const;
 
  private:
+  using Report = v1::RecoverRequest::CommitReport;
+
   v1::Keeping& keeping() { return *job_.mutable_keeping(); }
   const v1::Keeping& keeping() const { return job_.keeping(); }
   const Cells& cells() const {
     return negotiations_.FindInDefaultGroup(keeping().model_id())->cells();
   }
-  v1::RosterState RosterStateOf(int rank) const { return job_.members(rank).roster_state(); }
-  void SetRosterState(int rank, v1::RosterState roster_state) {
-    job_.mutable_members(rank)->set_roster_state(roster_state);
-  }
-  int CountInRosterState(v1::RosterState roster_state) const;
-  bool Holds(const v1::Layout::Holder& holder) const;
-  bool CanResize() const;
-  int MinMembers() const;
+  bool IsHolder(int rank) const;
+  // Whether all trainers, and with them all workers, end when one does.
+  bool AllEndTogether() const;
 
   void EndGeneration(const std::string& cause);
-  absl::Status OnFault(const v1::RecoverRequest& request);
+  void OnFault(const v1::RecoverRequest& request);
   void BeginKeeping(const v1::Model& model, int64_t steps);
-  void CallOffChanges(const std::string& cause);
   absl::Status OnCommitReport(const v1::RecoverRequest& request);
-  absl::Status Admit(int rank);
   void Settle();
-  std::vector<int> NextRanks();
+  void SettleLastCommit();
+  // These two act on what the reports say of their senders, and may stop the job.
+  void JudgeFailures();
+  void JudgeExits();
   void Propose(const std::vector<int>& ranks);
-  absl::Status OnReady(int rank);
-  v1::RecoverResponse Response() const;
+  absl::Status OnReady(const v1::RecoverRequest& request);
+  v1::RecoverResponse ResponseTo(const v1::RecoverRequest& request) const;
 
-  void SaveAndStop(const std::string& reason);
-  // Part of the state is gone. The job falls back to a checkpoint if it can, and fails otherwise.
-  void OnStateLost(const std::string& reason);
+  void OnStopped(const v1::StopOutcome& outcome);
+  void OnStateLost(int place, const std::string& cause);
+  bool CanFallBack() const;
   void FailJob(const absl::Status& status, bool falls_back = false);
   void StopKeeping();
 
@@ -79,9 +92,10 @@ class Recovery {
   Revisions& revisions_;
   Negotiations& negotiations_;
   const absl::Duration lease_;
+  Roster roster_{job_, revisions_};
   // These two are by rank, for the present generation. They need not be stored, since the workers
   // repeat their calls.
-  std::map<int, v1::RecoverRequest> commit_reports_;
+  std::map<int, v1::RecoverRequest> reports_;
   std::set<int> ready_;
   absl::Duration change_overdue_;
 };

@@ -46,13 +46,6 @@ class Service final : public v1::Coordinator::CallbackService, public Coordinato
 
   const Address& address() const override { return server_->address(); }
 
-  Reactor* Register(Context* context, const v1::RegisterRequest* request,
-                    v1::RegisterResponse* response) override {
-    const std::string& job = request->caller().job();
-    return Admitted(context, *request, job, [&](const Scope&, Coordinator::Caller caller) {
-      coordinator_->Handle(job, *request, *response, std::move(caller), request->world_size());
-    });
-  }
   Reactor* GetStatus(Context* context, const v1::GetStatusRequest* request,
                      v1::GetStatusResponse* response) override {
     return Admitted(
@@ -77,6 +70,7 @@ class Service final : public v1::Coordinator::CallbackService, public Coordinato
   SK_DEFINE_HANDLER(JoinNode, job())
   SK_DEFINE_HANDLER(ReportExit, job())
   SK_DEFINE_HANDLER(Drain, job())
+  SK_DEFINE_HANDLER(Register, caller().job())
   SK_DEFINE_HANDLER(Heartbeat, caller().job())
   SK_DEFINE_HANDLER(Report, caller().job())
   SK_DEFINE_HANDLER(OfferModel, caller().job())

@@ -39,7 +39,8 @@ shardkeep_test_objects(test_cases
   worker/timeline_test.cc)
 
 shardkeep_test_objects(test_simulation
-  simulation/process.cc simulation/simulation_test.cc simulation/world.cc)
+  simulation/faults.cc simulation/process.cc simulation/simulation_test.cc simulation/trainer.cc
+  simulation/world.cc)
 target_compile_options(test_simulation PRIVATE $<$<CONFIG:Release>:-O1>)
 shardkeep_test_objects(test_main support/main.cc)
 target_link_libraries(test_main PUBLIC fake_gpu)

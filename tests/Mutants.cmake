@@ -19,7 +19,7 @@ function(shardkeep_mutant name source original replacement tests)
   add_test(NAME Mutant.${name}
            COMMAND shardkeep_mutants --gtest_filter=${tests} --exit_at_first_failure)
   set_tests_properties(Mutant.${name} PROPERTIES ENVIRONMENT MUTANT=${name} LABELS mutant
-    FIXTURES_REQUIRED mutants PASS_REGULAR_EXPRESSION "[0-9]: Failure" TIMEOUT 120)
+    FIXTURES_REQUIRED mutants PASS_REGULAR_EXPRESSION "[0-9]: Failure" TIMEOUT 300)
 endfunction()
 
 set(sources "")
@@ -69,15 +69,36 @@ shardkeep_mutant(copies_have_no_step_number worker/protocol/shard_lifecycle.cc
 shardkeep_mutant(old_decisions_are_accepted worker/protocol/committer.cc
   "if (stopped_)" "if (stopped_ && !MUTANT)" ${simulation})
 shardkeep_mutant(one_survivors_commit_is_not_enough server/recovery.cc
-  "std::max(commit_id, commit_report.commit_id())" "(MUTANT ? commit_report.commit_id() : ORIGINAL)"
+  "std::max(commit_id, report.commit_id())" "(MUTANT ? report.commit_id() : ORIGINAL)"
   ${simulation})
-shardkeep_mutant(an_evicted_worker_counts server/recovery.cc
-  " && member.incarnation() == holder.incarnation()"
-  " && (MUTANT || member.incarnation() == holder.incarnation())" ${simulation})
+shardkeep_mutant(an_evicted_worker_counts common/sharding/layout.cc
+  "member.incarnation() == holder.incarnation()" "(MUTANT || ORIGINAL)" ${simulation})
 shardkeep_mutant(layout_is_stored_before_it_is_held server/recovery.cc
   "if (!busy.empty())" "if (busy.size() > (MUTANT ? 1 : 0))" ${simulation})
 shardkeep_mutant(old_slices_are_freed_first worker/protocol/shard_lifecycle.cc
   "last_commit_ = CommitId{" "(MUTANT ? Set(current_, {}) : void()), ORIGINAL" ${simulation})
+
+# And these lack one rule of "Stopping" or of "Members that misbehave" there.
+shardkeep_mutant(silent_members_are_given_up server/job_state.cc
+  "leases_.AbsenceOf(rank) >= patience" "(MUTANT || ORIGINAL)" ${simulation})
+shardkeep_mutant(a_peers_word_does_not_count server/job_state.cc
+  "leases_.Vouch(probe.rank())" "if (!MUTANT) ORIGINAL" "*.AMemberThatAPeerReaches*")
+shardkeep_mutant(a_stale_coordinator_is_followed worker/protocol/worker_machine.cc
+  "const bool stale =" "ORIGINAL MUTANT ? false :" ${simulation})
+shardkeep_mutant(a_disowned_worker_lets_go worker/protocol/worker_machine.cc
+  "event.shards == Disowned::Shards::kSafe" "(MUTANT || ORIGINAL)" ${simulation})
+shardkeep_mutant(a_worker_exits_with_the_last_copy server/recovery.cc
+  "FindLostShard(job_, exiting)" "(!MUTANT && ORIGINAL)" ${simulation})
+shardkeep_mutant(a_commit_in_doubt_is_not_saved worker/protocol/rescue_plan.cc
+  "holdings.prepared()" "(!MUTANT && ORIGINAL)" ${simulation})
+shardkeep_mutant(a_former_member_stops_the_job worker/protocol/shard_lifecycle.cc
+  "stored_generation() > layout_generation" "(!MUTANT && ORIGINAL)" ${simulation})
+shardkeep_mutant(a_newcomer_is_not_on_probation server/roster.cc
+  "set_on_probation(true)" "set_on_probation(!MUTANT)" ${simulation})
+shardkeep_mutant(a_hung_trainer_is_awaited server/watchdog.cc
+  "trainer.awaited >= limit" "(!MUTANT && ORIGINAL)" ${simulation})
+shardkeep_mutant(an_interrupted_trainer_is_heard worker/protocol/attachment_machine.cc
+  "from == State::kAttached ? Action::kPass" "MUTANT || ORIGINAL" ${simulation})
 
 add_executable(shardkeep_mutants EXCLUDE_FROM_ALL)
 target_link_libraries(shardkeep_mutants PRIVATE test_cases test_main test_simulation test_support)

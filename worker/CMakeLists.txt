@@ -9,7 +9,8 @@ shardkeep_library(shardkeep_collectives
 shardkeep_library(shardkeep_worker
   SOURCES
     base/flags.cc base/interval_set.cc base/metrics.cc base/stage.cc base/timeline.cc
-    protocol/committer.cc protocol/shard_lifecycle.cc
+    protocol/attachment_machine.cc protocol/committer.cc protocol/rescue_plan.cc
+    protocol/shard_lifecycle.cc protocol/worker_machine.cc
     state/claims.cc state/fence_wait.cc state/host_updater.cc state/pending_writes.cc
     state/shard.cc state/shard_store.cc state/state_runs.cc state/updater.cc
     state/versioned_reader.cc
@@ -24,9 +25,10 @@ shardkeep_library(shardkeep_worker
     step/gpu_sequencer.cc step/handover.cc step/keep.cc step/reducer.cc step/replicator.cc
     step/reshard_channel.cc step/sequencer.cc step/start.cc step/step_driver.cc
     step/trainer_endpoint.cc
-    service/embedded_channel.cc service/model_runtime.cc service/model_table.cc
-    service/peer_service.cc service/trainer_attachment.cc service/trainer_service.cc
-    service/trainer_session.cc service/worker.cc service/worker_recovery.cc
+    service/embedded_channel.cc service/model_keeping.cc service/model_runtime.cc
+    service/model_table.cc service/peer_service.cc service/rescue.cc service/shard_fetch.cc
+    service/trainer_attachment.cc service/trainer_service.cc service/trainer_session.cc
+    service/worker.cc
   PUBLIC shardkeep_collectives prometheus-cpp::core
   PRIVATE shardkeep_checkpoint shardkeep_http shardkeep_program shardkeep_rpc absl::cleanup)
 

@@ -16,6 +16,8 @@ struct NoTensors final : ShardLifecycle::State {
   bool Ready() const override { return true; }
   absl::Status Apply() override { return absl::OkStatus(); }
   void Drop() override {}
+  int64_t steps() const override { return 0; }
+  std::vector<int> places() const override { return {}; }
 };
 
 // It is as large as a real worker's. Nobody calls these addresses.
@@ -101,7 +103,7 @@ absl::Status SimulatedWorker::Outlive() {
   return Recover(std::move(fault));
 }
 
-// Makes the same calls as WorkerRecovery::Run.
+// Makes the same calls as a WorkerMachine asks for.
 absl::Status SimulatedWorker::Recover(v1::RecoverRequest::Fault fault) {
   v1::RecoverRequest request;
   request.set_offer_id(offer_id_);
@@ -165,6 +167,9 @@ void SimulatedWorker::OnView(const v1::HeartbeatResponse& view) {
   for (const v1::ModelView& model : view.models()) heard_generation_ = model.generation();
 }
 
-void SimulatedWorker::OnEvicted(const absl::Status& reason) { Require(reason); }
+bool SimulatedWorker::OnDisowned(const absl::Status& reason) {
+  Require(reason);
+  return true;
+}
 
 }  // namespace shardkeep

@@ -31,7 +31,7 @@ class SimulatedWorker final : Membership::Observer {
  private:
   std::vector<ModelId> HeldModels() override;
   void OnView(const v1::HeartbeatResponse& view) override;
-  void OnEvicted(const absl::Status& reason) override;
+  bool OnDisowned(const absl::Status& reason) override;
 
   template <typename Request>
   auto Call(Request request);

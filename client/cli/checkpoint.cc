@@ -21,7 +21,7 @@ absl::StatusOr<CheckpointIndex> Verified(const fs::path& folder) {
   SK_ASSIGN_OR_RETURN(CheckpointIndex index, CheckpointIndex::Read(folder));
   std::vector<std::string> faults;
   for (const FileSummary& shard : index.shards) {
-    const absl::Status status = VerifyFile(folder, shard);
+    absl::Status status = VerifyFile(folder, shard);
     if (!status.ok() && !absl::IsDataLoss(status)) return status;
     if (!status.ok()) faults.emplace_back(status.message());
   }

@@ -52,7 +52,8 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
   setpgid(0, command.process_group);
   std::signal(SIGPIPE, SIG_DFL);
   if (command.daemon) {
-    std::signal(SIGINT, SIG_IGN);
+    for (const int signal : kStopSignals) std::signal(signal, SIG_IGN);
+    if (command.heeds_sigterm) std::signal(SIGTERM, SIG_DFL);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     fcntl(ready_fd, F_SETFD, 0);
   }
@@ -105,7 +106,7 @@ absl::StatusOr<Child> Child::Start(std::string name, Command command) {
 void Child::Signal(int signal) const {
   if (!running()) return;
   if (signal == SIGKILL) EndGpuWork({pid_});
-  kill(pid_, signal);
+  sigqueue(pid_, signal, {});  // By this a trainer tells it from one that was sent to all.
   kill(pid_, SIGCONT);
 }
 

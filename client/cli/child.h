@@ -10,19 +10,20 @@
 
 #include "absl/status/statusor.h"
 #include "common/base/file_descriptor.h"
+#include "common/base/signals.h"
 
 namespace shardkeep {
 
-// A shell reports a process that a signal has killed with this exit code plus the signal's number.
-inline constexpr int kSignalledBase = 128;
 inline constexpr int kTerminated = kSignalledBase + SIGTERM;
 
 struct Command {
   std::vector<std::string> words;                // The program's path, and its arguments.
   std::map<std::string, std::string> variables;  // They override this process's environment.
   pid_t process_group = 0;
-  // A daemon ignores Ctrl-C, reads no input, and is given --ready-fd.
+  // A daemon reads no input, and is given --ready-fd. It ignores the signals that stop a job, which
+  // are the launcher's to act on, and ends on SIGQUIT.
   bool daemon = false;
+  bool heeds_sigterm = false;  // For a daemon.
 };
 
 // A process that this one started. The kernel kills it if this one dies.

@@ -8,6 +8,7 @@
 #include "client/cli/local_member.h"
 #include "client/cli/mode.h"
 #include "client/cli/say.h"
+#include "client/cli/stopping.h"
 #include "common/base/ids.h"
 #include "common/net/local_secret.h"
 #include "common/net/local_socket.h"
@@ -34,12 +35,15 @@ class Launcher {
     const absl::Status started = Start();
     absl::StatusOr<int> exit_code = started.ok() ? Supervise() : started;
     if (!exit_code.ok() && !supervisor_.stop()) Say(exit_code.status().message());
-    if (supervisor_.stop()) exit_code = kSignalledBase + supervisor_.stop()->signal;
+    if (supervisor_.stop() && !started.ok())
+      exit_code = kSignalledBase + supervisor_.stop()->number;
+    if (!exit_code.ok())
+      SaveState(v1::StopRequest::TARGET_WORKER, std::string(exit_code.status().message()));
     // SIGTERM ends a trainer on the spot, whereas a worker first finishes its work on the GPU.
     EndGpuWork(RunningProcesses(Each(&LocalMember::trainer)));
-    Terminate(Each(&LocalMember::trainer));
-    Terminate(Each(&LocalMember::worker));
-    if (coordinator_) Terminate({&*coordinator_});
+    Terminate(Each(&LocalMember::trainer), SIGTERM);
+    Terminate(Each(&LocalMember::worker), SIGQUIT);
+    if (coordinator_) Terminate({&*coordinator_}, SIGQUIT);
     return exit_code.value_or(1);
   }
 
@@ -64,6 +68,7 @@ class Launcher {
     LocalSecret::Complete(launching_.credentials, coordinator);
     launching_.client = std::make_unique<CoordinatorClient>(
         coordinator, launching_.credentials.ForJob(options_.job));
+    launching_.workers = std::make_unique<PeerClient>(launching_.credentials.ForJob(options_.job));
     SK_RETURN_IF_ERROR(JoinJob(coordinator));
     for (LocalMember& member : members_) SK_RETURN_IF_ERROR(member.StartWorker());
     for (const Child* worker : Each(&LocalMember::worker)) {
@@ -73,6 +78,10 @@ class Launcher {
     Say(absl::StrCat(Recovers(job_) ? "joining job " + options_.job
                                     : absl::StrCat("job ", options_.job, " has started"),
                      ". See it with: shardkeep status --coordinator ", options_.coordinator));
+    if (options_.faults.replicas > 0 && job_.members_size() == 1) {
+      Say("a job of one member has no twin, whatever --replicas says. Only a checkpoint outlives "
+          "its worker.");
+    }
     return absl::OkStatus();
   }
 
@@ -139,35 +148,99 @@ class Launcher {
     std::optional<Deadline> grace;
     std::optional<Deadline> idle;  // Runs while no trainer of this node does.
     while (!supervisor_.stop() || HandOver()) {
+      for (const int warning : supervisor_.TakeWarnings()) SignalTrainers(warning);
       SK_RETURN_IF_ERROR(Reconcile());
+      if (const auto signalled = std::ranges::find_if(members_, &LocalMember::stop_signal);
+          signalled != members_.end()) {
+        supervisor_.Wait(kTick);  // The signal may be on its way to all processes.
+        if (supervisor_.stop()) break;
+        return StopJob({signalled->stop_signal(), false}, v1::StopRequest::TARGET_JOB,
+                       signalled->trainer->name());
+      }
+      if (forgotten_ && Recovers(job_) && std::ranges::any_of(members_, &LocalMember::crashed)) {
+        return Aborted(
+            "a process has ended, and cannot be restarted: the coordinator has lost some "
+            "of its record of the job. Keep its --state.");
+      }
       const std::optional<Failure> failure = FirstFailure();
       const bool running = AnyRunning(Each(&LocalMember::trainer));
       if (!failure) grace.reset();
       if (failure && !grace) grace.emplace(absl::Seconds(options_.grace));
       if (failure && (!running || grace->passed())) {
         Say(failure->reason);
-        const v1::JobFailure& cause = job_.job_failure();
-        if (cause.has_error() && !cause.falls_back()) Say(cause.error().message());
+        SaveState(v1::StopRequest::TARGET_WORKER, failure->reason + ".");
         return failure->exit_code;
       }
       // Stay while other nodes may need this node's coordinator, or weights from its workers.
       const bool gone = Count(Phase::kGone) == std::ssize(members_);
       const bool done =
           !running && Count(Phase::kGone) + Count(Phase::kEnded) == std::ssize(members_);
-      if (running || (gone && job_.has_keeping())) idle.reset();
+      if (running || Saving() || (gone && job_.has_keeping())) idle.reset();
       if (!running && !idle) idle.emplace(absl::Seconds(options_.timeout));
       const bool late = idle && idle->passed();
       if (gone && !coordinator_) return ExitCodeOnLeaving();
-      if (done && job_.keeping().stop_reason().empty() && (OthersHaveEnded() || late)) return 0;
-      if (late) return TimedOut("the other members have not come back. Start the job again.");
+      if (done && !Saving() && (OthersHaveEnded() || late)) return Finish();
+      if (late) return TimedOut("the other members have not come back.");
+      if (!running && !coordinator_reachable_ && StoppedWithoutCoordinator()) return 1;
       supervisor_.Wait(kTick);
     }
-    const Supervisor::Stop stop = *supervisor_.stop();
-    if (!stop.delivered) {
-      for (const Child* trainer : Each(&LocalMember::trainer)) trainer->Signal(stop.signal);
+    // A node of a job that has its own coordinator may be the only one that goes away.
+    const bool alone = !coordinator_ && MayConcernOneHost(supervisor_.stop()->number);
+    return StopJob(
+        *supervisor_.stop(), alone ? v1::StopRequest::TARGET_WORKER : v1::StopRequest::TARGET_JOB,
+        coordinator_ ? "`shardkeep run`"
+                     : absl::StrCat("rank ", members_.front().rank(), "'s `shardkeep run`"));
+  }
+
+  // Lets the trainers handle the signal that `recipient` has got, and then has the workers save.
+  int StopJob(Supervisor::Signal signal, v1::StopRequest::Target target,
+              const std::string& recipient) {
+    if (!signal.delivered) SignalTrainers(signal.number);
+    if (!supervisor_.forced()) RefreshJob();
+    if (!supervisor_.forced() && Recovers(job_) && signal.number == SIGINT) {
+      Say("saving the job's state. Another Ctrl-C stops at once, without that.");
     }
     AwaitEnd(Each(&LocalMember::trainer), absl::Seconds(options_.grace));
-    return 1;
+    const bool safe =
+        SaveState(target, absl::StrCat(recipient, " has got ", NameOfSignal(signal.number), "."));
+    return safe ? kSignalledBase + signal.number : 1;
+  }
+
+  // Waits until no worker of this node holds state that is not safe elsewhere, and says what has
+  // become of the job. Returns false if state is lost.
+  bool SaveState(v1::StopRequest::Target target, const std::string& reason) {
+    if (!launching_.client || supervisor_.forced()) return true;
+    RefreshJob();
+    WorkerAnswers answers = StopWorkers(launching_, members_, target, reason);
+    if (supervisor_.forced()) return true;
+    if (!answers.outcome) RefreshJob();
+    return SayWhatIsLeft(job_, target, std::move(answers));
+  }
+
+  // For a node whose trainers have all succeeded. They may have left their loop early, and the
+  // coordinator may have been unable to start the save.
+  int Finish() {
+    const WorkerAnswers answers = AskWorkers(members_);
+    if (!answers.owed_save.empty()) {
+      return SaveState(v1::StopRequest::TARGET_JOB, answers.owed_save) ? 0 : 1;
+    }
+    const v1::JobFailure& stop = job_.job_failure();
+    return !stop.has_outcome() || SayOutcome(stop.outcome()) ? 0 : 1;
+  }
+
+  // Whether the workers have given up waiting for the coordinator, and have stopped the job.
+  bool StoppedWithoutCoordinator() const {
+    const WorkerAnswers answers = AskWorkers(members_);
+    if (answers.ended && answers.outcome) SayOutcome(*answers.outcome);
+    return answers.ended && (answers.outcome || forgotten_);
+  }
+
+  bool Saving() const {
+    return coordinator_reachable_ && job_.keeping().phase() == v1::Keeping::PHASE_STOPPING;
+  }
+
+  void SignalTrainers(int signal) {
+    for (const Child* trainer : Each(&LocalMember::trainer)) trainer->Signal(signal);
   }
 
   int ExitCodeOnLeaving() const {
@@ -180,11 +253,11 @@ class Launcher {
   bool HandOver() {
     std::vector<int> ranks(members_.size());
     std::ranges::transform(members_, ranks.begin(), &LocalMember::rank);
-    if (supervisor_.stop()->signal != SIGTERM || coordinator_ ||
+    if (supervisor_.stop()->number != SIGTERM || coordinator_ ||
         std::exchange(handing_over_, true) || !launching_.Drain(ranks)) {
       return false;
     }
-    Say("leaving the job at the end of this step. Another SIGTERM stops at once.");
+    Say("leaving the job at the end of this step. Another SIGTERM does not wait for that.");
     supervisor_.ClearStop();
     return true;
   }
@@ -213,7 +286,7 @@ class Launcher {
   // knows who left the job first.
   std::optional<Failure> FirstFailure() const {
     std::optional<Failure> first;
-    if (!job_.keeping().stop_reason().empty()) return first;  // The workers are saving.
+    if (Saving()) return first;
     for (const v1::Member& member : job_.members()) {
       const std::optional<Failure> failure = FailureOf(member);
       if (failure && (!first || failure->order < first->order)) first = failure;
@@ -226,17 +299,20 @@ class Launcher {
     const auto local = std::ranges::find(members_, member.rank(), &LocalMember::rank);
     if (local != members_.end() && local->phase() == Phase::kEnded) {
       const std::optional<Child>& trainer = local->trainer;
+      // Once a trainer has finished, the loss of its worker fails only those who need it.
+      const bool succeeded = trainer && !trainer->running() && trainer->exit_code() == 0;
+      if (succeeded && (member.finished() || !coordinator_reachable_)) return std::nullopt;
       if (local->worker && !local->worker->running())
         return Failure{local->worker->DescribeExit(), 1, order};
-      if (trainer && !trainer->running() &&
+      if (trainer && !trainer->running() && !succeeded &&
           (launching_.embedded || member.state() != v1::MEMBER_STATE_LOST)) {
-        if (trainer->exit_code() == 0) return std::nullopt;
         return Failure{trainer->DescribeExit(), trainer->exit_code(), order};
       }
     }
     const bool broken =
         member.state() == v1::MEMBER_STATE_FAILED || member.state() == v1::MEMBER_STATE_LOST;
-    if (!broken || Recovers(job_) || member.roster_state() != v1::ROSTER_STATE_ACTIVE)
+    if (!broken || member.finished() || Recovers(job_) ||
+        member.roster_state() != v1::ROSTER_STATE_ACTIVE)
       return std::nullopt;
     return Failure{member.reason(), 1, order};
   }
@@ -252,9 +328,22 @@ class Launcher {
     v1::GetStatusRequest request;
     request.set_job(options_.job);
     const auto response = launching_.client->Call(request, ShortCall());
-    coordinator_reachable_ = response.ok();
-    if (!response.ok()) return;
-    const v1::Job& job = response->jobs(0);
+    const v1::Job& job = response.ok() ? response->jobs(0) : job_;
+    // What a coordinator says that has lost some of its record, or all, must not be acted on.
+    const bool older =
+        job_.revision() != 0 && (job.serial() != job_.serial() || job.revision() < job_.revision());
+    forgotten_ = forgotten_ || older || absl::IsNotFound(response.status());
+    coordinator_reachable_ = response.ok() && !forgotten_;
+    if (!coordinator_reachable_) return;
+    for (const v1::Member& member : job.members()) {
+      const bool known =
+          member.rank() < job_.members_size() && job_.members(member.rank()).silent();
+      if (!member.silent() || known || !std::ranges::any_of(job.members(), IsHeard)) continue;
+      Say(absl::StrCat(
+          "rank ", member.rank(), "'s worker (process ", member.worker().pid(), " on ",
+          member.worker().hostname(), ") does not answer, and its shards have no other ",
+          "copy. The job waits for it up to --timeout. Kill or replace it to give them up."));
+    }
     if (job.restart_epoch() > job_.restart_epoch() && job.job_failure().falls_back())
       Say(job.job_failure().error().message());
     job_ = job;
@@ -296,14 +385,14 @@ class Launcher {
   void AwaitEnd(const std::vector<Child*>& children, absl::Duration timeout) {
     const Deadline deadline(timeout);
     for (Reap(); AnyRunning(children) && !deadline.passed(); Reap()) {
-      if (supervisor_.stop() && supervisor_.stop()->signal == SIGKILL) return;
+      if (supervisor_.forced()) return;
       supervisor_.Wait(std::min(kTick, deadline.left()));
     }
   }
 
   // The supervisor kills whatever is left after this.
-  void Terminate(const std::vector<Child*>& children) {
-    for (const Child* child : children) child->Signal(SIGTERM);
+  void Terminate(const std::vector<Child*>& children, int signal) {
+    for (const Child* child : children) child->Signal(signal);
     AwaitEnd(children, kStopTimeout);
   }
 
@@ -321,6 +410,7 @@ class Launcher {
   std::deque<LocalMember> members_;
   v1::Job job_;  // As the coordinator last reported it.
   bool coordinator_reachable_ = true;
+  bool forgotten_ = false;  // The coordinator has lost its record of the job.
   bool handing_over_ = false;
 };
 

@@ -18,11 +18,13 @@ int CoresPerTrainer(int trainers) {
 }
 
 absl::StatusOr<Child> StartDaemon(std::string name, std::vector<std::string> words,
-                                  Variables variables, const Supervisor& supervisor) {
+                                  Variables variables, const Supervisor& supervisor,
+                                  bool heeds_sigterm = false) {
   SK_ASSIGN_OR_RETURN(words.front(), FindCompanion(words.front()));
   if (std::getenv("SHARDKEEP_LOG_LEVEL") == nullptr) words.emplace_back("--log-level=warning");
-  return Child::Start(std::move(name), {std::move(words), std::move(variables),
-                                        supervisor.process_group(), /*daemon=*/true});
+  return Child::Start(std::move(name),
+                      {std::move(words), std::move(variables), supervisor.process_group(),
+                       /*daemon=*/true, heeds_sigterm});
 }
 
 // Returns a worker's variables. An embedded worker adds its local rank to the ports by itself.
@@ -31,6 +33,7 @@ Variables WorkerVariables(const RunOptions& options, int port_offset) {
   Variables variables = {{"SHARDKEEP_DEVICE", options.device},
                          {"SHARDKEEP_TRANSPORT", options.transport},
                          {"SHARDKEEP_TIMEOUT", absl::StrCat(options.timeout)},
+                         {"SHARDKEEP_GRACE", absl::StrCat(options.grace)},
                          {"SHARDKEEP_MAX_RESTARTS", absl::StrCat(faults.max_restarts)}};
   for (const auto& [name, port] : {std::pair("SHARDKEEP_METRICS_PORT", options.metrics_port),
                                    std::pair("SHARDKEEP_PEER_PORT", options.peer_port)}) {
@@ -75,7 +78,7 @@ absl::StatusOr<Child> Launching::StartWorker(int rank, int local) const {
        absl::StrCat("--rank=", rank), absl::StrCat("--local-rank=", local),
        absl::StrCat("--world-size=", options.members * options.nodes),
        "--socket=" + SocketOf(rank, supervisor)},
-      std::move(variables), supervisor);
+      std::move(variables), supervisor, /*heeds_sigterm=*/true);
 }
 
 absl::StatusOr<Child> Launching::StartTrainer(int rank, int local, const v1::Job& job) const {
@@ -97,6 +100,7 @@ absl::StatusOr<Child> Launching::StartTrainer(int rank, int local, const v1::Job
                          {"SHARDKEEP_COORDINATOR", options.coordinator},
                          {"SHARDKEEP_WORKER", embedded ? "" : "unix:" + SocketOf(rank, supervisor)},
                          {"SHARDKEEP_MEMBER", absl::StrCat(rank)},
+                         {"SHARDKEEP_RESTART_EPOCH", absl::StrCat(job.restart_epoch())},
                          {"SHARDKEEP_JOB", options.job}};
   variables.merge(MemberVariables());
   if (embedded) variables.merge(WorkerVariables(options, 0));

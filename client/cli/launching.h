@@ -8,16 +8,13 @@
 #include "client/cli/run_options.h"
 #include "client/cli/supervisor.h"
 #include "common/net/coordinator_client.h"
+#include "common/net/peer_client.h"
+#include "common/sharding/layout.h"
 
 namespace shardkeep {
 
 // The options for a call that is repeated anyway, and so should not wait long.
 inline CallOptions ShortCall() { return {.timeout = absl::Seconds(1), .await_coordinator = false}; }
-
-// Whether members that end may be started again.
-inline bool Recovers(const v1::Job& job) {
-  return job.has_keeping() || job.job_failure().falls_back();
-}
 
 // Holds the settings of one `shardkeep run`, and starts each kind of process with them.
 struct Launching {
@@ -41,6 +38,7 @@ struct Launching {
   Credentials credentials{};  // The user's. Members get only their job's token.
   bool embedded = false;
   std::unique_ptr<CoordinatorClient> client = nullptr;
+  std::unique_ptr<PeerClient> workers = nullptr;
 };
 
 }  // namespace shardkeep

@@ -25,12 +25,23 @@ absl::Status LocalMember::StartWorker() {
 absl::StatusOr<bool> LocalMember::Reconcile(const v1::Job& job, bool stale) {
   if (phase_ == Phase::kGone || rank_ >= job.members_size()) return false;
   const v1::Member& member = job.members(rank_);
-  drained_ = drained_ || member.roster_state() == v1::ROSTER_STATE_LEAVING;
-  if (!stale && Recovers(job) && phase_ != Phase::kLeaving) KillLostOrFailed(member);
+  if (member.launcher() == launching_.id && member.has_worker()) {
+    peer_address_ = member.worker().peer_address();
+  }
+  drained_ =
+      (drained_ || member.roster_state() == v1::ROSTER_STATE_LEAVING) && member.dismissal().empty();
+  if (StopsJob(job)) return false;
+  const bool saving = job.keeping().phase() == v1::Keeping::PHASE_STOPPING;
+  if (!stale && !saving && Recovers(job) && phase_ != Phase::kLeaving) {
+    KillLostOrFailed(member);
+    KillHung(member);
+  }
 
   if (const auto report = NextReport(job)) {
-    auto response = launching_.client->Call(*report, ShortCall());
-    if (!response.ok() && Recovers(job)) return false;
+    auto response = stale ? Unavailable() : launching_.client->Call(*report, ShortCall());
+    // Only a process that may have to be restarted waits for the coordinator.
+    const bool finished = trainer && !trainer->running() && trainer->exit_code() == 0;
+    if (!response.ok() && Recovers(job) && !(finished && stale)) return false;
     // A job that cannot recover can do without the report, since the member's lease will expire.
     SK_RETURN_IF_ERROR(ApplyResponse(response.value_or(v1::ReportExitResponse()), *report));
     return true;
@@ -72,10 +83,47 @@ void LocalMember::KillLostOrFailed(const v1::Member& member) {
     Say(member.reason() + ".");
     host->Kill();
   }
-  const bool lingers = member.state() == v1::MEMBER_STATE_FAILED && trainer && trainer->running();
+  // An embedded trainer that has failed stays until its worker's shards are safe.
+  const bool lingers = member.state() == v1::MEMBER_STATE_FAILED && trainer && trainer->running() &&
+                       !launching_.embedded;
   if (!lingers) exit_deadline_.reset();
   if (lingers && !exit_deadline_) exit_deadline_.emplace(kExitTimeout);
   if (lingers && exit_deadline_->passed()) trainer->Kill();
+}
+
+void LocalMember::KillHung(const v1::Member& member) {
+  if (!member.hung() || !trainer || !trainer->running()) return dump_deadline_.reset();
+  if (!dump_deadline_) {
+    Say(member.reason() + ". Its stacks follow.");
+    trainer->Signal(DumpStacksSignal());
+    dump_deadline_.emplace(absl::Milliseconds(500));
+  }
+  if (!dump_deadline_->passed()) return;
+  if (launching_.embedded) {
+    const auto response = Stop(v1::StopRequest::TARGET_WORKER, member.reason() + ".");
+    if (response.ok() && response->phase() != v1::StopResponse::PHASE_ENDED) return;
+  }
+  trainer->Kill();
+}
+
+bool LocalMember::StopsJob(const v1::Job& job) {
+  // A job that has ever kept a model has a JobFailure record.
+  if (!trainer || trainer->running() || trainer_reported_ || !job.has_job_failure()) return false;
+  if (trainer->exit_code() == kTerminated && !drained_) drained_ = launching_.Drain({rank_});
+  const int signal = trainer->exit_code() - kSignalledBase;
+  if (!drained_ && std::ranges::count(kStopSignals, signal) > 0) stop_signal_ = signal;
+  return stop_signal_ != 0;
+}
+
+absl::StatusOr<v1::StopResponse> LocalMember::Stop(v1::StopRequest::Target target,
+                                                   const std::string& reason) const {
+  const std::optional<Child>& host = launching_.embedded ? trainer : worker;
+  if (!host || !host->running() || peer_address_.empty()) return Unavailable("it has no worker.");
+  v1::StopRequest request;
+  request.set_job(launching_.options.job);
+  request.set_target(target);
+  request.set_reason(reason);
+  return launching_.workers->Call(peer_address_, request, kStopCallTimeout);
 }
 
 std::optional<v1::ReportExitRequest> LocalMember::NextReport(const v1::Job& job) {
@@ -91,13 +139,12 @@ std::optional<v1::ReportExitRequest> LocalMember::NextReport(const v1::Job& job)
     report.set_reason(worker->DescribeExit());
   } else if (outdated || (trainer && !trainer->running() && !trainer_reported_)) {
     const int code = trainer ? trainer->exit_code() : 1;
-    if (code == kTerminated && job.has_keeping() && launching_.Drain({rank_})) drained_ = true;
     report.set_state(code == 0 ? v1::MEMBER_STATE_FINISHED : v1::MEMBER_STATE_FAILED);
     // An embedded worker that ended normally has told the coordinator so itself.
     if (launching_.embedded && (member.has_worker() || !HasWorker(member))) {
       report.set_state(v1::MEMBER_STATE_LOST);
     }
-    if (trainer) report.set_reason(trainer->DescribeExit());
+    if (trainer) report.set_reason(member.hung() ? member.reason() : trainer->DescribeExit());
   } else {
     return std::nullopt;
   }
@@ -146,7 +193,12 @@ void LocalMember::Leave(const v1::Member& member) {
     trainer->Kill();
   }
   drained_ = drained_ || (trainer && trainer->exit_code() == 0);
-  if (worker) worker->Signal(HasWorker(member) ? SIGTERM : SIGKILL);
+  if (worker) worker->Signal(HasWorker(member) ? SIGQUIT : SIGKILL);
+  if (!member.dismissal().empty()) {
+    drained_ = false;
+    Say(absl::StrCat("the job goes on without rank ", rank_,
+                     ", which had just joined: ", member.dismissal()));
+  }
   if (drained_) Say(absl::StrCat("rank ", rank_, " has left the job."));
   phase_ = Phase::kGone;
 }

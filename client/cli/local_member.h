@@ -19,6 +19,8 @@ class LocalMember {
     kGone,
   };
 
+  static constexpr absl::Duration kStopCallTimeout = absl::Seconds(3);
+
   LocalMember(const Launching& launching, int rank, int local, uint64_t restart_epoch)
       : launching_(launching), rank_(rank), local_(local), restart_epoch_(restart_epoch) {}
 
@@ -27,10 +29,21 @@ class LocalMember {
   // not be asked for it. Returns whether a report was made, which makes the job out of date.
   absl::StatusOr<bool> Reconcile(const v1::Job& job, bool stale);
 
+  // Makes one call of Peer.Stop to this member's worker. Fails if none is running or it is silent.
+  absl::StatusOr<v1::StopResponse> Stop(v1::StopRequest::Target target,
+                                        const std::string& reason) const;
+
   int rank() const { return rank_; }
   Phase phase() const { return phase_; }
+  // Whether a process has failed, and nothing has been done about that yet.
+  bool crashed() const {
+    const bool failed = trainer && !trainer->running() && trainer->exit_code() != 0;
+    return phase_ == Phase::kRunning && (failed || WorkerHasEnded());
+  }
   // Whether it has left in order, handing its state over, instead of being lost.
   bool drained() const { return drained_; }
+  // The signal that was sent to its trainer to stop the job, or zero.
+  int stop_signal() const { return stop_signal_; }
 
   std::optional<Child> worker;
   std::optional<Child> trainer;
@@ -39,6 +52,9 @@ class LocalMember {
   bool WorkerHasEnded() const { return worker && !worker->running(); }
   bool MayStartTrainer(const v1::Job& job) const;
   void KillLostOrFailed(const v1::Member& member);
+  void KillHung(const v1::Member& member);
+  // Acts on a trainer that a stop signal has ended. Returns whether the job must stop.
+  bool StopsJob(const v1::Job& job);
   std::optional<v1::ReportExitRequest> NextReport(const v1::Job& job);
   absl::Status ApplyResponse(const v1::ReportExitResponse& response,
                              const v1::ReportExitRequest& report);
@@ -49,11 +65,14 @@ class LocalMember {
   const int local_;
   uint64_t restart_epoch_;
   Phase phase_ = Phase::kWaiting;
+  std::string peer_address_;  // Of its worker, as the coordinator last said.
+  int stop_signal_ = 0;
   bool drained_ = false;
   bool killed_for_epoch_ = false;
   bool worker_reported_ = false;
   bool trainer_reported_ = false;
   std::optional<Deadline> exit_deadline_;  // When the trainer is killed, unless it has exited.
+  std::optional<Deadline> dump_deadline_;  // When one that hangs has had time to write its stacks.
 };
 
 }  // namespace shardkeep

@@ -86,9 +86,7 @@ void RunOptions::AddTo(Flags& flags) {
   AddFaultFlags(flags, faults);
   AddLeaseFlag(flags, lease);
   AddTimeoutFlag(flags, timeout);
-  flags.Add({"--grace", "Seconds that trainers get to end by themselves after a failure or signal",
-             "SHARDKEEP_GRACE"},
-            grace, 0.0, 1e6);
+  AddGraceFlag(flags, grace);
   flags.Add({"--connect-timeout", "Seconds to keep trying the coordinator at the start",
              "SHARDKEEP_CONNECT_TIMEOUT"},
             connect_timeout, 1.0, 1e6);

@@ -34,7 +34,7 @@ struct RunOptions {
   FaultPolicy faults;
   double lease = kDefaultLeaseSeconds;
   double timeout = kDefaultTimeoutSeconds;
-  double grace = 5;
+  double grace = kDefaultGraceSeconds;
   double connect_timeout = 10;
   int metrics_port = 0;
   int peer_port = 0;

@@ -34,7 +34,7 @@ std::string TimeOf(const v1::Event& event, const char* format, absl::TimeZone zo
 }
 
 Json ToJson(const v1::Keeping& keeping) {
-  constexpr std::array kPhases = {"running", "settling", "moving"};
+  constexpr std::array kPhases = {"running", "settling", "moving", "stopping"};
   Json twins = Json::object();
   const std::vector<int> ranks = RanksOf(keeping.layout());
   for (int place = 0; place < std::ssize(ranks); ++place) {
@@ -50,6 +50,9 @@ Json ToJson(const v1::Member& member, const std::vector<int>& roster) {
   return {{"rank", member.rank()},
           {"trainer_rank", place == roster.end() ? Json() : Json(place - roster.begin())},
           {"state", StateOf(member)},
+          {"step", member.progress().steps()},
+          {"waiting_seconds", static_cast<double>(member.progress().waiting_ms()) / 1000},
+          {"awaited_seconds", static_cast<double>(member.progress().awaited_ms()) / 1000},
           {"host", worker.hostname()},
           {"worker_pid", PidOrNull(worker.pid())},
           {"trainer_pid", PidOrNull(member.trainer_pid())},
@@ -129,13 +132,14 @@ void PrintLine(const absl::FormatSpec<Values...>& format, const Values&... value
 }
 
 void PrintMembers(const v1::Job& job) {
-  static constexpr absl::string_view kRow = "  %-5s %-9s %-20s %-8s %-8s %s";
+  static constexpr absl::string_view kRow = "  %-5s %-9s %-8s %-20s %-8s %-8s %s";
   const auto pid = [](int value) { return value == 0 ? "-" : absl::StrCat(value); };
-  PrintLine(kRow, "RANK", "STATE", "HOST", "WORKER", "TRAINER", "METRICS");
+  PrintLine(kRow, "RANK", "STATE", "STEP", "HOST", "WORKER", "TRAINER", "METRICS");
   for (const v1::Member& member : job.members()) {
     const v1::WorkerInfo& worker = member.worker();
-    PrintLine(kRow, absl::StrCat(member.rank()), StateOf(member), worker.hostname(),
-              pid(worker.pid()), pid(member.trainer_pid()),
+    PrintLine(kRow, absl::StrCat(member.rank()), StateOf(member),
+              absl::StrCat(member.progress().steps()), worker.hostname(), pid(worker.pid()),
+              pid(member.trainer_pid()),
               HasWorker(member) && worker.pid() != 0
                   ? absl::StrCat("http://", worker.metrics_address(), "/metrics")
                   : "-");
@@ -145,6 +149,7 @@ void PrintMembers(const v1::Job& job) {
       PrintLine("  %s", member.reason());
     }
   }
+  if (const std::string wait = DescribeWait(job); !wait.empty()) PrintLine("  %s", wait);
 }
 
 void PrintModel(const v1::Job& job, const v1::Group& group, const v1::Model& model) {
@@ -175,9 +180,9 @@ void PrintJob(const v1::Job& job, const v1::GetStatusResponse& status) {
   PrintLine("job %s", job.name());
   PrintMembers(job);
   if (const v1::Keeping& keeping = job.keeping(); job.has_keeping()) {
-    const bool running = keeping.phase() == v1::Keeping::PHASE_RUNNING;
+    const std::string phase = DescribePhase(keeping);
     PrintLine("  its state is kept, %s twins%s", TwinOf(keeping.layout(), 0) ? "with" : "without",
-              running ? "" : ", and recovers after: " + keeping.cause());
+              phase.empty() ? "" : ", and it is " + phase);
   }
   if (job.job_failure().has_error()) PrintLine("  %s", job.job_failure().error().message());
   for (const v1::Group& group : job.groups()) {

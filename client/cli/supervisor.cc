@@ -10,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "client/cli/child.h"
 #include "client/cli/say.h"
+#include "common/base/signals.h"
 #include "common/base/temporary_directory.h"
 
 namespace shardkeep {
@@ -17,17 +18,16 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int kParentDied = SIGUSR1;
+int ParentDiedSignal() { return SIGRTMIN; }
 
 sigset_t WatchedSignals() {
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, kParentDied}) {
-    sigaddset(&signals, signal);
-  }
+  for (const int signal : {SIGCHLD, SIGQUIT, ParentDiedSignal()}) sigaddset(&signals, signal);
+  for (const int signal : kStopSignals) sigaddset(&signals, signal);
   struct sigaction hangup {};
   sigaction(SIGHUP, nullptr, &hangup);
-  if (hangup.sa_handler != SIG_IGN) sigaddset(&signals, SIGHUP);  // nohup ignores it.
+  if (hangup.sa_handler == SIG_IGN) sigdelset(&signals, SIGHUP);  // nohup ignores it.
   return signals;
 }
 
@@ -81,12 +81,28 @@ void Supervisor::Wait(absl::Duration timeout) {
   siginfo_t info{};
   const int signal = sigtimedwait(&watched, &info, &limit);
   if (signal <= 0 || signal == SIGCHLD) return;
-  // A second signal means that the user will not wait.
-  if (signal == kParentDied || stop_) {
-    stop_ = {SIGKILL, false};
-  } else {
-    stop_ = {signal, info.si_code == SI_QUEUE && info.si_value.sival_int == 1};
+  // A scheduler signals every process, so that this one gets a signal directly and also relayed.
+  const bool relayed = info.si_code == SI_QUEUE;
+  if (signal == SIGUSR1 || signal == SIGUSR2) {
+    if (relayed) warnings_.push_back(signal);
+    return;
   }
+  const bool typed = relayed && info.si_value.sival_int == 1;
+  if (signal == SIGINT && relayed) {
+    const bool soon = interrupt_ && NowNs() - interrupt_->at_ns < kEchoNs;
+    if (soon && !(typed && interrupt_->typed)) return;
+    interrupt_ = {NowNs(), typed, interrupt_.has_value()};
+  }
+  const bool impatient =
+      signal == SIGINT && relayed && stop_ && (stop_->number != SIGINT || interrupt_->repeated);
+  forced_ = forced_ || impatient || signal == SIGQUIT || signal == ParentDiedSignal();
+  if (stop_ || (!forced_ && echoes_ && !echoes_->passed())) return;
+  stop_ = {signal == ParentDiedSignal() ? SIGKILL : signal, typed};
+}
+
+void Supervisor::ClearStop() {
+  stop_.reset();
+  echoes_.emplace(absl::Nanoseconds(kEchoNs));
 }
 
 int RunSupervised(const std::function<int(Supervisor&)>& work) {
@@ -109,7 +125,7 @@ int RunSupervised(const std::function<int(Supervisor&)>& work) {
     return exit_code;
   }
   prctl(PR_SET_CHILD_SUBREAPER, 1);
-  prctl(PR_SET_PDEATHSIG, kParentDied);
+  prctl(PR_SET_PDEATHSIG, ParentDiedSignal());
   setpgid(0, 0);
   const int exit_code = getppid() == parent ? work(supervisor) : 1;
   CleanUp(directory);

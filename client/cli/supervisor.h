@@ -11,17 +11,19 @@
 #include <filesystem>
 #include <functional>
 #include <optional>
+#include <utility>
+#include <vector>
 
-#include "absl/time/time.h"
+#include "common/base/clock.h"
 
 namespace shardkeep {
 
 // Gives the supervisor process its signals, and a temporary directory.
 class Supervisor {
  public:
-  struct Stop {
-    int signal;      // SIGKILL if the user's process is gone.
-    bool delivered;  // It came from the terminal, so the whole process group has had it.
+  struct Signal {
+    int number;
+    bool delivered;  // The trainers have had it too, as it came from the terminal.
   };
 
   Supervisor(pid_t process_group, std::filesystem::path directory)
@@ -32,16 +34,32 @@ class Supervisor {
   // A private directory, which is removed at the end.
   const std::filesystem::path& directory() const { return directory_; }
 
-  // Waits until a child ends, a signal asks the launch to stop, or `timeout` passes.
+  // Waits until a child ends, a signal comes, or `timeout` passes.
   void Wait(absl::Duration timeout);
-  const std::optional<Stop>& stop() const { return stop_; }
-  // Forgets the signal, when the caller has handled it without stopping.
-  void ClearStop() { stop_.reset(); }
+  // The signal that asks the launch to stop.
+  const std::optional<Signal>& stop() const { return stop_; }
+  // Whether it must do so without saving: after a second Ctrl-C, or if the user's process is gone.
+  bool forced() const { return forced_; }
+  // Forgets that signal, when the caller has handled it without stopping.
+  void ClearStop();
+  // Returns the SIGUSR1s and SIGUSR2s since the last call. They are meant for the trainers.
+  std::vector<int> TakeWarnings() { return std::exchange(warnings_, {}); }
 
  private:
+  struct CtrlC {
+    int64_t at_ns;
+    bool typed;
+    bool repeated;
+  };
+
   pid_t process_group_;
   std::filesystem::path directory_;
-  std::optional<Stop> stop_;
+  std::optional<Signal> stop_;
+  // Until this passes, a signal is taken for a copy of one that was cleared.
+  std::optional<Deadline> echoes_;
+  std::optional<CtrlC> interrupt_;  // The latest.
+  bool forced_ = false;
+  std::vector<int> warnings_;
 };
 
 // Forks the supervisor, runs `work` there, and returns its result. The caller must have no threads.

@@ -35,10 +35,37 @@ absl::StatusOr<Reading> Read(PeerClient& peers, const std::string& address,
 
 std::string StateOf(const v1::Member& member) {
   const v1::RosterState state = member.roster_state();
+  if (member.silent()) return NameOf(v1::MEMBER_STATE_LOST);
   if (!HasWorker(member) || state == v1::ROSTER_STATE_ACTIVE) return NameOf(member.state());
   if (state == v1::ROSTER_STATE_REMOVED) return "left";
   if (state == v1::ROSTER_STATE_SPARE) return "spare";
   return state == v1::ROSTER_STATE_LEAVING ? "leaving" : "joining";
+}
+
+std::string DescribeWait(const v1::Job& job) {
+  std::vector<int> silent;
+  std::vector<int> awaited;
+  int64_t longest_ms = 0;
+  for (const v1::Member& member : job.members()) {
+    if (member.silent()) silent.push_back(member.rank());
+    if (member.progress().awaited_ms() > 0) awaited.push_back(member.rank());
+    longest_ms = std::max(longest_ms, member.progress().awaited_ms());
+  }
+  if (!silent.empty()) {
+    return absl::StrCat("waiting for the worker of ", NameRanks(silent), " to be heard again");
+  }
+  if (awaited.empty()) return "";
+  const absl::Duration length = absl::Milliseconds(longest_ms);
+  return absl::StrCat("waiting for ", NameRanks(awaited), " since ",
+                      absl::FormatTime("%H:%M:%S", absl::Now() - length, absl::LocalTimeZone()),
+                      " (", absl::FormatDuration(absl::Ceil(length, absl::Seconds(1))), ")");
+}
+
+std::string DescribePhase(const v1::Keeping& keeping) {
+  if (keeping.phase() == v1::Keeping::PHASE_RUNNING) return "";
+  return keeping.phase() == v1::Keeping::PHASE_STOPPING
+             ? "saving to stop, after: " + keeping.stop_reason()
+             : "recovering after: " + keeping.cause();
 }
 
 void TargetOptions::AddTo(Flags& flags, const std::string& job_help) {
@@ -70,7 +97,7 @@ absl::StatusOr<v1::Job> Target::FindJob() {
   SK_ASSIGN_OR_RETURN(const v1::GetStatusResponse status, Status());
   std::vector<v1::Job> jobs(status.jobs().begin(), status.jobs().end());
   std::erase_if(jobs, [&](const v1::Job& job) {
-    return job_.empty() && std::ranges::none_of(job.members(), HasWorker);
+    return job_.empty() && std::ranges::none_of(job.members(), IsHeard);
   });
   if (jobs.empty()) return Invalid("the coordinator runs no job. Start one with `shardkeep run`.");
   if (jobs.size() > 1) {

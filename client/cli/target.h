@@ -30,6 +30,11 @@ struct Reading {
 // Names a member's state for the user, including whether it is joining or leaving the job.
 std::string StateOf(const v1::Member& member);
 
+// Says who is waited for and since when, or returns an empty string.
+std::string DescribeWait(const v1::Job& job);
+// Says why a kept model takes no steps, or returns an empty string.
+std::string DescribePhase(const v1::Keeping& keeping);
+
 class Target {
  public:
   static absl::StatusOr<Target> Connect(const TargetOptions& options);

@@ -45,9 +45,9 @@ void PrintTotals(const v1::Job& job, const std::map<int, Activity>& activities) 
   }
   absl::PrintF("job %s: %.2f steps/s, %.0f samples/s, %.0f tokens/s\n", Printable(job.name()),
                total.steps, total.samples, total.tokens);
-  const bool recovering = job.keeping().phase() != v1::Keeping::PHASE_RUNNING;
-  absl::PrintF("%s\n\n", Printable(recovering ? "recovering after: " + job.keeping().cause()
-                                              : Diagnose(activities)));
+  std::string state = DescribeWait(job);
+  if (state.empty()) state = DescribePhase(job.keeping());
+  absl::PrintF("%s\n\n", Printable(state.empty() ? Diagnose(activities) : state));
   static constexpr absl::string_view kRow = "%-11s %6s %8s %8s\n";
   absl::PrintF(kRow, "STAGE", "BUSY", "EXPOSED", "OVERLAP");
   const auto members = static_cast<double>(activities.size());
@@ -72,11 +72,11 @@ void PrintRanks(const v1::Job& job, const Readings& readings,
   const size_t hidden = ranks.size() - std::min(ranks.size(), kMostRows);
   ranks.resize(ranks.size() - hidden);
   std::ranges::sort(ranks);
-  absl::PrintF("\n%-5s %-9s %-20s %9s %9s %8s %10s %10s\n", "RANK", "STATE", "HOST", "TOKENS/S",
-               "LOSS", "BLOCKED", "PEER WAIT", "MEMORY");
+  absl::PrintF("\n%-5s %-9s %-8s %-20s %9s %9s %8s %10s %10s\n", "RANK", "STATE", "STEP", "HOST",
+               "TOKENS/S", "LOSS", "BLOCKED", "PEER WAIT", "MEMORY");
   for (const int rank : ranks) {
     const v1::Member& member = job.members(rank);
-    absl::PrintF("%-5d %-9s %-20.20s ", rank, StateOf(member),
+    absl::PrintF("%-5d %-9s %-8d %-20.20s ", rank, StateOf(member), member.progress().steps(),
                  Printable(member.worker().hostname()));
     if (!activities.contains(rank)) {
       const bool silent = readings.contains(rank) && !readings.at(rank).ok();

@@ -18,8 +18,6 @@
 namespace shardkeep {
 namespace {
 
-constexpr const char* kUnsupervised = "it was not started by `shardkeep run`";
-
 // Owns the worker and the coordinator that run in this process.
 class Daemons {
  public:
@@ -47,12 +45,23 @@ class Daemons {
                           .channel = worker_->NewChannel(),
                           .device = settings_.backend.device,
                           .handoff = settings_.backend.handoff,
-                          .obstacle = options.coordinator.empty() ? kUnsupervised : ""};
+                          .unsupervised = options.coordinator.empty()};
   }
 
-  void Stop(const std::function<bool()>& keep_serving) {
+  absl::Status Stop(Ending ending, const std::string& reason, const EmbeddedOptions& options) {
+    const bool finished = ending == Ending::kFinished || ending == Ending::kCutShort;
+    const std::string sentence = absl::StrCat("rank ", settings_.rank, "'s trainer ",
+                                              reason.empty() ? "has ended" : reason, ".");
+    const auto check = [&] {
+      const bool stop = options.interrupted && options.interrupted();
+      return stop ? absl::CancelledError("interrupted") : absl::OkStatus();
+    };
+    absl::Status safe = finished ? absl::OkStatus() : worker_->MakeSafe(sentence, check);
+    if (absl::IsCancelled(safe)) return safe;
     // Stop waiting if the coordinator is gone, since only it can say that the others have finished.
-    worker_->FinishWork([&] { return (!keep_serving || keep_serving()) && OthersAreLeft(); });
+    worker_->FinishWork(
+        [&] { return (!options.keep_serving || options.keep_serving()) && OthersAreLeft(); });
+    if (ending == Ending::kCutShort) safe = worker_->MakeSafe(sentence, check);
     worker_ = nullptr;
     // The other ranks learn from the coordinator that they may stop, so it stays for up to a lease.
     const Deadline deadline(absl::Seconds(lease_));
@@ -61,6 +70,7 @@ class Daemons {
     }
     coordinator_ = nullptr;
     secret_ = {};
+    return safe;
   }
 
  private:
@@ -140,7 +150,9 @@ absl::StatusOr<std::unique_ptr<Session>> ConnectEmbedded(const EmbeddedOptions& 
   const std::shared_ptr<Daemons> shared(daemons.release(), [parent = getpid()](Daemons* held) {
     if (getpid() == parent) delete held;
   });
-  session.on_closed = [shared, keep_serving = options.keep_serving] { shared->Stop(keep_serving); };
+  session.on_closed = [shared, options](Ending ending, const std::string& reason) {
+    return shared->Stop(ending, reason, options);
+  };
   return Session::Connect(session);
 }
 

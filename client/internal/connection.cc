@@ -10,6 +10,7 @@ namespace shardkeep {
 namespace {
 
 constexpr absl::Duration kInterruptCheck = absl::Milliseconds(100);
+constexpr absl::Duration kWaitingNotice = absl::Seconds(1);
 
 }  // namespace
 
@@ -46,7 +47,7 @@ void Connection::SetPlace(const Place& place) {
 }
 
 std::string Connection::obstacle() const {
-  return models_ > 1 ? "its trainer has wrapped more than one model" : options_.obstacle;
+  return models_ > 1 ? "its trainer has wrapped more than one model" : "";
 }
 
 std::shared_ptr<Connection::Inbox> Connection::Listen(uint64_t handle) {
@@ -59,7 +60,7 @@ std::shared_ptr<Connection::Inbox> Connection::Listen(uint64_t handle) {
 }
 
 void Connection::Send(uint64_t handle, v1::TrainerMessage message) {
-  if (forked()) return;
+  if (forked() || (holds_models_ && message.has_close())) return;
   message.set_handle(handle);
   {
     const absl::MutexLock lock(&mutex_);
@@ -72,7 +73,7 @@ absl::StatusOr<v1::WorkerMessage> Connection::Receive(Inbox& inbox, const Deadli
   if (forked()) {
     return Refused("a forked process cannot wait for its parent's worker. Train in the parent.");
   }
-  while (true) {
+  for (Deadline notice(kWaitingNotice);;) {
     const int64_t start_ns = NowNs();
     auto message = inbox.Pop(std::min(deadline.left(), kInterruptCheck));
     NoteWait(start_ns, NowNs());
@@ -82,6 +83,11 @@ absl::StatusOr<v1::WorkerMessage> Connection::Receive(Inbox& inbox, const Deadli
                       absl::FormatDuration(deadline.length()), ". Look at its log.");
     }
     SK_RETURN_IF_ERROR(CheckInterrupt(options_));
+    if (!notice.passed()) continue;
+    notice = Deadline(kWaitingNotice);
+    v1::TrainerMessage waiting;
+    waiting.mutable_waiting()->set_milliseconds(absl::ToInt64Milliseconds(deadline.elapsed()));
+    Send(0, std::move(waiting));
   }
 }
 
@@ -102,16 +108,21 @@ void Connection::NoteWait(int64_t start_ns, int64_t end_ns) {
   wait.set_end_ns(end_ns);
 }
 
-void Connection::Close(bool failed) {
-  if (forked() || closing_.exchange(true)) return;
-  releaser_.Drain();
-  v1::TrainerMessage message;
-  message.mutable_goodbye()->set_failed(failed);
-  Send(0, std::move(message));
-  if (!finished_.WaitForNotificationWithTimeout(absl::Milliseconds(worker().lease_ms()))) {
-    options_.channel->Close();
-  }
-  if (options_.on_closed) options_.on_closed();
+absl::Status Connection::Close(Ending ending, const std::string& reason) {
+  if (forked()) return absl::OkStatus();
+  std::call_once(closed_, [&] {
+    closing_ = true;
+    releaser_.Drain();
+    v1::TrainerMessage message;
+    message.mutable_goodbye()->set_ending(static_cast<v1::Goodbye::Ending>(ending));
+    message.mutable_goodbye()->set_reason(reason);
+    Send(0, std::move(message));
+    if (!finished_.WaitForNotificationWithTimeout(absl::Milliseconds(worker().lease_ms()))) {
+      options_.channel->Close();
+    }
+    if (options_.on_closed) close_status_ = options_.on_closed(ending, reason);
+  });
+  return close_status_;
 }
 
 bool Connection::forked() const { return getpid() != pid_; }

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <map>
 #include <memory>
+#include <mutex>
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/notification.h"
@@ -36,6 +37,7 @@ class Connection {
   void SetPlace(const Place& place);
   // Returns why a model of this trainer could not survive a fault, or an empty string if it could.
   std::string obstacle() const;
+  bool unsupervised() const { return options_.unsupervised; }
   // The worker's device, opened in this process.
   Device& device() const { return *options_.device; }
   // Null unless the worker is in this process.
@@ -60,8 +62,10 @@ class Connection {
     return Deadline(absl::Milliseconds(2 * worker().timeout_ms() + 4 * worker().lease_ms()));
   }
 
-  // Sends Goodbye, and waits for the worker to close the channel.
-  void Close(bool failed);
+  // From now on Close messages are dropped.
+  void HoldModels() { holds_models_ = true; }
+  // Sends Goodbye, and waits for the worker to close the channel. Later calls wait for the first.
+  absl::Status Close(Ending ending, const std::string& reason);
 
  private:
   explicit Connection(SessionOptions options);
@@ -76,6 +80,9 @@ class Connection {
   std::atomic<uint64_t> last_handle_ = 0;
   std::atomic<int> models_ = 0;
   std::atomic<bool> closing_ = false;
+  std::atomic<bool> holds_models_ = false;
+  std::once_flag closed_;
+  absl::Status close_status_;
   absl::Notification finished_;
 
   mutable absl::Mutex mutex_;

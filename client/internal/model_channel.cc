@@ -28,6 +28,11 @@ absl::Status ModelChannel::RootCause(const absl::Status& symptom) {
   return has_ended() && !machine_.interrupted() ? failure_ : symptom;
 }
 
+// An owner drops its shard when the model fails, and the reader may notice that first.
+absl::Status ModelChannel::ExplainRead(const absl::Status& outcome) {
+  return absl::IsAborted(outcome) && !machine_.kept() ? RootCause(outcome) : outcome;
+}
+
 void ModelChannel::Attach(std::shared_ptr<TrainerArena> arena, ShardVersion version) {
   arena_ = std::move(arena);
   version_ = version;
@@ -281,6 +286,7 @@ absl::StatusOr<std::optional<absl::Status>> ModelChannel::AwaitFetch(int slot,
   if (is_ignored()) return failure_;
   if (fetches_queued_[slot]) arena_->Follow(Plan::FetchedFence(slot));
   fetches_queued_[slot] = false;
+  if (fetches_[slot]) fetches_[slot] = ExplainRead(*fetches_[slot]);
   if (status.ok() || (!blocking && absl::IsDeadlineExceeded(status))) return fetches_[slot];
   return status;
 }
@@ -295,7 +301,7 @@ absl::StatusOr<v1::Values> ModelChannel::Read(v1::Read read) {
   SK_RETURN_IF_ERROR(ReceiveUntil([&] { return is_ignored() || unanswered_reads_ == 0; },
                                   connection_->NewDeadline()));
   if (is_ignored()) return failure_;
-  if (values_.has_error()) return FromProto(values_.error());
+  if (values_.has_error()) return ExplainRead(FromProto(values_.error()));
   return std::exchange(values_, {});
 }
 

@@ -122,6 +122,7 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   // Returns `status`, and fails the model if it is an error.
   absl::Status FailOnError(const absl::Status& status);
   absl::Status CheckDevice();
+  absl::Status ExplainRead(const absl::Status& outcome);
   void SendHeldEdit();
   // These two read messages until `done` returns true. Await also returns when the model fails.
   absl::Status Await(const std::function<bool()>& done, const Deadline& deadline);

@@ -207,6 +207,7 @@ absl::Status Model::Keep(const KeepOptions& options) {
   if (!options.rescue_directory.empty()) {
     SK_ASSIGN_OR_RETURN(*keep.mutable_rescue_directory(), Absolute(options.rescue_directory));
   }
+  keep.set_unsupervised(state_->connection->unsupervised());
   keep.set_obstacle(state_->whole_job ? state_->connection->obstacle()
                                       : "its model is on a subgroup of the ranks");
   SK_RETURN_IF_ERROR(Flush());

@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "absl/strings/numbers.h"
 #include "client/internal/connection.h"
 #include "client/internal/resharder.h"
 #include "common/base/limits.h"
@@ -46,6 +47,10 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Connect(const SessionOptions& 
   SK_ASSIGN_OR_RETURN(state->connection, Connection::Open(options));
   v1::TrainerMessage hello;
   hello.mutable_hello()->set_pid(getpid());
+  const char* const started_in = std::getenv("SHARDKEEP_RESTART_EPOCH");
+  if (uint64_t epoch = 0; started_in != nullptr && absl::SimpleAtoi(started_in, &epoch)) {
+    hello.mutable_hello()->set_restart_epoch(epoch);
+  }
   SK_RETURN_IF_ERROR(state->Ask(std::move(hello)).status());
   return std::unique_ptr<Session>(new Session(std::move(state)));
 }
@@ -132,8 +137,16 @@ void Session::SetAllGatherCount(uint64_t count) {
   state_->in_script = count;
 }
 
-void Session::Close() { state_->connection->Close(/*failed=*/false); }
+void Session::Close() { End(Ending::kFinished, "").IgnoreError(); }
 
-void Session::Abandon() { state_->connection->Close(/*failed=*/true); }
+void Session::Abandon() { End(Ending::kCrashed, "").IgnoreError(); }
+
+absl::Status Session::End(Ending ending, const std::string& reason) {
+  return state_->connection->Close(ending, reason);
+}
+
+void Session::HoldModels() { state_->connection->HoldModels(); }
+
+bool Session::embedded() const { return state_->connection->handoff() != nullptr; }
 
 }  // namespace shardkeep

@@ -9,6 +9,7 @@
 #include "absl/synchronization/mutex.h"
 #include "client/embedded/embedded.h"
 #include "client/python/shared_model.h"
+#include "common/base/signals.h"
 #include "common/sharding/footprint.h"
 #include "common/status.h"
 #include "common/version.h"
@@ -238,6 +239,7 @@ std::unique_ptr<SharedModel> OpenModel(Session& session, const ModelSpec& spec,
 }
 
 bool KeepServing() {
+  if (PythonHasEnded() || IsDying()) return !IsDying();
   const nb::gil_scoped_acquire acquire;
   try {
     return nb::cast<bool>(nb::module_::import_("shardkeep.session").attr("keep_serving")());
@@ -247,6 +249,7 @@ bool KeepServing() {
 }
 
 void ReleaseMemory() {
+  if (PythonHasEnded()) return;
   const nb::gil_scoped_acquire acquire;
   try {
     nb::module_::import_("shardkeep.session").attr("release_memory")();
@@ -294,12 +297,26 @@ void BindSession(nb::module_& module) {
     std::string own(value.c_str(), value.size());
     return ToBytes(Check(WithoutGil([&] { return self.AllGather(std::move(own), in_step); })));
   };
+  const auto end = [](Session& self, Ending ending, const std::string& reason) {
+    // A failed save has been logged, and the process is failing already. Ctrl-C ends the wait.
+    WithoutGil([&] { return self.End(ending, reason); }).IgnoreError();
+    if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  };
+  const auto end_at_exit = [](Session& self) {
+    nb::find(self).release();  // It must outlive Python.
+    EndAtExit(self);
+  };
+  nb::enum_<Ending>(module, "Ending")
+      .value("FINISHED", Ending::kFinished)
+      .value("CRASHED", Ending::kCrashed)
+      .value("FAILED", Ending::kFailed);
   nb::class_<Session> bound(module, "Session");
   BindMeshes(module, bound);
   bound.def_static("connect", connect)
       .def_static("embed", Embed, "rank"_a, "world_size"_a, "job"_a, "device"_a, "gpu"_a,
                   "coordinator"_a, "first_host"_a, "share"_a)
       .def_prop_ro("device_index", &Session::device_index)
+      .def_prop_ro("embedded", &Session::embedded)
       .def_prop_ro("job", &Session::job)
       .def_prop_ro("device", &Session::device)
       .def_prop_ro("rank", &Session::rank)
@@ -310,8 +327,12 @@ void BindSession(nb::module_& module) {
       .def("all_gather", all_gather, "value"_a, "in_step"_a)
       .def_prop_rw("all_gather_count", &Session::all_gather_count, &Session::SetAllGatherCount,
                    nb::call_guard<nb::gil_scoped_release>())
-      .def("abandon", &Session::Abandon, nb::call_guard<nb::gil_scoped_release>())
-      .def("close", &Session::Close, nb::call_guard<nb::gil_scoped_release>());
+      .def("guard_against_signals", GuardAgainstSignals, "handles_sigterm"_a)
+      .def_static("note_loop_end", NoteLoopEnd, "early"_a)
+      .def("end", end, "ending"_a, "reason"_a)
+      .def("end_at_exit", end_at_exit);
+  module.def("stop_signals", [] { return std::vector(kStopSignals.begin(), kStopSignals.end()); });
+  module.attr("DUMP_STACKS_SIGNAL") = DumpStacksSignal();
 }
 
 }  // namespace

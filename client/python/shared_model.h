@@ -6,12 +6,14 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include <bit>
 #include <functional>
 #include <mutex>
 #include <utility>
 
+#include "client/python/exit_guard.h"
 #include "client/python/heap.h"
 #include "client/session.h"
 
@@ -24,6 +26,8 @@ using enum Access;
 // Raises a failure as a Python exception. The overloads below return the value of a success.
 inline void Check(const absl::Status& status) {
   if (status.ok()) return;
+  // The session has been ended because of a signal, and a traceback would only distract from that.
+  for (const nb::gil_scoped_release release; IsDying();) pause();
   // If an exception is pending, a signal handler has raised it, and that is what ended the wait.
   if (PyErr_Occurred() == nullptr) {
     const nb::object error = nb::module_::import_("shardkeep.errors")
@@ -73,6 +77,7 @@ inline std::vector<nb::bytes> ToBytes(const std::vector<std::string>& strings) {
 
 // Runs Python's signal handlers, and returns whether one has raised an exception.
 inline bool HandleSignals() {
+  if (PythonHasEnded() || IsDying()) return false;
   const nb::gil_scoped_acquire acquire;
   return PyErr_CheckSignals() != 0;
 }

@@ -20,9 +20,8 @@ class Deadline {
   explicit Deadline(absl::Duration length) : length_(length), start_ns_(NowNs()) {}
 
   absl::Duration length() const { return length_; }
-  absl::Duration left() const {
-    return std::max(length_ - absl::Nanoseconds(NowNs() - start_ns_), absl::ZeroDuration());
-  }
+  absl::Duration elapsed() const { return absl::Nanoseconds(NowNs() - start_ns_); }
+  absl::Duration left() const { return std::max(length_ - elapsed(), absl::ZeroDuration()); }
   bool passed() const { return left() == absl::ZeroDuration(); }
 
  private:

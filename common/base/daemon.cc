@@ -7,6 +7,7 @@
 #include "absl/synchronization/mutex.h"
 #include "common/base/defaults.h"
 #include "common/base/file_descriptor.h"
+#include "common/base/signals.h"
 
 namespace shardkeep {
 
@@ -31,11 +32,12 @@ Daemon::Daemon(Flags& flags) {
   std::signal(SIGPIPE, SIG_IGN);  // Gloo writes to sockets whose peer may have died.
   std::signal(SIGXFSZ, SIG_IGN);  // A file size limit should fail only the checkpoint.
   sigemptyset(&stop_signals_);
-  sigaddset(&stop_signals_, SIGTERM);
-  // A launcher has us ignore Ctrl-C, so that the daemons outlast the trainers that it interrupts.
-  if (std::signal(SIGINT, SIG_IGN) != SIG_IGN) {
-    std::signal(SIGINT, SIG_DFL);
-    sigaddset(&stop_signals_, SIGINT);
+  sigaddset(&stop_signals_, SIGQUIT);
+  // A launcher has its daemons ignore some of these, so that they outlast the trainers.
+  for (const int signal : kStopSignals) {
+    struct sigaction action {};
+    sigaction(signal, nullptr, &action);
+    if (action.sa_handler != SIG_IGN) sigaddset(&stop_signals_, signal);
   }
   pthread_sigmask(SIG_BLOCK, &stop_signals_, nullptr);
 }
@@ -50,13 +52,13 @@ int Daemon::Fail(const absl::Status& status) {
   return 1;
 }
 
-absl::Status Daemon::CheckNotStopped() const {
+std::optional<int> Daemon::TakeSignal() const {
   const timespec no_wait{};
-  if (sigtimedwait(&stop_signals_, nullptr, &no_wait) < 0) return absl::OkStatus();
-  return absl::CancelledError("stopped by a signal");
+  const int signal = sigtimedwait(&stop_signals_, nullptr, &no_wait);
+  return signal < 0 ? std::nullopt : std::optional(signal);
 }
 
-void Daemon::Serve(const std::string& address) const {
+int Daemon::Serve(const std::string& address) const {
   LogInfo("serving at ", address);
   if (const FileDescriptor ready(ready_fd_); ready.valid()) {
     const std::string line = address + "\n";
@@ -67,6 +69,7 @@ void Daemon::Serve(const std::string& address) const {
   int received = 0;
   sigwait(&stop_signals_, &received);
   LogInfo("stopping");
+  return received;
 }
 
 }  // namespace shardkeep

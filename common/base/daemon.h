@@ -1,6 +1,7 @@
 #pragma once
 
 #include <csignal>
+#include <optional>
 #include <string>
 
 #include "absl/status/status.h"
@@ -21,10 +22,10 @@ class Daemon {
   void StartLogging(LogSource source) const;
   // Logs `status`, and returns the exit code for it.
   static int Fail(const absl::Status& status);
-  // Fails once SIGTERM or SIGINT has come.
-  absl::Status CheckNotStopped() const;
-  // Announces `address`, and waits for SIGTERM or SIGINT.
-  void Serve(const std::string& address) const;
+  // Returns a signal that asks the daemon to stop, if one has come since the last call.
+  std::optional<int> TakeSignal() const;
+  // Announces `address`, waits for such a signal, and returns it.
+  int Serve(const std::string& address) const;
 
  private:
   std::string log_level_ = "info";

@@ -11,6 +11,7 @@ namespace shardkeep {
 inline constexpr const char* kDefaultCoordinator = "127.0.0.1:7470";
 inline constexpr double kDefaultLeaseSeconds = 10;
 inline constexpr double kDefaultTimeoutSeconds = 1800;
+inline constexpr double kDefaultGraceSeconds = 5;
 
 inline void AddLeaseFlag(Flags& flags, double& seconds) {
   flags.Add({"--lease", "Seconds within which a dead or frozen member is named", "SHARDKEEP_LEASE"},
@@ -21,6 +22,12 @@ inline void AddTimeoutFlag(Flags& flags, double& seconds) {
   flags.Add({"--timeout", "Seconds to wait for a member that is alive but does not arrive",
              "SHARDKEEP_TIMEOUT"},
             seconds, 1.0, 1e6);
+}
+
+inline void AddGraceFlag(Flags& flags, double& seconds) {
+  flags.Add({"--grace", "Seconds that trainers get to end by themselves after a failure or signal",
+             "SHARDKEEP_GRACE"},
+            seconds, 0.0, 1e6);
 }
 
 // What a job does about faults. A launcher passes it on to its workers.

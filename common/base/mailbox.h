@@ -53,6 +53,10 @@ class Mailbox {
     closed_.Update(reason);
   }
 
+  bool empty() const {
+    const absl::MutexLock lock(&mutex_);
+    return messages_.empty();
+  }
   absl::Status closed() const {
     const absl::MutexLock lock(&mutex_);
     return closed_;

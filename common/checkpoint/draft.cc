@@ -68,7 +68,7 @@ absl::Status DraftCheckpoint::AwaitShard(const FileSummary& shard) const {
 }
 
 absl::Status DraftCheckpoint::Publish(CheckpointIndex& index) {
-  const absl::Status cleared_away =
+  absl::Status cleared_away =
       Unavailable(folder().string(), " was removed while it was being written. Save again.");
   if (!Exists(marker_)) return cleared_away;
   for (const FileSummary& shard : index.shards) SK_RETURN_IF_ERROR(AwaitShard(shard));

@@ -107,6 +107,16 @@ absl::StatusOr<std::string> LocalHostTowards(const Address& remote) {
   return local.host;
 }
 
+bool IsClosedPort(const Address& address, absl::Duration timeout) {
+  const absl::StatusOr<Resolved> resolved = Resolve(address);
+  if (!resolved.ok()) return false;
+  const addrinfo& target = **resolved;
+  const FileDescriptor fd(socket(target.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const timeval limit = absl::ToTimeval(timeout);
+  setsockopt(fd.get(), SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+  return connect(fd.get(), target.ai_addr, target.ai_addrlen) != 0 && errno == ECONNREFUSED;
+}
+
 absl::StatusOr<bool> IsLoopback(const Address& address) {
   SK_ASSIGN_OR_RETURN(const std::vector<std::string> hosts, NumericHosts(address));
   return std::ranges::all_of(

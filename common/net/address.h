@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/time/time.h"
 #include "common/base/file_descriptor.h"
 
 namespace shardkeep {
@@ -21,6 +22,9 @@ struct Address {
 
 // The address of this host through which it would reach `remote`. Sends nothing.
 absl::StatusOr<std::string> LocalHostTowards(const Address& remote);
+
+// Whether the host answers, within `timeout`, that nothing listens at this address.
+bool IsClosedPort(const Address& address, absl::Duration timeout);
 
 // Whether every address that the host's name resolves to is a loopback address.
 absl::StatusOr<bool> IsLoopback(const Address& address);

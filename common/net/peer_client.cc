@@ -14,7 +14,8 @@ class PeerClient::Impl {
  public:
   using Stub = v1::Peer::Stub;
 
-  explicit Impl(Credentials credentials) : credentials_(std::move(credentials)) {}
+  Impl(Credentials credentials, absl::Duration lease)
+      : credentials_(std::move(credentials)), lease_(lease) {}
 
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
@@ -46,21 +47,23 @@ class PeerClient::Impl {
     if (aborted_) return nullptr;
     std::unique_ptr<Stub>& stub = stubs_[address];
     if (!stub) {
-      stub = v1::Peer::NewStub(NewTcpChannel(address, credentials_, Credentials::NameOfJob(job)));
+      stub = v1::Peer::NewStub(
+          NewTcpChannel(address, credentials_, Credentials::NameOfJob(job), lease_));
     }
     calls_.insert(&context);
     return stub.get();
   }
 
   const Credentials credentials_;
+  const absl::Duration lease_;
   absl::Mutex mutex_;
   std::map<std::string, std::unique_ptr<Stub>> stubs_ ABSL_GUARDED_BY(mutex_);
   std::set<grpc::ClientContext*> calls_ ABSL_GUARDED_BY(mutex_);
   bool aborted_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
-PeerClient::PeerClient(Credentials credentials)
-    : impl_(std::make_unique<Impl>(std::move(credentials))) {}
+PeerClient::PeerClient(Credentials credentials, absl::Duration lease)
+    : impl_(std::make_unique<Impl>(std::move(credentials), lease)) {}
 
 PeerClient::~PeerClient() = default;
 
@@ -79,6 +82,8 @@ SK_DEFINE_CALL(Witness, WitnessResponse)
 SK_DEFINE_CALL(Replicate, ReplicateResponse)
 SK_DEFINE_CALL(ReadMetadata, ReadMetadataResponse)
 SK_DEFINE_CALL(AllGather, AllGatherResponse)
+SK_DEFINE_CALL(Stop, StopResponse)
+SK_DEFINE_CALL(WriteShard, WriteShardResponse)
 SK_DEFINE_CALL(Inspect, InspectResponse)
 #undef SK_DEFINE_CALL
 

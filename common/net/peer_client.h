@@ -13,7 +13,8 @@ namespace shardkeep {
 // Calls the workers of one job, with that job's credentials. Thread-safe.
 class PeerClient {
  public:
-  explicit PeerClient(Credentials credentials);
+  // With a `lease`, a call fails once its peer has not answered pings for most of that time.
+  explicit PeerClient(Credentials credentials, absl::Duration lease = absl::InfiniteDuration());
   ~PeerClient();
 
   template <typename Response>
@@ -28,6 +29,8 @@ class PeerClient {
   Result<v1::ReadMetadataResponse> Call(Peer, const v1::ReadMetadataRequest&,
                                         absl::Duration timeout);
   Result<v1::AllGatherResponse> Call(Peer, const v1::AllGatherRequest&, absl::Duration timeout);
+  Result<v1::StopResponse> Call(Peer, const v1::StopRequest&, absl::Duration timeout);
+  Result<v1::WriteShardResponse> Call(Peer, const v1::WriteShardRequest&, absl::Duration timeout);
   Result<v1::InspectResponse> Call(Peer, const v1::InspectRequest&, absl::Duration timeout);
 
   // Cancels all calls, present and future.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "common/sharding/wire.h"
+
 namespace shardkeep {
 
 std::vector<int> RanksOf(const v1::Layout& layout) {
@@ -23,6 +25,25 @@ std::optional<int> TwinOf(const v1::Layout& layout, int place) {
     if (layout.holders(twin).has_twin_of() && layout.holders(twin).twin_of() == place) return twin;
   }
   return std::nullopt;
+}
+
+bool Holds(const v1::Job& job, const v1::Layout::Holder& holder) {
+  const v1::Member& member = job.members(holder.rank());
+  return holder.incarnation() != 0 && HasWorker(member) &&
+         member.incarnation() == holder.incarnation();
+}
+
+std::optional<int> FindLostShard(const v1::Job& job, const std::set<int>& without) {
+  const v1::Layout& layout = job.keeping().layout();
+  std::vector<bool> held(layout.holders_size());
+  for (int place = 0; place < layout.holders_size(); ++place) {
+    const v1::Layout::Holder& holder = layout.holders(place);
+    if (!Holds(job, holder) || without.contains(holder.rank())) continue;
+    held[place] = true;
+    if (holder.has_twin_of()) held.at(holder.twin_of()) = true;
+  }
+  const auto lost = std::find(held.begin(), held.end(), false);
+  return lost == held.end() ? std::nullopt : std::optional<int>(lost - held.begin());
 }
 
 std::vector<int> RosterOf(const v1::Job& job) {

@@ -110,6 +110,8 @@ bool HasWorker(const v1::Member& member) {
          member.state() != v1::MEMBER_STATE_LOST;
 }
 
+bool IsHeard(const v1::Member& member) { return HasWorker(member) && !member.silent(); }
+
 bool HasEnded(const v1::Member& member) { return member.ended_revision() != 0; }
 
 bool Allows(const v1::WorkerInfo& worker, v1::Transport transport) {

@@ -31,6 +31,8 @@ std::string NameOf(v1::Transport transport);
 
 // Whether the member's worker holds a lease, or is about to.
 bool HasWorker(const v1::Member& member);
+// Whether it has one that has not fallen silent.
+bool IsHeard(const v1::Member& member);
 // Whether the member's trainer or worker has ended.
 bool HasEnded(const v1::Member& member);
 bool Allows(const v1::WorkerInfo& worker, v1::Transport transport);

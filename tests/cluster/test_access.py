@@ -187,7 +187,7 @@ def test_another_script_or_other_arguments_join_only_when_told(tmp_path, interpr
     with contextlib.ExitStack() as stack:
         served = daemon("shardkeep-coordinator", *ANY_PORT, "--state", tmp_path / "db")
         address = stack.enter_context(served).address
-        flags = ("--nnodes", 3, "--job", "it", "--coordinator", address)
+        flags = ("--nnodes", 4, "--job", "it", "--coordinator", address)
         nodes = [stack.enter_context(launcher(*flags, *script, "--lr", 1))]
         eventually(lambda: status(address)["jobs"])
         for command, cause in [
@@ -201,7 +201,8 @@ def test_another_script_or_other_arguments_join_only_when_told(tmp_path, interpr
             assert all(text in refusal.stderr for text in (cause, "--job", "--join"))
         nodes.append(stack.enter_context(launcher(*flags, *copy, "--lr", 1)))
         nodes.append(stack.enter_context(launcher(*flags, "--join", *edited, "--lr", 2)))
-        assert [first_line(node) for node in nodes] == [address] * 3
+        nodes.append(stack.enter_context(launcher(*flags, "--node-rank", 3, *script, "--lr", 3)))
+        assert [first_line(node) for node in nodes] == [address] * 4
 
 
 @pytest.fixture

@@ -35,6 +35,7 @@ def undisturbed(loop):
     [
         (("late_reader", "read 4", 0), {"0"}),
         (("late_reader", "step 4", 0, "worker"), {"1"}),
+        (("averaging", "average 4"), {"1"}),
         (("aliases", "step 5"), {"1"}),
         (("leaving", "step 5"), {"0", "1"}),
     ],
@@ -52,15 +53,19 @@ def test_a_rank_that_waits_for_a_reader_does_not_hold_it_up(tmp_path):
     assert_same(first, second)
 
 
-def test_a_made_up_result_is_not_kept(tmp_path):
-    actual, output = finals(tmp_path, "evaluations", "evaluation 3")
-    assert "inexact" in output
-    for ((history, epoch), weights), expected in zip(
-        actual, undisturbed("evaluations"), strict=True
-    ):
-        assert history == {step: value for step, value in expected[0][0].items() if step != 3}
-        assert epoch == 6
-        assert_same(weights, expected[1])
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("evaluations", "evaluation 3"), "track[1] would lack the result of a collective"),
+        (("averaging", "average 3", 0, "uneven"), "track[1] differs between the ranks"),
+        (("clamping", "clamp 3"), "has not made the writes to weights"),
+    ],
+)
+def test_it_stops_if_the_rest_of_an_iteration_cannot_be_made_up_for(tmp_path, arguments, cause):
+    result = launch(tmp_path, *arguments)
+    assert result.returncode == 1
+    assert cause in result.stderr
+    assert "after 4 steps is saved" in result.stderr
 
 
 @pytest.mark.parametrize("loop", ["epochs", "epochs_with_saves"])

@@ -83,16 +83,13 @@ def test_writes_after_the_step_commit_with_it(tmp_path):
         job.strike("worker", 1)
         job.release(9)
         assert_undisturbed(job, 2, "--clamp")
-        assert "inexact" not in job.output
 
 
-def test_a_crash_before_those_writes_are_committed_is_reported_and_outlived(tmp_path):
+def test_a_crash_before_those_writes_are_committed_stops_the_job(tmp_path):
     with KeptJob(tmp_path, "--clamp", "--crash", 1, 7, "SIGKILL@tail") as job:
-        assert job.launch(2).finish() == [0], job.output
-        assert "the resume at step 8 is inexact" in job.output
-        first, second = job.finals()
-        assert_same(first["optimizer"], second["optimizer"])
-        assert_same(first["model"]["0.weight"], second["model"]["0.weight"])
+        assert job.launch(2).finish() == [1], job.output
+        assert "a fault has broken off iteration 7" in job.output
+        assert "after 8 steps is saved" in job.output
 
 
 def test_a_host_that_is_cut_off_rejoins_and_a_lost_one_is_replaced(hosts, tmp_path):

@@ -102,6 +102,12 @@ def six_steps(run):
     return weights(model)
 
 
+def without_progress(jobs):
+    """Heartbeats bring the progress, which the coordinator does not store."""
+    blank = dict.fromkeys(("step", "waiting_seconds", "awaited_seconds"))
+    return [job | {"members": [member | blank for member in job["members"]]} for job in jobs]
+
+
 def test_training_outlasts_the_coordinator_which_comes_back_with_its_state(tmp_path):
     state = ("--state", tmp_path / "state.db")
     with (
@@ -114,7 +120,8 @@ def test_training_outlasts_the_coordinator_which_comes_back_with_its_state(tmp_p
         first.wait()
         cluster.run(go_on, steps=range(2, 4))
         with daemon("shardkeep-coordinator", "--listen", first.address, *state):
-            assert cluster.status()["jobs"] == [job | {"events": []} for job in before["jobs"]]
+            stored = [job | {"events": []} for job in before["jobs"]]
+            assert without_progress(cluster.status()["jobs"]) == without_progress(stored)
             for result in cluster.run(go_on, steps=range(4, 6)):
                 torch.testing.assert_close(result, run_unsharded(six_steps, 2))
             cluster.run(begin)

@@ -75,6 +75,7 @@ for step in optimizer.steps(3):
         os.kill(worker, signal.SIGSTOP)
     model(torch.ones(4)).sum().backward()
     optimizer.step()
+    optimizer.zero_grad()
 """
 
 

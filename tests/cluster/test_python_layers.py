@@ -22,11 +22,13 @@ TORCH = {
     "_weights": ["_runtime", "_meshes", "_stage3", "_gradients", "_spec"],
     "_state": ["_runtime", "_meshes", "_stage3", "_spec"],
 }
-NEUTRAL = ["shardkeep", "shardkeep.core"]
+NEUTRAL = ["shardkeep", "shardkeep.core", "shardkeep.core.options", "shardkeep.core.tracking"]
 # A module belongs to the layer with the longest name that contains it.
 MAY_IMPORT = {
     "shardkeep": [],
-    "shardkeep.core": ["shardkeep"],
+    "shardkeep.core.options": ["shardkeep"],
+    "shardkeep.core.tracking": ["shardkeep", "shardkeep.core.options"],
+    "shardkeep.core": NEUTRAL,
     "shardkeep.paddle": NEUTRAL,
     "shardkeep.torch._internals": NEUTRAL,
     **{

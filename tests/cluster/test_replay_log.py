@@ -24,6 +24,7 @@ for step in optimizer.steps(3):
         os.kill(os.getpid(), signal.SIGKILL)
     model(torch.ones(2)).sum().backward()
     optimizer.step()
+    optimizer.zero_grad()
 """
 
 

@@ -205,10 +205,10 @@ def purposes_of_gathers(run):
         purposes.append(purpose.name)
         stock(native, index, address, purpose)
 
+    model, _ = wrapped(run, nn.Linear(WIDTH, WIDTH, bias=False))
     with mock.patch.object(_native.Model, "read_weights", read_weights):
-        model, _ = wrapped(run, nn.Linear(WIDTH, WIDTH, bias=False))
-    model(torch.ones(WIDTH))
-    model.weight.half()
+        model(torch.ones(WIDTH))
+        model.weight.half()
     return purposes
 
 

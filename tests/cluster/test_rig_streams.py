@@ -120,9 +120,8 @@ def buffer_written_aside(run):
         with side.home:
             sent.append(bytes_in_arena(native, 6).view(torch.float32).cpu())
 
-    with mock.patch.object(_native.Model, "share_bytes", share_bytes):
-        trained(run, model, sync_buffers=True)
-    with side.between_fork_and_join():
+    trained(run, model, sync_buffers=True)
+    with mock.patch.object(_native.Model, "share_bytes", share_bytes), side.between_fork_and_join():
         model.count.add_(1)
         model(torch.ones(WIDTH))
     return sent[-1] if on_device() else model.count

@@ -26,13 +26,11 @@ class CoordinatorTest : public testing::Test {
     return request;
   }
 
-  template <typename... Arguments>
-  std::future<absl::Status> Begin(const auto& request, auto& response, Arguments... arguments) {
+  std::future<absl::Status> Begin(const auto& request, auto& response) {
     const auto outcome = std::make_shared<std::promise<absl::Status>>();
     coordinator_->Handle(job_, request, response,
                          {Deadline(kLease), [] { return false; },
-                          [outcome](const absl::Status& status) { outcome->set_value(status); }},
-                         arguments...);
+                          [outcome](const absl::Status& status) { outcome->set_value(status); }});
     return outcome->get_future();
   }
 
@@ -46,7 +44,7 @@ class CoordinatorTest : public testing::Test {
     request.set_world_size(kWorldSize);
     request.mutable_worker()->add_transports(v1::TRANSPORT_GLOO);
     v1::RegisterResponse response;
-    return Await(Begin(request, response, kWorldSize));
+    return Await(Begin(request, response));
   }
 
   absl::Status Stop(int rank) {

@@ -142,6 +142,32 @@ TEST_F(JobStateTest, ASilentMemberIsNamedWithinTheLeaseButOnlyToItsOwnGroups) {
   EXPECT_GT(state().record().groups(0).generation(), all.generation());
 }
 
+TEST_F(JobStateTest, AMemberThatAPeerReachesKeepsItsLease) {
+  const v1::ModelRef model = Start({0, 1, 2});
+  std::array beats = {From<v1::HeartbeatRequest>(0), From<v1::HeartbeatRequest>(1)};
+  for (int tick = 0; tick < 100; ++tick) {
+    state().Advance(kLease / 10);
+    for (v1::HeartbeatRequest& beat : beats) {
+      *beat.mutable_probes() = Must(state().Apply(beat)).job().probes();
+      for (v1::Probe& probe : *beat.mutable_probes()) probe.set_result(v1::Probe::RESULT_ALIVE);
+    }
+  }
+  ASSERT_EQ(state().record().members(2).state(), state().record().members(0).state());
+  EXPECT_FALSE(Beat(2, model).has_error());
+}
+
+TEST_F(JobStateTest, AJobOfWhichNothingIsHeardIsTakenBackUnlessItsPlacesAreWanted) {
+  const v1::ModelRef model = Start({0, 1, 2});
+  state().Advance(absl::Hours(12));
+  for (int rank = 0; rank < kWorldSize; ++rank) {
+    EXPECT_FALSE(Beat(rank, model).has_error());
+    state().Advance(kLease / 10);
+  }
+  state().Advance(kLease);
+  state().GiveUpOnSilent();
+  EXPECT_TRUE(state().over());
+}
+
 TEST_F(JobStateTest, ARankHasOneHolderAndAnEvictedOneMustRegisterAfresh) {
   EXPECT_ERROR(Register(0, 77), "is held by");
   state().Advance(kLease);

@@ -1,31 +1,14 @@
+#include "tests/simulation/process.h"
+
 #include "common/sharding/layout.h"
+#include "common/sharding/wire.h"
+#include "common/status.h"
 #include "tests/simulation/world.h"
-#include "tests/support/expect.h"
 
 namespace shardkeep::simulation {
 
-bool Shards::Ready() const { return std::ranges::all_of(copies, &Copy::prepared); }
-
-absl::Status Shards::Apply() {
-  for (Copy& copy : copies) {
-    copy.applied.push_back(copy.gradient);
-    copy.prepared = false;
-    world.Report(copy.applied);
-  }
-  return absl::OkStatus();
-}
-
-void Shards::Drop() {
-  for (Copy& copy : copies) copy = {copy.member, copy.applied};
-}
-
 Process::Process(World& world, int own_rank, uint64_t incarnation)
-    : rank(own_rank), world_(world), incarnation_(incarnation), lifecycle_(own_rank) {
-  *request_.mutable_caller() = caller();
-  request_.mutable_model()->set_id(world.state->record().keeping().model_id());
-  request_.set_offer_id(incarnation);
-  request_.mutable_commit_report()->set_joins(true);
-}
+    : rank(own_rank), world_(world), incarnation_(incarnation) {}
 
 v1::Caller Process::caller() const {
   v1::Caller caller;
@@ -35,90 +18,252 @@ v1::Caller Process::caller() const {
   return caller;
 }
 
-void Process::Begin(const v1::ModelRef& model, int members) {
-  auto shards = std::make_shared<Shards>(world_);
-  shards->members = members;
-  shards->copies = {{rank}};
-  lifecycle_.Begin(shards, model.generation());
-  *request_.mutable_model() = model;
-  request_.mutable_fault()->set_planned(true);
-  v1::RecoveryPolicy& policy = *request_.mutable_fault()->mutable_policy();
+void Process::MakeMachine(ModelId model) {
+  model_ = model;
+  machine_.emplace(WorkerMachine::Settings{rank, model, OfferId{incarnation_}, kLease, kTimeout},
+                   lifecycle);
+}
+
+std::shared_ptr<Shards> Process::NewShards(const v1::Layout& layout, const Commits& applied) const {
+  auto shards = std::make_shared<Shards>();
+  shards->layout = layout;
+  shards->on_applied = std::bind_front(&World::OnApplied, &world_);
+  const int place = *PlaceOf(layout, rank);
+  shards->copies = {{place, applied}};
+  if (const auto& own = layout.holders(place); own.has_twin_of())
+    shards->copies.push_back({own.twin_of(), applied});
+  return shards;
+}
+
+void Process::Begin(const v1::ModelRef& model, const v1::Layout& layout) {
+  lifecycle.Begin(NewShards(layout, {}), model.generation());
+  MakeMachine(ModelId{model.id()});
+  trainer_.emplace(/*inherits=*/false);
+  Tell(Attachment::Event::kOpenNew);
+  WorkerMachine::GenerationEnded ended;
+  ended.fault.set_planned(true);
+  v1::RecoveryPolicy& policy = *ended.fault.mutable_policy();
   policy.set_replicas(1);
   policy.set_elastic(true);
   policy.set_max_restarts(100);
   policy.set_min_members(world_.fan_out == 1 ? 2 : 0);
+  policy.set_timeout_ms(absl::ToInt64Milliseconds(kTimeout));
+  Tell(Attachment::Event::kGenerationEnded);
+  Handle(ended);
+}
+
+void Process::Inherit(ModelId model) {
+  MakeMachine(model);
+  StartTrainer();
 }
 
 void Process::Act() {
-  if (running_) return Step();
-  if (to_fill_) return Fill();
-  if (!asking_) Ask();
+  if (trainer_ && world_.draw.OneIn(2)) return RunTrainer();
+  switch (state()) {
+    case State::kRunning:
+      return Step();
+    case State::kReporting:
+    case State::kReady:
+      return Ask();
+    case State::kFetching:
+      return Fetch();
+    case State::kStopping:
+      return world_.Rescue(*this);
+    case State::kEnded:
+      return;
+  }
 }
 
-void Process::Heartbeat() {
-  v1::HeartbeatRequest request;
-  *request.mutable_caller() = caller();
-  const auto response = world_.state->Apply(request);
-  evicted = evicted || !response.ok();
-  if (response.ok() && response->job().generation() > layout_.generation()) Halt();
+void Process::Handle(const WorkerMachine::Event& event) {
+  const State before = state();
+  ++events_;
+  waited_ = absl::ZeroDuration();
+  const WorkerMachine::Actions actions = machine_->Handle(event);
+  if (actions.open_shards) settled_in_ = machine_->answer().keeping().generation();
+  if (actions.dismiss_trainer) Tell(Attachment::Event::kDismiss);
+  if (state() == State::kEnded && trainer_)
+    trainer_->replies.emplace_back(TrainerMachine::Failed{});
+  if (state() == State::kStopping && before != State::kStopping && committer_)
+    committer_->StopAccepting();
+  if (state() != State::kRunning) return;
+  if (before != State::kRunning) {
+    Require(shards().layout.generation() == machine_->answer().keeping().layout().generation(),
+            "a layout must be run as it was filled");
+    stage_ = Stage::kIdle;
+    Tell(Attachment::Event::kGenerationBegan);
+  }
+  if (machine_->must_halt()) Halt();
 }
 
 void Process::Halt(bool planned) {
-  if (!std::exchange(running_, false)) return;
-  lifecycle_.EndGeneration(committer_->StopAccepting());
-  request_.mutable_fault()->set_planned(planned);
+  if (state() != State::kRunning) return;
+  Tell(Attachment::Event::kGenerationEnded);
+  requests_.clear();
+  trainer_is_slow_ = world_.draw.OneIn(4);
+  WorkerMachine::GenerationEnded ended{.seen = committer_->StopAccepting()};
+  ended.fault.set_planned(planned);
+  Handle(ended);
+}
+
+v1::HeartbeatRequest Process::Heartbeat() const {
+  v1::HeartbeatRequest request;
+  *request.mutable_caller() = caller();
+  request.add_model_ids(ToWire(model_));
+  if (lifecycle.current()) request.mutable_progress()->set_steps(shards().steps());
+  if (!hangs && world_.any_hangs()) request.mutable_progress()->set_waiting_ms(1000);
+  return request;
+}
+
+void Process::OnHeartbeat(const absl::StatusOr<v1::HeartbeatResponse>& response) {
+  using Disowned = WorkerMachine::Disowned;
+  if (!response.ok()) {
+    const uint64_t generation = lifecycle.stored_generation();
+    Handle(Disowned{response.status(),
+                    WorkerMachine::JudgeRecord(world_.record(), model_, generation)});
+  } else if (const v1::ModelView& view = response->models(0); view.closed()) {
+    Handle(Disowned{Aborted("closed"),
+                    view.saved() ? Disowned::Shards::kSafe : Disowned::Shards::kAtRisk});
+  } else if (!response->job().stop_reason().empty()) {
+    Handle(WorkerMachine::StopOrdered{response->job().stop_reason()});
+  } else if (view.generation() > lifecycle.stored_generation()) {
+    Halt();
+  }
+}
+
+bool Process::Wait(absl::Duration time) {
+  const bool asks = state() == State::kReporting || state() == State::kReady;
+  if (!asks || (waited_ += time) < machine_->patience(cut_off <= absl::ZeroDuration()))
+    return false;
+  Handle(WorkerMachine::Unanswered{"nobody answers."});
+  return true;
 }
 
 const Copy* Process::Find(int members, int member, uint64_t generation) const {
   if (settled_in_ != generation) return nullptr;
-  for (const auto& state : lifecycle_.Held()) {
+  for (const auto& state : lifecycle.Held()) {
     const auto& held = static_cast<const Shards&>(*state);
     const auto copy = std::ranges::find(held.copies, member, &Copy::member);
-    if (held.members == members && copy != held.copies.end()) return &*copy;
+    if (held.layout.holders_size() == members && copy != held.copies.end()) return &*copy;
   }
   throw std::runtime_error("a holder lacks its shard");
+}
+
+// ---- The trainer
+
+void Process::StartTrainer() {
+  trainer_.emplace(/*inherits=*/true);
+  awaited_ = Trainer::Open{};
+  Tell(Attachment::Event::kOpenRunning);
+  Handle(WorkerMachine::TrainerAttached{});
+}
+
+void Process::CrashTrainer(bool final) {
+  if (!trainer_) return;
+  trainer_.reset();
+  hangs = false;
+  const bool took_part = Tell(Attachment::Event::kDetach) == Attachment::Action::kHalt;
+  requests_.clear();
+  Handle(WorkerMachine::TrainerCrashed{"a trainer has crashed.", final});
+  if (took_part) Halt();
+}
+
+void Process::RunTrainer() {
+  if (hangs || (trainer_is_slow_ && state() != State::kRunning)) return;
+  if (trainer_->requests.empty()) {
+    if (misfit && trainer_->has_resumed()) return CrashTrainer(/*final=*/world_.draw.OneIn(2));
+    return trainer_->Act(world_.wants_steps(), /*reads_early=*/world_.draw.OneIn(4));
+  }
+  const Trainer::Request request = trainer_->requests.front();
+  trainer_->requests.pop_front();
+  const bool resume = std::holds_alternative<Trainer::Resume>(request);
+  if (resume) awaited_ = request;
+  const auto action = Tell(resume ? Attachment::Event::kResume : Attachment::Event::kRequest);
+  if (action == Attachment::Action::kPass && state() == State::kRunning)
+    requests_.push_back(request);
+}
+
+Process::Attachment::Action Process::Tell(Attachment::Event event) {
+  using Action = Attachment::Action;
+  const Action action = attachment_.Handle(event);
+  if (action == Action::kRepeatRequest && state() == State::kRunning) requests_.push_back(awaited_);
+  if (action == Action::kSendInterrupted)
+    trainer_->replies.emplace_back(TrainerMachine::Interrupted{});
+  if (action == Action::kSendDismissed) trainer_->replies.emplace_back(TrainerMachine::Dismissed{});
+  if (action == Action::kRefuseOpen) trainer_->replies.emplace_back(TrainerMachine::Failed{});
+  return action;
+}
+
+void Process::Reply(const TrainerMachine::Event& reply, Attachment::Event kind) {
+  if (Tell(kind) == Attachment::Action::kPass) trainer_->replies.push_back(reply);
+}
+
+void Process::Serve(const Trainer::Request& request) {
+  const int64_t steps = shards().steps();
+  if (std::holds_alternative<Trainer::Open>(request)) {
+    Reply(TrainerMachine::Inherited{steps}, Attachment::Event::kHandover);
+  } else if (std::holds_alternative<Trainer::Resume>(request)) {
+    Require(stage_ == Stage::kIdle, "a trainer must not resume in the middle of a step");
+    Reply(TrainerMachine::Resumed{steps, shards().exact()}, Attachment::Event::kHandover);
+  } else if (const auto* step = std::get_if<Trainer::Step>(&request)) {
+    Require(stage_ == Stage::kIdle && step->steps == steps,
+            "a trainer must step from the last commit");
+    Require(step->flush == !shards().exact(), "exactly the early commits must be flushed");
+    // Another member's early commit does not wait for this trainer's conclusion.
+    stage_ = Stage::kDeferred;
+    if (step->flush || NextAttempt().early) Serve(Trainer::Conclude{});
+  } else if (stage_ == Stage::kDeferred) {
+    Copy& own = shards().copies.front();
+    own.buffer = NextAttempt();
+    own.prepared = true;
+    SendTo(*TwinOf(shards().layout, place_),
+           [sent = own.buffer](Process& twin) { twin.replicated_.push_back(sent); });
+    stage_ = Stage::kPrepared;
+  }
 }
 
 // ---- Steps
 
 void Process::SendTo(int place, const Handler& handler) {
-  const std::shared_ptr<Process> to = world_.At(layout_.holders(place));
+  const std::shared_ptr<Process> to = world_.At(shards().layout.holders(place));
   world_.Post(to, [to, handler] { handler(*to); });
 }
 
-std::vector<int> Process::Children() const {
+std::vector<int> Process::Children(int size) const {
   std::vector<int> places;
   for (int child = place_ * world_.fan_out + 1;
-       child <= (place_ + 1) * world_.fan_out && child < layout_.holders_size(); ++child) {
+       child <= (place_ + 1) * world_.fan_out && child < size; ++child) {
     places.push_back(child);
   }
   return places;
 }
 
+// Which commits are early is a fixed function, in place of the sync round that agrees on it.
+Attempt Process::NextAttempt() const {
+  Attempt next{shards().layout.generation(), shards().own().size() + 1, !shards().exact()};
+  next.early = !next.flush && (next.generation + next.number) % 4 == 0;
+  return next;
+}
+
 void Process::Step() {
-  auto& copies = static_cast<Shards&>(*lifecycle_.current()).copies;
-  if (stage_ == Stage::kIdle) {
-    if (!world_.wants_steps()) return;
-    gradient_ = (layout_.generation() << 16) + copies.front().applied.size();
-    copies.front().gradient = gradient_;
-    copies.front().prepared = true;
-    SendTo(*TwinOf(layout_, place_),
-           [sent = gradient_](Process& twin) { twin.replicated_[sent] = true; });
-    stage_ = Stage::kPrepared;
-  } else if (stage_ == Stage::kPrepared) {
-    if (replicated_[gradient_]) {
-      copies.back().gradient = gradient_;
-      copies.back().prepared = true;
+  if (stage_ == Stage::kPrepared) {
+    if (std::ranges::count(replicated_, NextAttempt()) > 0) {
+      shards().copies.back().buffer = NextAttempt();
+      shards().copies.back().prepared = true;
     }
-    const absl::StatusOr<CommitId> commit = lifecycle_.NextCommit();
+    const absl::StatusOr<CommitId> commit = lifecycle.NextCommit();
     if (!commit.ok()) return;
     v1::Ballot ballot;
     ballot.set_commit_id(ToWire(*commit));
+    ballot.add_sums(world_.change_wanted() ? 1 : 0);
     committer_->Cast(std::move(ballot));
     stage_ = Stage::kCast;
   } else if (stage_ == Stage::kCast && committer_->Missing().empty()) {
     stage_ = Stage::kSent;
     Vote();
+  } else if (stage_ <= Stage::kDeferred && !requests_.empty()) {
+    const Trainer::Request request = requests_.front();
+    requests_.pop_front();
+    Serve(request);
   }
 }
 
@@ -131,7 +276,7 @@ void Process::Vote() {
   }
   const v1::Decision decision = Committer::Decide(merged);
   if (!committer_->NeedsWitness(decision)) return Learn(decision, committer_);
-  SendTo(*TwinOf(layout_, 0),
+  SendTo(*TwinOf(shards().layout, 0),
          [root = shared_from_this(), own = committer_, decision](Process& witness) {
            if (!witness.committer_->Witness(decision).ok()) return;
            witness.world_.Post(root, [root, own, decision] {
@@ -143,96 +288,68 @@ void Process::Vote() {
 
 void Process::Learn(const v1::Decision& decision, const std::shared_ptr<Committer>& committer) {
   if (!committer->Learn(decision).ok()) return;
-  const std::shared_ptr<ShardLifecycle::State> state = lifecycle_.current();
-  Require(
-      state &&
-          lifecycle_.Commit(CommitId{decision.commit_id()}, [&] { return state->Apply(); }).ok(),
-      "a decision must fit the state");
+  const std::shared_ptr<ShardLifecycle::State> state = lifecycle.current();
+  Require(state &&
+              lifecycle.Commit(CommitId{decision.commit_id()}, [&] { return state->Apply(); }).ok(),
+          "a decision must fit the state");
   stage_ = Stage::kIdle;
-  for (const int child : Children()) {
+  for (const int child : Children(shards().layout.holders_size())) {
     SendTo(child, [decision](Process& to) { to.Learn(decision, to.committer_); });
   }
-  if (world_.state->record().keeping().phase() == v1::Keeping::PHASE_RUNNING &&
-      std::ranges::count(world_.state->record().members(), v1::ROSTER_STATE_ACTIVE,
-                         &v1::Member::roster_state) != layout_.holders_size()) {
-    Halt(/*planned=*/true);
-  }
+  const bool pause = decision.sums(0) > 0 && shards().exact();
+  Reply(TrainerMachine::Stepped{
+      .steps = shards().steps(), .early = !shards().exact(), .pause = pause});
+  if (pause) Halt(/*planned=*/true);
 }
 
 // ---- Recovery
 
 void Process::Ask() {
-  asking_ = true;
+  if (call_ == events_ || cut_off > absl::ZeroDuration()) return;
+  call_ = events_;
+  v1::RecoverRequest request = machine_->request();
+  *request.mutable_caller() = caller();
   // A call that its caller has given up on may still arrive, at any later time.
   if (world_.draw.OneIn(20)) {
-    world_.Post(nullptr, [&world = world_, request = request_] {
-      world.state->Apply(request).IgnoreError();
-    });
+    world_.Post(nullptr, [&world = world_, request] { world.Call(request).IgnoreError(); });
   }
-  world_.Post(nullptr, [self = shared_from_this(), request = request_] {
-    const auto response = self->world_.state->Apply(request);
-    self->world_.Post(self, [self, response] {
-      self->asking_ = false;
-      if (response.ok()) self->Follow(*response);
+  world_.Post(nullptr, [self = shared_from_this(), request, call = events_] {
+    self->world_.Post(self, [self, call, response = self->world_.Call(request)] {
+      if (self->events_ != call) return;
+      self->call_.reset();
+      if (response.ok()) self->Handle(WorkerMachine::Answered{*response});
+      if (absl::IsFailedPrecondition(response.status()) || absl::IsNotFound(response.status())) {
+        self->OnHeartbeat(response.status());
+      }
     });
   });
 }
 
-void Process::Follow(const v1::RecoverResponse& response) {
-  const v1::Keeping& keeping = response.keeping();
-  request_.mutable_model()->set_generation(keeping.generation());
-  const ShardLifecycle::Action action = Must(lifecycle_.Follow(keeping));
-  if (action == ShardLifecycle::Action::kRun) return Run(keeping.layout());
-  if (action == ShardLifecycle::Action::kReport) {
-    request_.mutable_commit_report()->set_commit_id(ToWire(lifecycle_.seen()));
-    request_.mutable_commit_report()->set_joins(true);
-    return;
-  }
-  settled_in_ = keeping.generation();
-  request_.mutable_ready();
-  if (action == ShardLifecycle::Action::kFill) to_fill_ = keeping;
-}
-
-void Process::Fill() {
-  const v1::Keeping& keeping = *to_fill_;
+void Process::Fetch() {
+  const v1::Keeping& keeping = machine_->answer().keeping();
   const v1::Layout& from = keeping.layout();
-  std::optional<std::vector<Gradient>> applied;
-  bool stale = world_.state->record().keeping().generation() != keeping.generation();
-  for (int member = 0; member < from.holders_size() && !stale; ++member) {
+  std::optional<Commits> applied;
+  bool failed = world_.record().keeping().generation() != keeping.generation();
+  for (int member = 0; member < from.holders_size() && !failed; ++member) {
     const bool lost = from.holders(member).incarnation() == 0;
     const std::shared_ptr<Process> holder =
         world_.At(from.holders(lost ? *TwinOf(from, member) : member));
-    stale = holder->dead || holder->evicted;
-    const Copy* copy = stale || holder->paused
-                           ? nullptr
-                           : holder->Find(from.holders_size(), member, keeping.generation());
-    if (copy == nullptr && !stale) return;
-    Require(stale || copy->applied == applied.value_or(copy->applied),
-            "all shards must be at one step");
-    if (!stale) applied = copy->applied;
+    failed = !holder->in_service() || holder->state() == State::kStopping;
+    if (failed) break;
+    const Copy* copy =
+        holder->paused ? nullptr : holder->Find(from.holders_size(), member, keeping.generation());
+    if (copy == nullptr) return;
+    Require(copy->applied == applied.value_or(copy->applied), "all shards must be at one step");
+    applied = copy->applied;
   }
-  if (stale) {
-    request_.mutable_fault();
-  } else {
-    const int place = *PlaceOf(keeping.proposal(), rank);
-    auto shards = std::make_shared<Shards>(world_);
-    shards->members = keeping.proposal().holders_size();
-    shards->copies = {{place, *applied}, {keeping.proposal().holders(place).twin_of(), *applied}};
-    lifecycle_.Filled(shards, keeping);
-    std::vector<int> children;
-    layout_ = keeping.proposal();
-    place_ = place;
-    for (const int child : Children()) children.push_back(layout_.holders(child).rank());
-    committer_ = std::make_shared<Committer>(GenerationId{keeping.generation()}, rank, children,
-                                             /*has_witness=*/place == 0);
-  }
-  to_fill_.reset();
-}
-
-void Process::Run(const v1::Layout& layout) {
-  Require(layout.generation() == layout_.generation(), "a layout must be run as it was filled");
-  running_ = true;
-  stage_ = Stage::kIdle;
+  if (failed) return Handle(WorkerMachine::Fetched{Aborted("a holder has gone.")});
+  const v1::Layout& to = keeping.proposal();
+  place_ = *PlaceOf(to, rank);
+  std::vector<int> children;
+  for (const int child : Children(to.holders_size())) children.push_back(to.holders(child).rank());
+  committer_ = std::make_shared<Committer>(GenerationId{keeping.generation()}, rank, children,
+                                           /*has_witness=*/place_ == 0);
+  Handle(WorkerMachine::Fetched{NewShards(to, *applied)});
 }
 
 }  // namespace shardkeep::simulation

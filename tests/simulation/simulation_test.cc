@@ -11,20 +11,22 @@ constexpr int kSchedulesInAPart = 1000;
 class SimulationTest : public testing::TestWithParam<int> {};
 
 TEST_P(SimulationTest, NoStepIsLostOrAppliedTwice) {
-  int survived = 0;
+  std::map<World::End, int> ends;
   uint64_t generations = 0;
   for (int index = 0; index < kSchedulesInAPart; ++index) {
     const int seed = GetParam() * kSchedulesInAPart + index;
     try {
       const World::Outcome outcome = World(seed).Run();
-      survived += outcome.lost_two_copies ? 0 : 1;
+      ++ends[outcome.end];
       generations += outcome.generations;
     } catch (const std::exception& error) {
       FAIL() << "seed " << seed << ": " << error.what();
     }
   }
-  // The schedules would prove little if most jobs failed or never recovered.
-  EXPECT_GT(survived, kSchedulesInAPart * 3 / 4);
+  // The schedules would prove little if most jobs were lost, or few recovered or stopped.
+  EXPECT_GT(ends[World::End::kFinished], kSchedulesInAPart / 2);
+  EXPECT_GT(ends[World::End::kSaved], kSchedulesInAPart / 10);
+  EXPECT_LT(ends[World::End::kLost], kSchedulesInAPart / 4);
   EXPECT_GT(generations, kSchedulesInAPart * 3);
 }
 

@@ -1,121 +1,58 @@
 // A job in one thread, with a seeded schedule in place of time and network. The coordinator is the
-// real JobState, and each worker has the real Committer and ShardLifecycle. Only the tensors are
-// made up: a copy of a shard is the list of the gradients that have been applied to it.
+// real JobState, and each member runs the real machines of its worker, attachment and trainer.
 #pragma once
 
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "server/job_state.h"
+#include "tests/simulation/process.h"
 #include "tests/support/draw.h"
-#include "worker/protocol/committer.h"
-#include "worker/protocol/shard_lifecycle.h"
 
 namespace shardkeep::simulation {
 
-// Identifies a gradient. Each attempt at a step has its own.
-using Gradient = uint64_t;
-
-struct Copy {
-  int member;
-  std::vector<Gradient> applied;
-  Gradient gradient = 0;  // The buffer, which holds the last one until it is dropped.
-  bool prepared = false;
-};
-
-class World;
-
-struct Shards final : ShardLifecycle::State {
-  explicit Shards(World& owner) : world(owner) {}
-  bool Ready() const override;
-  absl::Status Apply() override;
-  void Drop() override;
-
-  World& world;
-  int members = 0;
-  std::vector<Copy> copies;  // Its own, and then any twin shard.
-};
-
-// One incarnation of a worker.
-class Process : public std::enable_shared_from_this<Process> {
- public:
-  Process(World& world, int rank, uint64_t incarnation);
-
-  // Joins the first generation, which has no twins yet.
-  void Begin(const v1::ModelRef& model, int members);
-  // Does the next thing that it can.
-  void Act();
-  void Heartbeat();
-  // Ends the generation, as for a collective that has failed.
-  void Halt(bool planned = false);
-
-  v1::Caller caller() const;
-  bool running() const { return running_; }
-  // Null unless it has the shard, and has settled in the generation.
-  const Copy* Find(int members, int member, uint64_t generation) const;
-  const Shards& shards() const { return static_cast<const Shards&>(*lifecycle_.current()); }
-
-  const int rank;
-  bool dead = false;
-  bool paused = false;
-  bool evicted = false;
-
- private:
-  using Handler = std::function<void(Process&)>;
-
-  void SendTo(int place, const Handler& handler);
-  std::vector<int> Children() const;
-  void Step();
-  void Vote();
-  void Learn(const v1::Decision& decision, const std::shared_ptr<Committer>& committer);
-
-  void Ask();
-  void Follow(const v1::RecoverResponse& response);
-  void Fill();
-  void Run(const v1::Layout& layout);
-
-  World& world_;
-  const uint64_t incarnation_;
-  ShardLifecycle lifecycle_;
-
-  v1::Layout layout_;
-  int place_ = 0;
-  bool running_ = false;
-  std::shared_ptr<Committer> committer_;
-  enum class Stage { kIdle, kPrepared, kCast, kSent } stage_ = Stage::kIdle;
-  std::map<Gradient, bool> replicated_;  // Those that have come for the twin shard.
-  Gradient gradient_ = 0;
-
-  v1::RecoverRequest request_;
-  bool asking_ = false;
-  std::optional<v1::Keeping> to_fill_;
-  uint64_t settled_in_ = 0;
-};
+inline constexpr absl::Duration kLease = absl::Seconds(10);
+inline constexpr absl::Duration kTimeout = absl::Seconds(80);
 
 class World {
  public:
+  enum class End { kFinished, kSaved, kLost };
   struct Outcome {
-    int faults = 0;
-    bool lost_two_copies = false;  // Of one shard, which ends the job.
+    End end = End::kFinished;
     uint64_t generations = 0;
   };
 
   explicit World(uint64_t seed);
-  // Throws if a step is lost or applied twice, or if the job does not go on after its faults.
+  // Throws if a step is lost or applied twice, if the job stops without need or without saving, or
+  // if it does not go on after its faults.
   Outcome Run();
 
-  // For the processes.
+  // The rest is for the processes.
   void Post(const std::shared_ptr<Process>& to, std::function<void()> delivery);
   std::shared_ptr<Process> At(const v1::Layout::Holder& holder) const;
-  // Checks the steps that a copy has applied, which a trainer or a checkpoint may have seen.
-  void Report(const std::vector<Gradient>& applied);
+  // Makes a call to the coordinator, whose database may be lost, or whose disk may be failing.
+  template <typename Request>
+  auto Call(const Request& request) -> decltype(std::declval<JobState&>().Apply(request)) {
+    if (!state_) return absl::NotFoundError("there is no such job.");
+    auto response = state_->Apply(request);
+    NoteLayout();
+    if (disk_failure_ > absl::ZeroDuration()) return absl::InternalError("the disk is full.");
+    return response;
+  }
+  const v1::Job& record() const { return state_ ? state_->record() : v1::Job::default_instance(); }
+  // Checks the commits that a copy has applied, which a trainer or a checkpoint may have seen.
+  void OnApplied(const Commits& applied);
+  // Does what `leader` can towards saving with its peers.
+  void Rescue(Process& leader);
   bool wants_steps() const { return log_.size() < target_; }
+  bool change_wanted() const;
+  bool any_hangs() const;
 
   Draw draw;
   const int fan_out;
-  std::optional<JobState> state;
 
  private:
   struct Message {
@@ -124,25 +61,44 @@ class World {
   };
 
   void Open(int members);
-  int Launch();
+  absl::StatusOr<int> Launch();
+  std::shared_ptr<Process> Register(int rank);
   void Start(int rank);
   void Turn();
   void Deliver();
+  absl::StatusOr<v1::HeartbeatResponse> Renew(const Process& process);
   void PassTime();
   void Supervise(int rank);
-  void InjectFault();
+  void NoteLayout();
   bool Ended();
   bool Finished() const;
 
+  // These are in faults.cc.
+  void InjectFault();
+  void HarmMember(Process& process);
+  void HarmCoordinator(Process& process);
+  void ChangeMembers(const Process& process);
+  // Whether a shard has no copy left, and a process that died or froze had one of them.
+  bool LostByFaults() const;
+  bool has_lost_a_member() const { return !struck_.empty() || !released_.empty(); }
+
+  std::optional<JobState> state_;  // Empty if the coordinator has lost its database.
+  std::optional<v1::Job> backup_;  // An earlier record, with which the coordinator may come back.
+  absl::Duration disk_failure_;    // For how much longer the coordinator cannot store anything.
   std::vector<std::shared_ptr<Process>> processes_;  // By rank: the latest.
   std::map<uint64_t, std::shared_ptr<Process>> by_incarnation_;
   std::vector<Message> messages_;
-  std::vector<Gradient> log_;
+  std::set<const Process*> struck_;    // Those that have been killed or frozen.
+  std::set<const Process*> released_;  // Those that the coordinator has gone on without.
+
+  Commits log_;  // All that have been applied anywhere.
   size_t target_ = 1;
-  v1::Layout last_layout_;
+  v1::Layout layout_;            // The last that has been stored.
+  std::optional<size_t> saved_;  // The commits in the best checkpoint.
+  bool may_stop_ = false;        // Something has happened that a job need not outlive.
+  bool needs_all_ = false;       // The same, if it has also lost a member.
+  bool forgotten_ = false;       // Launchers no longer trust the coordinator.
   Outcome outcome_;
 };
-
-void Require(bool kept, const char* rule);
 
 }  // namespace shardkeep::simulation

@@ -27,26 +27,27 @@ class KeptJob(contextlib.ExitStack):
         self._flags = flags
         self._prefix = prefix
 
-    def launch(self, ranks, *flags, prefix=()):
-        script = (ROOT / "tests/support/kept_script.py", self.folder, *self._options)
+    def launch(self, ranks, *flags, prefix=(), options=()):
+        script = (ROOT / "tests/support/kept_script.py", self.folder, *self._options, *options)
         command = words("shardkeep", "run", "-n", ranks, *self._flags, *flags, *script)
         output = self.enter_context((self.folder / "output").open("a"))
         process = started([*prefix, *command], stderr=output, cwd=self.folder)
         self.launchers.append(self.enter_context(process))
         return self
 
-    def add_node(self, ranks, *flags):
+    def add_node(self, ranks, *flags, options=()):
         """Starts one more launcher for the running job."""
-        self.launch(ranks, "--job", self.status()["job"], "--coordinator", self.coordinator, *flags)
-        return self.launchers[-1]
+        if "--job" not in self._flags:
+            flags = ("--job", self.status()["job"], "--coordinator", self.coordinator, *flags)
+        return self.launch(ranks, *flags, options=options).launchers[-1]
 
     @property
     def output(self):
         return (self.folder / "output").read_text()
 
-    @functools.cached_property
+    @property
     def coordinator(self):
-        return eventually(lambda: re.search(r'--coordinator (\S+?)["\n]', self.output))[1]
+        return eventually(lambda: re.findall(r'--coordinator (\S+?)["\n]', self.output))[-1]
 
     def command(self, *arguments):
         """Runs a subcommand against the job's coordinator."""
@@ -89,7 +90,11 @@ class KeptJob(contextlib.ExitStack):
         eventually(lambda: state() in states)
 
     def await_checkpoint(self, step):
-        eventually(lambda: list(self.folder.glob(f"ckpt/step-{step:08}-*[0-9]")))
+        def published():
+            manifests = self.folder.glob(f"ckpt/step-{step:08}-*/manifest.json")
+            return any(not list(path.parent.glob(".unfinished-*")) for path in manifests)
+
+        eventually(published)
 
     def release(self, step):
         (self.folder / f"go-{step}").touch()

@@ -11,6 +11,8 @@ import json
 import os
 import random
 import signal
+import sys
+import threading
 import time
 from pathlib import Path
 
@@ -32,6 +34,10 @@ add("--crash", nargs=3, metavar=("RANK", "STEP", "HOW"))
 add("--always", action="store_true", help="crash at every try")
 add("--clamp", action="store_true", help="write weights after the step")
 add("--half", action="store_true")
+add("--handle", help="a signal after which all ranks leave the loop")
+add("--break-at", type=int)
+add("--linger", action="store_true", help="the first rank ends after FOLDER/go-end")
+add("--misfit", action="store_true", help="track one more object")
 add("--dist", action="store_true")
 add("--pace", type=float, default=0, help="seconds of idling in each step")
 add("--pace-rank", type=int, help="the only rank that idles")
@@ -44,21 +50,44 @@ def log(**fields):
         file.write(line + "\n")
 
 
+def die_by_default(number, _):
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+
+
 def crash_at(step, place):
-    if not options.crash or [str(job.rank), str(step)] != options.crash[:2]:
+    if not options.crash or options.crash[0] not in ("all", str(job.rank)):
+        return
+    if options.crash[1] != str(step):
         return
     how, _, where = options.crash[2].partition("@")
-    mark = options.folder / "crashed"
+    mark = options.folder / f"crashed-{job.rank}"
     if (where or "backward") == place and (options.always or not mark.exists()):
         mark.touch()
         if how == "raise":
             raise RuntimeError("a bug in the loop")
+        if how == "exit":
+            sys.exit(3)
+        if how == "misuse":
+            job.all_reduce(1, "median")
+        if how == "thread":
+            threading.Thread(target=signal.pause).start()
+            raise RuntimeError("a bug in the loop")
+        if how == "reraise":
+            signal.signal(signal.SIGTERM, die_by_default)
+            how = "SIGTERM"
+        if how == "hang":
+            signal.pause()
         os.kill(os.getpid(), getattr(signal, how))
 
 
+signals = []
+if options.handle:
+    signal.signal(getattr(signal, options.handle), lambda *_: signals.append(log(signalled=True)))
 if options.dist:
     torch.distributed.init_process_group("gloo")
 job = sk.init()
+crash_at(0, "start")
 token = job.broadcast(os.getpid())  # A restarted trainer must get the first answer again.
 torch.manual_seed(0)
 inputs = torch.randn(100, 12)
@@ -80,11 +109,15 @@ torch.manual_seed(job.rank)
 random.seed(job.rank)
 seen = {"steps": 0}
 saving = {"checkpoint_dir": options.folder / "ckpt", "checkpoint_every": options.checkpoint_every}
+track = [scheduler, seen, {}] if options.misfit else [scheduler, seen]
 
 for step in optimizer.steps(
-    options.steps, track=[scheduler, seen], **saving if options.checkpoint_every else {}
+    options.steps, track=track, **saving if options.checkpoint_every else {}
 ):
     log(began=step)
+    if (hang := options.folder / f"hang-{job.rank}").exists():
+        hang.unlink()
+        time.sleep(3600)
     while step in options.hold_at and not (options.folder / f"go-{step}").exists():
         time.sleep(0.01)
     batch = job.batch_indices(step, len(inputs), GLOBAL_BATCH)
@@ -107,9 +140,13 @@ for step in optimizer.steps(
     if options.dist:
         torch.distributed.barrier()
     log(step=step, loss=job.all_reduce(loss.item(), "mean"))
+    if step == options.break_at or (options.handle and job.all_reduce(len(signals), "max")):
+        break
 
 crash_at(options.steps, "end")
 assert alias is None or torch.equal(alias, model[0].bias)
 assert len(set(job.all_gather(token))) == 1
 final = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "seen": seen}
+while options.linger and job.rank == 0 and not (options.folder / "go-end").exists():
+    time.sleep(0.01)
 torch.save(final, options.folder / f"final-{job.rank}.pt")

@@ -37,7 +37,7 @@ def reach(here):
     (folder / "struck").touch()
     if victim == "job":
         sys.exit(3)
-    if victim is None:
+    if victim != "worker":
         os.kill(os.getpid(), signal.SIGKILL)
     members = json.loads(subprocess.check_output(words("shardkeep", "status", "--json")))["members"]
     os.kill(members[1 - rank]["worker_pid"], signal.SIGKILL)
@@ -85,6 +85,27 @@ def evaluations():
         history[step] = job.all_reduce(own, "mean")
         scheduler.step()
     return history, scheduler.last_epoch
+
+
+def averaging():
+    average, counts = [torch.zeros(16, 8)], {"samples": 0}
+    track = [average, counts] if victim == "uneven" else [average]
+    for step in optimizer.steps(8, track=track):
+        train(step)
+        weight = model[0].weight.detach().clone()
+        reach(f"average {step}")
+        average[0].lerp_(weight, 0.5)
+        counts["samples"] += job.rank == 0
+        job.all_reduce(step)
+    return average
+
+
+def clamping():
+    for step in optimizer.steps(8):
+        train(step)
+        model[0].weight.norm().item()
+        reach(f"clamp {step}")
+        model[0].weight.data.clamp_(-0.1, 0.1)
 
 
 def epochs(save=False):

@@ -50,6 +50,7 @@ def stand_in():
     if VARIABLE not in os.environ or not (address := address_in(os.environ[VARIABLE])).exists():
         return
     passed_on = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGCONT}
+    passed_on |= {signal.SIGUSR1, signal.SIGUSR2, signal.SIGRTMIN + 1}
     signal.pthread_sigmask(signal.SIG_BLOCK, passed_on)
     line = socket.socket(socket.AF_UNIX)
     line.connect(str(address))

@@ -43,6 +43,7 @@ WorkerFlags::WorkerFlags(Flags& flags) {
              "SHARDKEEP_CONNECT_TIMEOUT"},
             connect_timeout_, 1.0, 1e6);
   AddTimeoutFlag(flags, timeout_);
+  AddGraceFlag(flags, grace_);
   AddFaultFlags(flags, options_.faults);
   flags.Add({"--inject-delay", "Slow stages down to try out dashboards, as in reduce=20ms,vote=1s",
              "SHARDKEEP_INJECT_DELAY"},
@@ -58,6 +59,7 @@ absl::StatusOr<WorkerOptions> WorkerFlags::Options() const {
   LocalSecret::Complete(options.credentials, options.coordinator);
   options.connect_timeout = absl::Seconds(connect_timeout_);
   options.timeout = absl::Seconds(timeout_);
+  options.grace = absl::Seconds(grace_);
   return options;
 }
 

@@ -24,6 +24,7 @@ class WorkerFlags {
   std::string delays_;
   CredentialFlags credentials_;
   double connect_timeout_ = absl::ToDoubleSeconds(options_.connect_timeout);
+  double grace_ = kDefaultGraceSeconds;
   double timeout_ = kDefaultTimeoutSeconds;
 };
 

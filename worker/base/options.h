@@ -38,6 +38,7 @@ struct WorkerOptions {
   int64_t memory_limit = 0;
   absl::Duration connect_timeout = absl::Seconds(30);
   absl::Duration timeout = absl::Minutes(30);
+  absl::Duration grace = absl::Seconds(kDefaultGraceSeconds);
   Delays delays{};
   Backend backend;
   FaultPolicy faults{};

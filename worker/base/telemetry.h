@@ -7,7 +7,9 @@
 #include <cmath>
 #include <numeric>
 
+#include "common/base/clock.h"
 #include "common/sharding/footprint.h"
+#include "shardkeep/v1/job.pb.h"
 #include "worker/base/timeline.h"
 
 namespace shardkeep {
@@ -32,7 +34,29 @@ class Telemetry {
     ++steps[outcome];
   }
 
+  void NoteRequest() {
+    ++requests_;
+    waiting_heard_ns_ = 0;
+  }
+  // The trainer says that it has been blocked for so long.
+  void NoteWaiting(absl::Duration length) {
+    waiting_since_ns_ = NowNs() - absl::ToInt64Nanoseconds(length);
+    waiting_heard_ns_ = NowNs();
+  }
+  v1::Progress progress() const {
+    constexpr absl::Duration kRepeatedWithin = absl::Seconds(3);
+    v1::Progress progress;
+    progress.set_steps(committed_steps);
+    progress.set_requests(requests_);
+    if (absl::Nanoseconds(NowNs() - waiting_heard_ns_) < kRepeatedWithin) {
+      progress.set_waiting_ms(
+          absl::ToInt64Milliseconds(absl::Nanoseconds(NowNs() - waiting_since_ns_)));
+    }
+    return progress;
+  }
+
   Timeline timeline;
+  std::atomic<int64_t> committed_steps = 0;  // Of the model that was last at work.
   std::array<std::atomic<int64_t>, kOutcomes> steps{};
   prometheus::Histogram step_seconds{prometheus::Histogram::BucketBoundaries{
       0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60}};
@@ -49,6 +73,9 @@ class Telemetry {
   std::atomic<int> pipeline_stage = -1;  // It stays -1 until a model has several parts.
 
  private:
+  std::atomic<uint64_t> requests_ = 0;
+  std::atomic<int64_t> waiting_since_ns_ = 0;
+  std::atomic<int64_t> waiting_heard_ns_ = 0;
   std::atomic<int64_t> last_step_end_ns_ = 0;
   std::atomic<int64_t> usual_step_ns_ = 0;
   std::atomic<int64_t> recoveries_by_last_step_ = 0;

@@ -109,15 +109,18 @@ absl::StatusOr<std::string> DirectSave::Finish(const std::string& folder,
   return folder;
 }
 
-std::optional<int64_t> DirectSave::NewestSteps(const std::string& directory) const {
+DirectSave::Newest DirectSave::FindNewest(const std::string& directory) const {
   const v1::Lineage lineage = KnownLineage(members_);
   const auto stored = ListCheckpoints(directory);
-  if (!stored.ok()) return std::nullopt;
+  if (!stored.ok()) return {};
   for (const StoredCheckpoint& checkpoint : *stored) {
-    if (!checkpoint.index.ok() || !checkpoint.index->IsInLineage(lineage)) continue;
-    if (CheckLooksWhole(checkpoint).ok()) return checkpoint.index->steps;
+    if (!checkpoint.index.ok()) continue;
+    const bool own = checkpoint.index->IsInLineage(lineage);
+    if ((own || checkpoint.index->model == spec_.name) && CheckLooksWhole(checkpoint).ok()) {
+      return {checkpoint.path.string(), checkpoint.index->steps, checkpoint.index->exact, own};
+    }
   }
-  return std::nullopt;
+  return {};
 }
 
 }  // namespace shardkeep

@@ -30,9 +30,14 @@ class DirectSave {
   // checkpoint's path.
   absl::StatusOr<std::string> Finish(const std::string& folder,
                                      const std::vector<std::string>& receipts);
-  // The steps of this model's newest checkpoint in `directory`, if there is one. Only those
-  // count that look whole, and that this run has written or descends from.
-  std::optional<int64_t> NewestSteps(const std::string& directory) const;
+  struct Newest {
+    std::string path;
+    int64_t steps = 0;
+    bool exact = false;
+    bool own = false;  // This run has written it, or descends from it.
+  };
+  // Describes the newest checkpoint in `directory` that has this model's name and looks whole.
+  Newest FindNewest(const std::string& directory) const;
 
  private:
   const WorkerOptions& options_;

@@ -63,7 +63,7 @@ absl::Status Saver::Begin(const v1::Save& save, const Source& source, const Cast
 }
 
 v1::WorkerMessage Saver::Conclude(const v1::Save& save, const absl::Status& status,
-                                  Completed checkpoint) {
+                                  const Completed& checkpoint) {
   if (save.scheduled() && !absl::IsAborted(status)) saved_steps_ = checkpoint.steps;
   v1::WorkerMessage message;
   message.mutable_saved()->set_id(save.id());
@@ -75,14 +75,7 @@ v1::WorkerMessage Saver::Conclude(const v1::Save& save, const absl::Status& stat
   telemetry_.checkpoint_step = checkpoint.steps;
   telemetry_.checkpoint_unix_seconds = absl::ToUnixSeconds(absl::Now());
   message.mutable_saved()->set_path(checkpoint.path);
-  const absl::MutexLock lock(&mutex_);
-  last_completed_ = std::move(checkpoint);
   return message;
-}
-
-std::optional<Saver::Completed> Saver::last_completed() const {
-  const absl::MutexLock lock(&mutex_);
-  return last_completed_;
 }
 
 void Saver::Await() {

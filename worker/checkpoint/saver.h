@@ -53,21 +53,17 @@ class Saver {
 
   // The step of the last scheduled checkpoint, failed or not, unless cancelled. Thread-safe.
   int64_t saved_steps() const { return saved_steps_; }
-  // The last checkpoint that was written whole, scheduled or not. Thread-safe.
-  std::optional<Completed> last_completed() const;
 
  private:
   // Records the outcome of a save, and returns the Saved that reports it.
   v1::WorkerMessage Conclude(const v1::Save& save, const absl::Status& status,
-                             Completed checkpoint);
+                             const Completed& checkpoint);
 
   const WorkerOptions& options_;
   Telemetry& telemetry_;
   Destinations destinations_;
   std::weak_ptr<Snapshot> snapshot_;
   std::atomic<int64_t> saved_steps_ = 0;
-  mutable absl::Mutex mutex_;
-  std::optional<Completed> last_completed_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;
 };
 

@@ -1,6 +1,7 @@
 #include "worker/peers/membership.h"
 
 #include "common/base/logging.h"
+#include "common/net/peer_client.h"
 #include "common/sharding/wire.h"
 #include "common/status.h"
 
@@ -32,6 +33,7 @@ absl::StatusOr<std::unique_ptr<Membership>> Membership::Join(const Address& coor
 Membership::Membership(const Address& coordinator, const Credentials& credentials,
                        v1::RegisterRequest registration, Observer& observer)
     : address_(coordinator.ToString()),
+      credentials_(credentials),
       client_(coordinator, credentials),
       observer_(observer),
       registration_(std::move(registration)) {
@@ -95,6 +97,11 @@ v1::Caller Membership::caller() const {
   return registration_.caller();
 }
 
+bool Membership::in_touch() const {
+  const absl::MutexLock lock(&mutex_);
+  return absl::Nanoseconds(NowNs() - last_contact_ns_) < lease_;
+}
+
 absl::Status Membership::Register(const CallOptions& call) {
   v1::RegisterRequest request;
   {
@@ -114,7 +121,7 @@ absl::Status Membership::BeforeCall(const absl::Status& checked) {
   const absl::MutexLock lock(&mutex_);
   if (absl::Nanoseconds(NowNs() - last_contact_ns_) < kLeasesOfAbsence * lease_) return checked;
   return Unavailable("cannot reach the coordinator at ", address_,
-                     ", and a model cannot be opened without it. Start it again.");
+                     ". Start it again, with the same --state.");
 }
 
 void Membership::DeliverReports() {
@@ -139,8 +146,7 @@ void Membership::KeepLease() {
     last = status;
     if (status.ok()) {
       registered = true;
-    } else if (IsEviction(status)) {
-      observer_.OnEvicted(Aborted(status.message()));
+    } else if (IsEviction(status) && observer_.OnDisowned(status)) {
       registered = false;
       beat.Clear();
       const absl::MutexLock lock(&mutex_);
@@ -157,6 +163,7 @@ absl::Status Membership::Beat(v1::HeartbeatRequest& request) {
   for (const ModelId id : observer_.HeldModels()) request.add_model_ids(ToWire(id));
   // The revision that this worker has seen says nothing about a model that is new to it.
   if (!std::ranges::equal(asked, request.model_ids())) request.clear_seen_revision();
+  *request.mutable_progress() = observer_.progress();
   SK_ASSIGN_OR_RETURN(const auto response,
                       client_.Call(request, {.timeout = lease_ / 3, .await_coordinator = false}));
   {
@@ -167,7 +174,24 @@ absl::Status Membership::Beat(v1::HeartbeatRequest& request) {
   request.set_seen_revision(response.revision());
   observer_.OnView(response);
   DeliverReports();
+  *request.mutable_probes() = response.job().probes();
+  std::vector<std::jthread> probers;
+  for (v1::Probe& probe : *request.mutable_probes()) {
+    probers.emplace_back([&] { probe.set_result(Probe(probe.address())); });
+  }
   return absl::OkStatus();
+}
+
+v1::Probe::Result Membership::Probe(const std::string& address) const {
+  // This worker's own lease runs meanwhile.
+  const absl::Duration timeout = lease_ / 20;
+  v1::InspectRequest request;
+  request.set_job(caller().job());
+  const absl::Status status = PeerClient(credentials_).Call(address, request, timeout).status();
+  if (status.ok()) return v1::Probe::RESULT_ALIVE;
+  const absl::StatusOr<Address> parsed = Address::Parse(address);
+  const bool dead = absl::IsUnavailable(status) && parsed.ok() && IsClosedPort(*parsed, timeout);
+  return dead ? v1::Probe::RESULT_DEAD : v1::Probe::RESULT_UNKNOWN;
 }
 
 }  // namespace shardkeep

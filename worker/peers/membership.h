@@ -23,8 +23,11 @@ class Membership {
     virtual ~Observer() = default;
     virtual std::vector<ModelId> HeldModels() = 0;
     virtual void OnView(const v1::HeartbeatResponse& view) = 0;
-    // The lease ran out. The worker must drop all that it holds, and then registers afresh.
-    virtual void OnEvicted(const absl::Status& reason) = 0;
+    virtual v1::Progress progress() const { return {}; }
+    // The coordinator has evicted this worker, or with NOT_FOUND knows nothing of its job. Returns
+    // whether the worker has let go of all its models, and may register afresh. Until it has, the
+    // call is repeated.
+    virtual bool OnDisowned(const absl::Status& reason) = 0;
   };
 
   // Registers the worker under a new incarnation number, and starts the heartbeat.
@@ -39,6 +42,9 @@ class Membership {
   void Deregister();
 
   absl::Duration lease() const { return lease_; }
+  v1::Caller caller() const;
+  // Whether the coordinator has answered a heartbeat within the last lease.
+  bool in_touch() const;
 
   // Returns what the coordinator last said about the job.
   v1::JobView job_view() const;
@@ -63,15 +69,16 @@ class Membership {
   Membership(const Address& coordinator, const Credentials& credentials,
              v1::RegisterRequest registration, Observer& observer);
 
-  v1::Caller caller() const;
   absl::Status Register(const CallOptions& call);
   absl::Status BeforeCall(const absl::Status& checked);
   void DeliverReports();
   void KeepLease();
   // Sends one heartbeat. `request` carries state from each heartbeat to the next.
   absl::Status Beat(v1::HeartbeatRequest& request);
+  v1::Probe::Result Probe(const std::string& address) const;
 
   const std::string address_;
+  const Credentials credentials_;
   const CoordinatorClient client_;
   Observer& observer_;
   absl::Duration lease_;

@@ -32,11 +32,9 @@ void SmallCollectiveClient::Serve(v1::Collect collect, Reply reply) {
 }
 
 absl::StatusOr<v1::AllGatherResponse> SmallCollectiveClient::Run(const v1::Collect& collect) {
-  const std::string key = collect.in_step()
-                              ? absl::StrCat("step/", collect.generation(), "/", collect.number())
-                              : SmallCollectiveServer::KeyInScript(collect.number());
   const uint64_t first_generation = membership_.job_view().generation();
-  const Deadline deadline(options_.timeout);
+  // In a job that keeps its model, a rank that hangs is restarted at the timeout, and then comes.
+  const Deadline deadline(options_.timeout * (first_generation == 0 ? 1 : 2));
   std::optional<Deadline> fresh(kRefreshInterval);
   std::vector<int> missing;
   while (!abandoned_ && !deadline.passed()) {
@@ -52,7 +50,7 @@ absl::StatusOr<v1::AllGatherResponse> SmallCollectiveClient::Run(const v1::Colle
       SK_ASSIGN_OR_RETURN(result, LookUp(collect.number()));
     }
     if (!result) {
-      SK_ASSIGN_OR_RETURN(result, Try(key, collect, missing));
+      SK_ASSIGN_OR_RETURN(result, Try(collect, missing));
     }
     if (result && !collect.in_step()) own_server_.Log(collect.number(), *result);
     if (result) return *std::move(result);
@@ -61,8 +59,14 @@ absl::StatusOr<v1::AllGatherResponse> SmallCollectiveClient::Run(const v1::Colle
                  " in a collective. Make the same ones on every rank, or raise --timeout.");
 }
 
-SmallCollectiveClient::Outcome SmallCollectiveClient::Try(const std::string& key,
-                                                          const v1::Collect& collect,
+// Trainers that have been restarted together must not meet what their predecessors have sent.
+std::string SmallCollectiveClient::KeyOf(const v1::Collect& collect) {
+  if (collect.in_step()) return absl::StrCat("step/", collect.generation(), "/", collect.number());
+  if (!epoch_) epoch_ = job_->restart_epoch();
+  return absl::StrCat(SmallCollectiveServer::KeyInScript(collect.number()), "/", *epoch_);
+}
+
+SmallCollectiveClient::Outcome SmallCollectiveClient::Try(const v1::Collect& collect,
                                                           std::vector<int>& missing) {
   const std::vector<int> roster = job_ ? RosterOf(*job_) : std::vector<int>();
   const auto own = std::ranges::find(roster, options_.rank);
@@ -70,7 +74,7 @@ SmallCollectiveClient::Outcome SmallCollectiveClient::Try(const std::string& key
   if (own != roster.end()) {
     v1::AllGatherRequest request;
     request.set_job(options_.job);
-    request.set_key(key);
+    request.set_key(KeyOf(collect));
     request.set_members(static_cast<int>(roster.size()));
     request.set_member(static_cast<int>(own - roster.begin()));
     request.set_value(collect.value());
@@ -111,7 +115,7 @@ SmallCollectiveClient::Outcome SmallCollectiveClient::LookUp(uint64_t number) {
 absl::Status SmallCollectiveClient::CheckAwaited(const std::vector<int>& ranks) const {
   for (const int rank : ranks) {
     const v1::Member& member = job_->members(rank);
-    const bool returns = job_->has_keeping() && member.state() != v1::MEMBER_STATE_FINISHED;
+    const bool returns = Recovers(*job_) && member.state() != v1::MEMBER_STATE_FINISHED;
     if (!HasEnded(member) || returns) continue;
     return Aborted(member.reason(), ", and so takes no part in a collective. Look at its output.");
   }

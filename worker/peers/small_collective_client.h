@@ -25,6 +25,8 @@ class SmallCollectiveClient {
         replaying_(membership.job_view().kept_model() != 0) {}
   ~SmallCollectiveClient();
 
+  // Call it before Serve. By default the trainer counts as started in the job's present epoch.
+  void set_restart_epoch(uint64_t epoch) { epoch_ = epoch; }
   void Serve(v1::Collect collect, Reply reply);
 
  private:
@@ -32,8 +34,9 @@ class SmallCollectiveClient {
   using Outcome = absl::StatusOr<std::optional<v1::AllGatherResponse>>;
 
   absl::StatusOr<v1::AllGatherResponse> Run(const v1::Collect& collect);
-  Outcome Try(const std::string& key, const v1::Collect& collect, std::vector<int>& missing);
+  Outcome Try(const v1::Collect& collect, std::vector<int>& missing);
   Outcome LookUp(uint64_t number);
+  std::string KeyOf(const v1::Collect& collect);
   absl::Status CheckAwaited(const std::vector<int>& ranks) const;
 
   const WorkerOptions& options_;
@@ -41,7 +44,8 @@ class SmallCollectiveClient {
   SmallCollectiveServer& own_server_;
   const bool replaying_;  // The others may have finished this trainer's collectives already.
   std::atomic<bool> abandoned_ = false;
-  std::optional<v1::Job> job_;  // The coordinator's record, as last fetched.
+  std::optional<v1::Job> job_;     // The coordinator's record, as last fetched.
+  std::optional<uint64_t> epoch_;  // The restart epoch in which the trainer was started.
   PeerClient peers_{options_.credentials};
   CpuStream thread_;  // Destroyed first, which finishes its work.
 };

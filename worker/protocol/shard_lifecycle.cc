@@ -16,6 +16,15 @@ std::vector<std::shared_ptr<ShardLifecycle::State>> ShardLifecycle::Held() const
   return held;
 }
 
+uint64_t ShardLifecycle::stored_generation() const {
+  const absl::MutexLock lock(&mutex_);
+  return current_.generation;
+}
+
+bool ShardLifecycle::Supersedes(uint64_t layout_generation) const {
+  return stored_generation() > layout_generation;
+}
+
 absl::StatusOr<CommitId> ShardLifecycle::NextCommit() const {
   if (!current_.state->Ready()) return absl::InternalError("a shard is not ready for the vote.");
   return Next(last_commit_);
@@ -28,7 +37,7 @@ absl::Status ShardLifecycle::Commit(CommitId commit, const std::function<absl::S
         absl::StrCat("commit ", ToWire(commit), " cannot follow ", ToWire(last_commit_), "."));
   }
   last_commit_ = commit;
-  return apply();
+  return damage_ = apply();
 }
 
 // A prepared commit is not dropped here, since another member may have seen it decided.
@@ -53,6 +62,33 @@ absl::StatusOr<ShardLifecycle::Action> ShardLifecycle::Follow(const v1::Keeping&
 void ShardLifecycle::Filled(std::shared_ptr<State> state, const v1::Keeping& keeping) {
   Set(candidate_, {std::move(state), keeping.generation()});
   last_commit_ = CommitId{keeping.commit_id()};
+}
+
+v1::Holdings ShardLifecycle::Describe() const {
+  v1::Holdings holdings;
+  holdings.set_applied(ToWire(last_commit_));
+  holdings.set_seen(ToWire(seen()));
+  holdings.set_prepared(current_.state && current_.state->Ready());
+  for (const Kept* kept : {&current_, &candidate_}) {
+    if (!kept->state || !damage_.ok()) continue;
+    v1::Holdings::Shards& shards = *holdings.add_layouts();
+    shards.set_generation(kept->generation);
+    for (const int place : kept->state->places()) shards.add_places(place);
+  }
+  return holdings;
+}
+
+// A commit that is only prepared is not dropped, since a later attempt to save may want it.
+absl::StatusOr<std::shared_ptr<ShardLifecycle::State>> ShardLifecycle::AtCommit(
+    uint64_t layout_generation, CommitId commit) {
+  SK_RETURN_IF_ERROR(damage_);
+  const Kept& kept = current_.generation == layout_generation ? current_ : candidate_;
+  if (!kept.state || kept.generation != layout_generation ||
+      (commit != last_commit_ && !kept.state->Ready())) {
+    return Refused("this worker does not hold that state.");
+  }
+  SK_RETURN_IF_ERROR(Commit(commit, [&] { return kept.state->Apply(); }));
+  return kept.state;
 }
 
 void ShardLifecycle::Set(Kept& kept, Kept value) {

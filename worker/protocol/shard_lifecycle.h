@@ -8,12 +8,13 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "common/base/ids.h"
-#include "shardkeep/v1/job.pb.h"
+#include "shardkeep/v1/peer.pb.h"
 
 namespace shardkeep {
 
 // The rules by which one worker changes, hands over and frees its shards, so that no commit is lost
-// or applied twice. It uses no network, clock or tensor. Only Held is thread-safe.
+// or applied twice. It uses no network, clock or tensor. Only Held,
+// stored_generation and Supersedes are thread-safe.
 class ShardLifecycle {
  public:
   // What a worker holds in one layout: its own shard, and its copy of another member's.
@@ -25,6 +26,10 @@ class ShardLifecycle {
     virtual absl::Status Apply() = 0;
     // Discards the commit that was prepared.
     virtual void Drop() = 0;
+    // The steps that have been applied.
+    virtual int64_t steps() const = 0;
+    // The places in the layout of the shards' owners, beginning with this worker's.
+    virtual std::vector<int> places() const = 0;
   };
 
   // What to do next in a recovery.
@@ -42,6 +47,10 @@ class ShardLifecycle {
   std::shared_ptr<State> current() const { return current_.state; }
   // Returns that state, followed by the state of the proposed layout if there is one.
   std::vector<std::shared_ptr<State>> Held() const;
+  // The generation of the stored layout, or zero if this worker is not in it.
+  uint64_t stored_generation() const;
+  // Whether the job has gone on from that layout, so that one of its holders must not stop it.
+  bool Supersedes(uint64_t layout_generation) const;
 
   // Returns the commit to vote on. Fails unless the shards are ready for a vote of yes.
   absl::StatusOr<CommitId> NextCommit() const;
@@ -56,6 +65,10 @@ class ShardLifecycle {
   absl::StatusOr<Action> Follow(const v1::Keeping& keeping);
   void Filled(std::shared_ptr<State> state, const v1::Keeping& keeping);
 
+  // These two are for a job that stops. The second returns the state of that layout at that commit.
+  v1::Holdings Describe() const;
+  absl::StatusOr<std::shared_ptr<State>> AtCommit(uint64_t layout_generation, CommitId commit);
+
  private:
   struct Kept {
     std::shared_ptr<State> state;
@@ -67,6 +80,7 @@ class ShardLifecycle {
   const int rank_;
   CommitId last_commit_{};  // It holds for both states.
   CommitId seen_{};
+  absl::Status damage_;        // Why a commit has been applied only in part.
   mutable absl::Mutex mutex_;  // Guards changes to the two states, and reads on other threads.
   Kept current_;
   Kept candidate_;

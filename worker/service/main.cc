@@ -1,4 +1,5 @@
 #include "common/base/daemon.h"
+#include "common/base/signals.h"
 #include "worker/base/flags.h"
 #include "worker/service/worker.h"
 
@@ -15,9 +16,21 @@ int main(int argc, char** argv) {
                           : LogSource{"worker"});
   if (!options.ok()) return Daemon::Fail(options.status());
 
-  const auto worker = Worker::Start(*options, [&] { return daemon.CheckNotStopped(); });
+  const auto worker = Worker::Start(*options, [&] {
+    return daemon.TakeSignal() ? absl::CancelledError("stopped by a signal") : absl::OkStatus();
+  });
   if (!worker.ok()) return Daemon::Fail(worker.status());
-  daemon.Serve((*worker)->address());
-  (*worker)->Drain([&] { return daemon.CheckNotStopped(); });
-  return 0;
+  const int first = daemon.Serve((*worker)->address());
+  bool at_once = first == SIGQUIT;
+  const auto check = [&] {
+    const std::optional<int> signal = daemon.TakeSignal();
+    at_once = at_once || signal == SIGQUIT || signal == SIGINT;
+    return at_once ? absl::CancelledError("stopped without saving") : absl::OkStatus();
+  };
+  if (at_once || (*worker)->Drain(check)) return 0;
+  (*worker)->OutlastTrainer(check);
+  if (at_once) return 0;
+  const absl::Status safe = (*worker)->MakeSafe(
+      absl::StrCat("rank ", options->rank, "'s worker has got ", NameOfSignal(first), "."), check);
+  return safe.ok() ? 0 : Daemon::Fail(safe);
 }

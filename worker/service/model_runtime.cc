@@ -1,8 +1,10 @@
 #include "worker/service/model_runtime.h"
 
+#include "absl/strings/match.h"
 #include "common/base/logging.h"
 #include "common/sharding/layout.h"
 #include "common/sharding/wire.h"
+#include "worker/service/shard_fetch.h"
 #include "worker/step/handover.h"
 #include "worker/step/reshard_channel.h"
 #include "worker/step/start.h"
@@ -17,16 +19,15 @@ ModelRuntime::ModelRuntime(const WorkerOptions& options, Membership& membership,
       telemetry_(telemetry),
       scope_(std::make_shared<GenerationScope>(options_.credentials)) {
   attachment_.Attach(std::move(reply), /*inherits=*/false);
-  thread_ = std::thread([this, open = std::move(open), answer = attachment_.Connect(scope())] {
-    Run(Open(open, answer));
-  });
+  thread_ = std::thread(
+      [this, open = std::move(open), answer = attachment_.Connect(scope())] { Run(open, answer); });
 }
 
 ModelRuntime::ModelRuntime(const WorkerOptions& options, Membership& membership,
                            Telemetry& telemetry, ModelId id)
     : options_(options), membership_(membership), telemetry_(telemetry), id_(id) {
   model_.kept = true;
-  thread_ = std::thread([this] { Run(Inherit()); });
+  thread_ = std::thread([this] { Inherit(); });
 }
 
 ModelRuntime::~ModelRuntime() {
@@ -54,29 +55,32 @@ absl::Status ModelRuntime::Adopt(const v1::Open& open, Reply reply) {
   SK_RETURN_IF_ERROR(Validate(offered));
   SK_RETURN_IF_ERROR(WithContext("the job is training another model",
                                  CheckAgreement(options_.rank, offered, 0, model_.spec)));
-  dismissed_ = false;
   attachment_.Attach(std::move(reply), /*inherits=*/true);
+  Post(WorkerMachine::TrainerAttached{});
   absl::Status failure = Check();  // A failure before Attach could not reach this trainer.
   if (!failure.ok()) attachment_.Detach();
   return failure;
 }
 
-void ModelRuntime::Leave(const std::string& reason, bool crashed) {
+void ModelRuntime::Leave(const std::string& reason, v1::Goodbye::Ending ending) {
   const bool took_part = attachment_.Detach();
   const absl::Status status = Aborted(reason);
-  std::shared_ptr<GenerationScope> scope = this->scope();
-  if (kept() && (crashed || !took_part)) {
+  const bool failed = ending == v1::Goodbye::ENDING_FAILED;
+  if (kept() && (failed || ending == v1::Goodbye::ENDING_CRASHED || !took_part)) {
     // If this trainer never had the model, the generation can go on with the next trainer.
-    if (scope && took_part) scope->Halt(status);
-    return;
+    return Post(WorkerMachine::TrainerCrashed{reason, failed},
+                took_part || failed ? status : absl::OkStatus());
   }
+  Post(WorkerMachine::TrainerFinished{});
+  std::shared_ptr<GenerationScope> scope;
   {
     const absl::MutexLock lock(&mutex_);
     scope = scope_;
     departure_.emplace().set_offer_id(ToWire(offer_id_));
     departure_->mutable_departure()->set_reason(reason);
     departure_->mutable_departure()->set_syncs(scope ? scope->exit_barrier.Leave(status) : 1);
-    if (scope && kept()) departure_->set_generation(scope->number);
+    if (kept()) departure_->set_generation(scope ? scope->number.load() : UINT64_MAX);
+    if (ending == v1::Goodbye::ENDING_CUT_SHORT) departure_->set_final_stop_reason(reason);
   }
   if (scope) {
     if (DataPlane* const live = scope->data_plane()) live->fetcher().Abandon();
@@ -98,6 +102,7 @@ void ModelRuntime::Fail(const absl::Status& status) {
     failure_ = status;
     scope = scope_;
   }
+  events_.Push(WorkerMachine::Killed{status});
   if (scope) scope->Halt(status);
   if (!attachment_.attached()) return;
   LogInfo("a model has failed: ", status.message());
@@ -106,9 +111,55 @@ void ModelRuntime::Fail(const absl::Status& status) {
   attachment_.Tell(std::move(message));
 }
 
-void ModelRuntime::Evict(const absl::Status& status) {
-  evicted_ = true;
-  Fail(status);
+void ModelRuntime::Post(Event event, const absl::Status& halts) {
+  events_.Push(std::move(event));
+  if (const auto live = halts.ok() ? nullptr : scope()) live->Halt(halts);
+}
+
+void ModelRuntime::ExitWhenSafe(const std::string& reason) {
+  if (kept() && !exit_wanted_.test_and_set())
+    Post(WorkerMachine::ExitWanted{reason}, Aborted(reason));
+}
+
+v1::StopResponse ModelRuntime::Stop(const v1::StopRequest& request) {
+  if (request.has_layout_generation() && model_.lifecycle.Supersedes(request.layout_generation())) {
+    v1::StopResponse response;
+    response.set_phase(v1::StopResponse::PHASE_SUPERSEDED);
+    return response;
+  }
+  if (request.target() == v1::StopRequest::TARGET_WORKER) ExitWhenSafe(request.reason());
+  if (request.target() == v1::StopRequest::TARGET_JOB && kept()) {
+    Post(WorkerMachine::StopOrdered{request.reason()}, Aborted(request.reason()));
+  }
+  v1::StopResponse response = rescue_.Answer(request);
+  const absl::MutexLock lock(&mutex_);
+  if (departure_) response.set_final_stop_reason(departure_->final_stop_reason());
+  return response;
+}
+
+void ModelRuntime::Disown(const absl::Status& refusal) {
+  const absl::StatusOr<v1::Job> job = membership_.FetchJob();
+  if (!job.ok() && !absl::IsNotFound(job.status())) return;
+  const auto is_own = [&](const v1::Layout::Holder& holder) {
+    return holder.incarnation() == membership_.caller().incarnation() && Holds(*job, holder);
+  };
+  if (job.ok() && std::ranges::any_of(job->keeping().layout().holders(), is_own)) return;
+  const absl::Status reason =
+      job.ok() ? Aborted(refusal.message(), absl::EndsWith(refusal.message(), ".") ? "" : ".")
+               : Aborted("the coordinator has lost its record of the job. Keep its --state.");
+  const auto shards = WorkerMachine::JudgeRecord(job.value_or(v1::Job()), *id(),
+                                                 model_.lifecycle.stored_generation());
+  Post(WorkerMachine::Disowned{reason, shards}, reason);
+}
+
+bool ModelRuntime::OnDisowned(const absl::Status& reason) {
+  // The members of a model that is not kept have nowhere to save, and need no coordinator to train.
+  if (!model_.kept && absl::IsNotFound(reason) && has_trainer() && id()) return false;
+  standing_ = Standing::kEvicted;
+  if (kept()) Disown(reason);
+  if (kept()) return false;
+  Fail(Aborted(reason.message()));
+  return true;
 }
 
 std::optional<ModelId> ModelRuntime::id() const {
@@ -116,11 +167,21 @@ std::optional<ModelId> ModelRuntime::id() const {
   return id_;
 }
 
-void ModelRuntime::OnView(const v1::ModelView& view) {
+void ModelRuntime::OnView(const v1::ModelView& view, const v1::JobView& job) {
   if (view.has_error() || view.closed()) {
-    peers_done_ = true;
-    return Fail(view.has_error() ? FromProto(view.error())
-                                 : Aborted("the coordinator has no record of the model any more."));
+    standing_ = Standing::kReleased;
+    const absl::Status reason =
+        view.has_error() ? FromProto(view.error())
+                         : Aborted("the coordinator has no record of the model any more.");
+    if (!kept()) return Fail(reason);
+    using Shards = WorkerMachine::Disowned::Shards;
+    const Shards shards = view.saved()       ? Shards::kSafe
+                          : view.has_error() ? Shards::kAtRisk
+                                             : Shards::kUnwanted;
+    return Post(WorkerMachine::Disowned{reason, shards}, reason);
+  }
+  if (kept() && job.kept_model() == view.id() && !job.stop_reason().empty()) {
+    return Post(WorkerMachine::StopOrdered{job.stop_reason()}, Aborted(job.stop_reason()));
   }
   const std::shared_ptr<GenerationScope> scope = this->scope();
   if (!scope || view.generation() < scope->number) return;
@@ -172,12 +233,32 @@ absl::StatusOr<v1::ReadMetadataResponse> ModelRuntime::ReadMetadataForPeer(
 }
 
 bool ModelRuntime::disposable() const {
-  return thread_done_ && !attachment_.attached() && (peers_done_ || !id());
+  return phase_ == Phase::kDone && !has_trainer() && (standing_ != Standing::kMember || !id());
 }
 
 // ---- On its own thread
 
-absl::Status ModelRuntime::Open(const v1::Open& open, Reply reply) {
+void ModelRuntime::Run(const v1::Open& open, Reply reply) {
+  const Ending ending = RunFirstGeneration(open, std::move(reply));
+  model_.kept ? Keep(EndGeneration(ending)) : Diagnose(ending.status());
+  Finish();
+}
+
+void ModelRuntime::Inherit() {
+  absl::StatusOr<ModelSpec> spec = FetchSpec(options_, membership_, *id(), [this] {
+    // Without shards there is nothing to wait for.
+    return standing_ == Standing::kMember ? Check() : Aborted("the job has ended.");
+  });
+  if (spec.ok()) {
+    SetSpec(*std::move(spec));
+    Keep(std::nullopt);
+  } else {
+    Fail(spec.status());
+  }
+  Finish();
+}
+
+ModelRuntime::Ending ModelRuntime::RunFirstGeneration(const v1::Open& open, Reply reply) {
   const std::shared_ptr<GenerationScope> scope = this->scope();
   Negotiation negotiation(options_, membership_, offer_id_, [&] { return scope->halted(); });
   SK_RETURN_IF_ERROR(negotiation.Offer(open));
@@ -195,6 +276,7 @@ absl::Status ModelRuntime::Open(const v1::Open& open, Reply reply) {
                                       shards->own->store().plan(), [&](Lane*) { return shards; },
                                       scope->interrupt));
   SK_RETURN_IF_ERROR(scope->Install(std::move(plane)));
+  model_.Describe(*shards, scope->data_plane()->members());
   SK_RETURN_IF_ERROR(negotiation.AwaitParent());
   const TrainerEndpoint trainer(options_, *scope, std::move(reply));
   SK_RETURN_IF_ERROR(Handover(options_, membership_.lease(), model_, *scope, trainer)
@@ -209,129 +291,15 @@ absl::Status ModelRuntime::Open(const v1::Open& open, Reply reply) {
   return StepDriver(options_, membership_, telemetry_, model_, *scope, trainer, {}).Run();
 }
 
-absl::Status ModelRuntime::Inherit() {
-  SK_ASSIGN_OR_RETURN(ModelSpec spec,
-                      FetchSpec(options_, membership_, *id(), [this] { return Check(); }));
-  SetSpec(std::move(spec));
-  return absl::OkStatus();
-}
-
 void ModelRuntime::SetSpec(ModelSpec spec) {
   const absl::MutexLock lock(&mutex_);
   model_.spec = std::move(spec);
   has_spec_ = true;
 }
 
-void ModelRuntime::Run(absl::Status ending) {
-  while (CanRecover(ending)) {
-    const auto fault = EndScope(ending);
-    if (!(ending = Check()).ok()) break;
-    const uint64_t ended = fault ? scope()->number.load() : 0;
-    const auto keeping =
-        WorkerRecovery(options_, membership_, telemetry_, model_, *this, *id(), offer_id_)
-            .Run(ended, fault);
-    if (!(ending = keeping.status()).ok()) break;
-    const std::shared_ptr<GenerationScope> scope = this->scope();
-    if (!keeping->stop_reason().empty()) {
-      if (!(ending = Rescue(*scope, *keeping)).ok() && scope->halted().ok()) break;
-      continue;
-    }
-    LogInfo("generation ", keeping->generation(), " runs on ",
-            NameRanks(RanksOf(keeping->layout())), ", after: ", keeping->cause());
-    if (!fault || !fault->has_policy()) ++telemetry_.recoveries;
-    model_.saved_steps = keeping->saved_steps();
-    device_.ReleaseStaging();  // This frees the pinned memory of the old shards.
-    const TrainerEndpoint trainer(options_, *scope, attachment_.Connect(scope));
-    const ShardVersion first = VersionedReader::FirstVersionOf(scope->number);
-    ending = StepDriver(options_, membership_, telemetry_, model_, *scope, trainer, first).Run();
-  }
-  Finish(ending);
-}
-
 absl::Status ModelRuntime::Check() const {
   const absl::MutexLock lock(&mutex_);
   return failure_;
-}
-
-bool ModelRuntime::CanRecover(const absl::Status& ending) const {
-  const absl::MutexLock lock(&mutex_);
-  if (!model_.kept || !failure_.ok()) return false;
-  if (!scope_) return ending.ok();
-  // A peer whose trainer has finished will not come back.
-  if (!departure_ && !scope_->exit_barrier.Check().ok()) return false;
-  return absl::IsAborted(ending) || absl::IsCancelled(ending) || absl::IsUnavailable(ending);
-}
-
-std::optional<v1::RecoverRequest::Fault> ModelRuntime::EndScope(const absl::Status& ending) {
-  const std::shared_ptr<GenerationScope> scope = this->scope();
-  if (!scope) return std::nullopt;
-  DataPlane& plane = *scope->data_plane();
-  if (!model_.planned && ending == scope->requests.closed() && scope->halted().ok()) {
-    // The trainer has finished, and the other members may yet need this one's state.
-    plane.Drain();
-    idle_ = true;
-    scope->AwaitHalt();
-  }
-  // After a planned end all members are still there, so a checkpoint in progress can finish.
-  if (model_.planned) model_.saver.Await();
-  scope->Halt(ending);
-  if (!Check().ok()) return std::nullopt;
-  attachment_.Interrupt(scope->halted());
-  model_.saver.Abandon();
-  plane.fetcher().Abandon();
-  plane.fetcher().Pause();
-  plane.Drain();
-  model_.lifecycle.EndGeneration(plane.votes().Abort());
-  if (const absl::Status broken = device_.Poll(); !broken.ok()) {
-    LogError("the device has failed, so this worker ends and leaves its shards to their twin: ",
-             broken.message());
-    std::_Exit(1);
-  }
-  const bool planned = model_.planned.has_value();
-  auto fault = std::exchange(model_.planned, std::nullopt).value_or(v1::RecoverRequest::Fault());
-  fault.set_planned(planned);
-  fault.set_cause(ToProto(scope->halted()).message());
-  return fault;
-}
-
-std::shared_ptr<GenerationScope> ModelRuntime::NextScope(uint64_t generation) {
-  std::shared_ptr<GenerationScope> last;  // It is destroyed after the lock is released.
-  const absl::MutexLock lock(&mutex_);
-  last = std::exchange(
-      scope_, generation == 0 ? nullptr : std::make_shared<GenerationScope>(options_.credentials));
-  if (!scope_) return nullptr;
-  scope_->number = generation;
-  scope_->exit_barrier.Settle().IgnoreError();
-  if (!failure_.ok()) scope_->Halt(failure_);
-  if (departure_) {
-    const absl::Status reason = Aborted(departure_->departure().reason());
-    scope_->exit_barrier.Leave(reason);
-    scope_->requests.Close(reason);
-  }
-  return scope_;
-}
-
-void ModelRuntime::OnDismissed() {
-  LogInfo("this member has handed its state over, and has left the job");
-  dismissed_ = true;
-  attachment_.Dismiss();
-}
-
-absl::Status ModelRuntime::Rescue(GenerationScope& scope, const v1::Keeping& keeping) {
-  v1::Saved saved;
-  const auto note = [&](const v1::WorkerMessage& message) {
-    if (message.has_saved()) saved = message.saved();
-  };
-  v1::Save save;
-  save.set_directory(keeping.policy().rescue_directory());
-  if (save.directory().empty()) return Aborted(keeping.stop_reason());
-  SK_RETURN_IF_ERROR(
-      model_.BeginSave(save, scope, VersionedReader::FirstVersionOf(scope.number), note));
-  model_.saver.Await();
-  return Aborted(keeping.stop_reason(), " The job stops. Its state after ",
-                 scope.data_plane()->store().progress().steps,
-                 saved.has_error() ? " steps could not be saved: " + saved.error().message()
-                                   : " steps is saved in " + saved.path());
 }
 
 void ModelRuntime::AwaitFailedPeer(const GenerationScope& scope) const {
@@ -341,35 +309,38 @@ void ModelRuntime::AwaitFailedPeer(const GenerationScope& scope) const {
     backoff.Pause();
 }
 
-void ModelRuntime::Finish(const absl::Status& ending) {
+void ModelRuntime::Diagnose(const absl::Status& ending) {
   const std::shared_ptr<GenerationScope> scope = this->scope();
-  DataPlane* const plane = scope ? scope->data_plane() : nullptr;
+  DataPlane* const plane = scope->data_plane();
   if (plane != nullptr && options_.backend.nccl) AwaitFailedPeer(*scope);
-  if (scope && !scope->exit_barrier.Check().ok()) {
+  if (!scope->exit_barrier.Check().ok()) {
     if (plane != nullptr) plane->AwaitConfirmations();
-    // A member has left. Its peers hear that for themselves, but must not be restarted.
-    if (model_.kept) membership_.ReportFault(offer_id_, scope->exit_barrier.Check()).IgnoreError();
-    Fail(scope->exit_barrier.Check());
-  } else if (Check().ok() && (attachment_.attached() || model_.kept)) {
-    const bool use_ending = !scope || model_.kept;
-    if (scope) scope->Halt(ending);
-    Fail(membership_.ReportFault(offer_id_, use_ending ? ending : scope->halted()));
+    Fail(scope->exit_barrier.Check());  // A member has left. Its peers hear that for themselves.
+  } else if (Check().ok() && attachment_.attached()) {
+    scope->Halt(ending);
+    Fail(membership_.ReportFault(offer_id_, scope->halted()));
   }
-  if (plane != nullptr) {
+}
+
+void ModelRuntime::Finish() {
+  const std::shared_ptr<GenerationScope> scope = this->scope();
+  if (DataPlane* const plane = scope ? scope->data_plane() : nullptr) {
     plane->Drain();
     plane->shard().reader().Seal();
-  } else {
+  } else if (!model_.kept) {
     ReportDeparture();  // The first report may have overtaken the offer that it withdraws.
   }
   model_.saver.Await();
-  thread_done_ = true;
+  events_.Close(absl::CancelledError());
+  rescue_.End();
+  phase_ = Phase::kDone;
 }
 
 void ModelRuntime::ReportDeparture() {
   v1::ReportRequest report;
   {
     const absl::MutexLock lock(&mutex_);
-    if (!departure_ || evicted_) return;
+    if (!departure_ || standing_ == Standing::kEvicted) return;
     *report.mutable_leave() = *departure_;
   }
   membership_.Report(std::move(report));

@@ -24,6 +24,25 @@ std::shared_ptr<ModelRuntime> ModelTable::Kept() {
   return found == models_.end() ? nullptr : *found;
 }
 
+std::shared_ptr<ModelRuntime> ModelTable::LastKept() {
+  const absl::MutexLock lock(&mutex_);
+  const auto found =
+      std::find_if(models_.rbegin(), models_.rend(), std::mem_fn(&ModelRuntime::was_kept));
+  return found == models_.rend() ? nullptr : *found;
+}
+
+std::optional<v1::StopOutcome> ModelTable::LastOutcome() {
+  if (const auto model = LastKept()) return model->rescue().outcome();
+  const absl::MutexLock lock(&mutex_);
+  return last_outcome_;
+}
+
+void ModelTable::NoteOutcomes() {
+  for (const auto& model : models_) {
+    if (model->was_kept()) last_outcome_ = model->rescue().outcome();
+  }
+}
+
 void ModelTable::Add(std::shared_ptr<ModelRuntime> model) {
   const absl::MutexLock lock(&mutex_);
   models_.push_back(std::move(model));
@@ -43,6 +62,7 @@ bool ModelTable::AnyAtWork() {
 bool ModelTable::AnyConnected() {
   const absl::MutexLock lock(&mutex_);
   return std::ranges::any_of(models_, [](const auto& model) {
+    if (model->kept()) return model->holds_shards();  // Evicting it now would lose them.
     const std::shared_ptr<GenerationScope> scope = model->scope();
     return scope && scope->data_plane() != nullptr && scope->halted().ok();
   });
@@ -56,12 +76,22 @@ void ModelTable::Clear(const absl::Status& reason) {
   for (const auto& model : TakeAll()) model->Fail(reason);
 }
 
-void ModelTable::OnEvicted(const absl::Status& reason) {
-  for (const auto& model : TakeAll()) model->Evict(reason);
+bool ModelTable::OnDisowned(const absl::Status& reason) {
+  Models models;
+  {
+    const absl::MutexLock lock(&mutex_);
+    models = models_;
+  }
+  bool all = true;
+  for (const auto& model : models) all = model->OnDisowned(reason) && all;
+  if (!all) return false;
+  for (const auto& model : TakeAll()) model->OnDisowned(reason);
+  return true;
 }
 
 ModelTable::Models ModelTable::TakeAll() {
   const absl::MutexLock lock(&mutex_);
+  NoteOutcomes();
   last_kept_ = 0;
   return std::exchange(models_, {});
 }
@@ -77,14 +107,14 @@ std::vector<ModelId> ModelTable::HeldModels() {
 
 void ModelTable::OnView(const v1::HeartbeatResponse& view) {
   for (const v1::ModelView& item : view.models()) {
-    if (const auto model = Find(ModelId{item.id()})) model->OnView(item);
+    if (const auto model = Find(ModelId{item.id()})) model->OnView(item, view.job());
   }
   Models disposable;  // They are destroyed after the lock is released.
   const absl::MutexLock lock(&mutex_);
   Inherit();
-  std::erase_if(models_, [&](const auto& model) {
-    return model->disposable() && disposable.emplace_back(model) != nullptr;
-  });
+  std::ranges::copy_if(models_, std::back_inserter(disposable), &ModelRuntime::disposable);
+  NoteOutcomes();
+  for (const auto& model : disposable) std::erase(models_, model);
 }
 
 }  // namespace shardkeep

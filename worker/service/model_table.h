@@ -20,23 +20,30 @@ class ModelTable final : public Membership::Observer {
   void Add(std::shared_ptr<ModelRuntime> model);
   // Returns the model that survives faults, or null.
   std::shared_ptr<ModelRuntime> Kept();
+  // Returns the last model that was kept, even if it has ended, unless it has been dropped.
+  std::shared_ptr<ModelRuntime> LastKept();
+  // What has become of the last kept model, if it has stopped. It is known even once that is
+  // dropped.
+  std::optional<v1::StopOutcome> LastOutcome();
   // Returns null if there is no such model.
   std::shared_ptr<ModelRuntime> Find(ModelId id);
   // Whether any model may still have work to do.
   bool AnyAtWork();
-  // Whether any model holds its shards, and is connected to its peers.
+  // Whether any model holds its shards and, unless it is kept, is connected to its peers.
   bool AnyConnected();
   // Fails and drops all models, and joins no more.
   void Clear(const absl::Status& reason);
 
   std::vector<ModelId> HeldModels() override;
   void OnView(const v1::HeartbeatResponse& view) override;
-  void OnEvicted(const absl::Status& reason) override;
+  v1::Progress progress() const override { return telemetry_.progress(); }
+  bool OnDisowned(const absl::Status& reason) override;
 
  private:
   using Models = std::vector<std::shared_ptr<ModelRuntime>>;
 
   Models TakeAll();
+  void NoteOutcomes() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Inherit() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const WorkerOptions& options_;
@@ -44,6 +51,7 @@ class ModelTable final : public Membership::Observer {
   absl::Mutex mutex_;
   Membership* membership_ ABSL_GUARDED_BY(mutex_) = nullptr;  // Set while it serves.
   uint64_t last_kept_ ABSL_GUARDED_BY(mutex_) = 0;  // The last kept model that was joined.
+  std::optional<v1::StopOutcome> last_outcome_ ABSL_GUARDED_BY(mutex_);
   Models models_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -69,6 +69,30 @@ class PeerService final : public v1::Peer::Service {
     });
   }
 
+  grpc::Status Stop(ServerContext* context, const v1::StopRequest* request,
+                    v1::StopResponse* response) override {
+    return InJob(*context, request->job(), [&] {
+      const bool any = request->model_id() == 0;
+      const auto model = any ? table_.LastKept() : table_.Find(ModelId{request->model_id()});
+      if (model && model->was_kept()) {
+        *response = model->Stop(*request);
+      } else {
+        response->set_phase(v1::StopResponse::PHASE_ENDED);
+        if (const auto outcome = table_.LastOutcome(); any && outcome)
+          *response->mutable_outcome() = *outcome;
+      }
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status WriteShard(ServerContext* context, const v1::WriteShardRequest* request,
+                          v1::WriteShardResponse* response) override {
+    return InModel(*context, *request, [&](ModelRuntime& model) -> absl::Status {
+      SK_ASSIGN_OR_RETURN(*response->mutable_receipt(), model.rescue().WriteShard(*request));
+      return absl::OkStatus();
+    });
+  }
+
   grpc::Status Inspect(ServerContext* context, const v1::InspectRequest* request,
                        v1::InspectResponse* response) override {
     return InJob(*context, request->job(), [&] {

@@ -4,43 +4,50 @@
 
 namespace shardkeep {
 
+TrainerAttachment::Action TrainerAttachment::Handle(Event event) {
+  const Action action = machine_.Handle(event);
+  state_ = machine_.state();
+  if (action != Action::kSendDismissed && action != Action::kRefuseOpen) return action;
+  v1::WorkerMessage message;
+  if (action == Action::kSendDismissed) {
+    message.mutable_resumed()->set_dismissed(true);
+  } else {
+    *message.mutable_failed() = ToProto(Aborted("this member has left the job."));
+  }
+  reply_(std::move(message));
+  return action;
+}
+
 void TrainerAttachment::Attach(Reply reply, bool inherits) {
   // The scope must be destroyed after the lock is released, since its last work takes the lock.
   std::shared_ptr<GenerationScope> scope;
   const absl::MutexLock lock(&mutex_);
   reply_ = std::move(reply);
-  attached_ = true;
-  connected_ = opened_ = !inherits;
-  dismissed_ = false;
-  if (!inherits) return;
-  awaited_.emplace().mutable_open();
-  if ((scope = scope_.lock())) scope->requests.Push(*awaited_);
+  awaited_.mutable_open();
+  if (Handle(inherits ? Event::kOpenRunning : Event::kOpenNew) != Action::kRepeatRequest) return;
+  if ((scope = scope_.lock())) scope->requests.Push(awaited_);
 }
 
 bool TrainerAttachment::Detach() {
   const absl::MutexLock lock(&mutex_);
   reply_ = nullptr;
-  attached_ = connected_ = false;
-  awaited_.reset();
-  return std::exchange(opened_, false);
+  return Handle(Event::kDetach) == Action::kHalt;
 }
 
 Reply TrainerAttachment::Connect(const std::shared_ptr<GenerationScope>& scope) {
   const absl::MutexLock lock(&mutex_);
   scope_ = scope;
-  if (awaited_) scope->requests.Push(*awaited_);
+  if (Handle(Event::kGenerationBegan) == Action::kRepeatRequest) scope->requests.Push(awaited_);
   return ReplyOf(epoch_);
 }
 
 Reply TrainerAttachment::ReplyOf(uint64_t epoch) {
   return [this, epoch](v1::WorkerMessage message) {
+    const Event event = message.has_opened() || message.has_resumed() ? Event::kHandover
+                        : message.has_tracked()                       ? Event::kTracked
+                                                                      : Event::kReply;
     const absl::MutexLock lock(&mutex_);
-    if (epoch != epoch_ || !reply_) return;
-    if (message.has_opened() || message.has_resumed()) {
-      connected_ = opened_ = true;
-      awaited_.reset();
-    }
-    if (connected_ || message.has_tracked()) reply_(std::move(message));
+    if (epoch == epoch_ && Handle(event) == Action::kPass) reply_(std::move(message));
   };
 }
 
@@ -48,7 +55,7 @@ void TrainerAttachment::Interrupt(const absl::Status& cause) {
   const absl::MutexLock lock(&mutex_);
   ++epoch_;
   scope_.reset();
-  if (!std::exchange(connected_, false)) return;
+  if (Handle(Event::kGenerationEnded) != Action::kSendInterrupted) return;
   v1::WorkerMessage message;
   message.mutable_interrupted()->set_cause(ToProto(cause).message());
   reply_(std::move(message));
@@ -56,33 +63,14 @@ void TrainerAttachment::Interrupt(const absl::Status& cause) {
 
 void TrainerAttachment::Dismiss() {
   const absl::MutexLock lock(&mutex_);
-  dismissed_ = true;
-  opened_ = false;
-  AnswerIfDismissed();
-}
-
-void TrainerAttachment::AnswerIfDismissed() {
-  if (!dismissed_ || !awaited_) return;
-  v1::WorkerMessage message;
-  if (awaited_->has_resume()) {
-    message.mutable_resumed()->set_dismissed(true);
-  } else {
-    *message.mutable_failed() = ToProto(Aborted("this member has left the job."));
-  }
-  awaited_.reset();
-  reply_(std::move(message));
+  Handle(Event::kDismiss);
 }
 
 void TrainerAttachment::Deliver(v1::TrainerMessage request) {
   std::shared_ptr<GenerationScope> scope;
   const absl::MutexLock lock(&mutex_);
-  if (request.has_resume()) {
-    connected_ = false;
-    awaited_ = request;
-    AnswerIfDismissed();
-  } else if (!connected_) {
-    return;
-  }
+  if (request.has_resume()) awaited_ = request;
+  if (Handle(request.has_resume() ? Event::kResume : Event::kRequest) != Action::kPass) return;
   if (!(scope = scope_.lock())) return;
   DataPlane* const live = request.has_fetch() || request.has_read() ? scope->data_plane() : nullptr;
   // A read that all members must confirm is no faster in a collective than from this host's GPUs.

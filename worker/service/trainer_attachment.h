@@ -1,25 +1,25 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 
+#include "worker/protocol/attachment_machine.h"
 #include "worker/step/generation_scope.h"
 
 namespace shardkeep {
 
-// Connects a model's trainer to its present generation. Either may be replaced. After a fault,
-// messages in both directions are dropped until the trainer has resumed. Thread-safe.
+// Carries messages between a model's trainer and its present generation, as an AttachmentMachine
+// decides. Thread-safe.
 class TrainerAttachment {
  public:
   // A trainer that `inherits` a running model waits for a generation to answer its Open.
   void Attach(Reply reply, bool inherits);
   // Returns whether the trainer had been given the model.
   bool Detach();
-  bool attached() const { return attached_; }
+  bool attached() const { return state_ != AttachmentMachine::State::kDetached; }
 
   // Routes requests to `scope`, and returns the function through which it answers.
   Reply Connect(const std::shared_ptr<GenerationScope>& scope);
-  // Tells the trainer that the generation has ended, and that another will follow.
+  // Tells the trainer that the generation has ended.
   void Interrupt(const absl::Status& cause);
   // Notes that no generation will follow, since this member has left the job.
   void Dismiss();
@@ -29,19 +29,20 @@ class TrainerAttachment {
   void Tell(v1::WorkerMessage message);
 
  private:
+  using Event = AttachmentMachine::Event;
+  using Action = AttachmentMachine::Action;
+
+  // Feeds the machine, and carries out the actions that need nothing from the caller.
+  Action Handle(Event event) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Reply ReplyOf(uint64_t epoch);
-  void AnswerIfDismissed() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   mutable absl::Mutex mutex_;
+  AttachmentMachine machine_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<AttachmentMachine::State> state_{};  // The machine's, for those without the lock.
   Reply reply_ ABSL_GUARDED_BY(mutex_);
-  std::atomic<bool> attached_ = false;
   std::weak_ptr<GenerationScope> scope_ ABSL_GUARDED_BY(mutex_);
-  uint64_t epoch_ ABSL_GUARDED_BY(mutex_) = 0;      // Rises when a generation ends.
-  bool connected_ ABSL_GUARDED_BY(mutex_) = false;  // Messages pass in both directions.
-  bool opened_ ABSL_GUARDED_BY(mutex_) = false;
-  bool dismissed_ ABSL_GUARDED_BY(mutex_) = false;
-  // An Open or a Resume, which goes to each generation until one answers it.
-  std::optional<v1::TrainerMessage> awaited_ ABSL_GUARDED_BY(mutex_);
+  uint64_t epoch_ ABSL_GUARDED_BY(mutex_) = 0;          // Rises when a generation ends.
+  v1::TrainerMessage awaited_ ABSL_GUARDED_BY(mutex_);  // The last Open or Resume.
 };
 
 }  // namespace shardkeep

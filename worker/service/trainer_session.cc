@@ -66,18 +66,26 @@ TrainerSession::~TrainerSession() {
   options_.backend.device->OnShortage(nullptr);
   releases_->Close(absl::CancelledError());
   if (!pid_) return;
+  telemetry_.NoteRequest();
   // A worker that has just been evicted has yet to inherit the model again.
   const bool kept = table_.Kept() || membership_.job_view().kept_model() != 0;
-  const bool crashed = !said_goodbye_ || (failed_ && kept);
-  const std::string reason = Describe(!crashed        ? "has ended"
-                                      : said_goodbye_ ? "has failed"
-                                                      : "is dead or frozen");
+  const v1::Goodbye::Ending ending = !goodbye_ ? v1::Goodbye::ENDING_CRASHED
+                                     : kept    ? goodbye_->ending()
+                                               : v1::Goodbye::ENDING_FINISHED;
+  const bool finished = ending == v1::Goodbye::ENDING_FINISHED;
+  const bool failed = !finished && ending != v1::Goodbye::ENDING_CUT_SHORT;
+  const std::string reason = Describe(finished                     ? "has ended"
+                                      : !goodbye_                  ? "is dead or frozen"
+                                      : goodbye_->reason().empty() ? "has failed"
+                                                                   : goodbye_->reason());
   LogInfo(reason);
-  for (const auto& [handle, model] : models_) {
-    model->Leave(absl::StrCat(reason, crashed ? ". Look at its output." : kStillNeeded), crashed);
-  }
+  const bool explained = goodbye_ && !goodbye_->reason().empty();
+  const std::string sentence = absl::StrCat(reason, finished    ? kStillNeeded
+                                                    : explained ? "."
+                                                                : ". Look at its output.");
+  for (const auto& [handle, model] : models_) model->Leave(sentence, ending);
   v1::ReportRequest report;
-  report.mutable_change()->set_state(crashed ? v1::MEMBER_STATE_FAILED : v1::MEMBER_STATE_FINISHED);
+  report.mutable_change()->set_state(failed ? v1::MEMBER_STATE_FAILED : v1::MEMBER_STATE_FINISHED);
   report.mutable_change()->set_reason(reason);
   membership_.Report(std::move(report));
 }
@@ -90,10 +98,17 @@ absl::Status TrainerSession::Receive(v1::TrainerMessage message) {
   }
   const uint64_t handle = message.handle();
   if (message.has_record()) return Record(message.record());
+  if (message.has_waiting()) {
+    telemetry_.NoteWaiting(
+        absl::Milliseconds(std::clamp<int64_t>(message.waiting().milliseconds(), 0, INT32_MAX)));
+    return absl::OkStatus();
+  }
+  if (!message.has_memory_released() && !message.has_get_stats()) telemetry_.NoteRequest();
   if (message.has_open()) return Open(handle, std::move(*message.mutable_open()));
   if (message.has_goodbye()) {
-    said_goodbye_ = true;
-    failed_ = message.goodbye().failed();
+    SK_RETURN_IF_ERROR(CheckRange("the length of a reason", std::ssize(message.goodbye().reason()),
+                                  0, kMaxTextBytes / 2));
+    goodbye_ = message.goodbye();
   } else if (message.has_collect()) {
     collectives_.Serve(std::move(*message.mutable_collect()), send_);
   } else if (message.has_memory_released()) {
@@ -124,6 +139,7 @@ std::shared_ptr<const GenerationScope::Requests> TrainerSession::RequestsOf(uint
 absl::Status TrainerSession::Greet(const v1::Hello& hello) {
   if (pid_) return Invalid("a trainer must send Hello only once.");
   pid_ = hello.pid();
+  if (hello.has_restart_epoch()) collectives_.set_restart_epoch(hello.restart_epoch());
   if (!table_.Kept()) collective_server_.ClearLog();  // The log is from an earlier run.
   v1::ReportRequest report;
   report.mutable_change()->set_state(v1::MEMBER_STATE_TRAINING);

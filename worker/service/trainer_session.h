@@ -25,7 +25,7 @@ class TrainerSession {
 
   // A failure is a breach of the protocol, and ends the session.
   absl::Status Receive(v1::TrainerMessage message);
-  bool said_goodbye() const { return said_goodbye_; }
+  bool said_goodbye() const { return goodbye_.has_value(); }
   // Returns the mailbox in which a model's requests wait for its thread, or null.
   std::shared_ptr<const GenerationScope::Requests> RequestsOf(uint64_t handle) const;
 
@@ -43,8 +43,7 @@ class TrainerSession {
   const Reply send_;
   const std::shared_ptr<Mailbox<v1::Done>> releases_;  // The answers to ReleaseMemory.
   std::optional<int> pid_;
-  bool said_goodbye_ = false;
-  bool failed_ = false;
+  std::optional<v1::Goodbye> goodbye_;
   bool has_opened_ = false;
   SmallCollectiveClient collectives_;
   std::map<uint64_t, std::shared_ptr<ModelRuntime>> models_;  // By handle.

@@ -137,8 +137,8 @@ Worker::~Worker() = default;
 void Worker::FinishWork(const std::function<bool()>& keep_serving) {
   // This wait ends within seconds, as results that nobody fetches expire.
   for (Backoff backoff; parts_->collectives.AnyUnfetched();) backoff.Pause();
-  // Its trainer has crashed or left the job, and the others go on sooner once this worker is gone.
-  if (const auto kept = parts_->table.Kept(); kept && kept->orphaned()) return;
+  // No peer needs this worker's shards, and the others go on sooner once it is gone.
+  if (const auto kept = parts_->table.LastKept(); kept && !kept->holds_shards()) return;
   const Deadline own_work(parts_->options.timeout);
   for (Backoff backoff; parts_->table.AnyAtWork() && !own_work.passed();) backoff.Pause();
   // A peer may not have read all of our data yet. But it may also be stuck until this process ends.
@@ -150,9 +150,9 @@ void Worker::FinishWork(const std::function<bool()>& keep_serving) {
   }
 }
 
-void Worker::Drain(const std::function<absl::Status()>& check) {
+bool Worker::Drain(const Check& check) {
   const std::shared_ptr<ModelRuntime> kept = parts_->table.Kept();
-  if (!kept || !kept->has_trainer() || !parts_->membership->AskToLeave().ok()) return;
+  if (!kept || !kept->has_trainer() || !parts_->membership->AskToLeave().ok()) return false;
   LogInfo("handing this member's state over");
   const auto await = [&](absl::Duration timeout, const auto& done) {
     const Deadline deadline(timeout);
@@ -164,9 +164,28 @@ void Worker::Drain(const std::function<absl::Status()>& check) {
   const auto has_left = [&] {
     return parts_->membership->job_view().roster_state() == v1::ROSTER_STATE_REMOVED;
   };
-  if (await(parts_->options.timeout, has_left)) {
-    await(parts_->membership->lease(), [&] { return !kept->has_trainer(); });
+  if (!await(parts_->options.timeout, has_left)) return false;
+  await(parts_->membership->lease(), [&] { return !kept->has_trainer(); });
+  return true;
+}
+
+void Worker::OutlastTrainer(const Check& check) {
+  constexpr absl::Duration kForTheLauncher = absl::Seconds(2);
+  const Deadline deadline(parts_->options.grace + kForTheLauncher);
+  while (!parts_->table.HeldModels().empty() && !deadline.passed() && check().ok()) {
+    absl::SleepFor(absl::Milliseconds(10));
   }
+}
+
+absl::Status Worker::MakeSafe(const std::string& reason, const Check& check) {
+  const std::shared_ptr<ModelRuntime> model = parts_->table.Kept();
+  if (model) model->ExitWhenSafe(reason);
+  while (model && model->holds_shards()) {  // Each of the model's own waits has a deadline.
+    SK_RETURN_IF_ERROR(check());
+    absl::SleepFor(absl::Milliseconds(5));
+  }
+  const std::optional<v1::StopOutcome> outcome = parts_->table.LastOutcome();
+  return !outcome || outcome->saved() ? absl::OkStatus() : Unavailable(outcome->summary());
 }
 
 std::shared_ptr<WorkerChannel> Worker::NewChannel() {

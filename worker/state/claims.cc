@@ -32,6 +32,8 @@ v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state)
                                "Save, load and step alike on every rank.");
   const auto claim = std::bind_front(AddClaim, std::ref(ballot));
   constexpr const char* kSameOptimizer = "Build the same optimizer on every rank.";
+  claim("whether the optimizer steps", step.groups().empty() ? "no" : "yes",
+        "Call optimizer.step() in the same iterations on every rank.");
   claim("the number of parameter groups", absl::StrCat(step.groups_size()), kSameOptimizer);
   for (int i = 0; i < step.groups_size(); ++i) {
     const v1::ParameterGroup& group = step.groups(i);

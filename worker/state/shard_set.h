@@ -36,6 +36,8 @@ struct ShardSet final : ShardLifecycle::State {
       shard->pending_writes().Clear();
     }
   }
+  std::vector<int> places() const override { return owners; }
+  int64_t steps() const override { return own->store().progress().steps; }
   // Admits the readers of a new generation. The last vote must have been settled.
   void Open(uint64_t generation) const {
     for (Shard* shard : shards()) shard->reader().Open(VersionedReader::FirstVersionOf(generation));
@@ -43,6 +45,7 @@ struct ShardSet final : ShardLifecycle::State {
 
   const std::shared_ptr<Shard> own;
   const std::shared_ptr<Shard> twin_shard;  // The copy of another member's shard, or null.
+  std::vector<int> owners;  // For places(). They count all members, and not only the shard group's.
 };
 
 }  // namespace shardkeep

@@ -29,10 +29,14 @@ absl::Status CheckRoomForTwins(const v1::RecoveryPolicy& policy, const WorkerOpt
       "lost rank costs the steps since the last checkpoint.");
 }
 
-v1::RecoveryPolicy PolicyOf(const v1::Keep& keep, const WorkerOptions& options) {
+v1::RecoveryPolicy PolicyOf(const v1::Keep& keep, const WorkerOptions& options, ModelId model) {
   v1::RecoveryPolicy policy;
   if (options.faults.replicas >= 0) policy.set_replicas(options.faults.replicas);
   if (keep.has_replicas()) policy.set_replicas(keep.replicas());
+  // Twins cost memory and time, and would serve only a last save where nothing is restarted.
+  if (keep.unsupervised() && !policy.has_replicas()) policy.set_replicas(0);
+  policy.set_unsupervised(keep.unsupervised());
+  policy.set_timeout_ms(absl::ToInt64Milliseconds(options.timeout));
   policy.set_min_members(options.faults.min_members);
   policy.set_max_restarts(options.faults.max_restarts);
   policy.set_elastic(keep.elastic());
@@ -40,6 +44,10 @@ v1::RecoveryPolicy PolicyOf(const v1::Keep& keep, const WorkerOptions& options) 
   policy.set_embedded(options.backend.handoff != nullptr);
   policy.set_checkpoints(keep.checkpoints());
   policy.set_rescue_directory(keep.rescue_directory());
+  // Without a launcher, all jobs have the same name by default.
+  if (keep.unsupervised() && !keep.checkpoints() && !keep.rescue_directory().empty()) {
+    absl::StrAppend(policy.mutable_rescue_directory(), "-", absl::Hex(ToWire(model)));
+  }
   return policy;
 }
 
@@ -53,18 +61,20 @@ void RefuseDirectory(const v1::Error& cause, const TrainerEndpoint& trainer) {
 
 }  // namespace
 
-absl::Status AnswerKeep(const v1::Keep& keep, const WorkerOptions& options,
-                        const Telemetry& telemetry, ModelState& model, DataPlane& plane,
-                        const TrainerEndpoint& trainer) {
+absl::StatusOr<std::optional<PlannedEnd>> AnswerKeep(const v1::Keep& keep,
+                                                     const WorkerOptions& options,
+                                                     const Telemetry& telemetry, ModelState& model,
+                                                     DataPlane& plane,
+                                                     const TrainerEndpoint& trainer) {
   SK_ASSIGN_OR_RETURN(
       const v1::Decision probe,
       model.saver.Probe(keep.checkpoints() ? keep.rescue_directory() : "", model.spec,
                         plane.members(), std::bind_front(&DataPlane::VoteAmongAll, &plane)));
   if (probe.has_refusal()) {
     RefuseDirectory(probe.refusal(), trainer);
-    return absl::OkStatus();
+    return std::nullopt;
   }
-  const v1::RecoveryPolicy policy = PolicyOf(keep, options);
+  const v1::RecoveryPolicy policy = PolicyOf(keep, options, plane.members().everyone().model);
   v1::Ballot ballot =
       Claiming("the number of replicas",
                policy.has_replicas() ? absl::StrCat(policy.replicas()) : "the default",
@@ -90,10 +100,11 @@ absl::Status AnswerKeep(const v1::Keep& keep, const WorkerOptions& options,
     if (!was_kept) plane.shard().UseArenaWeights();
   }
   trainer.Send(std::move(message));
-  if (decision.has_refusal()) return absl::OkStatus();
-  *model.planned.emplace().mutable_policy() = policy;
-  model.planned->set_steps(plane.store().progress().steps);
-  return Aborted("the model is kept from now on.");
+  if (decision.has_refusal()) return std::nullopt;
+  PlannedEnd end = EndFor("the model is kept from now on.");
+  *end.mutable_policy() = policy;
+  end.set_steps(plane.store().progress().steps);
+  return end;
 }
 
 }  // namespace shardkeep

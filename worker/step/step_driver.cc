@@ -46,13 +46,15 @@ std::unique_ptr<Sequencer> StepDriver::NewSequencer() const {
                                         membership_.lease(), options_.timeout);
 }
 
-absl::Status StepDriver::Run() {
-  while (true) {
+absl::StatusOr<PlannedEnd> StepDriver::Run() {
+  while (!end_) {
+    telemetry_.committed_steps = plane_.store().progress().steps;
     SK_ASSIGN_OR_RETURN(const auto request, NextRequest());
     const absl::Status status = Serve(request);
     if (!status.ok() && request.has_step()) ++telemetry_.steps[kAborted];
     SK_RETURN_IF_ERROR(status);
   }
+  return *end_;
 }
 
 absl::StatusOr<v1::TrainerMessage> StepDriver::NextRequest(absl::Duration timeout) {
@@ -91,8 +93,11 @@ absl::Status StepDriver::Serve(const v1::TrainerMessage& request) {
   if (request.has_resume() && model_.kept) return Resume(request.resume());
   if (request.has_keep() || request.has_save() || request.has_load()) {
     SK_RETURN_IF_ERROR(SyncOutsideStep());
-    if (request.has_keep())
-      return AnswerKeep(request.keep(), options_, telemetry_, model_, plane_, trainer_);
+    if (request.has_keep()) {
+      SK_ASSIGN_OR_RETURN(
+          end_, AnswerKeep(request.keep(), options_, telemetry_, model_, plane_, trainer_));
+      return absl::OkStatus();
+    }
     if (request.has_save())
       return model_.BeginSave(request.save(), scope_, version_, trainer_.reply());
     return Load(request.load());
@@ -237,8 +242,8 @@ absl::Status StepDriver::Step(const v1::Step& step) {
   SK_RETURN_IF_ERROR(commit.Apply(decision, version_));
   if (!pause) return absl::OkStatus();
   plane_.AwaitConfirmations();
-  model_.planned.emplace();
-  return Aborted("the members change.");
+  end_ = EndFor("the members change.");
+  return absl::OkStatus();
 }
 
 absl::StatusOr<SyncHeader> StepDriver::SyncForStep(const v1::Step& step) {

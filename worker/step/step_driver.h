@@ -19,8 +19,9 @@ class StepDriver {
              ModelState& model, GenerationScope& scope, const TrainerEndpoint& trainer,
              ShardVersion version);
 
-  // Serves requests until something fails or the mailbox is closed. Work may still be in flight.
-  absl::Status Run();
+  // Serves requests until the members agree to end the generation, something fails, or the mailbox
+  // is closed. Work may still be in flight.
+  absl::StatusOr<PlannedEnd> Run();
 
  private:
   std::unique_ptr<Sequencer> NewSequencer() const;
@@ -74,6 +75,7 @@ class StepDriver {
   TrackedState arriving_;
   TrackedState tracked_;
   std::optional<StagedLoad> load_;
+  std::optional<PlannedEnd> end_;  // Set by the last request that this generation serves.
   Handover handover_{options_, membership_.lease(), model_, scope_, trainer_};
   const std::unique_ptr<Sequencer> sequencer_ = NewSequencer();
   std::vector<int> order_;

@@ -1,17 +1,25 @@
 """Connects this process to its one worker, which is either a daemon or embedded."""
 
 import atexit
+import contextlib
+import faulthandler
 import os
+import signal
 import sys
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from shardkeep import _native
 from shardkeep.errors import ShardkeepError, StepAborted, UsageError
 
 # srun and mpirun set these variables to the number of processes that they have started.
 _OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_STANDARD_ERROR = 2
+_SECONDS_FOR_THREADS = 2
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class Framework:
 
 _attached: list[_native.Session] = []
 _embedded_in: list[Framework] = []
+_guarded: list[_native.Session] = []
 _releasers: set[Callable[[], None]] = set()
 
 
@@ -43,6 +52,8 @@ def attach(framework: Framework) -> _native.Session:
     if not _attached:
         _attached.append(_native.Session.connect() if daemon else _embed(framework, place))
         atexit.register(_detach)
+        # A launcher asks for the stacks before it kills a trainer that hangs.
+        faulthandler.register(_native.DUMP_STACKS_SIGNAL, _STANDARD_ERROR)
     if place not in (None, place_in_job()):
         raise UsageError(
             f"this process has joined its job alone, but its process group is of {place[1]}. "
@@ -51,18 +62,75 @@ def attach(framework: Framework) -> _native.Session:
     return _attached[0]
 
 
+def guard() -> None:
+    """Makes the job save its state however this process ends. A loop over `steps()` calls it."""
+    if not _guarded:
+        _guarded.append(session())
+        threading.Thread(target=_detach_if_held_up, name="shardkeep-exit", daemon=True).start()
+    _watch_signals()
+
+
+def _watch_signals() -> None:
+    # A handler of SIGTERM that Python does not know is a library's crash report, such as Paddle's.
+    session().guard_against_signals(handles_sigterm=callable(signal.getsignal(signal.SIGTERM)))
+
+
+def set_handler(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of `signal.signal`, which removes the guard from that signal."""
+    earlier = stock(*args, **kwargs)
+    _watch_signals()
+    return earlier
+
+
 def has_crashed() -> bool:
-    """Returns whether the script has ended with an exception that a restart might get past."""
-    error = getattr(sys, "last_value", None)
-    own = isinstance(error, ShardkeepError) and not isinstance(error, StepAborted)
-    return error is not None and not own
+    """Returns whether the script has ended with an exception."""
+    return hasattr(sys, "last_value") and not hasattr(sys, "ps1")  # A prompt outlives its errors.
+
+
+def _shield_the_save() -> None:
+    """Takes the script's signal handlers away, since one that raises would break a save off.
+
+    A signal then ends this process only after its embedded worker is done.
+    """
+    if not (_guarded and session().embedded):
+        return
+    for number in _native.stop_signals():
+        if callable(signal.getsignal(number)):
+            with contextlib.suppress(ValueError):  # Only the main thread may do this.
+                signal.signal(number, signal.SIG_DFL)
+    _watch_signals()
+
+
+def end(ending: _native.Ending, reason: str) -> None:
+    """Tells the worker how this trainer ends. `reason` completes "rank 1's trainer ..."."""
+    _shield_the_save()
+    session().end(ending, reason)
 
 
 def _detach() -> None:
     if has_crashed():
-        _attached[0].abandon()
+        error = sys.last_value
+        own = isinstance(error, ShardkeepError) and not isinstance(error, StepAborted)
+        final = own or isinstance(error, KeyboardInterrupt)  # A restart would not help.
+        text = ": ".join(filter(None, (type(error).__name__, str(error).partition("\n")[0])))
+        reason = f"has raised {text[:300].rstrip('.')}".encode(errors="replace").decode()
+        end(_native.Ending.FAILED if final else _native.Ending.CRASHED, reason)
+    elif _guarded:
+        _shield_the_save()
+        session().end_at_exit()
     else:
-        _attached[0].close()
+        end(_native.Ending.FINISHED, "")
+
+
+def _detach_if_held_up() -> None:
+    """Reports a crash even though a thread of the script keeps the process alive."""
+    threading.main_thread().join()
+    time.sleep(_SECONDS_FOR_THREADS)
+    if has_crashed() and any(own.is_alive() and not own.daemon for own in threading.enumerate()):
+        _detach()
+        if "SHARDKEEP_MEMBER" in os.environ:  # Its launcher waits to restart it.
+            sys.stdout.flush()
+            os._exit(1)
 
 
 def timeout_seconds() -> float:
@@ -103,7 +171,7 @@ def place_in_job() -> tuple[int, int]:
 
 def keep_serving() -> bool:
     """Tells an embedded worker whether to go on serving its peers after the script has ended."""
-    if hasattr(sys, "last_value"):  # The script has ended with an exception.
+    if has_crashed():
         return False
     while _embedded_in:
         _embedded_in.pop().disconnect()

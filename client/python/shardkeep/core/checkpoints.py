@@ -12,7 +12,7 @@ from typing import Any
 from shardkeep import _native
 from shardkeep.core.keeping import Keeping, Save
 from shardkeep.core.replay import Checkpoint, Outcome, Replay
-from shardkeep.core.stages import State
+from shardkeep.core.tracking.stages import State
 from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError
 from shardkeep.packing import unpack
 from shardkeep.session import has_crashed, notify, session
@@ -269,7 +269,9 @@ class Checkpoints:
             found = checkpoint.path, checkpoint.steps, checkpoint.borrowed
             self._replay.head_for(state, Checkpoint(*found, reload, resumed=resuming))
         if resuming and session().rank == 0:
-            note = "" if checkpoint.exact else " It was saved in mid-iteration, and may be inexact."
+            broken = state is not None and state["looping"] and "in_iteration" in state
+            exact = checkpoint.exact and not broken
+            note = "" if exact else " It was saved in mid-iteration, and may be inexact."
             notify(f"resuming at step {checkpoint.steps} from {checkpoint.path}.{note}")
 
     def _load(

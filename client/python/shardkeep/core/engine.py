@@ -21,7 +21,7 @@ from shardkeep.core.options import Options
 from shardkeep.core.replay import Replay
 from shardkeep.core.script import Place
 from shardkeep.core.steps import Steps
-from shardkeep.core.tracked import Tracked
+from shardkeep.core.tracking.tracked import Tracked
 from shardkeep.errors import ShardkeepError, UsageError
 from shardkeep.session import has_crashed, notify, session
 
@@ -93,6 +93,9 @@ class Engine(EngineHooks):
     def owns(self, module: Any) -> bool:
         """Returns whether the module has one of this model's parameters."""
 
+    def digest_weights(self) -> int:
+        return self._model_copies.digest_of_model()
+
     def install(self, model: Any, optimizer: Any) -> None:
         """Changes the two objects in place. Their classes stay as they are."""
         optimizer.synchronize = self.synchronize
@@ -126,6 +129,7 @@ class Engine(EngineHooks):
         keeping = self.keeping
         looping = keeping.iteration is not None
         with self._lock:
+            keeping.tracked.before_step()
             if looping and self._stepped and not keeping.ignoring:
                 raise UsageError(
                     "an iteration of steps() has one optimizer.step(). Take one in each."

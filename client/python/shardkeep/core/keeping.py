@@ -14,13 +14,14 @@ from typing import Any, NoReturn, Protocol
 
 from shardkeep import _native, collectives
 from shardkeep._native import TrainerState
+from shardkeep.core.resynchronizing import Resynchronizer
 from shardkeep.core.script import Record, Script
-from shardkeep.core.stages import State
-from shardkeep.core.tracked import Tracked
+from shardkeep.core.tracking.stages import State
+from shardkeep.core.tracking.tracked import Tracked
 from shardkeep.errors import ShardkeepError, StepAborted, UsageError
 from shardkeep.job import update_jobs
 from shardkeep.packing import pack, unpack
-from shardkeep.session import notify, session
+from shardkeep.session import end, notify, session
 
 _SECONDS_UNTIL_RESTART = 60
 _DEFERRING = (TrainerState.DEFERRED, TrainerState.OFFERED, TrainerState.OVERTAKEN)
@@ -48,6 +49,7 @@ class EngineHooks(Protocol):
     def restore_gradients(self, record: bytes, exact: bool) -> None:
         """Forgets all gradients, and makes those of the record again."""
 
+    def digest_weights(self) -> int: ...
     def follow_arena(self) -> None: ...
     def count(self, updated: bool) -> None: ...
 
@@ -86,8 +88,12 @@ class Keeping:
         self._stepped_outside = False  # The script has stepped after a loop over steps() had ended.
         self._resumption: _native.Resumption | None = None  # It is set until `repair` uses it.
         self._left_in_doubt = False  # The latest loop was left, and perhaps by an exception.
+        # If that was before its step, these are the snapshot of its start and the objects in it.
+        self._broken_off: tuple[bytes, list[int]] | None = None
         self._recovering = False  # It stays set if a recovery raises.
         self._snapshotting = False
+        self._read_behind: int | None = None  # The loop last read a weight behind this step.
+        self._resynchronizer = Resynchronizer(tracked, self._try_gather, engine.digest_weights)
         # The tracked objects are ready for this step, if that is not the number of committed ones.
         self._next_step: int | None = None
         # The rest are snapshots. This one is the latest, if it is still valid.
@@ -139,7 +145,9 @@ class Keeping:
             self.left_by_exception()
             self.track(self.loop_end)  # What the script has done since then is not the step's.
         elif not self._snapshotting:
-            self.track()  # This may read a weight, and so call this method again.
+            self._read_behind = step if early else self._read_behind
+            # This may read a weight, and so call this method again.
+            self.track(self._before_accumulation or self.snapshot(ended=not early))
         if self.native.state() in _DEFERRING:
             self._commit(step, lambda: self.native.finish_step(early))
         if self.iteration is None:
@@ -261,16 +269,24 @@ class Keeping:
         self.commit_deferred()
         self._engine.send_changes()
         if not self.ignoring:
-            self.track(self._before_accumulation or self.snapshot(**self._circumstances()))
+            earlier = self._before_accumulation or self._before_exception()
+            self.track(earlier or self.snapshot(**self._circumstances()))
         early = self.kept and self.iteration is not None
         done = not self.ignoring and self.attempt(call or (lambda: self.native.flush(early)))
         if done:
             self._engine.refresh()
         return done
 
+    def _before_exception(self) -> bytes | None:
+        """Returns the state to commit in place of what a broken iteration has left."""
+        if self._broken_off is None or not self.left_by_exception():
+            return None
+        start, objects = self._broken_off
+        return start if objects == [*map(id, self.tracked.objects)] else None
+
     def _circumstances(self) -> State:
         """Returns what a replay needs to know of a commit that does not end an iteration."""
-        if self.iteration is not None or not self.looping:
+        if self.iteration is not None or not self.looping or self.left_by_exception():
             return {"in_iteration": True}  # The loop may be about to clear its gradients.
         # From a commit in mid-stretch, a replay runs the stretch again as it had begun.
         return {"loop_end": self.loop_end} if self.script.position.calls else {}
@@ -327,7 +343,7 @@ class Keeping:
                 return False
         except UsageError as reason:
             if self.looping and session().rank == 0:
-                notify(f"a fault will end this job, since {reason}.")
+                notify(f"a fault will end this job, and a stop will save nothing, since {reason}.")
             self._engine.refresh()
         self._policy, self._start = policy, self._last or b""
         return True
@@ -397,7 +413,9 @@ class Keeping:
         if state not in _DEFERRING:
             self._next_step = None
         if not by_break:  # The step must not commit if the script is about to crash.
-            self._left_in_doubt = True
+            self._left_in_doubt, self._broken_off = True, None
+            if state is TrainerState.RUNNING and self.native.committed_steps() == step:
+                self._broken_off = self._start, [*map(id, self.tracked.objects)]
             return
         self._before_accumulation = None
         self.commit_deferred(early=False)
@@ -424,6 +442,7 @@ class Keeping:
             "off. It ends, to be restarted from the last commit."
         )
         sys.stdout.flush()
+        end(_native.Ending.CRASHED, "has left its loop in a step that was broken off")
         os._exit(1)
 
     # ---- Recovery
@@ -529,13 +548,13 @@ class Keeping:
         elif resumption.steps == self.iteration:
             gradients = self._restore(unpack(self._start), borrowed=False)
         elif self._before_guess is not None:
-            self._forget_guesses(unpack(self._before_guess))
+            self._resynchronizer.note_guesses(unpack(self._before_guess))
         self._before_guess = None
         self._engine.restore_gradients(gradients if self.looping else b"", exact)
         if self.looping:
             self._note_broken_save(stored, resumption)
         if not resumption.exact:
-            self._resynchronize(resumption.steps, trusted)
+            self._resynchronize(stored, resumption.steps, trusted)
 
     def _restore(self, state: State, borrowed: bool) -> bytes:
         """Goes back to the start of an iteration, and returns the record of its gradients."""
@@ -565,27 +584,14 @@ class Keeping:
         else:
             self.save = owed
 
-    def _forget_guesses(self, state: State) -> None:
-        """Undoes what schedulers made of guessed results, in an iteration that has committed."""
-        schedule = unpack(pack(self.tracked.read_schedule()))
-        self.tracked.restore_schedule(state)
-        if not self.tracked.schedule_follows_values():
-            self.tracked.restore_schedule(schedule)
+    def _try_gather(self, value: bytes) -> list[bytes] | None:
+        parts = self.gather(value, guessing=False)
+        return None if self.needs_repair() else parts
 
-    def _resynchronize(self, steps: int, trusted: bool) -> None:
+    def _resynchronize(self, stored: State, steps: int, trusted: bool) -> None:
         """Makes the ranks agree again, after a commit that came before its iteration's end."""
-        if session().rank == 0:
-            notify(
-                f"the resume at step {steps} is inexact. The loop had read a weight after its "
-                "step. What a restarted rank did in the rest of that iteration is lost, and so is "
-                "what the others did after a collective with it."
-            )
-        parts = self.gather(pack((trusted, self.tracked.read_schedule())), guessing=False)
-        if self.needs_repair():
+        if not self._resynchronizer.run(stored, steps, not trusted, self._read_behind == steps - 1):
             return
-        offers = [unpack(part) for part in parts]
-        if not trusted:
-            self.tracked.restore_schedule(max(offers, key=lambda offer: offer[0])[1])
         iteration, self.iteration = self.iteration, None
         try:
             if self.flush():

@@ -8,7 +8,7 @@ from shardkeep import epochs
 from shardkeep.core.copies import ModelCopies
 from shardkeep.core.keeping import EngineHooks, Keeping
 from shardkeep.core.script import BROKEN_OFF, Boundary, Position, Record, are_tracked_objects
-from shardkeep.core.stages import State
+from shardkeep.core.tracking.stages import State
 from shardkeep.errors import UsageError
 from shardkeep.packing import unpack
 from shardkeep.session import notify, session

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from shardkeep.core.stages import State
-from shardkeep.core.tracked import Tracked
+from shardkeep.core.tracking.stages import State
+from shardkeep.core.tracking.tracked import Tracked
 from shardkeep.packing import pack, unpack
 
 _GENERATOR_TYPES = ("Generator", "Random", "RandomState")

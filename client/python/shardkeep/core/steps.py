@@ -10,11 +10,12 @@ from shardkeep.batches import POSITION
 from shardkeep.core.checkpoints import Checkpoints, path_of
 from shardkeep.core.copies import ModelCopies
 from shardkeep.core.keeping import Keeping
+from shardkeep.core.private import patch
 from shardkeep.core.replay import Outcome, Replay
 from shardkeep.core.script import Place
 from shardkeep.errors import UsageError
 from shardkeep.job import whole_number
-from shardkeep.session import notify, session
+from shardkeep.session import guard, notify, session, set_handler
 
 
 def count_of(name: str, value: Any) -> int:
@@ -83,6 +84,8 @@ class Steps:
         keeping = self._keeping
         if keeping.iteration is not None:
             raise UsageError("steps() was called within a loop over it. End that loop first.")
+        guard()
+        patch("signal:signal", set_handler)
         try:
             outcome = self._begin(total, objects, directory)
             if outcome is Outcome.PAST:
@@ -96,11 +99,15 @@ class Steps:
                     yield step
                     self._iterations.end_iteration(last=step + 1 >= total)
                 except GeneratorExit:
+                    if directory:
+                        session().note_loop_end(early=True)
                     self._leave(total, frames.breaking_frame())
                     raise
                 finally:
                     collectives.IN_STEP.remove(keeping.gather)
                     keeping.iteration = POSITION.step = None
+            if keeping.next_step >= total:
+                session().note_loop_end(early=False)
             self._end()
         finally:
             keeping.script.place = Place.STRETCH
@@ -151,7 +158,7 @@ class Steps:
         if keeping.catching_up:
             keeping.assume_kept(directory)
         else:
-            if self._replay.past() is None and steps >= total > 0 and session().rank == 0:
+            if self._replay.destination is None and steps >= total > 0 and session().rank == 0:
                 notify(
                     f"steps({total}) yields nothing, as {steps} steps are committed. The total "
                     "counts those too, so raise it."

@@ -11,8 +11,8 @@ import paddle
 from paddle.io import DataLoader, DistributedBatchSampler, IterableDataset
 from paddle.io.dataloader.collate import default_collate_fn
 
-from shardkeep.core import following, loaders
 from shardkeep.core.private import patch
+from shardkeep.core.tracking import following, loaders
 from shardkeep.errors import UsageError
 from shardkeep.paddle import _internals
 from shardkeep.session import place_in_job

@@ -7,12 +7,12 @@ from typing import Any
 import paddle
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 
-from shardkeep.core import buffers
-from shardkeep.core import tracked as neutral
 from shardkeep.core.options import Options
 from shardkeep.core.private import patch
-from shardkeep.core.schedules import construct
-from shardkeep.core.stages import State
+from shardkeep.core.tracking import buffers
+from shardkeep.core.tracking import tracked as neutral
+from shardkeep.core.tracking.schedules import construct
+from shardkeep.core.tracking.stages import State
 from shardkeep.errors import UsageError
 from shardkeep.packing import CODECS, Array, Codec, bytes_at
 from shardkeep.paddle import _internals
@@ -89,13 +89,6 @@ class Tracked(neutral.Tracked):
     def __init__(self, options: Options, manifest: Manifest) -> None:
         self._manifest = manifest
         super().__init__(options, _Buffers(options.model, manifest))
-        stock = options.optimizer.get_lr
-
-        def get_lr() -> Any:
-            self.before_step()  # Paddle has no hook ahead of a step, but each step reads the rate.
-            return stock()
-
-        options.optimizer.get_lr = get_lr
 
     def schedule_follows_values(self) -> bool:
         own = isinstance(_internals.learning_rate_of(self._optimizer), ReduceOnPlateau)

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from shardkeep.core import following, loaders
-from shardkeep.core.following import Follower, derive
-from shardkeep.core.loaders import Place
 from shardkeep.core.private import patch
+from shardkeep.core.tracking import following, loaders
+from shardkeep.core.tracking.following import Follower, derive
+from shardkeep.core.tracking.loaders import Place
 from shardkeep.errors import UsageError
 from shardkeep.packing import pack, unpack
 from shardkeep.session import place_in_job

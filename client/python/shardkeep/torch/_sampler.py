@@ -8,8 +8,8 @@ from typing import TypeVar
 import torch
 
 from shardkeep.batches import POSITION
-from shardkeep.core import loaders
-from shardkeep.core.following import Generators, SeededIndices, derive
+from shardkeep.core.tracking import loaders
+from shardkeep.core.tracking.following import Generators, SeededIndices, derive
 from shardkeep.errors import UsageError
 from shardkeep.job import whole_number
 from shardkeep.torch._runtime.job import join

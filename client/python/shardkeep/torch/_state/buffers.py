@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from shardkeep.core import buffers as neutral
+from shardkeep.core.tracking import buffers as neutral
 from shardkeep.torch import _internals
 from shardkeep.torch._meshes.dtensors import is_dtensor
 from shardkeep.torch._state.codec import SPARSE_LAYOUTS

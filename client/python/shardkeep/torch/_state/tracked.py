@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from shardkeep.core import tracked as neutral
 from shardkeep.core.options import Options
 from shardkeep.core.private import patch
-from shardkeep.core.schedules import construct
-from shardkeep.core.stages import State
+from shardkeep.core.tracking import tracked as neutral
+from shardkeep.core.tracking.schedules import construct
+from shardkeep.core.tracking.stages import State
 from shardkeep.packing import Named
 from shardkeep.torch import _internals
 from shardkeep.torch._spec.manifest import Manifest
@@ -39,7 +39,6 @@ class Tracked(neutral.Tracked):
         self._manifest = manifest
         self._device = device
         super().__init__(options, Buffers(options.model, manifest.indices))
-        options.optimizer.register_step_pre_hook(lambda *_: self.before_step())
 
     def weights_have_changed(self) -> None:
         torch.autograd.graph.increment_version(self._manifest.parameters)

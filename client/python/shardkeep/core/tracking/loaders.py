@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkeep.batches import POSITION
-from shardkeep.core.stages import State
+from shardkeep.core.tracking.stages import State
 from shardkeep.errors import UsageError
 from shardkeep.session import place_in_job
 

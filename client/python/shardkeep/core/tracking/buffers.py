@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardkeep.batches import POSITION
-from shardkeep.core.opaque import SCALARS
-from shardkeep.core.stages import State
+from shardkeep.core.tracking.opaque import SCALARS
+from shardkeep.core.tracking.stages import State
 from shardkeep.errors import UsageError
 from shardkeep.packing import Array, Named, array_of, pack, unpack
 

@@ -22,8 +22,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardkeep.batches import POSITION
-from shardkeep.core import loaders
-from shardkeep.core.loaders import Loaders, Place
+from shardkeep.core.tracking import loaders
+from shardkeep.core.tracking.loaders import Loaders, Place
 from shardkeep.errors import UsageError
 from shardkeep.packing import pack
 from shardkeep.session import notify, place_in_job

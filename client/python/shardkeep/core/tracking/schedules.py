@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardkeep.batches import POSITION
-from shardkeep.core.opaque import SCALARS, lost_types, refill, sift
-from shardkeep.core.stages import State
+from shardkeep.core.tracking.opaque import SCALARS, lost_types, refill, sift
+from shardkeep.core.tracking.stages import State
 
 # Schedulers of other libraries share no base class, so they are known by their names. A reference
 # to the optimizer is not enough, since a trainer object has one too.

@@ -1,4 +1,4 @@
-#include "worker/service/worker_recovery.h"
+#include "worker/service/shard_fetch.h"
 
 #include "common/base/logging.h"
 #include "common/sharding/layout.h"
@@ -49,84 +49,11 @@ Cells CellsOfKeptModel(const v1::Job& job) {
 
 }  // namespace
 
-WorkerRecovery::WorkerRecovery(const WorkerOptions& options, Membership& membership,
-                               Telemetry& telemetry, ModelState& model, Host& host, ModelId id,
-                               OfferId offer_id)
-    : options_(options),
-      membership_(membership),
-      telemetry_(telemetry),
-      model_(model),
-      host_(host) {
-  request_.mutable_model()->set_id(ToWire(id));
-  request_.set_offer_id(ToWire(offer_id));
-}
-
-absl::StatusOr<v1::Keeping> WorkerRecovery::Run(uint64_t generation,
-                                                std::optional<v1::RecoverRequest::Fault> fault) {
-  request_.mutable_model()->set_generation(generation);
-  ReportLastCommit();
-  if (fault) *request_.mutable_fault() = *std::move(fault);
-  absl::Status cannot_join;
-  while (true) {
-    SK_ASSIGN_OR_RETURN(v1::RecoverResponse response, Ask());
-    SK_RETURN_IF_ERROR(cannot_join);
-    const v1::Keeping& keeping = response.keeping();
-    // Peers know of the fault by now, and will not mistake a closed connection for a second one.
-    if (keeping.generation() != request_.model().generation()) host_.NextScope(0);
-    request_.mutable_model()->set_generation(keeping.generation());
-    const bool held = model_.shards() != nullptr;
-    SK_ASSIGN_OR_RETURN(const ShardLifecycle::Action action, model_.lifecycle.Follow(keeping));
-    const std::shared_ptr<ShardSet> shards = model_.shards();
-    if (held && !shards) host_.OnDismissed();
-    if (action == ShardLifecycle::Action::kRun) return keeping;
-    if (action == ShardLifecycle::Action::kReport) {
-      ReportLastCommit();
-      continue;
-    }
-    if (shards) {
-      SK_RETURN_IF_ERROR(device_.Poll());
-      shards->Open(keeping.generation());
-    }
-    request_.mutable_ready();
-    const absl::Status moved =
-        action == ShardLifecycle::Action::kFill ? Move(response) : absl::OkStatus();
-    if (moved.ok()) continue;
-    request_.mutable_fault()->set_cause(ToProto(moved).message());
-    if (absl::IsResourceExhausted(moved) && !PlaceOf(keeping.layout(), options_.rank)) {
-      cannot_join = WithContext("this member cannot join", moved);
-    }
-  }
-}
-
-void WorkerRecovery::ReportLastCommit() {
-  v1::RecoverRequest::CommitReport& commit_report = *request_.mutable_commit_report();
-  commit_report.set_commit_id(ToWire(model_.lifecycle.seen()));
-  commit_report.set_saved_steps(model_.saver.saved_steps());
-}
-
-absl::StatusOr<v1::RecoverResponse> WorkerRecovery::Ask() {
-  const Deadline deadline(options_.timeout);
-  while (true) {
-    const bool joins = host_.HasTrainer();
-    if (request_.has_commit_report()) request_.mutable_commit_report()->set_joins(joins);
-    const auto check = [&] {
-      SK_RETURN_IF_ERROR(host_.Check());
-      return host_.HasTrainer() == joins ? absl::OkStatus() : Unavailable();
-    };
-    auto response = membership_.Call(request_, options_.timeout, check);
-    SK_RETURN_IF_ERROR(host_.Check());
-    const absl::Status& status = response.status();
-    // A worker with neither trainer nor shards waits without limit, even for the coordinator.
-    const bool spare = !joins && !model_.shards();
-    if (!absl::IsUnavailable(status) && !absl::IsDeadlineExceeded(status)) return response;
-    if (deadline.passed() && !spare) return Aborted(status.message());
-    if (host_.HasTrainer() == joins) absl::SleepFor(absl::Milliseconds(100));
-  }
-}
-
-absl::Status WorkerRecovery::Move(v1::RecoverResponse& response) {
+absl::StatusOr<std::shared_ptr<ShardSet>> ShardFetch::Run(v1::RecoverResponse response,
+                                                          OfferId offer_id,
+                                                          GenerationScope& scope) {
+  SK_RETURN_IF_ERROR(device_.Poll());
   SK_ASSIGN_OR_RETURN(v1::Directory directory, TakeDirectory(response));
-  const std::shared_ptr<GenerationScope> scope = host_.NextScope(response.keeping().generation());
   const int rank = options_.rank;
   const v1::Layout from = ShardLayoutOf(response.keeping().layout(), response.cells(), rank);
   const v1::Layout to = ShardLayoutOf(response.keeping().proposal(), response.cells(), rank);
@@ -138,27 +65,26 @@ absl::Status WorkerRecovery::Move(v1::RecoverResponse& response) {
   const PeerGroup holders = GroupOf(from, response.keeping(), directory, options_);
   std::shared_ptr<ShardSet> shards;
   const auto fill = [&](Lane* lane) -> absl::StatusOr<std::shared_ptr<ShardSet>> {
-    const auto filled = Fill(from, to, plan, holders, *scope, lane);
+    const auto filled = Fill(from, to, plan, holders, scope, lane);
     SK_RETURN_IF_ERROR(WithContext(cannot, filled.status()));
-    (*filled)->Open(scope->number);
+    (*filled)->Open(scope.number);
     return shards = *filled;
   };
-  Negotiation negotiation(options_, membership_, OfferId{request_.offer_id()},
-                          [&] { return scope->halted(); });
+  Negotiation negotiation(options_, membership_, offer_id, [&] { return scope.halted(); });
   negotiation.Adopt(model_.spec, response, std::move(directory));
   WarnOfSharedDomain(
       negotiation.directory(),
       negotiation.group().Only(negotiation.division().ShardGroupOf(negotiation.self())));
   SK_ASSIGN_OR_RETURN(auto plane, DataPlane::Connect(options_, telemetry_, membership_.lease(),
-                                                     negotiation, plan, fill, scope->interrupt));
-  SK_RETURN_IF_ERROR(scope->Install(std::move(plane)));
-  model_.lifecycle.Filled(shards, response.keeping());
-  return absl::OkStatus();
+                                                     negotiation, plan, fill, scope.interrupt));
+  SK_RETURN_IF_ERROR(scope.Install(std::move(plane)));
+  model_.Describe(*shards, scope.data_plane()->members());
+  return shards;
 }
 
 // The old shard must last until the new layout is stored, but a full GPU can move it to the host.
-absl::Status WorkerRecovery::MakeRoom(const v1::Layout& from, const v1::Layout& to,
-                                      const Plan& plan) const {
+absl::Status ShardFetch::MakeRoom(const v1::Layout& from, const v1::Layout& to,
+                                  const Plan& plan) const {
   const std::shared_ptr<ShardSet> old = model_.shards();
   const int place = PlaceOf(to, options_.rank).value_or(0);
   if (plan.device() == DeviceKind::kCpu || !old || old->own->store().on_host() ||
@@ -176,9 +102,11 @@ absl::Status WorkerRecovery::MakeRoom(const v1::Layout& from, const v1::Layout& 
   return device_.MakeRoom(needed) >= needed ? absl::OkStatus() : old->own->reader().Evacuate();
 }
 
-absl::StatusOr<std::shared_ptr<ShardSet>> WorkerRecovery::Fill(
-    const v1::Layout& from, const v1::Layout& to, const Plan& plan, const PeerGroup& holders,
-    GenerationScope& scope, Lane* lane) const {
+absl::StatusOr<std::shared_ptr<ShardSet>> ShardFetch::Fill(const v1::Layout& from,
+                                                           const v1::Layout& to, const Plan& plan,
+                                                           const PeerGroup& holders,
+                                                           GenerationScope& scope,
+                                                           Lane* lane) const {
   const std::shared_ptr<ShardSet> old = model_.shards();
   SK_ASSIGN_OR_RETURN(const Plan old_plan, Plan::Make(model_.spec, from.holders_size()));
   LayoutSource source(old_plan, holders, VersionedReader::FirstVersionOf(scope.number), old.get(),

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from shardkeep.core.opaque import sift
-from shardkeep.core.stages import State, lines_of
+from shardkeep.core.tracking.opaque import sift
+from shardkeep.core.tracking.stages import State, lines_of
 from shardkeep.errors import UsageError
 from shardkeep.packing import pack, unpack
 from shardkeep.session import notify, session

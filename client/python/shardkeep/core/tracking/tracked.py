@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from shardkeep.containers import Container
-from shardkeep.core.buffers import Buffers
-from shardkeep.core.loaders import Loaders
-from shardkeep.core.opaque import lost_types, refill, sift
 from shardkeep.core.options import Options
-from shardkeep.core.schedules import Schedules, follows_a_metric, state_of
-from shardkeep.core.settings import Saved, Script, Settings, merge_records, settings_of
-from shardkeep.core.stages import State, by_share, merge_stages
+from shardkeep.core.tracking.buffers import Buffers
+from shardkeep.core.tracking.loaders import Loaders
+from shardkeep.core.tracking.opaque import lost_types, refill, sift
+from shardkeep.core.tracking.schedules import Schedules, follows_a_metric, state_of
+from shardkeep.core.tracking.settings import Saved, Script, Settings, merge_records, settings_of
+from shardkeep.core.tracking.stages import State, by_share, merge_stages
 from shardkeep.errors import UsageError
 from shardkeep.packing import ANOTHER_FRAMEWORK, unpack
 
@@ -206,13 +206,10 @@ class Tracked(abc.ABC):
 
     def read_schedule(self, every_object: bool = False) -> State:
         """Returns the part of the state that is the same on all ranks."""
-        found = self._found.by_name()
-        shared = {id(item) for item in found.values()}
+        found, left_out = self._found.by_name(), () if every_object else self.own_objects()
         objects = [
-            self._read_object(item)
-            if every_object or id(item) in shared or isinstance(item, self.schedules)
-            else None
-            for item in self.objects
+            None if index in left_out else self._read_object(item)
+            for index, item in enumerate(self.objects)
         ]
         # For an object that is stored anyway, "found" only says where.
         stored: dict[int, Any] = {id(item): index for index, item in enumerate(self.objects)}
@@ -226,6 +223,15 @@ class Tracked(abc.ABC):
                 for name, item in found.items()
             },
         }
+
+    def own_objects(self) -> list[int]:
+        """Returns the indices of the user's objects that are no part of the schedule."""
+        shared = {id(item) for item in self._found.by_name().values()}
+        return [
+            index
+            for index, item in enumerate(self.objects)
+            if id(item) not in shared and not isinstance(item, self.schedules)
+        ]
 
     def schedule_follows_values(self) -> bool:
         return any(map(follows_a_metric, self._found.by_name().values())) or any(

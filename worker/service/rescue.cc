@@ -1,0 +1,277 @@
+#include "worker/service/rescue.h"
+
+#include <thread>
+
+#include "common/sharding/wire.h"
+
+namespace shardkeep {
+namespace {
+
+using Response = v1::StopResponse;
+
+// A worker answers Peer.Stop after this time at the latest.
+constexpr absl::Duration kLongestStopCall = absl::Seconds(1);
+// No generation's readers get as far as this, so it admits none but the save.
+constexpr uint64_t kGenerationOfTheSave = UINT32_MAX;
+constexpr int kLeasesForAWriter = 3;
+// How often a save is tried again after a connection has broken, though no worker has died.
+constexpr int kMostRetries = 2;
+
+absl::Duration CallTimeout(const Rescue::Order& order) {
+  return kLongestStopCall + order.lease / 5;
+}
+
+std::string AdviceFor(const v1::RecoveryPolicy& policy) {
+  if (policy.checkpoints()) return " To resume, start the job again.";
+  return absl::StrCat(" To resume, give steps() checkpoint_dir=\"", policy.rescue_directory(),
+                      "\", and start the job again.");
+}
+
+}  // namespace
+
+std::optional<v1::StopOutcome> Rescue::Run(const Order& order) {
+  model_.saver.Await();
+  const v1::Holdings holdings = model_.lifecycle.Describe();
+  {
+    const absl::MutexLock lock(&mutex_);
+    response_.set_phase(Response::PHASE_STOPPED);
+    *response_.mutable_holdings() = holdings;
+  }
+  // A leader that has failed may have known only one of this worker's two layouts.
+  const auto is_final = [&](const std::optional<v1::StopOutcome>& heard) {
+    return heard && (heard->saved() || holdings.layouts_size() < 2);
+  };
+  std::optional<v1::StopOutcome> found;
+  for (const auto& [rank, address] : Peers()) {
+    if (rank >= options_.rank || is_final(found)) break;
+    const std::optional<Response> response = Follow(order, address);
+    if (response && response->phase() == Response::PHASE_SUPERSEDED) return std::nullopt;
+    found = response && response->has_outcome() ? response->outcome() : outcome();
+  }
+  if (!is_final(found)) found = Lead(order);
+  const absl::MutexLock lock(&mutex_);
+  if (found) *response_.mutable_outcome() = *found;
+  return found;
+}
+
+std::map<int, std::string> Rescue::Peers() const {
+  std::map<int, std::string> peers;
+  for (const auto& [generation, members] : model_.members) {
+    if (generation < model_.lifecycle.stored_generation()) continue;
+    const PeerGroup& group = members.everyone();
+    for (size_t place = 0; place < group.ranks.size(); ++place) {
+      peers[group.ranks[place]] = group.addresses[place];
+    }
+  }
+  return peers;
+}
+
+v1::StopRequest Rescue::NewRequest(const Order& order) const {
+  v1::StopRequest request;
+  request.set_job(options_.job);
+  request.set_model_id(ToWire(order.model));
+  request.set_target(v1::StopRequest::TARGET_JOB);
+  request.set_reason(order.reason);
+  request.set_layout_generation(model_.members.empty() ? 0 : model_.members.rbegin()->first);
+  return request;
+}
+
+std::optional<Response> Rescue::Follow(const Order& order, const std::string& address) {
+  const v1::StopRequest request = NewRequest(order);
+  // The leader gives up on a shard at the timeout.
+  absl::Duration silence;
+  for (const Deadline deadline(2 * options_.timeout); !deadline.passed();) {
+    auto response = peers_.Call(address, request, CallTimeout(order));
+    if (response.ok() && response->phase() >= Response::PHASE_ENDED) return *std::move(response);
+    // A second leader would remove the first one's draft, so one missed answer is not enough.
+    silence = response.ok() ? absl::ZeroDuration() : silence + CallTimeout(order);
+    if (!response.ok() && (!absl::IsDeadlineExceeded(response.status()) || silence > order.lease)) {
+      break;
+    }
+    if (outcome() || !order.check().ok()) break;
+  }
+  return std::nullopt;
+}
+
+Rescue::Responses Rescue::CallAll(const Order& order, const v1::StopRequest& request) {
+  Responses responses;
+  {
+    std::vector<std::jthread> calls;
+    for (const auto& [rank, address] : Peers()) {
+      calls.emplace_back([&, to = address, &response = responses[rank]] {
+        response = peers_.Call(to, request, CallTimeout(order));
+      });
+    }
+  }
+  return responses;
+}
+
+std::optional<v1::StopOutcome> Rescue::Lead(const Order& order) {
+  absl::StatusOr<Saved> saved;
+  std::optional<std::vector<int>> missing;
+  for (int retries = 0; !saved.ok();) {
+    const Survey survey = StopAll(order);
+    if (survey.verdict && !survey.verdict->has_outcome()) return std::nullopt;
+    if (survey.verdict) return survey.verdict->outcome();
+    const bool has_shrunk = !missing || survey.missing.size() > missing->size();
+    if (!has_shrunk && (!absl::IsUnavailable(saved.status()) || retries++ == kMostRetries)) break;
+    missing = survey.missing;
+    saved = Save(order, survey);
+    if (!survey.plan) break;
+  }
+  v1::StopRequest request = NewRequest(order);
+  v1::StopOutcome& outcome = *request.mutable_outcome();
+  outcome.set_saved(saved.ok());
+  outcome.set_summary(absl::StrCat(
+      order.reason, " The job stops. Its state ",
+      saved.ok() ? saved->where : "could not be saved: " + ToProto(saved.status()).message()));
+  if (saved.ok() && saved->resumable) outcome.set_advice(AdviceFor(order.policy));
+  CallAll(order, request);
+  return outcome;
+}
+
+Rescue::Survey Rescue::StopAll(const Order& order) {
+  std::map<uint64_t, int> sizes;
+  for (const auto& [generation, members] : model_.members) {
+    sizes[generation] = members.division().size();
+  }
+  v1::StopRequest request = NewRequest(order);
+  request.set_wants_holdings(true);
+  const Deadline deadline(options_.timeout);
+  while (true) {
+    Survey survey;
+    std::map<int, v1::Holdings> holdings;
+    bool busy = false;
+    bool silent = false;
+    for (const auto& [rank, answer] : CallAll(order, request)) {
+      const Response response = answer.value_or(Response());
+      if (response.phase() == Response::PHASE_SUPERSEDED || response.outcome().saved()) {
+        return {.verdict = response};
+      }
+      if (response.phase() == Response::PHASE_STOPPED) {
+        holdings[rank] = response.holdings();
+      } else {
+        survey.missing.push_back(rank);
+      }
+      busy = busy || (answer.ok() && response.phase() == Response::PHASE_BUSY);
+      silent = silent || absl::IsDeadlineExceeded(answer.status());
+    }
+    survey.plan = PlanRescue(sizes, holdings);
+    // A worker that is slow may have a later commit, or the only copy of a shard.
+    const bool early = deadline.elapsed() < order.lease;
+    const bool waits = survey.plan ? busy && early : busy || (silent && early);
+    if (!waits || deadline.passed() || !order.check().ok()) return survey;
+  }
+}
+
+absl::StatusOr<Rescue::Saved> Rescue::Save(const Order& order, const Survey& survey) {
+  if (!survey.plan) return Unavailable("it is incomplete without ", NameRanks(survey.missing), ".");
+  const RescuePlan& plan = *survey.plan;
+  int64_t steps = 0;
+  {
+    const absl::MutexLock lock(&shards_mutex_);
+    SK_ASSIGN_OR_RETURN(const auto own, ShardsAt(plan.layout_generation, plan.commit));
+    steps = own->steps();
+  }
+  if (steps == 0) return Saved{"is that of step 0, so there is nothing to save."};
+  const std::string& directory = order.policy.rescue_directory();
+  if (directory.empty()) return Refused("no directory has been named for it.");
+  const auto saved_in = [&](const std::string& path, bool resumable = true) {
+    return Saved{absl::StrCat("after ", steps, " steps is saved in ", path, "."), resumable};
+  };
+  DirectSave save(options_, model_.spec, model_.members.at(plan.layout_generation));
+  const DirectSave::Newest newest = save.FindNewest(directory);
+  if (newest.own && newest.exact && newest.steps == steps) return saved_in(newest.path);
+  // Another job may have trained on from here, or those that take no part may have. This state must
+  // not outrank theirs.
+  const bool overtaken = order.policy.checkpoints() && newest.steps > steps &&
+                         (!newest.own || !survey.missing.empty());
+  SK_ASSIGN_OR_RETURN(std::string folder,
+                      save.Begin(overtaken ? directory + "/overtaken" : directory, steps));
+  SK_ASSIGN_OR_RETURN(const std::string path, WriteAll(order, save, plan, std::move(folder)));
+  if (!overtaken) return saved_in(path);
+  return saved_in(absl::StrCat(path, ", apart from a later checkpoint of ", newest.steps, " steps"),
+                  /*resumable=*/false);
+}
+
+absl::StatusOr<std::string> Rescue::WriteAll(const Order& order, DirectSave& save,
+                                             const RescuePlan& plan, std::string folder) {
+  // A write takes long, so only pings show that a writer's host has gone.
+  PeerClient writers(options_.credentials, kLeasesForAWriter * order.lease);
+  auto request = model_.members.at(plan.layout_generation).everyone().New<v1::WriteShardRequest>();
+  request.set_layout_generation(plan.layout_generation);
+  request.set_commit_id(ToWire(plan.commit));
+  request.set_folder(std::move(folder));
+  const std::map<int, std::string> addresses = Peers();
+  std::vector<absl::StatusOr<v1::WriteShardResponse>> responses(plan.writers.size());
+  std::vector<std::jthread> calls;
+  for (int place = 0; place < std::ssize(plan.writers); ++place) {
+    request.set_place(place);
+    calls.emplace_back([&, request, place] {
+      responses[place] = writers.Call(addresses.at(plan.writers[place]), request, options_.timeout);
+    });
+  }
+  calls.clear();
+  std::vector<std::string> receipts;
+  for (int place = 0; place < std::ssize(responses); ++place) {
+    const std::string writer = absl::StrCat("rank ", plan.writers[place]);
+    SK_RETURN_IF_ERROR(WithContext(writer, responses[place].status()));
+    receipts.push_back(responses[place]->receipt());
+  }
+  return save.Finish(request.folder(), receipts);
+}
+
+absl::StatusOr<std::shared_ptr<ShardSet>> Rescue::ShardsAt(uint64_t generation, CommitId commit) {
+  SK_ASSIGN_OR_RETURN(const auto state, model_.lifecycle.AtCommit(generation, commit));
+  auto shards = std::static_pointer_cast<ShardSet>(state);
+  for (Shard* shard : shards->shards()) shard->Drain();
+  SK_RETURN_IF_ERROR(options_.backend.device->Poll());
+  shards->Open(kGenerationOfTheSave);
+  return shards;
+}
+
+absl::StatusOr<std::string> Rescue::WriteShard(const v1::WriteShardRequest& request) {
+  const absl::MutexLock shards_lock(&shards_mutex_);
+  if (const absl::MutexLock lock(&mutex_); response_.phase() != Response::PHASE_STOPPED) {
+    return Refused("this worker is not stopping.");
+  }
+  SK_ASSIGN_OR_RETURN(const auto shards,
+                      ShardsAt(request.layout_generation(), CommitId{request.commit_id()}));
+  if (std::ranges::count(shards->owners, request.place()) == 0) {
+    return Refused("this worker does not hold that shard.");
+  }
+  return DirectSave(options_, model_.spec, model_.members.at(request.layout_generation()))
+      .Write(request.folder(), request.place(),
+             request.place() == shards->owners.front() ? shards->own : shards->twin_shard,
+             VersionedReader::FirstVersionOf(kGenerationOfTheSave));
+}
+
+Response Rescue::Answer(const v1::StopRequest& request) {
+  const absl::MutexLock lock(&mutex_);
+  if (request.has_outcome()) {
+    if (!response_.has_outcome()) *response_.mutable_outcome() = request.outcome();
+    return response_;
+  }
+  const auto there = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return response_.phase() >=
+           (request.wants_holdings() ? Response::PHASE_STOPPED : Response::PHASE_ENDED);
+  };
+  const bool only_asks = request.target() == v1::StopRequest::TARGET_NONE;
+  mutex_.AwaitWithTimeout(absl::Condition(&there),
+                          only_asks ? absl::ZeroDuration() : kLongestStopCall);
+  return response_;
+}
+
+void Rescue::End() {
+  const absl::MutexLock shards_lock(&shards_mutex_);
+  const absl::MutexLock lock(&mutex_);
+  response_.set_phase(Response::PHASE_ENDED);
+  response_.clear_holdings();
+}
+
+std::optional<v1::StopOutcome> Rescue::outcome() const {
+  const absl::MutexLock lock(&mutex_);
+  return response_.has_outcome() ? std::optional(response_.outcome()) : std::nullopt;
+}
+
+}  // namespace shardkeep
