@@ -3,104 +3,206 @@
 import argparse
 import collections
 import contextlib
-import os
 import random
 import signal
 import tempfile
 import time
+from pathlib import Path
+
+import psutil
 
 from tests.support.kept import KeptJob, assert_same, undisturbed
-from tests.support.processes import daemon
+from tests.support.processes import DEADLINE, daemon, eventually
+from tests.support.relay import Relay
 from tests.support.runs import LEVELS
 from tests.support.zygote import zygote
 from tools.hosts import two_hosts
 
 FAULTS_IN_A_JOB = 20
-STEPS = 600
+STEPS = 1000
 LEASE = 3
-SIGNALS = {"kill": signal.SIGKILL, "stop": signal.SIGSTOP, "pause": signal.SIGSTOP}
+TIMEOUT = 20
+SHAPES = {
+    "shm": (3, ()),
+    "hosts": (2, ("--nnodes", 2)),
+    "gloo": (3, ("--transport", "gloo")),
+    "embedded": (2, ("--mode", "embedded")),
+    "standing": (2, ()),  # Its coordinator is not the launcher's, and lies behind a relay.
+}
 
 
-def strike(job, draw, hosts, embedded):
-    """Returns what it has done. A pause or a partition may be shorter than the lease, or longer."""
-    how = draw.choices(["kill", "stop", "pause", "partition"], [12, 2, 3, 12 if hosts else 0])[0]
-    victims = ["trainer"] if embedded else ["trainer", "worker", "worker"]
-    victim = draw.choice(victims + ["coordinator"] * (how != "stop" and not hosts))
-    pid = job.pid_of(victim, draw.randrange(len(job.status()["members"])))
-    time.sleep(draw.random() / 30)
-    if how == "partition":
-        hosts[1].set_wire("down")
-        time.sleep(draw.random() * 2 * LEASE)
-        hosts[1].set_wire("up")
+def signal_all(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+class Soak(contextlib.ExitStack):
+    """One job. Each kind of fault is a method, which returns what it has done."""
+
+    def __init__(self, seed):
+        super().__init__()
+        self.draw = random.Random(seed)
+        self.shape = list(SHAPES)[seed % len(SHAPES)]
+        self.options = ("--level", LEVELS[seed % 3], "--steps", STEPS)
+        self.ranks, flags = SHAPES[self.shape]
+        self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        self.hosts = self.enter_context(two_hosts()) if self.shape == "hosts" else []
+        self.prefix = self.hosts[0].prefix if self.hosts else ()
+        flags += ("--replicas", 1, "--lease", LEASE, "--timeout", TIMEOUT)
+        if self.shape in ("hosts", "standing"):
+            self.start_coordinator(f"{self.hosts[0].address if self.hosts else '127.0.0.1'}:0")
+            self.link = None if self.hosts else self.enter_context(Relay(self.coordinator.address))
+            flags += ("--job", "soak", "--coordinator", (self.link or self.coordinator).address)
+        # The only checkpoints are those of stops, so a fall-back shows as steps that are redone.
+        more = ("--hold-at", STEPS - 1, "--pace", 0.01, "--checkpoint-every", 2 * STEPS)
+        job = KeptJob(self.folder, *self.options, *more, flags=flags, prefix=self.prefix)
+        self.job = self.enter_context(job)
+        self.launch()
+
+    def start_coordinator(self, address):
+        flags = ("--listen", address, "--state", self.folder / "db", "--lease", LEASE)
+        served = daemon("shardkeep-coordinator", *flags, "--log-level", "error", prefix=self.prefix)
+        self.coordinator = self.enter_context(served)
+
+    def launch(self):
+        for host in self.hosts:
+            self.job.launch(1, prefix=host.prefix)
+        if not self.hosts:
+            self.job.launch(self.ranks)
+
+    def strike(self):
+        standing = self.shape == "standing"
+        weights = {
+            self.kill: 12,
+            self.freeze: 2,
+            self.pause: 3,
+            self.suspend: 2,
+            self.stop: 3,
+            self.hang: 1,
+            self.bad_joiner: 0 if self.hosts else 2,
+            self.partition: 12 if self.hosts else 0,
+            self.cut_coordinator: 6 if standing else 0,
+            self.lose_database: 4 if standing else 0,
+        }
+        return self.draw.choices(list(weights), list(weights.values()))[0]()
+
+    def choose_victim(self, or_coordinator=False):
+        victims = ["trainer"] if self.shape == "embedded" else ["trainer", "worker", "worker"]
+        victim = self.draw.choice(victims + ["coordinator"] * (or_coordinator and not self.hosts))
+        pid = self.job.pid_of(victim, self.draw.randrange(self.ranks))
+        time.sleep(self.draw.random() / 30)
+        return victim, psutil.Process(pid)
+
+    def processes(self):
+        launchers = [psutil.Process(launcher.pid) for launcher in self.job.launchers]
+        return [each for own in launchers for each in (own, *own.children(recursive=True))]
+
+    def outage(self):
+        """It may be shorter than the lease, or longer."""
+        time.sleep(self.draw.random() * 2 * LEASE)
+
+    def resume(self):
+        """Waits for the job to stop by itself, and starts it again."""
+        self.job.finish()
+        self.job.launchers.clear()
+        self.launch()
+
+    def kill(self):
+        victim, process = self.choose_victim(or_coordinator=True)
+        process.kill()
+        if victim == "coordinator" and self.shape == "standing":
+            self.coordinator.wait()
+            self.start_coordinator(self.coordinator.address)
+        return f"kill {victim}"
+
+    def freeze(self):
+        victim, process = self.choose_victim()
+        process.suspend()
+        return f"freeze {victim}"
+
+    def pause(self):
+        victim, process = self.choose_victim(or_coordinator=True)
+        process.suspend()
+        self.outage()
+        signal_all([process], signal.SIGCONT)
+        return f"pause {victim}"
+
+    def suspend(self):
+        trainers = [self.job.pid_of("trainer", rank) for rank in range(self.ranks)]
+        processes = [*self.processes(), *map(psutil.Process, trainers)]
+        signal_all(processes, signal.SIGSTOP)
+        self.outage()
+        signal_all(processes, signal.SIGCONT)
+        return "suspend"
+
+    def stop(self):
+        number = self.draw.choice([signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1])
+        everyone = self.draw.random() < 0.5
+        launchers = [psutil.Process(launcher.pid) for launcher in self.job.launchers]
+        signal_all(self.processes() if everyone else launchers, number)
+        self.resume()
+        return f"{number.name} to {'all' if everyone else 'run'}"
+
+    def hang(self):
+        mark = self.folder / f"hang-{self.draw.randrange(self.ranks)}"
+        mark.touch()
+        eventually(lambda: not mark.exists())
+        return "hang"
+
+    def bad_joiner(self):
+        joiner = self.job.add_node(1, "--join", options=["--misfit"])
+        assert joiner.wait(DEADLINE) == 1
+        self.job.launchers.remove(joiner)
+        return "bad joiner"
+
+    def partition(self):
+        self.hosts[1].set_wire("down")
+        self.outage()
+        self.hosts[1].set_wire("up")
         return "partition"
-    os.kill(pid, SIGNALS[how])
-    if how == "pause":
-        process = os.pidfd_open(pid)  # Its id may be another's by then.
-        time.sleep(draw.random() * 2 * LEASE)
-        with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(process, signal.SIGCONT)
-        os.close(process)
-    return f"{how} {victim}"
+
+    def cut_coordinator(self):
+        self.link.open.clear()
+        self.outage()
+        self.link.open.set()
+        return "cut coordinator"
+
+    def lose_database(self):
+        self.coordinator.kill()
+        self.coordinator.wait()
+        for file in self.folder.glob("db*"):
+            file.unlink()
+        self.start_coordinator(self.coordinator.address)
+        self.resume()
+        return "lose database"
 
 
 def soak_one(seed, faults, done):
-    draw = random.Random(seed)
-    options = ("--level", LEVELS[seed % 3], "--steps", STEPS)
-    shape = ["shm", "hosts", "gloo", "embedded", "hosts"][seed % 5]
-    ranks = 3 if shape in ("shm", "gloo") else 2
-    flags = ["--replicas", 1, "--lease", LEASE]
-    flags += {"gloo": ["--transport", "gloo"], "embedded": ["--mode", "embedded"]}.get(shape, [])
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        hosts = stack.enter_context(two_hosts()) if shape == "hosts" else []
-        prefix = hosts[0].prefix if hosts else ()
-        if hosts:
-            listen = (
-                "--listen",
-                f"{hosts[0].address}:0",
-                "--state",
-                f"{folder}/db",
-                "--lease",
-                LEASE,
-            )
-            served = daemon("shardkeep-coordinator", *listen, "--log-level", "error", prefix=prefix)
-            flags += [
-                "--nnodes",
-                2,
-                "--job",
-                "soak",
-                "--coordinator",
-                stack.enter_context(served).address,
-            ]
-        held = (*options, "--hold-at", STEPS - 1, "--pace", 0.01)
-        job = stack.enter_context(KeptJob(folder, *held, flags=flags, prefix=prefix))
-        for host in hosts:
-            job.launch(1, prefix=host.prefix)
-        if not hosts:
-            job.launch(ranks)
-        struck = []
+    with Soak(seed) as soak:
+        job, struck = soak.job, []
         try:
             for _ in range(faults):
-                job.await_step(min(job.latest_step() + draw.randint(3, 8), STEPS - 1))
-                struck.append(strike(job, draw, hosts, shape == "embedded"))
-            assert job.latest_step() < STEPS - 1, "the job has run out of steps"
+                job.await_step(min(job.latest_step() + soak.draw.randint(3, 8), STEPS - 1))
+                struck.append(soak.strike())
+            job.await_step(min(job.latest_step() + 3, STEPS - 1))
+            held = job.latest_step() == STEPS - 1
             job.release(STEPS - 1)
             assert set(job.finish()) == {0}
-            assert_same(job.finals(), undisturbed(ranks, *options)[0])
-            assert job.repeats() <= faults
+            assert not held, "the job has run out of steps"
+            assert_same(job.finals(), undisturbed(soak.ranks, *soak.options)[0])
+            assert job.repeats() <= faults + struck.count("bad joiner")  # It comes, and goes.
         except BaseException:
             print(f"{job.output}\nseed {seed} has failed, after {struck}")
             raise
         done.update(struck)
-        print(
-            f"seed {seed}, {shape}, {options[1]}: {faults} faults, {job.repeats()} steps redone",
-            flush=True,
-        )
+        summary = f"{faults} faults, {job.repeats()} steps redone"
+        print(f"seed {seed}, {soak.shape}, {soak.options[1]}: {summary}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser("./dev soak", description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0, help="of the first job")
     arguments = parser.parse_args()
     done = collections.Counter()
