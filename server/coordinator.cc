@@ -49,10 +49,8 @@ void Coordinator::Handle(const std::string& job, const v1::JoinNodeRequest& requ
 void Coordinator::Handle(const std::string& job, const v1::RegisterRequest& request,
                          v1::RegisterResponse& response, Caller caller) {
   const auto attempt = [&] {
-    const int rank = request.caller().rank();
-    if (const auto known = jobs_.Find(job); known.ok()) {
-      const auto& members = (*known)->record().members();
-      if (rank >= 0 && rank < members.size() && members[rank].silent()) (*known)->GiveUpOnSilent();
+    if (const auto known = jobs_.Find(job); known.ok() && (*known)->MayReplaceSilent(request)) {
+      (*known)->GiveUpOnSilent();
     }
     return Apply(job, request, response, request.world_size());
   };

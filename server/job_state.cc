@@ -142,6 +142,14 @@ bool JobState::MayReplaceSilent(const v1::JoinNodeRequest& request) const {
          (CheckRun(request.run_id()).ok() && CheckCommand(record_, request).ok());
 }
 
+bool JobState::MayReplaceSilent(const v1::RegisterRequest& request) const {
+  const int rank = request.caller().rank();
+  if (rank < 0 || rank >= record_.members_size()) return false;
+  const v1::Member& member = record_.members(rank);
+  return member.silent() && member.has_worker() &&
+         member.incarnation() != request.caller().incarnation();
+}
+
 void JobState::OnProbe(const v1::Probe& probe) {
   if (probe.rank() < 0 || probe.rank() >= record_.members_size()) return;
   const v1::Member& member = record_.members(probe.rank());

@@ -48,6 +48,8 @@ class JobState {
   void GiveUpOnSilent();
   // Whether this launcher is such a process. While any member is heard, it must belong to the job.
   bool MayReplaceSilent(const v1::JoinNodeRequest& request) const;
+  // Whether this worker is one. A worker that a launcher has announced replaces nobody.
+  bool MayReplaceSilent(const v1::RegisterRequest& request) const;
 
   absl::StatusOr<v1::JoinNodeResponse> Apply(const v1::JoinNodeRequest& request);
   absl::StatusOr<v1::ReportExitResponse> Apply(const v1::ReportExitRequest& request);

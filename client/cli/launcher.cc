@@ -335,18 +335,27 @@ class Launcher {
     forgotten_ = forgotten_ || older || absl::IsNotFound(response.status());
     coordinator_reachable_ = response.ok() && !forgotten_;
     if (!coordinator_reachable_) return;
-    for (const v1::Member& member : job.members()) {
-      const bool known =
-          member.rank() < job_.members_size() && job_.members(member.rank()).silent();
-      if (!member.silent() || known || !std::ranges::any_of(job.members(), IsHeard)) continue;
-      Say(absl::StrCat(
-          "rank ", member.rank(), "'s worker (process ", member.worker().pid(), " on ",
-          member.worker().hostname(), ") does not answer, and its shards have no other ",
-          "copy. The job waits for it up to --timeout. Kill or replace it to give them up."));
-    }
+    SayWhoIsSilent(job);
     if (job.restart_epoch() > job_.restart_epoch() && job.job_failure().falls_back())
       Say(job.job_failure().error().message());
     job_ = job;
+  }
+
+  void SayWhoIsSilent(const v1::Job& job) {
+    std::set<int> silent;
+    for (const v1::Member& member : job.members()) {
+      if (member.silent() && member.has_worker()) silent.insert(member.rank());
+    }
+    const bool awaited = !silent.empty() && job.has_keeping() && FindLostShard(job, silent) &&
+                         std::ranges::any_of(job.members(), IsHeard);
+    if (std::exchange(awaits_silent_, awaited) || !awaited) return;
+    for (const int rank : silent) {
+      const v1::WorkerInfo& worker = job.members(rank).worker();
+      Say(absl::StrCat(
+          "rank ", rank, "'s worker (process ", worker.pid(), " on ", worker.hostname(),
+          ") does not answer, and its shards have no other copy. The job waits for it ",
+          "up to --timeout. Kill or replace it to give them up."));
+    }
   }
 
   void Reap() {
@@ -411,6 +420,7 @@ class Launcher {
   v1::Job job_;  // As the coordinator last reported it.
   bool coordinator_reachable_ = true;
   bool forgotten_ = false;  // The coordinator has lost its record of the job.
+  bool awaits_silent_ = false;
   bool handing_over_ = false;
 };
 

@@ -241,6 +241,10 @@ def run_alone(folder, *arguments):
 @pytest.mark.parametrize(("habit", "steps"), [("finally", 3), ("inside", 3), ("removed", 6)])
 def test_the_scripts_own_saves_do_not_spoil_that_of_a_stop(tmp_path, habit, steps):
     assert run_alone(tmp_path, habit).returncode == 1
+    if habit == "inside":  # A second stop at the same place makes no further copy.
+        saved = sorted(tmp_path.glob("ckpt/step-*"))
+        assert f"is saved in {saved[-1]}." in run_alone(tmp_path, habit).stderr
+        assert sorted(tmp_path.glob("ckpt/step-*")) == saved
     resumed = run_alone(tmp_path)
     assert f"resuming at step {steps}" in resumed.stderr
     assert resumed.stdout == run_alone(tmp_path / "calm").stdout != ""

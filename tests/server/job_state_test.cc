@@ -168,6 +168,22 @@ TEST_F(JobStateTest, AJobOfWhichNothingIsHeardIsTakenBackUnlessItsPlacesAreWante
   EXPECT_TRUE(state().over());
 }
 
+TEST_F(JobStateTest, AWorkerThatALauncherHasAnnouncedDoesNotReplaceTheSilent) {
+  Start({0, 1, 2});
+  v1::Job record = state().record();
+  record.mutable_members(0)->set_state(v1::MEMBER_STATE_STARTING);
+  record.mutable_members(0)->clear_worker();
+  record.mutable_members(0)->clear_incarnation();
+  JobState cut_off(record, kLease);
+  cut_off.Advance(2 * kLease);
+  for (const int rank : {0, 1}) {
+    auto request = From<v1::RegisterRequest>(rank);
+    request.mutable_caller()->set_incarnation(1000);
+    ASSERT_TRUE(cut_off.record().members(rank).silent());
+    EXPECT_EQ(cut_off.MayReplaceSilent(request), rank == 1);
+  }
+}
+
 TEST_F(JobStateTest, ARankHasOneHolderAndAnEvictedOneMustRegisterAfresh) {
   EXPECT_ERROR(Register(0, 77), "is held by");
   state().Advance(kLease);

@@ -117,7 +117,7 @@ DirectSave::Newest DirectSave::FindNewest(const std::string& directory) const {
     if (!checkpoint.index.ok()) continue;
     const bool own = checkpoint.index->IsInLineage(lineage);
     if ((own || checkpoint.index->model == spec_.name) && CheckLooksWhole(checkpoint).ok()) {
-      return {checkpoint.path.string(), checkpoint.index->steps, checkpoint.index->exact, own};
+      return {checkpoint.path.string(), checkpoint.index->steps, own};
     }
   }
   return {};

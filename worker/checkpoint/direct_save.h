@@ -33,7 +33,6 @@ class DirectSave {
   struct Newest {
     std::string path;
     int64_t steps = 0;
-    bool exact = false;
     bool own = false;  // This run has written it, or descends from it.
   };
   // Describes the newest checkpoint in `directory` that has this model's name and looks whole.

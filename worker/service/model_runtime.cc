@@ -240,6 +240,7 @@ bool ModelRuntime::disposable() const {
 
 void ModelRuntime::Run(const v1::Open& open, Reply reply) {
   const Ending ending = RunFirstGeneration(open, std::move(reply));
+  if (ending.ok()) model_.kept_at = model_.lifecycle.seen();
   model_.kept ? Keep(EndGeneration(ending)) : Diagnose(ending.status());
   Finish();
 }

@@ -181,7 +181,9 @@ absl::StatusOr<Rescue::Saved> Rescue::Save(const Order& order, const Survey& sur
   };
   DirectSave save(options_, model_.spec, model_.members.at(plan.layout_generation));
   const DirectSave::Newest newest = save.FindNewest(directory);
-  if (newest.own && newest.exact && newest.steps == steps) return saved_in(newest.path);
+  // A job that fails again and again right after a resume must not fill the disk with copies.
+  const bool unchanged = plan.commit == model_.kept_at && newest.own && newest.steps == steps;
+  if (unchanged) return saved_in(newest.path);
   // Another job may have trained on from here, or those that take no part may have. This state must
   // not outrank theirs.
   const bool overtaken = order.policy.checkpoints() && newest.steps > steps &&

@@ -64,8 +64,9 @@ struct ModelState {
   // Every fence that the trainer was ever given. It records them until it hears of a recovery, and
   // CUDA destroys an event for all processes when its exporter does.
   std::set<std::shared_ptr<Fences>> trainers_fences;
-  bool policy_is_new = false;  // The last generation has ended for that, and not for a fault.
-  int64_t saved_steps = 0;     // The last checkpoint's step when this generation began.
+  bool policy_is_new = false;       // The last generation has ended for that, and not for a fault.
+  std::optional<CommitId> kept_at;  // The commit with which this worker began to keep the model.
+  int64_t saved_steps = 0;          // The last checkpoint's step when this generation began.
 };
 
 }  // namespace shardkeep
