@@ -19,7 +19,7 @@ from tests.support.zygote import zygote
 from tools.hosts import two_hosts
 
 FAULTS_IN_A_JOB = 20
-STEPS = 1000
+STEPS = 1_000_000  # A job is told to end long before.
 LEASE = 3
 TIMEOUT = 20
 SHAPES = {
@@ -44,7 +44,7 @@ class Soak(contextlib.ExitStack):
         super().__init__()
         self.draw = random.Random(seed)
         self.shape = list(SHAPES)[seed % len(SHAPES)]
-        self.options = ("--level", LEVELS[seed % 3], "--steps", STEPS)
+        self.level = LEVELS[seed % 3]
         self.ranks, flags = SHAPES[self.shape]
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self.hosts = self.enter_context(two_hosts()) if self.shape == "hosts" else []
@@ -55,8 +55,9 @@ class Soak(contextlib.ExitStack):
             self.link = None if self.hosts else self.enter_context(Relay(self.coordinator.address))
             flags += ("--job", "soak", "--coordinator", (self.link or self.coordinator).address)
         # The only checkpoints are those of stops, so a fall-back shows as steps that are redone.
-        more = ("--hold-at", STEPS - 1, "--pace", 0.01, "--checkpoint-every", 2 * STEPS)
-        job = KeptJob(self.folder, *self.options, *more, flags=flags, prefix=self.prefix)
+        options = ("--level", self.level, "--steps", STEPS, "--checkpoint-every", STEPS)
+        options += ("--pace", 0.02, "--handle", "SIGUSR2")
+        job = KeptJob(self.folder, *options, flags=flags, prefix=self.prefix)
         self.job = self.enter_context(job)
         self.launch()
 
@@ -183,21 +184,21 @@ def soak_one(seed, faults, done):
         job, struck = soak.job, []
         try:
             for _ in range(faults):
-                job.await_step(min(job.latest_step() + soak.draw.randint(3, 8), STEPS - 1))
+                job.await_step(job.latest_step() + soak.draw.randint(3, 8))
                 struck.append(soak.strike())
-            job.await_step(min(job.latest_step() + 3, STEPS - 1))
-            held = job.latest_step() == STEPS - 1
-            job.release(STEPS - 1)
+            job.await_step(job.latest_step() + 3)
+            job.launchers[0].send_signal(signal.SIGUSR2)
             assert set(job.finish()) == {0}
-            assert not held, "the job has run out of steps"
-            assert_same(job.finals(), undisturbed(soak.ranks, *soak.options)[0])
+            finals = job.finals()
+            options = ("--level", soak.level, "--steps", finals[0]["seen"]["steps"])
+            assert_same(finals, undisturbed(soak.ranks, *options)[0])
             assert job.repeats() <= faults + struck.count("bad joiner")  # It comes, and goes.
         except BaseException:
             print(f"{job.output}\nseed {seed} has failed, after {struck}")
             raise
         done.update(struck)
         summary = f"{faults} faults, {job.repeats()} steps redone"
-        print(f"seed {seed}, {soak.shape}, {soak.options[1]}: {summary}", flush=True)
+        print(f"seed {seed}, {soak.shape}, {soak.level}: {summary}", flush=True)
 
 
 def main():
