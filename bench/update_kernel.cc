@@ -36,16 +36,14 @@ absl::Status Measure(const std::string& name, int64_t tensors, int64_t elements)
     }
   };
   const auto at = [&](int array, int64_t i) { return arrays[array]->as<float>() + i * elements; };
-  const auto norm = [&](int64_t i) {
-    return SumSquaresTask{at(0, i), elements, sums->as<double>() + i};
-  };
+  const auto norm = [&](int64_t i) { return FoldTask{at(0, i), elements, sums->as<double>() + i}; };
   const auto update = [&](int64_t i) {
     return UpdateTask{
         rule, elements, at(0, i), 0.5F, DType::kFloat32, at(1, i), nullptr, {at(2, i), at(3, i)}};
   };
   const std::array<std::function<void()>, 3> works = {
       [&] { stream->Copy(arrays[1]->bytes(), arrays[4]->bytes().data()); },
-      [&] { by_bucket(norm, &Stream::SumSquares); }, [&] { by_bucket(update, &Stream::Update); }};
+      [&] { by_bucket(norm, &Stream::Fold); }, [&] { by_bucket(update, &Stream::Update); }};
 
   std::array<std::vector<int64_t>, 3> times;
   for (size_t turn = 0; turn < kRounds * works.size(); ++turn) {

@@ -3,6 +3,7 @@ shardkeep_library(shardkeep_client
           internal/fetch_scheduler.cc internal/gradient_scheduler.cc internal/model.cc
           internal/model_channel.cc internal/model_commits.cc internal/reshard_channel.cc
           internal/resharder.cc internal/session.cc internal/shard_access.cc
+          internal/contributions.cc internal/model_gradients.cc internal/model_routes.cc
           internal/trainer_arena.cc internal/trainer_machine.cc
   PUBLIC shardkeep_common
   PRIVATE shardkeep_device shardkeep_rpc)

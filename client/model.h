@@ -33,6 +33,9 @@ class Model {
 
   // Returns how many different specs the members have. See Session::OpenPart.
   int parts() const;
+  // The size of this member's shard group, and its place there.
+  int members() const;
+  int member() const;
 
   // ---- Weights
 
@@ -53,6 +56,9 @@ class Model {
   std::shared_ptr<const void> arena() const;
   // Call it once, after writing the initial weights. It gives all members the first member's.
   absl::Status Start();
+  // Call it before Start if this model takes the place of `earlier`, whose steps it then counts
+  // too.
+  void Succeed(const Model& earlier);
   // Leaves a model that this trainer could not set up. The other members fail with `cause`.
   void Withdraw(const absl::Status& cause);
   // Waits until the new weights of all tensors have arrived.
@@ -84,6 +90,12 @@ class Model {
   // `on_all_members`, Step is refused unless every member has made such a call.
   absl::Status ResetState(int tensor, const TensorHistory& history, bool on_all_members = true);
   absl::Status WriteState(int tensor, int array, std::span<const float> values);
+  // These two read and write all of a tensor of DType::kState, as the two above do an array.
+  absl::Status ReadStateBytes(int tensor, std::span<std::byte> target);
+  absl::Status WriteStateBytes(int tensor, std::span<const std::byte> values);
+  // Copies the state of tensors from an earlier model. Each pair has the index there, and the one
+  // here. All members call it, and it takes effect at the next commit.
+  absl::Status TakeState(Model& earlier, std::span<const std::pair<int, int>> tensors);
   // Sets the float32 masters of half-precision weights from `values` in the device's memory. All
   // members call it together before Start, and the first member's values are used.
   absl::Status SetInitialMasters(int tensor, const float* values);
@@ -118,6 +130,12 @@ class Model {
   absl::StatusOr<bool> HasOverflowed();
   // Scales the gradients so that their joint norm is at most `max_norm`. Returns the norm before.
   absl::StatusOr<double> ClipGradientNorm(std::span<const int> tensors, double max_norm);
+  // The result means nothing unless the gradient's norm is finite. No gradient is gathered for it.
+  absl::StatusOr<double> GradientStatistic(int tensor, Statistic statistic);
+  // Gathers a whole gradient into the device's memory. One member may do so alone.
+  absl::Status ReadGradient(int tensor, float* target);
+  // Replaces a gradient. Step is refused unless all members have passed the same `checksum`.
+  absl::Status WriteGradient(int tensor, const float* values, int64_t checksum);
   absl::Status ScaleGradients(std::span<const int> tensors, double factor);
   absl::Status ClampGradients(std::span<const int> tensors, double low, double high);
   absl::Status ZeroGradients(std::span<const int> tensors);
@@ -127,8 +145,30 @@ class Model {
   // After this, Step leaves the tensors alone until some member has a gradient for them again.
   absl::Status DropGradients(std::span<const int> tensors);
 
+  // ---- Taking back one member's gradients, as after a backward pass that has failed
+
+  // Call this before dropping or zeroing gradients that this member has added to. It returns true
+  // if the others keep theirs. Then add the negatives of the contributions in place of that call.
+  absl::StatusOr<bool> ClearsAlone();
+  // Copies what this member has added to a gradient into the device's memory. Returns false if its
+  // buffers no longer hold all of that, or the gradients have been used since.
+  absl::StatusOr<bool> ReadContribution(int tensor, float* target);
+  // After this, these tensors have a gradient only if another member has one.
+  absl::Status DisownGradients(std::span<const int> tensors);
+
+  // ---- An optimizer that runs in the trainers. All members pass the same moves.
+
+  // Brings each tensor whole to its trainer. It is refused unless all pass the same `groups`.
+  absl::Status GatherToTrainers(std::span<const Move> moves,
+                                std::span<const ParameterGroup> groups);
+  // Returns new float32 weights, masters or state to the owners. The next commit must be a Step
+  // that lists these tensors in a group whose optimizer is "trainers". A model that is not kept
+  // cannot undo this call, so Flush before the first one of a step, which lets the members agree.
+  absl::Status ScatterFromTrainers(std::span<const Move> moves);
+
   // ---- The optimizer
 
+  void SetStepNotes(StepNotes notes);
   // Returns once the members have voted on the step, while the update and the broadcast continue in
   // the background. If the members disagree or an option is wrong, all get the same error, nothing
   // changes, and they may try again.

@@ -100,6 +100,35 @@ struct ParameterGroup {
   std::vector<int> tensors;
 };
 
+// One number that describes a gradient. The values are those of shardkeep.v1.Query.Statistic.
+enum class Statistic { kSum, kMagnitudes, kNonzeros, kMax, kMin };
+
+// Which of a tensor's values travel. The values are those of shardkeep.v1.Leg.Array.
+enum class TensorArray {
+  kWeights,   // In the tensor's own dtype.
+  kMasters,   // The float32 copy of half-precision weights, or zeros before the first update.
+  kGradient,  // The averaged gradient, in float32.
+};
+
+// A whole tensor that goes to, or comes from, the one trainer that updates it.
+struct Move {
+  int member;  // That trainer's place in the shard group.
+  int tensor;
+  TensorArray array;
+  void* data;  // In that trainer's device memory. The other members pass null.
+};
+
+// What a trainer adds to its next commit.
+struct StepNotes {
+  // The update is another optimizer's part of the last step, and so does not count as a new one.
+  bool continues = false;
+  // The unsharded tensors that it has written. The commit is refused if they differ between
+  // members.
+  std::vector<int> written = {};
+  // Describes its other writes. The commit is refused unless all members give the same text.
+  std::string other_writes = {};
+};
+
 // Why weights are read. Reads for forward and backward are prefetched in the order of the previous
 // step, and may wait briefly for the other members, so that all can fetch in one collective.
 enum class Purpose { kForward, kBackward, kOther };

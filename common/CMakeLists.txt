@@ -6,7 +6,7 @@ shardkeep_library(shardkeep_common
           sharding/box.cc sharding/catalog.cc sharding/division.cc sharding/footprint.cc
           sharding/layout.cc sharding/manifest.cc sharding/mesh.cc sharding/plan.cc
           sharding/tracked_state.cc sharding/transfer_plan.cc sharding/wire.cc
-          sharding/worker_directory.cc
+          sharding/route.cc sharding/worker_directory.cc
   PUBLIC shardkeep_messages absl::status absl::statusor absl::strings absl::str_format
          absl::synchronization absl::time
   PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::xxhash spdlog::spdlog)

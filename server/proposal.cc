@@ -31,8 +31,7 @@ absl::Status PlanModel(std::span<const int> ranks, std::span<const ModelOffer> o
     if (leader == 0) model.set_plan_digest(plan.digest());
     model.set_buckets(model.buckets() + plan.bucket_count());
     for (const TensorSpec& tensor : spec->tensors) {
-      if (tensor.dtype != DType::kByte)
-        model.set_parameters(model.parameters() + tensor.elements());
+      model.set_parameters(model.parameters() + tensor.parameters());
     }
   }
   model.set_level(static_cast<v1::Level>(offers[0].spec->level));

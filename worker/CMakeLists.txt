@@ -24,7 +24,7 @@ shardkeep_library(shardkeep_worker
     step/commit.cc step/cross_stage_sync.cc step/data_plane.cc step/fetcher.cc step/gatherer.cc
     step/gpu_sequencer.cc step/handover.cc step/keep.cc step/reducer.cc step/replicator.cc
     step/reshard_channel.cc step/sequencer.cc step/start.cc step/step_driver.cc
-    step/trainer_endpoint.cc
+    step/queries.cc step/router.cc step/trainer_endpoint.cc
     service/embedded_channel.cc service/model_keeping.cc service/model_runtime.cc
     service/model_table.cc service/peer_service.cc service/rescue.cc service/shard_fetch.cc
     service/trainer_attachment.cc service/trainer_service.cc service/trainer_session.cc

@@ -36,7 +36,7 @@ Json Describe(const fs::path& folder, const CheckpointIndex& index) {
   Json tensors = Json::array();
   for (size_t i = 0; i < index.tensors.size(); ++i) {
     const TensorSpec& tensor = index.tensors[i];
-    parameters += tensor.elements();
+    parameters += tensor.parameters();
     tensors.push_back({{"name", tensor.name},
                        {"shape", tensor.shape},
                        {"dtype", std::string(NameOf(tensor.dtype))},

@@ -48,7 +48,7 @@ class Connection {
   std::shared_ptr<Inbox> Listen(uint64_t handle);
   uint64_t NewHandle() { return ++last_handle_; }
   // Only a trainer with a single model can survive a fault, so obstacle() needs the count.
-  void CountModel() { ++models_; }
+  void CountModels(int added) { models_ += added; }
 
   // If sending fails, the inboxes are closed with the reason.
   void Send(uint64_t handle, v1::TrainerMessage message);

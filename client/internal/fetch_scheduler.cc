@@ -67,7 +67,7 @@ std::vector<int> FetchScheduler::Window(int bucket, Purpose purpose) {
   const int stride = purpose == Purpose::kBackward ? -1 : 1;
   for (int next = bucket + stride; next >= 0 && next < plan_.bucket_count() && has_room();
        next += stride) {
-    if (!plan_.buckets()[next].sharded) break;
+    if (!plan_.buckets()[next].fetched()) break;
     window.push_back(next);
   }
   return window;

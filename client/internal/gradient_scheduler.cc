@@ -18,6 +18,7 @@ GradientScheduler::GradientScheduler(const Plan& plan, std::vector<bool> trainab
 }
 
 absl::Status GradientScheduler::Add(int tensor, const Gradient& gradient) {
+  unsettled_ = true;
   if (late_.contains(tensor)) SK_RETURN_IF_ERROR(EndPass());
   if (!in_pass_) SK_RETURN_IF_ERROR(BeginPass());
   SK_ASSIGN_OR_RETURN(Gradient pending, SpillIfBacklogged(tensor, gradient));
@@ -89,6 +90,13 @@ absl::Status GradientScheduler::Flush() {
   SK_RETURN_IF_ERROR(EndPass());
   if (!rounds_.empty()) rounds_.back().released = rounds_.back().closed = true;
   return CatchUp();
+}
+
+absl::Status GradientScheduler::Settle() {
+  SK_RETURN_IF_ERROR(Flush());
+  contributions_.Settle();
+  unsettled_ = false;
+  return absl::OkStatus();
 }
 
 void GradientScheduler::Abandon() {
@@ -191,8 +199,10 @@ absl::StatusOr<bool> GradientScheduler::IssueNext(Round& round) {
   const int bucket = order_[position];
   std::optional<int> slot;
   if (!round.resident) slot = static_cast<int>(entry.issue_index % Plan::kSlots);
-  SK_RETURN_IF_ERROR(
-      worker_.Issue(bucket, slot, entry.fill.Seal(BufferOf(round, bucket, entry), worker_)));
+  const BucketFill::Target buffer = BufferOf(round, bucket, entry);
+  std::vector<int> tensors = entry.fill.Seal(buffer, worker_);
+  SK_RETURN_IF_ERROR(worker_.Issue(bucket, slot, tensors));
+  contributions_.NoteIssued(bucket, buffer, std::move(tensors));
   round.entries.erase(round.entries.begin());
   ++issued_;
   if (round.resident) resident_free_at_[bucket] = issued_;
@@ -212,7 +222,9 @@ absl::StatusOr<bool> GradientScheduler::WriteNext(Round& round) {
   if (free_at > issued_) return false;  // That bucket still lacks a gradient of this pass.
   SK_ASSIGN_OR_RETURN(const bool free, AwaitReduced(free_at));
   if (!free) return false;
-  entry.fill.Write(BufferOf(round, bucket, entry), worker_);
+  const BucketFill::Target buffer = BufferOf(round, bucket, entry);
+  contributions_.NoteReuse(buffer.data);
+  entry.fill.Write(buffer, worker_);
   round.unwritten.erase(position);
   return true;
 }

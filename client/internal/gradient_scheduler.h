@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/internal/bucket_fill.h"
+#include "client/internal/contributions.h"
 #include "shardkeep/v1/gradients.pb.h"
 
 namespace shardkeep {
@@ -53,6 +54,11 @@ class GradientScheduler {
   absl::Status CatchUp();
   // Issues every gradient that has been added.
   absl::Status Flush();
+  // Like Flush, before the sums are used or changed.
+  absl::Status Settle();
+  // Whether gradients have been added since then.
+  bool has_unsettled() const { return unsettled_; }
+  Contributions& contributions() { return contributions_; }
   // Drops the gradients that have not been issued.
   void Abandon();
 
@@ -119,6 +125,8 @@ class GradientScheduler {
   } learning_ = Learning::kNotBegun;
   std::vector<int> observed_;
 
+  Contributions contributions_{plan_};
+  bool unsettled_ = false;
   std::deque<Round> rounds_;
   // Gradients that the current round cannot take, since their buckets may have been issued: a
   // tensor's second gradient, as under reentrant checkpointing, or one that was not expected.

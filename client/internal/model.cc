@@ -1,7 +1,6 @@
 #include "client/model.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "client/internal/model_impl.h"
 #include "common/sharding/wire.h"
@@ -9,10 +8,9 @@
 namespace shardkeep {
 namespace {
 
-v1::Edit EditOf(v1::Edit::Kind kind) {
-  v1::Edit edit;
-  edit.set_kind(kind);
-  return edit;
+v1::Range::Array ArrayOf(int array) {
+  static_assert(v1::Range::ARRAY_MOMENT_0 + kMasterWeights == v1::Range::ARRAY_MASTERS);
+  return static_cast<v1::Range::Array>(v1::Range::ARRAY_MOMENT_0 + array);
 }
 
 }  // namespace
@@ -37,7 +35,7 @@ absl::StatusOr<std::unique_ptr<Model>> Model::Open(std::shared_ptr<Connection> c
   open.mutable_ties()->mutable_dp_group()->Add(dp_group.begin(), dp_group.end());
   open.mutable_ties()->mutable_mesh_peers()->Add(mesh_peers.begin(), mesh_peers.end());
   const bool whole_job = std::ssize(step_group) == place.world_size;
-  connection->CountModel();
+  connection->CountModels(1);
   auto state = std::make_unique<State>(
       State{std::move(connection), std::move(spec), whole_job, stream, std::move(plan)});
   for (const TensorSpec& tensor : state->spec.tensors) state->trainable.push_back(tensor.trainable);
@@ -64,6 +62,7 @@ absl::Status Model::State::Attach(const v1::Opened& opened) {
     SK_ASSIGN_OR_RETURN(arena, TrainerArena::Attach(connection, opened, stream));
   }
   plan = std::move(next);
+  member = opened.member();
   channel->Attach(arena, ShardVersion{opened.version()});
   const int passes = scheduler ? scheduler->passes_in_last_step() : 0;
   scheduler = std::make_unique<GradientScheduler>(plan, trainable, arena->bytes().data(), *channel);
@@ -73,7 +72,7 @@ absl::Status Model::State::Attach(const v1::Opened& opened) {
   shards = std::make_unique<ShardAccess>(plan, opened.member(), *channel, *arena);
   shards->fetches().SetPrefetch(prefetch);
   shards->fetches().SetStarted(started);
-  norms.clear();
+  ForgetMeasurements();
   used.reset();
   postponed.clear();
   return absl::OkStatus();
@@ -84,6 +83,10 @@ Model::Model(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Model::~Model() = default;
 
 int Model::parts() const { return state_->parts; }
+
+int Model::members() const { return state_->plan.members(); }
+
+int Model::member() const { return state_->member; }
 
 absl::StatusOr<std::span<std::byte>> Model::Weights(int tensor) {
   SK_RETURN_IF_ERROR(state_->CheckSharded(tensor, false));
@@ -120,10 +123,15 @@ std::shared_ptr<const void> Model::arena() const { return state_->arena; }
 absl::Status Model::Start() {
   if (state_->started) return Refused("the model has been started already.");
   v1::TrainerMessage request;
-  request.mutable_start();
+  request.mutable_start()->set_steps(state_->earlier_steps);
   if (!state_->inherited) SK_RETURN_IF_ERROR(state_->channel->Ask(std::move(request)).status());
   state_->shards->fetches().SetStarted(state_->started = true);
   return absl::OkStatus();
+}
+
+void Model::Succeed(const Model& earlier) {
+  state_->earlier_steps = earlier.committed_steps();
+  state_->connection->CountModels(-1);
 }
 
 void Model::Withdraw(const absl::Status& cause) { state_->channel->Close(cause); }
@@ -135,7 +143,7 @@ absl::Status Model::Synchronize() {
 absl::Status Model::ShareBytes() {
   SK_RETURN_IF_ERROR(state_->CheckStarted());
   SK_RETURN_IF_ERROR(state_->scheduler->CatchUp());
-  state_->norms.clear();  // The worker may reduce other members' passes meanwhile.
+  state_->ForgetMeasurements();  // The worker may reduce other members' passes meanwhile.
   v1::TrainerMessage request;
   request.mutable_share_bytes();
   return state_->channel->Ask(std::move(request)).status();
@@ -172,7 +180,8 @@ absl::StatusOr<std::vector<TensorHistory>> Model::Histories() {
 
 absl::Status Model::ReadState(int tensor, int array, std::span<float> target) {
   SK_RETURN_IF_ERROR(state_->CheckArray(tensor, array, target.size()));
-  return state_->AfterRead(state_->shards->ReadState(tensor, array, target));
+  return state_->AfterRead(
+      state_->shards->Read(tensor, ArrayOf(array), 0, std::as_writable_bytes(target)));
 }
 
 absl::Status Model::ResetState(int tensor, const TensorHistory& history, bool on_all_members) {
@@ -187,7 +196,43 @@ absl::Status Model::ResetState(int tensor, const TensorHistory& history, bool on
 absl::Status Model::WriteState(int tensor, int array, std::span<const float> values) {
   SK_RETURN_IF_ERROR(state_->CheckStarted());
   SK_RETURN_IF_ERROR(state_->CheckArray(tensor, array, values.size()));
-  state_->shards->WriteState(tensor, array, values);
+  return state_->shards->Write(tensor, ArrayOf(array), std::as_bytes(values));
+}
+
+absl::Status Model::ReadStateBytes(int tensor, std::span<std::byte> target) {
+  SK_RETURN_IF_ERROR(state_->CheckStateBytes(tensor, target.size()));
+  return state_->AfterRead(state_->shards->Read(tensor, v1::Range::ARRAY_WEIGHTS, 0, target));
+}
+
+absl::Status Model::WriteStateBytes(int tensor, std::span<const std::byte> values) {
+  SK_RETURN_IF_ERROR(state_->CheckStarted());
+  SK_RETURN_IF_ERROR(state_->CheckStateBytes(tensor, values.size()));
+  return state_->shards->Write(tensor, v1::Range::ARRAY_WEIGHTS, values);
+}
+
+absl::Status Model::TakeState(Model& earlier, std::span<const std::pair<int, int>> tensors) {
+  SK_ASSIGN_OR_RETURN(const std::vector<TensorHistory> histories, earlier.Histories());
+  for (const auto& [from, to] : tensors) {
+    SK_RETURN_IF_ERROR(earlier.state_->CheckTensor(from));
+    SK_RETURN_IF_ERROR(ResetState(to, histories[from]));
+    const TensorSpec& source = earlier.state_->spec.tensors[from];
+    const TensorSpec& target = state_->spec.tensors[to];
+    const bool is_state = source.dtype == DType::kState && target.dtype == DType::kState;
+    if (!is_state && StoredDifference(source, target)) {
+      return Invalid("\"", target.name, "\" cannot take the state of another shape or dtype.");
+    }
+    std::vector<v1::Range::Array> arrays;
+    if (is_state) arrays.push_back(v1::Range::ARRAY_WEIGHTS);
+    if (IsHalf(target.dtype)) arrays.push_back(v1::Range::ARRAY_MASTERS);
+    for (int moment = 0; moment < histories[from].moments; ++moment)
+      arrays.push_back(ArrayOf(moment));
+    for (const v1::Range::Array array : arrays) {
+      SK_RETURN_IF_ERROR(
+          state_->shards->Fill(to, array, [&, from = from](int64_t offset, auto values) {
+            return earlier.state_->shards->Read(from, array, offset, values);
+          }));
+    }
+  }
   return absl::OkStatus();
 }
 
@@ -204,7 +249,7 @@ absl::Status Model::AddGradient(int tensor, Gradient gradient) {
   SK_RETURN_IF_ERROR(state_->CheckStarted());
   SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
   const TensorSpec& spec = state_->spec.tensors[tensor];
-  if (spec.dtype == DType::kByte || gradient.dtype == DType::kByte) {
+  if (!IsFloat(spec.dtype) || !IsFloat(gradient.dtype)) {
     return Invalid("\"", spec.name, "\" and its gradient must be of floating-point types.");
   }
   if (spec.elements() == 0 || !state_->channel->failure().ok()) return absl::OkStatus();
@@ -219,7 +264,7 @@ absl::Status Model::AddGradient(int tensor, Gradient gradient) {
     gradient.data = copy->data();
     gradient.owner = std::move(copy);
   }
-  state_->norms.clear();
+  state_->ForgetMeasurements();
   state_->used.reset();
   return state_->AfterScheduling(state_->scheduler->Add(tensor, gradient));
 }
@@ -230,7 +275,7 @@ void Model::SetNoSync(bool no_sync) { state_->scheduler->SetNoSync(state_->no_sy
 
 absl::Status Model::SetTrainable(int tensor, bool trainable) {
   SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
-  const bool has_gradients = state_->spec.tensors[tensor].dtype != DType::kByte;
+  const bool has_gradients = IsFloat(state_->spec.tensors[tensor].dtype);
   state_->trainable[tensor] = trainable && has_gradients;
   state_->scheduler->SetTrainable(tensor, state_->trainable[tensor]);
   return absl::OkStatus();
@@ -239,69 +284,6 @@ absl::Status Model::SetTrainable(int tensor, bool trainable) {
 void Model::SetOverlap(Overlap overlap) {
   state_->scheduler->SetOverlap(overlap.reduce);
   state_->overlap = overlap;
-}
-
-absl::StatusOr<std::vector<int>> Model::TensorsWithGradients() {
-  if (!state_->used) SK_RETURN_IF_ERROR(state_->Measure(v1::Measure::REACH_PART).status());
-  return *state_->used;
-}
-
-absl::StatusOr<double> Model::GradientNorm(std::span<const int> tensors) {
-  if (state_->norms.empty()) SK_RETURN_IF_ERROR(state_->Measure(v1::Measure::REACH_ALL).status());
-  double squares = 0;
-  for (const int tensor : tensors) {
-    SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
-    squares += state_->norms[tensor] * state_->norms[tensor];
-  }
-  return std::sqrt(squares);
-}
-
-absl::StatusOr<double> Model::JointGradientNorm(std::span<const int> tensors) {
-  if (state_->parts == 1) return GradientNorm(tensors);
-  for (const int tensor : tensors) SK_RETURN_IF_ERROR(state_->CheckTensor(tensor));
-  return state_->Measure(v1::Measure::REACH_JOINT, tensors);
-}
-
-absl::StatusOr<bool> Model::HasOverflowed() {
-  SK_RETURN_IF_ERROR(GradientNorm({}).status());
-  const auto finite = [](double norm) { return std::isfinite(norm); };
-  return state_->overflow || !std::ranges::all_of(state_->norms, finite);
-}
-
-absl::StatusOr<double> Model::ClipGradientNorm(std::span<const int> tensors, double max_norm) {
-  if (!(max_norm >= 0)) return Invalid("max_norm is ", max_norm, ", but must not be negative.");
-  SK_ASSIGN_OR_RETURN(const double norm, JointGradientNorm(tensors));
-  const double factor = max_norm / (norm + 1e-6);  // As in PyTorch.
-  if (factor < 1) SK_RETURN_IF_ERROR(ScaleGradients(tensors, factor));
-  return norm;
-}
-
-absl::Status Model::ScaleGradients(std::span<const int> tensors, double factor) {
-  if (factor == 1) return absl::OkStatus();
-  v1::Edit edit = EditOf(v1::Edit::KIND_SCALE);
-  edit.set_factor(factor);
-  return state_->Edit(std::move(edit), tensors);
-}
-
-absl::Status Model::ClampGradients(std::span<const int> tensors, double low, double high) {
-  v1::Edit edit = EditOf(v1::Edit::KIND_CLAMP);
-  edit.set_low(low);
-  edit.set_high(high);
-  return state_->Edit(std::move(edit), tensors);
-}
-
-absl::Status Model::ZeroGradients(std::span<const int> tensors) {
-  return state_->Edit(EditOf(v1::Edit::KIND_ZERO), tensors);
-}
-
-absl::Status Model::CreateZeroGradients(std::span<const int> tensors) {
-  v1::Edit edit = EditOf(v1::Edit::KIND_ZERO);
-  edit.set_create(true);
-  return state_->Edit(std::move(edit), tensors);
-}
-
-absl::Status Model::DropGradients(std::span<const int> tensors) {
-  return state_->Edit(EditOf(v1::Edit::KIND_DROP), tensors);
 }
 
 }  // namespace shardkeep

@@ -75,7 +75,8 @@ absl::Status ModelChannel::Prepare(const v1::TrainerMessage& request) {
                                 kMaxMessageBytes / 2));
   answer_.reset();
   if (request.has_start() || request.has_step() || request.has_share_bytes() ||
-      request.has_keep() || request.has_save() || request.has_load()) {
+      request.has_keep() || request.has_save() || request.has_load() || request.has_query() ||
+      request.has_edit() || request.has_route()) {
     arena_->Publish(Plan::kStepFence);
     SK_RETURN_IF_ERROR(CheckDevice());  // A GPU error may have lost gradients.
   }

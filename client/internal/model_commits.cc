@@ -39,12 +39,9 @@ absl::StatusOr<v1::Step> Model::State::EndPasses(std::span<const ParameterGroup>
   SK_RETURN_IF_ERROR(CheckStarted());
   SK_RETURN_IF_ERROR(scheduler->Flush());
   v1::Step step;
-  for (const ParameterGroup& group : groups) {
-    v1::ParameterGroup& out = *step.add_groups();
-    out.set_optimizer(group.optimizer);
-    out.mutable_options()->insert(group.options.begin(), group.options.end());
-    out.mutable_tensors()->Add(group.tensors.begin(), group.tensors.end());
-  }
+  for (const ParameterGroup& group : groups) *step.add_groups() = ToProto(group);
+  step.set_continues(notes.continues);
+  if (notes.continues) return step;  // The step's first update has ended its passes.
   const std::vector<int> observed = scheduler->EndStep();
   step.mutable_observed_order()->Add(observed.begin(), observed.end());
   shards->fetches().EndStep();
@@ -52,10 +49,12 @@ absl::StatusOr<v1::Step> Model::State::EndPasses(std::span<const ParameterGroup>
 }
 
 absl::Status Model::State::PostCommit(TrainerMachine::Step event, v1::Step step) {
-  SK_RETURN_IF_ERROR(CheckStarted());
-  SK_RETURN_IF_ERROR(scheduler->Flush());
+  SK_RETURN_IF_ERROR(SettleGradients());
   step.set_resumable(resumable);
-  norms.clear();
+  const StepNotes given = std::exchange(notes, {});
+  step.mutable_written()->Add(given.written.begin(), given.written.end());
+  step.set_other_writes(given.other_writes);
+  ForgetMeasurements();
   shards->fetches().Forget();
   return channel->PostStep(event, std::move(step));
 }
@@ -82,6 +81,8 @@ absl::StatusOr<StepOutcome> Model::State::Concluded(
   }
   return stepped.skipped() ? StepOutcome::kSkipped : StepOutcome::kCommitted;
 }
+
+void Model::SetStepNotes(StepNotes notes) { state_->notes = std::move(notes); }
 
 absl::StatusOr<StepOutcome> Model::Step(std::span<const ParameterGroup> groups) {
   SK_ASSIGN_OR_RETURN(v1::Step step, state_->EndPasses(groups));

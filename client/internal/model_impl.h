@@ -1,4 +1,4 @@
-// The private state of a Model, which model.cc and model_commits.cc share.
+// The private state of a Model, which the sources of its methods share.
 #pragma once
 
 #include <cmath>
@@ -7,8 +7,17 @@
 #include "client/internal/shard_access.h"
 #include "client/model.h"
 #include "common/base/limits.h"
+#include "common/sharding/route.h"
 
 namespace shardkeep {
+
+inline v1::ParameterGroup ToProto(const ParameterGroup& group) {
+  v1::ParameterGroup wire;
+  wire.set_optimizer(group.optimizer);
+  wire.mutable_options()->insert(group.options.begin(), group.options.end());
+  wire.mutable_tensors()->Add(group.tensors.begin(), group.tensors.end());
+  return wire;
+}
 
 struct Model::State {
   const TrainerMachine& machine() const { return channel->machine(); }
@@ -18,8 +27,25 @@ struct Model::State {
     return CheckIndex("the tensor's index", tensor, spec.tensors.size());
   }
 
+  absl::Status CheckFloat(int tensor) const {
+    SK_RETURN_IF_ERROR(CheckTensor(tensor));
+    if (IsFloat(spec.tensors[tensor].dtype)) return absl::OkStatus();
+    return Invalid("\"", spec.tensors[tensor].name, "\" is of bytes, and is not trained.");
+  }
+
+  absl::Status CheckStateBytes(int tensor, size_t size) const {
+    SK_RETURN_IF_ERROR(CheckTensor(tensor));
+    const TensorSpec& own = spec.tensors[tensor];
+    if (own.dtype != DType::kState) return Invalid("\"", own.name, "\" is not a tensor of state.");
+    return CheckRange("the number of bytes", static_cast<int64_t>(size), own.elements(),
+                      own.elements());
+  }
+
   absl::Status CheckSharded(int tensor, bool wanted) const {
     SK_RETURN_IF_ERROR(CheckTensor(tensor));
+    if (spec.tensors[tensor].dtype == DType::kState) {
+      return Refused("\"", spec.tensors[tensor].name, "\" is state. Use ReadStateBytes.");
+    }
     if (plan.placement(tensor).sharded == wanted) return absl::OkStatus();
     return Refused("\"", spec.tensors[tensor].name,
                    wanted ? "\" is not sharded. Use Weights."
@@ -29,7 +55,7 @@ struct Model::State {
   absl::Status CheckArray(int tensor, int array, size_t size) const {
     SK_RETURN_IF_ERROR(CheckTensor(tensor));
     const TensorSpec& own = spec.tensors[tensor];
-    if (own.dtype == DType::kByte || (array == kMasterWeights && own.dtype == DType::kFloat32)) {
+    if (!IsFloat(own.dtype) || (array == kMasterWeights && own.dtype == DType::kFloat32)) {
       return Invalid("\"", own.name, "\" is of ", NameOf(own.dtype), ", and has no such state.");
     }
     SK_RETURN_IF_ERROR(CheckRange("the array", array, kMasterWeights, kMaxMoments - 1));
@@ -66,9 +92,12 @@ struct Model::State {
       return absl::OkStatus();
     }
     SK_RETURN_IF_ERROR(CheckStarted());
-    SK_RETURN_IF_ERROR(AfterScheduling(scheduler->Flush()));
+    SK_RETURN_IF_ERROR(AfterScheduling(scheduler->Settle()));
     channel->Edit(edit);
-    if (edit.kind() == v1::Edit::KIND_DROP || edit.create()) used.reset();
+    const bool disowns = edit.kind() == v1::Edit::KIND_DISOWN;
+    if (clears || disowns) scheduler->contributions().NoteCleared(tensors);
+    if (edit.kind() == v1::Edit::KIND_DROP || disowns || edit.create()) used.reset();
+    statistics.clear();
     // After a scaling, known norms can be updated without asking the group again.
     if (edit.kind() != v1::Edit::KIND_SCALE) norms.clear();
     if (norms.empty()) return absl::OkStatus();
@@ -76,14 +105,27 @@ struct Model::State {
     return absl::OkStatus();
   }
 
+  void ForgetMeasurements() {
+    norms.clear();
+    statistics.clear();
+  }
+
+  absl::Status SettleGradients() const {
+    SK_RETURN_IF_ERROR(CheckStarted());
+    return scheduler->Settle();
+  }
+
+  absl::StatusOr<v1::WorkerMessage> AskAboutGradients(v1::TrainerMessage request) const {
+    SK_RETURN_IF_ERROR(SettleGradients());
+    return channel->Ask(std::move(request));
+  }
+
   // Asks the worker for `norms` and `used`. With REACH_JOINT it returns the joint norm of `chosen`.
   absl::StatusOr<double> Measure(v1::Measure::Reach reach, std::span<const int> chosen = {}) {
-    SK_RETURN_IF_ERROR(CheckStarted());
-    SK_RETURN_IF_ERROR(scheduler->Flush());
     v1::TrainerMessage request;
     request.mutable_measure()->set_reach(reach);
     request.mutable_measure()->mutable_tensors()->Add(chosen.begin(), chosen.end());
-    SK_ASSIGN_OR_RETURN(const auto answer, channel->Ask(std::move(request)));
+    SK_ASSIGN_OR_RETURN(const auto answer, AskAboutGradients(std::move(request)));
     used.emplace(answer.norms().used().begin(), answer.norms().used().end());
     if (parts == 1 || reach != v1::Measure::REACH_PART) {
       norms.assign(answer.norms().norms().begin(), answer.norms().norms().end());
@@ -102,6 +144,8 @@ struct Model::State {
 
   // Rebuilds the plan and the schedulers from the worker's answer, and maps any new arena.
   absl::Status Attach(const v1::Opened& opened);
+  // Sends the rounds that carry the moves. `route` has what the first one says beside its legs.
+  absl::Status Route(std::span<const Move> moves, v1::Route route);
   // Ends the backward passes of a step, and returns the request that commits it.
   absl::StatusOr<v1::Step> EndPasses(std::span<const ParameterGroup> groups);
   absl::Status PostCommit(TrainerMachine::Step event, v1::Step step = {});
@@ -122,6 +166,9 @@ struct Model::State {
   std::unique_ptr<GradientScheduler> scheduler = nullptr;
   std::unique_ptr<ShardAccess> shards = nullptr;
   int parts = 1;
+  int member = 0;
+  int64_t earlier_steps = 0;  // Those of the model that this one succeeds.
+  StepNotes notes = {};
   bool started = false;
   bool inherited = false;
   // The trainer's settings, which are applied again when Attach rebuilds the schedulers.
@@ -135,6 +182,7 @@ struct Model::State {
   uint64_t saves = 0;
   std::vector<double> norms = {};  // By tensor, or empty if they are not known.
   bool overflow = false;           // Whether some part had overflowed when `norms` were measured.
+  std::map<Statistic, std::vector<double>> statistics = {};  // Those that are known, by tensor.
   std::optional<std::vector<int>> used = std::nullopt;
 };
 

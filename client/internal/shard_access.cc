@@ -3,17 +3,10 @@
 #include <cstring>
 
 #include "common/base/limits.h"
+#include "common/sharding/wire.h"
 #include "common/status.h"
 
 namespace shardkeep {
-namespace {
-
-v1::Range::Array ArrayOf(int array) {
-  static_assert(v1::Range::ARRAY_MOMENT_0 + kMasterWeights == v1::Range::ARRAY_MASTERS);
-  return static_cast<v1::Range::Array>(v1::Range::ARRAY_MOMENT_0 + array);
-}
-
-}  // namespace
 
 absl::Status ShardAccess::ReadWeights(int tensor, std::byte* target, Purpose purpose) {
   const Placement& placement = plan_.placement(tensor);
@@ -32,18 +25,10 @@ absl::Status ShardAccess::ReadWeights(int tensor, std::byte* target, Purpose pur
 }
 
 absl::Status ShardAccess::WriteWeights(int tensor, const std::byte* values) {
-  for (const Run& run : RunsOf(tensor, v1::Range::ARRAY_WEIGHTS)) {
-    if (run.member != member_) continue;
-    const int64_t width = SizeOf(plan_.buckets()[run.range.bucket()].dtype);
-    v1::Write write;
-    *write.mutable_range() = run.range;
-    std::string& bytes = *write.mutable_values();
-    bytes.resize(run.range.count() * width);
-    SK_RETURN_IF_ERROR(arena_.Download({values + run.tensor_offset * width, bytes.size()},
-                                       reinterpret_cast<std::byte*>(bytes.data())));
-    channel_.Change(std::move(write));
-  }
-  return absl::OkStatus();
+  const int64_t width = WidthOf(tensor, v1::Range::ARRAY_WEIGHTS);
+  return Fill(tensor, v1::Range::ARRAY_WEIGHTS, [&](int64_t offset, std::span<std::byte> host) {
+    return arena_.Download({values + offset * width, host.size()}, host.data());
+  });
 }
 
 absl::Status ShardAccess::Seed(int tensor, const std::byte* values, bool masters) {
@@ -75,29 +60,56 @@ absl::StatusOr<std::vector<TensorHistory>> ShardAccess::Histories() {
   return histories;
 }
 
-absl::Status ShardAccess::ReadState(int tensor, int array, std::span<float> target) {
-  for (const Run& run : RunsOf(tensor, ArrayOf(array))) {
+absl::Status ShardAccess::Read(int tensor, v1::Range::Array array, int64_t offset,
+                               std::span<std::byte> target) {
+  const int64_t width = WidthOf(tensor, array);
+  for (const Run& run : RunsOf(tensor, array)) {
+    const int64_t begin = std::max(run.tensor_offset, offset);
+    const int64_t end =
+        std::min(run.tensor_offset + run.range.count(), offset + std::ssize(target) / width);
+    if (begin >= end) continue;
     v1::Read read;
     read.set_member(run.member);
-    *read.mutable_range() = run.range;
+    v1::Range& range = *read.mutable_range() = run.range;
+    range.set_offset(range.offset() + begin - run.tensor_offset);
+    range.set_count(end - begin);
     SK_ASSIGN_OR_RETURN(const v1::Values values, channel_.Read(std::move(read)));
-    const std::span<float> part = target.subspan(run.tensor_offset, run.range.count());
-    if (values.values().size() != part.size_bytes()) {
+    const std::span<std::byte> part =
+        target.subspan((begin - offset) * width, (end - begin) * width);
+    if (values.values().size() != part.size()) {
       return absl::InternalError("a worker has answered a read with another length.");
     }
-    std::memcpy(part.data(), values.values().data(), part.size_bytes());
+    std::memcpy(part.data(), values.values().data(), part.size());
   }
   return absl::OkStatus();
 }
 
-void ShardAccess::WriteState(int tensor, int array, std::span<const float> values) {
-  for (const Run& run : RunsOf(tensor, ArrayOf(array))) {
+absl::Status ShardAccess::Fill(int tensor, v1::Range::Array array, const Source& source) {
+  for (const Run& run : RunsOf(tensor, array)) {
     if (run.member != member_) continue;
     v1::Write write;
     *write.mutable_range() = run.range;
-    write.set_values(&values[run.tensor_offset], run.range.count() * sizeof(float));
+    std::string& bytes = *write.mutable_values();
+    bytes.resize(run.range.count() * WidthOf(tensor, array));
+    SK_RETURN_IF_ERROR(source(run.tensor_offset, std::as_writable_bytes(std::span(bytes))));
     channel_.Change(std::move(write));
   }
+  return absl::OkStatus();
+}
+
+absl::Status ShardAccess::Write(int tensor, v1::Range::Array array,
+                                std::span<const std::byte> values) {
+  const int64_t width = WidthOf(tensor, array);
+  return Fill(tensor, array, [&](int64_t offset, std::span<std::byte> host) {
+    std::ranges::copy(values.subspan(offset * width, host.size()), host.begin());
+    return absl::OkStatus();
+  });
+}
+
+int64_t ShardAccess::WidthOf(int tensor, v1::Range::Array array) const {
+  const Placement& placement = plan_.placement(tensor);
+  if (placement.first_bucket == placement.end_bucket) return 1;  // It is empty.
+  return SizeOf(DTypeOf(array, plan_.buckets()[placement.first_bucket].dtype));
 }
 
 void ShardAccess::ResetState(int tensor, const TensorHistory& history, bool on_all_members) {

@@ -20,8 +20,13 @@ class ShardAccess {
   absl::Status Seed(int tensor, const std::byte* values, bool masters);
 
   absl::StatusOr<std::vector<TensorHistory>> Histories();
-  absl::Status ReadState(int tensor, int array, std::span<float> target);
-  void WriteState(int tensor, int array, std::span<const float> values);
+  // These three use the host's memory. Read starts at the element `offset`, and leaves what lies
+  // beyond the tensor's end as it is. Fill asks `source` for each run that this member owns.
+  absl::Status Read(int tensor, v1::Range::Array array, int64_t offset,
+                    std::span<std::byte> target);
+  using Source = std::function<absl::Status(int64_t offset, std::span<std::byte> values)>;
+  absl::Status Fill(int tensor, v1::Range::Array array, const Source& source);
+  absl::Status Write(int tensor, v1::Range::Array array, std::span<const std::byte> values);
   void ResetState(int tensor, const TensorHistory& history, bool on_all_members);
 
  private:
@@ -32,6 +37,7 @@ class ShardAccess {
     v1::Range range;
   };
   std::vector<Run> RunsOf(int tensor, v1::Range::Array array) const;
+  int64_t WidthOf(int tensor, v1::Range::Array array) const;
 
   const Plan& plan_;
   const int member_;

@@ -76,6 +76,10 @@ void BindCommits(nb::module_& module, nb::class_<SharedModel>& bound) {
     Bind<kControl, const KeepOptions&> (&Model::Keep)(
         self, {replicas, elastic, joint, checkpoints, rescue});
   };
+  const auto notes = [](Model& model, bool continues, const std::vector<int>& written,
+                        const std::string& others) {
+    model.SetStepNotes({continues, written, others});
+  };
   BindResumption(module);
   BindRecovery(module, bound);
   bound
@@ -87,6 +91,10 @@ void BindCommits(nb::module_& module, nb::class_<SharedModel>& bound) {
                &Model::ReadForeignCheckpoint),
            "path"_a, "origins"_a)
       .def("load", Bind<kControl>(&Model::Load))
+      .def("set_step_notes",
+           Bind<kControl, bool, const std::vector<int>&, const std::string&>(notes), "continues"_a,
+           "written"_a, "other_writes"_a)
+      .def_rw("holds_update", &SharedModel::holds_update)
       .def("step", BindStep<Groups>(&Model::Step), "groups"_a)
       .def("committed_steps", Bind<kControl>(&Model::committed_steps))
       .def("track", track, "state"_a)

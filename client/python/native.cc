@@ -65,7 +65,9 @@ void BindTypes(nb::module_& module) {
       .value("FLOAT32", DType::kFloat32)
       .value("BFLOAT16", DType::kBFloat16)
       .value("FLOAT16", DType::kFloat16)
-      .value("BYTE", DType::kByte);
+      .value("BYTE", DType::kByte)
+      .value("RAW", DType::kRaw)
+      .value("STATE", DType::kState);
   module.def(
       "check_level", [](const std::string& level) { Check(ParseLevel(level)); }, "level"_a);
   using Shape = std::vector<int64_t>;
@@ -75,7 +77,8 @@ void BindTypes(nb::module_& module) {
   nb::class_<TensorSpec>(module, "TensorSpec")
       .def(nb::init<std::string, Shape, DType, bool, Shape, std::vector<std::string>, bool>(),
            "name"_a, "shape"_a, "dtype"_a, "trainable"_a, "strides"_a, "aliases"_a, "whole"_a)
-      .def("make_piece", make_piece, "whole"_a, "origin"_a);
+      .def("make_piece", make_piece, "whole"_a, "origin"_a)
+      .def_rw("element_type", &TensorSpec::element_type);
   nb::class_<ModelSpec>(module, "ModelSpec")
       .def("__init__", InitSpec, "name"_a, "tensors"_a, "level"_a, "bucket_cap"_a.none(),
            "broadcast_groups"_a, "reduce_dtype"_a, "offload"_a, "moments"_a);
@@ -197,8 +200,11 @@ void BindModel(nb::module_& module) {
   nb::class_<SharedModel> bound(module, "Model", nb::type_slots(slots.data()));
   BindShards(bound);
   BindCommits(module, bound);
+  BindTransfers(module, bound);
   bound.def("weights", WeightsOf, nb::sig("def weights(self, tensor: int, /) -> typing.Any"))
       .def("parts", Bind<kControl>(&Model::parts))
+      .def("members", Bind<kControl>(&Model::members))
+      .def("member", Bind<kControl>(&Model::member))
       .def("buckets", Bind<kControl, int>(&Model::Buckets), "tensor"_a)
       .def("await_weights", Bind<kRead, int>(await),
            nb::sig("def await_weights(self, tensor: int, /) -> None"))

@@ -114,6 +114,7 @@ class SharedModel {
       using Result = std::invoke_result_t<Function, Model&>;
       using Value = decltype(Check(std::declval<Result>()));
       const bool hiding = fault_handler.is_valid();
+      if (kAccess == Access::kRead && holds_update) fault_handler.attr("commit_deferred")();
       while (true) {
         Result result;
         const Admission admission = Locked([&](Model& model) {
@@ -130,6 +131,15 @@ class SharedModel {
     }
   }
 
+  // Runs `call` on this model and another, neither of which is kept.
+  template <typename Function>
+  void CallWith(SharedModel& other, const Function& call) {
+    Check(Locked([&](Model& model) {
+      const std::lock_guard lock(other.mutex_);
+      return call(model, *other.model_);
+    }));
+  }
+
   // Turns a Python object into a Gradient's owner. The model releases owners without the GIL, so
   // the reference is dropped later, when Locked returns.
   std::shared_ptr<const void> Hold(nb::object owner) {
@@ -142,6 +152,8 @@ class SharedModel {
   HeapWatch heap;  // Use it only inside Call.
   // The model's `Keeping`, once it is kept. Until then faults are raised.
   nb::object fault_handler;
+  // Whether that holds back an optimizer's update for those of others. A read commits it first.
+  bool holds_update = false;
 
  private:
   // Runs `call` without the GIL. No thread holds the GIL while it waits for the lock, so the two
@@ -181,6 +193,7 @@ auto Bind(Function call) {
 
 // Binds the calls that commit, save, load and resume.
 void BindCommits(nb::module_& module, nb::class_<SharedModel>& bound);
+void BindTransfers(nb::module_& module, nb::class_<SharedModel>& bound);
 void BindMeshes(nb::module_& module, nb::class_<Session>& bound);
 
 }  // namespace shardkeep

@@ -51,10 +51,15 @@ absl::StatusOr<std::vector<Exported>> Contents(const CheckpointReader& reader) {
     if (spec.name.ends_with('>')) continue;  // Only the optimizer has this tensor.
     std::vector<std::string> names = spec.aliases;
     names.push_back(spec.name);
+    StoredTensor stored{"", StoredName(spec.dtype), spec.shape,
+                        spec.elements() * SizeOf(spec.dtype)};
+    if (spec.dtype == DType::kRaw) {
+      stored.dtype = spec.element_type;
+      stored.shape.pop_back();
+    }
     for (const std::string& name : names) {
-      contents.push_back(
-          {{name, StoredName(spec.dtype), spec.shape, spec.elements() * SizeOf(spec.dtype)},
-           index});
+      stored.name = name;
+      contents.push_back({stored, index});
     }
   }
   for (const int shard : reader.index().StageLeaders()) {

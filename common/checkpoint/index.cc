@@ -23,7 +23,8 @@ std::string FirstLine(absl::string_view rest) {
 }
 
 DType DTypeNamed(const std::string& name) {
-  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+  for (const DType dtype :
+       {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kRaw, DType::kState}) {
     if (name == NameOf(dtype)) return dtype;
   }
   return DType{};
@@ -81,7 +82,8 @@ absl::StatusOr<CheckpointIndex> FromJson(const Json& json) {
                              .shape = tensor.at("shape"),
                              .dtype = DTypeNamed(tensor.at("dtype")),
                              .strides = tensor.at("strides"),
-                             .aliases = tensor.at("aliases")});
+                             .aliases = tensor.at("aliases"),
+                             .element_type = tensor.value("element_type", "")});
     v1::History& history = index.histories.emplace_back();
     history.set_optimizer(tensor.at("optimizer").get<std::string>());
     history.set_updates(tensor.at("updates"));
@@ -134,12 +136,11 @@ absl::Status CheckpointIndex::Write(const std::filesystem::path& into) const {
                {"model", model},        {"level", std::string(NameOf(level))},
                {"steps", steps},        {"exact", exact}};
   WriteOptionalKeys(*this, json);
-  const bool divided = version() > 1;
-  if (divided) json["prefixed"] = prefixed;
+  if (divided()) json["prefixed"] = prefixed;
   for (size_t i = 0; i < shards.size(); ++i) {
     json["shards"].push_back(
         {{"file", shards[i].name}, {"bytes", shards[i].bytes}, {"checksum", shards[i].checksum}});
-    if (divided) json["shards"].back().update({{"part", parts[i]}, {"stage", stages[i]}});
+    if (divided()) json["shards"].back().update({{"part", parts[i]}, {"stage", stages[i]}});
   }
   for (size_t i = 0; i < tensors.size(); ++i) {
     json["tensors"].push_back({{"name", tensors[i].name},
@@ -150,6 +151,9 @@ absl::Status CheckpointIndex::Write(const std::filesystem::path& into) const {
                                {"optimizer", histories[i].optimizer()},
                                {"updates", histories[i].updates()},
                                {"moments", histories[i].moments()}});
+    if (tensors[i].dtype == DType::kRaw) {
+      json["tensors"].back()["element_type"] = tensors[i].element_type;
+    }
     for (const auto& [origin, shape] : pieces[i]) {
       json["tensors"].back()["pieces"].push_back({{"origin", origin}, {"shape", shape}});
     }
@@ -170,8 +174,13 @@ bool CheckpointIndex::IsInLineage(const v1::Lineage& heir) const {
   });
 }
 
+bool CheckpointIndex::divided() const {
+  return std::ranges::any_of(parts, [](int part) { return part != 0; });
+}
+
 int CheckpointIndex::version() const {
-  return std::ranges::count(parts, 0) == std::ssize(parts) ? 1 : 2;
+  if (!std::ranges::all_of(tensors, IsFloat, &TensorSpec::dtype)) return 3;
+  return divided() ? 2 : 1;
 }
 
 std::vector<int> CheckpointIndex::StageLeaders() const {
@@ -194,6 +203,8 @@ absl::StatusOr<std::vector<int>> CheckpointIndex::Match(const Manifest& others) 
     const auto found = unmatched.extract(other.name);
     if (!found) return Refused("it is of another model, without \"", other.name, "\"", kRemedy);
     matches.back() = found.mapped();
+    // State describes itself, and the room that it is given may differ between runs.
+    if (other.dtype == DType::kState && tensors[found.mapped()].dtype == other.dtype) continue;
     if (const auto difference = StoredDifference(tensors[found.mapped()], other)) {
       return Refused("it is of another model: \"", other.name, "\" has ", difference->first,
                      " there, and ", difference->second, " here", kRemedy);

@@ -15,7 +15,7 @@
 namespace shardkeep {
 
 struct CheckpointIndex {
-  static constexpr int kFormatVersion = 2;
+  static constexpr int kFormatVersion = 3;
   static constexpr const char* kFileName = "manifest.json";
 
   // Fails with DATA_LOSS if it is damaged, and is refused if a later release wrote it.
@@ -30,7 +30,9 @@ struct CheckpointIndex {
   // it.
   bool IsInLineage(const v1::Lineage& heir) const;
 
-  // The format version: 2 if the model is divided into several parts, and otherwise 1.
+  // Whether the model is divided into several parts.
+  bool divided() const;
+  // The oldest format that can hold it: 3 with tensors that are not of floats, or 2 if divided.
   int version() const;
   // The first shard of each pipeline stage.
   std::vector<int> StageLeaders() const;
@@ -39,7 +41,7 @@ struct CheckpointIndex {
   Level level = Level::kOsG;
   int64_t steps = 0;
   bool exact = true;                   // Whether it has every trainer's final tracked state.
-  Manifest tensors;                    // Tensors of bytes are left out.
+  Manifest tensors;                    // Those of DType::kByte are left out.
   std::vector<v1::History> histories;  // By tensor.
   std::vector<FileSummary> shards;     // By member.
   // The first two are as in Catalog. The others hold each member's part and pipeline stage.

@@ -20,7 +20,7 @@ constexpr int64_t kLongestHeader = 100'000'000;  // As in the format's own reade
 
 std::string StoredName(DType dtype) {
   if (dtype == DType::kFloat32) return "F32";
-  if (dtype == DType::kByte) return "U8";
+  if (!IsFloat(dtype)) return "U8";
   return dtype == DType::kBFloat16 ? "BF16" : "F16";
 }
 

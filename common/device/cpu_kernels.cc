@@ -252,18 +252,44 @@ void Accumulate(const AccumulateTask& task) {
        reinterpret_cast<std::byte*>(task.target));
 }
 
-void SumSquares(const SumSquaresTask& task) {
+// With its kind known and independent totals, the compiler vectorises the loop.
+template <FoldKind kKind>
+double FoldAs(const FoldTask& given) {
+  const FoldTask task{given.values, given.count, nullptr, kKind};
+  std::array<double, kMostLanes> totals{};
+  totals.fill(task.start());
+  int64_t i = 0;
+  for (; i + kMostLanes <= task.count; i += kMostLanes) {
+    for (int lane = 0; lane < kMostLanes; ++lane) {
+      totals[lane] = task.Combine(totals[lane], task.Term(task.values[i + lane], i + lane));
+    }
+  }
+  double total = task.start();
+  for (; i < task.count; ++i) total = task.Combine(total, task.Term(task.values[i], i));
+  for (const double part : totals) total = task.Combine(total, part);
+  return total;
+}
+
+double FoldSquares(const FoldTask& task) {
   Squares squares;
   int64_t i = 0;
   for (; i + kMostLanes <= task.count; i += kMostLanes) squares.AddLine(task.values + i);
-  *task.result = squares.TotalWith({task.values + i, task.values + task.count});
+  return squares.TotalWith({task.values + i, task.values + task.count});
+}
+
+void Fold(const FoldTask& task) {
+  using enum FoldKind;
+  constexpr std::array kByKind = {FoldSquares,       FoldAs<kSum>, FoldAs<kMagnitudes>,
+                                  FoldAs<kNonzeros>, FoldAs<kMax>, FoldAs<kMaxOfNegated>,
+                                  FoldAs<kChecksum>};
+  *task.result = kByKind[static_cast<int>(task.kind)](task);
 }
 
 void Sum(std::span<const float* const> sources, std::span<float> target,
-         std::span<const SumSquaresTask> squares) {
+         std::span<const FoldTask> squares) {
   const bool is_long = target.size_bytes() >= kLongRunBytes;
   int64_t done = 0;
-  for (const SumSquaresTask& task : squares) {
+  for (const FoldTask& task : squares) {
     const int64_t begin = task.values - target.data();
     SumRun(sources, target.data(), done, begin, is_long);
     done = begin + task.count;
@@ -282,13 +308,13 @@ namespace shardkeep {
 HWY_EXPORT(Accumulate);
 HWY_EXPORT(Cast);
 HWY_EXPORT(Copy);
-HWY_EXPORT(SumSquares);
+HWY_EXPORT(Fold);
 HWY_EXPORT(Update);
 HWY_EXPORT(Sum);
 
 void RunOnCpu(const AccumulateTask& task) { HWY_DYNAMIC_DISPATCH(Accumulate)(task); }
 void RunOnCpu(const CastTask& task) { HWY_DYNAMIC_DISPATCH(Cast)(task); }
-void RunOnCpu(const SumSquaresTask& task) { HWY_DYNAMIC_DISPATCH(SumSquares)(task); }
+void RunOnCpu(const FoldTask& task) { HWY_DYNAMIC_DISPATCH(Fold)(task); }
 void RunOnCpu(const UpdateTask& task) { HWY_DYNAMIC_DISPATCH(Update)(task); }
 
 void CopyOnCpu(std::span<const std::byte> source, std::byte* target) {
@@ -296,7 +322,7 @@ void CopyOnCpu(std::span<const std::byte> source, std::byte* target) {
 }
 
 void SumOnCpu(std::span<const float* const> sources, std::span<float> target,
-              std::span<const SumSquaresTask> squares) {
+              std::span<const FoldTask> squares) {
   HWY_DYNAMIC_DISPATCH(Sum)(sources, target, squares);
 }
 

@@ -82,7 +82,7 @@ void CpuStream::Compare(std::vector<CompareTask> tasks) {
   });
 }
 
-void CpuStream::SumSquares(std::vector<SumSquaresTask> tasks) { EnqueueTasks(std::move(tasks)); }
+void CpuStream::Fold(std::vector<FoldTask> tasks) { EnqueueTasks(std::move(tasks)); }
 
 void CpuStream::Update(std::vector<UpdateTask> tasks) { EnqueueTasks(std::move(tasks)); }
 

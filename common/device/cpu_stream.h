@@ -23,7 +23,7 @@ class CpuStream final : public Stream {
   void Cast(std::vector<CastTask> tasks) override;
   void Sum(const SumTask& task) override;
   void Compare(std::vector<CompareTask> tasks) override;
-  void SumSquares(std::vector<SumSquaresTask> tasks) override;
+  void Fold(std::vector<FoldTask> tasks) override;
   void Update(std::vector<UpdateTask> tasks) override;
   void RunOnHost(std::function<void()> work) override;
   void Idle(absl::Duration duration) override;

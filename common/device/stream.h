@@ -40,7 +40,7 @@ class Stream {
   virtual void Cast(std::vector<CastTask> tasks) = 0;
   virtual void Sum(const SumTask& task) = 0;
   virtual void Compare(std::vector<CompareTask> tasks) = 0;
-  virtual void SumSquares(std::vector<SumSquaresTask> tasks) = 0;
+  virtual void Fold(std::vector<FoldTask> tasks) = 0;
   virtual void Update(std::vector<UpdateTask> tasks) = 0;
   // Runs `work` on the host in its turn. It must not use the device, or wait for what does.
   virtual void RunOnHost(std::function<void()> work) = 0;

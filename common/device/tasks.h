@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <limits>
@@ -67,11 +68,47 @@ struct CompareTask {
   int32_t* differs;
 };
 
-// *result = the sum of the squares of the values.
-struct SumSquaresTask {
-  const float* values;
+// The ways in which a FoldTask turns values into one number.
+enum class FoldKind { kSquares, kSum, kMagnitudes, kNonzeros, kMax, kMaxOfNegated, kChecksum };
+
+// *result = the sum, or the largest, of one term for each value. Its bits never depend on timing.
+struct FoldTask {
+  SK_KERNEL bool takes_max() const {
+    return kind == FoldKind::kMax || kind == FoldKind::kMaxOfNegated;
+  }
+  SK_KERNEL double start() const {
+    return takes_max() ? -std::numeric_limits<double>::infinity() : 0;
+  }
+  SK_KERNEL double Combine(double a, double b) const {
+    if (!takes_max()) return a + b;
+    return a > b ? a : b;
+  }
+  SK_KERNEL double Term(float value, int64_t index) const {
+    switch (kind) {
+      case FoldKind::kSquares:
+        return static_cast<double>(value) * value;
+      case FoldKind::kMagnitudes:
+        return value < 0 ? -value : value;
+      case FoldKind::kNonzeros:
+        return value != 0 ? 1 : 0;
+      case FoldKind::kMaxOfNegated:
+        return -value;
+      case FoldKind::kChecksum:
+        return Scramble(std::bit_cast<uint32_t>(value), static_cast<uint32_t>(index));
+      default:
+        return value;
+    }
+  }
+  // Returns 24 bits that depend on all of the word and on its place, and whose sums are exact.
+  SK_KERNEL static int32_t Scramble(uint32_t word, uint32_t place) {
+    word = (word ^ place * 0x9E3779B1U) * 0x85EBCA6BU;
+    return static_cast<int32_t>((word ^ word >> 15) * 0xC2B2AE35U >> 8);
+  }
+
+  const float* values;  // For a checksum they are any 32-bit words.
   int64_t count;
   double* result;
+  FoldKind kind = FoldKind::kSquares;
 };
 
 // One fused pass: scale the gradient, apply the rule, and round to the weights' type.

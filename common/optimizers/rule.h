@@ -16,6 +16,11 @@ namespace shardkeep {
 // The arithmetic of one update of one tensor. Small and trivially copyable.
 using Rule = std::variant<SgdRule, AdamRule, AdamaxRule, AdagradRule, RmspropRule>;
 
+// The name of a group whose optimizer has run in the trainers, and so has no rule. The workers only
+// adopt its results, unless the option below says that its gradients were not finite.
+inline constexpr absl::string_view kInTrainers = "trainers";
+inline constexpr const char* kOverflowOption = "overflow";
+
 absl::StatusOr<Rule> MakeRule(const std::string& optimizer, Options options,
                               const History& history);
 

@@ -47,6 +47,35 @@ void AddPrefixesIfNeeded(const std::vector<Finding>& findings, Catalog& catalog)
   }
 }
 
+bool LookAlike(const Manifest& first, const Manifest& second) {
+  return std::ranges::equal(first, second, [](const TensorSpec& a, const TensorSpec& b) {
+    return a.name == b.name && !a.portion && !b.portion && !StoredDifference(a, b);
+  });
+}
+
+void FindLookalikes(std::span<const Catalog::Part> parts, Catalog& catalog) {
+  std::map<int, int> sizes;  // The number of parts in each stage.
+  for (const Catalog::Part& part : parts) {
+    catalog.parts_per_stage = std::max(catalog.parts_per_stage, ++sizes[part.stage]);
+  }
+  std::vector<std::vector<size_t>> kinds;
+  for (size_t part = 0; part < parts.size() && catalog.parts_per_stage > 1; ++part) {
+    if (sizes[parts[part].stage] > 1) continue;
+    const auto known = std::ranges::find_if(kinds, [&](const std::vector<size_t>& kind) {
+      return LookAlike(parts[kind.front()].tensors, parts[part].tensors);
+    });
+    (known == kinds.end() ? kinds.emplace_back() : *known).push_back(part);
+  }
+  for (const std::vector<size_t>& kind : kinds) {
+    if (kind.size() % catalog.parts_per_stage != 0) continue;
+    for (size_t tensor = 0; tensor < parts[kind.front()].tensors.size(); ++tensor) {
+      if (catalog.entries[kind.front()][tensor].tensor < 0) continue;
+      std::vector<int>& alike = catalog.lookalikes.emplace_back();
+      for (const size_t part : kind) alike.push_back(catalog.entries[part][tensor].tensor);
+    }
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<Catalog> Catalog::Make(std::span<const Part> parts) {
@@ -88,6 +117,7 @@ absl::StatusOr<Catalog> Catalog::Make(std::span<const Part> parts) {
     }
   }
   AddPrefixesIfNeeded(findings, catalog);
+  FindLookalikes(parts, catalog);
   return catalog;
 }
 

@@ -11,8 +11,8 @@
 namespace shardkeep {
 
 // Lists the tensors of a whole model that is divided into parts, each of which holds some tensors
-// or pieces of them. It is a pure
-// function of the parts' manifests. Norms and checkpoints use it to count each element once.
+// or pieces of them. It is a pure function of the parts' manifests. Norms and checkpoints use it to
+// count each element once.
 struct Catalog {
   struct Part {
     Manifest tensors;
@@ -35,6 +35,12 @@ struct Catalog {
   std::vector<std::vector<Entry>> entries;  // By part, and by its tensor.
   // Two stages have used the same name, so all names begin with their stage's prefix.
   bool prefixed = false;
+
+  // A stage without any tensor on a mesh does not say which ranks run it, so each of its parts
+  // passes for a stage. Where the other stages have `parts_per_stage` parts, each list below has
+  // tensors that may thus be copies of one another.
+  int parts_per_stage = 1;
+  std::vector<std::vector<int>> lookalikes;
 };
 
 std::string PrefixOfStage(int stage);

@@ -9,11 +9,22 @@
 namespace shardkeep {
 
 // The values are those of shardkeep.v1.DType, and give the order of buckets.
-enum class DType { kFloat32 = 1, kBFloat16 = 2, kFloat16 = 3, kByte = 4 };
+enum class DType {
+  kFloat32 = 1,
+  kBFloat16 = 2,
+  kFloat16 = 3,
+  kByte = 4,   // Bytes that only pass through the workers, such as a module's buffers.
+  kRaw = 5,    // The bytes of a frozen parameter of some other type.
+  kState = 6,  // The bytes of one tensor's state, for an optimizer that runs in the trainers.
+};
+
+constexpr bool IsHalf(DType dtype) { return dtype == DType::kBFloat16 || dtype == DType::kFloat16; }
+
+constexpr bool IsFloat(DType dtype) { return dtype == DType::kFloat32 || IsHalf(dtype); }
 
 constexpr int64_t SizeOf(DType dtype) {
   if (dtype == DType::kFloat32) return 4;
-  return dtype == DType::kByte ? 1 : 2;
+  return IsHalf(dtype) ? 2 : 1;
 }
 
 constexpr absl::string_view NameOf(DType dtype) {
@@ -26,6 +37,10 @@ constexpr absl::string_view NameOf(DType dtype) {
       return "float16";
     case DType::kByte:
       return "byte";
+    case DType::kRaw:
+      return "raw";
+    case DType::kState:
+      return "state";
   }
   return "unknown";
 }

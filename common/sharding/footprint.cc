@@ -10,7 +10,7 @@ void AddTraffic(const Plan& plan, const Bucket& bucket, Footprint& footprint) {
     footprint.collectives += count;
     footprint.bytes_moved += count * bytes;
   };
-  if (bucket.sharded) add(2, bucket.weight_bytes());  // For forward, and for backward.
+  if (bucket.fetched()) add(2, bucket.weight_bytes());  // For forward, and for backward.
   if (!bucket.trainable) return;
   add(1, bucket.elements * SizeOf(plan.travel_dtype(bucket)));
   if (plan.shard_groups() > 1) add(2, bucket.slice_elements * kStateBytes);
@@ -22,6 +22,10 @@ void AddTraffic(const Plan& plan, const Bucket& bucket, Footprint& footprint) {
 Footprint::Bytes FixedBytes(const Plan& plan) {
   Footprint::Bytes bytes{};
   bytes[kWeights] = plan.weights_bytes() + plan.shards_bytes() + plan.fetch_bytes();
+  for (const Bucket& bucket : plan.buckets()) {
+    if (bucket.dtype == DType::kState) bytes[kMoments] += bucket.slice_bytes();
+  }
+  bytes[kWeights] -= bytes[kMoments];
   if (plan.device() == DeviceKind::kCpu) {
     // Only what is touched costs memory.
     if (plan.level() != Level::kOs) bytes[kGradientBuffers] = Plan::kSlots * plan.slot_bytes();
@@ -40,8 +44,14 @@ Footprint FootprintOf(const Plan& plan, const Usage& usage) {
   const bool twin = usage.twin && plan.members() > 1;
   Footprint::Bytes& state = plan.offloaded() ? footprint.host : footprint.device;
   int64_t& twins = (on_cpu ? footprint.device : footprint.host)[kTwin];
+  // The results of an optimizer that runs in the trainers wait for a kept model's commit.
+  const bool stages = usage.kept && footprint.device[kMoments] > 0;
   for (const Bucket& bucket : plan.buckets()) {
     if (twin) twins += bucket.slice_bytes();
+    if (stages && (bucket.trainable || bucket.dtype == DType::kState)) {
+      footprint.device[kGradientShard] += bucket.staged_bytes();
+      if (twin) twins += bucket.staged_bytes();
+    }
     if (bucket.dtype == DType::kByte) continue;
     AddTraffic(plan, bucket, footprint);
     if (usage.kept && !bucket.sharded) footprint.device[kMasters] += bucket.slice_bytes();

@@ -78,7 +78,7 @@ std::string NameOfPiece(const TensorSpec& tensor) {
 
 std::array<std::string, 7> Traits(const TensorSpec& tensor) {
   return {Bracketed(tensor.shape),
-          std::string(NameOf(tensor.dtype)),
+          tensor.dtype == DType::kRaw ? tensor.element_type : std::string(NameOf(tensor.dtype)),
           tensor.trainable ? "trainable" : "frozen",
           absl::StrCat("axes in memory order ", Bracketed(AxisOrder(tensor))),
           absl::StrCat("tied to ", Bracketed(tensor.aliases)),
@@ -96,6 +96,11 @@ int64_t TensorSpec::elements() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
 }
 
+int64_t TensorSpec::parameters() const {
+  if (dtype == DType::kRaw) return elements() / std::max<int64_t>(shape.back(), 1);
+  return IsFloat(dtype) ? elements() : 0;
+}
+
 absl::string_view NameOf(Level level) {
   if (level == Level::kOs) return "os";
   return level == Level::kOsG ? "os_g" : "p_g_os";
@@ -110,10 +115,14 @@ absl::StatusOr<Level> ParseLevel(absl::string_view name) {
 }
 
 absl::Status ValidateTensor(const TensorSpec& tensor) {
-  if (tensor.dtype < DType::kFloat32 || tensor.dtype > DType::kByte) {
+  if (tensor.dtype < DType::kFloat32 || tensor.dtype > DType::kState) {
     return Invalid("the dtype is unknown. Use float32, bfloat16, float16 or byte.");
   }
-  if (tensor.dtype == DType::kByte && tensor.trainable) {
+  if (tensor.dtype == DType::kRaw) {
+    SK_RETURN_IF_ERROR(CheckName("the type of its elements", tensor.element_type));
+    if (tensor.shape.empty()) return Invalid("its shape must end with the size of an element.");
+  }
+  if (!IsFloat(tensor.dtype) && tensor.trainable) {
     return Invalid("bytes cannot be trained. Mark the tensor as not trainable.");
   }
   SK_RETURN_IF_ERROR(ValidateLayout(tensor));

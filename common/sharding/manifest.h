@@ -35,8 +35,13 @@ struct TensorSpec {
   bool whole = false;
   // Set if all of the above describes only this member's piece.
   std::optional<Portion> portion = std::nullopt;
+  // For DType::kRaw, the name that safetensors has for the real type, such as "I8". The last
+  // dimension of `shape` is then the size of one real element, and is not part of the real shape.
+  std::string element_type = {};
 
   int64_t elements() const;
+  // How many of the model's parameters it holds, which for buffers and state is none.
+  int64_t parameters() const;
 };
 
 // In forward order. A tensor is known by its index here.

@@ -49,13 +49,18 @@ int64_t ChooseBucketElements(const ModelSpec& spec, int members, int64_t trained
   int64_t slice = spec.device == DeviceKind::kCpu
                       ? SliceOnCpu(spec, members, trained)
                       : SliceOnGpu(members, first.trainable ? trained : sharded, first.dtype);
+  if (first.dtype == DType::kState) {
+    // As many bytes as fit the smallest gradient slot that the model may have.
+    slice = spec.device == DeviceKind::kCpu ? kGradientBytes * slice
+                                            : 2 * SliceOnGpu(members, trained, DType::kBFloat16);
+  }
   if (spec.bucket_cap > 0) slice = std::min(slice, spec.bucket_cap / members);
   return std::max(slice / Plan::kAlignment, int64_t{1}) * Plan::kAlignment * members;
 }
 
 bool IsSharded(const ModelSpec& spec, const TensorSpec& tensor) {
-  return spec.level == Level::kPGOs && !tensor.whole && tensor.dtype != DType::kByte &&
-         tensor.elements() > 0;
+  if (tensor.elements() == 0 || tensor.dtype == DType::kByte) return false;
+  return tensor.dtype == DType::kState || (spec.level == Level::kPGOs && !tensor.whole);
 }
 
 // The runs of tensors that may share buckets, each in forward order.
@@ -101,7 +106,7 @@ absl::StatusOr<Plan> Plan::Make(const ModelSpec& spec, int members) {
   int64_t sharded = 0;
   for (const TensorSpec& tensor : spec.tensors) {
     trained += tensor.trainable ? RoundUp(tensor.elements(), kAlignment) : 0;
-    sharded += IsSharded(spec, tensor) ? tensor.elements() : 0;
+    sharded += IsSharded(spec, tensor) && tensor.dtype != DType::kState ? tensor.elements() : 0;
   }
   for (const std::vector<int>& run : SortIntoRuns(spec)) {
     SK_RETURN_IF_ERROR(plan.Pack(
@@ -112,7 +117,7 @@ absl::StatusOr<Plan> Plan::Make(const ModelSpec& spec, int members) {
   if (spec.device != DeviceKind::kCpu) {
     plan.has_resident_buffers_ =
         spec.level == Level::kOs && std::ranges::all_of(plan.buckets_, [](const Bucket& bucket) {
-          return bucket.trainable || bucket.dtype == DType::kByte;
+          return bucket.trainable || !IsFloat(bucket.dtype);
         });
   }
   plan.SizeSlots();
@@ -122,9 +127,10 @@ absl::StatusOr<Plan> Plan::Make(const ModelSpec& spec, int members) {
   for (Bucket& bucket : plan.buckets_) {
     if (!plan.has_resident_buffers_) break;
     bucket.resident_offset = end;
-    if (bucket.dtype != DType::kByte) end += bucket.elements * kGradientBytes;
+    if (IsFloat(bucket.dtype)) end += bucket.elements * kGradientBytes;
   }
   plan.arena_bytes_ = RoundUp(end, kPageBytes);
+  if (spec.device == DeviceKind::kCpu) plan.arena_bytes_ += plan.route_bytes();
   return plan;
 }
 
@@ -134,10 +140,12 @@ void Plan::SizeSlots() {
   };
   const bool on_cpu = device_ == DeviceKind::kCpu;
   for (const Bucket& bucket : buckets_) {
-    const bool bytes = bucket.dtype == DType::kByte;
+    const bool bytes = !IsFloat(bucket.dtype);
     largest_slice_ = std::max(largest_slice_, bucket.slice_elements / (bytes ? kGradientBytes : 1));
-    if (bytes && !on_cpu) continue;
+    if (bucket.dtype == DType::kByte && !on_cpu) continue;
     grow(slot_bytes_, bucket.elements * SizeOf(bucket.gradient_dtype));
+    if (bucket.fetched()) grow(fetch_slot_bytes_, bucket.weight_bytes());
+    if (bytes && bucket.dtype != DType::kByte) continue;
     grow(zeros_bytes_, has_resident_buffers_ ? bucket.elements * kGradientBytes : slot_bytes_);
     if (const DType travelling = travel_dtype(bucket); travelling != DType::kFloat32) {
       sends_halves_ = true;
@@ -145,7 +153,6 @@ void Plan::SizeSlots() {
         grow(halves_bytes_, bucket.elements * SizeOf(travelling));
       }
     }
-    if (bucket.sharded) grow(fetch_slot_bytes_, bucket.weight_bytes());
   }
   // A CPU gains from few slots, which stay in its cache.
   constexpr int kCpuFetchSlots = 4;
@@ -160,7 +167,8 @@ absl::Status Plan::Pack(const ModelSpec& spec, const std::vector<int>& run,
   const int64_t sharers = sharded ? members_ : 1;
   int64_t& end = sharded ? shards_bytes_ : slots_offset_;
   const int64_t run_offset = RoundUp(end, kAlignment * kGradientBytes);
-  const bool widens = device_ == DeviceKind::kCpu || first.dtype == DType::kByte;
+  const bool widens =
+      (device_ == DeviceKind::kCpu && IsFloat(first.dtype)) || first.dtype == DType::kByte;
   const int first_bucket = bucket_count();
   int64_t run_elements = 0;
   for (const int tensor : run) run_elements += RoundUp(manifest[tensor].elements(), kAlignment);

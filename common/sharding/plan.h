@@ -31,8 +31,12 @@ struct Bucket {
   int64_t resident_offset;  // Of its own float32 gradient buffer in the arena, in bytes.
   std::vector<Piece> pieces;
 
+  // Whether trainers read it through their fetch slots.
+  bool fetched() const { return sharded && dtype != DType::kState; }
   int64_t weight_bytes() const { return elements * SizeOf(dtype); }
   int64_t slice_bytes() const { return slice_elements * SizeOf(dtype); }
+  // The size of a slice of results from the trainers, which are float32 unless they are state.
+  int64_t staged_bytes() const { return slice_elements * (IsFloat(dtype) ? 4 : 1); }
   // The piece of a tensor that has one here.
   const Piece& PieceOf(int tensor) const;
   // The pieces of `member`'s slice.
@@ -59,9 +63,10 @@ struct Extent : Piece {
 //
 // The arena holds, in this order: whole weights; a ring of gradient slots; a bucket of zeros; a
 // bucket of gradients rounded to half precision; slots for fetched weights; the workers' sync
-// header; a resident gradient buffer for every bucket. Pages that are never touched cost nothing,
-// so level os pays for no slots, and os_g for resident buffers only under no_sync. A GPU has no
-// such pages, so there a plan has resident buffers only if it is sure to use them all.
+// header; a resident gradient buffer for every bucket; on a CPU, the owner's buffer for a Route.
+// Pages that are never touched cost nothing, so level os pays for no slots, and os_g for resident
+// buffers only under no_sync. A GPU has no such pages, so there a plan has resident buffers only if
+// it is sure to use them all.
 //
 // A member's slices of sharded weights are apart from the arena, whose size thus hardly depends on
 // the number of members.
@@ -122,6 +127,13 @@ class Plan {
     return halves_offset() + halves_bytes_ + slot * fetch_slot_bytes_;
   }
   int64_t sync_offset() const { return fetch_offset(0) + fetch_bytes(); }
+  // A Route passes through two buffers of this size. On a GPU they are two gradient slots each. On
+  // a CPU the owner's is apart, since its trainer may fill slots while it answers another's Query.
+  int64_t route_bytes() const { return 2 * slot_bytes_; }
+  int64_t trainer_route_offset() const { return slot_offset(0); }
+  int64_t owner_route_offset() const {
+    return device_ == DeviceKind::kCpu ? arena_bytes_ - route_bytes() : slot_offset(2);
+  }
   int64_t arena_bytes() const { return arena_bytes_; }
   // The bytes allocated for the arena. On a GPU that leaves room for the plan of another number of
   // members.
@@ -129,7 +141,7 @@ class Plan {
     return arena_bytes_ + (device_ == DeviceKind::kCpu ? 0 : arena_bytes_ / 128 + (1 << 16));
   }
 
-  static constexpr int kSyncCounts = 23;
+  static constexpr int kSyncCounts = 29;
   // How many doubles the workers all-reduce in a sync round; see worker/protocol/sync_header.h.
   int64_t sync_entries() const {
     return kSyncCounts + 2 * int64_t{tensors()} + 3 * int64_t{bucket_count()};

@@ -18,9 +18,10 @@ TORCH = {
     "_meshes": ["_runtime"],
     "_stage3": ["_runtime"],
     "_gradients": ["_runtime", "_meshes"],
-    "_spec": ["_runtime", "_meshes", "_stage3", "_gradients"],
+    "_optimizers": ["_gradients"],
+    "_spec": ["_runtime", "_meshes", "_stage3", "_gradients", "_optimizers"],
     "_weights": ["_runtime", "_meshes", "_stage3", "_gradients", "_spec"],
-    "_state": ["_runtime", "_meshes", "_stage3", "_spec"],
+    "_state": ["_runtime", "_meshes", "_stage3", "_optimizers", "_spec"],
 }
 NEUTRAL = ["shardkeep", "shardkeep.core", "shardkeep.core.options", "shardkeep.core.tracking"]
 # A module belongs to the layer with the longest name that contains it.

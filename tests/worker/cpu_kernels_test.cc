@@ -71,7 +71,7 @@ TEST(CpuKernels, BitsDependNeitherOnInstructionsNorOnCuts) {
       RunOnCpu(tensor.Task(RuleAt(optimizer, values, step), gradient, cut, kCount));
     }
     double squares = 0;
-    RunOnCpu(SumSquaresTask{tensor.weights.data(), kCount, &squares});
+    RunOnCpu(FoldTask{tensor.weights.data(), kCount, &squares});
     return std::pair(tensor.weights, squares);
   };
   const std::map<std::string, Values> optimizers = {
@@ -119,10 +119,10 @@ TEST(CpuKernels, AccumulateScalesAddsAndClampsButKeepsNaN) {
 TEST(CpuKernels, ANormIsFiniteExactlyWhenItsValuesAre) {
   std::vector<float> values(100, 0x1p127F);
   double squares = 0;
-  RunOnCpu(SumSquaresTask{values.data(), 100, &squares});
+  RunOnCpu(FoldTask{values.data(), 100, &squares});
   EXPECT_EQ(squares, 100 * 0x1p254);
   values[99] = INFINITY;
-  RunOnCpu(SumSquaresTask{values.data(), 100, &squares});
+  RunOnCpu(FoldTask{values.data(), 100, &squares});
   EXPECT_FALSE(std::isfinite(squares));
 }
 
@@ -157,7 +157,7 @@ TEST(CpuKernels, ASumWithItsSquaresHasTheBitsOfTwoPasses) {
       std::vector<float> expected(count);
       for (int i = 0; i < count; ++i) expected[i] = first[i] + sum[i] + last[i];
       std::array<double, 40> squares{};
-      std::vector<SumSquaresTask> tasks;
+      std::vector<FoldTask> tasks;
       for (int begin = 0; begin < count && tasks.size() < squares.size();) {
         const int length = draw.Between(0, (count - begin) / 4 + 1);
         tasks.push_back({&sum[begin], length, &squares[tasks.size()]});
@@ -165,9 +165,9 @@ TEST(CpuKernels, ASumWithItsSquaresHasTheBitsOfTwoPasses) {
       }
       SumOnCpu(std::array<const float*, 3>{first.data(), sum.data(), last.data()}, sum, tasks);
       EXPECT_TRUE(sum == expected) << hwy::TargetName(target);
-      for (const SumSquaresTask& task : tasks) {
+      for (const FoldTask& task : tasks) {
         double alone = -1;
-        RunOnCpu(SumSquaresTask{task.values, task.count, &alone});
+        RunOnCpu(FoldTask{task.values, task.count, &alone});
         EXPECT_EQ(*task.result, alone) << hwy::TargetName(target);
       }
     }

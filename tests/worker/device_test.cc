@@ -254,14 +254,14 @@ TEST_P(DeviceTest, SumsOfSquaresAreExactAndShowAnOverflow) {
       values[5000] = odd;
       const std::span<float> there = bench.Upload(values);
       const std::span<double> sums = bench.Upload(std::vector<double>(pieces.size(), -1));
-      std::vector<SumSquaresTask> tasks;
+      std::vector<FoldTask> tasks;
       std::vector<double> expected;
       for (const auto& [start, count] : pieces) {
         tasks.push_back({&there[start], count, &sums[tasks.size()]});
         double& sum = expected.emplace_back();
         for (int i = start; i < start + count; ++i) sum += std::pow<double>(values[i], 2);
       }
-      bench.stream().SumSquares(tasks);
+      bench.stream().Fold(tasks);
       EXPECT_EQ(bench.Read(sums), expected);
     }
   });

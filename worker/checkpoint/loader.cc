@@ -98,6 +98,10 @@ class Attempt {
                  ? reader.ReadTransposed(run.range.array(), stored, offset, target)
                  : reader.Read(run.range.array(), stored, offset, target);
     };
+    if (tensor.dtype == DType::kState) {
+      const int64_t left = index_.tensors[stored].elements() - run.tensor_offset;
+      return read(run.tensor_offset, values.first(std::clamp<int64_t>(left, 0, run.bytes())));
+    }
     if (!tensor.portion) return read(run.tensor_offset, values);
     const Box piece{tensor.portion->origin, tensor.shape};
     const int64_t width = SizeOf(run.dtype);
@@ -111,7 +115,7 @@ class Attempt {
 
   bool HasSameParts() const {
     const Division& division = members_.division();
-    if (division.parts() == 1 && index_.version() == 1) return true;
+    if (division.parts() == 1 && !index_.divided()) return true;
     bool same = division.size() == std::ssize(index_.parts);
     for (int member = 0; same && member < division.size(); ++member) {
       same = division.cell(member).part() == index_.parts[member] &&

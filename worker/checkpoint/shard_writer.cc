@@ -67,8 +67,9 @@ absl::StatusOr<v1::ShardReceipt> ShardWriter::Write(const std::filesystem::path&
   bool finite = true;
   for (const StateRun& run : runs_) {
     SK_ASSIGN_OR_RETURN(const std::span<const std::byte> bytes, values(run));
-    if (run.range.array() == v1::Range::ARRAY_WEIGHTS)
+    if (run.range.array() == v1::Range::ARRAY_WEIGHTS && IsFloat(run.dtype)) {
       finite = finite && AreFinite(bytes, run.dtype);
+    }
     SK_RETURN_IF_ERROR(file.Append(bytes));
   }
   SK_RETURN_IF_ERROR(file.Append(BytesIn(tracked)));

@@ -34,9 +34,9 @@ class Communicator {
   virtual void ReduceScatter(std::span<const float> send, float* sum, Stream& stream) = 0;
   // Like ReduceScatter, but also runs `squares` on `sum`, in order. A CPU does both in one pass.
   virtual void ReduceAndMeasure(std::span<const float> send, float* sum,
-                                std::vector<SumSquaresTask> squares, Stream& stream) {
+                                std::vector<FoldTask> squares, Stream& stream) {
     ReduceScatter(send, sum, stream);
-    stream.SumSquares(std::move(squares));
+    stream.Fold(std::move(squares));
   }
   // `slices` has one equal slice for each member, and this member's is in place.
   virtual void AllGather(std::span<std::byte> slices, Stream& stream) = 0;

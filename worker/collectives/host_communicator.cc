@@ -17,7 +17,7 @@ void HostCommunicator::ReduceScatter(std::span<const float> send, float* sum, St
 }
 
 void HostCommunicator::ReduceAndMeasure(std::span<const float> send, float* sum,
-                                        std::vector<SumSquaresTask> squares, Stream& stream) {
+                                        std::vector<FoldTask> squares, Stream& stream) {
   Enqueue(stream, [this, send, sum, squares = std::move(squares)](Span& span) {
     const size_t count = send.size() / ranks_.size();
     const size_t bytes = count * sizeof(float);

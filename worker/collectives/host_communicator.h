@@ -20,8 +20,8 @@ class HostCommunicator final : public Communicator {
   HostCommunicator(int self, std::vector<int> ranks, Links links);
 
   void ReduceScatter(std::span<const float> send, float* sum, Stream& stream) override;
-  void ReduceAndMeasure(std::span<const float> send, float* sum,
-                        std::vector<SumSquaresTask> squares, Stream& stream) override;
+  void ReduceAndMeasure(std::span<const float> send, float* sum, std::vector<FoldTask> squares,
+                        Stream& stream) override;
   void AllGather(std::span<std::byte> slices, Stream& stream) override;
   void AllReduce(std::span<double> values, Stream& stream) override;
   void Exchange(std::vector<Transfer> transfers, Stream& stream) override;

@@ -117,7 +117,7 @@ absl::Status StateMover::MoveTensor(int tensor) {
     const int64_t new_end = next->tensor_offset + next->count;
     const int64_t count = std::min({old_end - at, new_end - at, kStretchElements});
     for (int array = 0; array < v1::Range::ARRAY_MOMENT_0 + moments; ++array) {
-      if (array == v1::Range::ARRAY_MASTERS && dtype == DType::kFloat32) continue;
+      if (array == v1::Range::ARRAY_MASTERS && !IsHalf(dtype)) continue;
       const Stretch stretch{old->member, RangeWithin(*old, array, at, count),
                             RangeWithin(*next, array, at, count)};
       for (const auto& [place, role] : receivers_[next->member]) {

@@ -71,6 +71,10 @@ v1::Ballot Committer::Merge() const {
     auto& sums = *merged.mutable_sums();
     sums.Resize(std::max(sums.size(), ballot.sums_size()), 0);
     for (int i = 0; i < ballot.sums_size(); ++i) sums[i] += ballot.sums(i);
+    auto& maxima = *merged.mutable_maxima();
+    for (int i = 0; i < std::min(maxima.size(), ballot.maxima_size()); ++i) {
+      maxima[i] = std::max(maxima[i], ballot.maxima(i));
+    }
     merged.mutable_notes()->insert(ballot.notes().begin(), ballot.notes().end());
     if (ballot.has_objection()) {
       *merged.mutable_objection() = ballot.objection();
@@ -93,6 +97,7 @@ v1::Decision Committer::Decide(const v1::Ballot& merged) {
   decision.set_announcement(merged.announcement());
   *decision.mutable_gathers() = merged.gathers();
   *decision.mutable_sums() = merged.sums();
+  *decision.mutable_maxima() = merged.maxima();
   *decision.mutable_notes() = merged.notes();
   return decision;
 }

@@ -38,24 +38,33 @@ class SyncHeader {
   double& joint_norm() { return entries_[11]; }
   // How many members bring sums of several backward passes to the reductions.
   double& merged() { return entries_[12]; }
-  // How many have clamped gradients since the last update.
+  // How many have clamped or written gradients since the last update.
   double& clamped() { return entries_[13]; }
+  // How many members have a Query, are about to clamp or write gradients, or begin a Route.
+  double& querying() { return entries_[14]; }
+  double& rewriting() { return entries_[15]; }
+  double& routing() { return entries_[16]; }
+  // How many are about to clear gradients, and how many of those would retract only their own.
+  double& clearing() { return entries_[17]; }
+  double& retracting() { return entries_[18]; }
+  // How many of those at the step know that they have written weights.
+  double& writing() { return entries_[19]; }
 
   // The remaining counts are used only by GpuSequencer.
-  double& gathering() { return entries_[14]; }
+  double& gathering() { return entries_[20]; }
   // How many of those need the result confirmed by all members, want every bucket that is not
   // sharded, or want the next bucket on the GatherSchedule.
-  double& checking() { return entries_[15]; }
-  double& refreshing() { return entries_[16]; }
-  double& on_schedule() { return entries_[17]; }
+  double& checking() { return entries_[21]; }
+  double& refreshing() { return entries_[22]; }
+  double& on_schedule() { return entries_[23]; }
   // How many members only serve others' gathers, and how many of those have postponed reductions.
-  double& standing_by() { return entries_[18]; }
-  double& postponing() { return entries_[19]; }
+  double& standing_by() { return entries_[24]; }
+  double& postponing() { return entries_[25]; }
   // At a step: how many members have left the GatherSchedule, have joined reductions without
   // gradients of their own, or have their trainer in another process.
-  double& off_schedule() { return entries_[20]; }
-  double& uneven() { return entries_[21]; }
-  double& daemons() { return entries_[22]; }
+  double& off_schedule() { return entries_[26]; }
+  double& uneven() { return entries_[27]; }
+  double& daemons() { return entries_[28]; }
   // How many members want a sharded bucket.
   double& wanting(int bucket) { return entries_[kCounts + bucket]; }
 

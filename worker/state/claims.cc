@@ -26,17 +26,15 @@ std::string Fingerprint(const Digest& digest) {
 
 }  // namespace
 
-v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state) {
-  constexpr std::array kKinds = {"a step", "a save", "a load"};
-  v1::Ballot ballot = Claiming("what comes next", kKinds.at(step.kind()),
-                               "Save, load and step alike on every rank.");
+void ClaimGroups(const google::protobuf::RepeatedPtrField<v1::ParameterGroup>& groups,
+                 v1::Ballot& ballot) {
   const auto claim = std::bind_front(AddClaim, std::ref(ballot));
   constexpr const char* kSameOptimizer = "Build the same optimizer on every rank.";
-  claim("whether the optimizer steps", step.groups().empty() ? "no" : "yes",
+  claim("whether the optimizer steps", groups.empty() ? "no" : "yes",
         "Call optimizer.step() in the same iterations on every rank.");
-  claim("the number of parameter groups", absl::StrCat(step.groups_size()), kSameOptimizer);
-  for (int i = 0; i < step.groups_size(); ++i) {
-    const v1::ParameterGroup& group = step.groups(i);
+  claim("the number of parameter groups", absl::StrCat(groups.size()), kSameOptimizer);
+  for (int i = 0; i < groups.size(); ++i) {
+    const v1::ParameterGroup& group = groups[i];
     const std::string of_group = absl::StrCat(" of parameter group ", i);
     Digest tensors;
     for (const int tensor : group.tensors()) tensors.Add(tensor);
@@ -48,6 +46,21 @@ v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state)
             "Use the same value and schedule on every rank.");
     }
   }
+}
+
+void ClaimWeights(std::span<const double> checksums, v1::Ballot& ballot) {
+  Digest digest;
+  for (const double checksum : checksums) digest.AddReal(checksum);
+  AddClaim(ballot, "the weights", Fingerprint(digest), kSameWrites);
+}
+
+v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state) {
+  constexpr std::array kKinds = {"a step", "a save", "a load"};
+  v1::Ballot ballot = Claiming("what comes next",
+                               step.continues() ? "more of the last step" : kKinds.at(step.kind()),
+                               "Save, load, step and change the model alike on every rank.");
+  ClaimGroups(step.groups(), ballot);
+  const auto claim = std::bind_front(AddClaim, std::ref(ballot));
   Digest edits;
   Digest histories;
   for (int tensor = 0; tensor < store.plan().tensors(); ++tensor) {
@@ -56,10 +69,14 @@ v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state)
     edits.Add(static_cast<int64_t>(store.tensor(tensor).edits.value()));
   }
   claim("what was done to the gradients", Fingerprint(edits),
-        "Clip, scale and zero them alike on every rank, and let every rank run backward.");
+        "Clip, scale and edit them alike on every rank, and let every rank run backward. One rank "
+        "alone can zero them only while its own are still in its buffers: at level \"os\", or "
+        "early in backward.");
   constexpr const char* kSameState = "Load or reset it alike on every rank.";
   claim("the optimizer's state", loaded_state ? "loaded" : "kept", kSameState);
   claim("the counts in the optimizer's state", Fingerprint(histories), kSameState);
+  claim("what was written", step.other_writes().empty() ? "nothing" : step.other_writes(),
+        kSameWrites);
   return ballot;
 }
 

@@ -57,6 +57,8 @@ ShardStore::ShardStore(Plan plan, int member, Role role, Device& device, int64_t
       pieces.push_back({piece, bucket, piece_count_++});
     }
     for (OwnedPiece& piece : pieces) tensors_[piece.tensor].pieces.push_back(&piece);
+    for (const Piece& piece : plan_.buckets()[bucket].pieces)
+      tensors_[piece.tensor].scales.push_back(0);
   }
 }
 
@@ -68,8 +70,8 @@ absl::Status ShardStore::AllocateArena(bool exported, const SharedArena& earlier
   const bool reuses = Fits(plan_, earlier);
   const Footprint::Bytes fixed = FixedBytes(plan_);
   const Footprint::Bytes all = FootprintOf(plan_, {}).device;
-  SK_RETURN_IF_ERROR(CheckRoom(all[kWeights] + all[kGradientBuffers] + all[kGradientShard] -
-                                   (reuses ? plan_.arena_capacity() : 0),
+  SK_RETURN_IF_ERROR(CheckRoom(all[kWeights] + all[kGradientBuffers] + all[kGradientShard] +
+                                   fixed[kMoments] - (reuses ? plan_.arena_capacity() : 0),
                                kWeights));
   if (reuses) {
     shared_ = earlier;
@@ -89,6 +91,7 @@ absl::Status ShardStore::AllocateArena(bool exported, const SharedArena& earlier
     resident_in_use_.assign(resident_in_use_.size(), true);
   }
   Account(kWeights, fixed[kWeights]);
+  Account(kMoments, fixed[kMoments]);
   Account(kGradientBuffers, fixed[kGradientBuffers]);
   return absl::OkStatus();
 }
@@ -127,7 +130,10 @@ absl::Status ShardStore::Evacuate() {
   SK_RETURN_IF_ERROR(WithContext("cannot move the old shards to the host's memory", status));
   SK_RETURN_IF_ERROR(device_.Poll());
   for (auto& [home, pinned] : copies) *home = std::move(pinned);
-  for (Slice& slice : slices_) slice.gradient = nullptr;
+  for (Slice& slice : slices_) {
+    slice.gradient = nullptr;
+    slice.staged = nullptr;
+  }
   shards_ = nullptr;
   on_host_ = true;
   return absl::OkStatus();
@@ -177,7 +183,7 @@ void ShardStore::ForgetGradients() {
   for (Tensor& tensor : tensors_) {
     tensor.has_gradient = false;
     tensor.edits = Digest();
-    for (OwnedPiece* piece : tensor.pieces) piece->scale = 0;
+    std::ranges::fill(tensor.scales, 0);
   }
 }
 
@@ -234,6 +240,15 @@ absl::Status ShardStore::EnsureGradient(int bucket) {
   return Ensure(slices_[bucket].gradient, bucket, kGradientShard);
 }
 
+absl::Status ShardStore::EnsureStaged(int bucket) {
+  if (slices_[bucket].staged) return absl::OkStatus();
+  const int64_t bytes = plan_.buckets()[bucket].staged_bytes();
+  SK_RETURN_IF_ERROR(CheckRoom(bytes, kGradientShard));
+  SK_ASSIGN_OR_RETURN(slices_[bucket].staged, Allocate(bytes, kGradientShard));
+  Account(kGradientShard, bytes);
+  return absl::OkStatus();
+}
+
 absl::Status ShardStore::EnsureOptimizerState(const std::vector<int>& moments) {
   struct Lack {
     std::unique_ptr<Buffer>& buffer;
@@ -243,7 +258,7 @@ absl::Status ShardStore::EnsureOptimizerState(const std::vector<int>& moments) {
   std::vector<Lack> lacks;
   for (int bucket = 0; bucket < plan_.bucket_count(); ++bucket) {
     Slice& slice = slices_[bucket];
-    if (slice.gradient && !slice.master && plan_.buckets()[bucket].dtype != DType::kFloat32) {
+    if (slice.gradient && !slice.master && IsHalf(plan_.buckets()[bucket].dtype)) {
       lacks.push_back({slice.master, bucket, kMasters});
     }
     for (int m = 0; m < moments[bucket]; ++m) {

@@ -28,15 +28,13 @@ class ShardStore {
   struct OwnedPiece : Piece {
     int bucket;
     int index;  // Its index among all of this member's pieces.
-    // The sum of the members' gradients is what is stored, times this. Scaling thus costs no pass
-    // over memory, and zero marks what is stored as meaningless.
-    double scale = 0;
   };
 
   struct Slice {
     std::vector<OwnedPiece> pieces;
     std::unique_ptr<Buffer> weights;  // Null if the arena has the only weights.
     std::unique_ptr<Buffer> gradient;
+    std::unique_ptr<Buffer> staged;  // Results from the trainers that wait for a kept model's vote.
     std::unique_ptr<Buffer> master;
     std::array<std::unique_ptr<Buffer>, kMaxMoments> moments;
   };
@@ -57,8 +55,9 @@ class ShardStore {
     const Past& next() const { return written ? *written : past; }
 
     std::vector<OwnedPiece*> pieces;
-    bool has_gradient = false;  // Whether this member's trainer has given it one.
-    Digest edits;               // A digest of the scaling, clamping and clearing of its gradient.
+    std::vector<double> scales;  // One for each of its buckets. See ShardStore::scale.
+    bool has_gradient = false;   // Whether this member's trainer has given it one.
+    Digest edits;                // A digest of the scaling, clamping and clearing of its gradient.
     Past past;
     std::optional<Past> written;  // Set by a write that is being voted on.
   };
@@ -116,6 +115,13 @@ class ShardStore {
 
   Slice& slice(int bucket) { return slices_[bucket]; }
   Tensor& tensor(int index) { return tensors_[index]; }
+  // The sum of the members' gradients is what the owners store, times this. Scaling thus costs no
+  // pass over memory, and zero marks what is stored as meaningless. Members scale at different
+  // times, so one that reads another's gradients applies its own factor.
+  double& scale(int tensor, int bucket) {
+    return tensors_[tensor].scales[bucket - plan_.placement(tensor).first_bucket];
+  }
+  double& scale(const OwnedPiece& piece) { return scale(piece.tensor, piece.bucket); }
   int piece_count() const { return piece_count_; }
   Progress& progress() { return progress_; }
   // Returns every tensor's `past`, in the form in which it is sent.
@@ -130,6 +136,7 @@ class ShardStore {
   absl::Status Evacuate();
 
   absl::Status EnsureGradient(int bucket);
+  absl::Status EnsureStaged(int bucket);
   // `moments` gives, by bucket, how many the next update needs there.
   absl::Status EnsureOptimizerState(const std::vector<int>& moments);
   // Counts a bucket's own gradient buffer in the memory metrics, once it has been used.

@@ -26,7 +26,7 @@ std::vector<StateRun> RunsOf(ShardStore& store, const std::function<int(int)>& m
       const int end = v1::Range::ARRAY_MOMENT_0 + std::min(moments(piece.tensor), kMaxMoments);
       for (int number = v1::Range::ARRAY_WEIGHTS; number < end; ++number) {
         const auto array = static_cast<v1::Range::Array>(number);
-        if (array == v1::Range::ARRAY_MASTERS && dtype == DType::kFloat32) continue;
+        if (array == v1::Range::ARRAY_MASTERS && !IsHalf(dtype)) continue;
         for (const v1::Range& range : Cut(array, bucket, piece.offset, piece.count)) {
           runs.push_back({range, piece.tensor, piece.tensor_offset + range.offset() - piece.offset,
                           DTypeOf(array, dtype)});

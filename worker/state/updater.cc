@@ -61,8 +61,13 @@ absl::StatusOr<Updater::Prepared> Updater::Prepare(const v1::Step& step, SyncHea
     if (!entry) continue;
     const Placement& placement = plan.placement(tensor);
     for (int bucket = placement.first_bucket; bucket < placement.end_bucket; ++bucket) {
-      SK_RETURN_IF_ERROR(store_.EnsureGradient(bucket));
-      moments[bucket] = std::max(moments[bucket], MomentsOf(entry->rule));
+      const DType dtype = plan.buckets()[bucket].dtype;
+      if (IsFloat(dtype)) {
+        SK_RETURN_IF_ERROR(store_.EnsureGradient(bucket));
+      } else if (entry->rule || dtype != DType::kState) {
+        return Invalid("tensor ", tensor, " is of bytes, and cannot be updated.");
+      }
+      if (entry->rule) moments[bucket] = std::max(moments[bucket], MomentsOf(*entry->rule));
       if (!listed[bucket]) prepared.buckets.push_back(bucket);
       listed[bucket] = true;
     }
@@ -73,6 +78,12 @@ absl::StatusOr<Updater::Prepared> Updater::Prepare(const v1::Step& step, SyncHea
 
 absl::Status Updater::PrepareGroup(const v1::ParameterGroup& group, SyncHeader& totals,
                                    Prepared& prepared) {
+  if (group.optimizer() == kInTrainers) {
+    for (const int index : group.tensors())
+      prepared.tensors[index] = {std::nullopt, &group.optimizer()};
+    prepared.finite = prepared.finite && !group.options().contains(kOverflowOption);
+    return absl::OkStatus();
+  }
   const Options options({group.options().begin(), group.options().end()});
   SK_RETURN_IF_ERROR(MakeRule(group.optimizer(), options, History()).status());
   std::map<std::pair<int64_t, int>, Rule> rules;  // Most tensors have the same history.
@@ -100,26 +111,50 @@ std::vector<UpdateTask> Updater::TasksFor(const Prepared& prepared, int bucket,
   std::vector<UpdateTask> tasks;
   for (const ShardStore::OwnedPiece& piece : slice.pieces) {
     const auto& entry = prepared.tensors[piece.tensor];
-    if (!entry) continue;
+    if (!entry || !entry->rule) continue;
     const auto within = [&](const std::unique_ptr<Buffer>& buffer) {
       return buffer ? buffer->as<float>() + piece.offset : nullptr;
     };
-    UpdateTask task{.rule = entry->rule,
-                    .count = piece.count,
-                    .gradient = gradient + piece.offset,
-                    .gradient_scale = static_cast<float>(piece.scale / store_.plan().trainers()),
-                    .dtype = dtype,
-                    .weights = weights + piece.offset * SizeOf(dtype),
-                    .master = within(slice.master),
-                    .moments = {}};
+    UpdateTask task{
+        .rule = *entry->rule,
+        .count = piece.count,
+        .gradient = gradient + piece.offset,
+        .gradient_scale = static_cast<float>(store_.scale(piece) / store_.plan().trainers()),
+        .dtype = dtype,
+        .weights = weights + piece.offset * SizeOf(dtype),
+        .master = within(slice.master),
+        .moments = {}};
     std::transform(slice.moments.begin(), slice.moments.end(), task.moments.begin(), within);
     tasks.push_back(task);
   }
   return tasks;
 }
 
+void Updater::AdoptResults(const Prepared& prepared, int bucket) {
+  const DType dtype = store_.plan().buckets()[bucket].dtype;
+  const ShardStore::Slice& slice = store_.slice(bucket);
+  const int64_t width = IsHalf(dtype) ? SizeOf(DType::kFloat32) : SizeOf(dtype);
+  Stream& stream = *PipeOf(bucket).stream;
+  std::vector<CastTask> casts;
+  for (const ShardStore::OwnedPiece& piece : slice.pieces) {
+    const auto& entry = prepared.tensors[piece.tensor];
+    if (!entry || entry->rule) continue;
+    std::byte* const weights = store_.SliceWeights(bucket) + piece.offset * SizeOf(dtype);
+    std::byte* const home =
+        IsHalf(dtype) ? slice.master->as<std::byte>() + piece.offset * width : weights;
+    // A model that is not kept has received them at their home.
+    if (slice.staged) {
+      stream.Copy(slice.staged->bytes().subspan(piece.offset * width, piece.count * width), home);
+    }
+    if (IsHalf(dtype)) casts.push_back({home, piece.count, weights, dtype});
+  }
+  if (!casts.empty()) stream.Cast(std::move(casts));
+}
+
 std::shared_ptr<Event> Updater::Update(const Prepared& prepared, int bucket) {
   const Bucket& layout = store_.plan().buckets()[bucket];
+  AdoptResults(prepared, bucket);
+  if (!IsFloat(layout.dtype)) return Publish(bucket);
   const Buffer& gradient = *store_.slice(bucket).gradient;
   const std::span<std::byte> weights(store_.SliceWeights(bucket), layout.slice_bytes());
   const Buffer* const staging = PipeOf(bucket).staging.get();
@@ -161,10 +196,16 @@ std::shared_ptr<Event> Updater::Conclude(const Prepared& prepared, std::function
   for (int index = 0; index < std::ssize(prepared.tensors); ++index) {
     const auto& entry = prepared.tensors[index];
     if (!entry) continue;
+    // A trainer's update counts in the history of the state, and leaves that of the weights alone.
+    const Plan& plan = store_.plan();
+    const Placement& place = plan.placement(index);
+    const bool is_state = place.sharded && !plan.buckets()[place.first_bucket].fetched();
+    if (!entry->rule && !is_state) continue;
     ShardStore::Past& tensor = store_.tensor(index).past;
     tensor.optimizer = *entry->optimizer;
     ++tensor.history.updates;
-    tensor.history.moments = std::max(tensor.history.moments, MomentsOf(entry->rule));
+    if (entry->rule)
+      tensor.history.moments = std::max(tensor.history.moments, MomentsOf(*entry->rule));
   }
   Stream& stream = *pipes_.front().stream;
   if (pipes_.size() > 1) stream.Wait(pipes_.back().stream->Record());

@@ -18,7 +18,7 @@ class Updater {
   // An update that can no longer fail.
   struct Prepared {
     struct Entry {
-      Rule rule;
+      std::optional<Rule> rule;  // None if the new values have come from a trainer.
       const std::string* optimizer;
     };
     std::vector<std::optional<Entry>> tensors;  // Empty for a tensor that does not change.
@@ -58,6 +58,8 @@ class Updater {
   Pipe& PipeOf(int bucket) { return pipes_[bucket % pipes_.size()]; }
   std::vector<UpdateTask> TasksFor(const Prepared& prepared, int bucket, const float* gradient,
                                    std::byte* weights) const;
+  // Makes the trainers' results the weights, the masters or the state.
+  void AdoptResults(const Prepared& prepared, int bucket);
   absl::Status PrepareGroup(const v1::ParameterGroup& group, SyncHeader& totals,
                             Prepared& prepared);
 

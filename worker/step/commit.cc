@@ -1,16 +1,30 @@
 #include "worker/step/commit.h"
 
+#include <set>
+
 #include "absl/time/clock.h"
 #include "common/sharding/wire.h"
 #include "worker/state/claims.h"
 
 namespace shardkeep {
+namespace {
 
-absl::StatusOr<v1::Decision> Commit::Decide(GatherSchedule::Gathers gathers) {
-  SK_ASSIGN_OR_RETURN(const std::optional<v1::Error> objection, Prepare());
+FoldTask ChecksumOf(std::span<const float> words) {
+  return {words.data(), std::ssize(words), nullptr, FoldKind::kChecksum};
+}
+
+}  // namespace
+
+absl::StatusOr<v1::Decision> Commit::Decide(GatherSchedule::Gathers gathers, bool arenas_alike) {
+  SK_ASSIGN_OR_RETURN(std::optional<v1::Error> objection, Prepare());
+  if (arenas_alike && totals_.writing() != 0) {
+    SK_ASSIGN_OR_RETURN(const std::optional<v1::Error> difference, CompareWritten());
+    if (!objection) objection = difference;
+  }
   Span span{.start_ns = NowNs()};
   v1::Ballot ballot =
       ClaimsFor(step_, plane_.store(), shards_.own->pending_writes().need_matching());
+  ClaimWeights(arenas_alike ? SampleWeights() : std::vector<double>(), ballot);
   if (plane_.store().member() == 0) ballot.mutable_gathers()->Swap(&gathers);
   if (objection) *ballot.mutable_objection() = *objection;
   const auto bytes = static_cast<int64_t>(ballot.ByteSizeLong());
@@ -46,9 +60,9 @@ absl::StatusOr<std::optional<v1::Error>> Commit::Prepare() {
   absl::Status objection = shards_.own->Prepare(step_, totals_, next_);
   if (shards_.twin_shard) {
     ShardStore::Progress twin_next = next_;
-    SK_ASSIGN_OR_RETURN(twin_next.tracked,
-                        plane_.replicator().Replicate(BucketsWithGradients(),
-                                                      totals_.clamped() != 0, next_.tracked));
+    SK_ASSIGN_OR_RETURN(twin_next.tracked, plane_.replicator().Replicate(
+                                               BucketsWithGradients(), totals_.clamped() != 0,
+                                               BucketsWithResults(), next_.tracked));
     objection.Update(shards_.twin_shard->Prepare(step_, totals_, std::move(twin_next)));
   }
   if (objection.ok()) return std::nullopt;
@@ -63,6 +77,64 @@ std::vector<int> Commit::BucketsWithGradients() const {
     if (std::ranges::any_of(plan.buckets()[bucket].pieces, is_used)) buckets.push_back(bucket);
   }
   return buckets;
+}
+
+std::vector<int> Commit::BucketsWithResults() const {
+  const Plan& plan = plane_.plan();
+  std::set<int> buckets;
+  for (const v1::ParameterGroup& group : step_.groups()) {
+    if (group.optimizer() != kInTrainers) continue;
+    for (const int tensor : group.tensors()) {
+      if (tensor < 0 || tensor >= plan.tensors()) continue;  // The vote will be refused.
+      const Placement& placement = plan.placement(tensor);
+      for (int at = placement.first_bucket; at < placement.end_bucket; ++at) buckets.insert(at);
+    }
+  }
+  return {buckets.begin(), buckets.end()};
+}
+
+std::span<const float> Commit::WordsOf(int tensor) const {
+  const TensorSpec& spec = spec_.tensors[tensor];
+  const Placement& placement = plane_.plan().placement(tensor);
+  if (placement.sharded || spec.dtype == DType::kByte) return {};
+  // The last word may reach into the padding, which is the same on all members.
+  const size_t words = (spec.elements() * SizeOf(spec.dtype) + sizeof(float) - 1) / sizeof(float);
+  const std::byte* const start = plane_.store().ArenaBytes(placement.offset, 0).data();
+  return {reinterpret_cast<const float*>(start), words};
+}
+
+std::vector<double> Commit::SampleWeights() {
+  constexpr size_t kWords = 16;
+  std::vector<FoldTask> tasks;
+  for (int tensor = 0; tensor < plane_.plan().tensors() && plane_.plan().trainers() > 1; ++tensor) {
+    const std::span<const float> words = WordsOf(tensor);
+    if (!words.empty()) tasks.push_back(ChecksumOf(words.first(std::min(kWords, words.size()))));
+    if (words.size() > kWords) tasks.push_back(ChecksumOf(words.last(kWords)));
+  }
+  return plane_.reducer().Fold(std::move(tasks));
+}
+
+absl::StatusOr<std::optional<v1::Error>> Commit::CompareWritten() {
+  v1::Ballot ballot;
+  ballot.mutable_sums()->Resize(plane_.plan().tensors(), 0);
+  for (const int tensor : step_.written()) ballot.set_sums(tensor, 1);
+  SK_ASSIGN_OR_RETURN(const v1::Decision writers, plane_.VoteInPart(std::move(ballot)));
+  std::vector<int> tensors;
+  std::vector<FoldTask> tasks;
+  for (int tensor = 0; tensor < std::min(writers.sums_size(), plane_.plan().tensors()); ++tensor) {
+    if (writers.sums(tensor) == 0 || WordsOf(tensor).empty()) continue;
+    tensors.push_back(tensor);
+    tasks.push_back(ChecksumOf(WordsOf(tensor)));
+  }
+  const std::vector<double> own = plane_.reducer().Fold(std::move(tasks));
+  ballot = {};
+  ballot.mutable_maxima()->Add(own.begin(), own.end());
+  SK_ASSIGN_OR_RETURN(const v1::Decision largest, plane_.VoteInPart(std::move(ballot)));
+  const auto differing = std::ranges::mismatch(own, largest.maxima()).in1;
+  if (differing == own.end()) return std::nullopt;
+  return ToProto(Refused("the ranks have written different values to \"",
+                         spec_.tensors[tensors[differing - own.begin()]].name, "\". ",
+                         kSameWrites));
 }
 
 Outcome Commit::Describe(const v1::Decision& decision, v1::Stepped& stepped) const {

@@ -4,6 +4,7 @@
 
 #include "worker/protocol/gather_schedule.h"
 #include "worker/protocol/sync_header.h"
+#include "worker/step/model_state.h"
 #include "worker/step/trainer_endpoint.h"
 
 namespace shardkeep {
@@ -12,12 +13,13 @@ namespace shardkeep {
 class Commit {
  public:
   // `totals` is from the sync round before it, and `next` is the progress that it would store.
-  Commit(const WorkerOptions& options, Timeline& timeline, ShardLifecycle& lifecycle,
+  Commit(const WorkerOptions& options, Timeline& timeline, ModelState& model,
          GenerationScope& scope, const TrainerEndpoint& trainer, const v1::Step& step,
          SyncHeader& totals, ShardStore::Progress next)
       : options_(options),
         timeline_(timeline),
-        lifecycle_(lifecycle),
+        spec_(model.spec),
+        lifecycle_(model.lifecycle),
         scope_(scope),
         plane_(*scope.data_plane()),
         trainer_(trainer),
@@ -27,7 +29,8 @@ class Commit {
         next_(std::move(next)) {}
 
   // Prepares both shards, and votes. The first member's `gathers` become the next step's schedule.
-  absl::StatusOr<v1::Decision> Decide(GatherSchedule::Gathers gathers);
+  // With `arenas_alike`, the vote is refused if it shows that the members' weights differ.
+  absl::StatusOr<v1::Decision> Decide(GatherSchedule::Gathers gathers, bool arenas_alike);
   // Describes the decision for the trainer, and returns it for the metrics.
   Outcome Describe(const v1::Decision& decision, v1::Stepped& stepped) const;
   // Starts the update and the broadcast. Readers get `version` once the update is done.
@@ -38,10 +41,18 @@ class Commit {
   absl::StatusOr<std::optional<v1::Error>> Prepare();
   absl::StatusOr<v1::Decision> Vote(v1::Ballot ballot, Span& span);
   std::vector<int> BucketsWithGradients() const;
+  std::vector<int> BucketsWithResults() const;
+  // Returns the words of a tensor in the arena, or none if it has no place there.
+  std::span<const float> WordsOf(int tensor) const;
+  // Returns checksums of both ends of every tensor, where most writes show.
+  std::vector<double> SampleWeights();
+  // Compares all of the tensors that some trainer has written, and names one that differs.
+  absl::StatusOr<std::optional<v1::Error>> CompareWritten();
   absl::Status Broadcast(ShardVersion version);
 
   const WorkerOptions& options_;
   Timeline& timeline_;
+  const ModelSpec& spec_;
   ShardLifecycle& lifecycle_;
   GenerationScope& scope_;
   DataPlane& plane_;

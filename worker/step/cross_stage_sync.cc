@@ -7,6 +7,30 @@
 #include "common/base/logging.h"
 
 namespace shardkeep {
+namespace {
+
+// The tolerance is far above rounding, even in half precision. Tiny gradients always agree.
+bool Agree(double squares, double other_squares) {
+  constexpr double kTolerance = 0.05;
+  constexpr double kNoise = 1e-8;
+  return !(std::abs(squares - other_squares) > kTolerance * other_squares + kNoise);
+}
+
+// Returns for each tensor how many tensors of the catalog are that same one. Lookalikes are copies
+// if their gradients agree.
+std::vector<int> CountCopies(const Catalog& catalog, std::span<const double> squares) {
+  std::vector<int> copies(squares.size(), 1);
+  for (const std::vector<int>& alike : catalog.lookalikes) {
+    for (const int tensor : alike) {
+      const auto agreeing = std::ranges::count_if(
+          alike, [&](int other) { return Agree(squares[other], squares[tensor]); });
+      if (agreeing >= catalog.parts_per_stage) copies[tensor] = catalog.parts_per_stage;
+    }
+  }
+  return copies;
+}
+
+}  // namespace
 
 absl::StatusOr<CrossStageSync::Findings> CrossStageSync::Sync(SyncHeader& totals,
                                                               std::span<const int> chosen) {
@@ -47,22 +71,20 @@ absl::StatusOr<CrossStageSync::Findings> CrossStageSync::Sync(SyncHeader& totals
     totals.squares(tensor) = whole;
   }
   Findings findings;
+  const std::vector<int> copies =
+      CountCopies(plane_.members().catalog(), std::span(sums).subspan(first_square, tensors));
   for (size_t tensor = 0; tensor < tensors; ++tensor) {
     const double squares = sums[first_square + tensor];
     findings.overflow = findings.overflow || !std::isfinite(squares);
-    if (sums[first_choice + tensor] != 0) findings.joint_norm += squares;
+    if (sums[first_choice + tensor] != 0) findings.joint_norm += squares / copies[tensor];
   }
   findings.joint_norm = std::sqrt(findings.joint_norm);
   return findings;
 }
 
 void CrossStageSync::WarnIfDiverging(int tensor, double own_squares, double mean_squares) {
-  // The tolerance is far above rounding, even in half precision. Tiny gradients are ignored.
-  constexpr double kTolerance = 0.05;
-  constexpr double kNoise = 1e-8;
   const Catalog::Entry& entry = plane_.members().entries()[tensor];
-  const bool differs = std::abs(own_squares - mean_squares) > kTolerance * mean_squares + kNoise;
-  if (!differs || entry.copies < 2 || entry.piece >= 0 || !entry.first ||
+  if (Agree(own_squares, mean_squares) || entry.copies < 2 || entry.piece >= 0 || !entry.first ||
       !plane_.members().leads_part() || std::exchange(has_warned_, true)) {
     return;
   }

@@ -167,10 +167,14 @@ absl::StatusOr<v1::Decision> DataPlane::VoteAmongAll(v1::Ballot ballot) {
   return votes_.Vote(std::move(ballot), unused);
 }
 
-absl::Status DataPlane::AgreeInPart(v1::Ballot ballot) {
+absl::StatusOr<v1::Decision> DataPlane::VoteInPart(v1::Ballot ballot) {
   SK_RETURN_IF_ERROR(gatherer_->Drain());
   Span unused;
-  SK_ASSIGN_OR_RETURN(const v1::Decision decision, part_votes().Vote(std::move(ballot), unused));
+  return part_votes().Vote(std::move(ballot), unused);
+}
+
+absl::Status DataPlane::AgreeInPart(v1::Ballot ballot) {
+  SK_ASSIGN_OR_RETURN(const v1::Decision decision, VoteInPart(std::move(ballot)));
   return decision.has_refusal() ? FromProto(decision.refusal()) : absl::OkStatus();
 }
 

@@ -59,9 +59,10 @@ class DataPlane {
   // Frees that room, unless training needs it. The lanes must be idle.
   void DropSpareBucket();
 
-  // These two wait for the collectives so far, and then hold a vote that changes no state. The
-  // caller of the first looks at the decision. The second fails if the vote is refused.
+  // These wait for the collectives so far, and then hold a vote that changes no state. The
+  // callers of the first two look at the decision. The last fails if the vote is refused.
   absl::StatusOr<v1::Decision> VoteAmongAll(v1::Ballot ballot);
+  absl::StatusOr<v1::Decision> VoteInPart(v1::Ballot ballot);
   absl::Status AgreeInPart(v1::Ballot ballot);
   // Waits until the collectives so far have succeeded. On a GPU the whole part must confirm that,
   // since NCCL can give one member garbage, and no error, when another fails.

@@ -9,7 +9,7 @@ namespace shardkeep {
 absl::Status CheckFetch(const Plan& plan, const v1::Fetch& fetch) {
   SK_RETURN_IF_ERROR(CheckIndex("a fetch slot", fetch.slot(), plan.fetch_slots()));
   SK_RETURN_IF_ERROR(CheckIndex("a bucket", fetch.bucket(), plan.bucket_count()));
-  if (plan.buckets()[fetch.bucket()].sharded) return absl::OkStatus();
+  if (plan.buckets()[fetch.bucket()].fetched()) return absl::OkStatus();
   return Invalid("bucket ", fetch.bucket(), " is not sharded.");
 }
 

@@ -19,12 +19,14 @@ absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(ShardStore& store, Devi
   }
   SK_ASSIGN_OR_RETURN(reducer->squares_,
                       device.Allocate((store.piece_count() + 1) * int64_t{sizeof(double)}));
-  const int64_t staged = std::max<int64_t>(store.piece_count(), plan.sync_entries());
+  // That is more than two for each tensor and each bucket, and so for each piece.
+  const int64_t staged = plan.sync_entries();
+  SK_ASSIGN_OR_RETURN(reducer->folds_, device.Allocate(staged * int64_t{sizeof(double)}));
   SK_ASSIGN_OR_RETURN(reducer->staging_, device.AllocateStaging(staged * int64_t{sizeof(double)}));
-  std::vector<SumSquaresTask> squares;  // For gradients left from an earlier generation.
+  std::vector<FoldTask> squares;  // For gradients left from an earlier generation.
   for (int bucket = 0; bucket < plan.bucket_count(); ++bucket) {
     for (const OwnedPiece& piece : store.slice(bucket).pieces) {
-      if (piece.scale != 0) squares.push_back(reducer->SquaresTaskFor(piece));
+      if (store.scale(piece) != 0) squares.push_back(reducer->SquaresTaskFor(piece));
     }
   }
   // NCCL connects two members at their first exchange, which should not be in a backward pass.
@@ -34,7 +36,7 @@ absl::StatusOr<std::unique_ptr<Reducer>> Reducer::Create(ShardStore& store, Devi
     reducer->halves_->Run(zeros->bytes(), DType::kBFloat16, reducer->incoming_->as<float>(),
                           *lane.communicator, *lane.stream);
   }
-  lane.stream->SumSquares(std::move(squares));
+  lane.stream->Fold(std::move(squares));
   lane.stream->Drain();
   SK_RETURN_IF_ERROR(lane.Poll());
   return reducer;
@@ -55,20 +57,20 @@ void Reducer::Reduce(int bucket, const Source& source, Completion done) {
   std::span<const std::byte> send = store_.ArenaBytes(source.offset.value_or(plan.zeros_offset()),
                                                       layout.elements * SizeOf(stored));
   ShardStore::Slice& slice = store_.slice(bucket);
-  const bool adding =
-      std::ranges::any_of(slice.pieces, [](const OwnedPiece& piece) { return piece.scale != 0; });
+  const bool adding = std::ranges::any_of(
+      slice.pieces, [&](const OwnedPiece& piece) { return store_.scale(piece) != 0; });
   float* sum = (adding ? incoming_ : slice.gradient)->as<float>();
 
   std::vector<AccumulateTask> additions;
-  std::vector<SumSquaresTask> squares;
-  for (OwnedPiece& piece : slice.pieces) {
+  std::vector<FoldTask> squares;
+  for (const OwnedPiece& piece : slice.pieces) {
     if (adding) {
-      additions.push_back(
-          {GradientOf(piece), piece.count, static_cast<float>(piece.scale), sum + piece.offset});
+      additions.push_back({GradientOf(piece), piece.count, static_cast<float>(store_.scale(piece)),
+                           sum + piece.offset});
     }
-    piece.scale = 1;
     squares.push_back(SquaresTaskFor(piece));
   }
+  for (const Piece& piece : layout.pieces) store_.scale(piece.tensor, bucket) = 1;
   Stream& stream = this->stream();
   const auto enqueue = [&] {
     if (stored != travelling) {
@@ -90,35 +92,34 @@ void Reducer::Reduce(int bucket, const Source& source, Completion done) {
       lane_.cross_group->Sum({sum, static_cast<size_t>(layout.slice_elements)}, stream);
     }
     if (adding) stream.Accumulate(std::move(additions));
-    stream.SumSquares(std::move(squares));
+    stream.Fold(std::move(squares));
   };
   timer_.Time(kReduce, stream, layout.elements * SizeOf(travelling), enqueue,
               [&lane = lane_, done = std::move(done)] { done(lane.Poll()); });
 }
 
 void Reducer::Apply(const v1::Edit& edit, int64_t rounds) {
-  const bool drops = edit.kind() == v1::Edit::KIND_DROP;
+  const v1::Edit::Kind kind = edit.kind();
+  const bool clears = kind == v1::Edit::KIND_DROP || kind == v1::Edit::KIND_ZERO;
   for (const int index : edit.tensors()) {
     ShardStore::Tensor& tensor = store_.tensor(index);
-    if (drops) {
-      tensor.has_gradient = false;
-      tensor.edits = Digest();  // Members that had disagreed agree again.
-    }
-    if (edit.create()) {
-      tensor.has_gradient = true;
-    } else {
-      tensor.edits.Add(rounds).Add(edit.kind());
+    if (kind == v1::Edit::KIND_DROP || kind == v1::Edit::KIND_DISOWN) tensor.has_gradient = false;
+    if (kind == v1::Edit::KIND_WRITE || edit.create()) tensor.has_gradient = true;
+    if (kind != v1::Edit::KIND_DISOWN && !edit.create()) {
+      if (clears) tensor.edits = Digest();  // Members that had disagreed agree again.
+      tensor.edits.Add(rounds).Add(kind).Add(edit.checksum());
       tensor.edits.AddReal(edit.factor()).AddReal(edit.low()).AddReal(edit.high());
     }
-    for (OwnedPiece* piece : tensor.pieces) {
-      if (drops || edit.kind() == v1::Edit::KIND_ZERO) piece->scale = 0;
-      if (edit.kind() != v1::Edit::KIND_SCALE || piece->scale == 0) continue;
-      piece->scale *= edit.factor();
+    for (double& scale : tensor.scales) {
+      if (clears) scale = 0;
+      if (kind != v1::Edit::KIND_SCALE || scale == 0) continue;
+      scale *= edit.factor();
       // Clipping an infinite gradient scales it by zero, and that must not pass for finite.
-      if (piece->scale == 0) piece->scale = std::numeric_limits<double>::min();
+      if (scale == 0) scale = std::numeric_limits<double>::min();
     }
   }
-  if (edit.kind() == v1::Edit::KIND_CLAMP) Clamp(edit);
+  if (kind == v1::Edit::KIND_CLAMP) Clamp(edit);
+  if (kind == v1::Edit::KIND_WRITE) Write(edit.tensors(0), edit.bucket());
 }
 
 void Reducer::Clamp(const v1::Edit& edit) {
@@ -126,18 +127,42 @@ void Reducer::Clamp(const v1::Edit& edit) {
   const auto low = static_cast<float>(edit.low() * store_.plan().trainers());
   const auto high = static_cast<float>(edit.high() * store_.plan().trainers());
   std::vector<AccumulateTask> clamps;
-  std::vector<SumSquaresTask> squares;
+  std::vector<FoldTask> squares;
   for (const int index : edit.tensors()) {
-    for (OwnedPiece* piece : store_.tensor(index).pieces) {
+    for (const OwnedPiece* piece : store_.tensor(index).pieces) {
       if (!store_.slice(piece->bucket).gradient) continue;
-      clamps.push_back(
-          {GradientOf(*piece), piece->count, static_cast<float>(piece->scale), nullptr, low, high});
-      piece->scale = 1;
+      const auto scale = static_cast<float>(store_.scale(*piece));
+      clamps.push_back({GradientOf(*piece), piece->count, scale, nullptr, low, high});
       squares.push_back(SquaresTaskFor(*piece));
+    }
+    const Placement& placement = store_.plan().placement(index);
+    for (int bucket = placement.first_bucket; bucket < placement.end_bucket; ++bucket) {
+      if (store_.slice(bucket).gradient) store_.scale(index, bucket) = 1;
     }
   }
   stream().Accumulate(std::move(clamps));
-  lane_.stream->SumSquares(std::move(squares));
+  lane_.stream->Fold(std::move(squares));
+}
+
+void Reducer::Write(int tensor, int bucket) {
+  store_.scale(tensor, bucket) = store_.plan().trainers();  // What is written is the mean.
+  for (const OwnedPiece* piece : store_.tensor(tensor).pieces) {
+    if (piece->bucket != bucket) continue;
+    stream().Copy(
+        store_.ArenaBytes(store_.plan().slot_offset(0), piece->count * SizeOf(DType::kFloat32)),
+        reinterpret_cast<std::byte*>(GradientOf(*piece)));
+    lane_.stream->Fold({SquaresTaskFor(*piece)});
+  }
+}
+
+std::vector<double> Reducer::Fold(std::vector<FoldTask> tasks) {
+  const size_t count = tasks.size();
+  if (count == 0) return {};
+  for (size_t i = 0; i < count; ++i) tasks[i].result = folds_->as<double>() + i;
+  stream().Fold(std::move(tasks));
+  lane_.stream->Copy(folds_->bytes().first(count * sizeof(double)), staging_->bytes().data());
+  lane_.stream->Drain();
+  return {staging_->as<double>(), staging_->as<double>() + count};
 }
 
 void Reducer::Measure(SyncHeader& header) {
@@ -149,7 +174,8 @@ void Reducer::Measure(SyncHeader& header) {
     const ShardStore::Tensor& tensor = store_.tensor(index);
     double sum = 0;
     for (const OwnedPiece* piece : tensor.pieces) {
-      if (piece->scale != 0) sum += squares[piece->index] * piece->scale * piece->scale;
+      const double scale = store_.scale(*piece);
+      if (scale != 0) sum += squares[piece->index] * scale * scale;
     }
     header.squares(index) = sum / store_.plan().shard_groups();  // Every group adds the same sum.
     header.users(index) = tensor.has_gradient ? 1 : 0;
@@ -179,7 +205,7 @@ float* Reducer::GradientOf(const OwnedPiece& piece) const {
   return store_.slice(piece.bucket).gradient->as<float>() + piece.offset;
 }
 
-SumSquaresTask Reducer::SquaresTaskFor(const OwnedPiece& piece) const {
+FoldTask Reducer::SquaresTaskFor(const OwnedPiece& piece) const {
   return {GradientOf(piece), piece.count, squares_->as<double>() + piece.index};
 }
 

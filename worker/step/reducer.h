@@ -28,8 +28,10 @@ class Reducer {
 
   // Adds every member's gradients for `bucket` to what its owners hold.
   void Reduce(int bucket, const Source& source, Completion done);
-  // Scales, clamps or clears gradients. `rounds` counts the rounds of reductions before the edit.
+  // Carries out a valid edit. `rounds` counts the rounds of reductions before it.
   void Apply(const v1::Edit& edit, int64_t rounds);
+  // Runs at most two tasks for each tensor or piece, and returns their results.
+  std::vector<double> Fold(std::vector<FoldTask> tasks);
 
   // Waits for all reductions, and writes this member's squared norms and used tensors to `header`.
   void Measure(SyncHeader& header);
@@ -48,8 +50,9 @@ class Reducer {
   // Returns the lane's stream, after making it wait for the event of HoldUntil.
   Stream& stream();
   float* GradientOf(const ShardStore::OwnedPiece& piece) const;
-  SumSquaresTask SquaresTaskFor(const ShardStore::OwnedPiece& piece) const;
+  FoldTask SquaresTaskFor(const ShardStore::OwnedPiece& piece) const;
   void Clamp(const v1::Edit& edit);
+  void Write(int tensor, int bucket);
 
   ShardStore& store_;
   Lane& lane_;
@@ -58,6 +61,7 @@ class Reducer {
   std::unique_ptr<HalfReduction> halves_;
   std::shared_ptr<Event> hold_;
   std::unique_ptr<Buffer> squares_;  // Each piece's sum of squares, before its scale.
+  std::unique_ptr<Buffer> folds_;
   std::unique_ptr<Buffer> staging_;
 };
 

@@ -26,12 +26,14 @@ absl::Status Replicator::AfterReduction(int bucket, bool last) {
 }
 
 absl::StatusOr<TrackedState> Replicator::Replicate(const std::vector<int>& buckets, bool changed,
+                                                   const std::vector<int>& staged,
                                                    const TrackedState& tracked) {
   shards_.twin_shard->Drain();  // Its last update reads the gradients.
   if (changed) fresh_.assign(fresh_.size(), false);
   for (const int bucket : buckets) {
     if (!fresh_[bucket]) SK_RETURN_IF_ERROR(SwapGradients(bucket));
   }
+  for (const int bucket : staged) SK_RETURN_IF_ERROR(SwapStaged(bucket));
   SK_RETURN_IF_ERROR(SendRest(tracked));
   SK_RETURN_IF_ERROR(TakeRest());
   lane_.stream->Drain();
@@ -44,17 +46,33 @@ absl::Status Replicator::SwapGradients(int bucket) {
   ShardStore& twin_shard = shards_.twin_shard->store();
   SK_RETURN_IF_ERROR(own.EnsureGradient(bucket));
   SK_RETURN_IF_ERROR(twin_shard.EnsureGradient(bucket));
-  const std::span<std::byte> gradient = own.slice(bucket).gradient->bytes();
-  const std::span<std::byte> incoming = twin_shard.slice(bucket).gradient->bytes();
+  SwapSlices(bucket, *own.slice(bucket).gradient, *twin_shard.slice(bucket).gradient);
+  fresh_[bucket] = true;
+  return absl::OkStatus();
+}
+
+absl::Status Replicator::SwapStaged(int bucket) {
+  ShardStore& own = shards_.own->store();
+  ShardStore& twin_shard = shards_.twin_shard->store();
+  SK_RETURN_IF_ERROR(own.EnsureStaged(bucket));
+  SK_RETURN_IF_ERROR(twin_shard.EnsureStaged(bucket));
+  SwapSlices(bucket, *own.slice(bucket).staged, *twin_shard.slice(bucket).staged);
+  return absl::OkStatus();
+}
+
+void Replicator::SwapSlices(int bucket, const Buffer& own, const Buffer& twins) {
+  const ShardStore& store = shards_.own->store();
+  const std::span<std::byte> outgoing = own.bytes();
+  const std::span<std::byte> incoming = twins.bytes();
   Stream& stream = *lane_.stream;
-  timer_.Time(kReplicate, stream, std::ssize(gradient), [&] {
-    if (!twin_shard.on_host()) {
+  timer_.Time(kReplicate, stream, std::ssize(outgoing), [&] {
+    if (!shards_.twin_shard->store().on_host()) {
       // What is sent must lie in the arena, whose slots are idle at a vote.
-      const auto slot = own.ArenaBytes(own.plan().slot_offset(0), std::ssize(gradient));
-      stream.Copy(gradient, slot.data());
+      const auto slot = store.ArenaBytes(store.plan().slot_offset(0), std::ssize(outgoing));
+      stream.Copy(outgoing, slot.data());
       return Swap(slot, incoming);
     }
-    Swap(gradient, scratch_.first(incoming.size()));
+    Swap(outgoing, scratch_.first(incoming.size()));
     if (auto updated = shards_.twin_shard->UpdateOf(bucket); updated && !updated->Reached()) {
       stream.RunOnHost([updated] {
         for (Backoff backoff; !updated->Reached();) backoff.Pause();
@@ -62,8 +80,6 @@ absl::Status Replicator::SwapGradients(int bucket) {
     }
     stream.Copy(scratch_.first(incoming.size()), incoming.data());
   });
-  fresh_[bucket] = true;
-  return absl::OkStatus();
 }
 
 void Replicator::Swap(std::span<const std::byte> outgoing, std::span<std::byte> incoming) {
@@ -97,7 +113,7 @@ absl::Status Replicator::SendRest(const TrackedState& tracked) {
   }
   ShardStore& store = shards_.own->store();
   for (int bucket = 0; bucket < store.plan().bucket_count(); ++bucket) {
-    for (const auto& piece : store.slice(bucket).pieces) request.add_scales(piece.scale);
+    for (const auto& piece : store.slice(bucket).pieces) request.add_scales(store.scale(piece));
   }
   request.set_last(true);
   return send_if_over(kMaxMessageBytes);
@@ -118,7 +134,9 @@ absl::Status Replicator::TakeRest() {
   SK_RETURN_IF_ERROR(CheckRange("the number of scales", request.scales_size(), store.piece_count(),
                                 store.piece_count()));
   for (int bucket = 0; bucket < store.plan().bucket_count(); ++bucket) {
-    for (auto& piece : store.slice(bucket).pieces) piece.scale = request.scales(piece.index);
+    for (const auto& piece : store.slice(bucket).pieces) {
+      store.scale(piece) = request.scales(piece.index);
+    }
   }
   return absl::OkStatus();
 }

@@ -20,8 +20,10 @@ class Replicator {
   // the gradients at once. A CPU waits for the vote, since it sends through a gradient slot.
   absl::Status AfterReduction(int bucket, bool last);
   // Call this before the vote, with the buckets that have gradients. If they have `changed` since
-  // their reduction, all are sent again. Returns the tracked state for the twin shard.
+  // their reduction, all are sent again. `staged` lists the buckets with results from the trainers.
+  // Returns the tracked state for the twin shard.
   absl::StatusOr<TrackedState> Replicate(const std::vector<int>& buckets, bool changed,
+                                         const std::vector<int>& staged,
                                          const TrackedState& tracked);
 
   // These two are thread-safe.
@@ -30,6 +32,8 @@ class Replicator {
 
  private:
   absl::Status SwapGradients(int bucket);
+  absl::Status SwapStaged(int bucket);
+  void SwapSlices(int bucket, const Buffer& own, const Buffer& twins);
   void Swap(std::span<const std::byte> outgoing, std::span<std::byte> incoming);
   absl::Status SendRest(const TrackedState& tracked);
   absl::Status TakeRest();

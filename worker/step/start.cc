@@ -51,7 +51,12 @@ absl::Status StartModel(DataPlane& plane, ExitBarrier& exit_barrier,
   SK_RETURN_IF_ERROR(plane.reducer().Share(first_sync));
   while (true) {
     SK_ASSIGN_OR_RETURN(const auto request, trainer.Receive());
-    if (request.has_start()) break;
+    if (request.has_start()) {
+      SK_RETURN_IF_ERROR(
+          CheckRange("the number of steps", request.start().steps(), 0, kMaxElements));
+      plane.store().progress().steps = request.start().steps();
+      break;
+    }
     if (!request.has_seed()) return Invalid("a model must be started before it is used.");
     SK_RETURN_IF_ERROR(Seed(plane, trainer, request.seed()));
     trainer.SendDone();

@@ -5,17 +5,36 @@
 
 #include "common/base/limits.h"
 #include "common/sharding/wire.h"
+#include "worker/state/claims.h"
 #include "worker/step/commit.h"
 #include "worker/step/cpu_sequencer.h"
 #include "worker/step/gpu_sequencer.h"
 #include "worker/step/keep.h"
+#include "worker/step/queries.h"
 
 namespace shardkeep {
 namespace {
 
 absl::Status OutOfStep() {
-  return Refused("some ranks are at a step, and others at a save, a load or the start of steps(). ",
-                 "Make those calls alike on every rank.");
+  return Refused(
+      "some ranks are at a step, and others at a save, a load, another optimizer or the start of "
+      "steps(). ",
+      "Make those calls alike on every rank.");
+}
+
+absl::Status CheckEdit(const Plan& plan, const v1::Edit& edit) {
+  SK_RETURN_IF_ERROR(
+      CheckRange("the kind of an edit", edit.kind(), v1::Edit::KIND_DROP, v1::Edit::Kind_MAX));
+  for (const int tensor : edit.tensors()) {
+    SK_RETURN_IF_ERROR(CheckIndex("a tensor in an edit", tensor, plan.tensors()));
+  }
+  if (edit.kind() != v1::Edit::KIND_WRITE) return absl::OkStatus();
+  SK_RETURN_IF_ERROR(CheckRange("the number of tensors in a write", edit.tensors_size(), 1, 1));
+  const Placement& placement = plan.placement(edit.tensors(0));
+  SK_RETURN_IF_ERROR(CheckRange("the tensor's bucket", edit.bucket(), placement.first_bucket,
+                                placement.end_bucket - 1));
+  if (IsFloat(plan.buckets()[edit.bucket()].dtype)) return absl::OkStatus();
+  return Invalid("bytes have no gradient.");
 }
 
 }  // namespace
@@ -88,6 +107,9 @@ absl::Status StepDriver::Serve(const v1::TrainerMessage& request) {
   if (request.has_begin_round()) return BeginRound(request.begin_round());
   if (request.has_edit()) return Edit(request.edit());
   if (request.has_measure()) return Measure(request.measure());
+  if (request.has_query()) return Query(request.query());
+  if (request.has_retract()) return Retract();
+  if (request.has_route()) return Route(request.route());
   if (request.has_step()) return Step(request.step());
   if (request.has_open()) return handover_.AnswerOpen(/*inherited=*/true, version_);
   if (request.has_resume() && model_.kept) return Resume(request.resume());
@@ -136,7 +158,7 @@ absl::Status StepDriver::BeginRound(const v1::BeginRound& round) {
   own.with_gradients() = 1;
   for (const int bucket : round.buckets()) {
     SK_RETURN_IF_ERROR(CheckIndex("a bucket", bucket, plan_.bucket_count()));
-    if (plan_.buckets()[bucket].dtype == DType::kByte) return Invalid("bytes have no gradient.");
+    if (!IsFloat(plan_.buckets()[bucket].dtype)) return Invalid("bytes have no gradient.");
     own.senders(bucket) = 1;
   }
   own.merged() = round.merged() ? 1 : 0;
@@ -158,20 +180,31 @@ void StepDriver::AnswerRound(bool postponed) const {
 }
 
 absl::Status StepDriver::Edit(const v1::Edit& edit) {
-  SK_RETURN_IF_ERROR(
-      CheckRange("the kind of an edit", edit.kind(), v1::Edit::KIND_DROP, v1::Edit::Kind_MAX));
-  for (const int tensor : edit.tensors()) {
-    SK_RETURN_IF_ERROR(CheckIndex("a tensor in an edit", tensor, plan_.tensors()));
+  SK_RETURN_IF_ERROR(CheckEdit(plan_, edit));
+  const v1::Edit::Kind kind = edit.kind();
+  const bool clears = kind == v1::Edit::KIND_DROP || kind == v1::Edit::KIND_ZERO;
+  const bool writes = kind == v1::Edit::KIND_WRITE;
+  if (writes) {
+    SK_RETURN_IF_ERROR(trainer_.AwaitFence(Plan::kStepFence));
+    SK_RETURN_IF_ERROR(plane_.store().EnsureGradient(edit.bucket()));
   }
   // An edit is meant for the whole sum, so members with more backward passes finish those first.
   // A member that has run none does not know of theirs, and so asks, unless it is only clearing.
-  const bool clears = edit.kind() == v1::Edit::KIND_DROP || edit.kind() == v1::Edit::KIND_ZERO;
-  if (!quiet_ || (!clears && !sum_in_use_)) {
-    SK_RETURN_IF_ERROR(SyncUntilQuiet(SyncHeader(plan_)).status());
+  // One that changes what is stored also waits for the members that have yet to read it.
+  SyncHeader own(plan_);
+  own.clearing() = clears ? 1 : 0;
+  if (writes || kind == v1::Edit::KIND_CLAMP) {
+    own.rewriting() = 1;
+    SK_RETURN_IF_ERROR(SyncUntilRead(own).status());
+    clamped_ = true;
+  } else if (kind != v1::Edit::KIND_DISOWN && (!quiet_ || (!clears && !sum_in_use_))) {
+    SK_RETURN_IF_ERROR(SyncUntilQuiet(own).status());
   }
-  sum_in_use_ = !clears;
-  clamped_ = clamped_ || edit.kind() == v1::Edit::KIND_CLAMP;
+  sum_in_use_ = !clears && kind != v1::Edit::KIND_DISOWN;
   plane_.reducer().Apply(edit, rounds_);
+  if (!writes) return absl::OkStatus();
+  SK_RETURN_IF_ERROR(plane_.gatherer().Drain());
+  trainer_.SendDone();
   return absl::OkStatus();
 }
 
@@ -196,6 +229,56 @@ absl::Status StepDriver::Measure(const v1::Measure& measure) {
   return absl::OkStatus();
 }
 
+absl::Status StepDriver::Query(const v1::Query& query) {
+  SK_RETURN_IF_ERROR(CheckQuery(plan_, query));
+  SK_RETURN_IF_ERROR(trainer_.AwaitFence(Plan::kStepFence));
+  SyncHeader own(plan_);
+  own.querying() = 1;
+  sum_in_use_ = true;
+  return SyncUntilQuiet(own, &query).status();
+}
+
+absl::Status StepDriver::Retract() {
+  SyncHeader own(plan_);
+  own.clearing() = own.retracting() = 1;
+  SK_ASSIGN_OR_RETURN(SyncHeader totals, SyncUntilQuiet(own));
+  v1::WorkerMessage message;
+  message.mutable_retraction()->set_alone(totals.clearing() != plan_.trainers());
+  trainer_.Send(std::move(message));
+  return absl::OkStatus();
+}
+
+absl::Status StepDriver::Route(const v1::Route& route) {
+  SK_RETURN_IF_ERROR(trainer_.AwaitFence(Plan::kStepFence));
+  v1::WorkerMessage message;
+  message.mutable_routed();
+  if (route.has_digest()) {
+    SyncHeader own(plan_);
+    own.routing() = 1;
+    SK_ASSIGN_OR_RETURN(SyncHeader totals, SyncUntilRead(own));
+    if (totals.routing() != plan_.trainers()) return OutOfStep();
+    v1::Ballot ballot = Claiming("the tensors that the optimizer updates",
+                                 absl::StrCat("digest ", absl::Hex(route.digest())),
+                                 "Build the same optimizers, and step them in the same order.");
+    ClaimGroups(route.groups(), ballot);
+    SK_ASSIGN_OR_RETURN(const v1::Decision decision, plane_.VoteInPart(std::move(ballot)));
+    if (decision.has_refusal()) *message.mutable_routed()->mutable_refusal() = decision.refusal();
+  }
+  if (!message.routed().has_refusal()) {
+    const std::vector<v1::Leg> legs(route.legs().begin(), route.legs().end());
+    // Only a kept model must be able to go back, so any other saves the memory for that.
+    if (route.scatter() && !model_.kept) {
+      scattered_in_place_ = true;
+      plane_.fetcher().Pause();
+      model_.saver.Unpin();
+    }
+    SK_RETURN_IF_ERROR(route.scatter() ? router_.Scatter(legs, model_.kept) : router_.Gather(legs));
+    if (route.last()) SK_RETURN_IF_ERROR(plane_.AwaitCollectives());
+  }
+  trainer_.Send(std::move(message));
+  return absl::OkStatus();
+}
+
 absl::Status StepDriver::SyncOutsideStep() {
   SyncHeader own(plan_);
   own.at_step() = 1;
@@ -206,7 +289,12 @@ absl::Status StepDriver::SyncOutsideStep() {
 
 absl::Status StepDriver::Step(const v1::Step& step) {
   SK_RETURN_IF_ERROR(CheckRange("the kind of a step", step.kind(), 0, v1::Step::Kind_MAX));
-  const bool counts = step.kind() == v1::Step::KIND_UPDATE;
+  for (const int tensor : step.written()) {
+    SK_RETURN_IF_ERROR(CheckIndex("a written tensor", tensor, plan_.tensors()));
+  }
+  const bool counts = step.kind() == v1::Step::KIND_UPDATE && !step.continues();
+  const bool arenas_alike =
+      !std::exchange(scattered_in_place_, false) && step.kind() != v1::Step::KIND_LOAD;
   SK_RETURN_IF_ERROR(trainer_.AwaitFence(Plan::kStepFence));
   plane_.fetcher().Pause();
   SK_ASSIGN_OR_RETURN(SyncHeader totals, SyncForStep(step));
@@ -219,10 +307,11 @@ absl::Status StepDriver::Step(const v1::Step& step) {
   model_.saver.Unpin();
   plane_.shard().reader().Close(std::exchange(version_, Next(version_)));
   SK_ASSIGN_OR_RETURN(ShardStore::Progress next, ProgressAfter(step, totals));
-  Commit commit(options_, telemetry_.timeline, model_.lifecycle, scope_, trainer_, step, totals,
+  Commit commit(options_, telemetry_.timeline, model_, scope_, trainer_, step, totals,
                 std::move(next));
-  SK_ASSIGN_OR_RETURN(const v1::Decision decision,
-                      commit.Decide(counts ? sequencer_->TakeWanted() : GatherSchedule::Gathers()));
+  SK_ASSIGN_OR_RETURN(
+      const v1::Decision decision,
+      commit.Decide(counts ? sequencer_->TakeWanted() : GatherSchedule::Gathers(), arenas_alike));
 
   v1::WorkerMessage message;
   LearnOrder(totals, *message.mutable_stepped());
@@ -252,6 +341,7 @@ absl::StatusOr<SyncHeader> StepDriver::SyncForStep(const v1::Step& step) {
   own.updating() = step.groups().empty() ? 0 : 1;
   own.resumable() = step.resumable() ? 1 : 0;
   own.clamped() = clamped_ ? 1 : 0;
+  own.writing() = step.written().empty() ? 0 : 1;
   sequencer_->Review(own);
   for (int i = 0; i < step.observed_order_size(); ++i) {
     SK_RETURN_IF_ERROR(CheckIndex("a bucket", step.observed_order(i), plan_.bucket_count()));
@@ -297,7 +387,7 @@ absl::StatusOr<ShardStore::Progress> StepDriver::ProgressAfter(const v1::Step& s
                                                                SyncHeader& totals) {
   ShardStore::Progress next{
       .steps = plane_.store().progress().steps, .exact = totals.early() == 0, .tracked = tracked_};
-  if (step.kind() == v1::Step::KIND_UPDATE) ++next.steps;
+  if (step.kind() == v1::Step::KIND_UPDATE && !step.continues()) ++next.steps;
   std::optional<StagedLoad> load = std::exchange(load_, std::nullopt);
   if (step.kind() != v1::Step::KIND_LOAD) return next;
   if (!load) return Invalid("no checkpoint has been read.");
@@ -331,11 +421,32 @@ absl::Status StepDriver::AdoptBytes() {
   return plane_.AwaitCollectives();
 }
 
-absl::StatusOr<SyncHeader> StepDriver::SyncUntilQuiet(const SyncHeader& own) {
+absl::StatusOr<SyncHeader> StepDriver::SyncUntilQuiet(SyncHeader own, const v1::Query* query) {
   while (true) {
     SK_ASSIGN_OR_RETURN(std::optional<SyncHeader> totals, Sync(own));
-    if (totals && quiet_ && totals->wanting_bytes() == 0) return *std::move(totals);
+    if (!totals || !quiet_ || totals->wanting_bytes() != 0) continue;
+    // The sum is about to change, so only those who retract go on.
+    if (totals->retracting() != 0 && totals->clearing() != plan_.trainers()) {
+      if (own.retracting() != 0) return *std::move(totals);
+      continue;
+    }
+    if (totals->querying() != 0) {
+      SK_ASSIGN_OR_RETURN(v1::WorkerMessage answer, AnswerQueries(plane_, router_, query));
+      if (query != nullptr) trainer_.Send(std::move(answer));
+    }
+    return *std::move(totals);
   }
+}
+
+absl::StatusOr<SyncHeader> StepDriver::SyncUntilRead(const SyncHeader& own) {
+  for (const Deadline deadline(options_.timeout); !deadline.passed();) {
+    SK_ASSIGN_OR_RETURN(SyncHeader totals, SyncUntilQuiet(own));
+    const double done = totals.rewriting() + totals.routing() + totals.at_step();
+    if (done == plan_.trainers()) return totals;
+  }
+  return Aborted("some rank is still reading gradients after ",
+                 absl::FormatDuration(options_.timeout),
+                 ", while others wait to change them. Edit them alike on every rank.");
 }
 
 absl::StatusOr<SyncHeader> StepDriver::SyncAllParts(SyncHeader own, std::span<const int> chosen) {

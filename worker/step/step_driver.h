@@ -5,6 +5,7 @@
 #include "worker/checkpoint/loader.h"
 #include "worker/step/cross_stage_sync.h"
 #include "worker/step/handover.h"
+#include "worker/step/router.h"
 #include "worker/step/sequencer.h"
 #include "worker/step/trainer_endpoint.h"
 
@@ -35,6 +36,9 @@ class StepDriver {
   absl::Status BeginRound(const v1::BeginRound& round);
   absl::Status Edit(const v1::Edit& edit);
   absl::Status Measure(const v1::Measure& measure);
+  absl::Status Query(const v1::Query& query);
+  absl::Status Retract();
+  absl::Status Route(const v1::Route& route);
   absl::Status Step(const v1::Step& step);
   // Waits until all members have reached a Keep, a Save or a Load.
   absl::Status SyncOutsideStep();
@@ -43,8 +47,10 @@ class StepDriver {
   // `blocking`, it may time out and return nothing.
   absl::StatusOr<std::optional<SyncHeader>> Sync(SyncHeader own, bool blocking = true);
   void AnswerRound(bool postponed) const;
-  // Joins the reductions of other members until none has gradients left.
-  absl::StatusOr<SyncHeader> SyncUntilQuiet(const SyncHeader& own);
+  // Joins the reductions of other members until none has gradients left, and answers the queries.
+  absl::StatusOr<SyncHeader> SyncUntilQuiet(SyncHeader own, const v1::Query* query = nullptr);
+  // Repeats that until no member has anything left to read before it rewrites, routes or steps.
+  absl::StatusOr<SyncHeader> SyncUntilRead(const SyncHeader& own);
   // Does the same, and then syncs with the model's other parts. A member that is at the step, or
   // wants a joint norm, repeats this until all have caught up.
   absl::StatusOr<SyncHeader> SyncAllParts(SyncHeader own, std::span<const int> chosen = {});
@@ -77,6 +83,7 @@ class StepDriver {
   std::optional<StagedLoad> load_;
   std::optional<PlannedEnd> end_;  // Set by the last request that this generation serves.
   Handover handover_{options_, membership_.lease(), model_, scope_, trainer_};
+  Router router_{plane_, {telemetry_.timeline, options_.delays}};
   const std::unique_ptr<Sequencer> sequencer_ = NewSequencer();
   std::vector<int> order_;
   ShardVersion version_;  // See VersionedReader.
@@ -86,7 +93,8 @@ class StepDriver {
   // A step is expected to have as many rounds of reductions as the step before.
   int64_t rounds_before_step_ = 0;
   int64_t expected_last_round_ = 0;
-  bool clamped_ = false;  // Gradients have been clamped since the last update.
+  bool clamped_ = false;  // Gradients have been clamped or written since the last update.
+  bool scattered_in_place_ = false;  // Trainers' results have overwritten slices since then.
   uint64_t buckets_received_ = 0;
   bool quiet_ = true;        // Nothing was reduced since the last sync round without gradients.
   bool sum_in_use_ = false;  // The latest request measured, scaled or clamped the gradients.

@@ -62,13 +62,13 @@ class CudaApi {
   virtual absl::StatusOr<std::string> IpcGetEventHandle(EventHandle event) = 0;
   virtual absl::StatusOr<EventHandle> IpcOpenEventHandle(const std::string& handle) = 0;
 
-  // The kernels of kernels.h. `scratch` is a SquaresScratch that only this stream uses.
+  // The kernels of kernels.h. `scratch` is a FoldScratch that only this stream uses.
   virtual absl::Status Launch(std::span<const AccumulateTask> tasks, StreamHandle stream) = 0;
   virtual absl::Status Launch(std::span<const CastTask> tasks, StreamHandle stream) = 0;
   virtual absl::Status Launch(std::span<const SumTask> tasks, StreamHandle stream) = 0;
   virtual absl::Status Launch(std::span<const CompareTask> tasks, StreamHandle stream) = 0;
   virtual absl::Status Launch(std::span<const UpdateTask> tasks, StreamHandle stream) = 0;
-  virtual absl::Status Launch(std::span<const SumSquaresTask> tasks, std::byte* scratch,
+  virtual absl::Status Launch(std::span<const FoldTask> tasks, std::byte* scratch,
                               StreamHandle stream) = 0;
   virtual absl::Status LaunchIdle(absl::Duration duration, StreamHandle stream) = 0;
   virtual absl::Status LaunchHostFunc(std::function<void()> work, StreamHandle stream) = 0;

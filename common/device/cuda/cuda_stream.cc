@@ -50,9 +50,9 @@ void CudaStream::Compare(std::vector<CompareTask> tasks) {
   context_->Note(api_.Launch(tasks, handle_));
 }
 
-void CudaStream::SumSquares(std::vector<SumSquaresTask> tasks) {
+void CudaStream::Fold(std::vector<FoldTask> tasks) {
   if (scratch_ == nullptr) {
-    constexpr size_t kBytes = sizeof(kernels::SquaresScratch);
+    constexpr size_t kBytes = sizeof(kernels::FoldScratch);
     scratch_ = context_->Note<std::byte*>(api_.MallocAsync(kBytes, handle_), nullptr);
     if (scratch_ != nullptr) context_->Note(api_.ZeroAsync({scratch_, kBytes}, handle_));
   }

@@ -23,7 +23,7 @@ class CudaStream final : public Stream {
   void Cast(std::vector<CastTask> tasks) override;
   void Sum(const SumTask& task) override;
   void Compare(std::vector<CompareTask> tasks) override;
-  void SumSquares(std::vector<SumSquaresTask> tasks) override;
+  void Fold(std::vector<FoldTask> tasks) override;
   void Update(std::vector<UpdateTask> tasks) override;
   void RunOnHost(std::function<void()> work) override;
   void Idle(absl::Duration duration) override;
@@ -40,7 +40,7 @@ class CudaStream final : public Stream {
   CudaApi& api_;
   const bool owned_;
   StreamHandle handle_;
-  std::byte* scratch_ = nullptr;  // SumSquares allocates it at its first call.
+  std::byte* scratch_ = nullptr;  // Fold allocates it at its first call.
   std::shared_ptr<CudaEvent> span_start_;
   CpuStream observer_;  // Polls for the end of each span, in order.
 };

@@ -58,9 +58,9 @@ struct UpdateItem {
   std::array<float*, kMaxMoments> moments;
 };
 
-// The blocks of a SumSquares launch leave their sums here, and the last to finish adds them up, in
+// The blocks of a Fold launch leave their results here, and the last to finish combines them, in
 // an order that does not depend on timing.
-struct SquaresScratch {
+struct FoldScratch {
   unsigned finished;  // Zero between launches.
   std::array<double, kMaxBlocks> partial;
 };
@@ -216,22 +216,22 @@ SK_KERNEL void Run(const CompareTask& task, const Share& share) {
   if (work.bits != 0) *task.differs = 1;
 }
 
-struct Squaring {
+struct Folding {
   template <int Width>
   SK_KERNEL void At(int64_t index) {
-    const Pack<float, Width> pack = PackAt<Width>(values, index);
-    for (int i = 0; i < Width; ++i) sum += static_cast<double>(pack.at[i]) * pack.at[i];
+    const Pack<float, Width> pack = PackAt<Width>(task.values, index);
+    for (int i = 0; i < Width; ++i) total = task.Combine(total, task.Term(pack.at[i], index + i));
   }
 
-  const float* values;
-  double sum;
+  const FoldTask task;
+  double total;
 };
 
-// Returns this thread's part of the sum.
-SK_KERNEL double Run(const SumSquaresTask& task, const Share& share) {
-  Squaring work{task.values, 0};
+// Returns this thread's part of the result.
+SK_KERNEL double Run(const FoldTask& task, const Share& share) {
+  Folding work{task, task.start()};
   share.Visit<4>(Aligned(task.values), work);
-  return work.sum;
+  return work.total;
 }
 
 template <typename Chosen, typename Weight>

@@ -12,26 +12,29 @@ __global__ void __launch_bounds__(kThreads) Elementwise(const __grid_constant__ 
 }
 
 // The result is in the warp's first thread.
-__device__ double SumOverWarp(double value) {
-  for (int gap = kWarp / 2; gap > 0; gap /= 2) value += __shfl_down_sync(~0U, value, gap);
+__device__ double FoldOverWarp(const FoldTask& task, double value) {
+  for (int gap = kWarp / 2; gap > 0; gap /= 2) {
+    value = task.Combine(value, __shfl_down_sync(~0U, value, gap));
+  }
   return value;
 }
 
 __global__ void __launch_bounds__(kThreads)
-    SumSquares(const __grid_constant__ Batch<SumSquaresTask> batch, SquaresScratch* scratch) {
+    Fold(const __grid_constant__ Batch<FoldTask> batch, FoldScratch* scratch) {
   constexpr int kWarps = kThreads / kWarp;
   __shared__ double of_warp[kWarps];
   __shared__ bool last;
   const int warp = threadIdx.x / kWarp;
   const int lane = threadIdx.x % kWarp;
 
-  const double own = SumOverWarp(RunThread(batch, blockIdx.x, threadIdx.x));
+  const FoldTask& own_task = batch.slots[batch.ItemOf(blockIdx.x)].item;
+  const double own = FoldOverWarp(own_task, RunThread(batch, blockIdx.x, threadIdx.x));
   if (lane == 0) of_warp[warp] = own;
   __syncthreads();
   if (threadIdx.x == 0) {
-    double sum = 0;
-    for (const double part : of_warp) sum += part;
-    scratch->partial[blockIdx.x] = sum;
+    double total = own_task.start();
+    for (const double part : of_warp) total = own_task.Combine(total, part);
+    scratch->partial[blockIdx.x] = total;
     __threadfence();
     // The count wraps to zero, ready for the next launch.
     last = atomicInc(&scratch->finished, gridDim.x - 1) == gridDim.x - 1;
@@ -41,13 +44,15 @@ __global__ void __launch_bounds__(kThreads)
   if (!last) return;
 
   for (int task = warp; task < batch.count; task += kWarps) {
-    double sum = 0;
+    const FoldTask& item = batch.slots[task].item;
+    double total = item.start();
     const int end = batch.first_block[task + 1];
     for (int block = batch.first_block[task] + lane; block < end; block += kWarp) {
-      sum += __ldcg(&scratch->partial[block]);  // This bypasses the multiprocessor's own cache.
+      // This load bypasses the multiprocessor's own cache.
+      total = item.Combine(total, __ldcg(&scratch->partial[block]));
     }
-    sum = SumOverWarp(sum);
-    if (lane == 0) *batch.slots[task].item.result = sum;
+    total = FoldOverWarp(item, total);
+    if (lane == 0) *item.result = total;
   }
 }
 
@@ -109,10 +114,9 @@ void Launch(std::span<const UpdateTask> tasks, cudaStream_t stream) {
   ForEachUpdate(tasks, LaunchElementwise{stream});
 }
 
-void Launch(std::span<const SumSquaresTask> tasks, std::byte* scratch, cudaStream_t stream) {
-  ForEachBatch(tasks, [&](const Batch<SumSquaresTask>& batch) {
-    SumSquares<<<batch.blocks(), kThreads, 0, stream>>>(batch,
-                                                        reinterpret_cast<SquaresScratch*>(scratch));
+void Launch(std::span<const FoldTask> tasks, std::byte* scratch, cudaStream_t stream) {
+  ForEachBatch(tasks, [&](const Batch<FoldTask>& batch) {
+    Fold<<<batch.blocks(), kThreads, 0, stream>>>(batch, reinterpret_cast<FoldScratch*>(scratch));
   });
 }
 
@@ -122,7 +126,7 @@ void LaunchIdle(int64_t nanoseconds, cudaStream_t stream) {
 
 void LoadAll() {
   Load(Elementwise<AccumulateTask>, Elementwise<CastTask>, Elementwise<SumTask>,
-       Elementwise<CompareTask>, SumSquares, Idle);
+       Elementwise<CompareTask>, Fold, Idle);
   LoadUpdates(std::type_identity<Rule>());
 }
 

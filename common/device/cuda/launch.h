@@ -14,7 +14,7 @@ void Launch(std::span<const CastTask> tasks, cudaStream_t stream);
 void Launch(std::span<const SumTask> tasks, cudaStream_t stream);
 void Launch(std::span<const CompareTask> tasks, cudaStream_t stream);
 void Launch(std::span<const UpdateTask> tasks, cudaStream_t stream);
-void Launch(std::span<const SumSquaresTask> tasks, std::byte* scratch, cudaStream_t stream);
+void Launch(std::span<const FoldTask> tasks, std::byte* scratch, cudaStream_t stream);
 void LaunchIdle(int64_t nanoseconds, cudaStream_t stream);
 
 // CUDA loads a kernel at its first launch, which may wait for the whole GPU, and so for a

@@ -243,7 +243,7 @@ class RealApi final : public CudaApi {
     return Launching([&] { kernels::Launch(tasks, AsStream(stream)); });
   }
 
-  absl::Status Launch(std::span<const SumSquaresTask> tasks, std::byte* scratch,
+  absl::Status Launch(std::span<const FoldTask> tasks, std::byte* scratch,
                       StreamHandle stream) override {
     return Launching([&] { kernels::Launch(tasks, scratch, AsStream(stream)); });
   }

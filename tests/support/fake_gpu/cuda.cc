@@ -252,7 +252,7 @@ class FakeCuda final : public CudaApi {
     }
     return LaunchKernel(tasks, stream);
   }
-  absl::Status Launch(std::span<const SumSquaresTask> tasks, std::byte* scratch,
+  absl::Status Launch(std::span<const FoldTask> tasks, std::byte* scratch,
                       StreamHandle stream) override {
     SK_RETURN_IF_ERROR(Later(stream, [&process = process_, scratch] {
       Require(*process.Resolve(scratch, 1) == std::byte{0}, "the scratch starts as zeros");

@@ -31,7 +31,7 @@ class Resolver {
     Follow(task.second, task.count * 8);
     Follow(task.differs, 4);
   }
-  void operator()(SumSquaresTask& task) {
+  void operator()(FoldTask& task) {
     Follow(task.values, task.count * 4);
     Follow(task.result, 8);
   }
@@ -76,13 +76,16 @@ constexpr auto kElementwise = [](const auto& batch) {
   }
 };
 
-void SumSquares(const kernels::Batch<SumSquaresTask>& batch) {
+void Fold(const kernels::Batch<FoldTask>& batch) {
   Require(batch.blocks() <= kernels::kMaxBlocks, "the partial sums must fit the scratch");
-  for (int task = 0; task < batch.count; ++task) *batch.slots[task].item.result = 0;
+  for (int task = 0; task < batch.count; ++task) {
+    *batch.slots[task].item.result = batch.slots[task].item.start();
+  }
   for (int block = 0; block < batch.blocks(); ++block) {
-    double& sum = *batch.slots[batch.ItemOf(block)].item.result;
-    for (int thread = 0; thread < kernels::kThreads; ++thread)
-      sum += RunThread(batch, block, thread);
+    const FoldTask& task = batch.slots[batch.ItemOf(block)].item;
+    for (int thread = 0; thread < kernels::kThreads; ++thread) {
+      *task.result = task.Combine(*task.result, RunThread(batch, block, thread));
+    }
   }
 }
 
@@ -108,8 +111,8 @@ std::function<void()> Kernel(Process& process, std::span<const UpdateTask> tasks
   return Checked(process, tasks, [](auto all) { kernels::ForEachUpdate(all, kElementwise); });
 }
 
-std::function<void()> Kernel(Process& process, std::span<const SumSquaresTask> tasks) {
-  return Checked(process, tasks, [](auto all) { kernels::ForEachBatch(all, SumSquares); });
+std::function<void()> Kernel(Process& process, std::span<const FoldTask> tasks) {
+  return Checked(process, tasks, [](auto all) { kernels::ForEachBatch(all, Fold); });
 }
 
 }  // namespace shardkeep::fake

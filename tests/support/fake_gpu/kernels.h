@@ -11,6 +11,6 @@ std::function<void()> Kernel(Process& process, std::span<const CastTask> tasks);
 std::function<void()> Kernel(Process& process, std::span<const SumTask> tasks);
 std::function<void()> Kernel(Process& process, std::span<const CompareTask> tasks);
 std::function<void()> Kernel(Process& process, std::span<const UpdateTask> tasks);
-std::function<void()> Kernel(Process& process, std::span<const SumSquaresTask> tasks);
+std::function<void()> Kernel(Process& process, std::span<const FoldTask> tasks);
 
 }  // namespace shardkeep::fake

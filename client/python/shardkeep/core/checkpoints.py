@@ -120,9 +120,14 @@ def _report_failures(wait: bool = False) -> None:
             notify(f"a checkpoint was not written, and earlier ones are as they were: {error}")
 
 
+def await_saves() -> None:
+    """Waits until no checkpoint is being written."""
+    _report_failures(wait=True)
+
+
 def _finish() -> None:
     with contextlib.suppress(ShardkeepError, SystemExit):  # The job may end in place of recovering.
-        _report_failures(wait=True)
+        await_saves()
 
 
 @dataclass(frozen=True)
@@ -143,7 +148,6 @@ class Checkpoints:
     def __init__(self, keeping: Keeping, replay: Replay) -> None:
         self._keeping = keeping
         self._replay = replay
-        self._native = keeping.native
         keeping.await_at_exit = lambda save: SaveFuture(keeping, save)
         self._scheduled: SaveFuture | None = None
         # This holds tracked state that was loaded before the script had named its objects.
@@ -194,7 +198,7 @@ class Checkpoints:
         keeping = self._keeping
         while True:
             keeping.repair()
-            steps = self._native.committed_steps()
+            steps = self._keeping.native.committed_steps()
             counted = keeping.saved_steps < steps or not keeping.kept
             keeping.save = save = Save(directory, keep_last, counted, awaited=True)
             earlier = keeping.script.record.save
@@ -224,7 +228,7 @@ class Checkpoints:
 
     def save_if_due(self, directory: str, every: int, keep_last: int, last: bool) -> None:
         """Starts a checkpoint if one is due, and after the `last` step waits for it."""
-        keeping, steps = self._keeping, self._native.committed_steps()
+        keeping, steps = self._keeping, self._keeping.native.committed_steps()
         _report_failures()
         crossed = bool(every) and steps // every != keeping.saved_steps // every
         due = crossed or (last and steps != keeping.saved_steps)
@@ -236,7 +240,7 @@ class Checkpoints:
         error, self._scheduled = self._scheduled.exception(), None
         if isinstance(error, StepAborted) and keeping.kept:
             if keeping.saved_steps == steps and not keeping.needs_repair():
-                self._native.await_interruption()
+                self._keeping.native.await_interruption()
         elif error is not None:
             raise error
 
@@ -253,7 +257,7 @@ class Checkpoints:
                 self.load(directory, resuming=False, foreign=foreign)
             else:
                 notify(f"{directory} is not loaded, as the job is past that.")
-        return self._native.committed_steps()
+        return self._keeping.native.committed_steps()
 
     def load(self, directory: str, resuming: bool, foreign: Foreign | None = None) -> None:
         """If `resuming`, a checkpoint that is missing or older than the model is passed over."""
@@ -281,7 +285,7 @@ class Checkpoints:
         while True:
             keeping.repair()
             try:
-                checkpoint = self._native.read_checkpoint(
+                checkpoint = self._keeping.native.read_checkpoint(
                     directory, foreign.origins() if foreign else {}
                 )
             except NoCheckpoint:
@@ -289,12 +293,12 @@ class Checkpoints:
                     return None
                 raise
             except StepAborted:
-                if not self._native.interrupted():
+                if not self._keeping.native.interrupted():
                     raise
                 continue
             for fault in checkpoint.passed_over if session().rank == 0 else ():
                 notify(f"using the older checkpoint {checkpoint.path}, since {fault}.")
-            if resuming and checkpoint.steps < self._native.committed_steps():
+            if resuming and checkpoint.steps < self._keeping.native.committed_steps():
                 return None
             state = self._restore_tracked(checkpoint, resuming, foreign)
             if keeping.load(checkpoint, state, resuming) or keeping.has_committed_position():

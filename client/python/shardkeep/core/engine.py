@@ -9,7 +9,7 @@ import os
 import warnings
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from shardkeep import _native, epochs
@@ -29,10 +29,16 @@ _MOST_SKIPS_IN_A_ROW = 20
 ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
-def _synchronize_all() -> None:
+def _before_fork() -> None:
     for engine in list(ENGINES):
         with contextlib.suppress(ShardkeepError):  # The next read of a weight raises it.
             engine.synchronize()
+            engine.before_fork()
+
+
+def _after_fork() -> None:
+    for engine in list(ENGINES):
+        engine.after_fork()
 
 
 def _finish_all() -> None:
@@ -44,21 +50,25 @@ def _finish_all() -> None:
 
 
 # Neither a forked child nor code that runs after the session has closed can wait for weights.
-os.register_at_fork(before=_synchronize_all)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
 class Engine(EngineHooks):
-    """Runs the steps of one wrapped model and optimizer. It lives as long as either of them."""
+    """Runs the steps of one wrapped model and its optimizers. It lives as long as any of them."""
 
     def __init__(
         self, native: _native.Model, tracked: Tracked, options: Options, lock: Any
     ) -> None:
         """An adapter calls this once the model has started. `lock` is held through each step."""
         self._native = native
-        self._model, self._optimizer = options.model, options.optimizer
+        self.model, self.optimizers = options.model, options.optimizers
         self._lock = lock
         self._skips = 0
-        self._stepped = False  # Each iteration of steps() resets it.
+        # A step has one update from each optimizer at most. These are the ids of those so far.
+        self._stepped: set[int] = set()
+        self._held: list[_native.ParameterGroup] = []  # Their groups, until they are committed.
+        self._is_counted = False  # Some of the step's updates have been committed.
+        self._continues = False  # The commit under way adds to those.
         self._resumable = False
         self.latest_state_dict: weakref.ref[Any] | None = (
             None  # It is the latest outside the loops.
@@ -67,7 +77,8 @@ class Engine(EngineHooks):
         self._model_copies = ModelCopies(self.keeping, options.model, self)
         self.replay = Replay(self.keeping, self, self._model_copies)
         self.checkpoints = Checkpoints(self.keeping, self.replay)
-        self.no_sync = NoSync(self, native, options.model)
+        self.no_sync = NoSync(self, options.model)
+        self._steps = Steps(self.keeping, self.replay, self._model_copies, self.checkpoints, self)
         epochs.follow(self.replay)
         ENGINES.add(self)
         atexit.unregister(_finish_all)
@@ -78,7 +89,15 @@ class Engine(EngineHooks):
         """Waits until all the new weights have arrived."""
 
     @abc.abstractmethod
-    def _step(self, deferrable: bool) -> None:
+    def _prepare_update(self, optimizer: Any) -> list[_native.ParameterGroup]:
+        """Does an optimizer's own part of a step, and returns what the workers are to commit."""
+
+    @abc.abstractmethod
+    def _hold_update(self, optimizer: Any) -> None:
+        """Keeps its gradients until the commit, and sees that a read of a weight is noticed."""
+
+    @abc.abstractmethod
+    def _commit(self, groups: Sequence[_native.ParameterGroup], deferrable: bool) -> None:
         """Sends the trainer's changes, calls `keeping.step`, and ends the step."""
 
     @abc.abstractmethod
@@ -93,16 +112,31 @@ class Engine(EngineHooks):
     def owns(self, module: Any) -> bool:
         """Returns whether the module has one of this model's parameters."""
 
+    def follow_changes(self) -> None:
+        """Shards the parameters that are new since the model was wrapped. All ranks call this."""
+
+    def before_fork(self) -> None:
+        """Copies the weights that a child would otherwise share with this process."""
+
+    def after_fork(self) -> None:
+        """Puts those copies in the place of the weights, in the child."""
+
+    def note_writes(self, written: Sequence[int] = (), others: str = "") -> None:
+        """Tells the next commit what this trainer has written. `send_changes` must call it."""
+        self._native.set_step_notes(self._continues, written, others)
+
     def digest_weights(self) -> int:
         return self._model_copies.digest_of_model()
 
-    def install(self, model: Any, optimizer: Any) -> None:
-        """Changes the two objects in place. Their classes stay as they are."""
+    def install(self) -> None:
+        """Changes the model and its optimizers in place. Their classes stay as they are."""
+        vars(self.model)["no_sync"] = self.no_sync
+        for optimizer in self.optimizers:
+            self._install_on(optimizer)
+
+    def _install_on(self, optimizer: Any) -> None:
         optimizer.synchronize = self.synchronize
-        optimizer.steps = Steps(
-            self.keeping, self.replay, self._model_copies, self.checkpoints, self
-        )
-        vars(model)["no_sync"] = self.no_sync
+        optimizer.steps = self._steps
 
     def before_state_dict(self, module: Any | None = None) -> None:
         """Takes note that the script asks for the state of a module, or else of the optimizer."""
@@ -113,7 +147,7 @@ class Engine(EngineHooks):
     def note_copy(self, module: Any | None = None) -> None:
         """Takes note of a module that gets the model's weights, or else of a pickled model."""
         if module is None:
-            self.before_state_dict(self._model)
+            self.before_state_dict(self.model)
         elif self.keeping.script.place is not Place.INSIDE:
             self._model_copies.note_copy(module)
 
@@ -125,26 +159,66 @@ class Engine(EngineHooks):
                 "running job's and not the initial values. Track what is made from them."
             )
 
-    def step(self) -> None:
+    def step(self, optimizer: Any) -> None:
+        """Takes one optimizer's part of a step.
+
+        Under `steps()`, the parts commit together, so that a fault cannot come between them.
+        Elsewhere each commits at once, and only the first counts as a step.
+        """
         keeping = self.keeping
         looping = keeping.iteration is not None
         with self._lock:
             keeping.tracked.before_step()
-            if looping and self._stepped and not keeping.ignoring:
-                raise UsageError(
-                    "an iteration of steps() has one optimizer.step(). Take one in each."
-                )
-            self._stepped = True
+            if id(optimizer) in self._stepped:
+                if looping and not keeping.ignoring:
+                    raise UsageError(
+                        "an iteration of steps() has one optimizer.step() for each optimizer. Take "
+                        "one in each."
+                    )
+                self.commit_held()
+                self._begin_step()
             if keeping.catching_up:
+                self._stepped.add(id(optimizer))
                 notify("a step before the loop is discarded, as the job is past it.")
                 return
-            self._step(deferrable=keeping.kept and looping)
+            self._native.holds_update = False
+            try:
+                self._held += self._prepare_update(optimizer)
+                self._stepped.add(id(optimizer))
+                holds = keeping.kept and looping and self.is_mid_step()
+                if holds:
+                    self._hold_update(optimizer)
+            finally:
+                self._native.holds_update = keeping.kept and bool(self._held)
+            if not holds:
+                self._commit_updates()
             if self._resumable:
                 self._resumable = False
                 self._native.set_resumable(False)
                 if not keeping.looping and self._native.all_resumable():
                     keeping.keep(None)
         self._check_skips()
+
+    def is_mid_step(self) -> bool:
+        return 0 < len(self._stepped) < len(self.optimizers)
+
+    def commit_held(self) -> None:
+        if self._native.holds_update:
+            with self._lock:
+                self._commit_updates()
+
+    def _begin_step(self) -> None:
+        self._stepped.clear()
+        self._is_counted = False
+
+    def _commit_updates(self) -> None:
+        groups, self._held, self._native.holds_update = self._held, [], False
+        self._continues = self._is_counted
+        try:
+            self._commit(groups, self.keeping.kept and self.keeping.iteration is not None)
+            self._is_counted = True
+        finally:
+            self._continues = False
 
     def committed_steps(self) -> int:
         """Returns the count. Reading it before the first step marks a plain loop as resumable."""
@@ -153,17 +227,19 @@ class Engine(EngineHooks):
             keeping.commit_deferred()
             with keeping.script.inside():
                 self.replay.reach_plain_loop()
-            if not keeping.kept and not self._stepped:
+            # A plain loop does not show where a step of several optimizers ends.
+            if not keeping.kept and not self._stepped and len(self.optimizers) == 1:
                 self._resumable = True
                 self._native.set_resumable(True)
         return keeping.next_step if keeping.repeating else self._native.committed_steps()
 
     def begin_iteration(self, step: int) -> None:
-        self._stepped = False
+        self._begin_step()
         self.keeping.begin_iteration(step)
 
     def end_iteration(self, last: bool) -> None:
         with self._lock:
+            self.commit_held()
             if not self._stepped:
                 self.send_changes()
                 self.keeping.skip_step(last)
@@ -173,6 +249,7 @@ class Engine(EngineHooks):
 
     def leave_iteration(self, total: int, by_break: bool) -> None:
         with self._lock:
+            self.commit_held()
             self.keeping.leave_iteration(total, by_break)
 
     def count(self, updated: bool) -> None:
@@ -282,9 +359,8 @@ class OriginalOnly:
 class NoSync:
     """Implements `model.no_sync`. In a copy of the model, which is unsharded, it does nothing."""
 
-    def __init__(self, engine: Engine, native: _native.Model, model: Any) -> None:
+    def __init__(self, engine: Engine, model: Any) -> None:
         self.engine = engine  # Through this, the model keeps its engine alive.
-        self._native = native
         self._model_id = id(model)
         self._depth = 0
 
@@ -299,7 +375,10 @@ class NoSync:
 
     def _enter(self, levels: int) -> None:
         self._depth += levels
-        self._native.set_no_sync(self._depth > 0)
+        self.tell_workers()
+
+    def tell_workers(self) -> None:
+        self.engine.keeping.native.set_no_sync(self._depth > 0)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if (copy := memo.get(self._model_id)) is not None:

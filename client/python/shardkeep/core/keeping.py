@@ -37,6 +37,12 @@ class EngineHooks(Protocol):
     def refresh(self) -> None:
         """Forgets the trainer's changes, and updates its copies of the workers' state."""
 
+    def commit_held(self) -> None:
+        """Takes the step with the optimizers that have stepped so far, if it waits for others."""
+
+    def is_mid_step(self) -> bool:
+        """Returns whether some optimizers have stepped in this iteration, and others have not."""
+
     def has_process_group(self) -> bool:
         """Returns whether the framework has collectives of its own, which any crash breaks."""
 
@@ -138,6 +144,7 @@ class Keeping:
 
     def commit_deferred(self, early: bool = True) -> None:
         """Commits the step whose vote was put off until the end of the iteration, if any."""
+        self._engine.commit_held()
         if self.native.state() not in _DEFERRING:
             return
         step = self.next_step - 1
@@ -185,6 +192,8 @@ class Keeping:
                 "passes": self.native.passes_in_last_step(),
                 "gradients": self._engine.record_gradients(),
             }
+            if self.iteration is not None and not more.get("ended") and self._engine.is_mid_step():
+                loop["mid_step"] = True
             if (save := self.save) and save.id is None and not save.counted:
                 loop["saving"] = save.directory, save.keep_last
             self._last = pack(self.tracked.read() | loop | more)
@@ -316,6 +325,7 @@ class Keeping:
 
     def gather(self, value: bytes, guessing: bool = True) -> list[bytes]:
         """Gathers a value within the current step. After a fault it guesses that all are equal."""
+        self._engine.commit_held()
         self._offer()
         values = [] if self.needs_repair() else session().all_gather(value, True)
         if not values and not self.needs_repair():
@@ -543,6 +553,12 @@ class Keeping:
         self._resumption = self._last = self._before_accumulation = self._next_step = None
         self.saved_steps = resumption.saved_steps
         stored, exact = unpack(resumption.tracked), resumption.exact or trusted
+        if stored.get("mid_step") and not resumption.exact:
+            raise UsageError(
+                f"a fault has broken off iteration {resumption.steps - 1} between the steps of two "
+                "optimizers, after the loop had used the first one's weights. A resume goes on "
+                "without the second step. To avoid this, step the optimizers one after another."
+            )
         if self.looping and stored["step"] < resumption.steps and not self.loop_end:
             self._next_step, gradients = stored["step"], self._restore(stored, resumption.borrowed)
         elif resumption.steps == self.iteration:

@@ -8,20 +8,17 @@ from shardkeep.errors import UsageError
 
 
 class Manifest:
-    """Lists a model's parameters, then any others that its optimizer has. Buffers come last."""
+    """Lists a model's parameters, then any others that its optimizers have. Buffers come next."""
 
     def __init__(
         self, named: Iterable[tuple[str, Any]], optimized: Sequence[Any], skip: Container[int] = ()
     ) -> None:
-        """`skip` has the ids of tensors in the optimizer that do not count as parameters."""
+        """`skip` has the ids of tensors that do not count as parameters."""
         found: dict[int, tuple[Any, list[str]]] = {}
         for name, parameter in named:
-            found.setdefault(id(parameter), (parameter, []))[1].append(name)
-        if not any(id(parameter) in found for parameter in optimized):
-            raise UsageError(
-                "the optimizer has none of the model's parameters. Build it from this model, after "
-                "any change that replaces them."
-            )
+            if id(parameter) not in skip:
+                found.setdefault(id(parameter), (parameter, []))[1].append(name)
+        self.in_model = len(found)  # The parameters after these belong only to an optimizer.
         for position, parameter in enumerate(optimized):
             if id(parameter) not in skip:
                 found.setdefault(id(parameter), (parameter, [f"<optimizer parameter {position}>"]))
@@ -30,6 +27,14 @@ class Manifest:
         self.names = [names[0] for names in self.all_names]
         self.indices = {key: index for index, key in enumerate(found)}  # The keys are ids.
         self._skip = skip
+
+    def check_optimized(self, optimized: Iterable[Any]) -> None:
+        """Raises unless some of the optimizers' parameters are the model's."""
+        if all(index >= self.in_model for index in self.indices_of(optimized)):
+            raise UsageError(
+                "the optimizer has none of the model's parameters. Build it from this model, after "
+                "any change that replaces them."
+            )
 
     def indices_of(self, parameters: Iterable[Any]) -> list[int]:
         try:

@@ -1,6 +1,6 @@
 """Checks the arguments of `group_sharded_parallel` that both adapters take."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -14,7 +14,7 @@ class Options:
     """Holds those arguments. `shardkeep.torch.group_sharded_parallel` documents each."""
 
     model: Any
-    optimizer: Any
+    optimizers: list[Any]  # Later ones are added to this very list.
     level: str
     scaler: Any
     offload: bool
@@ -25,6 +25,7 @@ class Options:
     reduce_overlap: bool
     broadcast_overlap: bool
     broadcast_groups: int
+    sync_comm: bool
     replicas: int | None
     name: str | None
 
@@ -36,14 +37,26 @@ class Options:
             raise UsageError(
                 f"replicas is {replicas!r}. Use 0, 1, or None for the job's --replicas."
             )
-        return Options(*(arguments[field.name] for field in fields(Options)))
+        given = arguments["optimizer"]
+        optimizers = (
+            list(given) if isinstance(given, list | tuple) else [given] * (given is not None)
+        )
+        if len({*map(id, optimizers)}) < len(optimizers):
+            raise UsageError("an optimizer is listed twice. List each one once.")
+        named = {**arguments, "optimizers": optimizers}
+        if isinstance(named["exclude_layer"], Iterator):  # It is read again if the model changes.
+            named["exclude_layer"] = list(named["exclude_layer"])
+        return Options(*(named[field.name] for field in fields(Options)))
 
-    def excluded_layers(self, layers: Sequence[Any], layer_class: type) -> list[Any]:
-        """Returns the layers that `exclude_layer` names."""
+    def excluded_layers(
+        self, layers: Sequence[Any], layer_class: type, strict: bool = True
+    ) -> list[Any]:
+        """Returns the layers that `exclude_layer` names. If `strict`, each entry must name some."""
         single = isinstance(self.exclude_layer, str | type | int | layer_class)
         found = []
         for entry in [self.exclude_layer] if single else self.exclude_layer or ():
-            if not (matching := [layer for layer in layers if _matches(layer, entry)]):
+            matching = [layer for layer in layers if _matches(layer, entry)]
+            if strict and not matching:
                 raise UsageError(
                     f"{entry!r} in exclude_layer matches no layer of the model. Give a class, its "
                     "name, a module or its id."

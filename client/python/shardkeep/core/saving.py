@@ -7,10 +7,18 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from shardkeep.core.checkpoints import SaveFuture, path_of
+from shardkeep.core.checkpoints import Checkpoints, SaveFuture, path_of
 from shardkeep.core.engine import Engine, engine_of_optimizer
 from shardkeep.core.steps import count_of
 from shardkeep.errors import UsageError
+
+
+def _checkpoints_of(optimizer: Any) -> Checkpoints:
+    """It takes any one of a model's optimizers, or their list."""
+    listed = isinstance(optimizer, list | tuple) and optimizer
+    engine = engine_of_optimizer(optimizer[0] if listed else optimizer)
+    engine.follow_changes()
+    return engine.checkpoints
 
 
 def save(
@@ -24,7 +32,7 @@ def save(
     It holds the state as it is now, and training goes on meanwhile. `track` is as for
     `optimizer.steps()`, and by default what that was last given.
     """
-    checkpoints, path = engine_of_optimizer(optimizer).checkpoints, path_of("directory", directory)
+    checkpoints, path = _checkpoints_of(optimizer), path_of("directory", directory)
     keep = count_of("keep_last", keep_last)
     checkpoints.retrack(track)
     return checkpoints.save(path, keep)
@@ -44,7 +52,7 @@ def load(
         UsageError: for one of another model, and ShardkeepError if none is whole. Nothing has
             changed then.
     """
-    checkpoints, path = engine_of_optimizer(optimizer).checkpoints, path_of("directory", directory)
+    checkpoints, path = _checkpoints_of(optimizer), path_of("directory", directory)
     checkpoints.retrack(track)
     return checkpoints.load_now(path)
 

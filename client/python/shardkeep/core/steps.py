@@ -26,6 +26,7 @@ def count_of(name: str, value: Any) -> int:
 
 
 class Iterations(Protocol):
+    def follow_changes(self) -> None: ...
     def begin_iteration(self, step: int) -> None: ...
     def end_iteration(self, last: bool) -> None: ...
     def leave_iteration(self, total: int, by_break: bool) -> None: ...
@@ -57,7 +58,7 @@ class Steps:
     ) -> Iterator[int]:
         """Yields step numbers up to `total`, from the first that is not committed.
 
-        All ranks call it alike, and an iteration has one `optimizer.step()` at most. After a fault
+        All ranks call it alike, and an iteration steps each optimizer once at most. After a fault
         the iteration ends without effect, and its step is yielded again.
 
         Args:
@@ -72,6 +73,7 @@ class Steps:
             raise UsageError(f"total is {total}, but must not be negative.")
         if checkpoint_dir is None and (checkpoint_every is not None or keep_last is not None):
             raise UsageError("checkpoint_every and keep_last need a checkpoint_dir.")
+        self._iterations.follow_changes()
         with self._keeping.script.inside():
             objects = self._keeping.tracked.choose(track)
         directory = None if checkpoint_dir is None else path_of("checkpoint_dir", checkpoint_dir)

@@ -102,7 +102,7 @@ def group_sharded_parallel(
         engine = Engine(native, options, kind, manifest, sharded)
         if len(sharers) in (0, session().world_size):
             engine.start_as_the_first()
-    engine.install(model, optimizer)
+    engine.install()
     return model, optimizer, scaler
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy
@@ -49,7 +49,8 @@ class Engine(neutral.Engine):
         self._options, self._kind, self.manifest = options, kind, manifest
         self._overlap: dict[str, bool] = {}
         self._set_overlap(reduce=options.reduce_overlap, broadcast=options.broadcast_overlap)
-        self._state = State(native, manifest, options.optimizer, kind)
+        self._state = State(native, manifest, options.optimizers[0], kind)
+        self._optimizer = options.optimizers[0]
         self._weights = Weights(native, manifest, sharded, self)
         self._share_buffers(native.start)
         self._gradients = Gradients(native, manifest, self._weights.has_its_gradient)
@@ -78,8 +79,9 @@ class Engine(neutral.Engine):
         if self._native.inherited():
             self._weights.on_next_read = self.note_shard_read
 
-    def install(self, model: Any, optimizer: Any) -> None:
-        super().install(model, optimizer)
+    def install(self) -> None:
+        super().install()
+        model, optimizer = self.model, self._optimizer
         self._weights.follow_layers(model)
         patch(_internals.UNSCALE, _unscale)  # A script need not pass its scaler, so patch all.
         patch("paddle.nn:Layer.state_dict", neutral.watch_state_dict)
@@ -151,7 +153,7 @@ class Engine(neutral.Engine):
     def _step_unless_overflowed(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else closure()
         if not _internals.has_overflowed(self._optimizer):
-            self.step()
+            self.step(self._optimizer)
         return loss
 
     def _minimize(self, loss: Any, *args: Any, **kwargs: Any) -> tuple[list[Any], list[Any]]:
@@ -184,6 +186,7 @@ class Engine(neutral.Engine):
         self._weights.send_changes()
         self._gradients.collect()
         self._state.send_changes()
+        self.note_writes()
 
     def refresh(self) -> None:
         self._weights.discard_replaced()
@@ -217,8 +220,8 @@ class Engine(neutral.Engine):
     def can_move(self) -> bool:
         return True
 
-    def _step(self, deferrable: bool) -> None:
-        optimizer, kind, manifest = self._optimizer, self._kind, self.manifest
+    def _prepare_update(self, optimizer: Any) -> list[_native.ParameterGroup]:
+        kind, manifest = self._kind, self.manifest
         optimized, ledger = self._optimized(), self._gradients.ledger
         if ledger.lost and not self.keeping.ignoring:
             ledger.check(optimized)
@@ -231,7 +234,13 @@ class Engine(neutral.Engine):
                 alike.setdefault(tuple(options.items()), []).append(index)
             wanted = [i for i in indices if getattr(manifest.parameters[i], "need_clip", True)]
             self._clip(clip_of(group), wanted)
-        groups = [_native.ParameterGroup(kind.name, dict(key), own) for key, own in alike.items()]
+        return [_native.ParameterGroup(kind.name, dict(key), own) for key, own in alike.items()]
+
+    def _hold_update(self, optimizer: Any) -> None:
+        self.send_changes()
+        self._weights.guard()
+
+    def _commit(self, groups: Sequence[_native.ParameterGroup], deferrable: bool) -> None:
         self.send_changes()
         if self._options.sync_buffers:
             self._share_buffers(self._native.share_bytes)

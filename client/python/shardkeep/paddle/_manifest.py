@@ -43,6 +43,7 @@ class Manifest(neutral.Manifest):
         buffers = {name: self.buffer(name) for name in self.buffers}
         optimized = [p for group in groups_of(optimizer) for p in group["params"]]
         super().__init__(named, optimized, skip={*map(id, buffers.values())})
+        self.check_optimized(optimized)
         for name, parameter in zip(self.names, self.parameters, strict=True):
             _check_parameter(name, parameter)
         self.layouts = [(list(p.shape), p.dtype) for p in self.parameters]

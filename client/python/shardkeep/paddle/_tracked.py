@@ -88,6 +88,7 @@ class Tracked(neutral.Tracked):
 
     def __init__(self, options: Options, manifest: Manifest) -> None:
         self._manifest = manifest
+        self._optimizer = options.optimizers[0]
         super().__init__(options, _Buffers(options.model, manifest))
 
     def schedule_follows_values(self) -> bool:

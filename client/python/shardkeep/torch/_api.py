@@ -1,27 +1,32 @@
 """Implements the PyTorch adapter's public functions."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from shardkeep.core.engine import engine_of, setting_up
+from shardkeep.core.engine import NoSync, engine_of, setting_up
+from shardkeep.core.options import Options
 from shardkeep.core.saving import output_folder, save_whole
 from shardkeep.errors import UsageError
 from shardkeep.job import Job
 from shardkeep.session import session
+from shardkeep.torch._adoption import watch_optimizers
 from shardkeep.torch._engine import Engine
-from shardkeep.torch._precision import cast_inputs_and_outputs
+from shardkeep.torch._precision import cast_inputs, cast_outputs
 from shardkeep.torch._runtime.job import join
 from shardkeep.torch._runtime.stream import ModelStream
+from shardkeep.torch._sharding import Sharding
 from shardkeep.torch._spec.description import Description
 from shardkeep.torch._spec.groups import arrange, check_replicas
+from shardkeep.torch._state.state_dicts import weights_as_built
 from shardkeep.torch._tying import add_tied_gradients_in_place
 from shardkeep.torch._weights.filling import Filling
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Scaler = TypeVar("Scaler")
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 
 def init() -> Job[torch.device]:
@@ -34,7 +39,7 @@ def init() -> Job[torch.device]:
 
 def group_sharded_parallel(
     model: Model,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Optimizers,
     level: str,
     scaler: Scaler | None = None,
     group: Any = None,
@@ -60,11 +65,13 @@ def group_sharded_parallel(
     """Shards the training of `model` over a group, and returns the very objects it was given.
 
     Every rank of the group calls this with the same model, and gets the first rank's weights and
-    buffers. From then on gradients are averaged over the group, and `optimizer.step()` runs in the
-    workers. The optimizer gains `steps`, `clip_grad_norm_`, `synchronize` and `committed_steps`,
-    and the model `no_sync`.
+    buffers. From then on gradients are averaged over the group, and each rank does its share of
+    `optimizer.step()`. An optimizer gains `steps`, `clip_grad_norm_`, `synchronize` and
+    `committed_steps`, and the model `no_sync`. A later call for the same model adds optimizers to
+    it, and uses only the first three arguments.
 
     Args:
+        optimizer: any optimizer that treats its tensors one by one, a list of them, or None.
         level: "os" shards the optimizer's state, "os_g" the gradients too, and "p_g_os" also
             the parameters.
         scaler: a stock `GradScaler`, which needs no change.
@@ -95,7 +102,11 @@ def group_sharded_parallel(
         UsageError: for what is not supported, and when the ranks disagree. The model and the
             optimizer are then as they were, unless it is `init_fn` that has failed.
     """
-    described = Description(locals())
+    options = Options.from_call(locals())
+    if isinstance(getattr(model, "no_sync", None), NoSync):
+        _add_optimizers(options)
+        return model, optimizer, scaler
+    described = Description(options, (param_dtype, reduce_dtype), lambda m: join(m.device()).device)
     manifest = described.manifest
     filling = Filling(model, manifest, init_fn, weights)
     device = join(manifest.device()).device
@@ -106,27 +117,40 @@ def group_sharded_parallel(
     everyone = len(groups.step_group) in (0, session().world_size)
     if native.parts() > 1 and everyone and not native.inherited():
         check_replicas(manifest, groups)
-    native.set_overlap(bool(reduce_overlap), bool(broadcast_overlap))
-    native.set_prefetch(not sync_comm)
+    # A restarted trainer keeps the sharded weights that it has built, until it has caught up.
+    keeps = described.sharded if native.inherited() and not filling.has_work else ()
     with setting_up(native):
-        engine = Engine(native, described, filling, stream, groups)
-    engine.install(model, optimizer)
+        built = {index: manifest.pieces[index].detach() for index in keeps}
+        engine = Engine(Sharding(native, described, filling, stream, groups), built)
+    engine.install()
+    watch_optimizers()
     add_tied_gradients_in_place(model, manifest)
     if param_dtype is not None and manifest.cast:
-        cast_inputs_and_outputs(
-            model, {id(manifest.parameters[i]) for i in manifest.cast}, param_dtype
-        )
+        cast_inputs(model, {id(manifest.parameters[i]) for i in manifest.cast}, param_dtype)
+        cast_outputs(model, param_dtype)
     return model, optimizer, scaler
+
+
+def _add_optimizers(options: Options) -> None:
+    engine = engine_of(options.model)
+    assert isinstance(engine, Engine)
+    if options.level != engine.level:
+        raise UsageError(
+            f'the model is sharded already, at the level "{engine.level}". Pass that level to add '
+            "an optimizer to it."
+        )
+    engine.add_optimizers(options.optimizers)
+    engine.follow_changes()
 
 
 def save_group_sharded_model(
     model: torch.nn.Module,
     output: str | os.PathLike[str],
-    optimizer: torch.optim.Optimizer | None = None,
+    optimizer: Optimizers = None,
 ) -> None:
     """Writes `model.pt`, and `optimizer.pt` if one is given, into the folder `output`.
 
-    They are whole state dicts that plain PyTorch loads. Weights that `param_dtype` has cast are
+    They are whole state dicts that plain PyTorch loads, and a list of optimizers gives a list. Weights that `param_dtype` has cast are
     saved in float32. One rank is enough, and every rank that calls this writes the same files.
     After a restart or a resume it writes nothing in the part of the script that is past.
     """
@@ -139,6 +163,8 @@ def save_group_sharded_model(
         )
     if (folder := output_folder(output, engine)) is None:
         return
-    save_whole(torch.save, engine.state_dicts.weights_as_built(model), folder / "model.pt")
-    if optimizer is not None:
+    save_whole(torch.save, weights_as_built(engine.shards, model), folder / "model.pt")
+    if isinstance(optimizer, Sequence):
+        save_whole(torch.save, [own.state_dict() for own in optimizer], folder / "optimizer.pt")
+    elif optimizer is not None:
         save_whole(torch.save, optimizer.state_dict(), folder / "optimizer.pt")

@@ -7,16 +7,17 @@ from typing import Any
 import torch
 
 from shardkeep.core.estimate import Estimate, estimate_for
+from shardkeep.core.options import Options
 from shardkeep.errors import UsageError
 from shardkeep.job import Group, whole_number
-from shardkeep.torch._api import group_sharded_parallel
+from shardkeep.torch._api import Optimizers, group_sharded_parallel
 from shardkeep.torch._meshes.dtensors import is_dtensor
 from shardkeep.torch._spec.description import Description
 
 
 def estimate(
     model: torch.nn.Module,
-    optimizer: torch.optim.Optimizer,
+    optimizer: Optimizers,
     level: str,
     *arguments: Any,
     world_size: int,
@@ -56,7 +57,8 @@ def estimate(
             "from plain tensors, and pass the number of ranks that share that part as world_size."
         )
     members, shard_groups = _arrange(world_size, given["group"], given["dp_group"])
-    spec = Description(given).spec
+    dtypes = given["param_dtype"], given["reduce_dtype"]
+    spec = Description(Options.from_call(given), dtypes, lambda _: torch.device("cpu")).spec
     device_type = re.sub(r":\d+$", "", str(device))
     return estimate_for(spec, members, shard_groups, device_type, bool(steps), given["replicas"])
 

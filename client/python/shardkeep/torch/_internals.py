@@ -71,6 +71,7 @@ foreach_types = find("torch.utils._foreach_utils:_foreach_supported_types")
 TOTAL_NORM = "torch.nn.utils.clip_grad:_get_total_norm"  # `clip_grad_norm_` gets its norm here.
 UNSCALE = "_amp_foreach_non_finite_check_and_unscale_"  # `GradScaler.unscale_` runs this operator.
 STEP_UNSCALES = "_step_supports_amp_scaling"  # If it is set, GradScaler leaves unscaling to `step`.
+STEP_RUNS_HOOKS = "hooked"  # It marks a class's `step` as a wrapper that runs the hooks.
 STEP_WAS_CALLED = "_opt_called"  # A scheduler warns if its optimizer lacks this flag.
 STEP_SETS_FLAG = "_wrapped_by_lr_sched"  # This tells schedulers that `step` sets that flag.
 schedulers_in = attrgetter("_schedulers")  # It takes a SequentialLR or a ChainedScheduler.
@@ -84,6 +85,7 @@ progress_of = attrgetter("_dataset", "_index_sampler", "_num_workers", "_num_yie
 
 # ---- Modules and the compiler
 
+members_of = attrgetter("_parameters", "_modules")  # These dicts hold a module's direct members.
 buffers_of = attrgetter("_buffers")  # This dict has None for a buffer that is unset.
 unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")  # The state dict leaves these out.
 EXTRA_STATE = "_extra_state"  # The state dict has the result of `get_extra_state` under this key.

@@ -35,8 +35,13 @@ class _CastOutputs:
         )
 
 
-def cast_inputs_and_outputs(model: nn.Module, cast: set[int], dtype: torch.dtype) -> None:
-    """Lets the loop go on passing float32 to the model, and getting float32 back.
+def cast_outputs(model: nn.Module, dtype: torch.dtype) -> None:
+    """Lets the loop go on getting float32 from the model."""
+    model.register_forward_hook(_CastOutputs(dtype))
+
+
+def cast_inputs(model: nn.Module, cast: set[int], dtype: Any) -> None:
+    """Lets the loop go on passing float32 to the layers that have the parameters with these ids.
 
     Only the innermost layers cast their inputs, since an outer one may get a time step or a target.
     """
@@ -45,4 +50,3 @@ def cast_inputs_and_outputs(model: nn.Module, cast: set[int], dtype: torch.dtype
         innermost = not children or isinstance(module, nn.MultiheadAttention)
         if innermost and any(id(parameter) in cast for parameter in module.parameters()):
             module.register_forward_pre_hook(_CastInputs(dtype), with_kwargs=True)
-    model.register_forward_hook(_CastOutputs(dtype))

@@ -5,7 +5,7 @@ import re
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,7 +76,7 @@ def follows_a_metric(item: Any) -> bool:
 
 
 class Schedules:
-    """Names the schedulers and scalers of one optimizer, alike in each run of a script.
+    """Names the schedulers and scalers of a model's optimizers, alike in each run of a script.
 
     The newest object of a class has that class's name, and older ones have a number after it. So a
     scheduler that has replaced another has the same name, whether or not that one is still alive.
@@ -84,13 +84,13 @@ class Schedules:
 
     def __init__(
         self,
-        optimizer: Any,
+        optimizers: Sequence[Any],
         scaler: Any,
         scaler_class: type,
         parts_of: Callable[[Any], Iterable[Any]],
     ) -> None:
         """`parts_of` returns the schedulers whose states are within a given scheduler's."""
-        self._optimizer = optimizer
+        self._optimizers = optimizers
         self._scaler = scaler
         self._scaler_class = scaler_class
         self._parts_of = parts_of
@@ -101,7 +101,7 @@ class Schedules:
 
     def search(self) -> None:
         """Looks on the heap for objects whose construction was not seen, which is slow."""
-        if self._searched == (sys.getrefcount(self._optimizer), _registry.revision):
+        if self._searched == self._references():
             return  # A new scheduler would have added a reference.
         heap = gc.get_objects()
         kinds = {kind for kind in set(map(type, heap)) if self._is_candidate(kind)}
@@ -112,7 +112,10 @@ class Schedules:
         del new
         if any(" " in name for name in self.by_name()):
             gc.collect()  # Whether garbage has a name must not depend on chance.
-        self._searched = sys.getrefcount(self._optimizer), _registry.revision
+        self._searched = self._references()
+
+    def _references(self) -> tuple[int, int]:
+        return sum(map(sys.getrefcount, self._optimizers)), _registry.revision
 
     def by_name(self) -> dict[str, Any]:
         if self._revision != _registry.revision:
@@ -157,7 +160,7 @@ class Schedules:
         attributes = vars(item)
         # A library such as Accelerate puts a wrapper of its own around the optimizer.
         wrapped = getattr(attributes.get("optimizer"), "optimizer", None)
-        return any(value is self._optimizer for value in (wrapped, *attributes.values()))
+        return not {*map(id, self._optimizers)}.isdisjoint(map(id, (wrapped, *attributes.values())))
 
     def _rename(self) -> None:
         alive = [(known.reference(), known) for known in reversed([*_registry.known.values()])]

@@ -62,22 +62,26 @@ class Tracked(abc.ABC):
     scaler_class: type
 
     def __init__(self, options: Options, buffers: Buffers) -> None:
-        model, optimizer, scaler = options.model, options.optimizer, options.scaler
+        model, optimizers, scaler = options.model, options.optimizers, options.scaler
         self.objects: list[Any] = []
         self._containers: dict[int, Container] = {}  # The keys are ids.
-        self._own = (id(model), id(optimizer), id(scaler))
-        self._optimizer = optimizer
+        self._own = (id(model), id(scaler))
+        self._optimizers = optimizers
         self._scaler = scaler if hasattr(scaler, "state_dict") else None
         self._buffers = buffers
-        self._found = Schedules(optimizer, self._scaler, self.scaler_class, self._parts_of)
+        self._found = Schedules(optimizers, self._scaler, self.scaler_class, self._parts_of)
         self._loaders = Loaders()
         self._loaders.activate()
         self._stateful: dict[str, Any] = {}  # These modules have extra state.
+        self._checkpoint: str | None = None  # This is the latest one that this process has loaded.
+        self.begin_anew()
+
+    def begin_anew(self) -> None:
+        """Takes the model and its optimizers, as they are now, for those that were wrapped."""
         wrapped = settings_of(self._groups(), {}, {}).items()
         self._wrapped = {path: value for path, value in wrapped if path[0] == "group"}
         self._script: Script | None = None
         self._phase = _Phase.BUILDING
-        self._checkpoint: str | None = None  # This is the latest one that this process has loaded.
 
     # ---- What an adapter supplies
 
@@ -111,6 +115,13 @@ class Tracked(abc.ABC):
     def _parts_of(self, scheduler: Any) -> Iterable[Any]:
         """Returns the schedulers whose states are within this one's."""
         return ()
+
+    def _counters(self) -> list[State]:
+        """Returns what each optimizer's step changes beside its groups and its tensors' state."""
+        return []
+
+    def _set_counters(self, counters: Sequence[State]) -> None:  # noqa: B027 - most have none.
+        pass
 
     def _modules_with_extra_state(self) -> dict[str, Any]:
         """Returns them by the key that their extra state has in the state dict."""
@@ -173,7 +184,8 @@ class Tracked(abc.ABC):
         """Checks the user's objects, and returns those that are not tracked by default."""
         if not isinstance(objects, list | tuple):
             raise UsageError(f"track is a {type(objects).__name__}. Pass a list of objects.")
-        chosen = [item for item in objects if id(item) not in self._own]
+        own = {*self._own, *map(id, self._optimizers)}
+        chosen = [item for item in objects if id(item) not in own]
         known = self._containers
         self._containers = {
             id(item): known.get(id(item)) or Container(item)
@@ -192,7 +204,7 @@ class Tracked(abc.ABC):
             generators["numpy"] = numpy.random.get_state(legacy=False)
         trainable = self._trainable()
         return {
-            "optimizer": type(self._optimizer).__name__,
+            "optimizer": self._optimizer_names(),
             "generators": generators,
             **self._buffers.read(),
             "extra": {key: self._read_extra_state(key, m) for key, m in self._stateful.items()},
@@ -216,6 +228,7 @@ class Tracked(abc.ABC):
         stored[id(self._scaler)] = "scaler"
         return {
             "groups": self._groups(),
+            "counters": self._counters(),
             "scaler": self._scaler and self._scaler.state_dict(),
             "objects": objects,
             "found": {
@@ -316,8 +329,11 @@ class Tracked(abc.ABC):
                 "Build the same."
             )
 
+    def _optimizer_names(self) -> str:
+        return " and ".join(type(optimizer).__name__ for optimizer in self._optimizers)
+
     def _check_optimizer(self, state: Mapping[str, Any], source: str, alike: str = "") -> None:
-        kind = type(self._optimizer).__name__
+        kind = self._optimizer_names()
         if state["optimizer"] not in (kind, alike):
             raise UsageError(
                 f"{source} is of {state['optimizer']}, not {kind}. Use that optimizer."
@@ -338,7 +354,7 @@ class Tracked(abc.ABC):
         """Restores the buffers, which are all that applies of another framework's state."""
         saved: State = {}
         for state in (unpack(stage, self.framework) for stage in stages):
-            momentum = type(self._optimizer).__name__ == "Momentum"
+            momentum = self._optimizer_names() == "Momentum"
             self._check_optimizer(state, source, alike="SGD" if momentum else "")
             saved |= state["buffers"]
         exported = self._buffers.exported().items()
@@ -380,6 +396,7 @@ class Tracked(abc.ABC):
         if self._scaler and state["scaler"]:
             self._scaler.load_state_dict(state["scaler"])
         self._set_groups(state["groups"])
+        self._set_counters(state.get("counters", ()))
 
     def restore_objects(self, states: Iterable[Any]) -> None:
         for item, state in zip(self.objects, states, strict=False):

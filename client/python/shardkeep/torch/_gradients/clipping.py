@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from shardkeep.core.private import patch
+from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
 from shardkeep.torch._gradients.hooks import Gradients
 from shardkeep.torch._gradients.sharded import ShardedGradient
@@ -28,15 +29,19 @@ def _total_norm(stock: Callable[..., Any], tensors: Any, *args: Any, **kwargs: A
     rest: list[torch.Tensor] = []
     joint: dict[Any, list[ShardedGradient]] = {}
     for tensor in [tensors] if isinstance(tensors, torch.Tensor) else tensors:
-        if isinstance(tensor, ShardedGradient) and tensor.owner.has_parts:
-            joint.setdefault(tensor.owner, []).append(tensor)
+        if isinstance(tensor, ShardedGradient) and tensor.owner.averages.has_parts:
+            joint.setdefault(tensor.owner.averages, []).append(tensor)
         else:
             rest.append(tensor)
     if not joint and not rest:
-        joint = {gradients: [] for gradients in _parts if gradients.all_frozen()}
+        joint = {gradients.averages: [] for gradients in _parts if gradients.all_frozen()}
     if joint and float(args[0] if args else kwargs.get("norm_type", 2)) != 2:
-        return stock([tensor for tensors in joint.values() for tensor in tensors], *args, **kwargs)
-    for owner, gradients in joint.items():
-        norm = owner.native.joint_gradient_norm([gradient._index for gradient in gradients])
-        rest.append(torch.tensor([norm], device=owner.device))
+        raise UsageError(
+            "the model is split over a mesh or a pipeline, whose parts share only the 2-norm. Clip "
+            "by that norm."
+        )
+    for averages, gradients in joint.items():
+        averages.send_zeros()
+        norm = averages.native.joint_gradient_norm([g.tensor_index for g in gradients])
+        rest.append(torch.tensor([norm], device=averages.device))
     return stock(rest, *args, **kwargs)

@@ -1,9 +1,10 @@
 """Sends each gradient to the workers, and leaves a `ShardedGradient` in `.grad`."""
 
+import contextlib
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,8 +14,10 @@ from shardkeep.core.gradients import GradientLedger
 from shardkeep.core.manifest import Manifest
 from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
+from shardkeep.torch._gradients.averages import Averages
+from shardkeep.torch._gradients.remote import Remote
 from shardkeep.torch._gradients.sharded import ShardedGradient
-from shardkeep.torch._gradients.watch import Watch, gradient_of, unwatch
+from shardkeep.torch._gradients.watch import Watch, gradient_of, set_gradient, unwatch
 from shardkeep.torch._meshes.dtensors import PieceGradient, is_dtensor, local_of
 from shardkeep.torch._runtime.dtypes import DTYPES
 from shardkeep.torch._runtime.stream import ModelStream
@@ -55,10 +58,9 @@ class Gradients:
     ) -> None:
         """`averaged` has this rank's groups over which the workers average gradients."""
         self.native = native
-        self.has_parts = native.parts() > 1
+        self.averages = Averages(native, manifest.parameters, stream)
         self.names = manifest.names
         self.ledger = GradientLedger(manifest.names)
-        self.device = stream.device
         self._stream = stream
         self._parameters = parameters = manifest.parameters
         self._sharded = [ShardedGradient.make(p, self, index) for index, p in enumerate(parameters)]
@@ -69,17 +71,30 @@ class Gradients:
         self._trainable = [parameter.requires_grad for parameter in parameters]
         self._installed: set[int] = set()  # These had a ShardedGradient when last checked.
         self._unknown: set[int] = set()  # This rank has no gradient for them, but another may.
+        self._read: set[int] = set()  # These have been gathered, and are watched.
         self._indices = manifest.indices
         self._watch = Watch(self._before_access)
         self._task = -1
+        self._in_pass = False  # It stays set after a backward pass that has raised.
+        self._has_retracted = False
+        self._hooks = []
         for index, parameter in enumerate(parameters):
+            if parameter.dtype not in DTYPES:
+                continue
             if parameter.dtype != self._sharded[index].dtype:
                 parameter.grad_dtype = None
             # A frozen parameter refuses a hook, but it needs one in case it is unfrozen later.
             parameter.requires_grad_(True)
-            parameter.register_hook(torch.utils.hooks.unserializable_hook(_Hook(self._see, index)))
-            parameter.register_post_accumulate_grad_hook(_Hook(self._take, index))
+            see = torch.utils.hooks.unserializable_hook(_Hook(self._see, index))
+            self._hooks.append(parameter.register_hook(see))
+            take = _Hook(self._take, index)
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(take))
             parameter.requires_grad_(self._trainable[index])
+
+    def note_read(self, index: int) -> None:
+        """Starts watching `.grad`, since what is computed from it may be assigned to it."""
+        self._watch.begin(self._parameters[index])
+        self._read.add(index)
 
     def _see(self, index: int) -> None:
         """Starts watching `.grad`, since `torch.autograd.grad` may take this gradient instead."""
@@ -100,14 +115,23 @@ class Gradients:
         task = _internals.backward_pass_id()
         if task != self._task:
             self._task = task
-            self._reconcile()
+            if self.averages.held:
+                self.native.synchronize()  # Any read commits the update that was held back.
+            self._reconcile(may_be_alone=self._in_pass)
+            self.averages.let_go()
             self.ledger.note_pass()
+            self._has_retracted = False
             if task != -1:
+                self._in_pass = True
                 _internals.at_end_of_backward(self._end_backward)
+        if task == -1 or self.averages.is_in_use:
+            self.averages.before_change([index])
         if index in self._pieces:
             gradient = self._pieces[index](self._parameters[index], gradient)
             if gradient.numel() == 0:
                 return
+        if isinstance(gradient, Remote):
+            gradient = gradient.clone()
         if type(gradient) is not torch.Tensor or gradient.layout != torch.strided:
             raise UsageError(
                 f'the gradient of "{self.names[index]}" is a {type(gradient).__name__}, '
@@ -124,13 +148,51 @@ class Gradients:
 
     def zero(self, index: int) -> None:
         self.ledger.note_cleared(index)
-        self.native.zero_gradients([index])
+        self.averages.let_go([index])
+        self.averages.unsent_zeros.add(index)
+        if not self._in_pass:  # Otherwise this rank may be about to drop its whole batch.
+            self.averages.send_zeros()
+
+    @contextlib.contextmanager
+    def clearing(self) -> Iterator[None]:
+        """Surrounds `zero_grad`, so that a rank whose backward has failed can still clip."""
+        for parameter in self._parameters if self._has_retracted else ():
+            unwatch(parameter)
+        yield
+        if self._in_pass and _internals.backward_pass_id() == -1:
+            remaining = (self._parameters[i] for i in self._installed - self.averages.unsent_zeros)
+            if all(gradient_of(parameter) is None for parameter in remaining):
+                self._reconcile(may_be_alone=True)
+                self._in_pass = False
+        if self._has_retracted:
+            self._watch_unknown()
+
+    def release_held(self) -> None:
+        """Follows a commit, and carries out the zeroing that had to wait for it."""
+        self.averages.held.clear()
+        for index in self.averages.unsent_zeros:
+            self.ledger.note_cleared(index)
+        self.averages.send_zeros()
+
+    def retire(self) -> None:
+        """Takes all hooks and gradients off the parameters. The workers' can still be read."""
+        for hook in self._hooks:
+            hook.remove()
+        for index in self._installed:
+            self._sharded[index].invalidate()
+            self._parameters[index].grad = None
+
+    def set(self, index: int, values: torch.Tensor) -> None:
+        """Sets the averaged gradient. All ranks call this with the same values."""
+        self.averages.write(index, values)
+        self._install(index)
 
     def collect(self) -> None:
         """Brings the workers up to date, also with gradients that were assigned by hand."""
         self._unknown.clear()
         watched = [unwatch(parameter) for parameter in self._parameters]
-        self._reconcile()
+        self._reconcile(may_be_alone=True)
+        self._in_pass = self._has_retracted = False
         for index, parameter in enumerate(self._parameters):
             gradient = None if index in self._installed else parameter.grad
             if gradient is None:
@@ -142,17 +204,23 @@ class Gradients:
                     "of the finished tensor, and clip with optimizer.clip_grad_norm_."
                 )
             self._adopt(parameter)
+        self.averages.let_go()
+        while self._read:
+            unwatch(self._parameters[self._read.pop()])
 
     def _before_access(self, parameter: Any, reading: bool) -> None:
         if self._indices[id(parameter)] in self._unknown:
             self.install_for_peers()
         gradient = gradient_of(parameter)
-        if reading and gradient is not None and not isinstance(gradient, ShardedGradient):
+        index = self._indices[id(parameter)]
+        if reading and gradient is not None and not self._is_sharded(index, gradient):
             unwatch(parameter)
             self._adopt(parameter)
 
     def _adopt(self, parameter: Any) -> None:
         index = self._indices[id(parameter)]
+        if index in self.averages.held:
+            self.native.synchronize()
         if index in self._installed:
             self._reconcile()
         self.accumulate(index, parameter.grad.detach().clone())
@@ -182,6 +250,9 @@ class Gradients:
 
     def restore(self, record: bytes, exact: bool) -> None:
         """Gives every `.grad` its recorded state, once the workers have dropped all gradients."""
+        self.averages.let_go()
+        self.averages.unsent_zeros.clear()
+        self._in_pass = self._has_retracted = False
         for parameter in self._parameters:
             unwatch(parameter)
             parameter.grad = None
@@ -198,26 +269,44 @@ class Gradients:
     def _end_backward(self) -> None:
         # Under reentrant checkpointing this is an inner backward, and the pass goes on.
         if _internals.current_node() is None:
+            self._in_pass = False
             self.native.end_backward()
+        self._watch_unknown()
+
+    def _watch_unknown(self) -> None:
         for index, parameter in enumerate(self._parameters):
             if self._trainable[index] and index not in self._installed:
                 self._unknown.add(index)
                 self._watch.begin(parameter)
 
-    def _reconcile(self) -> None:
+    def _reconcile(self, may_be_alone: bool = False) -> None:
+        """With `may_be_alone`, it waits for the other ranks if this one has cleared everything."""
         dropped = []
         for index, parameter in enumerate(self._parameters):
             if parameter.requires_grad != self._trainable[index]:
                 self._trainable[index] = parameter.requires_grad
                 self.native.set_trainable(index, parameter.requires_grad)
-            if index in self._installed and not self._is_sharded(index, gradient_of(parameter)):
+            if (gradient := gradient_of(parameter)) is self._sharded[index]:
+                continue
+            if gradient is not None and self._is_sharded(index, gradient):
+                continue
+            if isinstance(gradient, Remote):  # Its values may be about to go.
+                set_gradient(parameter, gradient.clone())
+            if index in self._installed and index not in self.averages.held:
                 dropped.append(index)
+        self.averages.send_zeros(may_be_alone and self.averages.unsent_zeros >= self._installed)
+        if not dropped:
+            return
+        self.averages.let_go(set(dropped))
         for index in dropped:
             self._sharded[index].invalidate()
             self._sharded[index] = ShardedGradient.make(self._parameters[index], self, index)
-        if dropped:
-            self._installed.difference_update(dropped)
-            self.ledger.lost.difference_update(dropped)
+        self._installed.difference_update(dropped)
+        self.ledger.lost.difference_update(dropped)
+        if may_be_alone and not self._installed and self.averages.retract(dropped):
+            self.native.disown_gradients(dropped)
+            self._has_retracted = True
+        else:
             self.native.drop_gradients(dropped)
 
     def _install(self, index: int) -> None:
@@ -225,12 +314,6 @@ class Gradients:
         self._parameters[index].grad = self._sharded[index]
         self._installed.add(index)
 
-    def _is_sharded(self, index: int, gradient: torch.Tensor | None) -> bool:
-        if not isinstance(gradient, ShardedGradient):
-            return False
-        if index not in self._installed or gradient._index != index or gradient.owner is not self:
-            raise UsageError(
-                f'"{self.names[index]}" was given a sharded gradient that is not its present one. '
-                "A gradient cannot be set aside or moved; assign None or a plain tensor."
-            )
-        return True
+    def _is_sharded(self, index: int, gradient: torch.Tensor) -> bool:
+        """Returns whether it is the parameter's present gradient in the workers."""
+        return isinstance(gradient, ShardedGradient) and gradient.is_alias_of(self._sharded[index])

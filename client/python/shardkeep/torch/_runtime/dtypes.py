@@ -1,4 +1,4 @@
-"""Lists the floating-point types that the workers support."""
+"""Lists the types that the workers train, and those whose bytes they only keep."""
 
 from typing import Any
 
@@ -11,6 +11,17 @@ DTYPES = {
     torch.float32: _native.DType.FLOAT32,
     torch.bfloat16: _native.DType.BFLOAT16,
     torch.float16: _native.DType.FLOAT16,
+}
+# A frozen parameter may also have one of these. The values are their names in safetensors.
+RAW_DTYPES = {
+    torch.bool: "BOOL",
+    torch.complex64: "C64",
+    torch.float64: "F64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float8_e8m0fnu: "F8_E8M0",
+    **{getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{getattr(torch, f"uint{bits}"): f"U{bits}" for bits in (8, 16, 32, 64)},
 }
 
 

@@ -35,7 +35,7 @@ class ModelStream:
 
     def empty_like(self, layout: torch.Tensor) -> torch.Tensor:
         """Allocates memory that this stream is about to write."""
-        with self._made_current():
+        with contextlib.nullcontext() if self._stream is None else self._made_current():
             return torch.empty_like(layout, device=self.device)
 
     def share_with_current(self, tensor: torch.Tensor) -> None:

@@ -1,31 +1,68 @@
 """Turns the arguments of `group_sharded_parallel` into the workers' description of the model."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 
 from shardkeep.core.options import Options
-from shardkeep.torch._runtime.dtypes import check_dtype
+from shardkeep.torch._optimizers.probing import state_sizes
+from shardkeep.torch._optimizers.runner import Runner
+from shardkeep.torch._runtime.dtypes import DTYPES, check_dtype
 from shardkeep.torch._spec.manifest import Manifest
-from shardkeep.torch._spec.optimizers import count_moments, kind_of
+from shardkeep.torch._spec.optimizers import (
+    Kind,
+    Method,
+    check_optimizer,
+    choose_methods,
+    count_moments,
+)
 
 
 class Description:
-    """Checks the arguments, which are given by name. Only a model on a mesh needs a job for it."""
+    """Checks the arguments. Only a model on a mesh needs a job for that."""
 
-    def __init__(self, arguments: Mapping[str, Any]) -> None:
-        self.options = options = Options.from_call(arguments)
-        self.kind = kind_of(options.optimizer)
-        check_dtype("param_dtype", arguments["param_dtype"])
-        manifest = Manifest(options.model, options.optimizer, arguments["param_dtype"])
-        self.manifest = manifest
+    def __init__(
+        self,
+        options: Options,
+        dtypes: tuple[torch.dtype | None, torch.dtype | None],
+        device: Callable[[Manifest], torch.device],
+        earlier: tuple[Manifest, Sequence[Method]] | None = None,
+    ) -> None:
+        """`dtypes` are `param_dtype` and `reduce_dtype`, and `device` is where optimizers are tried.
+
+        For a model that has changed, `earlier` has its last manifest and its optimizers' methods.
+        """
+        self.options, self.dtypes = options, dtypes
+        optimizers = options.optimizers
+        for optimizer in () if earlier else optimizers:
+            check_optimizer(optimizer)
+        check_dtype("param_dtype", dtypes[0])
+        self.manifest = manifest = Manifest(
+            options.model, optimizers, dtypes[0], earlier and earlier[0]
+        )
+        self.methods = (
+            list(earlier[1]) if earlier else choose_methods(optimizers, lambda: device(manifest))
+        )
+        moments = 0
+        for optimizer, method in zip(optimizers, self.methods, strict=True):
+            if isinstance(method, Kind):
+                moments = max(moments, count_moments(optimizer, method))
+            elif isinstance(method, Runner):
+                manifest.add_states(
+                    optimizer, state_sizes(method, device(manifest)), earlier and earlier[0]
+                )
+
         modules = list(options.model.modules())
         whole = [module for module in modules if type(module).__module__.startswith("torch.jit.")]
-        whole += options.excluded_layers(modules, torch.nn.Module)
+        whole += options.excluded_layers(modules, torch.nn.Module, strict=earlier is None)
         # These are the indices of the parameters that no rank holds whole.
         self.sharded = options.choose_sharded(piece.numel() for piece in manifest.pieces)
         self.sharded -= {manifest.indices.get(id(p)) for m in whole for p in m.parameters(False)}
-        dtype = check_dtype("reduce_dtype", arguments["reduce_dtype"])
-        moments = count_moments(options.optimizer, self.kind)
+        # A quantised parameter with a class of its own is read by kernels that need its memory.
+        self.sharded -= {
+            index
+            for index, p in enumerate(manifest.parameters)
+            if p.dtype not in DTYPES and getattr(p, "_plain", type(p)) is not torch.nn.Parameter
+        }
+        dtype = check_dtype("reduce_dtype", dtypes[1])
         self.spec = options.spec(manifest.specs(self.sharded), dtype, moments)

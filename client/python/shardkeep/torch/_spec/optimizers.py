@@ -1,7 +1,7 @@
 """Translates PyTorch's optimizers into the workers' terms."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from shardkeep import _native
 from shardkeep.core.manifest import Manifest
 from shardkeep.errors import UsageError
+from shardkeep.torch._optimizers.probing import probe
+from shardkeep.torch._optimizers.runner import Runner
 
 Group = Mapping[str, Any]
 
@@ -48,25 +50,48 @@ _KINDS: dict[type[torch.optim.Optimizer], Kind] = {
         {"square_avg": None, "grad_avg": "centered", "momentum_buffer": None},
     ),
 }
-_SUPPORTED = "Use torch.optim.SGD, Adam, AdamW, Adamax, Adagrad or RMSprop."
 
 
-def kind_of(optimizer: Any) -> Kind:
-    """Returns the optimizer's kind, or raises if the workers would not reproduce its step."""
+# An optimizer's step is either a rule that the workers implement, or its own code in the trainers.
+Method = Kind | Runner
+
+
+def parameters_of(optimizer: Any) -> list[torch.Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def check_optimizer(optimizer: Any) -> None:
     name = type(optimizer).__name__
-    stock = next((stock for stock in _KINDS if isinstance(optimizer, stock)), None)
-    if stock is None:
-        raise UsageError(f"the optimizer {name} is not supported. {_SUPPORTED}")
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(
+            f"the optimizer {name} is not supported. Pass a torch.optim.Optimizer, a list of them, "
+            "or None."
+        )
     if "steps" in vars(optimizer) and "synchronize" in vars(optimizer):
         raise UsageError("the optimizer is sharded already. Wrap a model and its optimizer once.")
     # A scheduler wraps the instance's step, only to note that it was called.
-    if inspect.unwrap(optimizer.step) is not inspect.unwrap(stock.step):
+    if inspect.unwrap(optimizer.step) is not inspect.unwrap(type(optimizer).step):
         raise UsageError(
-            f"{name} has a step() of its own, which the workers cannot run. {_SUPPORTED}"
+            f"this {name} has been given a step() of its own, which wrapping would replace. Put "
+            "that code into a subclass, or into the optimizer's hooks."
         )
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise UsageError("a differentiable optimizer is not supported. Leave that option out.")
-    return _KINDS[stock]
+
+
+def choose_methods(optimizers: Sequence[Any], device: Callable[[], torch.device]) -> list[Method]:
+    """Returns how each optimizer is run, or raises if its step could not be reproduced."""
+    methods: list[Method] = []
+    fused: set[int] = set()  # The workers keep the moments of one optimizer for each parameter.
+    for optimizer in optimizers:
+        step, own = inspect.unwrap(type(optimizer).step), {*map(id, parameters_of(optimizer))}
+        kinds = (kind for stock, kind in _KINDS.items() if step is inspect.unwrap(stock.step))
+        if (kind := next(kinds, None)) is not None and fused.isdisjoint(own):
+            fused |= own
+            methods.append(kind)
+        else:
+            methods.append(probe(optimizer, device()))
+    return methods
 
 
 def count_moments(optimizer: torch.optim.Optimizer, kind: Kind) -> int:

@@ -15,15 +15,17 @@ from dataclasses import dataclass
 import torch
 
 from shardkeep import _native
-from shardkeep._native import Purpose
+from shardkeep._native import Purpose, TrainerState
 from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
+from shardkeep.torch._runtime.checksums import checksum
 from shardkeep.torch._runtime.stream import ModelStream
 from shardkeep.torch._stage3.pool import Pool
 
-_BITS = {2: torch.int16, 4: torch.int32}
+_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _OWN_USERS = 2  # The copy and the storage's Python object always use the storage.
 _MOST_IDLE_BYTES = 2**28
+_DISCARDING = (TrainerState.DISCARDING, TrainerState.CATCHING_UP)
 
 
 @dataclass
@@ -32,10 +34,18 @@ class _Copy:
     purpose: Purpose = Purpose.OTHER
     exposed: bool = False  # It may have been changed through an alias.
     changed: bool = False
+    sent: bool = False  # The workers hold a write of it, from a step that was refused.
 
     @property
     def held(self) -> bool:
-        return _internals.storage_use_count(self.values.untyped_storage()) > _OWN_USERS
+        storage = self.values.untyped_storage()
+        in_other_process = self.values.is_cpu and storage.is_shared()
+        return _internals.storage_use_count(storage) > _OWN_USERS or in_other_process
+
+
+def blank(values: torch.Tensor) -> torch.Tensor:
+    """Fills a tensor with NaN, which shows where it is never set, or else with zeros."""
+    return values.fill_(torch.nan if values.is_floating_point() else 0)
 
 
 def laid_out(values: torch.Tensor, layout: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -49,13 +59,18 @@ class Copies:
     """Manages one model's copies. `layouts` has a meta tensor for each sharded parameter."""
 
     def __init__(
-        self, native: _native.Model, layouts: Mapping[int, torch.Tensor], stream: ModelStream
+        self,
+        native: _native.Model,
+        layouts: Mapping[int, torch.Tensor],
+        stream: ModelStream,
+        lock: "threading.RLock",
     ) -> None:
         self.layouts = layouts
         self.device = stream.device
-        self.lock = threading.RLock()  # It is held around any use, and through a whole step.
+        self.lock = lock  # It is held around any use, and through a whole step.
         self.warned_of_autocast = False
         self.on_next_read: Callable[[], None] | None = None
+        self.on_reshape: Callable[[], None] = lambda: None
         # Until the model has started, these parameters lack some or all of their values.
         self.unfilled = set(layouts)
         self._unwritten = set(layouts)
@@ -89,9 +104,25 @@ class Copies:
     def replace(self, index: int, values: torch.Tensor) -> None:
         """Makes `values` the parameter's memory. Earlier aliases keep the old."""
         values = laid_out(values.detach(), self.layouts[index], self.device)
-        self._idle.pop(index, None)
+        earlier = self._idle.pop(index, None) or self._kept.get(index)
         values = values.clone() if values.storage_offset() else values
-        self._kept[index] = _Copy(values, changed=True)
+        self._kept[index] = _Copy(values, changed=True, sent=earlier is not None and earlier.sent)
+
+    def note_reshaped(self, index: int) -> None:
+        """Forgets a parameter that has been given values of another shape."""
+        self._idle.pop(index, None)
+        self._kept.pop(index, None)
+        self.on_reshape()
+
+    def kept(self, index: int) -> torch.Tensor | None:
+        """Returns the values of a copy that is changed or held, after `begin_step`."""
+        return copy.values if (copy := self._kept.get(index)) else None
+
+    def gather(self, index: int) -> torch.Tensor:
+        """Returns the owners' values, in memory that belongs to the caller."""
+        values = self._gather(index, Purpose.OTHER)
+        self._stream.share_with_current(values)
+        return values
 
     def make_room(self, wanted: Collection[int]) -> None:
         """Releases copies, other than those wanted."""
@@ -126,14 +157,22 @@ class Copies:
         copies = self._idle | self._kept
         return {index: copy.values.data_ptr() for index, copy in copies.items()}
 
-    def begin_step(self) -> None:
-        """Sends the changes, which take effect when all ranks are at the step."""
+    def begin_step(self) -> dict[int, int]:
+        """Sends the changes, which take effect at the commit. Returns a checksum of each."""
         for index, copy in self._idle.items():
             if copy.changed or copy.exposed or copy.held:
                 self._kept[index] = copy
         self._idle.clear()
-        for index, copy in self._kept.items():
-            self._write(index, copy.values)
+        checksums = {}
+        discarding = self._native.state() in _DISCARDING
+        for index, copy in () if discarding else sorted(self._kept.items()):
+            if self._differs(index, copy):
+                self._stream.share_with_current(copy.values)
+                checksums[index] = checksum(copy.values)
+            if index in checksums or copy.sent:
+                self._write(index, copy.values)
+                copy.sent = True
+        return checksums
 
     @property
     def keeps_any(self) -> bool:
@@ -149,6 +188,11 @@ class Copies:
             self._read(index, Purpose.OTHER, values)
             self._stream.share_with_current(values)
             self._kept[index] = _Copy(values, exposed=True)
+
+    def _differs(self, index: int, copy: _Copy) -> bool:
+        current = self._gather(index, Purpose.OTHER)
+        bits = _BITS[current.element_size()]
+        return not self._stream.equal(copy.values.view(bits), current.view(bits))
 
     def _must_keep(self, copy: _Copy) -> bool:
         return (copy.changed and self._started) or copy.held
@@ -168,9 +212,7 @@ class Copies:
         if not self._started:
             self._write_initial(index, copy)
         elif copy.exposed and not self._must_keep(copy):
-            current = self._gather(index, Purpose.OTHER)
-            bits = _BITS[current.element_size()]
-            copy.changed = not self._stream.equal(copy.values.view(bits), current.view(bits))
+            copy.changed = self._differs(index, copy)
         if self._must_keep(copy):
             copy.exposed = True
             self._kept[index] = copy
@@ -182,7 +224,7 @@ class Copies:
         with torch.inference_mode(False) if inferring else contextlib.nullcontext():
             values = self._memory.empty_like(self.layouts[index])
         if index in self._unwritten:
-            return values.fill_(torch.nan)
+            return blank(values)
         self._read(index, purpose, values)
         return values
 

@@ -18,16 +18,12 @@ from torch import nn
 from shardkeep._native import Purpose
 from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
+from shardkeep.torch._runtime.operators import traits_of
 from shardkeep.torch._runtime.purpose import purpose, serves_training
 from shardkeep.torch._stage3.copies import Copies
 
 _HALVES = (torch.bfloat16, torch.float16)
 _COPYING = {_internals.to_copy, torch.ops.aten.clone.default, torch.ops.aten.copy_.default}
-# These operators need only the shape of their first argument.
-_SHAPE_ONLY = frozenset(
-    [f"{kind}_like" for kind in ("empty", "full", "ones", "rand", "randn", "zeros")]
-    + [f"new_{kind}" for kind in ("empty", "empty_strided", "full", "ones", "zeros")]
-)
 
 
 @dataclass(frozen=True)
@@ -71,7 +67,7 @@ class Sharded:
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # Under inference_mode, operators such as reshape arrive undecomposed, and may copy.
-        traits = _traits_of(func)
+        traits = traits_of(func)
         if traits.composite:
             return _internals.kernel_caller(func)(_internals.composite_key, *args, **kwargs)
         if args and isinstance(args[0], Sharded):
@@ -104,14 +100,18 @@ class Sharded:
         if values is self:
             return
         source = self._source
-        own = source.layout.shape, source.layout.dtype, source.copies.device
-        if (values.shape, values.dtype, values.device) != own or isinstance(self, _View):
+        own = source.layout.dtype, source.copies.device
+        if (values.dtype, values.device) != own or isinstance(self, _View):
             raise UsageError(
-                "a sharded parameter cannot change its shape, dtype or device. Convert and move a "
-                "model before wrapping it."
+                "a sharded parameter cannot change its dtype or device. Convert and move a model "
+                "before wrapping it."
             )
         with source.copies.lock:
-            source.copies.replace(source.index, values.data)
+            if values.shape == source.layout.shape:
+                source.copies.replace(source.index, values.data)
+            else:
+                source.copies.note_reshaped(source.index)
+                unshard(self, values.data)
 
     def detach(self) -> torch.Tensor:
         # Within backward the caller is activation checkpointing, which needs no values.
@@ -189,36 +189,25 @@ def swap_contents(parameter: Any, other: torch.Tensor) -> None:
 
 def shard(parameter: nn.Parameter, copies: Copies, index: int) -> None:
     """Turns the parameter into a sharded one in place, and frees its memory."""
-    kind, source = _class_for(type(parameter)), _Source(copies, index, copies.layouts[index])
-    swap_contents(parameter, _without_memory(kind, source))
-    parameter.__class__ = kind
+    source = _Source(copies, index, copies.layouts[index])
+    if not isinstance(parameter, Sharded):
+        kind = _class_for(type(parameter))
+        swap_contents(parameter, _without_memory(kind, source))
+        parameter.__class__ = kind
     vars(parameter)["_source"] = source
 
 
-@dataclass(frozen=True)
-class _Traits:
-    composite: bool
-    views: bool
-    shape_only: bool
-    reshapes: bool
-    changes: frozenset[int | str]  # It writes to these arguments, by position and by name.
-
-
-@functools.cache
-def _traits_of(func: Any) -> _Traits:
-    changes = [
-        key
-        for place, argument in enumerate(_internals.schema_of(func).arguments)
-        if argument.alias_info is not None and argument.alias_info.is_write
-        for key in (place, argument.name)
-    ]
-    return _Traits(
-        _internals.has_kernel(func.name(), _internals.composite_key),
-        func.is_view,
-        func.overloadpacket.__name__ in _SHAPE_ONLY,
-        torch.Tag.inplace_view in func.tags,
-        frozenset(changes),
-    )
+def unshard(parameter: Any, values: torch.Tensor) -> None:
+    """Makes a sharded parameter a plain one again, with these values and without a gradient."""
+    shell = values.detach().requires_grad_(parameter.requires_grad)
+    names = _internals.GRADIENT_HOOKS, _internals.ACCUMULATE_HOOKS
+    hooks = {name: getattr(parameter, name) for name in names}
+    parameter.__class__ = parameter._plain
+    _internals.swap_tensors(parameter, shell)
+    # An older graph may still refer to what the parameter was.
+    shell.__class__, vars(shell)["_source"] = _View, vars(parameter).pop("_source")
+    for name in filter(hooks.get, names):
+        setattr(parameter, name, hooks[name])
 
 
 def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

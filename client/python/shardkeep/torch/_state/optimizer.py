@@ -5,244 +5,254 @@ next step is written back then, since until that step other ranks may be reading
 """
 
 import collections
-import itertools
+import functools
 import weakref
+import zlib
 from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from shardkeep import _native
 from shardkeep.errors import UsageError
-from shardkeep.torch._meshes.dtensors import dtensor_like, local_of, piece_like
-from shardkeep.torch._spec.manifest import Manifest
-from shardkeep.torch._spec.optimizers import Group, Kind
-from shardkeep.torch._stage3.copies import laid_out
+from shardkeep.torch import _internals
+from shardkeep.torch._meshes.dtensors import local_of
+from shardkeep.torch._optimizers.encoding import Entry
+from shardkeep.torch._optimizers.runner import alike
+from shardkeep.torch._runtime.checksums import checksum
+from shardkeep.torch._spec.optimizers import parameters_of
+from shardkeep.torch._state.following import Follower
+from shardkeep.torch._state.shards import HOST
+from shardkeep.torch._state.stores import Store
 
-HOST = torch.device("cpu")
 
-
-class _Entry(dict[str, Any]):
+class _Entry(dict[Any, Any]):
     """Holds state that was read from the workers. Unlike a dict, it allows weak references."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
 
 
-def check_entry(kind: Kind, group: Group, name: str, shape: torch.Size, entry: Any) -> list[str]:
-    """Returns the keys of the entry's moments, in the workers' order."""
-    keys = kind.moments_for(group)
-    found = list(itertools.takewhile(lambda key: entry.get(key) is not None, keys))
-    whole = {key for key, value in entry.items() if key in keys and value is not None} == {*found}
-    if not whole or (kind.counts_steps and ("step" in entry) != bool(found)):
-        raise UsageError(
-            f'the state of "{name}" has {sorted(entry)}, but {kind.name} keeps {keys}. Use state '
-            "that the same kind of optimizer has saved."
-        )
-    for key in found:
-        if not isinstance(entry[key], torch.Tensor) or entry[key].shape != shape:
-            raise UsageError(
-                f'"{key}" in the state of "{name}" is not a tensor of shape {list(shape)}. Use '
-                "state that was saved for the same parameters, in the same order."
-            )
-    return found
+@dataclass
+class _Open:
+    """Holds an entry that the next commit writes back."""
+
+    parameter: torch.Tensor
+    entry: Entry | None  # It is None once it has been deleted.
+    exported: bool = False  # Only a state dict has it.
+    marks: Any = None  # If it was read from the workers, these show whether it has been touched.
 
 
-class State(MutableMapping[torch.Tensor, dict[str, Any]]):
-    """Behaves like the `defaultdict` that it replaces. Moments are always float32."""
+def _marks_of(entry: Entry) -> Any:
+    return {
+        key: (id(value), None if value.is_inference() else _internals.version_of(value))
+        if torch.is_tensor(value)
+        else repr(value)
+        for key, value in entry.items()
+    }
 
-    def __init__(
-        self, native: _native.Model, manifest: Manifest, optimizer: Any, kind: Kind
-    ) -> None:
-        # These master weights, from the optimizer's and the model's loads, are not yet sent.
-        self.loaded_masters: dict[int, torch.Tensor] = {}
-        self.loaded_weights: dict[int, torch.Tensor] = {}
-        self._native = native
-        self._manifest = manifest
+
+def _plain_tensors(value: Any) -> list[torch.Tensor]:
+    if torch.is_tensor(value) and hasattr(value := local_of(value), "__tensor_flatten__"):
+        return _plain_tensors([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+    if torch.is_tensor(value):
+        return [value]
+    leaves = _internals.tree_leaves(value)
+    return [own for leaf in leaves if torch.is_tensor(leaf) for own in _plain_tensors(leaf)]
+
+
+def _same_values(first: torch.Tensor, second: torch.Tensor) -> bool:
+    pairs = zip(_plain_tensors(first), _plain_tensors(second), strict=False)
+    return all(checksum(a.to(b.dtype)) == checksum(b) for a, b in pairs)
+
+
+class State(MutableMapping[Any, Any]):
+    """Behaves like the `defaultdict` that it replaces."""
+
+    def __init__(self, optimizer: Any, store: Store, others: dict[Any, Any]) -> None:
+        """`others` has the keys that are not parameters."""
+        self.store = store
+        self.others = others
         self._optimizer = optimizer
-        self._kind = kind
-        self._entries: dict[int, dict[str, Any] | None] = {}  # None marks a deleted entry.
-        self._extras: dict[int, dict[str, Any]] = {}  # The user has added these keys.
-        self._loaded = False
-        self._histories: list[_native.TensorHistory] | None = None
-        self._groups: dict[int, Group] = {}
-        # Adagrad creates its entries at construction, but the workers only at the first update.
-        self._eager: set[int] = set()
-        new = {p for p, entry in optimizer.state.items() if self._is_new(entry)}
-        self.replace({p: entry for p, entry in optimizer.state.items() if entry and p not in new})
-        self._eager.update(manifest.indices_of(new))
+        self._open: dict[int, _Open] = {}  # In both, the keys are the ids of parameters.
+        self._followers: weakref.WeakValueDictionary[int, Follower] = weakref.WeakValueDictionary()
+        self._successor: str | None = None
+        for parameter, entry in optimizer.state.items():
+            if torch.is_tensor(parameter) and entry and not store.is_implied(parameter, entry):
+                self._open[id(parameter)] = _Open(parameter, dict(entry))
+        self._loaded = bool(self._open)
 
-    def __getitem__(self, parameter: torch.Tensor) -> dict[str, Any]:
-        index = self.index_of(parameter)
-        if self._entries.get(index) is None:
-            deleted = index in self._entries
-            self._entries[index] = _Entry({} if deleted else self._read(index, parameter.device))
-        return self._entries[index]  # type: ignore[return-value]
+    def __getitem__(self, parameter: Any) -> Any:
+        if not torch.is_tensor(parameter):
+            return self.others.setdefault(parameter, {})
+        own = self._find(parameter, parameter.device)
+        if own.exported or own.entry is None:
+            moved = _internals.tree_map_only(
+                torch.Tensor, lambda t: t.to(parameter.device) if t.ndim else t, own.entry or {}
+            )
+            own.entry, own.exported = _Entry(moved), False
+        return own.entry
 
-    def __setitem__(self, parameter: torch.Tensor, entry: dict[str, Any]) -> None:
-        self._entries[self.index_of(parameter)] = entry
+    def __setitem__(self, parameter: Any, entry: Any) -> None:
+        if torch.is_tensor(parameter):
+            self._put(parameter, entry)
+        else:
+            self.others[parameter] = entry
 
-    def __delitem__(self, parameter: torch.Tensor) -> None:
-        if parameter not in self:
+    def __delitem__(self, parameter: Any) -> None:
+        if not torch.is_tensor(parameter):
+            del self.others[parameter]
+        elif parameter in self:
+            self._put(parameter, None)
+        else:
             raise KeyError(parameter)
-        self._entries[self.index_of(parameter)] = None
 
-    def __contains__(self, parameter: object) -> bool:
-        index = self._manifest.indices.get(id(parameter))
-        return index is not None and self._has(index)
+    def __contains__(self, parameter: Any) -> bool:
+        if not torch.is_tensor(parameter):
+            return parameter in self.others
+        listed = id(parameter) in self._open or id(parameter) in map(id, self._parameters())
+        return listed and self._has(parameter)
 
-    def __iter__(self) -> Iterator[torch.Tensor]:
-        return iter([p for index, p in enumerate(self._manifest.parameters) if self._has(index)])
+    def __iter__(self) -> Iterator[Any]:
+        return iter([*filter(self._has, self._parameters()), *self.others])
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return collections.defaultdict, (dict,), None, None, iter(self.snapshot().items())
+        return collections.defaultdict, (dict,), None, None, iter(self.export().items())
 
     def get(self, parameter: Any, default: Any = None) -> Any:
         return self[parameter] if parameter in self else default  # noqa: SIM401
 
     def clear(self) -> None:
-        self._entries = dict.fromkeys(self._manifest.indices_of(self))
+        for parameter in filter(self._has, self._parameters()):
+            self._put(parameter, None)
+        self.others.clear()
 
-    def snapshot(self) -> dict[torch.Tensor, dict[str, Any]]:
-        """Returns copies of all entries on the host. Changes to them have no effect."""
-        pairs = zip(self, self._manifest.indices_of(self), strict=True)
-        return {
-            parameter: {
-                key: value.to(HOST, copy=True) if isinstance(value, torch.Tensor) else value
-                for key, value in (self._entries[index] or {}).items()
-            }
-            if index in self._entries
-            else self._read(index, HOST)
-            for parameter, index in pairs
-        }
+    def export(self) -> dict[Any, Any]:
+        """Returns all entries as plain dicts. Those that are read for this are on the host."""
+        entries = {}
+        for parameter in filter(self._has, self._parameters()):
+            own = self._find(parameter, HOST, exported=True)
+            entries[parameter] = own.entry if own.exported else dict(own.entry or {})
+        return entries | self.others
 
-    def masters_of(self, index: int) -> torch.Tensor | None:
-        """Returns a half-precision parameter's unrounded piece, if the workers keep one."""
-        parameter = self._manifest.parameters[index]
-        if index in (loaded := self.loaded_masters | self.loaded_weights):
-            masters = piece_like(parameter, loaded[index]).to(HOST, torch.float32)
-        elif parameter.dtype != torch.float32 and (
-            self._history(index).updates or index in self._manifest.cast
-        ):
-            masters = self._read_array(index, _native.MASTER_WEIGHTS)
-        else:
-            return None
-        # Where a weight has been written since, the workers will drop its master too.
-        weights = self._manifest.pieces[index].detach().to(HOST)
-        return torch.where(masters.to(weights.dtype) == weights, masters, weights.float())
-
-    def replace(self, entries: Mapping[Any, dict[str, Any]]) -> None:
+    def replace(self, entries: Mapping[Any, Any]) -> None:
         """Replaces all entries. Every rank must do this before the same step."""
-        indices = self._manifest.indices_of(entries)
+        given = {k: dict(v) if torch.is_tensor(k) else v for k, v in entries.items()}
         self.clear()
-        self._entries.update(zip(indices, map(dict, entries.values()), strict=True))
-        self._loaded = bool(self._entries)
+        self.update(given)
+        self._loaded = bool(self._open)
 
-    def begin_step(self) -> None:
-        self._groups.clear()
-        keys = {index: self._keys_of(index, entry or {}) for index, entry in self._entries.items()}
-        for index, entry in self._entries.items():
-            if self._loaded or index not in self._eager or not self._is_new(entry or {}):
-                self._write(index, entry or {}, keys[index])
-        for index, masters in (self.loaded_masters | self.loaded_weights).items():
-            self._write_array(index, _native.MASTER_WEIGHTS, masters)
+    def pending(self, parameter: torch.Tensor) -> Entry | None:
+        """Returns the entry that the next commit writes, if there is one."""
+        own = self._open.get(id(parameter))
+        return None if own is None else own.entry or {}
+
+    def retire(self, successor: str) -> None:
+        """Ends this state, since another optimizer takes its place in the workers."""
+        for parameter in self._parameters():
+            self._settle_follower(parameter)
+        self._open.clear()
+        self._successor = successor
+
+    def check_alive(self) -> None:
+        if self._successor is not None:
+            raise UsageError(
+                f"this {type(self._optimizer).__name__} has lost its state, since a new "
+                f"{self._successor} has taken some of its parameters. To use both, pass them to "
+                "group_sharded_parallel in one list."
+            )
+
+    def begin_step(self, comparing: bool) -> dict[int, int]:
+        """Sends the entries. Returns a checksum of each that has changed, by its parameter's id."""
+        self.store.forget_groups()
+        for own in self._open.values():
+            self.store.check(own.parameter, own.entry or {})
+        changes = {}
+        for key, own in self._open.items():
+            entry = dict(own.entry or {})
+            touched = comparing and own.marks != _marks_of(entry)
+            if touched and not alike(entry, self.store.read(own.parameter, HOST), _same_values):
+                sums = [
+                    checksum(t) for k in sorted(entry, key=str) for t in _plain_tensors(entry[k])
+                ]
+                changes[key] = zlib.crc32(repr(sums).encode())
+            if self._loaded or not self.store.is_implied(own.parameter, entry):
+                self.store.write(own.parameter, entry, self._loaded)
+        return changes
 
     @property
     def keeps_any(self) -> bool:
-        return bool(self._entries or self.loaded_masters or self.loaded_weights)
+        """Returns whether the script may read an entry after the step without being noticed."""
+        return not all(own.exported for own in self._open.values())
 
     def end_step(self) -> None:
-        """Refreshes the entries and the tensors that somebody still holds."""
-        self._histories, self._loaded = None, False
-        self.loaded_masters, self.loaded_weights = {}, {}
-        traces = {
-            index: (
-                weakref.ref(entry),
-                weakref.WeakValueDictionary({k: v for k, v in entry.items() if torch.is_tensor(v)}),
+        """Lets the entries and the tensors that somebody still holds follow the step."""
+        self._loaded = False
+        traces = [
+            (
+                own.parameter,
+                weakref.ref(own.entry) if isinstance(own.entry, _Entry) else None,
+                Follower(own.entry, functools.partial(self._catch_up, own.parameter)),
             )
-            for index, entry in self._entries.items()
-            if isinstance(entry, _Entry)
-        }
-        self._entries = {}
-        for index, (reference, tensors) in traces.items():
-            entry = reference()
-            if entry is not None or tensors:
-                self._entries[index] = entry = _Entry() if entry is None else entry
-                device = self._manifest.parameters[index].device
-                for key, value in self._read(index, device).items():
-                    entry[key] = tensors[key].copy_(value) if key in tensors else value
+            for own in self._open.values()
+            if own.entry is not None and own.marks is not None
+        ]
+        self._open = {}
+        for parameter, reference, follower in traces:
+            if reference is None:
+                follower.mark()
+                self._followers[id(parameter)] = follower
+            elif (entry := reference()) is not None or follower.tensors:
+                self._refresh(parameter, _Entry() if entry is None else entry, follower)
 
-    def index_of(self, parameter: torch.Tensor) -> int:
-        return self._manifest.indices_of([parameter])[0]
+    def _parameters(self) -> list[torch.Tensor]:
+        self.check_alive()
+        listed = {id(parameter): parameter for parameter in parameters_of(self._optimizer)}
+        return list((listed | {key: own.parameter for key, own in self._open.items()}).values())
 
-    def _is_new(self, entry: dict[str, Any]) -> bool:
-        if self._kind.name != "adagrad" or entry.keys() != {"step", "sum"}:
-            return False
-        sums = local_of(entry["sum"])
-        initial = self._optimizer.defaults["initial_accumulator_value"]
-        return bool(sums.is_meta or (entry["step"] == 0 and (sums == initial).all()))
+    def _has(self, parameter: torch.Tensor) -> bool:
+        own = self._open.get(id(parameter))
+        return self.store.has(parameter) if own is None else own.entry is not None
 
-    def _history(self, index: int) -> _native.TensorHistory:
-        if self._histories is None:
-            self._histories = self._native.histories()
-        return self._histories[index]
+    def _find(self, parameter: torch.Tensor, device: torch.device, exported: bool = False) -> _Open:
+        self.check_alive()
+        self._settle_follower(parameter)
+        if id(parameter) not in self._open:
+            entry = self.store.read(parameter, device)
+            entry = entry if exported else _Entry(entry)
+            self._open[id(parameter)] = _Open(parameter, entry, exported, _marks_of(entry))
+        return self._open[id(parameter)]
 
-    def _group_of(self, index: int) -> Group:
-        if index not in self._groups:
-            indices = self._manifest.indices
-            groups = self._optimizer.param_groups
-            self._groups = {indices.get(id(p), -1): g for g in groups for p in g["params"]}
-        return self._groups.get(index, self._optimizer.defaults)
+    def _put(self, parameter: torch.Tensor, entry: Entry | None) -> None:
+        self.check_alive()
+        self._settle_follower(parameter)
+        own = self._open.get(id(parameter))
+        if own is None or own.entry is not entry:
+            self._open[id(parameter)] = _Open(parameter, entry)
 
-    def _has(self, index: int) -> bool:
-        if index in self._entries:
-            return self._entries[index] is not None
-        return index in self._eager or index in self._extras or self._history(index).moments > 0
+    def _settle_follower(self, parameter: torch.Tensor) -> None:
+        follower = self._followers.pop(id(parameter), None)
+        if follower is not None and not follower.has_numbers:
+            follower.catch_up()
 
-    def _keys_of(self, index: int, entry: dict[str, Any]) -> list[str]:
-        name, shape = self._manifest.names[index], self._manifest.parameters[index].shape
-        return check_entry(self._kind, self._group_of(index), name, shape, entry)
+    def _catch_up(self, parameter: torch.Tensor, follower: Follower) -> None:
+        if follower.has_numbers:
+            raise UsageError(
+                "this state dict was taken before the optimizer's last step. In plain PyTorch it "
+                "would have the present state. Take it again for that, or keep a copy.deepcopy of it."
+            )
+        self._followers.pop(id(parameter), None)
+        follower.unmark()
+        self._refresh(parameter, {}, follower)
 
-    def _read(self, index: int, device: torch.device) -> dict[str, Any]:
-        history, parameter = self._history(index), self._manifest.parameters[index]
-        entry: dict[str, Any] = {}
-        if self._kind.counts_steps and (history.moments or index in self._eager):
-            entry["step"] = torch.tensor(history.updates, dtype=torch.float32, device=HOST)
-        keys = self._kind.moments_for(self._group_of(index))
-        for array, key in enumerate(keys[: history.moments]):
-            entry[key] = dtensor_like(parameter, self._read_array(index, array).to(device))
-        if index in self._eager and not history.moments:
-            initial = self._optimizer.defaults["initial_accumulator_value"]
-            sums = torch.full_like(self._layout(index), initial, device=device)
-            entry["sum"] = dtensor_like(parameter, sums)
-        return entry | self._extras.get(index, {})
-
-    def _write(self, index: int, entry: dict[str, Any], keys: list[str]) -> None:
-        counted = self._kind.counts_steps
-        updates = int(entry.get("step", 0)) if counted else self._history(index).updates
-        name = self._kind.name_for(self._group_of(index))
-        history = _native.TensorHistory(name, updates, len(keys))
-        self._native.reset_state(index, history, self._loaded)
-        for array, key in enumerate(keys):
-            self._write_array(index, array, entry[key])
-        own = {*self._kind.moments, *["step"] * counted}
-        self._extras.pop(index, None)
-        if extras := {key: value for key, value in entry.items() if key not in own}:
-            self._extras[index] = extras
-        self._eager.discard(index)
-
-    def _layout(self, index: int) -> torch.Tensor:
-        return torch.empty_like(self._manifest.layouts[index], dtype=torch.float32)
-
-    def _read_array(self, index: int, array: int) -> torch.Tensor:
-        values = torch.empty_like(self._layout(index), device=HOST)
-        self._native.read_state(index, array, values.data_ptr(), values.numel())
-        return values
-
-    def _write_array(self, index: int, array: int, values: torch.Tensor) -> None:
-        values = piece_like(self._manifest.parameters[index], values.detach())
-        values = laid_out(values, self._layout(index), HOST)
-        self._native.write_state(index, array, values.data_ptr(), values.numel())
+    def _refresh(self, parameter: torch.Tensor, entry: Entry, follower: Follower) -> None:
+        exported, tensors = not isinstance(entry, _Entry), dict(follower.tensors)
+        with torch.no_grad():
+            for key, value in self.store.read(
+                parameter, HOST if exported else parameter.device
+            ).items():
+                entry[key] = tensors[key].copy_(value) if key in tensors else value
+        self._open[id(parameter)] = _Open(parameter, entry, exported, _marks_of(entry))

@@ -1,6 +1,6 @@
 """Reads and restores the parts of the tracked state that are specific to PyTorch."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,12 @@ from shardkeep.core.tracking.schedules import construct
 from shardkeep.core.tracking.stages import State
 from shardkeep.packing import Named
 from shardkeep.torch import _internals
+from shardkeep.torch._optimizers.runner import Runner
 from shardkeep.torch._spec.manifest import Manifest
 from shardkeep.torch._state.buffers import Buffers
 
-_MEMBERSHIP = ("params", "param_names")
+_OPTIMIZER = "of_optimizer"  # With several optimizers, this key says whose a saved group is.
+_MEMBERSHIP = ("params", "param_names", _OPTIMIZER)
 
 # Three of the schedulers do not call the constructor of their base class.
 for kind in ("LRScheduler", "ReduceLROnPlateau", "SequentialLR", "ChainedScheduler"):
@@ -34,11 +36,24 @@ class Tracked(neutral.Tracked):
     schedules = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
     scaler_class = torch.amp.GradScaler
 
-    def __init__(self, options: Options, manifest: Manifest, device: torch.device) -> None:
+    def __init__(
+        self,
+        options: Options,
+        manifest: Manifest,
+        runners: Callable[[], list[Runner]],
+        device: torch.device,
+    ) -> None:
+        """`runners` returns those of the optimizers that run in the trainers."""
         self._model = options.model
         self._manifest = manifest
+        self._runners = runners
         self._device = device
         super().__init__(options, Buffers(options.model, manifest.indices))
+
+    def follow_manifest(self, manifest: Manifest) -> None:
+        self._manifest = manifest
+        self._buffers = Buffers(self._model, manifest.indices)
+        self.begin_anew()
 
     def weights_have_changed(self) -> None:
         torch.autograd.graph.increment_version(self._manifest.parameters)
@@ -48,11 +63,20 @@ class Tracked(neutral.Tracked):
         for parameter, trainable in zip(parameters, state["trainable"], strict=True):
             parameter.requires_grad_(bool(trainable))
         by_name = dict(zip(self._manifest.names, parameters, strict=True))
-        groups = self._optimizer.param_groups
-        del groups[len(state["groups"]) :]
-        groups.extend({} for _ in state["groups"][len(groups) :])
-        for group, saved in zip(groups, state["groups"], strict=True):
-            group["params"] = [by_name[name] for name in saved["params"].split("\n") if name]
+        for number, optimizer in enumerate(self._optimizers):
+            groups = optimizer.param_groups
+            own = [saved for saved in state["groups"] if saved.get(_OPTIMIZER, 0) == number]
+            del groups[len(own) :]
+            groups.extend({} for _ in own[len(groups) :])
+            for group, saved in zip(groups, own, strict=True):
+                # The workers know nothing of the others, which keep their places.
+                members = group.get("params", ())
+                others = [
+                    (at, p) for at, p in enumerate(members) if id(p) in self._manifest.constants
+                ]
+                group["params"] = [by_name[name] for name in saved["params"].split("\n") if name]
+                for at, parameter in others:
+                    group["params"].insert(at, parameter)
 
     def _accessors(self, item: Any) -> neutral.Accessors | None:
         if isinstance(item, torch.Generator):
@@ -66,19 +90,29 @@ class Tracked(neutral.Tracked):
     def _groups(self) -> list[State]:
         names, indices = self._manifest.names, self._manifest.indices
         groups = []
-        for group in self._optimizer.param_groups:
-            members = [names[indices[id(p)]] for p in group["params"] if id(p) in indices]
-            options = {key: value for key, value in group.items() if key not in _MEMBERSHIP}
-            groups.append(options | {"params": "\n".join(members)})
+        for number, optimizer in enumerate(self._optimizers):
+            for group in optimizer.param_groups:
+                members = [names[indices[id(p)]] for p in group["params"] if id(p) in indices]
+                options = {key: value for key, value in group.items() if key not in _MEMBERSHIP}
+                options |= {_OPTIMIZER: number} if number > 0 else {}
+                groups.append(options | {"params": "\n".join(members)})
         return groups
 
     def _set_groups(self, groups: Sequence[State]) -> None:
-        for group, saved in zip(self._optimizer.param_groups, groups, strict=True):
+        own = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        for group, saved in zip(own, groups, strict=True):
             for key in saved.keys() - _MEMBERSHIP:
                 if torch.is_tensor(group.get(key)) and torch.is_tensor(saved[key]):
                     group[key].copy_(saved[key])
                 else:
                     group[key] = saved[key]
+
+    def _counters(self) -> list[State]:
+        return [runner.read_counters() for runner in self._runners()]
+
+    def _set_counters(self, counters: Sequence[State]) -> None:
+        for runner, saved in zip(self._runners(), counters, strict=False):
+            runner.restore_counters(saved)
 
     def _generators(self) -> State:
         generators = {"torch": torch.get_rng_state()}

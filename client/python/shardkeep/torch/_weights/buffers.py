@@ -1,6 +1,6 @@
 """Gives all ranks the first rank's buffers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import torch
 from torch import nn
@@ -34,10 +34,12 @@ class Buffers:
         for index, (*_, shared) in enumerate(self._places, self._first):
             move_into_arena(shared, self._native, index)
 
-    def share(self, collective: Callable[[], None]) -> None:
+    def share(self, collective: Callable[[], None], but: Container[str] = ()) -> None:
         """Gives all ranks the first rank's buffers. `collective` copies them between arenas."""
         pairs = []
         for name, buffers, key, shared in self._places:
+            if name in but:
+                continue
             buffer = buffers[key]
             if buffer is None or (buffer.shape, buffer.dtype) != (shared.shape, shared.dtype):
                 raise UsageError(

@@ -1,0 +1,102 @@
+"""Notices that a wrapped model has gained, replaced or resized parameters.
+
+PyTorch's hooks report most changes at once. The model is then sharded anew before its next forward
+pass for training, so that new parameters start from the first rank's values. Every step also compares
+the model's members with what they were, which finds the rest.
+"""
+
+import itertools
+import operator
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardkeep.torch import _internals
+from shardkeep.torch._spec.manifest import Manifest
+
+_watches: "weakref.WeakSet[ModelWatch]" = weakref.WeakSet()
+_hooks: dict[str, Any] = {}  # These are the handles of the hooks that apply to all modules.
+
+
+def _on_registration(module: nn.Module, name: str, member: Any) -> None:
+    for watch in list(_watches):
+        if watch.has(module):
+            watch.suspect()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _on_forward(module: nn.Module, args: Any) -> None:
+    # One rank may evaluate alone, and a forward within backward is only a recomputation.
+    if not torch.is_grad_enabled() or _internals.backward_pass_id() != -1:
+        return
+    for watch in list(_watches):
+        if watch.is_suspect:
+            watch.rescan()
+            if watch.has(module):
+                watch.react()
+    _remove_idle_hook()
+
+
+def _remove_idle_hook() -> None:
+    """It slows every module's call down, and so stays only while it is needed."""
+    if "forward" in _hooks and not any(watch.is_suspect for watch in _watches):
+        _hooks.pop("forward").remove()
+
+
+class ModelWatch:
+    def __init__(self, model: nn.Module, manifest: Manifest, react: Callable[[], None]) -> None:
+        """`react` is a method, which is called before a forward pass of a model that may differ."""
+        self.is_suspect = False
+        self._model, self._manifest = model, manifest
+        self._react = weakref.WeakMethod(react)
+        self._scan()
+        _watches.add(self)
+        if "parameters" not in _hooks:
+            registry = nn.modules.module
+            _hooks["parameters"] = registry.register_module_parameter_registration_hook(
+                _on_registration
+            )
+            _hooks["modules"] = registry.register_module_module_registration_hook(_on_registration)
+
+    def has(self, module: nn.Module) -> bool:
+        return id(module) in self._module_ids
+
+    def suspect(self) -> None:
+        self.is_suspect = True
+        if "forward" not in _hooks:
+            _hooks["forward"] = nn.modules.module.register_module_forward_pre_hook(_on_forward)
+
+    def acquit(self) -> None:
+        self.is_suspect = False
+        _remove_idle_hook()
+
+    def react(self) -> None:
+        if (react := self._react()) is not None:
+            react()
+        self.acquit()
+
+    def rescan(self) -> None:
+        members = self._read_members()
+        if len(members) != len(self._members) or not all(map(operator.is_, members, self._members)):
+            self._scan()
+
+    def strangers(self) -> dict[str, torch.Tensor]:
+        """Returns the model's parameters that the workers do not hold, by name."""
+        self.rescan()
+        return self._strangers
+
+    def _scan(self) -> None:
+        modules = list(self._model.modules())
+        self._module_ids = set(map(id, modules))
+        # A scripted module has no real dicts, and cannot change.
+        self._modules = [m for m in modules if isinstance(_internals.members_of(m)[0], dict)]
+        self._members = self._read_members()
+        named = self._model.named_parameters()
+        self._strangers = {name: p for name, p in named if id(p) not in self._manifest.indices}
+
+    def _read_members(self) -> list[Any]:
+        dicts = itertools.chain.from_iterable(map(_internals.members_of, self._modules))
+        return list(itertools.chain.from_iterable(map(dict.values, dicts)))

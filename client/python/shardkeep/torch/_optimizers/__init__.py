@@ -1,0 +1,1 @@
+"""Runs an optimizer that the workers do not implement, with each tensor on one trainer."""

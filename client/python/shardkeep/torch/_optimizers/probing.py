@@ -1,0 +1,185 @@
+"""Finds out whether an optimizer treats its tensors one by one, and how much state it keeps.
+
+A few small tensors take some steps together, and then each takes them alone. If the results differ,
+so would those of a job in which each rank updates other tensors.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from shardkeep.errors import UsageError
+from shardkeep.packing import pack
+from shardkeep.torch._optimizers.runner import Counters, Item, Runner, alike
+
+_TENSORS_OF_A_GROUP = 3
+_MAGNITUDES = (10.0, 0.01, 1.0)  # One for each step, so that any clipping comes and goes.
+_META = torch.device("meta")
+
+
+def is_wrapper(optimizer: Any) -> bool:
+    return any(isinstance(value, torch.optim.Optimizer) for value in vars(optimizer).values())
+
+
+def probe(optimizer: Any, device: torch.device) -> Runner:
+    """Returns a runner for the optimizer, or raises if none would reproduce its step."""
+    name = type(optimizer).__name__
+    if is_wrapper(optimizer):
+        raise UsageError(
+            f"{name} wraps another optimizer. Pass that one, and go on calling {name}."
+        )
+    runner = Runner(optimizer)
+    with torch.compiler.set_stance("force_eager"):
+        try:
+            try:
+                together = _Trial(runner, device).run(apart=False)
+            except Exception:
+                runner.takes_small_tensors = False
+                together = _Trial(runner, device).run(apart=False)
+        except Exception as error:
+            raise UsageError(
+                f"{name} cannot take a step on some of its parameters, without a closure, so it "
+                f"cannot be sharded. A trial raised {type(error).__name__}: {error}"
+            ) from error
+        _check_storable(name, runner, together, device)
+        for runner.needs_stand_ins in (True,) if together.counters else (False, True):
+            with contextlib.suppress(Exception):
+                if _Trial(runner, device).run(apart=True).agrees_with(together):
+                    runner.moves_without_gradient = _Trial(runner, device).moves_without_gradient()
+                    return runner
+    raise UsageError(
+        f"{name} updates a tensor differently when it is alone, so it couples tensors or draws "
+        "random numbers, and cannot be sharded. Leave it out of group_sharded_parallel, which takes "
+        "optimizer=None. It then runs on whole gradients, with all its state on every rank."
+    )
+
+
+def state_sizes(runner: Runner, device: torch.device) -> dict[int, int]:
+    """Returns the bytes that each trainable parameter's state needs, by the parameter's id."""
+    sizes, known = {}, {}
+    for number, group in enumerate(runner.optimizer.param_groups):
+        for parameter in filter(_is_trained, group["params"]):
+            plain = {k: v for k, v in vars(parameter).items() if isinstance(v, bool | int | str)}
+            key = number, parameter.shape, repr((runner.flags_of(parameter), plain))
+            if key not in known:
+                known[key] = _state_size(runner, parameter, device)
+            sizes[id(parameter)] = known[key]
+    return sizes
+
+
+def _is_trained(parameter: torch.Tensor) -> bool:
+    return parameter.requires_grad and parameter.numel() > 0
+
+
+def _state_size(runner: Runner, parameter: torch.Tensor, device: torch.device) -> int:
+    def size_on(device: torch.device) -> int:
+        item = runner.new_item(parameter, device, small=False)
+        item.gradient = torch.ones_like(item.values)
+        others = [
+            [(p, 1.0) for p in group["params"] if p is not parameter and _is_trained(p)]
+            for group in runner.optimizer.param_groups
+        ]
+        runner.run([item, *runner.stand_ins(others, device)], probing=True)
+        return runner.encoding.size_of(item.entry, device)
+
+    with torch.compiler.set_stance("force_eager"):
+        try:
+            return size_on(_META)
+        except Exception:  # A step that reads a value needs real ones.
+            return size_on(device)
+
+
+def _check_storable(name: str, runner: Runner, trial: "_Trial", device: torch.device) -> None:
+    try:
+        for item in trial.items:
+            runner.encoding.size_of(item.entry, device)
+        pack(vars(trial.counters))
+    except UsageError as error:
+        raise UsageError(
+            f"{name} keeps state that cannot be sharded. It must be tensors and plain data, in "
+            f"optimizer.state[p]: {error}"
+        ) from None
+
+
+def _close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    first, second = first.float(), second.float()
+    tolerance = 1e-4 * float(first.abs().max()) if first.numel() else 0
+    return torch.allclose(first, second, rtol=1e-3, atol=tolerance, equal_nan=True)
+
+
+class _Trial:
+    """Steps a few of each group's parameters, from values that are the same every time."""
+
+    def __init__(self, runner: Runner, device: torch.device) -> None:
+        self._runner, self._device = runner, device
+        self._generator = torch.Generator().manual_seed(0)
+        groups = runner.optimizer.param_groups
+        self._groups = [
+            [runner.new_item(p, device, runner.takes_small_tensors) for p in _sample(g["params"])]
+            for g in groups
+        ]
+        self.items = [item for group in self._groups for item in group]
+        for item in self.items:
+            item.values = self._random(item) / 64  # Small weights do not hide a small update.
+        self._initial = [item.values.clone() for item in self.items]
+        # A warm-up starts from zero, which would hide every update.
+        self._rates = [{"lr": g["lr"] + 0.01} if g.get("lr") == 0 else {} for g in groups]
+        self.counters = Counters(self._rates)
+
+    def run(self, apart: bool) -> "_Trial":
+        for magnitude in _MAGNITUDES:
+            for place, item in enumerate(self.items, 1):
+                item.gradient = self._random(item) * magnitude * place
+            self._step([[item] for item in self.items] if apart else [self.items])
+        pairs = zip(self.counters.groups, self._rates, strict=True)
+        self.counters.groups = [{k: g[k] for k in g.keys() - rate.keys()} for g, rate in pairs]
+        return self
+
+    def agrees_with(self, other: "_Trial") -> bool:
+        return alike(self._results(), other._results(), _close)
+
+    def moves_without_gradient(self) -> bool:
+        """Most optimizers skip such a tensor. Some take its gradient for zero."""
+        self.run(apart=False)
+        self.counters.groups = [
+            a | b for a, b in zip(self._rates, self.counters.groups, strict=True)
+        ]
+        item, before = self.items[0], self.items[0].values.clone()
+        item.gradient = None
+        try:
+            self._runner.run(self.items, self.counters, probing=True)
+        except Exception:  # Such an optimizer is never given one.
+            return False
+        return not torch.equal(item.values, before)
+
+    def _step(self, parts: Sequence[Sequence[Item]]) -> None:
+        norms = {id(i): 0.0 if i.gradient is None else float(i.gradient.norm()) for i in self.items}
+        outcomes = []
+        for part in parts:
+            present = {*map(id, part)}
+            absent = [
+                [(item.parameter, norms[id(item)]) for item in group if id(item) not in present]
+                for group in self._groups
+            ]
+            items = [*part, *self._runner.stand_ins(absent, self._device)]
+            outcomes.append(self._runner.run(items, self.counters, probing=True))
+        if not all(alike(vars(outcome), vars(outcomes[0]), _close) for outcome in outcomes):
+            raise UsageError("its counters depend on the tensors.")
+        self.counters = outcomes[0] if outcomes else self.counters
+
+    def _results(self) -> Any:
+        pairs = zip(self.items, self._initial, strict=True)
+        return [(item.values - initial, item.entry) for item, initial in pairs], vars(self.counters)
+
+    def _random(self, item: Item) -> torch.Tensor:
+        values = torch.randn(item.values.shape, generator=self._generator, dtype=torch.float32)
+        return values.to(self._device)
+
+
+def _sample(parameters: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns the smallest parameters, with as many numbers of dimensions among them as it can."""
+    ordered = sorted(filter(_is_trained, parameters), key=torch.numel)
+    firsts = {*map(id, {p.ndim: p for p in reversed(ordered)}.values())}
+    return sorted(ordered, key=lambda p: id(p) not in firsts)[:_TENSORS_OF_A_GROUP]

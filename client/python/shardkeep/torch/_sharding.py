@@ -1,0 +1,111 @@
+"""Holds all that ties a model's present parameters to the workers."""
+
+import threading
+from collections.abc import Sequence
+
+import torch
+
+from shardkeep import _native
+from shardkeep.core.groups import Groups
+from shardkeep.errors import UsageError
+from shardkeep.session import session
+from shardkeep.torch._gradients.hooks import Gradients
+from shardkeep.torch._runtime.checksums import checksum
+from shardkeep.torch._runtime.stream import ModelStream
+from shardkeep.torch._spec.description import Description
+from shardkeep.torch._stage3.copies import Copies
+from shardkeep.torch._weights.arena import Weights
+from shardkeep.torch._weights.buffers import Buffers
+from shardkeep.torch._weights.compiled import wrap_compiled_modules
+from shardkeep.torch._weights.filling import Filling
+from shardkeep.torch._weights.forks import ForkCopies
+from shardkeep.torch._weights.guards import Guards
+
+
+class Sharding:
+    """Starts a model that has been opened. When the model changes, a new one takes over."""
+
+    def __init__(
+        self,
+        native: _native.Model,
+        described: Description,
+        filling: Filling,
+        stream: ModelStream,
+        groups: Groups,
+        earlier: "Sharding | None" = None,
+    ) -> None:
+        options, manifest = described.options, described.manifest
+        self.native, self.described, self.manifest = native, described, manifest
+        self.stream, self.groups = stream, groups
+        native.set_overlap(bool(options.reduce_overlap), bool(options.broadcast_overlap))
+        native.set_prefetch(not options.sync_comm)
+        layouts = {index: manifest.layouts[index] for index in described.sharded}
+        lock = threading.RLock() if earlier is None else earlier.copies.lock
+        self.copies: Copies = Copies(native, layouts, stream, lock)
+        if earlier is not None:
+            native.succeed(earlier.native)
+            earlier.gradients.retire()
+            staying = manifest.indices
+            earlier.weights.let_go(
+                [index for key, index in earlier.manifest.indices.items() if key not in staying]
+            )
+        used = {
+            i: checksum(p) for i, p in enumerate(manifest.pieces) if earlier and p.grad is not None
+        }
+        with torch.no_grad():
+            self.weights: Weights = Weights(
+                native, manifest, self.copies, earlier and earlier.weights
+            )
+            filling.run(self.weights)
+            buffers = Buffers(native, options.model, manifest, stream)
+            buffers.share(native.start, but=earlier.manifest.buffers if earlier else ())
+            if earlier is not None:
+                self.weights.take_aliases(earlier.weights)
+        self._check_unchanged(used)
+        self.weights.record_holders()
+        self.buffers = buffers if options.sync_buffers and manifest.buffers else None
+        self.gradients: Gradients = Gradients(native, manifest, stream, groups.averaged())
+        self.guards = Guards(native, manifest, self.weights, stream)
+        self.fork_copies = ForkCopies(manifest, self.weights)
+
+    def open_like(self, described: Description) -> _native.Model:
+        """Opens another model on the same ranks."""
+        return session().open(described.spec, self.groups.arrangement(), self.stream.handle)
+
+    def take_state(self, earlier: "Sharding", reshaped: Sequence[int]) -> None:
+        """Copies the state and the gradients of the parameters that stay as they were."""
+        old, new = earlier.manifest, self.manifest
+        staying = {
+            key: (index, new.indices[key])
+            for key, index in old.indices.items()
+            if key in new.indices and index not in reshaped
+        }
+        states = [
+            (tensor.place, new.states[key].place)
+            for key, tensor in old.states.items()
+            if key in new.states and key[1] in staying
+        ]
+        self.native.take_state(earlier.native, [*staying.values(), *states])
+        with_gradients = set(earlier.native.tensors_with_gradients())
+        for before, index in staying.values():
+            if before in with_gradients:
+                self.gradients.set(index, earlier.gradients.averages.read(before, torch.float32))
+        self.gradients.averages.let_go()
+
+    def unguardable(self) -> list[int]:
+        """Returns the parameters that may be read without a guard seeing it."""
+        if not self.guards.on_gpu:
+            return self.weights.unguardable(())
+        model = self.described.options.model
+        return self.weights.unguardable(
+            wrap_compiled_modules(model, self.manifest.indices, self.guards)
+        )
+
+    def _check_unchanged(self, used: dict[int, int]) -> None:
+        for index, before in used.items():
+            if index not in self.manifest.cast and checksum(self.manifest.pieces[index]) != before:
+                raise UsageError(
+                    f'"{self.manifest.names[index]}" is new, and has been used with other values '
+                    "than the first rank's. Seed all ranks alike before creating it, or assign it "
+                    "to its module as an attribute."
+                )
