@@ -8,6 +8,7 @@ from tests.support.paddle_cases import call
 from tests.support.processes import ROOT, run, taken_port
 
 SCRIPT = ROOT / "tests/support/paddle_script.py"
+SEVERAL = ROOT / "tests/support/paddle_cases/two_optimizers.py"
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,59 @@ def test_optimizers_have_paddles_arithmetic(case, level):
 )
 def test_a_loop_stays_as_it_is(case, loop, level, overlap):
     case("loops.loop", name=loop, level=level, broadcast_overlap=overlap)
+
+
+@pytest.mark.parametrize(
+    "loop",
+    ["reading", "reading_on_one_rank", "used_on_one_rank", "editing", "assigning", "clipping"],
+)
+def test_gradients_are_those_of_one_process(case, loop, level):
+    case("gradients.loop", name=loop, level=level)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_gradient_has_its_parameters_dtype(case, dtype):
+    case("gradients.halves", dtype=dtype)
+
+
+def test_a_gradient_that_would_differ_is_refused(case):
+    case("gradients.refusals")
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_several_optimizers_follow_one_process(case, level, overlap):
+    case("several.loops", kept=False, level=level, broadcast_overlap=overlap)
+
+
+@pytest.mark.parametrize(("stage", "overlap"), [("os_g", True), ("p_g_os", False)])
+def test_updates_that_commit_together_follow_one_process(stage, overlap):
+    with Cluster(2, "--timeout", 60) as cluster:
+        cluster.run(call, case="several.loops", kept=True, level=stage, broadcast_overlap=overlap)
+        assert cluster.finish() == [0]
+
+
+def test_several_optimizers_are_saved_and_loaded(case, tmp_path):
+    case("several.saved_and_loaded", folder=tmp_path)
+
+
+def test_each_parameter_has_one_optimizer(case):
+    case("several.refusals")
+
+
+def test_a_frozen_model_needs_no_optimizer(case, level):
+    case("several.frozen", level=level)
+
+
+def test_a_late_parameter_is_refused(case):
+    case("changes.late_parameters")
+
+
+def test_writes_that_differ_between_ranks_are_refused(case, level):
+    case("changes.different_writes", level=level)
+
+
+def test_a_forked_child_has_weights_of_its_own(case, level):
+    case("changes.forked_child", level=level)
 
 
 def test_a_weight_is_never_read_stale(case, level):
@@ -97,15 +151,19 @@ def test_pytorchs_checkpoint_resumes(case, level, tmp_path):
     case("crossing.resume_from_torch", level=level, folder=tmp_path)
 
 
-def test_meshes():
+def test_meshes(tmp_path):
     with Cluster(4, "--timeout", 60) as cluster:
         cluster.run(call, case="meshes.every_pair")
         cluster.run(call, case="meshes.two_meshes")
+        for layout, level in (("two meshes", "os"), ("one mesh", "os_g"), ("replicas", "os_g")):
+            arguments = {"layout": layout, "level": level, "folder": tmp_path / layout}
+            cluster.run(call, case="meshes.sharded_on_meshes", **arguments)
+        cluster.run(call, case="meshes.refusals")
         assert cluster.finish() == [0]
 
 
-def train(folder, *arguments):
-    result = run("shardkeep", "run", "-n", 2, SCRIPT, folder, *arguments)
+def train(folder, *arguments, script=SCRIPT):
+    result = run("shardkeep", "run", "-n", 2, script, folder, *arguments)
     assert result.returncode == 0, result.stderr
     return result.stderr
 
@@ -130,6 +188,12 @@ def test_a_kill_and_a_resume_change_no_bit(tmp_path):
     assert "resuming at step 5" in said
     assert "goes on at step 7" in said
     numpy.testing.assert_equal(weights_in(struck), weights_in(calm))
+
+
+def test_a_kill_between_two_optimizers_changes_no_bit(case, tmp_path):
+    case("two_optimizers.train", folder=tmp_path / "calm")
+    assert "goes on at step 3" in train(tmp_path / "struck", 3, script=SEVERAL)
+    numpy.testing.assert_equal(weights_in(tmp_path / "struck"), weights_in(tmp_path / "calm"))
 
 
 def test_pytorch_can_be_imported_after_paddle():

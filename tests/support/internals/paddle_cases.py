@@ -130,6 +130,11 @@ def parameters_of():
     assert list(private.parameters_of(nn.Linear(2, 2))) == ["weight", "bias"]
 
 
+def sublayers_of():
+    inner = nn.Linear(2, 2)
+    assert list(dict.values(private.sublayers_of(nn.Sequential(inner)))) == [inner]
+
+
 def buffers_of():
     layer = nn.Layer()
     private.buffers_of(layer)["count"] = tensor = paddle.ones([2])
@@ -185,6 +190,17 @@ def STEP_METHODS():
         with mock.patch.object(optimizer, name) as method:
             optimizer.step()
         method.assert_called()
+
+
+def UPDATES():
+    common, own = (name.replace(":", ".") for name in private.UPDATES)
+    for kind in ("SGD", "Adam", "AdamW", "Lamb", "RMSProp"):
+        with mock.patch(common) as update:
+            getattr(paddle.optimizer, kind)(0.1, parameters=[weight(backward=True)]).step()
+        update.assert_called_once()
+    with mock.patch(own) as update:
+        paddle.optimizer.LBFGS(parameters=[weight()]).step(float)
+    update.assert_called_once()
 
 
 def parameter_groups_of():

@@ -49,8 +49,28 @@ class Run:
         with paddle.utils.unique_name.guard():
             paddle.seed(0)
             model, optimizer = loop(self)
-        return arrays(model.state_dict()) | arrays(optimizer.state_dict())
+        result = arrays(model.state_dict())
+        for own in optimizer if isinstance(optimizer, list) else [optimizer]:
+            result |= arrays(own.state_dict())
+        return result
 
 
 def assert_agrees(job, loop, **options):
     assert_close(Run(job, **options).result_of(loop), Run().result_of(loop))
+
+
+def assert_sees_the_same(job, loop, **options):
+    """Also compares what the loop passes to `see`. Only the first rank must pass something."""
+    seen = [], []
+
+    def result_of(run, log):
+        def see(*values):
+            log.extend(None if v is None else numpy.array(v, "float64") for v in values)
+
+        return run.result_of(lambda run: loop(run, see))
+
+    assert_close(result_of(Run(job, **options), seen[0]), result_of(Run(), seen[1]))
+    for number, (ours, theirs) in enumerate(zip(*seen, strict=job.rank == 0 or bool(seen[0]))):
+        assert (ours is None) == (theirs is None), f"value {number}"
+        if ours is not None:
+            numpy.testing.assert_allclose(ours, theirs, 1e-4, 2e-6, err_msg=f"value {number}")

@@ -327,9 +327,7 @@ def refusals(job):
     assert model[0].weight.grad is None
     run.loss(model, 0).backward()
     model[0].bias.clear_gradient()
-    with pytest.raises(sk.UsageError, match="one wrapped optimizer"):
+    with pytest.raises(sk.UsageError, match=r'SGD is not sharded, but holds "2\.weight"'):
         optim.SGD(parameters=model[2].parameters()).step()
-    with pytest.raises(sk.UsageError, match="grad_clip"):
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     with pytest.raises(sk.UsageError, match="none of this optimizer's parameters"):
         optimizer.set_state_dict({"other.w_0_moment1_0": paddle.ones([2])})

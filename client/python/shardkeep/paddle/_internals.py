@@ -32,6 +32,7 @@ global_store = find("paddle.base.core:create_or_get_global_tcp_store")
 
 PARAMETERS = "_parameters"  # `layer.weight` is looked up in this dict.
 parameters_of = attrgetter(PARAMETERS)
+sublayers_of = attrgetter("_sub_layers")
 buffers_of = attrgetter("_buffers")
 unsaved_buffers_of = attrgetter("_non_persistable_buffer_names_set")
 has_sparse_gradients = attrgetter("_sparse")  # It takes an Embedding.
@@ -51,6 +52,8 @@ PERSISTENT_WORKERS = "_persistent_workers"  # A loader keeps that argument here.
 # ---- Optimizers and GradScaler
 
 STEP_METHODS = "step", "_apply_optimize", "_append_optimize_op"  # They define the update rule.
+# The step of every optimizer goes through one of these.
+UPDATES = f"paddle.optimizer:Optimizer.{STEP_METHODS[1]}", "paddle.optimizer:LBFGS.step"
 parameter_groups_of = attrgetter("_param_groups")  # The list holds dicts, or else parameters.
 learning_rate_of = attrgetter("_learning_rate")  # It is a number or a scheduler.
 coefficient_of = attrgetter("_coeff")  # It takes an L2Decay.

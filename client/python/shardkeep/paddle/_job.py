@@ -6,11 +6,17 @@ from typing import Any
 
 import paddle
 
+from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.job import Job, job_on
 from shardkeep.paddle import _internals
 from shardkeep.session import Framework, attach, session
 
+DTYPES = {
+    paddle.float32: _native.DType.FLOAT32,
+    paddle.bfloat16: _native.DType.BFLOAT16,
+    paddle.float16: _native.DType.FLOAT16,
+}
 # paddle.distributed.launch has its own names for torchrun's variables.
 _VARIABLES = {
     "RANK": "PADDLE_TRAINER_ID",

@@ -62,6 +62,10 @@ def groups_of(optimizer: Any) -> list[Group]:
     return [{"params": groups, "grad_clip": _internals.option_of(optimizer, "grad_clip")}]
 
 
+def parameters_of(optimizer: Any) -> list[Any]:
+    return [parameter for group in groups_of(optimizer) for parameter in group["params"]]
+
+
 def clip_of(group: Group) -> Any:
     clip = group["grad_clip"]
     if clip is not None and type(clip) not in _CLIPS:

@@ -12,7 +12,6 @@ from typing import Any, Protocol
 import paddle
 
 from shardkeep.core.engine import OriginalOnly
-from shardkeep.errors import UsageError
 from shardkeep.paddle import _internals
 
 # These attributes need no values.
@@ -21,7 +20,8 @@ _METADATA = frozenset(
         "__class__", "__dict__", "_owner", "clear_grad", "clear_gradient", "do_model_average",
         "dtype", "grad", "grad_", "is_distributed", "name", "ndim", "need_clip", "optimize_attr",
         "persistable", "register_hook", "regularizer", "requires_grad", "shape", "stop_gradient",
-        "trainable", _internals.ADD_GRADIENT_HOOK, _internals.GRADIENT,
+        "trainable", "gradient", _internals.ADD_GRADIENT_HOOK, _internals.GRADIENT,
+        _internals.GRADIENT_VALUE,
     )
 )  # fmt: skip
 _NOT_OPERATORS = (
@@ -37,7 +37,9 @@ class Owner(Protocol):
     def keep(self, parameter: Any) -> None:
         """Fetches the values, and holds them until the step because they may be changed."""
 
-    def check_no_gradient(self, parameter: Any) -> None: ...
+    def read_gradient(self, parameter: Any) -> Any: ...
+    def assign_gradient(self, parameter: Any, gradient: Any) -> None: ...
+    def check_stock_clipping(self) -> None: ...
     def clear_gradient(self, parameter: Any, set_to_zero: bool) -> None: ...
 
 
@@ -46,21 +48,27 @@ class Present:
 
     _owner: Owner
 
-    @property
-    def grad(self) -> None:
-        self._owner.check_no_gradient(self)
+    def _read_gradient(self) -> Any:
+        return self._owner.read_gradient(self)
 
-    @grad.setter
-    def grad(self, gradient: Any) -> None:
-        if gradient is not None:
-            raise UsageError("a sharded gradient cannot be assigned. Let backward make it.")
-        self._owner.clear_gradient(self, set_to_zero=False)
+    def _read_for_clipping(self) -> Any:
+        self._owner.check_stock_clipping()
+        return self._owner.read_gradient(self)
 
-    def gradient(self) -> None:
-        self._owner.check_no_gradient(self)
+    def _read_gradient_value(self) -> Any:
+        gradient = self._owner.read_gradient(self)
+        return None if gradient is None else gradient.get_tensor()
 
-    grad_ = grad
-    vars()[_internals.GRADIENT] = vars()[_internals.GRADIENT_VALUE] = gradient
+    def _assign_gradient(self, gradient: Any) -> None:
+        if gradient is None:
+            self._owner.clear_gradient(self, set_to_zero=False)
+        else:
+            self._owner.assign_gradient(self, gradient)
+
+    grad = property(_read_gradient, _assign_gradient)
+    grad_ = property(_read_for_clipping, _assign_gradient)
+    vars()[_internals.GRADIENT] = _read_gradient
+    vars()[_internals.GRADIENT_VALUE] = _read_gradient_value
 
     def clear_gradient(self, set_to_zero: bool = True) -> None:
         self._owner.clear_gradient(self, set_to_zero)

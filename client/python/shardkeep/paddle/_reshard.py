@@ -1,6 +1,7 @@
 """Implements `shard_tensor`, `reshard` and `local`."""
 
 import copy
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +12,7 @@ from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.mesh import DistAttr, Grid, ProcessMesh, mesh_and_placements, sharded_axis
 from shardkeep.paddle import _internals
-from shardkeep.paddle._job import join, stream
-from shardkeep.paddle._manifest import DTYPES
+from shardkeep.paddle._job import DTYPES, join, stream
 from shardkeep.paddle._meshes import grid_of, paddle_mesh
 from shardkeep.session import session
 
@@ -93,6 +93,47 @@ def _from_piece(piece: Any, shape: list[int], mesh: Any, place: _Place) -> Any:
 
 def _piece_of(tensor: Any) -> Any:
     return _internals.local_piece(tensor) if tensor.is_dist() else tensor
+
+
+class Piece:
+    """Describes this rank's piece of a parameter on a mesh. Off the mesh it is empty."""
+
+    def __init__(self, name: str, parameter: Any) -> None:
+        self.grid = grid_of(parameter.process_mesh)
+        self.whole_shape = list(parameter.shape)
+        self.is_on_mesh = session().rank in self.grid.ranks
+        self._place = _place_of(parameter, self.grid)
+        self._mesh = paddle_mesh(self.grid, tuple(parameter.process_mesh.dim_names))
+        if _PARTIAL in self._place.codes:
+            raise UsageError(f'"{name}" is Partial. Place a parameter by Shard and Replicate.')
+        self.shape, self.origin = self._place.own_shape(self.whole_shape), []
+        if self.is_on_mesh:
+            at = self.grid.ranks.index(session().rank)
+            self.origin = self._place.distribution().piece_at(at, self.whole_shape).origin
+
+    def holders(self, ranks: Iterable[int]) -> set[int]:
+        """Returns those of the ranks that have the same piece as this one."""
+        if not self.is_on_mesh:
+            return {*ranks} - {*self.grid.ranks}
+        axes = [axis for axis, code in enumerate(self._place.codes) if code == _REPLICATE]
+        return {*ranks} & {*self.grid.through(session().rank, axes).ranks}
+
+    def cut_from(self, tensor: Any) -> Any:
+        """Returns the piece of a tensor. If that is placed otherwise, the whole mesh calls this."""
+        if not self.is_on_mesh:
+            return paddle.empty([0], tensor.dtype)
+        if not tensor.is_dist():
+            box = zip(self.origin, self.shape, strict=True)
+            return tensor.detach()[tuple(slice(start, start + length) for start, length in box)]
+        if grid_of(tensor.process_mesh) != self.grid:
+            raise UsageError("a tensor is on another mesh than its parameter. Reshard it to that.")
+        if (source := _place_of(tensor, self.grid)) != self._place:
+            return _move(_piece_of(tensor), self.whole_shape, source, self._place)
+        return _piece_of(tensor).detach()
+
+    def on_mesh(self, values: Any) -> Any:
+        """Returns a distributed tensor that has `values` themselves as this rank's piece."""
+        return _from_piece(values, self.whole_shape, self._mesh, self._place)
 
 
 class _Reshard(paddle.autograd.PyLayer):  # type: ignore[misc]

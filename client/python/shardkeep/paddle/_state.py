@@ -1,6 +1,7 @@
 """Reads and loads the optimizer's state in Paddle's own format."""
 
 import math
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,12 @@ class _Entry:
     moments: list[Any]
     masters: Any = None
 
+    def checksum(self) -> int:
+        result = self.updates
+        for values in (*self.moments, self.masters):
+            result = result if values is None else zlib.crc32(values, result)
+        return result
+
 
 def _on_host(values: Any) -> Any:
     values = values.astype("float32").numpy() if isinstance(values, paddle.Tensor) else values
@@ -40,7 +47,7 @@ class State:
         self._native = native
         self._manifest = manifest
         self._optimizer = optimizer
-        self._kind = kind
+        self.kind = kind
         self.loaded: dict[int, _Entry] = {}
         earlier = optimizer.state_dict()
         if earlier.keys() - {_SCHEDULER}:
@@ -57,14 +64,15 @@ class State:
             prefix = parameter.name
             if entry.masters is not None:
                 prefix += "_fp32_master_0"
-                masters = paddle.to_tensor(entry.masters, place=host)
+                masters = self._tensor_of(index, entry.masters)
                 masters.name = prefix
                 result.setdefault(_MASTERS, {})[parameter.name] = masters
-            values = dict(zip(self._kind.moments, entry.moments, strict=False))
-            for key in self._kind.powers if values else ():
-                values[f"{key}_pow_acc"] = [self._base(group, key) ** (entry.updates + 1)]
-            for key, value in values.items():
-                result[f"{prefix}_{key}_0"] = paddle.to_tensor(value, "float32", host)
+            for key, values in zip(self.kind.moments, entry.moments, strict=False):
+                result[f"{prefix}_{key}_0"] = self._tensor_of(index, values)
+            for key in self.kind.powers if entry.moments else ():
+                power = [self._base(group, key) ** (entry.updates + 1)]
+                name = f"{key}_pow_acc"
+                result[f"{prefix}_{name}_0"] = paddle.to_tensor(power, "float32", host)
         if hasattr(rate := _internals.learning_rate_of(self._optimizer), "state_dict"):
             result[_SCHEDULER] = rate.state_dict()
         return result
@@ -86,14 +94,29 @@ class State:
             rate.set_state_dict(state_dict[_SCHEDULER])
         self.loaded = loaded
 
-    def send_changes(self) -> None:
+    def send_changes(self) -> dict[int, int]:
+        """Sends the loaded state, and returns a checksum of each parameter's."""
         for index, entry in self.loaded.items():
-            history = _native.TensorHistory(self._kind.name, entry.updates, len(entry.moments))
+            history = _native.TensorHistory(self.kind.name, entry.updates, len(entry.moments))
             self._native.reset_state(index, history, True)
             arrays = *enumerate(entry.moments), (_native.MASTER_WEIGHTS, entry.masters)
             for array, values in arrays:
-                if values is not None:
+                if values is not None and values.size:
                     self._native.write_state(index, array, values.ctypes.data, values.size)
+        return {index: entry.checksum() for index, entry in self.loaded.items()}
+
+    def _tensor_of(self, index: int, values: Any) -> Any:
+        tensor = paddle.to_tensor(values, "float32", paddle.CPUPlace())
+        piece = self._manifest.pieces.get(index)
+        return tensor if piece is None else piece.on_mesh(tensor)
+
+    def _array_of(self, index: int, values: Any) -> Any:
+        """Returns this rank's part of a moment or of the masters, if they have the right shape."""
+        piece = self._manifest.pieces.get(index)
+        if piece is not None and list(values.shape) == piece.whole_shape:
+            given = values if isinstance(values, paddle.Tensor) else paddle.to_tensor(values)
+            values = piece.cut_from(given)
+        return _on_host(values)
 
     def _members(self) -> Iterator[tuple[int, Group]]:
         for group in groups_of(self._optimizer):
@@ -108,7 +131,8 @@ class State:
 
         def array(number: int) -> Any:
             values = numpy.empty(shape, numpy.float32)
-            self._native.read_state(index, number, values.ctypes.data, values.size)
+            if values.size:
+                self._native.read_state(index, number, values.ctypes.data, values.size)
             return values
 
         has_masters = history.updates and dtype != paddle.float32
@@ -120,19 +144,19 @@ class State:
         name, (shape, dtype) = self._manifest.parameters[index].name, self._manifest.layouts[index]
 
         def take(key: str) -> Any:
-            value = given.pop(f"{name}_{key}_0", given.pop(f"{name}_fp32_master_0_{key}_0", None))
-            return None if value is None else _on_host(value)
+            return given.pop(f"{name}_{key}_0", given.pop(f"{name}_fp32_master_0_{key}_0", None))
 
-        moments = [values for values in map(take, self._kind.moments) if values is not None]
-        powers = {key: take(f"{key}_pow_acc") for key in self._kind.powers}
+        moments = [self._array_of(index, v) for v in map(take, self.kind.moments) if v is not None]
+        stored = {key: take(f"{key}_pow_acc") for key in self.kind.powers}
+        powers = {key: _on_host(value) for key, value in stored.items() if value is not None}
         entry = _Entry(0, moments)
         if name in masters and dtype != paddle.float32:
-            entry.masters = _on_host(masters[name])
+            entry.masters = self._array_of(index, masters[name])
         arrays = [values for values in (*moments, entry.masters) if values is not None]
-        counted = all((power is None) == (not moments) for power in powers.values())
+        counted = len(powers) == (len(stored) if moments else 0)
         if not counted or any(list(values.shape) != shape for values in arrays):
             raise UsageError(
-                f'the state of "{self._manifest.names[index]}" is not that of {self._kind.name} '
+                f'the state of "{self._manifest.names[index]}" is not that of {self.kind.name} '
                 f"for the shape {shape}. Use state that was saved for the same model and optimizer."
             )
         if moments and powers:

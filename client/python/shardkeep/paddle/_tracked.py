@@ -80,7 +80,7 @@ class _Buffers(buffers.Buffers):
 
 
 class Tracked(neutral.Tracked):
-    """The optimizer's scheduler is among its options, and so is always tracked."""
+    """An optimizer's scheduler is among its options, and so is always tracked."""
 
     framework = "paddle"
     schedules = (LRScheduler, paddle.amp.GradScaler)
@@ -88,18 +88,18 @@ class Tracked(neutral.Tracked):
 
     def __init__(self, options: Options, manifest: Manifest) -> None:
         self._manifest = manifest
-        self._optimizer = options.optimizers[0]
         super().__init__(options, _Buffers(options.model, manifest))
 
     def schedule_follows_values(self) -> bool:
-        own = isinstance(_internals.learning_rate_of(self._optimizer), ReduceOnPlateau)
+        rates = map(_internals.learning_rate_of, self._optimizers)
+        own = any(isinstance(rate, ReduceOnPlateau) for rate in rates)
         return own or super().schedule_follows_values()
 
     def weights_have_changed(self) -> None:
         """Does nothing, since Paddle's own step raises no tensor's version either."""
 
     def restore_structure(self, state: Mapping[str, Any]) -> None:
-        if len(state["groups"]) != len(groups_of(self._optimizer)):
+        if len(state["groups"]) != sum(len(groups_of(own)) for own in self._optimizers):
             raise UsageError("the optimizer's groups have changed. Build them all before the loop.")
         for parameter, trains in zip(self._manifest.parameters, state["trainable"], strict=True):
             parameter.stop_gradient = not trains
@@ -109,17 +109,24 @@ class Tracked(neutral.Tracked):
         return {name: not parameter.stop_gradient for name, parameter in pairs}
 
     def _groups(self) -> list[State]:
-        rate, manifest = _internals.learning_rate_of(self._optimizer), self._manifest
-        lr = rate.state_dict() if isinstance(rate, LRScheduler) else rate
-        members = (manifest.indices_of(group["params"]) for group in groups_of(self._optimizer))
-        return [{"params": "\n".join(manifest.names[i] for i in own), "lr": lr} for own in members]
+        manifest, groups = self._manifest, []
+        for optimizer in self._optimizers:
+            rate = _internals.learning_rate_of(optimizer)
+            lr = rate.state_dict() if isinstance(rate, LRScheduler) else rate
+            for group in groups_of(optimizer):
+                names = (manifest.names[index] for index in manifest.indices_of(group["params"]))
+                groups.append({"params": "\n".join(names), "lr": lr})
+        return groups
 
     def _set_groups(self, groups: Sequence[State]) -> None:
-        rate, saved = _internals.learning_rate_of(self._optimizer), groups[0]["lr"]
-        if isinstance(rate, LRScheduler) and isinstance(saved, dict):
-            rate.set_state_dict(saved)
-        elif not isinstance(rate, LRScheduler) and not isinstance(saved, dict):
-            self._optimizer.set_lr(saved)
+        first = 0  # All groups of an optimizer have its one rate.
+        for optimizer in self._optimizers:
+            rate, saved = _internals.learning_rate_of(optimizer), groups[first]["lr"]
+            if isinstance(rate, LRScheduler) and isinstance(saved, dict):
+                rate.set_state_dict(saved)
+            elif not isinstance(rate, LRScheduler) and not isinstance(saved, dict):
+                optimizer.set_lr(saved)
+            first += len(groups_of(optimizer))
 
     def _generators(self) -> State:
         return {"paddle": [state.__getstate__() for state in paddle.get_rng_state()]}

@@ -1,10 +1,12 @@
 """Moves parameters into the arena or to their owners, and fetches them when they are used."""
 
 import functools
+import zlib
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import paddle
 
 from shardkeep import _native
@@ -23,6 +25,10 @@ def in_arena(native: _native.Model, index: int, shape: list[int], dtype: Any) ->
 def write(target: Any, values: Any) -> None:
     with paddle.no_grad():
         paddle.assign(values.detach().contiguous(), target)
+
+
+def checksum(tensor: Any) -> int:
+    return zlib.crc32(numpy.ascontiguousarray(tensor.numpy()).data)
 
 
 def _listed_parameters(layer: Any) -> list[Any]:
@@ -49,6 +55,8 @@ class Weights:
     parameter gets its memory back, but counts as absent until all ranks have confirmed the
     broadcast. So any other use still waits for the confirmation, and raises if the broadcast has
     failed.
+
+    A parameter on a mesh is never absent, since Paddle's operators would abort the process.
     """
 
     def __init__(
@@ -56,6 +64,7 @@ class Weights:
     ) -> None:
         self.sharded = sharded
         self.kept: set[int] = set()
+        self.held: set[int] = set()  # An update of these waits for other optimizers.
         self.on_next_read: Callable[[], None] | None = None
         self._native = native
         self._manifest = manifest
@@ -67,17 +76,25 @@ class Weights:
         self._in_backward: dict[int, int] = {}  # It holds the depth of the fetching pass.
         self._end_of_pass = EndOfPass(lambda: self._release(list(self._in_backward)))
         self._views: dict[int, Any] = {}
+        # These have the fingerprints of parameters that are known not to have been written since.
+        self._unwritten: dict[int, object] = {}
+        self._sent: dict[int, object] = {}  # They count as unwritten once the step has ended.
+        self.for_child: dict[int, Any] = {}  # It has copies of the arena, during a fork.
+        self._is_child = False
         classes = {kind: classes_for(kind, owner) for kind in {*map(type, self._parameters)}}
         self._classes = [classes[type(parameter)] for parameter in self._parameters]
         for index, parameter in enumerate(self._parameters):
-            values = parameter.detach().contiguous()
-            if index in sharded:
+            values = manifest.piece_of(index, parameter)
+            if not values.size:
+                parameter.__class__ = self._classes[index][0]
+            elif index in sharded:
                 native.write_weights(index, values.data_ptr())
                 self._evict(index)
             else:
                 self._views[index] = in_arena(native, index, *manifest.layouts[index])
                 write(self._views[index], values)
                 self._attach(index, self._views[index])
+                self._unwritten[index] = self._fingerprint(index)
 
     def follow_layers(self, model: Any) -> None:
         for layer in model.sublayers(include_self=True):
@@ -87,6 +104,8 @@ class Weights:
                 layer.register_forward_post_hook(Inert(self._end_call), always_call=True)
 
     def fetch(self, index: int, may_follow: bool = True) -> None:
+        if index in self._absent:
+            self._commit_held()
         if index not in self._absent or self._adopt(index):
             return
         if index not in self.sharded:
@@ -105,15 +124,20 @@ class Weights:
 
     def keep(self, index: int) -> None:
         self.fetch(index, may_follow=False)
+        self._unwritten.pop(index, None)
         if index in self.sharded:
             self.kept.add(index)
 
     def values_of(self, index: int) -> Any:
         """Returns a parameter's values, without keeping a sharded one gathered."""
         if index not in self.sharded or index not in self._absent:
-            return self._parameters[index].detach()
+            return self._manifest.piece_of(index, self._parameters[index])
+        return self._read(index, Purpose.OTHER)
+
+    def _read(self, index: int, purpose: Purpose) -> Any:
+        self.check_not_forked("gather its parent's sharded weights")
         values = paddle.empty(*self._manifest.layouts[index])
-        self._native.read_weights(index, values.data_ptr(), Purpose.OTHER)
+        self._native.read_weights(index, values.data_ptr(), purpose)
         return values
 
     def has_its_gradient(self, index: int) -> None:
@@ -121,27 +145,52 @@ class Weights:
             self._release([index])
 
     def synchronize(self) -> None:
+        if self._manifest.pieces and not self._is_child:
+            self._native.synchronize()
         for index in self._views:
             self.fetch(index, may_follow=False)
 
-    def send_changes(self) -> None:
-        """Sends the kept copies, and moves parameters that got other memory back to the arena."""
+    def send_changes(self, discarding: bool) -> tuple[list[int], dict[int, int]]:
+        """Sends the kept copies, and moves parameters that got other memory back to the arena.
+
+        Returns the unsharded parameters that may have been written, and a checksum of each sharded
+        one that has changed.
+        """
         self.synchronize()
         for index in list(self._absent):
             self._adopt(index)
-        for index in (*self._views, *sorted(self.kept)):
-            parameter, view = self._parameters[index], self._views.get(index)
-            if (parameter.shape, parameter.dtype) != self._manifest.layouts[index]:
+        written, changed = [], {}
+        for index in self._manifest.pieces or (*self._views, *sorted(self.kept)):
+            values, view = self._parameters[index], self._views.get(index)
+            if self._manifest.pieces and not (values := self.values_of(index)).size:
+                continue
+            if (values.shape, values.dtype) != self._manifest.layouts[index]:
                 raise UsageError(
                     f'"{self._manifest.names[index]}" has changed its shape or dtype. Convert a '
                     "model, as by amp.decorate, before wrapping it."
                 )
+            fingerprint = self._fingerprint(index)
+            is_suspect = self._unwritten.get(index) != fingerprint
             if view is None:
-                values = parameter.detach().contiguous()
+                values = values.detach().contiguous()
+                if is_suspect and not discarding:
+                    own = checksum(values)
+                    if own != checksum(self._read(index, Purpose.OTHER)):
+                        changed[index] = own
                 self._native.write_weights(index, values.data_ptr())
-            elif parameter.data_ptr() != view.data_ptr():
-                write(view, parameter)
+                continue
+            if values.data_ptr() != view.data_ptr():
+                write(view, values)
                 self._attach(index, view)
+            if is_suspect:
+                written.append(index)
+                self._sent[index] = self._fingerprint(index)
+        return written, changed
+
+    def end_step(self) -> None:
+        self.drop_copies()
+        self._unwritten |= self._sent
+        self._sent = {}
 
     def drop_copies(self) -> None:
         self.kept.clear()
@@ -157,7 +206,7 @@ class Weights:
 
     def guard(self) -> None:
         """Makes the next use of each unsharded parameter wait for its new values."""
-        for index in self._views.keys() - self._absent:
+        for index in () if self._manifest.pieces else self._views.keys() - self._absent:
             self._evict(index)
 
     def follow_arena(self) -> None:
@@ -165,6 +214,25 @@ class Weights:
             self._views[index] = in_arena(self._native, index, *self._manifest.layouts[index])
             if index not in self._absent or index in self._unconfirmed:
                 self._attach(index, self._views[index])
+
+    def before_fork(self) -> None:
+        """Copies the arena in the parent, which may take its next step before the child runs."""
+        self.for_child = {i: view.clone() for i, view in self._views.items() if not self._on_gpu}
+
+    def after_fork(self) -> None:
+        self._is_child = True
+        while self.for_child:
+            index, copy = self.for_child.popitem()
+            if self._parameters[index].data_ptr() == self._views[index].data_ptr():
+                self._attach(index, copy)
+            self._views[index] = copy
+
+    def check_not_forked(self, action: str) -> None:
+        if self._is_child:
+            raise UsageError(
+                f"a forked process cannot {action}. Give it a copy.deepcopy of the model, made "
+                "before the fork."
+            )
 
     def _follow(self, index: int) -> None:
         self._native.follow_weights(index, _job.stream())
@@ -191,6 +259,12 @@ class Weights:
         parameter = self._parameters[index]
         if index in self._unconfirmed or not _internals.has_memory(parameter):
             return False
+        if index in self.held:
+            raise UsageError(
+                f'"{self._manifest.names[index]}" was written by a function while its update '
+                "waited for another optimizer. Write it after the last optimizer's step."
+            )
+        self._unwritten.pop(index, None)
         parameter.__class__ = self._classes[index][0]
         self._absent.discard(index)
         if index in self.sharded:
@@ -201,7 +275,10 @@ class Weights:
 
     def _attach(self, index: int, values: Any) -> None:
         self._parameters[index].__class__ = self._classes[index][0]
-        _internals.share_memory(values, self._parameters[index])
+        if (piece := self._manifest.pieces.get(index)) is None:
+            _internals.share_memory(values, self._parameters[index])
+        else:
+            _internals.take_contents(self._parameters[index], piece.on_mesh(values))
         self._absent.discard(index)
         self._unconfirmed.discard(index)
 
@@ -214,9 +291,13 @@ class Weights:
         if self.on_next_read is not None:
             self.on_next_read()
             self.on_next_read = None
-        values = paddle.empty(*self._manifest.layouts[index])
-        self._native.read_weights(index, values.data_ptr(), purpose)
-        self._attach(index, values)
+        self._attach(index, self._read(index, purpose))
+        self._unwritten[index] = self._fingerprint(index)
+
+    def _commit_held(self) -> None:
+        """Precedes a read, so that the end of the step does not come in the middle of it."""
+        if self._native.holds_update:
+            self._native.synchronize()
 
     def _release(self, indices: Iterable[int]) -> None:
         for index in indices:
@@ -225,6 +306,7 @@ class Weights:
                 self._evict(index)
 
     def _begin_call(self, layer: Any, _: Any) -> None:
+        self._commit_held()
         self._calls.append(_Call(layer))
         for parameter in _listed_parameters(layer):
             if id(parameter) in self._manifest.indices:
@@ -244,6 +326,7 @@ class Weights:
         self._release(versions)
 
     def _before_backward(self, indices: list[int], _: Any) -> None:
+        self._commit_held()
         self._end_of_pass.arm()
         for index in reversed(indices):
             if index in self._absent and not self._adopt(index):
