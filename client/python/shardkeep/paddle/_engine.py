@@ -367,8 +367,8 @@ class Engine(neutral.Engine):
         alike: dict[tuple[tuple[str, float], ...], list[int]] = {}
         for group in groups_of(optimizer):
             indices = manifest.indices_of(p for p in group["params"] if not p.stop_gradient)
-            for index in indices:
-                options = options_of(optimizer, kind, group, manifest.parameters[index])
+            each = options_of(optimizer, kind, group, (manifest.parameters[i] for i in indices))
+            for index, options in zip(indices, each, strict=True):
                 alike.setdefault(tuple(options.items()), []).append(index)
             wanted = [i for i in indices if getattr(manifest.parameters[i], "need_clip", True)]
             clip_for_step(self._native, self.gradients, clip_of(group), wanted)

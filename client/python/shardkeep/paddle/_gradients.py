@@ -65,6 +65,7 @@ class Gradients:
         self._trainable = [not parameter.stop_gradient for parameter in manifest.parameters]
         self._end_of_pass = EndOfPass(lambda: native.end_backward())
         self._present = bytearray(len(manifest.parameters))  # That includes the zeroed ones.
+        self._empty = {i for i, piece in manifest.pieces.items() if 0 in piece.shape}
         self._cleared: dict[int, bool] = {}  # True means zeroed, and False means dropped.
         self._assigned: dict[int, Any] = {}
         self._copies: dict[int, _Copy] = {}
@@ -283,8 +284,7 @@ class Gradients:
         self.ledger.note_pass()
         self._zeroed.difference_update(indices)
         # An empty piece counts its updates too, so that all ranks' state dicts have the same keys.
-        pieces = self._manifest.pieces
-        if pieces and (empty := [i for i in indices if self._present[i] and 0 in pieces[i].shape]):
+        if empty := [i for i in sorted(self._empty.intersection(indices)) if self._present[i]]:
             self._native.create_zero_gradients(empty)
 
     def record(self, several_optimizers: bool) -> bytes:
@@ -352,5 +352,5 @@ class Gradients:
         self._add(index, values)
 
     def _add(self, index: int, values: Any) -> None:
-        if values.size:
+        if index not in self._empty:
             self._native.add_gradient(index, values.data_ptr(), DTYPES[values.dtype], values)

@@ -1,6 +1,6 @@
 """Translates Paddle's optimizers into the workers' terms."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,8 +50,7 @@ def kind_of(optimizer: Any) -> Kind:
         raise UsageError("the optimizer is sharded already. Wrap a model and its optimizer once.")
     for group in groups_of(optimizer):
         clip_of(group)
-        for parameter in group["params"]:
-            options_of(optimizer, _KINDS[stock], group, parameter)
+        options_of(optimizer, _KINDS[stock], group, group["params"])
     return _KINDS[stock]
 
 
@@ -90,9 +89,19 @@ def count_moments(optimizer: Any, kind: Kind) -> int:
     )
 
 
-def options_of(optimizer: Any, kind: Kind, group: Group, parameter: Any) -> dict[str, float]:
-    """Returns a parameter's options as they are now."""
-    options = {ours: float(option_of(optimizer, group, key)) for ours, key in kind.options.items()}
+def options_of(
+    optimizer: Any, kind: Kind, group: Group, parameters: Iterable[Any]
+) -> list[dict[str, float]]:
+    """Returns the options of each of these parameters of a group, as they are now."""
+    if option_of(optimizer, group, "rescale_grad") not in (None, 1):
+        raise UsageError("rescale_grad is not supported. Scale the loss.")
+    common = {ours: float(option_of(optimizer, group, key)) for ours, key in kind.options.items()}
+    if kind.name == "adamax":
+        common["eps_on_peak"] = 1
+    return [common | _own_options(optimizer, kind, group, parameter) for parameter in parameters]
+
+
+def _own_options(optimizer: Any, kind: Kind, group: Group, parameter: Any) -> dict[str, float]:
     ratio = float((getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1))
     regularizer = getattr(parameter, "regularizer", None) or optimizer.regularization
     if regularizer is not None and (type(regularizer) is not L2Decay or kind.name == "adamw"):
@@ -100,8 +109,6 @@ def options_of(optimizer: Any, kind: Kind, group: Group, parameter: Any) -> dict
             f"{parameter.name} has a regularizer {type(regularizer).__name__}, which the workers "
             f"cannot add to {type(optimizer).__name__}. Add it to the loss."
         )
-    if option_of(optimizer, group, "rescale_grad") not in (None, 1):
-        raise UsageError("rescale_grad is not supported. Scale the loss.")
     decay = option_of(optimizer, group, "regularization_coeff")
     if regularizer:
         decay = _internals.coefficient_of(regularizer)
@@ -111,6 +118,4 @@ def options_of(optimizer: Any, kind: Kind, group: Group, parameter: Any) -> dict
         decay = option_of(optimizer, group, "weight_decay") if decays else 0
         ratio_of = _internals.option_of(optimizer, "lr_ratio")
         ratio *= 1 if ratio_of is None else float(ratio_of(parameter))
-    if kind.name == "adamax":
-        options["eps_on_peak"] = 1
-    return options | {"lr": float(optimizer.get_lr()) * ratio, "weight_decay": float(decay or 0)}
+    return {"lr": float(optimizer.get_lr()) * ratio, "weight_decay": float(decay or 0)}
