@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from gpt_model import muon_and_adamw
 from torch import nn
 
 from bench.workloads import RANKS
@@ -44,6 +45,17 @@ class DeepSpeedTraining(Training):
         engine: Any = self.module
         engine.backward(loss)
         engine.step()
+
+
+class TrainingWithSeveral(Training):
+    """`optimizer` is a list."""
+
+    def learn(self, loss: Any) -> None:
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.module.parameters(), MAX_NORM)
+        for optimizer in self.optimizer:
+            optimizer.step()
+            optimizer.zero_grad()
 
 
 class NoTraining(Training):
@@ -84,6 +96,23 @@ def _replicate(model: nn.Module) -> nn.Module:
 
 def ddp(model: nn.Module) -> Training:
     return Training(_replicate(model), _adamw(model))
+
+
+def muon_optimizers(model: Any) -> list[torch.optim.Optimizer]:
+    options = dict(ADAMW)
+    return muon_and_adamw(model, options.pop("lr"), **options)
+
+
+def muon(model: nn.Module) -> Training:
+    import shardkeep.torch as sk
+
+    return TrainingWithSeveral(
+        *sk.group_sharded_parallel(model, muon_optimizers(model), "os_g")[:2]
+    )
+
+
+def ddp_with_muon(model: nn.Module) -> Training:
+    return TrainingWithSeveral(_replicate(model), muon_optimizers(model))
 
 
 def zero_redundancy(model: nn.Module) -> Training:
@@ -145,3 +174,9 @@ ENGINES = {
     FLOOR: Engine("Forward and backward alone", lambda model: NoTraining(model, None)),
 }
 PEERS = tuple(name for name, engine in ENGINES.items() if engine.flags is None and name != FLOOR)
+# These two train another way, and so race only each other.
+WITH_MUON = {
+    "muon": Engine("Shardkeep `os_g` with Muon", muon, ()),
+    "ddp_muon": Engine("DDP with Muon", ddp_with_muon),
+}
+ENGINES |= WITH_MUON

@@ -4,7 +4,7 @@ import argparse
 import os
 from collections.abc import Callable
 
-from bench import chart, faults, growth, large, one_host, pipeline, scale, slow_link, update
+from bench import chart, faults, growth, large, muon, one_host, pipeline, scale, slow_link, update
 from bench.engines import ENGINES
 from bench.launch import BENCH_PROGRAMS
 from bench.report import Goal, print_goals
@@ -16,8 +16,9 @@ def _update_kernel(rounds: int) -> list[Goal]:
     return [Goal("The update kernel, of a copy's bandwidth", shares, 0.85, True, ".0%")]
 
 
-# What is no race of engines. Each takes the number of rounds.
+# What is not a race of all engines. Each takes the number of rounds.
 OTHERS: dict[str, Callable[[int], list[Goal] | None]] = {
+    "muon": muon.measure,
     "kernel": _update_kernel,
     "scale": scale.measure,
     "growth": growth.measure,

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 from gpt_chaos import with_a_kill
-from gpt_model import GPT, generate, next_token_loss
+from gpt_model import GPT, generate, muon_and_adamw, next_token_loss
 from tqdm import tqdm
 
 import shardkeep.torch as sk
@@ -34,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--context", type=positive, default=32, help="characters in a window")
     add("--layers", type=positive, default=2)
     add("--width", type=positive, default=384, choices=range(64, 4097, 64), metavar="64N")
+    add("--optimizer", default="adamw", choices=["adamw", "muon"])
     add("--level", default="os_g", help="os, os_g or p_g_os")
     add("--engine", default="shardkeep", choices=["shardkeep", "ddp", "plain"])
     add("--resilient", action="store_true", help="outlive faults, and follow changes of size")
@@ -66,10 +67,17 @@ def read_text(path: Path | None, context: int) -> str:
     return text
 
 
-def distribute(arguments: argparse.Namespace, model: GPT, optimizer: Any) -> torch.nn.Module:
+def make_optimizers(kind: str, model: GPT) -> list[torch.optim.Optimizer]:
+    adamw: dict[str, Any] = {"betas": (0.9, 0.99), "fused": True}
+    if kind == "muon":
+        return muon_and_adamw(model, 2e-3, **adamw)
+    return [torch.optim.AdamW(model.parameters(), 2e-3, **adamw)]
+
+
+def distribute(arguments: argparse.Namespace, model: GPT, optimizers: Any) -> torch.nn.Module:
     """Returns the module to call."""
     if arguments.engine == "shardkeep":
-        model, optimizer, _ = sk.group_sharded_parallel(model, optimizer, arguments.level)
+        model, optimizers, _ = sk.group_sharded_parallel(model, optimizers, arguments.level)
     if arguments.engine == "ddp":
         torch.distributed.init_process_group("gloo")
         return torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
@@ -108,12 +116,15 @@ def main() -> None:
     device = job.device if job else torch.device("cpu")
     torch.manual_seed(0)
     model = GPT(len(alphabet), arguments.context, arguments.layers, arguments.width).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), 2e-3, betas=(0.9, 0.99), fused=True)
+    optimizers = make_optimizers(arguments.optimizer, model)
     # The learning rate warms up, and then falls linearly.
-    scheduler = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min((step + 1) / 50, 1 - 0.9 * step / arguments.steps)
-    )
-    module = distribute(arguments, model, optimizer)
+    schedulers = [
+        torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: min((step + 1) / 50, 1 - 0.9 * step / arguments.steps)
+        )
+        for optimizer in optimizers
+    ]
+    module = distribute(arguments, model, optimizers)
     if rank == 0:
         parameters = sum(parameter.numel() for parameter in model.parameters())
         print(f"{parameters:,} parameters, {len(text):,} characters, {ranks} rank(s)")
@@ -122,7 +133,7 @@ def main() -> None:
     draw = torch.Generator().manual_seed(0)  # All ranks draw the whole batch, and take their part.
     steps: Iterable[int] = range(arguments.steps)
     if job and resilient:
-        steps = resilient_steps(arguments, optimizer, track=[scheduler, losses, draw])
+        steps = resilient_steps(arguments, optimizers[0], track=[*schedulers, losses, draw])
         steps = with_a_kill(steps, arguments.steps // 3) if arguments.chaos and rank == 0 else steps
     interval = 0.1 if sys.stderr.isatty() else 5
     bar = tqdm(total=arguments.steps, unit="step", mininterval=interval, disable=rank != 0)
@@ -135,9 +146,10 @@ def main() -> None:
         # The factor is 1 if the ranks divide the batch.
         (loss * (len(chosen) * ranks / arguments.batch)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        scheduler.step()
-        optimizer.zero_grad()
+        for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
 
         # Tracked state is copied at every step, so it should not grow.
         losses[len(losses) if arguments.losses else 1 :] = [loss.item()]

@@ -1,5 +1,7 @@
 """Defines a small GPT in plain PyTorch, which the demo and the benchmark share."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -47,6 +49,16 @@ class GPT(nn.Module):
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         return self.head(self.norm(self.blocks(_embed(self, tokens))))  # type: ignore[no-any-return]
+
+
+def muon_and_adamw(model: GPT, rate: float, **adamw: Any) -> list[torch.optim.Optimizer]:
+    """Muon takes the matrices of the blocks, and AdamW the embeddings, norms and biases."""
+    matrices = {id(p): p for p in model.blocks.parameters() if p.ndim == 2}
+    others = [p for p in model.parameters() if id(p) not in matrices]
+    return [
+        torch.optim.Muon(list(matrices.values()), rate, adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW(others, rate, **adamw),
+    ]
 
 
 class Stage(nn.Module):

@@ -26,6 +26,7 @@ shardkeep_test_objects(test_cases
   client/diagnosis_test.cc ../client/cli/diagnosis.cc
   client/fetch_scheduler_test.cc client/gather_test.cc client/gradient_scheduler_test.cc
   client/gpu_memory_test.cc client/gpu_order_test.cc client/gpu_step_test.cc
+  client/whole_tensor_test.cc
   client/keeping_test.cc client/mesh_test.cc client/mode_test.cc client/model_test.cc
   client/precision_test.cc client/random_run_test.cc client/trainer_machine_test.cc
   common/credentials_test.cc common/division_test.cc common/dtype_test.cc common/files_test.cc

@@ -78,7 +78,8 @@ void BindTypes(nb::module_& module) {
       .def(nb::init<std::string, Shape, DType, bool, Shape, std::vector<std::string>, bool>(),
            "name"_a, "shape"_a, "dtype"_a, "trainable"_a, "strides"_a, "aliases"_a, "whole"_a)
       .def("make_piece", make_piece, "whole"_a, "origin"_a)
-      .def_rw("element_type", &TensorSpec::element_type);
+      .def_rw("element_type", &TensorSpec::element_type)
+      .def_rw("in_trainers", &TensorSpec::in_trainers);
   nb::class_<ModelSpec>(module, "ModelSpec")
       .def("__init__", InitSpec, "name"_a, "tensors"_a, "level"_a, "bucket_cap"_a.none(),
            "broadcast_groups"_a, "reduce_dtype"_a, "offload"_a, "moments"_a);

@@ -78,9 +78,11 @@ absl::StatusOr<CheckpointIndex> FromJson(const Json& json) {
   SK_RETURN_IF_ERROR(CheckRange("the number of steps", index.steps, 0, kMaxElements));
   ReadOptionalKeys(json, index);
   for (const Json& tensor : json.at("tensors")) {
+    const DType dtype = DTypeNamed(tensor.at("dtype"));
     index.tensors.push_back({.name = tensor.at("name"),
                              .shape = tensor.at("shape"),
-                             .dtype = DTypeNamed(tensor.at("dtype")),
+                             .dtype = dtype,
+                             .trainable = IsFloat(dtype),
                              .strides = tensor.at("strides"),
                              .aliases = tensor.at("aliases"),
                              .element_type = tensor.value("element_type", "")});

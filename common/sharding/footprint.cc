@@ -44,11 +44,10 @@ Footprint FootprintOf(const Plan& plan, const Usage& usage) {
   const bool twin = usage.twin && plan.members() > 1;
   Footprint::Bytes& state = plan.offloaded() ? footprint.host : footprint.device;
   int64_t& twins = (on_cpu ? footprint.device : footprint.host)[kTwin];
-  // The results of an optimizer that runs in the trainers wait for a kept model's commit.
-  const bool stages = usage.kept && footprint.device[kMoments] > 0;
   for (const Bucket& bucket : plan.buckets()) {
     if (twin) twins += bucket.slice_bytes();
-    if (stages && (bucket.trainable || bucket.dtype == DType::kState)) {
+    // The results of an optimizer that runs in the trainers wait for a kept model's commit.
+    if (usage.kept && (bucket.in_trainers || bucket.dtype == DType::kState)) {
       footprint.device[kGradientShard] += bucket.staged_bytes();
       if (twin) twins += bucket.staged_bytes();
     }
@@ -63,8 +62,9 @@ Footprint FootprintOf(const Plan& plan, const Usage& usage) {
     }
     footprint.device[kGradientShard] += array;
     state[kMasters] += masters;
-    state[kMoments] += usage.moments * array;
-    if (twin) twins += masters + (1 + usage.moments) * array;
+    const int moments = bucket.in_trainers ? 0 : usage.moments;
+    state[kMoments] += moments * array;
+    if (twin) twins += masters + (1 + moments) * array;
     footprint.twin_transfers += twin ? 1 : 0;
   }
   return footprint;

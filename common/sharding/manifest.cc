@@ -76,14 +76,15 @@ std::string NameOfPiece(const TensorSpec& tensor) {
                       Bracketed(tensor.portion->whole));
 }
 
-std::array<std::string, 7> Traits(const TensorSpec& tensor) {
+std::array<std::string, 8> Traits(const TensorSpec& tensor) {
   return {Bracketed(tensor.shape),
           tensor.dtype == DType::kRaw ? tensor.element_type : std::string(NameOf(tensor.dtype)),
           tensor.trainable ? "trainable" : "frozen",
           absl::StrCat("axes in memory order ", Bracketed(AxisOrder(tensor))),
           absl::StrCat("tied to ", Bracketed(tensor.aliases)),
           tensor.whole ? "kept whole" : "sharded",
-          NameOfPiece(tensor)};
+          NameOfPiece(tensor),
+          tensor.in_trainers ? "updated by the optimizer's own code" : "updated by the workers"};
 }
 
 std::string QuotedName(const Manifest& tensors, size_t index) {

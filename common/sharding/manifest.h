@@ -38,6 +38,9 @@ struct TensorSpec {
   // For DType::kRaw, the name that safetensors has for the real type, such as "I8". The last
   // dimension of `shape` is then the size of one real element, and is not part of the real shape.
   std::string element_type = {};
+  // Whether an optimizer that runs in the trainers updates it. Such tensors get buckets of their
+  // own, for which no moments are allocated.
+  bool in_trainers = false;
 
   int64_t elements() const;
   // How many of the model's parameters it holds, which for buffers and state is none.

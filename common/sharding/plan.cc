@@ -65,10 +65,10 @@ bool IsSharded(const ModelSpec& spec, const TensorSpec& tensor) {
 
 // The runs of tensors that may share buckets, each in forward order.
 std::vector<std::vector<int>> SortIntoRuns(const ModelSpec& spec) {
-  std::map<std::tuple<DType, bool, bool, int>, std::vector<int>> by_kind;
+  std::map<std::tuple<DType, bool, bool, bool, int>, std::vector<int>> by_kind;
   for (int i = 0; i < std::ssize(spec.tensors); ++i) {
     const TensorSpec& tensor = spec.tensors[i];
-    by_kind[{tensor.dtype, !tensor.trainable, IsSharded(spec, tensor),
+    by_kind[{tensor.dtype, !tensor.trainable, IsSharded(spec, tensor), tensor.in_trainers,
              spec.bucket_cap == 0 ? i : 0}]
         .push_back(i);
   }
@@ -182,6 +182,7 @@ absl::Status Plan::Pack(const ModelSpec& spec, const std::vector<int>& run,
     buckets_.push_back({.dtype = first.dtype,
                         .gradient_dtype = widens ? DType::kFloat32 : first.dtype,
                         .trainable = first.trainable,
+                        .in_trainers = first.in_trainers,
                         .sharded = sharded,
                         .elements = elements,
                         .slice_elements = elements / members_,

@@ -24,6 +24,7 @@ struct Bucket {
   DType dtype;
   DType gradient_dtype;  // In a slot. A GPU leaves half-precision gradients as they are.
   bool trainable;
+  bool in_trainers;
   bool sharded;      // A member keeps only the weights of its own slice.
   int64_t elements;  // Padding included.
   int64_t slice_elements;
@@ -141,7 +142,7 @@ class Plan {
     return arena_bytes_ + (device_ == DeviceKind::kCpu ? 0 : arena_bytes_ / 128 + (1 << 16));
   }
 
-  static constexpr int kSyncCounts = 29;
+  static constexpr int kSyncCounts = 31;
   // How many doubles the workers all-reduce in a sync round; see worker/protocol/sync_header.h.
   int64_t sync_entries() const {
     return kSyncCounts + 2 * int64_t{tensors()} + 3 * int64_t{bucket_count()};

@@ -40,6 +40,7 @@ v1::ModelSpec ToProto(const ModelSpec& spec) {
     out.set_trainable(tensor.trainable);
     out.set_whole(tensor.whole);
     out.set_element_type(tensor.element_type);
+    out.set_in_trainers(tensor.in_trainers);
     if (!tensor.portion) continue;
     const auto& [whole, origin] = *tensor.portion;
     out.mutable_portion()->mutable_whole()->Add(whole.begin(), whole.end());
@@ -68,7 +69,8 @@ ModelSpec FromProto(const v1::ModelSpec& proto) {
                             .strides = {tensor.strides().begin(), tensor.strides().end()},
                             .aliases = {tensor.aliases().begin(), tensor.aliases().end()},
                             .whole = tensor.whole(),
-                            .element_type = tensor.element_type()});
+                            .element_type = tensor.element_type(),
+                            .in_trainers = tensor.in_trainers()});
     if (!tensor.has_portion()) continue;
     const v1::Portion& portion = tensor.portion();
     spec.tensors.back().portion = {{portion.whole().begin(), portion.whole().end()},

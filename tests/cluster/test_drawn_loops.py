@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.loops import OPTIMIZERS
 from tests.support.models import WIDTH, error_of, mlp, weights
+from tests.support.optimizers import Counting
 from tests.support.runs import assert_agrees
 
 LAYERS = [
@@ -42,10 +43,13 @@ class RandomLoop:
         self.parameters = list(self.model.parameters())
         draw.choice(self.parameters).requires_grad_(False)
         kind, options = draw.choice(OPTIMIZERS)
-        self.optimizer = kind(self.parameters, lr=0.01, **options)
+        makers = [functools.partial(kind, lr=0.01, **options), functools.partial(Counting, lr=0.01)]
+        draw.shuffle(makers)
+        count = min(draw.randint(1, 2), len(self.parameters))
+        self.optimizers = [makers[i](self.parameters[i::count]) for i in range(count)]
         run.wrap(
             self.model,
-            self.optimizer,
+            self.optimizers,
             buffer_max_size=draw.choice([0, 64, 300, 2**20]),
             segment_size=draw.choice([0, WIDTH, 200]),
             broadcast_groups=draw.randint(1, 2),
@@ -56,17 +60,20 @@ class RandomLoop:
 
     def play(self):
         anywhere = [self.read, self.write, self.alias, self.evaluate, self.save, self.load]
+        between_steps = [self.toggle, self.grow, self.set_aside, self.share, self.edit_state]
+        before_the_step = [self.clip, self.read_gradient, self.edit_gradient] * 2
         for _ in range(6):
-            for action in self.draw.choices([*anywhere, self.toggle], k=self.draw.randint(0, 3)):
+            for action in self.draw.choices(anywhere + between_steps, k=self.draw.randint(0, 3)):
                 action()
             for _ in range(self.draw.randint(1, 3)):
                 self.backward()
-            for action in self.draw.choices([*anywhere, self.clip], k=self.draw.randint(0, 2)):
+            for action in self.draw.choices(anywhere + before_the_step, k=self.draw.randint(0, 4)):
                 action()
-            self.optimizer.param_groups[0]["lr"] = self.draw.uniform(0, 0.02)
-            self.optimizer.step()
-            self.optimizer.zero_grad(set_to_none=self.draw.random() < 0.8)
-        return weights(self.model), self.optimizer.state_dict()["state"], self.seen
+            for optimizer in self.optimizers:
+                optimizer.param_groups[0]["lr"] = self.draw.uniform(0, 0.02)
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=self.draw.random() < 0.8)
+        return weights(self.model), [o.state_dict()["state"] for o in self.optimizers], self.seen
 
     def path(self):
         steps = [(self.draw.choice(CALLS), layer) for layer in self.model]
@@ -84,6 +91,40 @@ class RandomLoop:
 
     def clip(self):
         self.seen.append(nn.utils.clip_grad_norm_(self.parameters, 0.1))
+
+    def gradient(self):
+        return self.draw.choice(self.parameters).grad
+
+    def read_gradient(self):
+        read = self.draw.choice([torch.clone, torch.sum, torch.max, lambda g: g.abs().mean()])
+        if (gradient := self.gradient()) is not None:
+            self.seen.append(read(gradient))
+
+    def edit_gradient(self):
+        edit = self.draw.choice([torch.Tensor.tanh_, lambda g: g[:1].zero_(), torch.Tensor.neg_])
+        if (gradient := self.gradient()) is not None:
+            edit(gradient)
+
+    def grow(self):
+        self.model.append(layer := self.draw.choice(LAYERS)())
+        self.draw.choice(self.optimizers).add_param_group({"params": layer.parameters()})
+        self.parameters += layer.parameters()
+        self.saved = None
+        error_of(layer)  # Every rank's next forward pass takes the change up.
+
+    def set_aside(self):
+        parameter = self.draw.choice(self.parameters)
+        self.aliases = [parameter.data, parameter.data.clone()]
+        parameter.data = self.aliases[1]
+
+    def share(self):
+        self.draw.choice(self.parameters).share_memory_()
+
+    def edit_state(self):
+        for entry in self.draw.choice(self.optimizers).state_dict()["state"].values():
+            for value in entry.values():
+                if torch.is_tensor(value) and value.ndim > 0:
+                    value.mul_(1.5)
 
     def toggle(self):
         parameter = self.draw.choice(self.parameters)
@@ -109,12 +150,11 @@ class RandomLoop:
                 error_of(layer)
 
     def save(self):
-        self.saved = copy.deepcopy((self.model.state_dict(), self.optimizer.state_dict()))
+        self.saved = copy.deepcopy([part.state_dict() for part in (self.model, *self.optimizers)])
 
     def load(self):
-        if self.saved:
-            self.model.load_state_dict(self.saved[0])
-            self.optimizer.load_state_dict(copy.deepcopy(self.saved[1]))
+        for part, state in zip((self.model, *self.optimizers), self.saved or (), strict=False):
+            part.load_state_dict(copy.deepcopy(state))
 
 
 def play(run, seed):

@@ -54,8 +54,19 @@ def test_the_cpp_example_learns(ranks):
     assert losses[-1] < 1e-6
 
 
-def test_the_demo_outlives_its_chaos_with_the_same_losses(tmp_path):
-    script = (*WARM_GPT, "--steps", 12, "--width", 64, "--losses")
+def test_the_demo_follows_one_process_with_muon(tmp_path):
+    script = (*WARM_GPT, "--optimizer", "muon", "--steps", 40, "--width", 64, "--losses")
+    sharded = run("shardkeep", "run", "-n", 2, *script, tmp_path / "sharded")
+    plain = run("python", *script, tmp_path / "plain", "--engine", "plain")
+    assert (sharded.returncode, plain.returncode) == (0, 0), sharded.stderr + plain.stderr
+    actual = (losses_in(tmp_path / "sharded.0") + losses_in(tmp_path / "sharded.1")) / 2
+    torch.testing.assert_close(actual, losses_in(tmp_path / "plain.0"), rtol=0, atol=1e-3)
+    assert actual[-1] < 0.8 * actual[0]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_the_demo_outlives_its_chaos_with_the_same_losses(tmp_path, optimizer):
+    script = (*WARM_GPT, "--optimizer", optimizer, "--steps", 12, "--width", 64, "--losses")
     calm = run("shardkeep", "run", "-n", 2, *script, tmp_path / "calm")
     wild = run("shardkeep", "run", "-n", 2, "--replicas", 1, *script, tmp_path / "wild", "--chaos")
     assert (calm.returncode, wild.returncode) == (0, 0), wild.stderr

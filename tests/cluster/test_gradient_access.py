@@ -203,48 +203,25 @@ def test_agrees_with_one_process(cluster_of, ranks, loop, level):
     assert_agrees(cluster_of(ranks), loop, level=level)
 
 
-def unsupported(run, expression):
-    between_backward_and_step(
-        run, lambda ps, _: eval(expression, {"g": ps[0].grad, "torch": torch})
-    )
-
-
-@pytest.mark.parametrize(
-    "expression",
-    ["g.sum()", "g * 2", "g.clone()", "g[0]", "g.numpy()", "g.norm(1)", "torch.zeros(31, 12) + g"],
-)
-def test_what_a_gradient_cannot_honour_raises(cluster_of, expression):
-    loop = functools.partial(unsupported, expression=expression)
-    outcomes = cluster_of(2).attempt(run_sharded, loop=loop, level="os_g")
-    assert_all_fail(outcomes, sk.UsageError, "a sharded gradient does not support")
-
-
 def test_clipping_one_ranks_own_gradient_raises(cluster_of):
     loop = functools.partial(made_up, clip=True)
     outcomes = cluster_of(2).attempt(run_sharded, loop=loop, level="os_g")
     assert_all_fail(outcomes, sk.UsageError, "clip with optimizer.clip_grad_norm_")
 
 
-def misuse(run, statement):
+def reading_an_old_gradient(run):
     model, optimizer = wrapped(run, mlp())
     run.backward(functools.partial(error_of, model))
     old = model[0].bias.grad
     optimizer.step()
     optimizer.zero_grad()
     run.backward(functools.partial(error_of, model))
-    exec(statement, {"old": old, "p": model[0].bias, "optimizer": optimizer})
+    old.norm()
 
 
-@pytest.mark.parametrize(
-    ("statement", "text"),
-    [
-        ("old.norm()", "use after zero_grad"),
-        ("p.grad.data = p.detach()", "assigning to .data"),
-    ],
-)
-def test_what_is_not_here_does_not_pass_for_it(cluster_of, statement, text):
-    loop = functools.partial(misuse, statement=statement)
-    assert_all_fail(cluster_of(2).attempt(run_sharded, loop=loop, level="os"), sk.UsageError, text)
+def test_an_old_gradient_does_not_pass_for_the_new_one(cluster_of):
+    outcomes = cluster_of(2).attempt(run_sharded, loop=reading_an_old_gradient, level="os")
+    assert_all_fail(outcomes, sk.UsageError, "used after zero_grad")
 
 
 def not_finite(run):

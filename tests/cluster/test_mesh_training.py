@@ -83,6 +83,27 @@ def test_the_two_mesh_example_learns():
     assert losses[-1] < losses[0] / 2
 
 
+def with_a_plain_stage(job):
+    """Ranks 0 and 1 split the first layer. Ranks 2 and 3 each have all of the second."""
+    torch.manual_seed(0)
+    mesh = sk.ProcessMesh([[[0, 1]], [[2, 3]]], ["pp", "dp", "mp"])
+    whole = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH))
+    stage, tensor_mesh = mesh.get_local_rank("pp"), mesh["mp"].device_mesh
+    model = copy.deepcopy(whole)[stage : stage + 1]
+    if stage == 0:
+        parallelize_module(
+            model, tensor_mesh, {"0": ColwiseParallel(output_layouts=sk.Replicate())}
+        )
+    sk.group_sharded_parallel(model, adamw(model.parameters()), "os_g", group=mesh["dp"])
+    for layer in (model, *whole):
+        layer(sample(0, shape=(4, WIDTH))).square().sum().backward()
+    assert_close(*(nn.utils.clip_grad_norm_(own.parameters(), 1) for own in (model, whole)))
+
+
+def test_a_replicated_stage_without_dtensors_counts_once_in_the_norm(mesh_cluster):
+    mesh_cluster.run(with_a_plain_stage)
+
+
 # ---- dp_group
 
 

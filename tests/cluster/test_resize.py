@@ -24,7 +24,12 @@ def assert_follows(job, *options):
 
 
 @pytest.mark.parametrize(
-    ("options", "leaver"), [(("--clamp",), "drain"), (("--level", "p_g_os"), "launcher")]
+    ("options", "leaver"),
+    [
+        (("--clamp",), "drain"),
+        (("--level", "p_g_os"), "launcher"),
+        (("--two-optimizers",), "drain"),
+    ],
 )
 def test_two_three_two(tmp_path, options, leaver):
     with KeptJob(tmp_path, "--any-size", *options, "--hold-at", 9, 19) as job:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import shardkeep.torch as sk
 from tests.rig.streams import Side, used_here
 from tests.support.models import WIDTH, adamw, error_of, mlp, sgd, train, weights, wrapped
+from tests.support.optimizers import Counting
 from tests.support.runs import Sharded
 
 
@@ -169,7 +170,45 @@ def filled_from_the_meta_device(run):
     return weights(model)
 
 
+def with_two_kinds_of_optimizer(run):
+    model = mlp()
+    optimizers = [Counting(model[:3].parameters(), 0.02), adamw(model[3:].parameters())]
+    run.wrap(model, optimizers)
+    for step in range(4):
+        error_of(model, step).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    return weights(model), optimizers[0].state_dict()["state"]
+
+
+def reading_and_editing_gradients(run):
+    model, optimizer = wrapped(run, mlp())
+    seen = []
+    for step in range(3):
+        error_of(model, step).backward()
+        gradient = model[0].weight.grad
+        seen += [gradient.abs().max(), gradient.sum(0)]
+        gradient[::2] = 0
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model), seen
+
+
+def with_a_new_head(run):
+    model, optimizer = wrapped(run, mlp(), adamw)
+    head = nn.Linear(17, WIDTH)
+    train(run, model, optimizer, range(2))
+    model[4] = head
+    optimizer.add_param_group({"params": head.parameters()})
+    train(run, model, optimizer, range(2, 4))
+    return weights(model)
+
+
 DEVICE_LOOPS = [
+    with_two_kinds_of_optimizer,
+    reading_and_editing_gradients,
+    with_a_new_head,
     scaled_with_an_overflow,
     in_bfloat16,
     all_on_a_side_stream,

@@ -20,6 +20,7 @@ import torch
 from torch import nn
 
 import shardkeep.torch as sk
+from tests.support.optimizers import Counting
 
 GLOBAL_BATCH = 12
 parser = argparse.ArgumentParser()
@@ -33,6 +34,7 @@ add("--checkpoint-every", type=int)
 add("--crash", nargs=3, metavar=("RANK", "STEP", "HOW"))
 add("--always", action="store_true", help="crash at every try")
 add("--clamp", action="store_true", help="write weights after the step")
+add("--two-optimizers", action="store_true", help="one of them runs in the trainers")
 add("--half", action="store_true")
 add("--handle", help="a signal after which all ranks leave the loop")
 add("--break-at", type=int)
@@ -94,11 +96,14 @@ inputs = torch.randn(100, 12)
 targets = inputs.cumsum(1).sin()
 own = [] if options.any_size else [nn.BatchNorm1d(31), nn.Dropout(0.1)]
 model = nn.Sequential(nn.Linear(12, 31), *own, nn.Tanh(), nn.Linear(31, 17), nn.Linear(17, 12))
-optimizer = torch.optim.AdamW(model.parameters(), 0.02, eps=1e-3)
+matrices = [p for p in model.parameters() if p.ndim == 2 and options.two_optimizers]
+rest = [p for p in model.parameters() if p.ndim != 2 or not matrices]
+optimizer = torch.optim.AdamW(rest, 0.02, eps=1e-3)
+later = [Counting(matrices, 0.02)] if matrices else []
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
 sk.group_sharded_parallel(
     model,
-    optimizer,
+    [optimizer, *later] if later else optimizer,
     options.level,
     buffer_max_size=256,
     segment_size=20,
@@ -128,6 +133,11 @@ for step in optimizer.steps(
     crash_at(step, "backward")
     nn.utils.clip_grad_norm_(model.parameters(), 0.5)
     optimizer.step()
+    for other in later:
+        optimizer.zero_grad()
+        crash_at(step, "between")
+        other.step()
+        other.zero_grad()
     if options.clamp:
         with torch.no_grad():
             for parameter in model.parameters():
@@ -147,6 +157,7 @@ crash_at(options.steps, "end")
 assert alias is None or torch.equal(alias, model[0].bias)
 assert len(set(job.all_gather(token))) == 1
 final = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "seen": seen}
+final["later"] = [other.state_dict() for other in later]
 while options.linger and job.rank == 0 and not (options.folder / "go-end").exists():
     time.sleep(0.01)
 torch.save(final, options.folder / f"final-{job.rank}.pt")

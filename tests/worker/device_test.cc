@@ -267,6 +267,25 @@ TEST_P(DeviceTest, SumsOfSquaresAreExactAndShowAnOverflow) {
   });
 }
 
+TEST_P(DeviceTest, EveryKindOfFoldHasItsValue) {
+  Run([](Device& device) {
+    Workbench bench(device);
+    std::vector<float> values(kElements, 0);
+    values[3] = 5;
+    values[4097] = -7;
+    values.back() = 1;
+    const std::span<float> there = bench.Upload(values);
+    const std::span<double> results = bench.Upload(std::vector<double>(6));
+    std::vector<FoldTask> tasks;
+    for (const FoldKind kind : {FoldKind::kSquares, FoldKind::kSum, FoldKind::kMagnitudes,
+                                FoldKind::kNonzeros, FoldKind::kMax, FoldKind::kMaxOfNegated}) {
+      tasks.push_back({there.data(), kElements, &results[tasks.size()], kind});
+    }
+    bench.stream().Fold(tasks);
+    EXPECT_EQ(bench.Read(results), (std::vector<double>{75, -1, 13, 3, 5, 7}));
+  });
+}
+
 TEST_P(DeviceTest, AStreamWaitsForAnothersEvent) {
   Run([](Device& device) {
     Workbench writer(device);

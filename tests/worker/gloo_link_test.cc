@@ -5,6 +5,7 @@
 #include <thread>
 
 #include "common/device/cpu_device.h"
+#include "common/net/address.h"
 #include "common/net/handshake.h"
 #include "tests/support/expect.h"
 

@@ -49,22 +49,27 @@ class SyncHeader {
   double& retracting() { return entries_[18]; }
   // How many of those at the step know that they have written weights.
   double& writing() { return entries_[19]; }
+  // Members scale gradients without waiting for each other. These sum how often each has since the
+  // last step, and the squares of those counts. Unless the counts are equal, `squares` is a
+  // mixture.
+  double& scalings() { return entries_[20]; }
+  double& squared_scalings() { return entries_[21]; }
 
   // The remaining counts are used only by GpuSequencer.
-  double& gathering() { return entries_[20]; }
+  double& gathering() { return entries_[22]; }
   // How many of those need the result confirmed by all members, want every bucket that is not
   // sharded, or want the next bucket on the GatherSchedule.
-  double& checking() { return entries_[21]; }
-  double& refreshing() { return entries_[22]; }
-  double& on_schedule() { return entries_[23]; }
+  double& checking() { return entries_[23]; }
+  double& refreshing() { return entries_[24]; }
+  double& on_schedule() { return entries_[25]; }
   // How many members only serve others' gathers, and how many of those have postponed reductions.
-  double& standing_by() { return entries_[24]; }
-  double& postponing() { return entries_[25]; }
+  double& standing_by() { return entries_[26]; }
+  double& postponing() { return entries_[27]; }
   // At a step: how many members have left the GatherSchedule, have joined reductions without
   // gradients of their own, or have their trainer in another process.
-  double& off_schedule() { return entries_[26]; }
-  double& uneven() { return entries_[27]; }
-  double& daemons() { return entries_[28]; }
+  double& off_schedule() { return entries_[28]; }
+  double& uneven() { return entries_[29]; }
+  double& daemons() { return entries_[30]; }
   // How many members want a sharded bucket.
   double& wanting(int bucket) { return entries_[kCounts + bucket]; }
 

@@ -47,6 +47,7 @@ absl::StatusOr<std::vector<double>> FoldGradients(DataPlane& plane, FoldKind kin
 // A negative scale turns the largest element into the smallest, so either needs both.
 std::vector<FoldKind> KindsFor(Statistic statistic) {
   if (statistic == v1::Query::STATISTIC_SUM) return {FoldKind::kSum};
+  if (statistic == v1::Query::STATISTIC_SQUARES) return {FoldKind::kSquares};
   if (statistic == v1::Query::STATISTIC_MAGNITUDES) return {FoldKind::kMagnitudes};
   if (statistic == v1::Query::STATISTIC_NONZEROS) return {FoldKind::kNonzeros};
   return {FoldKind::kMax, FoldKind::kMaxOfNegated};
@@ -59,6 +60,7 @@ double OfPiece(Statistic statistic, const Folds& folds, size_t place, double sca
   if (scale == 0) return 0;
   const double first = folds.at(KindsFor(statistic).front())[place];
   if (statistic == v1::Query::STATISTIC_SUM) return first * scale;
+  if (statistic == v1::Query::STATISTIC_SQUARES) return first * scale * scale;
   if (statistic == v1::Query::STATISTIC_NONZEROS) return first;
   const bool flipped = statistic != v1::Query::STATISTIC_MAGNITUDES &&
                        (statistic == v1::Query::STATISTIC_MIN) != (scale < 0);

@@ -201,6 +201,7 @@ absl::Status StepDriver::Edit(const v1::Edit& edit) {
     SK_RETURN_IF_ERROR(SyncUntilQuiet(own).status());
   }
   sum_in_use_ = !clears && kind != v1::Edit::KIND_DISOWN;
+  if (kind == v1::Edit::KIND_SCALE) ++scalings_;
   plane_.reducer().Apply(edit, rounds_);
   if (!writes) return absl::OkStatus();
   SK_RETURN_IF_ERROR(plane_.gatherer().Drain());
@@ -225,6 +226,16 @@ absl::Status StepDriver::Measure(const v1::Measure& measure) {
     message.mutable_norms()->add_norms(std::sqrt(totals.squares(tensor)) / plan_.trainers());
     if (totals.users(tensor) != 0) message.mutable_norms()->add_used(tensor);
   }
+  const bool scaled_alike =
+      totals.squared_scalings() * plan_.trainers() == totals.scalings() * totals.scalings();
+  if (!scaled_alike && !of_all_parts) {
+    v1::Query query;
+    query.set_statistic(v1::Query::STATISTIC_SQUARES);
+    SK_ASSIGN_OR_RETURN(const v1::WorkerMessage answer, Ask(query));
+    std::ranges::transform(answer.statistics().values(),
+                           message.mutable_norms()->mutable_norms()->begin(),
+                           [](double squares) { return std::sqrt(squares); });
+  }
   trainer_.Send(std::move(message));
   return absl::OkStatus();
 }
@@ -232,10 +243,17 @@ absl::Status StepDriver::Measure(const v1::Measure& measure) {
 absl::Status StepDriver::Query(const v1::Query& query) {
   SK_RETURN_IF_ERROR(CheckQuery(plan_, query));
   SK_RETURN_IF_ERROR(trainer_.AwaitFence(Plan::kStepFence));
+  SK_ASSIGN_OR_RETURN(v1::WorkerMessage answer, Ask(query));
+  trainer_.Send(std::move(answer));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::WorkerMessage> StepDriver::Ask(const v1::Query& query) {
   SyncHeader own(plan_);
   own.querying() = 1;
   sum_in_use_ = true;
-  return SyncUntilQuiet(own, &query).status();
+  SK_RETURN_IF_ERROR(SyncUntilQuiet(own, &query).status());
+  return std::move(answer_);
 }
 
 absl::Status StepDriver::Retract() {
@@ -299,6 +317,7 @@ absl::Status StepDriver::Step(const v1::Step& step) {
   plane_.fetcher().Pause();
   SK_ASSIGN_OR_RETURN(SyncHeader totals, SyncForStep(step));
   sum_in_use_ = false;
+  scalings_ = 0;
   // An overflow in one part skips the step in all.
   for (int tensor = 0; tensor < plan_.tensors() && findings_.overflow; ++tensor) {
     totals.squares(tensor) = HUGE_VAL;
@@ -422,6 +441,8 @@ absl::Status StepDriver::AdoptBytes() {
 }
 
 absl::StatusOr<SyncHeader> StepDriver::SyncUntilQuiet(SyncHeader own, const v1::Query* query) {
+  own.scalings() = static_cast<double>(scalings_);
+  own.squared_scalings() = own.scalings() * own.scalings();
   while (true) {
     SK_ASSIGN_OR_RETURN(std::optional<SyncHeader> totals, Sync(own));
     if (!totals || !quiet_ || totals->wanting_bytes() != 0) continue;
@@ -431,8 +452,7 @@ absl::StatusOr<SyncHeader> StepDriver::SyncUntilQuiet(SyncHeader own, const v1::
       continue;
     }
     if (totals->querying() != 0) {
-      SK_ASSIGN_OR_RETURN(v1::WorkerMessage answer, AnswerQueries(plane_, router_, query));
-      if (query != nullptr) trainer_.Send(std::move(answer));
+      SK_ASSIGN_OR_RETURN(answer_, AnswerQueries(plane_, router_, query));
     }
     return *std::move(totals);
   }

@@ -47,6 +47,7 @@ class StepDriver {
   // `blocking`, it may time out and return nothing.
   absl::StatusOr<std::optional<SyncHeader>> Sync(SyncHeader own, bool blocking = true);
   void AnswerRound(bool postponed) const;
+  absl::StatusOr<v1::WorkerMessage> Ask(const v1::Query& query);
   // Joins the reductions of other members until none has gradients left, and answers the queries.
   absl::StatusOr<SyncHeader> SyncUntilQuiet(SyncHeader own, const v1::Query* query = nullptr);
   // Repeats that until no member has anything left to read before it rewrites, routes or steps.
@@ -93,7 +94,9 @@ class StepDriver {
   // A step is expected to have as many rounds of reductions as the step before.
   int64_t rounds_before_step_ = 0;
   int64_t expected_last_round_ = 0;
-  bool clamped_ = false;  // Gradients have been clamped or written since the last update.
+  int64_t scalings_ = 0;      // See SyncHeader::scalings.
+  v1::WorkerMessage answer_;  // To this member's latest query.
+  bool clamped_ = false;      // Gradients have been clamped or written since the last update.
   bool scattered_in_place_ = false;  // Trainers' results have overwritten slices since then.
   uint64_t buckets_received_ = 0;
   bool quiet_ = true;        // Nothing was reduced since the last sync round without gradients.

@@ -338,6 +338,20 @@ def STEP_SETS_FLAG():
     assert optimizer.step is step
 
 
+def STEP_RUNS_HOOKS():
+    optimizer, calls = torch.optim.NAdam([leaf()]), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append(True))
+    assert getattr(torch.optim.NAdam.step, private.STEP_RUNS_HOOKS)
+    torch.optim.NAdam.step.__wrapped__(optimizer)
+    assert not calls
+
+
+def members_of():
+    module = nn.Sequential(layer := nn.Linear(1, 1, bias=False))
+    assert private.members_of(module) == ({}, {"0": layer})
+    assert private.members_of(layer)[0]["weight"] is layer.weight
+
+
 def schedulers_in():
     optimizer, kinds = torch.optim.SGD([leaf()]), torch.optim.lr_scheduler
     parts = [kinds.ConstantLR(optimizer), kinds.ExponentialLR(optimizer, 0.5)]

@@ -150,8 +150,9 @@ def save_group_sharded_model(
 ) -> None:
     """Writes `model.pt`, and `optimizer.pt` if one is given, into the folder `output`.
 
-    They are whole state dicts that plain PyTorch loads, and a list of optimizers gives a list. Weights that `param_dtype` has cast are
-    saved in float32. One rank is enough, and every rank that calls this writes the same files.
+    They are whole state dicts that plain PyTorch loads, and a list of optimizers gives a list.
+    Weights that `param_dtype` has cast are saved in float32. One rank is enough, and every rank
+    that calls this writes the same files.
     After a restart or a resume it writes nothing in the part of the script that is past.
     """
     engine = engine_of(model)

@@ -1,8 +1,8 @@
 """Notices that a wrapped model has gained, replaced or resized parameters.
 
 PyTorch's hooks report most changes at once. The model is then sharded anew before its next forward
-pass for training, so that new parameters start from the first rank's values. Every step also compares
-the model's members with what they were, which finds the rest.
+pass for training, so that new parameters start from the first rank's values. Every step also
+compares the model's members with what they were, which finds the rest.
 """
 
 import itertools
@@ -15,7 +15,10 @@ import torch
 from torch import nn
 
 from shardkeep.torch import _internals
+from shardkeep.torch._sharding import Sharding
 from shardkeep.torch._spec.manifest import Manifest
+from shardkeep.torch._spec.optimizers import Kind, parameters_of
+from shardkeep.torch._wrapped import WrappedOptimizers
 
 _watches: "weakref.WeakSet[ModelWatch]" = weakref.WeakSet()
 _hooks: dict[str, Any] = {}  # These are the handles of the hooks that apply to all modules.
@@ -100,3 +103,30 @@ class ModelWatch:
     def _read_members(self) -> list[Any]:
         dicts = itertools.chain.from_iterable(map(_internals.members_of, self._modules))
         return list(itertools.chain.from_iterable(map(dict.values, dicts)))
+
+
+def find_change(
+    watch: ModelWatch, sharding: Sharding, optimizers: WrappedOptimizers, settled: bool
+) -> str | None:
+    """Says what the workers would have to hold and do not, if there is anything.
+
+    A model that is `settled` cannot follow, so a new parameter counts only once it has a gradient.
+    """
+    manifest = sharding.manifest
+    for name, parameter in watch.strangers().items():
+        trained = parameter.grad is not None if settled else parameter.requires_grad
+        if trained or (id(parameter) not in manifest.constants and name in manifest.names):
+            return f'"{name}" is a new parameter'
+    if watch.is_suspect and (reshaped := sharding.weights.reshaped()):
+        return f'"{manifest.names[reshaped[0]]}" has a new shape'
+    for name in manifest.unfrozen():
+        return f'"{name}" is trained, though of a type that can only be frozen'
+    for wrapped in optimizers:
+        parameters = parameters_of(optimizer := wrapped.optimizer)
+        if not manifest.known.issuperset(map(id, parameters)):
+            return "an optimizer has a new parameter"
+        for p in () if isinstance(wrapped.method, Kind) else parameters:
+            if p.requires_grad and p.numel() and (id(optimizer), id(p)) not in manifest.states:
+                name = manifest.names[manifest.indices[id(p)]]
+                return f'"{name}" was frozen or unknown when its optimizer was wrapped'
+    return None

@@ -21,7 +21,7 @@ from shardkeep.core.private import patch
 from shardkeep.errors import UsageError
 from shardkeep.session import session
 from shardkeep.torch import _internals
-from shardkeep.torch._changes import ModelWatch
+from shardkeep.torch._changes import ModelWatch, find_change
 from shardkeep.torch._gradients.clipping import clip_jointly
 from shardkeep.torch._meshes.dtensors import is_dtensor, local_of
 from shardkeep.torch._precision import cast_inputs
@@ -79,6 +79,7 @@ class Engine(neutral.Engine):
         self._ranks = groups.group or range(session().world_size)
         self._stepping: list[torch.Tensor] = []  # The parameters of the update under way.
         self._unnoticed: str | None = None  # It says what may be read while an update is held.
+        self._is_applied = False  # The trainers have written that update into the owners' state.
         super().__init__(native, self._tracked, options, sharding.copies.lock)
         self._use(sharding)
         if len(self._ranks) == session().world_size:
@@ -91,11 +92,8 @@ class Engine(neutral.Engine):
         _patch_pipelines()
 
     def _use(self, sharding: Sharding) -> None:
-        self._sharding, self._copies, self._gradients = (
-            sharding,
-            sharding.copies,
-            sharding.gradients,
-        )
+        self._sharding = sharding
+        self._copies, self._gradients = sharding.copies, sharding.gradients
         self._native = self.keeping.native = self.shards.native = sharding.native
         self.manifest: Manifest = sharding.manifest
         self.shards.manifest = self.manifest
@@ -249,7 +247,8 @@ class Engine(neutral.Engine):
         self._gradients.install_for_peers()
 
     def follow_changes(self) -> None:
-        if (change := self._find_change()) is not None:
+        settled = self.keeping.kept or self.has_parts
+        if change := find_change(self._watch, self._sharding, self._wrapped, settled):
             with self._lock:
                 self._shard_anew(change)
         if self._watch.is_suspect:
@@ -259,29 +258,6 @@ class Engine(neutral.Engine):
         if not self.keeping.kept and not self.has_parts:  # Otherwise the step says what is wrong.
             self.follow_changes()
 
-    def _find_change(self) -> str | None:
-        """Says what the workers would have to hold and do not, if there is anything."""
-        manifest = self.manifest
-        may_wait = self.keeping.kept or self.has_parts
-        for name, parameter in self._watch.strangers().items():
-            trained = parameter.grad is not None if may_wait else parameter.requires_grad
-            if trained or (id(parameter) not in manifest.constants and name in manifest.names):
-                return f'"{name}" is a new parameter'
-        if self._watch.is_suspect and (reshaped := self._sharding.weights.reshaped()):
-            return f'"{manifest.names[reshaped[0]]}" has a new shape'
-        for name in manifest.unfrozen():
-            return f'"{name}" is trained, though of a type that can only be frozen'
-        for wrapped in self._wrapped:
-            optimizer = wrapped.optimizer
-            parameters = parameters_of(optimizer)
-            if not manifest.known.issuperset(map(id, parameters)):
-                return "an optimizer has a new parameter"
-            for p in () if isinstance(wrapped.method, Kind) else parameters:
-                if p.requires_grad and p.numel() and (id(optimizer), id(p)) not in manifest.states:
-                    name = manifest.names[manifest.indices[id(p)]]
-                    return f'"{name}" was frozen or unknown when its optimizer was wrapped'
-        return None
-
     def _shard_anew(self, change: str) -> None:
         """Opens a new model in the workers, and moves all that stays into it."""
         earlier = self._sharding
@@ -289,15 +265,16 @@ class Engine(neutral.Engine):
             raise _too_late(change)
         if self.has_parts or any(map(is_dtensor, self.manifest.parameters)):
             raise UsageError(
-                f"{change}, but a model on a mesh or in a pipeline cannot change once it is wrapped. "
-                "Create all parameters before wrapping."
+                f"{change}, but a model on a mesh or in a pipeline cannot change once it is "
+                "wrapped. Create all parameters before wrapping."
             )
         self.synchronize()
         await_saves()
         known = self.manifest, [wrapped.method for wrapped in self._wrapped]
         options, dtypes = earlier.described.options, earlier.described.dtypes
-        described = Description(options, dtypes, lambda _: earlier.stream.device, known)
-        described.manifest.check_device(earlier.stream.device)
+        device = earlier.stream.device
+        described = Description(options, dtypes, lambda _: device, known)
+        described.manifest.check_device(device)
         filling = Filling(self.model, described.manifest, None, None)
         reshaped = earlier.weights.reshaped()
         for index in reshaped:
@@ -421,6 +398,7 @@ class Engine(neutral.Engine):
                 self._native.flush(False)
                 self._end_step()
             groups = update.run()
+            self._is_applied = not self.keeping.kept
         self._stepping += parameters
         return groups
 
@@ -437,13 +415,16 @@ class Engine(neutral.Engine):
     def _commit(self, groups: Sequence[_native.ParameterGroup], deferrable: bool) -> None:
         stepping, self._stepping = self._stepping, []
         unnoticed, self._unnoticed = self._unnoticed, None
+        applied, self._is_applied = self._is_applied, False
         if unnoticed is not None and self.is_mid_step() and not self.keeping.ignoring:
             raise UsageError(
-                f'"{unnoticed}" may have been read, through an alias or by compiled code, while its '
-                "update waited for another optimizer. Under steps(), step all optimizers one after "
-                "another in every iteration. A step without gradients changes nothing."
+                f'"{unnoticed}" may have been read, through an alias or by compiled code, while '
+                "its update waited for another optimizer. Under steps(), step all optimizers one "
+                "after another in every iteration. A step without gradients changes nothing."
             )
-        self.send_changes()
+        # Against results that are in place already, this trainer's copies would pass for writes.
+        if not applied:
+            self.send_changes()
         self._gradients.ledger.note_pass()
         # As after any change in place, backward through an earlier graph must fail.
         torch.autograd.graph.increment_version([p for p in stepping if p.requires_grad])
@@ -503,8 +484,8 @@ def _describe(changes: dict[tuple[str, int], int]) -> str:
 def _too_late(change: str) -> UsageError:
     return UsageError(
         f"{change}, but a model and its optimizers cannot change once steps() has begun or "
-        "committed_steps has been read, since a restarted script could not repeat that. Create them "
-        "all before wrapping, and freeze a parameter after wrapping until it is needed."
+        "committed_steps has been read, since a restarted script could not repeat that. Create "
+        "them all before wrapping, and freeze a parameter after wrapping until it is needed."
     )
 
 

@@ -1,7 +1,7 @@
 """Updates the parameters of an optimizer that the workers do not implement.
 
-Each tensor goes whole to one trainer, with its averaged gradient and its state. That trainer runs the
-optimizer's own code, and returns the results to the owners. No trainer keeps anything in between.
+Each tensor goes whole to one trainer, with its averaged gradient and its state. That trainer runs
+the optimizer's own code, and returns the results to the owners. It keeps nothing between steps.
 """
 
 import math

@@ -64,8 +64,8 @@ class WrappedOptimizers:
                 continue
             if not wrapped.is_late:
                 raise UsageError(
-                    "a parameter has been added to a second optimizer. Remove it from the first, or "
-                    "give it to both before passing their list to group_sharded_parallel."
+                    "a parameter has been added to a second optimizer. Remove it from the first, "
+                    "or give it to both before passing their list to group_sharded_parallel."
                 )
             other.state.retire(type(wrapped.optimizer).__name__)
             self._optimizers[:] = [o for o in self._optimizers if o is not other.optimizer]

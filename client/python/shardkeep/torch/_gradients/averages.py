@@ -134,12 +134,14 @@ class Averages:
                 self._derived.pop(key, None)
                 derived.gathered()
 
-    def send_zeros(self, whole_batch: bool = False) -> None:
-        """With `whole_batch`, they may be this rank's alone."""
+    def send_zeros(self, whole_batch: bool = False) -> bool:
+        """With `whole_batch`, they may be this rank's alone. Returns whether they were."""
         if self.unsent_zeros and (zeros := sorted(self.unsent_zeros - self.held)):
             self.unsent_zeros.difference_update(zeros)
-            if not (whole_batch and self.retract(zeros)):
-                self.native.zero_gradients(zeros)
+            if whole_batch and self.retract(zeros):
+                return True
+            self.native.zero_gradients(zeros)
+        return False
 
     def _before_read(self, indices: Collection[int]) -> None:
         if not self.unsent_zeros.isdisjoint(indices):

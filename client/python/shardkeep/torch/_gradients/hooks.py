@@ -76,7 +76,8 @@ class Gradients:
         self._watch = Watch(self._before_access)
         self._task = -1
         self._in_pass = False  # It stays set after a backward pass that has raised.
-        self._has_retracted = False
+        self._has_retracted = False  # This rank alone has taken its gradients out of the sums.
+        self._clears_again = False  # It is in another `zero_grad` since, with nothing to take out.
         self._hooks = []
         for index, parameter in enumerate(parameters):
             if parameter.dtype not in DTYPES:
@@ -147,6 +148,8 @@ class Gradients:
         self.native.add_gradient(index, gradient.data_ptr(), DTYPES[gradient.dtype], gradient)
 
     def zero(self, index: int) -> None:
+        if self._clears_again:
+            return
         self.ledger.note_cleared(index)
         self.averages.let_go([index])
         self.averages.unsent_zeros.add(index)
@@ -158,7 +161,11 @@ class Gradients:
         """Surrounds `zero_grad`, so that a rank whose backward has failed can still clip."""
         for parameter in self._parameters if self._has_retracted else ():
             unwatch(parameter)
-        yield
+        self._clears_again = self._has_retracted
+        try:
+            yield
+        finally:
+            self._clears_again = False
         if self._in_pass and _internals.backward_pass_id() == -1:
             remaining = (self._parameters[i] for i in self._installed - self.averages.unsent_zeros)
             if all(gradient_of(parameter) is None for parameter in remaining):
@@ -294,7 +301,8 @@ class Gradients:
                 set_gradient(parameter, gradient.clone())
             if index in self._installed and index not in self.averages.held:
                 dropped.append(index)
-        self.averages.send_zeros(may_be_alone and self.averages.unsent_zeros >= self._installed)
+        if self.averages.send_zeros(may_be_alone and self.averages.unsent_zeros >= self._installed):
+            self._has_retracted = True
         if not dropped:
             return
         self.averages.let_go(set(dropped))

@@ -1,7 +1,7 @@
 """Answers the common reductions of a gradient from numbers that the workers compute.
 
-Each function takes `Terms`, and then the operator's other arguments. It returns NotImplemented where
-only the gathered values can tell, and so for any gradient that is not finite.
+Each function takes `Terms`, and then the operator's other arguments. It returns NotImplemented
+where only the gathered values can tell, and so for any gradient that is not finite.
 """
 
 import enum

@@ -53,8 +53,8 @@ class Remote(torch.Tensor):
                 return func(meta_like(first), *args[1:], **kwargs)
             if traits.reshapes:
                 raise UsageError(
-                    f"a gradient lies in the workers, and cannot change its shape or its memory, as "
-                    f"{name} would. Do that to a clone, and assign the clone to .grad."
+                    f"a gradient lies in the workers, and cannot change its shape or its memory, "
+                    f"as {name} would. Do that to a clone, and assign the clone to .grad."
                 )
         # Under inference_mode, operators such as reshape arrive undecomposed.
         if traits.composite:

@@ -95,7 +95,7 @@ class ShardedGradient(Remote):
         if self._view is None:
             return values
         view = self._view(values)
-        vars(view)["_whole"] = values  # This keeps the gathered copy in use.
+        vars(view)["gathered_gradient"] = values  # This keeps the gathered copy in use.
         return view
 
     def note_changed(self) -> None:
@@ -107,9 +107,9 @@ class ShardedGradient(Remote):
 
     def shortcut(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = func.overloadpacket.__name__
-        if self._has_all and name in _OPERATIONS:
-            if (result := _OPERATIONS[name](*args, **kwargs)) is not NotImplemented:
-                return result
+        direct = self._has_all and name in _OPERATIONS
+        if direct and (result := _OPERATIONS[name](*args, **kwargs)) is not NotImplemented:
+            return result
         if (traits := traits_of(func)).views and not traits.composite:
             return _views(func, args, kwargs)
         if not self._has_all or self._source.on_mesh:
@@ -122,9 +122,9 @@ class ShardedGradient(Remote):
         if name == _internals.UNSCALE:
             return _unscale(*args)
         each, tensors = name.removeprefix(_internals.FOREACH), args[0]
-        if each in _BATCHED and _of_one_owner(tensors) and not any(map(is_list, args[1:])):
-            if (result := _BATCHED[each](*args, **kwargs)) is not NotImplemented:
-                return result
+        batched = each in _BATCHED and _of_one_owner(tensors) and not any(map(is_list, args[1:]))
+        if batched and (result := _BATCHED[each](*args, **kwargs)) is not NotImplemented:
+            return result
         if each == "norm":
             return [torch.linalg.vector_norm(tensor, *args[1:], **kwargs) for tensor in tensors]
         if each not in _OPERATIONS:

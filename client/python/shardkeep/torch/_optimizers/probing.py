@@ -50,9 +50,10 @@ def probe(optimizer: Any, device: torch.device) -> Runner:
                     runner.moves_without_gradient = _Trial(runner, device).moves_without_gradient()
                     return runner
     raise UsageError(
-        f"{name} updates a tensor differently when it is alone, so it couples tensors or draws "
-        "random numbers, and cannot be sharded. Leave it out of group_sharded_parallel, which takes "
-        "optimizer=None. It then runs on whole gradients, with all its state on every rank."
+        f"{name} updates a tensor differently when it is alone, and so cannot be sharded. It "
+        "couples tensors, keeps state outside optimizer.state, or draws random numbers. Leave it "
+        "out of group_sharded_parallel, which takes optimizer=None. It then runs on whole "
+        "gradients, with all its state on every rank."
     )
 
 
@@ -174,7 +175,9 @@ class _Trial:
         return [(item.values - initial, item.entry) for item, initial in pairs], vars(self.counters)
 
     def _random(self, item: Item) -> torch.Tensor:
-        values = torch.randn(item.values.shape, generator=self._generator, dtype=torch.float32)
+        values = torch.randn(
+            item.values.shape, generator=self._generator, dtype=torch.float32, device="cpu"
+        )
         return values.to(self._device)
 
 

@@ -1,7 +1,8 @@
 """Runs an optimizer's own `step` on some of its parameters.
 
 It runs on a shallow copy of the optimizer whose groups have only those. For the length of the call,
-the real parameter objects hold the values to update, so code that looks a parameter up still finds it.
+the real parameter objects hold the values to update, so code that looks a parameter up still
+finds it.
 """
 
 import collections

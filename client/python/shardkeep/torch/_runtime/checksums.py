@@ -8,7 +8,7 @@ _BLOCK = 1 << 22  # This bounds the memory that a checksum takes.
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    """Returns the elements as a row of integers, which copies them only if they are not in order."""
+    """Returns the elements as a row of integers. It copies them only if they are not in order."""
     return tensor.detach().reshape(-1).contiguous().view(_BITS[min(tensor.itemsize, 4)])
 
 

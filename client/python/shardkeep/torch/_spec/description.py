@@ -28,7 +28,7 @@ class Description:
         device: Callable[[Manifest], torch.device],
         earlier: tuple[Manifest, Sequence[Method]] | None = None,
     ) -> None:
-        """`dtypes` are `param_dtype` and `reduce_dtype`, and `device` is where optimizers are tried.
+        """`dtypes` are `param_dtype` and `reduce_dtype`. Optimizers are tried on `device`.
 
         For a model that has changed, `earlier` has its last manifest and its optimizers' methods.
         """

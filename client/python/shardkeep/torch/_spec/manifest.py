@@ -108,6 +108,7 @@ class Manifest(neutral.Manifest):
                 shape = torch.Size([*shape, layout.itemsize])
                 strides = (*(stride * layout.itemsize for stride in strides), 1)
             spec = _native.TensorSpec(name, shape, dtype, p.requires_grad, strides, aliases, whole)
+            spec.in_trainers = self._state_counts[index] > 0
             spec.element_type = RAW_DTYPES.get(layout.dtype, "")
             if is_dtensor(p):
                 spec.make_piece(p.shape, box_of(grid_of(p.device_mesh), p.placements, p.shape)[0])

@@ -135,7 +135,8 @@ class State(MutableMapping[Any, Any]):
         entries = {}
         for parameter in filter(self._has, self._parameters()):
             own = self._find(parameter, HOST, exported=True)
-            entries[parameter] = own.entry if own.exported else dict(own.entry or {})
+            if own.entry:
+                entries[parameter] = own.entry if own.exported else dict(own.entry)
         return entries | self.others
 
     def replace(self, entries: Mapping[Any, Any]) -> None:
@@ -242,7 +243,7 @@ class State(MutableMapping[Any, Any]):
         if follower.has_numbers:
             raise UsageError(
                 "this state dict was taken before the optimizer's last step. In plain PyTorch it "
-                "would have the present state. Take it again for that, or keep a copy.deepcopy of it."
+                "would have the present state. Take it again for that, or keep a copy.deepcopy."
             )
         self._followers.pop(id(parameter), None)
         follower.unmark()

@@ -9,7 +9,7 @@ from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.torch._meshes.dtensors import dtensor_like, local_of
 from shardkeep.torch._optimizers.encoding import Entry
-from shardkeep.torch._optimizers.runner import Runner
+from shardkeep.torch._optimizers.runner import Runner, alike
 from shardkeep.torch._spec.manifest import StateTensor
 from shardkeep.torch._spec.optimizers import Group, Kind
 from shardkeep.torch._state.shards import HOST, Shards
@@ -126,7 +126,7 @@ class MomentStore:
 
 
 class EncodedStore:
-    """Holds the state of an optimizer that runs in the trainers, as one row of bytes a parameter."""
+    """Holds the state of an optimizer that runs in the trainers: a row of bytes a parameter."""
 
     def __init__(self, shards: Shards, runner: Runner) -> None:
         self._shards = shards

@@ -244,8 +244,8 @@ class Weights:
         """Copies into the arena any parameter that was given other memory.
 
         `p.data = x` does that, and so does sharing it with another process, which moves the memory
-        of the very storage. All aliases then behave as in plain PyTorch: old ones keep their values,
-        and those of the new memory follow the training.
+        of the very storage. All aliases then behave as in plain PyTorch: old ones keep their
+        values, and those of the new memory follow the training.
         """
         parameters, names = self._manifest.pieces, self._manifest.names
         for index in self._dtensors:
