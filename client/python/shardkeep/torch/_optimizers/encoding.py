@@ -33,8 +33,9 @@ def _place(row: torch.Tensor, start: int, dtype: torch.dtype, shape: Any) -> tor
             "the optimizer's stored state is larger than this optimizer's. Build the same."
         )
     # Each tensor gets a storage of its own, since compiled code cannot change aliases in place.
-    own: torch.Tensor = torch.utils.dlpack.from_dlpack(row[start : start + size])
-    return own.view(dtype).view(shape)
+    start += int(row.storage_offset())
+    own = row.untyped_storage()[start : start + size]
+    return row.new_empty(0, dtype=dtype).set_(own).view(shape)
 
 
 def _check_room(name: str, size: int, room: int) -> None:

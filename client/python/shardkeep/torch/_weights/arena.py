@@ -53,7 +53,7 @@ def _leave_arena(view: torch.Tensor) -> None:
 
 def _in_arena(native: _native.Model, index: int, layout: torch.Tensor) -> torch.Tensor:
     flat = bytes_in_arena(native, index).view(layout.dtype)
-    return flat.as_strided(layout.shape, layout.stride())
+    return flat.as_strided(layout.shape, layout.stride()).data  # That drops the view's base.
 
 
 def _trap(tensor: torch.Tensor) -> torch.Tensor:
