@@ -1,5 +1,6 @@
 """How each engine takes over a model. docs/performance.md lists the settings."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -47,14 +48,25 @@ class DeepSpeedTraining(Training):
         engine.step()
 
 
+class _WiderProducts(torch.overrides.TorchFunctionMode):
+    """Multiplies bfloat16 matrices in float32. PyTorch's own emulation takes 25 times as long."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ in ("matmul", "addmm") and args[0].dtype == torch.bfloat16:
+            return func(*(matrix.float() for matrix in args), **kwargs or {}).bfloat16()
+        return func(*args, **kwargs or {})
+
+
 class TrainingWithSeveral(Training):
     """`optimizer` is a list."""
 
     def learn(self, loss: Any) -> None:
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.module.parameters(), MAX_NORM)
+        has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
         for optimizer in self.optimizer:
-            optimizer.step()
+            with contextlib.nullcontext() if has_bfloat16 else _WiderProducts():
+                optimizer.step()
             optimizer.zero_grad()
 
 

@@ -36,12 +36,13 @@ def _construct(stock: Callable[..., None], optimizer: Any, *args: Any, **kwargs:
     stock(optimizer, *args, **kwargs)
     if not _engines_of(optimizer):
         return
-    own_step, tried = type(optimizer).step, []
+    own_step, tried = type(optimizer).step, False
 
     @functools.wraps(own_step)
     def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal tried
         if not tried and not _is_sharded(optimizer):
-            tried.append(True)
+            tried = True
             _try_to_shard(optimizer)
         if _is_sharded(optimizer):
             return optimizer.step(*args, **kwargs)

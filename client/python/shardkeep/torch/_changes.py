@@ -98,7 +98,9 @@ class ModelWatch:
         self._modules = [m for m in modules if isinstance(_internals.members_of(m)[0], dict)]
         self._members = self._read_members()
         named = self._model.named_parameters()
-        self._strangers = {name: p for name, p in named if id(p) not in self._manifest.indices}
+        self._strangers: dict[str, torch.Tensor] = {
+            name: p for name, p in named if id(p) not in self._manifest.indices
+        }
 
     def _read_members(self) -> list[Any]:
         dicts = itertools.chain.from_iterable(map(_internals.members_of, self._modules))

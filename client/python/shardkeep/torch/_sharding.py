@@ -54,7 +54,7 @@ class Sharding:
         }
         with torch.no_grad():
             self.weights: Weights = Weights(
-                native, manifest, self.copies, earlier and earlier.weights
+                native, manifest, self.copies, earlier.weights if earlier else None
             )
             filling.run(self.weights)
             buffers = Buffers(native, options.model, manifest, stream)

@@ -46,7 +46,7 @@ class DerivedTensor(Remote):
     tensor_index: int
     _terms: Terms
     _compute: Callable[[], torch.Tensor] | None
-    _values: torch.Tensor
+    _result: torch.Tensor
 
     @staticmethod
     def make(
@@ -62,11 +62,11 @@ class DerivedTensor(Remote):
 
     def gathered(self) -> torch.Tensor:
         if self._compute is not None:
-            self._values, self._compute = self._compute(), None
+            self._result, self._compute = self._compute(), None
             # Others may have been derived from this one, which the caller may now change.
             self._terms.averages.compute_derived([self.tensor_index])
             del self._terms
-        return self._values
+        return self._result
 
     def before_change(self) -> None:
         pass

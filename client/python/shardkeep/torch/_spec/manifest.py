@@ -70,7 +70,7 @@ class Manifest(neutral.Manifest):
         self._check_no_overlap(len(self.pieces) if earlier is None else self.in_model)
         cast = parameters_to_cast(model, param_dtype)
         cast |= {id(earlier.parameters[index]) for index in earlier.cast} if earlier else set()
-        self.cast = {self.indices[key] for key in cast if key in self.indices}
+        self.cast: set[int] = {self.indices[key] for key in cast if key in self.indices}
         self._raw = [i for i, p in enumerate(self.parameters) if p.dtype not in DTYPES]
         # These meta tensors have the training dtype, and the piece's strides if it is dense.
         self.layouts = [

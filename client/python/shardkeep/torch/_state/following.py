@@ -29,15 +29,16 @@ class Follower:
         self._catch_up(self)
 
     def mark(self) -> None:
+        tensor: Any
         for tensor in self.tensors.values():
-            vars(tensor)["_follower"] = self
-            tensor.__class__ = _stale_class(type(tensor))
+            tensor._follower = self
+            tensor.__class__ = _stale_class(tensor.__class__)
 
     def unmark(self) -> None:
         for tensor in self.tensors.values():
             if isinstance(tensor, _Stale):
                 tensor.__class__ = tensor._fresh
-                del vars(tensor)["_follower"]
+                del tensor._follower
 
 
 class _Stale:
