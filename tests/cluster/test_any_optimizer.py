@@ -15,7 +15,15 @@ from shardkeep.torch._optimizers.waves import share_out
 from tests.support.cluster import assert_all_fail
 from tests.support.kept import KeptJob, assert_same, undisturbed
 from tests.support.models import WIDTH, adamw, error_of, mlp, sgd, train, weights, wrapped
-from tests.support.optimizers import ByIdentity, Counting, Coupling, Hoarding, NeverSkipping
+from tests.support.optimizers import (
+    ByIdentity,
+    Clearing,
+    Counting,
+    Coupling,
+    Hoarding,
+    NeverSkipping,
+    Noisy,
+)
 from tests.support.processes import ROOT, run
 from tests.support.runs import (
     Unsharded,
@@ -104,7 +112,8 @@ def with_muon(run):
     optimizers = split(model, lambda p: torch.optim.Muon(p, 0.02))
     run.wrap(model, optimizers)
     step_all(run, model, optimizers, range(4))
-    assert getattr(optimizers[1], "committed_steps", 4) == 4
+    step_all(run, model, optimizers[::-1], range(4, 6))
+    assert getattr(optimizers[1], "committed_steps", 6) == 6
     return weights(model)
 
 
@@ -210,6 +219,18 @@ def with_an_unsharded_one(run):
     return weights(model)
 
 
+def made_late_under_a_scaler(run):
+    model, scaler = mlp(), torch.amp.GradScaler("cpu")
+    run.wrap(model, None)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=True)
+    for step in range(2):
+        run.backward(lambda rank, step=step: scaler.scale(error_of(model, step, rank)))
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    return weights(model)
+
+
 def with_a_frozen_model(run):
     teacher = mlp().requires_grad_(False)
     run.wrap(teacher, None)
@@ -220,7 +241,13 @@ def with_a_frozen_model(run):
 
 @pytest.mark.parametrize(
     "loop",
-    [on_the_same_parameters, with_state_from_before, with_an_unsharded_one, with_a_frozen_model],
+    [
+        on_the_same_parameters,
+        with_state_from_before,
+        with_an_unsharded_one,
+        made_late_under_a_scaler,
+        with_a_frozen_model,
+    ],
 )
 def test_other_arrangements_agree(cluster_of, loop, level):
     assert_agrees(cluster_of(2), loop, atol=1e-5, level=level)
@@ -235,6 +262,9 @@ def wrapping_with(run, make):
     [
         (functools.partial(Coupling, lr=0.1), "Coupling updates a tensor differently"),
         (functools.partial(Hoarding, lr=0.1), "keeps state outside optimizer.state"),
+        (functools.partial(Coupling, lr=1e-12), "Coupling updates a tensor differently"),
+        (functools.partial(Noisy, lr=0.1), "Noisy draws random numbers"),
+        (functools.partial(Clearing, lr=0.1), "Clearing clears the gradients"),
         (torch.optim.LBFGS, "LBFGS cannot take a step on some of its parameters"),
     ],
 )
@@ -292,6 +322,29 @@ def test_a_checkpoint_resumes_at_another_size_and_exports(cluster_of, tmp_path):
     assert exported.returncode == 0, exported.stderr
     assert_identical(safetensors.torch.load_file(tmp_path / "model.safetensors"), saved)
     assert_resumes(cluster_of(2), tmp_path)
+
+
+def looking_ahead(run, first, end, folder=None):
+    import timm.optim
+
+    model, optimizer = wrapped(run, mlp(), adamw)
+    optimizer.param_groups[0]["kind"] = torch.bfloat16
+    wrapper = timm.optim.Lookahead(optimizer, k=2)
+    if first:
+        sk.load(folder, optimizer)
+        assert optimizer.param_groups[0]["kind"] is torch.bfloat16
+    train(run, model, wrapper, range(first, end))
+    if folder and not first:
+        sk.save(folder, optimizer).result()
+    return weights(model)
+
+
+def test_keys_that_a_wrapper_adds_are_in_checkpoints(cluster_of, tmp_path):
+    expected = run_unsharded(functools.partial(looking_ahead, first=0, end=6), 2)
+    for first in (0, 3):
+        loop = functools.partial(looking_ahead, first=first, end=first + 3, folder=tmp_path)
+        actual, _ = cluster_of(2).run(run_sharded, loop=loop, level="os_g")
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_the_fixture_of_version_3_opens_whole(cluster_of, tmp_path):

@@ -77,6 +77,10 @@ def changed_after_backward(run, model, optimizer):
     head_joins_the_optimizer(run, model, optimizer)
 
 
+def frozen_layer(run, model, optimizer):
+    model[4] = new_head(run).requires_grad_(False)
+
+
 def thawed(run, model, optimizer):
     model[0].bias.requires_grad_(True)
 
@@ -108,6 +112,7 @@ CHANGES = [
     layer_behind_the_hooks,
     updated_by_hand,
     changed_after_backward,
+    frozen_layer,
 ]
 
 

@@ -232,3 +232,18 @@ def test_a_finished_batch_can_be_dropped_while_the_buffers_hold_it(cluster_of):
         run_sharded, loop=dropping_a_whole_batch, level="os_g", buffer_max_size=64
     )
     assert_all_fail(outcomes, sk.UsageError, "only while its own are still in its buffers")
+
+
+def dropping_a_spike(run):
+    model, optimizer = wrapped(run, mlp())
+    before = weights(model)
+    run.backward(lambda rank: error_of(model, rank) * 1e9**rank)
+    if run.ranks == [1]:
+        optimizer.zero_grad()
+    with pytest.warns(RuntimeWarning, match="skip"):
+        optimizer.step()
+    torch.testing.assert_close(weights(model), before, rtol=0, atol=0)
+
+
+def test_a_dropped_spike_that_has_swamped_the_sum_skips_the_step(cluster_of):
+    cluster_of(2).run(run_sharded, loop=dropping_a_spike, level="os")

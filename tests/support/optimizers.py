@@ -74,6 +74,21 @@ class Coupling(Optimizer):
             p.sub_(p.grad / largest * self.param_groups[0]["lr"])
 
 
+class Noisy(torch.optim.SGD):
+    """Adds noise that is too faint to show in the weights."""
+
+    @torch.no_grad()
+    def step(self):
+        for p in with_gradients(self.param_groups[0]):
+            p.sub_(p.grad + torch.randn_like(p) * 1e-9, alpha=self.param_groups[0]["lr"])
+
+
+class Clearing(Counting):
+    def step(self):
+        super().step()
+        self.zero_grad()
+
+
 class Hoarding(Optimizer):
     """Keeps its momentum outside `state`."""
 

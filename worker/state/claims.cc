@@ -71,7 +71,7 @@ v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state)
   claim("what was done to the gradients", Fingerprint(edits),
         "Clip, scale and edit them alike on every rank, and let every rank run backward. One rank "
         "alone can zero them only while its own are still in its buffers: at level \"os\", or "
-        "early in backward.");
+        "early in backward. After a finished pass it must then go on to the step.");
   constexpr const char* kSameState = "Load or reset it alike on every rank.";
   claim("the optimizer's state", loaded_state ? "loaded" : "kept", kSameState);
   claim("the counts in the optimizer's state", Fingerprint(histories), kSameState);

@@ -21,6 +21,9 @@ _OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _STANDARD_ERROR = 2
 _SECONDS_FOR_THREADS = 2
 
+# All ranks together send at most this much in a collective of Shardkeep's own.
+BYTES_OF_A_COLLECTIVE = 8 << 20
+
 
 @dataclass(frozen=True)
 class Framework:

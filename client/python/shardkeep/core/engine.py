@@ -328,7 +328,8 @@ def engine_of_optimizer(optimizer: Any) -> Engine:
     engine = getattr(getattr(optimizer, "synchronize", None), "__self__", None)
     if not isinstance(engine, Engine):
         raise UsageError(
-            "the optimizer is not sharded. Pass the one given to group_sharded_parallel."
+            "the optimizer is not sharded. Pass one that was given to group_sharded_parallel. In "
+            "PyTorch, a second call of that with the same model adds a later optimizer."
         )
     return engine
 

@@ -5,11 +5,10 @@ from typing import Any
 
 from shardkeep import _native
 from shardkeep.packing import pack, unpack
-from shardkeep.session import session
+from shardkeep.session import BYTES_OF_A_COLLECTIVE, session
 
 # Every worker keeps this much for as long as the job runs, in its log of the job's collectives.
 _MOST_BYTES = 4 << 20
-_BYTES_OF_A_COLLECTIVE = 8 << 20
 _BYTES_OF_A_HEADER = 256
 _shared: list[bool] = []  # It is not empty once this process has made the collective.
 
@@ -29,7 +28,7 @@ def share_initial_values(
     if _shared or native.parts() > 1:  # Only a job's one and only model can outlive a fault.
         return {}
     _shared.append(True)
-    room = min(_MOST_BYTES, _BYTES_OF_A_COLLECTIVE // session().world_size)
+    room = min(_MOST_BYTES, BYTES_OF_A_COLLECTIVE // session().world_size)
     values: dict[str, Any] = {}
     for sizes in (buffers, weights) if session().rank == 0 and not native.inherited() else ():
         size = sum(sizes.values()) + _BYTES_OF_A_HEADER * len(sizes)

@@ -25,7 +25,8 @@ from shardkeep.session import end, notify, session
 
 _SECONDS_UNTIL_RESTART = 60
 _DEFERRING = (TrainerState.DEFERRED, TrainerState.OFFERED, TrainerState.OVERTAKEN)
-_IGNORING = (TrainerState.DISCARDING, TrainerState.CATCHING_UP)
+# In these states, the script's changes to the step have no effect.
+IGNORING = (TrainerState.DISCARDING, TrainerState.CATCHING_UP)
 
 
 class EngineHooks(Protocol):
@@ -126,7 +127,7 @@ class Keeping:
 
     @property
     def ignoring(self) -> bool:
-        return self.native.state() in _IGNORING
+        return self.native.state() in IGNORING
 
     @property
     def next_step(self) -> int:

@@ -13,9 +13,7 @@ from shardkeep.core.tracking.early_commit import (
 from shardkeep.core.tracking.stages import State
 from shardkeep.core.tracking.tracked import Tracked
 from shardkeep.packing import pack, unpack
-from shardkeep.session import notify, session
-
-_BYTES_OF_A_COLLECTIVE = 8 << 20
+from shardkeep.session import BYTES_OF_A_COLLECTIVE, notify, session
 
 
 class _InterruptedError(Exception):
@@ -94,7 +92,7 @@ class Resynchronizer:
         return parts
 
     def _broadcast(self, value: bytes, source: int) -> bytes:
-        size = _BYTES_OF_A_COLLECTIVE // session().world_size
+        size = BYTES_OF_A_COLLECTIVE // session().world_size
         chunks: list[bytes] = []
         while not chunks or len(chunks[-1]) == size:
             start = len(chunks) * size

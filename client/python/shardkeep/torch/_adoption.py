@@ -45,6 +45,12 @@ def _construct(stock: Callable[..., None], optimizer: Any, *args: Any, **kwargs:
             tried = True
             _try_to_shard(optimizer)
         if _is_sharded(optimizer):
+            # Until now, GradScaler took it for an optimizer whose own kernel unscales and skips.
+            if getattr(optimizer, "found_inf", False):
+                return None
+            if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+                for gradient in (p.grad for p in parameters_of(optimizer) if p.grad is not None):
+                    gradient.div_(scale)
             return optimizer.step(*args, **kwargs)
         return own_step(optimizer, *args, **kwargs)
 

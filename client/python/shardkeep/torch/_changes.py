@@ -117,7 +117,8 @@ def find_change(
     manifest = sharding.manifest
     for name, parameter in watch.strangers().items():
         trained = parameter.grad is not None if settled else parameter.requires_grad
-        if trained or (id(parameter) not in manifest.constants and name in manifest.names):
+        is_due = not settled or name in manifest.names
+        if trained or (is_due and id(parameter) not in manifest.constants):
             return f'"{name}" is a new parameter'
     if watch.is_suspect and (reshaped := sharding.weights.reshaped()):
         return f'"{manifest.names[reshaped[0]]}" has a new shape'

@@ -72,9 +72,7 @@ class Engine(neutral.Engine):
         self.shards = Shards(native, sharding.manifest)
         self._wrapped = WrappedOptimizers(options.optimizers, self.shards)
         self._wrapped.add(options.optimizers, sharding.described.methods, late=False)
-        self._tracked = Tracked(
-            options, sharding.manifest, self._wrapped.runners, sharding.stream.device
-        )
+        self._tracked = Tracked(options, sharding.manifest, self._wrapped, sharding.stream.device)
         self.level = options.level
         self._ranks = groups.group or range(session().world_size)
         self._stepping: list[torch.Tensor] = []  # The parameters of the update under way.
@@ -149,7 +147,12 @@ class Engine(neutral.Engine):
             self.before_state_dict()
             return wrapped.state_dicts.state_dict()
 
-        def step(optimizer: Any, closure: Callable[[], Any] | None = None) -> Any:
+        def step(optimizer: Any, closure: Callable[[], Any] | None = None, **others: Any) -> Any:
+            for name in others:
+                raise UsageError(
+                    f'a sharded step() takes only a closure, and was given "{name}". Put that '
+                    "value into the optimizer's groups."
+                )
             with torch.enable_grad():
                 loss = None if closure is None else closure()
             _patch_pipelines()
@@ -423,7 +426,9 @@ class Engine(neutral.Engine):
                 "after another in every iteration. A step without gradients changes nothing."
             )
         # Against results that are in place already, this trainer's copies would pass for writes.
-        if not applied:
+        if applied:
+            self.note_writes()
+        else:
             self.send_changes()
         self._gradients.ledger.note_pass()
         # As after any change in place, backward through an earlier graph must fail.

@@ -46,8 +46,26 @@ class WrappedOptimizers:
                 self._optimizers.append(optimizer)
             self.claim_moments(wrapped)
 
-    def runners(self) -> list[Runner]:
-        return [own.method for own in self if isinstance(own.method, Runner)]
+    def read_counters(self) -> list[dict[str, Any]]:
+        """Returns for each optimizer the part of its state that the workers do not hold."""
+        return [
+            own.method.read_counters() if isinstance(own.method, Runner) else self._extras_of(own)
+            for own in self
+        ]
+
+    def _extras_of(self, wrapped: Wrapped) -> dict[str, Any]:
+        names, indices = self._shards.manifest.names, self._shards.manifest.indices
+        extras = wrapped.state.read_extras().items()
+        return {names[indices[key]]: entry for key, entry in extras if key in indices}
+
+    def restore_counters(self, counters: Sequence[dict[str, Any]]) -> None:
+        manifest = self._shards.manifest
+        keys = dict(zip(manifest.names, map(id, manifest.parameters), strict=True))
+        for own, saved in zip(self, counters, strict=False):
+            if isinstance(own.method, Runner):
+                own.method.restore_counters(saved)
+            else:
+                own.state.restore_extras({keys[name]: saved[name] for name in saved.keys() & keys})
 
     def claim_moments(self, wrapped: Wrapped) -> None:
         """Makes the moments of its parameters this optimizer's. Another's do not carry over.

@@ -1,6 +1,7 @@
 """Reads and changes the averaged gradients that the workers hold."""
 
 import contextlib
+import math
 import weakref
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol
@@ -8,12 +9,11 @@ from typing import Any, Protocol
 import torch
 
 from shardkeep import _native
-from shardkeep._native import Statistic, TrainerState
+from shardkeep._native import Statistic
+from shardkeep.core.keeping import IGNORING
 from shardkeep.torch._meshes.dtensors import dtensor_like, local_of
 from shardkeep.torch._runtime.checksums import checksum
 from shardkeep.torch._runtime.stream import ModelStream
-
-_DISCARDING = (TrainerState.DISCARDING, TrainerState.CATCHING_UP)
 
 
 class Derived(Protocol):
@@ -36,6 +36,7 @@ class Averages:
         # An update of these waits for other optimizers, and their gradients must wait with it.
         self.held: set[int] = set()
         self.unsent_zeros: set[int] = set()
+        self.retracted_norm = 0.0  # That of the largest contribution that `retract` has subtracted.
         self._parameters = parameters
         self._stream = stream
         self._derived: weakref.WeakValueDictionary[int, Derived] = weakref.WeakValueDictionary()
@@ -67,7 +68,7 @@ class Averages:
                 piece = self._empty(index)
                 self.native.read_gradient(index, piece.data_ptr())
                 self._stream.share_with_current(piece)
-                if self.native.state() in _DISCARDING:
+                if self.native.state() in IGNORING:
                     piece.zero_()
                 values = dtensor_like(self._parameters[index], piece.to(dtype))
             self._gathered[index] = values
@@ -105,6 +106,8 @@ class Averages:
             self._stream.share_with_current(values)
             if values.any():
                 negatives[index] = values.neg_()
+        norms = (torch.linalg.vector_norm(values).item() for values in negatives.values())
+        self.retracted_norm = max(self.retracted_norm, math.hypot(*norms))
         for index, values in negatives.items():
             self._stream.wait_for_current(values)
             self.native.add_gradient(index, values.data_ptr(), _native.DType.FLOAT32, values)

@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import math
 import operator
+import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -21,6 +23,9 @@ from shardkeep.torch._gradients.watch import Watch, gradient_of, set_gradient, u
 from shardkeep.torch._meshes.dtensors import PieceGradient, is_dtensor, local_of
 from shardkeep.torch._runtime.dtypes import DTYPES
 from shardkeep.torch._runtime.stream import ModelStream
+
+# Subtracting so many times the norm of what remains leaves that about four digits.
+_MOST_RETRACTED = 4096
 
 
 class _Hook:
@@ -214,6 +219,23 @@ class Gradients:
         self.averages.let_go()
         while self._read:
             unwatch(self._parameters[self._read.pop()])
+        if self.averages.retracted_norm:
+            self._check_retraction()
+
+    def _check_retraction(self) -> None:
+        """Has all ranks skip the step if what this one has subtracted has rounded theirs away."""
+        retracted, self.averages.retracted_norm = self.averages.retracted_norm, 0
+        indices = self.native.tensors_with_gradients()
+        if indices and retracted > _MOST_RETRACTED * math.hypot(*self.averages.norms(indices)):
+            warnings.warn(
+                "the batch that this rank has dropped had gradients so large that they have "
+                "swamped the other ranks'. All ranks will skip this step.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+            for index in indices:
+                self.accumulate(index, torch.full_like(self._sharded[index], torch.nan))
+                self._install(index)
 
     def _before_access(self, parameter: Any, reading: bool) -> None:
         if self._indices[id(parameter)] in self._unknown:
@@ -259,6 +281,7 @@ class Gradients:
         """Gives every `.grad` its recorded state, once the workers have dropped all gradients."""
         self.averages.let_go()
         self.averages.unsent_zeros.clear()
+        self.averages.retracted_norm = 0
         self._in_pass = self._has_retracted = False
         for parameter in self._parameters:
             unwatch(parameter)

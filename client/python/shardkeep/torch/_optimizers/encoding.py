@@ -42,8 +42,8 @@ def _check_room(name: str, size: int, room: int) -> None:
     if size > room:
         raise UsageError(
             f"the {name.strip('<>')} takes {size} bytes, and the optimizer's first step needed at "
-            f"most {room}. Load only state of the same optimizer and shapes. An optimizer of your "
-            "own must create all of a tensor's state in its first step."
+            f"most {room}. Load only state of the same optimizer and shapes. Leave an optimizer "
+            "out of group_sharded_parallel if its state grows later, or a wrapper adds to it."
         )
 
 

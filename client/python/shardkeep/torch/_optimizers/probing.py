@@ -12,7 +12,7 @@ import torch
 
 from shardkeep.errors import UsageError
 from shardkeep.packing import pack
-from shardkeep.torch._optimizers.runner import Counters, Item, Runner, alike
+from shardkeep.torch._optimizers.runner import Counters, Item, Runner, alike, refusal
 
 _TENSORS_OF_A_GROUP = 3
 _MAGNITUDES = (10.0, 0.01, 1.0)  # One for each step, so that any clipping comes and goes.
@@ -38,22 +38,25 @@ def probe(optimizer: Any, device: torch.device) -> Runner:
             except Exception:
                 runner.takes_small_tensors = False
                 together = _Trial(runner, device).run(apart=False)
+        except UsageError:
+            raise
         except Exception as error:
             raise UsageError(
                 f"{name} cannot take a step on some of its parameters, without a closure, so it "
                 f"cannot be sharded. A trial raised {type(error).__name__}: {error}"
             ) from error
+        if any(item.gradient is None or not item.gradient.any() for item in together.items):
+            raise refusal(optimizer, "clears the gradients in its step")
         _check_storable(name, runner, together, device)
         for runner.needs_stand_ins in (True,) if together.counters else (False, True):
             with contextlib.suppress(Exception):
                 if _Trial(runner, device).run(apart=True).agrees_with(together):
                     runner.moves_without_gradient = _Trial(runner, device).moves_without_gradient()
                     return runner
-    raise UsageError(
-        f"{name} updates a tensor differently when it is alone, and so cannot be sharded. It "
-        "couples tensors, keeps state outside optimizer.state, or draws random numbers. Leave it "
-        "out of group_sharded_parallel, which takes optimizer=None. It then runs on whole "
-        "gradients, with all its state on every rank."
+    raise refusal(
+        optimizer,
+        "updates a tensor differently when it is alone. It couples tensors or keeps state outside "
+        "optimizer.state",
     )
 
 
@@ -68,6 +71,10 @@ def state_sizes(runner: Runner, device: torch.device) -> dict[int, int]:
                 known[key] = _state_size(runner, parameter, device)
             sizes[id(parameter)] = known[key]
     return sizes
+
+
+def _is_tiny(rate: Any) -> bool:
+    return (isinstance(rate, int | float) or torch.is_tensor(rate)) and bool(rate < 1e-5)
 
 
 def _is_trained(parameter: torch.Tensor) -> bool:
@@ -125,8 +132,8 @@ class _Trial:
         for item in self.items:
             item.values = self._random(item) / 64  # Small weights do not hide a small update.
         self._initial = [item.values.clone() for item in self.items]
-        # A warm-up starts from zero, which would hide every update.
-        self._rates = [{"lr": g["lr"] + 0.01} if g.get("lr") == 0 else {} for g in groups]
+        # A warm-up starts near zero, which would hide every update.
+        self._rates = [{"lr": g["lr"] + 0.01} if _is_tiny(g.get("lr")) else {} for g in groups]
         self.counters = Counters(self._rates)
 
     def run(self, apart: bool) -> "_Trial":

@@ -9,12 +9,14 @@ import collections
 import contextlib
 import copy
 import functools
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
 from shardkeep.torch._gradients.watch import class_of
 from shardkeep.torch._optimizers.encoding import Encoding, Entry
@@ -49,10 +51,12 @@ class Counters:
 
 
 def copied(value: Any, most_elements: float = _MOST_ELEMENTS_OF_A_COUNTER) -> Any:
-    """Copies containers and small tensors. Parameters and all other objects stay as they are."""
+    """Copies containers, generators and small tensors. All else stays, and so do parameters."""
     if isinstance(value, torch.Tensor):
         shared = isinstance(value, torch.nn.Parameter) or value.requires_grad
         return value if shared or value.numel() > most_elements else value.clone()
+    if isinstance(value, random.Random | torch.Generator):
+        return copy.deepcopy(value)
     if isinstance(value, dict):
         result = copy.copy(value)
         result.update((key, copied(item, most_elements)) for key, item in value.items())
@@ -99,11 +103,33 @@ def _standing_in(item: Item) -> Iterator[None]:
     try:
         parameter.grad = item.gradient
         yield
-        item.values = parameter.detach()  # The optimizer may have assigned to `.data`.
+        # The optimizer may have assigned to `.data` or `.grad`.
+        item.values, item.gradient = parameter.detach(), parameter.grad
     finally:
         parameter.grad = None
         _internals.swap_tensors(parameter, contents)
         parameter.__class__ = kind
+
+
+@contextlib.contextmanager
+def _without_random_numbers(optimizer: Any, items: Sequence[Item]) -> Iterator[None]:
+    """Each rank would draw other numbers for its tensors than one process does."""
+    kinds = {item.values.device.type for item in items} - {"cpu", "meta"}
+    modules = [torch.random, *map(torch.get_device_module, kinds)]
+    before = [module.get_rng_state() for module in modules]
+    yield
+    for module, state in zip(modules, before, strict=True):
+        if not torch.equal(module.get_rng_state(), state):
+            module.set_rng_state(state)
+            raise refusal(optimizer, "draws random numbers")
+
+
+def refusal(optimizer: Any, cause: str) -> UsageError:
+    return UsageError(
+        f"{type(optimizer).__name__} {cause}, and so cannot be sharded. Leave it out of "
+        "group_sharded_parallel, which takes optimizer=None. It then runs on whole gradients, with "
+        "all its state on every rank."
+    )
 
 
 class Runner:
@@ -161,7 +187,12 @@ class Runner:
         real, chosen = self.optimizer, {id(item.parameter) for item in items}
         clone = functools.partial(copied, most_elements=torch.inf) if probing else copied
         earlier = earlier or Counters([{} for _ in real.param_groups])
-        attributes = {key: value for key, value in vars(real).items() if key not in _NO_COUNTERS}
+        # Wrapping has replaced some methods of the real optimizer, and the copy needs its own.
+        attributes = {
+            key: value
+            for key, value in vars(real).items()
+            if key not in _NO_COUNTERS and not callable(getattr(type(real), key, None))
+        }
         groups = [_restricted(group, chosen) for group in real.param_groups]
         other_state = self.other_state
 
@@ -173,6 +204,7 @@ class Runner:
             for item in items:
                 stack.enter_context(_standing_in(item))
                 shadow.state[item.parameter] = item.entry
+            stack.enter_context(_without_random_numbers(real, items))
             RUNNING.append(shadow)
             stack.callback(RUNNING.pop)
             self._step(shadow)

@@ -15,7 +15,8 @@ from dataclasses import dataclass
 import torch
 
 from shardkeep import _native
-from shardkeep._native import Purpose, TrainerState
+from shardkeep._native import Purpose
+from shardkeep.core.keeping import IGNORING
 from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
 from shardkeep.torch._runtime.checksums import checksum
@@ -25,7 +26,6 @@ from shardkeep.torch._stage3.pool import Pool
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _OWN_USERS = 2  # The copy and the storage's Python object always use the storage.
 _MOST_IDLE_BYTES = 2**28
-_DISCARDING = (TrainerState.DISCARDING, TrainerState.CATCHING_UP)
 
 
 @dataclass
@@ -164,7 +164,7 @@ class Copies:
                 self._kept[index] = copy
         self._idle.clear()
         checksums = {}
-        discarding = self._native.state() in _DISCARDING
+        discarding = self._native.state() in IGNORING
         for index, copy in () if discarding else sorted(self._kept.items()):
             if self._differs(index, copy):
                 self._stream.share_with_current(copy.values)

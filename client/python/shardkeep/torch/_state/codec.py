@@ -63,3 +63,7 @@ def _decode(stored: Array) -> torch.Tensor:
 
 
 CODECS["torch"] = Codec(_encode, _decode)
+CODECS["torch.dtype"] = Codec(
+    lambda value: Array("uint8", (0,), b"", str(value)) if isinstance(value, torch.dtype) else None,
+    lambda stored: vars(torch)[stored.note.removeprefix("torch.")],
+)

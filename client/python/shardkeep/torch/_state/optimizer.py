@@ -23,7 +23,7 @@ from shardkeep.torch._runtime.checksums import checksum
 from shardkeep.torch._spec.optimizers import parameters_of
 from shardkeep.torch._state.following import Follower
 from shardkeep.torch._state.shards import HOST
-from shardkeep.torch._state.stores import Store
+from shardkeep.torch._state.stores import MomentStore, Store
 
 
 class _Entry(dict[Any, Any]):
@@ -150,6 +150,23 @@ class State(MutableMapping[Any, Any]):
         """Returns the entry that the next commit writes, if there is one."""
         own = self._open.get(id(parameter))
         return None if own is None else own.entry or {}
+
+    def read_extras(self) -> dict[int, Entry]:
+        """Returns the keys that the script has added to entries, by the ids of their parameters."""
+        if not isinstance(store := self.store, MomentStore):
+            return {}
+        newer = {key: store.extras_in(own.entry or {}) for key, own in self._open.items()}
+        return {key: extras for key, extras in (store.extras | newer).items() if extras}
+
+    def restore_extras(self, extras: dict[int, Entry]) -> None:
+        if not isinstance(store := self.store, MomentStore):
+            return
+        store.extras = extras
+        for key, own in self._open.items():
+            if own.entry is not None:
+                for name in store.extras_in(own.entry):
+                    del own.entry[name]
+                own.entry.update(extras.get(key, {}))
 
     def retire(self, successor: str) -> None:
         """Ends this state, since another optimizer takes its place in the workers."""

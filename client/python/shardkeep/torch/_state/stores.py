@@ -44,7 +44,7 @@ class MomentStore:
         self._optimizer = optimizer
         self._kind = kind
         # In these three, the keys are the ids of parameters.
-        self._extras: dict[int, Entry] = {}  # The user has added these keys.
+        self.extras: dict[int, Entry] = {}  # The user has added these keys.
         self._groups: dict[int, Group] = {}
         # Adagrad creates its entries at construction, but the workers only at the first update.
         self._eager = {id(p) for p, entry in optimizer.state.items() if self._is_new(entry)}
@@ -54,7 +54,7 @@ class MomentStore:
         return id(parameter) in self._eager and self._is_new(entry)
 
     def has(self, parameter: torch.Tensor) -> bool:
-        known = id(parameter) in self._eager or id(parameter) in self._extras
+        known = id(parameter) in self._eager or id(parameter) in self.extras
         return known or self._history(parameter).moments > 0
 
     def was_updated(self, parameter: torch.Tensor) -> bool:
@@ -88,7 +88,7 @@ class MomentStore:
             initial = self._optimizer.defaults["initial_accumulator_value"]
             layout = self._shards.layout(self._index(parameter))
             entry["sum"] = dtensor_like(parameter, torch.full_like(layout, initial, device=device))
-        return entry | self._extras.get(id(parameter), {})
+        return entry | self.extras.get(id(parameter), {})
 
     def write(self, parameter: torch.Tensor, entry: Entry, on_all_ranks: bool) -> None:
         index, keys = self._index(parameter), self.check(parameter, entry)
@@ -99,11 +99,15 @@ class MomentStore:
         self._shards.native.reset_state(index, history, on_all_ranks)
         for array, key in enumerate(keys):
             self._shards.write(index, array, entry[key])
-        own = {*self._kind.moments, *["step"] * counted}
-        self._extras.pop(id(parameter), None)
-        if extras := {key: value for key, value in entry.items() if key not in own}:
-            self._extras[id(parameter)] = extras
+        self.extras.pop(id(parameter), None)
+        if extras := self.extras_in(entry):
+            self.extras[id(parameter)] = extras
         self._eager.discard(id(parameter))
+
+    def extras_in(self, entry: Entry) -> Entry:
+        """Returns the part of an entry that the workers do not keep."""
+        own = {*self._kind.moments, *["step"] * self._kind.counts_steps}
+        return {key: value for key, value in entry.items() if key not in own}
 
     def _is_new(self, entry: Entry) -> bool:
         if self._kind.name != "adagrad" or entry.keys() != {"step", "sum"}:

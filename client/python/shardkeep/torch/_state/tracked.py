@@ -1,7 +1,7 @@
 """Reads and restores the parts of the tracked state that are specific to PyTorch."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 
@@ -12,7 +12,6 @@ from shardkeep.core.tracking.schedules import construct
 from shardkeep.core.tracking.stages import State
 from shardkeep.packing import Named
 from shardkeep.torch import _internals
-from shardkeep.torch._optimizers.runner import Runner
 from shardkeep.torch._spec.manifest import Manifest
 from shardkeep.torch._state.buffers import Buffers
 
@@ -31,6 +30,13 @@ def _has_extra_state(module: torch.nn.Module) -> bool:
     return gets and kind.set_extra_state is not base.set_extra_state
 
 
+class Counting(Protocol):
+    """Has the state of the optimizers that is neither in their groups nor in the workers."""
+
+    def read_counters(self) -> list[State]: ...
+    def restore_counters(self, counters: Sequence[State]) -> None: ...
+
+
 class Tracked(neutral.Tracked):
     framework = "torch"
     schedules = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
@@ -40,13 +46,12 @@ class Tracked(neutral.Tracked):
         self,
         options: Options,
         manifest: Manifest,
-        runners: Callable[[], list[Runner]],
+        counting: Counting,
         device: torch.device,
     ) -> None:
-        """`runners` returns those of the optimizers that run in the trainers."""
         self._model = options.model
         self._manifest = manifest
-        self._runners = runners
+        self._counting = counting
         self._device = device
         super().__init__(options, Buffers(options.model, manifest.indices))
 
@@ -108,11 +113,10 @@ class Tracked(neutral.Tracked):
                     group[key] = saved[key]
 
     def _counters(self) -> list[State]:
-        return [runner.read_counters() for runner in self._runners()]
+        return self._counting.read_counters()
 
     def _set_counters(self, counters: Sequence[State]) -> None:
-        for runner, saved in zip(self._runners(), counters, strict=False):
-            runner.restore_counters(saved)
+        self._counting.restore_counters(counters)
 
     def _generators(self) -> State:
         generators = {"torch": torch.get_rng_state()}
