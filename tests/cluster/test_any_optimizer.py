@@ -219,6 +219,17 @@ def with_an_unsharded_one(run):
     return weights(model)
 
 
+def without_backward_on_one_rank(run):
+    model, optimizer = wrapped(run, mlp(), lambda p: Counting(p, 0.02))
+    optimizer.step()
+    optimizer.param_groups[0]["count"] = optimizer.calls = 0
+    for step in range(2):
+        run.backward(lambda rank, step=step: error_of(model, step) if rank else None)
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model)
+
+
 def made_late_under_a_scaler(run):
     model, scaler = mlp(), torch.amp.GradScaler("cpu")
     run.wrap(model, None)
@@ -246,6 +257,7 @@ def with_a_frozen_model(run):
         with_state_from_before,
         with_an_unsharded_one,
         made_late_under_a_scaler,
+        without_backward_on_one_rank,
         with_a_frozen_model,
     ],
 )

@@ -1,6 +1,7 @@
 """Sharded checkpoints, and the commands that work on them."""
 
 import contextlib
+import copy
 import io
 import json
 import os
@@ -62,7 +63,7 @@ def take(steps, job, model, optimizer, scheduler):
 def state(model, optimizer, scheduler):
     return {
         "model": weights(model),
-        "optimizer": optimizer.state_dict(),
+        "optimizer": copy.deepcopy(optimizer.state_dict()),
         "schedule": scheduler.state_dict(),
     }
 

@@ -87,7 +87,13 @@ class RandomLoop:
         paths = [self.path() for _ in range(self.run.size)]
         key = self.draw.randrange(1000)
         with self.run.no_sync(self.model) if key % 3 == 0 else contextlib.nullcontext():
-            self.run.backward(lambda rank: error_of(paths[0 if alike else rank], key, rank))
+            self.run.backward(
+                lambda rank: error_of(paths[0 if alike else rank], key, rank) + self.nothing()
+            )
+
+    def nothing(self):
+        """A rank has `.grad` only if its backward pass has reached some parameter."""
+        return sum(0 * p.sum() for p in [p for p in self.parameters if p.requires_grad][:1])
 
     def clip(self):
         self.seen.append(nn.utils.clip_grad_norm_(self.parameters, 0.1))

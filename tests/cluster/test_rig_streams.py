@@ -4,12 +4,14 @@ Each loop here is right in plain PyTorch, and arranges the one order of streams 
 The rig runs a stream only when something waits for it, or when the loop lets it run ahead.
 """
 
+import contextlib
 from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
+import shardkeep.torch as sk
 from shardkeep import _native
 from shardkeep.torch._weights.arena import bytes_in_arena
 from tests.rig import controls
@@ -174,10 +176,51 @@ def alias_written_aside_and_released(run):
     return weights(model)
 
 
+def replacement_written_aside(run):
+    model, optimizer, side = trained(run)
+    model[0].weight.data = values = model[0].weight.detach().clone()
+    error_of(model, 0).backward()
+    with side.between_fork_and_join():
+        values.mul_(0.5)
+        optimizer.step()
+    return weights(model)
+
+
+def gradient_read_aside(run):
+    model, _, side = trained(run)
+    error_of(model, 0).backward()
+    with side.between_fork_and_join():
+        return model[0].weight.grad.cpu()
+
+
+class Transposing(torch.optim.SGD):
+    """Runs in the trainer, and leaves its results in another order, so that they must be copied."""
+
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            p.data = (p.data - 0.1 * p.grad).t().contiguous().t()
+
+
+def updated_aside(run):
+    model, side = mlp(), Side()
+    optimizer = Transposing([model[0].weight])
+    run.wrap(model, optimizer, buffer_max_size=2**23)
+    _kept.append((model, optimizer))
+    train(run, model, optimizer, range(2))
+    error_of(model, 0).backward()
+    # A mutant may read a header of garbage.
+    with side.between_fork_and_join(), contextlib.suppress(sk.UsageError):
+        optimizer.step()
+    return weights(model)
+
+
 # By the statement, the loop that shows its absence and the level for that.
 CATCHERS = {
+    "Averages._fetch.share_with_current": (gradient_read_aside, "os_g"),
+    "TrainerUpdate._gather.share_with_current": (updated_aside, "os_g"),
+    "TrainerUpdate._scatter.wait_for_current": (updated_aside, "os_g"),
     "Buffers.share.wait_for_current": (buffer_written_aside, "os_g"),
-    "Copies._write.wait_for_current": (weight_written_aside, "p_g_os"),
+    "Copies._await.wait_for_current": (replacement_written_aside, "p_g_os"),
     "Copies.end_step.share_with_current": (alias_read_aside_after_a_step, "p_g_os"),
     "Copies.expose.share_with_current": (detached_aside, "p_g_os"),
     "Copies.use.share_with_current": (used_aside, "p_g_os"),

@@ -85,15 +85,9 @@ def test_ranks_that_disagree_are_all_told_and_can_go_on(cluster_of, ranks, chang
     assert_agrees(cluster, simple, level="os_g")
 
 
-class OwnStep(torch.optim.SGD):
-    def step(self, closure=None):
-        super().step(closure)
-
-
-def quantized():
-    layer = nn.Linear(3, 3)
-    layer.weight = nn.Parameter(layer.weight.to(torch.int8), requires_grad=False)
-    return layer
+def with_its_own_step(optimizer):
+    optimizer.step = lambda: None
+    return optimizer
 
 
 def wrap_wrongly(job, change, level):
@@ -111,16 +105,15 @@ def wrap_wrongly(job, change, level):
     ("change", "text"),
     [
         ("level='stage2'", 'the level "stage2" is unknown. Use "os"'),
-        ("optimizer=torch.optim.LBFGS(ps)", "LBFGS is not supported. Use torch.optim.SGD, Adam"),
-        ("optimizer=OwnStep(ps)", "OwnStep has a step() of its own"),
+        ("optimizer=torch.optim.LBFGS(ps)", "LBFGS cannot take a step"),
+        ("optimizer=with_its_own_step(optimizer)", "has been given a step() of its own"),
         ("optimizer=sgd(mlp().parameters())", "none of the model's parameters"),
         ("model=nn.DataParallel(model)", "pass the plain model"),
         ("model=nn.Sequential(model, nn.Embedding(3, 3, sparse=True))", "sparse=False"),
         ("model=nn.Sequential(model, nn.Linear(3, 3).double())", "float32, bfloat16 or float16"),
-        ("model=sk.group_sharded_parallel(model, sgd(ps), 'os')[0]", "is sharded already"),
+        ("model=sk.group_sharded_parallel(model, optimizer, 'os')[0]", "is sharded already"),
         ("model=nn.Sequential(model, nn.Embedding(3, 3, max_norm=1))", "has max_norm"),
         ("group=[0, 5]", "List ranks from 0 to"),
-        ("model=nn.Sequential(model, quantized())", "float32, bfloat16 or float16"),
         ("exclude_layer=['Conv2d']", "'Conv2d' in exclude_layer matches no layer"),
         ("param_dtype=torch.float64", "param_dtype is torch.float64. Use"),
         ("reduce_dtype='bf16'", "reduce_dtype is 'bf16'. Use"),

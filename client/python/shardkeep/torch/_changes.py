@@ -30,8 +30,13 @@ def _on_registration(module: nn.Module, name: str, member: Any) -> None:
             watch.suspect()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _on_forward(module: nn.Module, args: Any) -> None:
+    if not torch.compiler.is_compiling():  # Otherwise the step finds the change.
+        _before_eager_forward(module)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_eager_forward(module: nn.Module) -> None:
     # One rank may evaluate alone, and a forward within backward is only a recomputation.
     if not torch.is_grad_enabled() or _internals.backward_pass_id() != -1:
         return

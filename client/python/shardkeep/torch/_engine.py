@@ -6,6 +6,7 @@ import gc
 import sys
 import types
 import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
@@ -96,7 +97,9 @@ class Engine(neutral.Engine):
         self.manifest: Manifest = sharding.manifest
         self.shards.manifest = self.manifest
         self._watch = ModelWatch(self.model, self.manifest, self._before_changed_forward)
-        self._copies.on_reshape = self._watch.suspect
+        # The collector cannot see all that holds the copies, so they must not hold the model.
+        watch = weakref.proxy(self._watch)
+        self._copies.on_reshape = lambda: watch.suspect()
 
     def _start_as_the_first(self, built: dict[int, torch.Tensor]) -> None:
         """Gives a restarted trainer the values that wrapping gave the one that it replaces."""

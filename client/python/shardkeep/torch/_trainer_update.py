@@ -54,15 +54,15 @@ class TrainerUpdate:
         self._state, self._store, self._is_discarded = state, state.store, is_discarded
         self._native, self._manifest = sharding.native, sharding.manifest
         self._stream = sharding.stream
+        # This asks the other ranks, of whose gradients one without a backward pass knows nothing.
+        norms = self._native.gradient_norms(range(len(self._manifest.parameters)))
         self._with_gradients = set(self._native.tensors_with_gradients())
         self._groups = [
             [index for index in self._manifest.indices_of(group["params"]) if self._moves(index)]
             for group in runner.optimizer.param_groups
         ]
         self._indices = [index for group in self._groups for index in group]
-        self._norms = dict(
-            zip(self._indices, self._native.gradient_norms(self._indices), strict=True)
-        )
+        self._norms = {index: norms[index] for index in self._indices}
         has_parts = sharding.gradients.averages.has_parts
         self._overflowed = not all(map(math.isfinite, self._norms.values())) or (
             has_parts and self._native.has_overflowed()

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -65,9 +65,7 @@ class Averages:
             # The copy may still be in use after inference mode has ended.
             inferring = torch.is_inference_mode_enabled()
             with torch.inference_mode(False) if inferring else contextlib.nullcontext():
-                piece = self._empty(index)
-                self.native.read_gradient(index, piece.data_ptr())
-                self._stream.share_with_current(piece)
+                piece, _ = self._fetch(index, self.native.read_gradient)
                 if self.native.state() in IGNORING:
                     piece.zero_()
                 values = dtensor_like(self._parameters[index], piece.to(dtype))
@@ -78,9 +76,8 @@ class Averages:
     def write(self, index: int, values: torch.Tensor) -> None:
         self.before_change([index])
         piece = local_of(values).float()
-        mark = checksum(piece)
-        self._stream.wait_for_current(piece)
-        self.native.write_gradient(index, piece.data_ptr(), mark)
+        # The checksum waits for the values, and the call returns only once they have been copied.
+        self.native.write_gradient(index, piece.data_ptr(), checksum(piece))
         self._gathered[index] = self._latest = values
 
     def scale(self, indices: Sequence[int], factor: float) -> None:
@@ -100,16 +97,15 @@ class Averages:
             return False
         negatives = {}
         for index in indices:
-            values = self._empty(index)
-            if not self.native.read_contribution(index, values.data_ptr()):
+            values, is_complete = self._fetch(index, self.native.read_contribution)
+            if not is_complete:
                 return False
-            self._stream.share_with_current(values)
             if values.any():
                 negatives[index] = values.neg_()
+        # Reading the norms waits for the values, so any stream may use them afterwards.
         norms = (torch.linalg.vector_norm(values).item() for values in negatives.values())
         self.retracted_norm = max(self.retracted_norm, math.hypot(*norms))
         for index, values in negatives.items():
-            self._stream.wait_for_current(values)
             self.native.add_gradient(index, values.data_ptr(), _native.DType.FLOAT32, values)
         self.native.end_backward()
         return True
@@ -150,9 +146,13 @@ class Averages:
         if not self.unsent_zeros.isdisjoint(indices):
             self.before_change(indices)
 
-    def _empty(self, index: int) -> torch.Tensor:
+    def _fetch(self, index: int, read: Callable[[int, int], Any]) -> tuple[torch.Tensor, Any]:
+        """Returns a new tensor that `read` has filled, and what that has returned."""
         piece = local_of(self._parameters[index])
         layout = torch.empty_strided(
             piece.shape, piece.stride(), dtype=torch.float32, device="meta"
         )
-        return self._stream.empty_like(layout)
+        values = self._stream.empty_like(layout)
+        outcome = read(index, values.data_ptr())
+        self._stream.share_with_current(values)
+        return values, outcome

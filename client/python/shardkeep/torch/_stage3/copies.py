@@ -119,10 +119,9 @@ class Copies:
         return copy.values if (copy := self._kept.get(index)) else None
 
     def gather(self, index: int) -> torch.Tensor:
-        """Returns the owners' values, in memory that belongs to the caller."""
-        values = self._gather(index, Purpose.OTHER)
-        self._stream.share_with_current(values)
-        return values
+        """Returns the values, in memory that belongs to the caller."""
+        self.make_room([index])
+        return self.use(index, Purpose.OTHER).clone()
 
     def make_room(self, wanted: Collection[int]) -> None:
         """Releases copies, other than those wanted."""
@@ -166,8 +165,8 @@ class Copies:
         checksums = {}
         discarding = self._native.state() in IGNORING
         for index, copy in () if discarding else sorted(self._kept.items()):
+            self._await(copy.values)
             if self._differs(index, copy):
-                self._stream.share_with_current(copy.values)
                 checksums[index] = checksum(copy.values)
             if index in checksums or copy.sent:
                 self._write(index, copy.values)
@@ -239,12 +238,16 @@ class Copies:
             self.on_next_read = None
         self._native.read_weights(index, values.data_ptr(), purpose)
 
-    def _write(self, index: int, values: torch.Tensor) -> None:
+    def _await(self, values: torch.Tensor) -> None:
+        """Lets the model's stream use values that the script may have just changed."""
         self._stream.wait_for_current(values)
+
+    def _write(self, index: int, values: torch.Tensor) -> None:
+        self._await(values)
         self._native.write_weights(index, values.data_ptr())
         self._unwritten.discard(index)
 
     def _write_initial(self, index: int, copy: _Copy) -> None:
         if copy.changed or copy.exposed:
-            self._write(index, copy.values)
             (self.unfilled.add if copy.values.isnan().any() else self.unfilled.discard)(index)
+            self._write(index, copy.values)
