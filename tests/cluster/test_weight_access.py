@@ -162,6 +162,7 @@ def through_torchscript(run):
 
 def through_compiled_code(run):
     def compiled(model):
+        torch.compiler.reset()  # Code that is reused from another model does not mark this one.
         function = torch.compile(model, backend="aot_eager", fullgraph=True)
         function(torch.ones(WIDTH))
         return function
