@@ -16,7 +16,7 @@ from shardkeep.torch._spec.description import Description
 from shardkeep.torch._stage3.copies import Copies
 from shardkeep.torch._weights.arena import Weights
 from shardkeep.torch._weights.buffers import Buffers
-from shardkeep.torch._weights.compiled import wrap_compiled_modules
+from shardkeep.torch._weights.compiled import compiled_parameters, wrap_compiled_modules
 from shardkeep.torch._weights.filling import Filling
 from shardkeep.torch._weights.forks import ForkCopies
 from shardkeep.torch._weights.guards import Guards
@@ -94,9 +94,10 @@ class Sharding:
 
     def unguardable(self) -> list[int]:
         """Returns the parameters that may be read without a guard seeing it."""
-        if not self.guards.on_gpu:
-            return self.weights.unguardable(())
         model = self.described.options.model
+        if not self.guards.on_gpu:
+            compiled = compiled_parameters(model, self.manifest.indices) & self.weights.traps.keys()
+            return sorted(compiled.union(self.weights.unguardable(())))
         return self.weights.unguardable(
             wrap_compiled_modules(model, self.manifest.indices, self.guards)
         )

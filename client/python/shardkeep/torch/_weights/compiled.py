@@ -37,6 +37,12 @@ def _name_of_compiled(module: nn.Module) -> str | None:
     return _internals.COMPILED_CALL if vars(module).get(_internals.COMPILED_CALL) else None
 
 
+def compiled_parameters(model: nn.Module, indices: Mapping[int, int]) -> set[int]:
+    """Returns those of the compiled modules. The compiler marks only the first of equal modules."""
+    modules = filter(_name_of_compiled, model.modules())
+    return {indices[id(p)] for module in modules for p in module.parameters() if id(p) in indices}
+
+
 def wrap_compiled_modules(model: nn.Module, indices: Mapping[int, int], guards: Guards) -> set[int]:
     """Wraps the compiled modules that are new. `indices` maps parameters' ids to their indices.
 
