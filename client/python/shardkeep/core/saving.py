@@ -80,3 +80,10 @@ def save_whole(write: Callable[[Any, str], object], content: Any, path: Path) ->
     finally:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(part)
+
+
+def state_of(optimizer: Any) -> Any:
+    """Returns an optimizer's state dict, or a list of them for a list of optimizers."""
+    if isinstance(optimizer, list | tuple):
+        return [own.state_dict() for own in optimizer]
+    return optimizer.state_dict()

@@ -189,8 +189,5 @@ def save_group_sharded_model(model: Any, output: Any, optimizer: Any = None) -> 
     if (folder := saving.output_folder(output, engine)) is None:
         return
     saving.save_whole(paddle.save, model.state_dict(), folder / "model.pdmodel")
-    if isinstance(optimizer, list | tuple):
-        states = [own.state_dict() for own in optimizer]
-        saving.save_whole(paddle.save, states, folder / "model.pdopt")
-    elif optimizer is not None:
-        saving.save_whole(paddle.save, optimizer.state_dict(), folder / "model.pdopt")
+    if optimizer is not None:
+        saving.save_whole(paddle.save, saving.state_of(optimizer), folder / "model.pdopt")

@@ -8,7 +8,7 @@ import torch
 
 from shardkeep.core.engine import NoSync, engine_of, setting_up
 from shardkeep.core.options import Options
-from shardkeep.core.saving import output_folder, save_whole
+from shardkeep.core.saving import output_folder, save_whole, state_of
 from shardkeep.errors import UsageError
 from shardkeep.job import Job
 from shardkeep.session import session
@@ -165,7 +165,5 @@ def save_group_sharded_model(
     if (folder := output_folder(output, engine)) is None:
         return
     save_whole(torch.save, weights_as_built(engine.shards, model), folder / "model.pt")
-    if isinstance(optimizer, Sequence):
-        save_whole(torch.save, [own.state_dict() for own in optimizer], folder / "optimizer.pt")
-    elif optimizer is not None:
-        save_whole(torch.save, optimizer.state_dict(), folder / "optimizer.pt")
+    if optimizer is not None:
+        save_whole(torch.save, state_of(optimizer), folder / "optimizer.pt")

@@ -6,7 +6,6 @@ import torch
 
 from shardkeep.core.options import Options
 from shardkeep.torch._optimizers.probing import state_sizes
-from shardkeep.torch._optimizers.runner import Runner
 from shardkeep.torch._runtime.dtypes import DTYPES, check_dtype
 from shardkeep.torch._spec.manifest import Manifest
 from shardkeep.torch._spec.optimizers import (
@@ -47,7 +46,7 @@ class Description:
         for optimizer, method in zip(optimizers, self.methods, strict=True):
             if isinstance(method, Kind):
                 moments = max(moments, count_moments(optimizer, method))
-            elif isinstance(method, Runner):
+            else:
                 manifest.add_states(
                     optimizer, state_sizes(method, device(manifest)), earlier and earlier[0]
                 )

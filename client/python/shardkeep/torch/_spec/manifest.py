@@ -16,6 +16,7 @@ from shardkeep.torch._meshes import grid_of
 from shardkeep.torch._meshes.dtensors import box_of, is_dtensor, local_of, take_piece
 from shardkeep.torch._runtime.dtypes import DTYPES, RAW_DTYPES
 from shardkeep.torch._runtime.job import accelerator_type
+from shardkeep.torch._spec.optimizers import parameters_of
 from shardkeep.torch._stage3.parameter import Sharded
 
 
@@ -39,7 +40,7 @@ class Manifest(neutral.Manifest):
     ) -> None:
         """`earlier` is the last manifest of a model that has changed since it was wrapped."""
         _check_modules(model)
-        optimized = [p for own in optimizers for group in own.param_groups for p in group["params"]]
+        optimized = [p for own in optimizers for p in parameters_of(own)]
         known = earlier.indices if earlier else {}
         # The workers cannot hold these, so each rank keeps its own.
         self.constants = {
