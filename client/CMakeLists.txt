@@ -18,7 +18,8 @@ add_library(shardkeep::embedded ALIAS shardkeep_embedded)
 shardkeep_program(shardkeep
   SOURCES cli/checkpoint.cc cli/child.cc cli/diagnosis.cc cli/drain.cc cli/launching.cc
           cli/launcher.cc cli/local_member.cc cli/main.cc cli/mps.cc cli/run_options.cc cli/say.cc
-          cli/status.cc cli/stopping.cc cli/supervisor.cc cli/target.cc cli/token.cc cli/top.cc cli/trace.cc
+          cli/spares.cc cli/status.cc cli/stopping.cc cli/supervisor.cc cli/target.cc cli/token.cc
+          cli/top.cc cli/trace.cc
   PRIVATE shardkeep_checkpoint shardkeep_device shardkeep_rpc nlohmann_json::nlohmann_json)
 
 if(SKBUILD)

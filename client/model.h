@@ -56,8 +56,8 @@ class Model {
   std::shared_ptr<const void> arena() const;
   // Call it once, after writing the initial weights. It gives all members the first member's.
   absl::Status Start();
-  // Call it before Start if this model takes the place of `earlier`, whose steps it then counts
-  // too.
+  // Call it before Start if this model takes the place of `earlier`, or of several models.
+  // It counts on from the most steps that any of them has.
   void Succeed(const Model& earlier);
   // Leaves a model that this trainer could not set up. The other members fail with `cause`.
   void Withdraw(const absl::Status& cause);
@@ -175,18 +175,18 @@ class Model {
   absl::StatusOr<StepOutcome> Step(std::span<const ParameterGroup> groups);
   // Skipped steps count too.
   int64_t committed_steps() const;
+  // Makes that number `steps` at the next commit, as when resuming from a framework's own files.
+  void SetCommittedSteps(int64_t steps);
 
   // ---- Tracked state: a trainer's own bytes, such as its data position, that commit with a vote
 
   absl::Status Track(absl::string_view state);
   // BeginStep and FinishStep are Step in two halves, so that state which changes after the step can
   // commit with it. Between them only Track, ZeroGradients and DropGradients may be called, and the
-  // last two take effect after the step. `early` says that the state is not final yet. If any
-  // member says so, all must Flush once they have tracked the rest. Before a trainer waits for
-  // another trainer between the halves, it calls OfferStep, which lets an early vote go ahead with
-  // what it has tracked so far.
+  // last two take effect after the step. `early` says that the iteration is not over. The vote then
+  // goes ahead without waiting for the other trainers, and a fault undoes the commit until all have
+  // made one that is not early, such as a Flush.
   absl::Status BeginStep(std::span<const ParameterGroup> groups);
-  absl::Status OfferStep();
   absl::StatusOr<StepOutcome> FinishStep(bool early = false);
   // Commits writes and tracked state, but no step, and keeps the gradients. All members call it.
   absl::Status Flush(bool early = false);

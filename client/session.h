@@ -71,6 +71,9 @@ class Session {
   void HoldModels();
   // Whether the worker is in this process.
   bool embedded() const;
+  // Returns KeepOptions::models if the job kept a model when this session began, and otherwise 0. A
+  // restarted trainer learns from it how many models it must join before it opens that one.
+  int kept_models() const;
 
  private:
   struct State;

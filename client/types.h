@@ -152,8 +152,7 @@ enum class StepOutcome {
 enum class TrainerState {
   kRunning,
   kDeferred,        // The vote on a step waits for the end of the iteration.
-  kOffered,         // As kDeferred, but another trainer may have the vote go ahead.
-  kOvertaken,       // That vote has gone ahead, and this trainer has yet to ask for its outcome.
+  kOvertaken,       // Another trainer has had that vote go ahead, and this one has yet to ask.
   kVoting,          // The trainer waits for the outcome of a vote.
   kCommittedEarly,  // The last commit came in mid-iteration, so all members owe a flush.
   kKeeping,         // The model moves into the generation that follows Keep, and loses nothing.
@@ -191,6 +190,10 @@ struct KeepOptions {
   bool checkpoints = false;
   // If it is not empty, the workers save here when the job stops short of its end.
   std::string rescue_directory;
+  // If it is not empty, it completes "To resume, ..." in the message about that save.
+  std::string how_to_resume;
+  // How many of the program's models make up this one. See Session::kept_models.
+  int models = 1;
 };
 
 // How another framework's checkpoint stores one of the model's tensors.
@@ -203,7 +206,7 @@ struct Origin {
 struct Resumption {
   int64_t steps = 0;
   std::string tracked;
-  bool exact = true;      // All members tracked their state at the end of an iteration.
+  bool exact = true;      // It is false only for a checkpoint that was saved in mid-iteration.
   bool borrowed = false;  // This member is new, so `tracked` is the first member's.
 
   // These are set after a fault.

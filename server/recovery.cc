@@ -152,20 +152,23 @@ void Recovery::Settle() {
 // If one holder saw a commit, all had voted for it, and so all can apply it.
 void Recovery::SettleLastCommit() {
   uint64_t commit_id = keeping().commit_id();
+  uint64_t final_commit_id = keeping().final_commit_id();
   int64_t saved = keeping().saved_steps();
   int64_t steps = 0;
   for (const v1::Layout::Holder& holder : keeping().layout().holders()) {
     if (!Holds(job_, holder)) continue;
     const Report& report = reports_[holder.rank()].commit_report();
     commit_id = std::max(commit_id, report.commit_id());
+    final_commit_id = std::max(final_commit_id, report.final_commit_id());
     saved = std::max(saved, report.saved_steps());
     steps = std::max(steps, report.steps());
   }
   if (steps != keeping().steps()) roster_.EndProbation();
   keeping().set_steps(steps);
   keeping().set_saved_steps(saved);
-  if (commit_id == keeping().commit_id()) return;
   keeping().set_commit_id(commit_id);
+  if (final_commit_id == keeping().final_commit_id()) return;
+  keeping().set_final_commit_id(final_commit_id);
   keeping().clear_crashes();
   keeping().clear_faults();
 }
@@ -230,9 +233,9 @@ void Recovery::Propose(const std::vector<int>& ranks) {
   }
   const v1::RecoveryPolicy& policy = keeping().policy();
   const bool spread = std::ranges::count(domains, domains.front()) < std::ssize(domains);
-  // A trainer's fault on a GPU takes its worker with it, whether that is embedded or under MPS.
+  // A trainer's fault takes its worker with it if that is embedded, or on a GPU under MPS.
   const bool on_gpus = job_.members(ranks.front()).worker().device() == NameOf(DeviceKind::kCuda);
-  if (policy.has_replicas() ? policy.replicas() > 0 : spread || on_gpus) {
+  if (policy.has_replicas() ? policy.replicas() > 0 : spread || on_gpus || policy.embedded()) {
     AssignTwins(domains, cells(), proposal);
   }
   keeping().set_phase(Keeping::PHASE_MOVING);
@@ -369,6 +372,7 @@ void Recovery::Advance(absl::Duration elapsed) {
 v1::JobView Recovery::ViewFor(int rank) const {
   v1::JobView view;
   view.set_kept_model(keeping().model_id());
+  view.set_kept_models(keeping().policy().models());
   view.set_generation(keeping().generation());
   view.set_stop_reason(keeping().stop_reason());
   view.set_roster_state(roster_.StateOf(rank));

@@ -77,6 +77,8 @@ shardkeep_mutant(layout_is_stored_before_it_is_held server/recovery.cc
   "if (!busy.empty())" "if (busy.size() > (MUTANT ? 1 : 0))" ${simulation})
 shardkeep_mutant(old_slices_are_freed_first worker/protocol/shard_lifecycle.cc
   "last_commit_ = CommitId{" "(MUTANT ? Set(current_, {}) : void()), ORIGINAL" ${simulation})
+shardkeep_mutant(an_early_commit_outlives_a_fault worker/protocol/shard_lifecycle.cc
+  "if (state->early())" "if (!MUTANT && state->early())" ${simulation})
 
 # And these lack one rule of "Stopping" or of "Members that misbehave" there.
 shardkeep_mutant(silent_members_are_given_up server/job_state.cc
@@ -91,6 +93,8 @@ shardkeep_mutant(a_worker_exits_with_the_last_copy server/recovery.cc
   "FindLostShard(job_, exiting)" "(!MUTANT && ORIGINAL)" ${simulation})
 shardkeep_mutant(a_commit_in_doubt_is_not_saved worker/protocol/rescue_plan.cc
   "holdings.prepared()" "(!MUTANT && ORIGINAL)" ${simulation})
+shardkeep_mutant(an_early_commit_is_saved worker/protocol/shard_lifecycle.cc
+  "!kept.state->early()" "(MUTANT || ORIGINAL)" ${simulation})
 shardkeep_mutant(a_former_member_stops_the_job worker/protocol/shard_lifecycle.cc
   "stored_generation() > layout_generation" "(!MUTANT && ORIGINAL)" ${simulation})
 shardkeep_mutant(a_newcomer_is_not_on_probation server/roster.cc

@@ -12,8 +12,8 @@ shardkeep_library(shardkeep_worker
     protocol/attachment_machine.cc protocol/committer.cc protocol/rescue_plan.cc
     protocol/shard_lifecycle.cc protocol/worker_machine.cc
     state/claims.cc state/fence_wait.cc state/host_updater.cc state/pending_writes.cc
-    state/shard.cc state/shard_store.cc state/state_runs.cc state/updater.cc
-    state/versioned_reader.cc
+    state/restore_point.cc state/shard.cc state/shard_store.cc state/state_runs.cc
+    state/updater.cc state/versioned_reader.cc
     peers/barrier_tree.cc peers/layout_source.cc peers/membership.cc peers/model_members.cc
     peers/negotiation.cc peers/peer_group.cc peers/peer_reader.cc peers/registration.cc
     peers/small_collective_client.cc peers/small_collective_server.cc peers/state_mover.cc

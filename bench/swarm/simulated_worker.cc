@@ -16,6 +16,8 @@ struct NoTensors final : ShardLifecycle::State {
   bool Ready() const override { return true; }
   absl::Status Apply() override { return absl::OkStatus(); }
   void Drop() override {}
+  bool early() const override { return false; }
+  void RollBack() override {}
   int64_t steps() const override { return 0; }
   std::vector<int> places() const override { return {}; }
 };

@@ -14,17 +14,6 @@
 namespace shardkeep {
 namespace {
 
-struct Pipe {
-  static absl::StatusOr<Pipe> Make() {
-    std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) return SystemError("cannot make a pipe");
-    return Pipe{FileDescriptor(ends[0]), FileDescriptor(ends[1])};
-  }
-
-  FileDescriptor read_end;
-  FileDescriptor write_end;
-};
-
 std::vector<std::string> Environment(std::map<std::string, std::string> variables) {
   for (char** entry = environ; *entry != nullptr; ++entry) {
     variables.insert(
@@ -57,6 +46,7 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
     fcntl(ready_fd, F_SETFD, 0);
   }
+  if (command.inherited_fd >= 0) fcntl(command.inherited_fd, F_SETFD, 0);
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -67,6 +57,12 @@ std::vector<char*> Pointers(std::vector<std::string>& strings) {
 }
 
 }  // namespace
+
+absl::StatusOr<Pipe> Pipe::Make() {
+  std::array<int, 2> ends{};
+  if (pipe2(ends.data(), O_CLOEXEC) != 0) return SystemError("cannot make a pipe");
+  return Pipe{FileDescriptor(ends[0]), FileDescriptor(ends[1])};
+}
 
 void EndGpuWork(const std::vector<pid_t>& processes) {
   const absl::Status status = TerminateMpsClients(processes).status();

@@ -24,6 +24,14 @@ struct Command {
   // are the launcher's to act on, and ends on SIGQUIT.
   bool daemon = false;
   bool heeds_sigterm = false;  // For a daemon.
+  int inherited_fd = -1;       // It stays open in the new program.
+};
+
+struct Pipe {
+  static absl::StatusOr<Pipe> Make();
+
+  FileDescriptor read_end;
+  FileDescriptor write_end;
 };
 
 // A process that this one started. The kernel kills it if this one dies.
@@ -32,6 +40,7 @@ class Child {
   static absl::StatusOr<Child> Start(std::string name, Command command);
 
   const std::string& name() const { return name_; }
+  void set_name(std::string name) { name_ = std::move(name); }
   pid_t pid() const { return pid_; }
   bool running() const { return !wait_status_; }
   // For a daemon, this descriptor becomes readable once it serves or has exited.

@@ -362,6 +362,7 @@ class Launcher {
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
       if (coordinator_) coordinator_->OnEnded(pid, status);
+      launching_.spares->OnEnded(pid, status);
       for (Child* child : Each(&LocalMember::worker)) child->OnEnded(pid, status);
       for (Child* child : Each(&LocalMember::trainer)) child->OnEnded(pid, status);
     }

@@ -101,15 +101,18 @@ absl::StatusOr<Child> Launching::StartTrainer(int rank, int local, const v1::Job
                          {"SHARDKEEP_WORKER", embedded ? "" : "unix:" + SocketOf(rank, supervisor)},
                          {"SHARDKEEP_MEMBER", absl::StrCat(rank)},
                          {"SHARDKEEP_RESTART_EPOCH", absl::StrCat(job.restart_epoch())},
+                         {"SHARDKEEP_START", absl::StrCat(job.serial())},
+                         {"SHARDKEEP_TIMEOUT", absl::StrCat(options.timeout)},
                          {"SHARDKEEP_JOB", options.job}};
+  if (options.spares > 0) variables["SHARDKEEP_IMPORTS"] = supervisor.directory();
   variables.merge(MemberVariables());
   if (embedded) variables.merge(WorkerVariables(options, 0));
   // Left alone, every trainer would start a thread for every core.
   if (std::getenv("OMP_NUM_THREADS") == nullptr) {
     variables["OMP_NUM_THREADS"] = absl::StrCat(CoresPerTrainer(options.members));
   }
-  return Child::Start(absl::StrCat("rank ", rank, "'s trainer"),
-                      {trainer_words, std::move(variables), supervisor.process_group()});
+  return spares->StartTrainer(absl::StrCat("rank ", rank, "'s trainer"), local,
+                              {trainer_words, std::move(variables), supervisor.process_group()});
 }
 
 bool Launching::Drain(const std::vector<int>& ranks) const {

@@ -6,6 +6,7 @@
 
 #include "client/cli/child.h"
 #include "client/cli/run_options.h"
+#include "client/cli/spares.h"
 #include "client/cli/supervisor.h"
 #include "common/net/coordinator_client.h"
 #include "common/net/peer_client.h"
@@ -39,6 +40,7 @@ struct Launching {
   bool embedded = false;
   std::unique_ptr<CoordinatorClient> client = nullptr;
   std::unique_ptr<PeerClient> workers = nullptr;
+  std::unique_ptr<Spares> spares = std::make_unique<Spares>(options.spares, options.members);
 };
 
 }  // namespace shardkeep

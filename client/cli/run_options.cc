@@ -84,6 +84,9 @@ void RunOptions::AddTo(Flags& flags) {
       {"--mode", "Where workers run; auto is embedded only on a GPU without MPS", "SHARDKEEP_MODE"},
       mode, {"auto", "daemon", "embedded"});
   AddFaultFlags(flags, faults);
+  flags.Add({"--spares", "How many processes on this node wait to replace a trainer, imports done",
+             "SHARDKEEP_SPARES"},
+            spares, 0, kMaxMembers);
   AddLeaseFlag(flags, lease);
   AddTimeoutFlag(flags, timeout);
   AddGraceFlag(flags, grace);
@@ -118,8 +121,13 @@ absl::StatusOr<std::vector<std::string>> RunOptions::TrainerWords() const {
   if (absl::EndsWith(script, ".py") && IsFile(script)) {
     // The interpreter beside this program is the one that has the package.
     SK_ASSIGN_OR_RETURN(const std::string python, FindCompanion("python3"));
+    if (spares > 0) words.insert(words.begin(), {"-m", "shardkeep.spare"});
     words.insert(words.begin(), {python, "-u"});
     return words;
+  }
+  if (spares > 0) {
+    return Invalid("--spares needs a .py file as the script, and \"", script, "\" is none. Name ",
+                   "the file itself, without an interpreter or a wrapper.");
   }
   if (IsProgram(script)) return words;
   if (const auto path = absl::StrContains(script, '/') ? std::nullopt : FindOnPath(script)) {

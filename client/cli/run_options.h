@@ -32,6 +32,7 @@ struct RunOptions {
   std::string transport = "auto";
   std::string mode = "auto";
   FaultPolicy faults;
+  int spares = 0;
   double lease = kDefaultLeaseSeconds;
   double timeout = kDefaultTimeoutSeconds;
   double grace = kDefaultGraceSeconds;

@@ -47,7 +47,9 @@ void Connection::SetPlace(const Place& place) {
 }
 
 std::string Connection::obstacle() const {
-  return models_ > 1 ? "its trainer has wrapped more than one model" : "";
+  return models_ > 1 ? "its trainer has wrapped more than one model. Loop over job.steps(), which "
+                       "keeps them all as one"
+                     : "";
 }
 
 std::shared_ptr<Connection::Inbox> Connection::Listen(uint64_t handle) {

@@ -130,7 +130,7 @@ absl::Status Model::Start() {
 }
 
 void Model::Succeed(const Model& earlier) {
-  state_->earlier_steps = earlier.committed_steps();
+  state_->earlier_steps = std::max(state_->earlier_steps, earlier.committed_steps());
   state_->connection->CountModels(-1);
 }
 

@@ -100,12 +100,6 @@ void ModelChannel::Perform(TrainerMachine::SendStep step, v1::TrainerMessage& re
   Send(std::move(request));
 }
 
-void ModelChannel::Perform(TrainerMachine::SendOffer, v1::TrainerMessage& request) {
-  request.mutable_conclude()->set_version(ToWire(version_));
-  request.mutable_conclude()->set_offer(true);
-  Send(std::move(request));
-}
-
 void ModelChannel::Perform(TrainerMachine::SendConclude conclude, v1::TrainerMessage& request) {
   request.mutable_conclude()->set_version(ToWire(version_));
   request.mutable_conclude()->set_early(conclude.early);
@@ -441,7 +435,7 @@ void ModelChannel::HandleResumed(v1::WorkerMessage message) {
     Dispatch(TrainerMachine::Dismissed{});
   } else {
     failure_ = absl::OkStatus();
-    Dispatch(TrainerMachine::Resumed{.steps = resumed.opened().steps(), .exact = resumed.exact()});
+    Dispatch(TrainerMachine::Resumed{resumed.opened().steps()});
   }
   answer_ = std::move(message);
 }

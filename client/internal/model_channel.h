@@ -46,7 +46,6 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   absl::Status PostKeep(v1::Keep keep);
   absl::StatusOr<v1::WorkerMessage> AwaitAnswer();
   absl::StatusOr<v1::WorkerMessage> Conclude(bool early);
-  void OfferConclusion() { Dispatch(TrainerMachine::Offer{}); }
   // The edit is held back until another message is sent, so that equal edits can be merged.
   void Edit(const v1::Edit& edit);
 
@@ -113,7 +112,6 @@ class ModelChannel final : public GradientScheduler::Worker, public FetchSchedul
   // `request` has what a step or a Keep carries beside the machine's part.
   bool Dispatch(const TrainerMachine::Event& event, v1::TrainerMessage request = {});
   void Perform(TrainerMachine::SendStep step, v1::TrainerMessage& request);
-  void Perform(TrainerMachine::SendOffer, v1::TrainerMessage& request);
   void Perform(TrainerMachine::SendConclude conclude, v1::TrainerMessage& request);
   void Perform(TrainerMachine::SendKeep, v1::TrainerMessage& request);
   void Perform(TrainerMachine::SendResume resume, v1::TrainerMessage& request);

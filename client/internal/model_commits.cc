@@ -51,6 +51,7 @@ absl::StatusOr<v1::Step> Model::State::EndPasses(std::span<const ParameterGroup>
 absl::Status Model::State::PostCommit(TrainerMachine::Step event, v1::Step step) {
   SK_RETURN_IF_ERROR(SettleGradients());
   step.set_resumable(resumable);
+  if (const auto steps = std::exchange(next_steps, std::nullopt)) step.set_steps(*steps);
   const StepNotes given = std::exchange(notes, {});
   step.mutable_written()->Add(given.written.begin(), given.written.end());
   step.set_other_writes(given.other_writes);
@@ -92,6 +93,8 @@ absl::StatusOr<StepOutcome> Model::Step(std::span<const ParameterGroup> groups) 
 
 int64_t Model::committed_steps() const { return state_->machine().steps(); }
 
+void Model::SetCommittedSteps(int64_t steps) { state_->next_steps = steps; }
+
 absl::Status Model::Track(absl::string_view state) {
   if (!state_->machine().deferred()) SK_RETURN_IF_ERROR(state_->CheckStarted());
   return state_->channel->Track(state);
@@ -100,11 +103,6 @@ absl::Status Model::Track(absl::string_view state) {
 absl::Status Model::BeginStep(std::span<const ParameterGroup> groups) {
   SK_ASSIGN_OR_RETURN(v1::Step step, state_->EndPasses(groups));
   return state_->PostCommit({Commit::kUpdate, Timing::kDeferred}, std::move(step));
-}
-
-absl::Status Model::OfferStep() {
-  state_->channel->OfferConclusion();
-  return absl::OkStatus();
 }
 
 absl::Status Model::State::AfterRead(absl::Status status) const {
@@ -205,6 +203,8 @@ absl::Status Model::Keep(const KeepOptions& options) {
   keep.set_elastic(options.elastic);
   keep.set_joint(options.joint);
   keep.set_checkpoints(options.checkpoints);
+  keep.set_models(options.models);
+  keep.set_how_to_resume(options.how_to_resume);
   if (!options.rescue_directory.empty()) {
     SK_ASSIGN_OR_RETURN(*keep.mutable_rescue_directory(), Absolute(options.rescue_directory));
   }
@@ -278,7 +278,6 @@ absl::StatusOr<Resumption> Model::Recover(bool keep_edits) {
     }
     return Resumption{.steps = opened.steps(),
                       .tracked = state_->channel->received().Join(),
-                      .exact = resumed.exact(),
                       .borrowed = resumed.borrowed(),
                       .moved = moved,
                       .saved_steps = resumed.saved_steps()};

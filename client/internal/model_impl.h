@@ -167,7 +167,8 @@ struct Model::State {
   std::unique_ptr<ShardAccess> shards = nullptr;
   int parts = 1;
   int member = 0;
-  int64_t earlier_steps = 0;  // Those of the model that this one succeeds.
+  std::optional<int64_t> next_steps;  // From SetCommittedSteps.
+  int64_t earlier_steps = 0;          // Those of the model that this one succeeds.
   StepNotes notes = {};
   bool started = false;
   bool inherited = false;

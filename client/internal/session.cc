@@ -147,6 +147,8 @@ absl::Status Session::End(Ending ending, const std::string& reason) {
 
 void Session::HoldModels() { state_->connection->HoldModels(); }
 
+int Session::kept_models() const { return state_->connection->worker().kept_models(); }
+
 bool Session::embedded() const { return state_->connection->handoff() != nullptr; }
 
 }  // namespace shardkeep

@@ -16,8 +16,7 @@ Admission TrainerMachine::Admit(Access access) const {
 }
 
 bool TrainerMachine::deferred() const {
-  return state_ == TrainerState::kDeferred || state_ == TrainerState::kOffered ||
-         state_ == TrainerState::kOvertaken;
+  return state_ == TrainerState::kDeferred || state_ == TrainerState::kOvertaken;
 }
 
 bool TrainerMachine::interrupted() const {
@@ -58,12 +57,6 @@ TrainerMachine::Actions TrainerMachine::On(const Step& step) {
   return {SendStep{step.commit, step.timing}};
 }
 
-TrainerMachine::Actions TrainerMachine::On(Offer) {
-  if (state_ != TrainerState::kDeferred && state_ != TrainerState::kOffered) return {};
-  state_ = TrainerState::kOffered;
-  return {SendOffer{}};
-}
-
 TrainerMachine::Actions TrainerMachine::On(Conclude conclude) {
   if (state_ == TrainerState::kOvertaken) BecomeIdle();
   if (!deferred()) return {};
@@ -80,8 +73,9 @@ TrainerMachine::Actions TrainerMachine::On(Keep) {
 TrainerMachine::Actions TrainerMachine::On(Resume resume) {
   if (!may_resume() || link_ == Link::kPausing || link_ == Link::kResuming) return {};
   const bool keeping = state_ == TrainerState::kKeeping;
-  // The workers may have applied a commit in doubt, and the arena would then be behind them.
-  const bool current = resume.weights_whole && in_doubt_.value_or(Commit::kFlush) == Commit::kFlush;
+  // The workers may have applied a commit in doubt, or undone an early one.
+  const bool current =
+      resume.weights_whole && !owes_flush() && in_doubt_.value_or(Commit::kFlush) == Commit::kFlush;
   link_ = Link::kResuming;
   Discard();
   return {SendResume{.has_weights = current && (resume.keep_edits || keeping),
@@ -149,7 +143,7 @@ TrainerMachine::Actions TrainerMachine::On(const Resumed& resumed) {
   link_ = Link::kAttached;
   in_doubt_.reset();
   resumed_at_ = steps_ = resumed.steps;
-  last_timing_ = resumed.exact ? Timing::kFinal : Timing::kEarly;
+  last_timing_ = Timing::kFinal;
   if (state_ == TrainerState::kKeeping) BecomeIdle();
   return {};
 }

@@ -18,7 +18,6 @@ namespace shardkeep {
 //
 //   kRunning         Step (deferred)       kDeferred
 //   kRunning         Step (otherwise)      kVoting
-//   kDeferred        Offer                 kOffered
 //   kDeferred        Conclude              kVoting
 //   kDeferred        Stepped               kOvertaken, which Conclude leaves as if it had voted
 //   kVoting          Stepped               kRunning, or kCommittedEarly if any member was early
@@ -26,7 +25,7 @@ namespace shardkeep {
 //   kRunning         Keep                  kKeeping, which Resumed or a refusal leaves
 //   kRunning         Inherited             kCatchingUp
 //   the others       Interrupted, a pause  kDiscarding
-//   kDiscarding      Resumed, Restore      kRunning, or kCommittedEarly; kCatchingUp does the same
+//   kDiscarding      Resumed, Restore      kRunning; kCatchingUp does the same
 //   any              Dismissed, Failed     kRemoved, kFailed
 class TrainerMachine {
  public:
@@ -48,8 +47,6 @@ class TrainerMachine {
     Commit commit = Commit::kUpdate;
     Timing timing = Timing::kFinal;
   };
-  // The trainer is about to wait for another one, which may need the deferred step's weights.
-  struct Offer {};
   // The iteration has ended or, if `early`, reads a weight.
   struct Conclude {
     bool early = false;
@@ -79,14 +76,14 @@ class TrainerMachine {
     bool refused = false;
   };
   struct Interrupted {};
+  // The workers have undone any early commits.
   struct Resumed {
     int64_t steps = 0;
-    bool exact = true;
   };
   struct Dismissed {};
   struct Failed {};
 
-  using Event = std::variant<Step, Offer, Conclude, Keep, Resume, Restore, Inherited, Stepped, Kept,
+  using Event = std::variant<Step, Conclude, Keep, Resume, Restore, Inherited, Stepped, Kept,
                              Interrupted, Resumed, Dismissed, Failed>;
 
   // ---- Actions
@@ -95,7 +92,6 @@ class TrainerMachine {
     Commit commit;
     Timing timing;
   };
-  struct SendOffer {};
   struct SendConclude {
     bool early;
   };
@@ -108,8 +104,7 @@ class TrainerMachine {
   // No save in progress will be answered.
   struct AbandonSaves {};
 
-  using Action =
-      std::variant<SendStep, SendOffer, SendConclude, SendKeep, SendResume, AbandonSaves>;
+  using Action = std::variant<SendStep, SendConclude, SendKeep, SendResume, AbandonSaves>;
   using Actions = std::vector<Action>;
 
   Actions Handle(const Event& event);
@@ -133,7 +128,6 @@ class TrainerMachine {
 
  private:
   Actions On(const Step& step);
-  Actions On(Offer);
   Actions On(Conclude conclude);
   Actions On(Keep);
   Actions On(Resume resume);

@@ -37,7 +37,6 @@ void BindRecovery(nb::module_& module, nb::class_<SharedModel>& bound) {
   nb::enum_<TrainerState>(module, "TrainerState")
       .value("RUNNING", TrainerState::kRunning)
       .value("DEFERRED", TrainerState::kDeferred)
-      .value("OFFERED", TrainerState::kOffered)
       .value("OVERTAKEN", TrainerState::kOvertaken)
       .value("VOTING", TrainerState::kVoting)
       .value("COMMITTED_EARLY", TrainerState::kCommittedEarly)
@@ -72,9 +71,10 @@ void BindCommits(nb::module_& module, nb::class_<SharedModel>& bound) {
     Bind<kControl, absl::string_view> (&Model::Track)(self, {state.c_str(), state.size()});
   };
   const auto keep = [](SharedModel& self, std::optional<int> replicas, bool elastic, bool joint,
-                       bool checkpoints, const std::string& rescue) {
+                       bool checkpoints, const std::string& rescue,
+                       const std::string& how_to_resume, int models) {
     Bind<kControl, const KeepOptions&> (&Model::Keep)(
-        self, {replicas, elastic, joint, checkpoints, rescue});
+        self, {replicas, elastic, joint, checkpoints, rescue, how_to_resume, models});
   };
   const auto notes = [](Model& model, bool continues, const std::vector<int>& written,
                         const std::string& others) {
@@ -97,16 +97,17 @@ void BindCommits(nb::module_& module, nb::class_<SharedModel>& bound) {
       .def_rw("holds_update", &SharedModel::holds_update)
       .def("step", BindStep<Groups>(&Model::Step), "groups"_a)
       .def("committed_steps", Bind<kControl>(&Model::committed_steps))
+      .def("set_committed_steps", Bind<kControl, int64_t>(&Model::SetCommittedSteps), "steps"_a)
       .def("track", track, "state"_a)
       .def("begin_step", Bind<kControl, Groups>(&Model::BeginStep), "groups"_a)
-      .def("offer_step", Bind<kControl>(&Model::OfferStep))
       .def("finish_step", BindStep<bool>(&Model::FinishStep), "early"_a)
       .def("flush", Bind<kControl, bool>(&Model::Flush), "early"_a)
       .def("repeat_step", Bind<kControl>(&Model::RepeatStep))
       .def("owes_flush", Bind<kControl>(&Model::owes_flush))
       .def("passes_in_last_step", Bind<kControl>(&Model::passes_in_last_step))
       .def("set_passes_in_last_step", Bind<kControl, int>(&Model::SetPassesInLastStep), "passes"_a)
-      .def("keep", keep, "replicas"_a.none(), "elastic"_a, "joint"_a, "checkpoints"_a, "rescue"_a)
+      .def("keep", keep, "replicas"_a.none(), "elastic"_a, "joint"_a, "checkpoints"_a, "rescue"_a,
+           "how_to_resume"_a, "models"_a)
       .def("set_resumable", Bind<kControl, bool>(&Model::SetResumable), "resumable"_a)
       .def("all_resumable", Bind<kControl>(&Model::all_resumable));
 }

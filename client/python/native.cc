@@ -324,6 +324,7 @@ void BindSession(nb::module_& module) {
                   "coordinator"_a, "first_host"_a, "share"_a)
       .def_prop_ro("device_index", &Session::device_index)
       .def_prop_ro("embedded", &Session::embedded)
+      .def_prop_ro("kept_models", &Session::kept_models)
       .def_prop_ro("job", &Session::job)
       .def_prop_ro("device", &Session::device)
       .def_prop_ro("rank", &Session::rank)

@@ -70,4 +70,15 @@ Footprint FootprintOf(const Plan& plan, const Usage& usage) {
   return footprint;
 }
 
+int64_t RestorePointBytes(const Plan& plan, int moments) {
+  int64_t bytes = 0;
+  for (const Bucket& bucket : plan.buckets()) {
+    if (bucket.trainable || bucket.dtype == DType::kState) bytes += bucket.slice_bytes();
+    if (!bucket.trainable) continue;
+    const int arrays = (IsHalf(bucket.dtype) ? 1 : 0) + (bucket.in_trainers ? 0 : moments);
+    bytes += arrays * bucket.slice_elements * kStateBytes;
+  }
+  return bytes;
+}
+
 }  // namespace shardkeep

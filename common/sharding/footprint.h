@@ -17,13 +17,14 @@ enum MemoryKind {
   kMasters,
   kMoments,
   kTwin,
+  kRestorePoint,
   kMemoryKinds
 };
 
 // The names that the metrics use.
 inline constexpr std::array<const char*, kMemoryKinds> kMemoryNames = {
-    "parameters",     "gradient_buffers", "gradient_shard",
-    "master_weights", "optimizer_state",  "twin"};
+    "parameters", "gradient_buffers", "gradient_shard", "master_weights", "optimizer_state",
+    "twin",       "restore_point"};
 
 // How a model is trained.
 struct Usage {
@@ -53,5 +54,8 @@ struct Footprint {
 Footprint::Bytes FixedBytes(const Plan& plan);
 
 Footprint FootprintOf(const Plan& plan, const Usage& usage);
+
+// The bytes of one shard that a step changes, which is what an early commit must first copy.
+int64_t RestorePointBytes(const Plan& plan, int moments);
 
 }  // namespace shardkeep

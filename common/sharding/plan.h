@@ -142,7 +142,7 @@ class Plan {
     return arena_bytes_ + (device_ == DeviceKind::kCpu ? 0 : arena_bytes_ / 128 + (1 << 16));
   }
 
-  static constexpr int kSyncCounts = 31;
+  static constexpr int kSyncCounts = 30;
   // How many doubles the workers all-reduce in a sync round; see worker/protocol/sync_header.h.
   int64_t sync_entries() const {
     return kSyncCounts + 2 * int64_t{tensors()} + 3 * int64_t{bucket_count()};

@@ -57,7 +57,6 @@ class TrainerSchedule {
       case 1:
         return Machine::Step{Machine::Commit::kFlush, Machine::Timing::kFinal};
       case 2:
-        return Machine::Offer{};
       case 3:
         return Machine::Conclude{.early = draw_.OneIn(2)};
       case 4:
@@ -76,8 +75,11 @@ class TrainerSchedule {
     if (const auto* stepped = std::get_if<Machine::Stepped>(&event); stepped && listens) {
       arena_ = stepped->steps;
     }
-    if (const auto* resumed = std::get_if<Machine::Resumed>(&event)) arena_ = resumed->steps;
+    if (const auto* resumed = std::get_if<Machine::Resumed>(&event)) {
+      arena_ = resumed->steps;
+    }
     Deliver(event);
+    undone_ = undone_ && machine_.link() != Machine::Link::kAttached;
   }
 
   void Deliver(const Machine::Event& event) {
@@ -94,7 +96,7 @@ class TrainerSchedule {
       EXPECT_TRUE(after == before || after == TrainerState::kRemoved ||
                   after == TrainerState::kFailed);
     }
-    EXPECT_LE(machine_.steps(), committed_);
+    EXPECT_TRUE(machine_.steps() <= committed_ || undone_);
     if (machine_.interrupted() || machine_.deferred()) {
       EXPECT_NE(machine_.Admit(Access::kRead), Admission::kProceed);
       EXPECT_NE(machine_.Admit(Access::kChange), Admission::kProceed);
@@ -106,7 +108,6 @@ class TrainerSchedule {
     EXPECT_FALSE(step_) << "a commit was sent while another was unanswered";
     step_ = step;
   }
-  void Perform(Machine::SendOffer) {}
   void Perform(Machine::SendConclude conclude) {
     if (step_) step_->timing = conclude.early ? Machine::Timing::kEarly : Machine::Timing::kFinal;
   }
@@ -119,6 +120,7 @@ class TrainerSchedule {
   }
   void Perform(Machine::SendResume resume) {
     EXPECT_TRUE(kept_);
+    if (early_) RollBack();
     EXPECT_TRUE(!resume.has_weights || arena_ == committed_) << "it would train on old weights";
     attached_ = false;
     resuming_ = true;
@@ -128,7 +130,7 @@ class TrainerSchedule {
   void Work() {
     if (std::exchange(resuming_, false)) {
       attached_ = !draw_.OneIn(40);
-      inbox_.push_back(attached_ ? Machine::Event(Machine::Resumed{committed_, !early_})
+      inbox_.push_back(attached_ ? Machine::Event(Machine::Resumed{committed_})
                                  : Machine::Dismissed{});
     }
     // Another trainer may have a deferred step commit early.
@@ -144,6 +146,13 @@ class TrainerSchedule {
   void Commit() {
     committed_ += step_->commit == Machine::Commit::kUpdate ? 1 : 0;
     early_ = step_->timing != Machine::Timing::kFinal;
+    if (!early_) final_ = committed_;
+  }
+
+  void RollBack() {
+    committed_ = final_;
+    early_ = false;
+    undone_ = true;
   }
 
   void Fault() {
@@ -168,6 +177,8 @@ class TrainerSchedule {
   std::deque<Machine::Event> inbox_;
   // The rest is the worker's.
   int64_t committed_ = 0;
+  int64_t final_ = 0;    // The steps of the last commit that was not early.
+  bool undone_ = false;  // The trainer has yet to hear that an early commit is undone.
   bool early_ = false;
   bool kept_ = false;
   bool attached_ = true;

@@ -24,14 +24,16 @@ void Process::MakeMachine(ModelId model) {
                    lifecycle);
 }
 
-std::shared_ptr<Shards> Process::NewShards(const v1::Layout& layout, const Commits& applied) const {
+std::shared_ptr<Shards> Process::NewShards(const v1::Layout& layout, Copy copy) const {
   auto shards = std::make_shared<Shards>();
   shards->layout = layout;
   shards->on_applied = std::bind_front(&World::OnApplied, &world_);
-  const int place = *PlaceOf(layout, rank);
-  shards->copies = {{place, applied}};
-  if (const auto& own = layout.holders(place); own.has_twin_of())
-    shards->copies.push_back({own.twin_of(), applied});
+  copy.member = *PlaceOf(layout, rank);
+  shards->copies = {copy};
+  if (const auto& own = layout.holders(copy.member); own.has_twin_of()) {
+    copy.member = own.twin_of();
+    shards->copies.push_back(std::move(copy));
+  }
   return shards;
 }
 
@@ -198,16 +200,17 @@ void Process::Reply(const TrainerMachine::Event& reply, Attachment::Event kind) 
 }
 
 void Process::Serve(const Trainer::Request& request) {
-  const int64_t steps = shards().steps();
+  const int64_t steps = shards().live_steps();
   if (std::holds_alternative<Trainer::Open>(request)) {
     Reply(TrainerMachine::Inherited{steps}, Attachment::Event::kHandover);
   } else if (std::holds_alternative<Trainer::Resume>(request)) {
     Require(stage_ == Stage::kIdle, "a trainer must not resume in the middle of a step");
-    Reply(TrainerMachine::Resumed{steps, shards().exact()}, Attachment::Event::kHandover);
+    Require(!shards().early(), "a trainer must resume at the end of an iteration");
+    Reply(TrainerMachine::Resumed{steps}, Attachment::Event::kHandover);
   } else if (const auto* step = std::get_if<Trainer::Step>(&request)) {
     Require(stage_ == Stage::kIdle && step->steps == steps,
             "a trainer must step from the last commit");
-    Require(step->flush == !shards().exact(), "exactly the early commits must be flushed");
+    Require(step->flush == shards().early(), "exactly the early commits must be flushed");
     // Another member's early commit does not wait for this trainer's conclusion.
     stage_ = Stage::kDeferred;
     if (step->flush || NextAttempt().early) Serve(Trainer::Conclude{});
@@ -239,7 +242,7 @@ std::vector<int> Process::Children(int size) const {
 
 // Which commits are early is a fixed function, in place of the sync round that agrees on it.
 Attempt Process::NextAttempt() const {
-  Attempt next{shards().layout.generation(), shards().own().size() + 1, !shards().exact()};
+  Attempt next{shards().layout.generation(), shards().own().size() + 1, shards().early()};
   next.early = !next.flush && (next.generation + next.number) % 4 == 0;
   return next;
 }
@@ -296,9 +299,9 @@ void Process::Learn(const v1::Decision& decision, const std::shared_ptr<Committe
   for (const int child : Children(shards().layout.holders_size())) {
     SendTo(child, [decision](Process& to) { to.Learn(decision, to.committer_); });
   }
-  const bool pause = decision.sums(0) > 0 && shards().exact();
+  const bool pause = decision.sums(0) > 0 && !shards().early();
   Reply(TrainerMachine::Stepped{
-      .steps = shards().steps(), .early = !shards().exact(), .pause = pause});
+      .steps = shards().live_steps(), .early = shards().early(), .pause = pause});
   if (pause) Halt(/*planned=*/true);
 }
 
@@ -328,7 +331,7 @@ void Process::Ask() {
 void Process::Fetch() {
   const v1::Keeping& keeping = machine_->answer().keeping();
   const v1::Layout& from = keeping.layout();
-  std::optional<Commits> applied;
+  std::optional<Copy> first;
   bool failed = world_.record().keeping().generation() != keeping.generation();
   for (int member = 0; member < from.holders_size() && !failed; ++member) {
     const bool lost = from.holders(member).incarnation() == 0;
@@ -339,8 +342,9 @@ void Process::Fetch() {
     const Copy* copy =
         holder->paused ? nullptr : holder->Find(from.holders_size(), member, keeping.generation());
     if (copy == nullptr) return;
-    Require(copy->applied == applied.value_or(copy->applied), "all shards must be at one step");
-    applied = copy->applied;
+    if (!first) first = {member, copy->applied, copy->undone};
+    Require(copy->applied == first->applied && copy->undone == first->undone,
+            "all shards must be at one step");
   }
   if (failed) return Handle(WorkerMachine::Fetched{Aborted("a holder has gone.")});
   const v1::Layout& to = keeping.proposal();
@@ -349,7 +353,7 @@ void Process::Fetch() {
   for (const int child : Children(to.holders_size())) children.push_back(to.holders(child).rank());
   committer_ = std::make_shared<Committer>(GenerationId{keeping.generation()}, rank, children,
                                            /*has_witness=*/place_ == 0);
-  Handle(WorkerMachine::Fetched{NewShards(to, *applied)});
+  Handle(WorkerMachine::Fetched{NewShards(to, *first)});
 }
 
 }  // namespace shardkeep::simulation

@@ -62,7 +62,7 @@ class Process : public std::enable_shared_from_this<Process> {
   enum class Stage { kIdle, kDeferred, kPrepared, kCast, kSent };
 
   void MakeMachine(ModelId model);
-  std::shared_ptr<Shards> NewShards(const v1::Layout& layout, const Commits& applied) const;
+  std::shared_ptr<Shards> NewShards(const v1::Layout& layout, Copy copy) const;
   void Halt(bool planned = false);
 
   void RunTrainer();

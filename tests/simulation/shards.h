@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <set>
 #include <stdexcept>
 #include <vector>
 
@@ -26,9 +27,17 @@ struct Attempt {
 using Commits = std::vector<Attempt>;
 
 struct Copy {
+  bool early() const {
+    return !applied.empty() && applied.back().early && !undone.contains(applied.size());
+  }
+  int64_t steps() const {
+    return std::ranges::count(applied, false, &Attempt::flush) - std::ssize(undone);
+  }
+
   int member;
   Commits applied;
-  Attempt buffer = {};  // It holds the last attempt until that is dropped.
+  std::set<size_t> undone = {};  // The numbers of those that have been rolled back.
+  Attempt buffer = {};           // It holds the last attempt until that is dropped.
   bool prepared = false;
 };
 
@@ -43,9 +52,13 @@ struct Shards final : ShardLifecycle::State {
     return absl::OkStatus();
   }
   void Drop() override {
-    for (Copy& copy : copies) copy = {copy.member, copy.applied};
+    for (Copy& copy : copies) copy = {copy.member, copy.applied, copy.undone};
   }
-  int64_t steps() const override { return std::ranges::count(own(), false, &Attempt::flush); }
+  bool early() const override { return copies.front().early(); }
+  void RollBack() override {
+    for (Copy& copy : copies) copy.undone.insert(copy.applied.size());
+  }
+  int64_t steps() const override { return live_steps() - (early() ? 1 : 0); }
   std::vector<int> places() const override {
     std::vector<int> owners(copies.size());
     std::ranges::transform(copies, owners.begin(), &Copy::member);
@@ -53,7 +66,7 @@ struct Shards final : ShardLifecycle::State {
   }
 
   const Commits& own() const { return copies.front().applied; }
-  bool exact() const { return own().empty() || !own().back().early; }
+  int64_t live_steps() const { return copies.front().steps(); }
 
   v1::Layout layout;
   std::vector<Copy> copies;  // Its own, and then any twin shard.

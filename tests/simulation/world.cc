@@ -207,8 +207,9 @@ void World::Rescue(Process& leader) {
     ShardLifecycle& writer = peers.at(plan->writers[place])->lifecycle;
     const auto state = Must(writer.AtCommit(plan->layout_generation, plan->commit));
     const auto& copies = static_cast<const Shards&>(*state).copies;
-    Require(std::ranges::find(copies, place, &Copy::member)->applied.size() == ToWire(plan->commit),
-            "a checkpoint must be of one commit");
+    const Copy& copy = *std::ranges::find(copies, place, &Copy::member);
+    Require(copy.applied.size() == ToWire(plan->commit), "a checkpoint must be of one commit");
+    Require(!copy.early(), "a checkpoint must be of the end of an iteration");
     saved_ = std::max<size_t>(saved_.value_or(0), ToWire(plan->commit));
   }
   v1::ReportRequest report;

@@ -53,7 +53,6 @@ absl::Status LayoutSource::ReadMetadata(int member, ShardStore& store) {
     count = response.chunk().count();
     if (chunk > 0) continue;
     progress.steps = response.steps();
-    progress.exact = response.exact();
     SK_RETURN_IF_ERROR(CheckRange("the number of histories", response.histories_size(),
                                   plan_.tensors(), plan_.tensors()));
     for (int tensor = 0; tensor < plan_.tensors(); ++tensor) {

@@ -37,7 +37,9 @@ absl::Status ShardLifecycle::Commit(CommitId commit, const std::function<absl::S
         absl::StrCat("commit ", ToWire(commit), " cannot follow ", ToWire(last_commit_), "."));
   }
   last_commit_ = commit;
-  return damage_ = apply();
+  damage_ = apply();
+  if (current_.state && !current_.state->early()) last_final_ = commit;
+  return damage_;
 }
 
 // A prepared commit is not dropped here, since another member may have seen it decided.
@@ -54,6 +56,7 @@ absl::StatusOr<ShardLifecycle::Action> ShardLifecycle::Follow(const v1::Keeping&
   if (const std::shared_ptr<State> state = current_.state) {
     SK_RETURN_IF_ERROR(Commit(CommitId{keeping.commit_id()}, [&] { return state->Apply(); }));
     state->Drop();
+    if (state->early()) state->RollBack();
   }
   return PlaceOf(keeping.proposal(), rank_) && !candidate_.state ? Action::kFill : Action::kAwait;
 }
@@ -88,6 +91,9 @@ absl::StatusOr<std::shared_ptr<ShardLifecycle::State>> ShardLifecycle::AtCommit(
     return Refused("this worker does not hold that state.");
   }
   SK_RETURN_IF_ERROR(Commit(commit, [&] { return kept.state->Apply(); }));
+  if (!kept.state->early()) return kept.state;
+  kept.state->Drop();
+  kept.state->RollBack();
   return kept.state;
 }
 

@@ -26,7 +26,10 @@ class ShardLifecycle {
     virtual absl::Status Apply() = 0;
     // Discards the commit that was prepared.
     virtual void Drop() = 0;
-    // The steps that have been applied.
+    // Whether the last commit was early. RollBack then undoes all since the last that was not.
+    virtual bool early() const = 0;
+    virtual void RollBack() = 0;
+    // The steps in the last commit that was not early.
     virtual int64_t steps() const = 0;
     // The places in the layout of the shards' owners, beginning with this worker's.
     virtual std::vector<int> places() const = 0;
@@ -61,11 +64,14 @@ class ShardLifecycle {
   void EndGeneration(CommitId seen);
   // Returns the last commit that this worker knows of, which it reports in a recovery.
   CommitId seen() const { return std::max(seen_, last_commit_); }
+  // Returns the last commit that it has applied and that was not early.
+  CommitId last_final() const { return last_final_; }
   // Acts on the coordinator's answer in a recovery, and returns what to do next.
   absl::StatusOr<Action> Follow(const v1::Keeping& keeping);
   void Filled(std::shared_ptr<State> state, const v1::Keeping& keeping);
 
-  // These two are for a job that stops. The second returns the state of that layout at that commit.
+  // These two are for a job that stops. The second returns the state of that layout at that commit,
+  // rolled back if that was early. No later commit can then be reached.
   v1::Holdings Describe() const;
   absl::StatusOr<std::shared_ptr<State>> AtCommit(uint64_t layout_generation, CommitId commit);
 
@@ -79,6 +85,7 @@ class ShardLifecycle {
 
   const int rank_;
   CommitId last_commit_{};  // It holds for both states.
+  CommitId last_final_{};
   CommitId seen_{};
   absl::Status damage_;        // Why a commit has been applied only in part.
   mutable absl::Mutex mutex_;  // Guards changes to the two states, and reads on other threads.

@@ -31,45 +31,43 @@ class SyncHeader {
   double& pausing() { return entries_[7]; }
   // How many trainers would resume after a restart.
   double& resumable() { return entries_[8]; }
-  // How many members have their trainer's tracked state, in case the vote must come early.
-  double& with_tracked() { return entries_[9]; }
   // How many members want a CrossStageSync next, and how many of those for a joint norm.
-  double& cross_stage() { return entries_[10]; }
-  double& joint_norm() { return entries_[11]; }
+  double& cross_stage() { return entries_[9]; }
+  double& joint_norm() { return entries_[10]; }
   // How many members bring sums of several backward passes to the reductions.
-  double& merged() { return entries_[12]; }
+  double& merged() { return entries_[11]; }
   // How many have clamped or written gradients since the last update.
-  double& clamped() { return entries_[13]; }
+  double& clamped() { return entries_[12]; }
   // How many members have a Query, are about to clamp or write gradients, or begin a Route.
-  double& querying() { return entries_[14]; }
-  double& rewriting() { return entries_[15]; }
-  double& routing() { return entries_[16]; }
+  double& querying() { return entries_[13]; }
+  double& rewriting() { return entries_[14]; }
+  double& routing() { return entries_[15]; }
   // How many are about to clear gradients, and how many of those would retract only their own.
-  double& clearing() { return entries_[17]; }
-  double& retracting() { return entries_[18]; }
+  double& clearing() { return entries_[16]; }
+  double& retracting() { return entries_[17]; }
   // How many of those at the step know that they have written weights.
-  double& writing() { return entries_[19]; }
+  double& writing() { return entries_[18]; }
   // Members scale gradients without waiting for each other. These sum how often each has since the
   // last step, and the squares of those counts. Unless the counts are equal, `squares` is a
   // mixture.
-  double& scalings() { return entries_[20]; }
-  double& squared_scalings() { return entries_[21]; }
+  double& scalings() { return entries_[19]; }
+  double& squared_scalings() { return entries_[20]; }
 
   // The remaining counts are used only by GpuSequencer.
-  double& gathering() { return entries_[22]; }
+  double& gathering() { return entries_[21]; }
   // How many of those need the result confirmed by all members, want every bucket that is not
   // sharded, or want the next bucket on the GatherSchedule.
-  double& checking() { return entries_[23]; }
-  double& refreshing() { return entries_[24]; }
-  double& on_schedule() { return entries_[25]; }
+  double& checking() { return entries_[22]; }
+  double& refreshing() { return entries_[23]; }
+  double& on_schedule() { return entries_[24]; }
   // How many members only serve others' gathers, and how many of those have postponed reductions.
-  double& standing_by() { return entries_[26]; }
-  double& postponing() { return entries_[27]; }
+  double& standing_by() { return entries_[25]; }
+  double& postponing() { return entries_[26]; }
   // At a step: how many members have left the GatherSchedule, have joined reductions without
   // gradients of their own, or have their trainer in another process.
-  double& off_schedule() { return entries_[28]; }
-  double& uneven() { return entries_[29]; }
-  double& daemons() { return entries_[30]; }
+  double& off_schedule() { return entries_[27]; }
+  double& uneven() { return entries_[28]; }
+  double& daemons() { return entries_[29]; }
   // How many members want a sharded bucket.
   double& wanting(int bucket) { return entries_[kCounts + bucket]; }
 

@@ -66,6 +66,7 @@ v1::RecoverRequest WorkerMachine::request() const {
   } else {
     v1::RecoverRequest::CommitReport& report = *request.mutable_commit_report();
     report.set_commit_id(ToWire(lifecycle_.seen()));
+    report.set_final_commit_id(ToWire(lifecycle_.last_final()));
     if (const auto shards = lifecycle_.current()) report.set_steps(shards->steps());
     report.set_joins(trainer_ == Trainer::kAttached);
     if (trainer_ == Trainer::kCrashed) report.set_crash(crash_);

@@ -22,6 +22,7 @@ absl::Duration CallTimeout(const Rescue::Order& order) {
 }
 
 std::string AdviceFor(const v1::RecoveryPolicy& policy) {
+  if (!policy.how_to_resume().empty()) return " To resume, " + policy.how_to_resume();
   if (policy.checkpoints()) return " To resume, start the job again.";
   return absl::StrCat(" To resume, give steps() checkpoint_dir=\"", policy.rescue_directory(),
                       "\", and start the job again.");
@@ -168,10 +169,12 @@ absl::StatusOr<Rescue::Saved> Rescue::Save(const Order& order, const Survey& sur
   if (!survey.plan) return Unavailable("it is incomplete without ", NameRanks(survey.missing), ".");
   const RescuePlan& plan = *survey.plan;
   int64_t steps = 0;
+  CommitId commit{};
   {
     const absl::MutexLock lock(&shards_mutex_);
     SK_ASSIGN_OR_RETURN(const auto own, ShardsAt(plan.layout_generation, plan.commit));
     steps = own->steps();
+    commit = model_.lifecycle.last_final();
   }
   if (steps == 0) return Saved{"is that of step 0, so there is nothing to save."};
   const std::string& directory = order.policy.rescue_directory();
@@ -182,7 +185,7 @@ absl::StatusOr<Rescue::Saved> Rescue::Save(const Order& order, const Survey& sur
   DirectSave save(options_, model_.spec, model_.members.at(plan.layout_generation));
   const DirectSave::Newest newest = save.FindNewest(directory);
   // A job that fails again and again right after a resume must not fill the disk with copies.
-  const bool unchanged = plan.commit == model_.kept_at && newest.own && newest.steps == steps;
+  const bool unchanged = commit == model_.kept_at && newest.own && newest.steps == steps;
   if (unchanged) return saved_in(newest.path);
   // Another job may have trained on from here, or those that take no part may have. This state must
   // not outrank theirs.
@@ -229,6 +232,8 @@ absl::StatusOr<std::shared_ptr<ShardSet>> Rescue::ShardsAt(uint64_t generation, 
   for (Shard* shard : shards->shards()) shard->Drain();
   SK_RETURN_IF_ERROR(options_.backend.device->Poll());
   shards->Open(kGenerationOfTheSave);
+  const absl::MutexLock lock(&mutex_);
+  *response_.mutable_holdings() = model_.lifecycle.Describe();  // For any later attempt.
   return shards;
 }
 

@@ -99,7 +99,7 @@ absl::Status ShardFetch::MakeRoom(const v1::Layout& from, const v1::Layout& to,
   constexpr int64_t kForNccl = int64_t{1} << 30;
   const int64_t needed = FootprintOf(plan, {moments, /*kept=*/true}).device_total() + kForNccl -
                          (ShardStore::Fits(plan, store.shared()) ? plan.arena_capacity() : 0);
-  return device_.MakeRoom(needed) >= needed ? absl::OkStatus() : old->own->reader().Evacuate();
+  return device_.MakeRoom(needed) >= needed ? absl::OkStatus() : old->own->Evacuate();
 }
 
 absl::StatusOr<std::shared_ptr<ShardSet>> ShardFetch::Fill(const v1::Layout& from,

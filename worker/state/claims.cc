@@ -61,6 +61,9 @@ v1::Ballot ClaimsFor(const v1::Step& step, ShardStore& store, bool loaded_state)
                                "Save, load, step and change the model alike on every rank.");
   ClaimGroups(step.groups(), ballot);
   const auto claim = std::bind_front(AddClaim, std::ref(ballot));
+  if (step.has_steps()) {
+    claim("the number of steps", absl::StrCat(step.steps()), "Resume alike on every rank.");
+  }
   Digest edits;
   Digest histories;
   for (int tensor = 0; tensor < store.plan().tensors(); ++tensor) {

@@ -65,6 +65,20 @@ void PendingWrites::Clear() {
   Withdraw();
 }
 
+std::set<int> PendingWrites::Buckets() const {
+  std::set<int> buckets;
+  for (const Writes* kind : writes()) {
+    for (const v1::Write& write : *kind) {
+      if (!write.has_history()) {
+        buckets.insert(write.range().bucket());
+        continue;
+      }
+      for (const auto* piece : store_.tensor(write.tensor()).pieces) buckets.insert(piece->bucket);
+    }
+  }
+  return buckets;
+}
+
 bool PendingWrites::need_matching() const {
   return std::ranges::any_of(held_, &v1::Write::on_all_members);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <set>
 
 #include "worker/state/versioned_reader.h"
 
@@ -27,6 +28,8 @@ class PendingWrites {
 
   // Returns the held and the proposed writes, in the order in which they are applied.
   std::array<const Writes*, 2> writes() const { return {&held_, &proposed_}; }
+  // Returns the buckets that they change.
+  std::set<int> Buckets() const;
   // Whether any held write is of a kind that every member must make.
   bool need_matching() const;
 

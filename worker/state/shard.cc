@@ -17,6 +17,7 @@ absl::StatusOr<std::shared_ptr<Shard>> Shard::Create(Plan plan, int member, Shar
   SK_ASSIGN_OR_RETURN(shard->updater_,
                       Updater::Create(*shard->store_, device, {telemetry.timeline, options.delays},
                                       role == ShardStore::Role::kOwner ? kUpdate : kReplicate));
+  shard->restore_point_.emplace(*shard->store_, *shard->updater_);
   return shard;
 }
 
@@ -91,6 +92,11 @@ absl::Status Shard::Prepare(const v1::Step& step, SyncHeader& totals, ShardStore
   SK_RETURN_IF_ERROR(pending_writes_->Reserve());
   SK_ASSIGN_OR_RETURN(Updater::Prepared update, updater_->Prepare(*own_step, totals));
   if (!update.finite) update = {.finite = false};
+  if (!next.exact) {
+    std::set<int> changing = pending_writes_->Buckets();
+    changing.insert(update.buckets.begin(), update.buckets.end());
+    SK_RETURN_IF_ERROR(restore_point_->Reserve(changing));
+  }
   pending_ = {std::move(own_step), std::move(update), std::move(next)};
   return absl::OkStatus();
 }
@@ -106,12 +112,19 @@ std::vector<int> Shard::ChangingBuckets() const {
 
 absl::Status Shard::Apply(const Publisher& publish, std::function<void()> done) {
   if (!pending_) return absl::InternalError("a commit was not prepared here.");
+  const bool early = !pending_->next.exact;
+  early ? restore_point_->Begin() : restore_point_->Release();
+  // Writes are not ordered with the updater's streams.
+  const std::set<int> written = early ? pending_writes_->Buckets() : std::set<int>();
+  for (const int bucket : written) restore_point_->Preserve(bucket);
+  if (!written.empty()) Drain();
   SK_RETURN_IF_ERROR(pending_writes_->Apply());
   const bool updates = pending_->step->kind() != v1::Step::KIND_LOAD;
   std::vector<int> buckets = ChangingBuckets();
   // A twin's gradients are next written during backward, which begins with the last buckets.
   if (store_->on_host()) std::ranges::reverse(buckets);
   for (const int bucket : buckets) {
+    if (early) restore_point_->Preserve(bucket);
     auto event = updates ? updater_->Update(pending_->update, bucket) : updater_->Publish(bucket);
     if (publish) publish(bucket, std::move(event));
   }
@@ -120,6 +133,15 @@ absl::Status Shard::Apply(const Publisher& publish, std::function<void()> done) 
       pending_->update, done ? std::move(done) : [] {});
   pending_.reset();
   return absl::OkStatus();
+}
+
+int64_t Shard::final_steps() const {
+  return restore_point_->progress() ? restore_point_->progress()->steps : store_->progress().steps;
+}
+
+absl::Status Shard::Evacuate() {
+  restore_point_->Free();
+  return reader_->Evacuate();
 }
 
 void Shard::Withdraw() {

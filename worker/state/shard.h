@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "worker/state/pending_writes.h"
-#include "worker/state/updater.h"
+#include "worker/state/restore_point.h"
 
 namespace shardkeep {
 
@@ -47,6 +47,12 @@ class Shard {
   absl::Status Apply(const Publisher& publish, std::function<void()> done);
   // Discards the prepared commit.
   void Withdraw();
+  // Undoes the early commits since the last one that was not early.
+  void RollBack() { restore_point_->Restore(); }
+  // Returns the steps that it would then have.
+  int64_t final_steps() const;
+  // Calls ShardStore::Evacuate. It must have been rolled back.
+  absl::Status Evacuate();
   void Drain() { updater_->Drain(); }
   // The events at which the latest commit is done with one bucket, and with all. Both may be null.
   const std::shared_ptr<Event>& UpdateOf(int bucket) const { return updater_->LatestOf(bucket); }
@@ -66,6 +72,7 @@ class Shard {
   std::unique_ptr<VersionedReader> reader_;
   std::optional<PendingWrites> pending_writes_;
   std::unique_ptr<Updater> updater_;
+  std::optional<RestorePoint> restore_point_;
   std::optional<Pending> pending_;
   std::shared_ptr<Event> applied_;
   std::unique_ptr<Buffer> differences_;  // One flag for each bucket whose two copies differ.

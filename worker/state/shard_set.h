@@ -36,8 +36,12 @@ struct ShardSet final : ShardLifecycle::State {
       shard->pending_writes().Clear();
     }
   }
+  bool early() const override { return !own->store().progress().exact; }
+  void RollBack() override {
+    for (Shard* shard : shards()) shard->RollBack();
+  }
   std::vector<int> places() const override { return owners; }
-  int64_t steps() const override { return own->store().progress().steps; }
+  int64_t steps() const override { return own->final_steps(); }
   // Admits the readers of a new generation. The last vote must have been settled.
   void Open(uint64_t generation) const {
     for (Shard* shard : shards()) shard->reader().Open(VersionedReader::FirstVersionOf(generation));

@@ -225,6 +225,33 @@ std::unique_ptr<Buffer>& ShardStore::ArrayOf(const v1::Range& range) {
   return slice.moments[range.array() - v1::Range::ARRAY_MOMENT_0];
 }
 
+absl::StatusOr<std::vector<ShardStore::Spare>> ShardStore::AllocateSpares(
+    std::span<const Place> originals) {
+  int64_t bytes = 0;
+  for (const Place& original : originals) bytes += static_cast<int64_t>(original.size);
+  // The trainer's own memory may not have reached its peak yet.
+  const bool on_host =
+      IsOnHost(kMoments) || (plan_.device() != DeviceKind::kCpu && 2 * bytes > device_.FreeBytes());
+  int64_t free = on_host ? CpuDevice().FreeBytes() : device_.FreeBytes();
+  if (memory_limit_ > 0) free = std::min(free, memory_limit_ - telemetry_.memory_total());
+  if (bytes > free) {
+    return Exhausted("the loop uses new weights before its iteration ends. To undo that after a ",
+                     "fault it needs ", bytes, " bytes, and lacks ", bytes - free,
+                     " of them. Read weights at the start of the next iteration, or use more ",
+                     "members or more memory.");
+  }
+  std::vector<Spare> spares;
+  for (const Place& original : originals) {
+    const auto size = static_cast<int64_t>(original.size);
+    SK_ASSIGN_OR_RETURN(auto buffer,
+                        on_host ? device_.AllocateStaging(size) : device_.Allocate(size));
+    const Place place{buffer->as<std::byte>(), original.size, on_host};
+    spares.push_back({std::move(buffer), place});
+  }
+  Account(kRestorePoint, bytes);
+  return spares;
+}
+
 bool ShardStore::IsOnHost(MemoryKind kind) const {
   return on_host_ || (plan_.offloaded() && (kind == kMasters || kind == kMoments));
 }
@@ -301,7 +328,7 @@ int64_t ShardStore::SliceBytes(int bucket) const {
 }
 
 void ShardStore::Account(MemoryKind kind, int64_t bytes) {
-  if (role_ == Role::kTwin) kind = kTwin;
+  if (role_ == Role::kTwin && kind != kRestorePoint) kind = kTwin;
   held_[kind] += bytes;
   telemetry_.memory[kind] += bytes;
 }

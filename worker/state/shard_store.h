@@ -65,7 +65,7 @@ class ShardStore {
   // What a commit stores in addition to the tensors.
   struct Progress {
     int64_t steps = 0;
-    bool exact = true;      // Every trainer's tracked state is from the end of an iteration.
+    bool exact = true;      // The commit has ended an iteration, and so was not early.
     bool borrowed = false;  // The tracked state was copied from another member.
     TrackedState tracked;
   };
@@ -112,6 +112,15 @@ class ShardStore {
   };
   absl::StatusOr<Place> Locate(const v1::Range& range);
   absl::Status EnsureArray(const v1::Range& range);
+
+  // Room for a copy of one array.
+  struct Spare {
+    std::unique_ptr<Buffer> buffer;
+    Place place;
+  };
+  // Allocates a restore point's copies: on a GPU that has plenty of room, and otherwise on the
+  // host.
+  absl::StatusOr<std::vector<Spare>> AllocateSpares(std::span<const Place> originals);
 
   Slice& slice(int bucket) { return slices_[bucket]; }
   Tensor& tensor(int index) { return tensors_[index]; }

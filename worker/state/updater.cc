@@ -188,6 +188,14 @@ std::shared_ptr<Event> Updater::Publish(int bucket) {
   return latest_[bucket] = stream.Record();
 }
 
+void Updater::Copy(int bucket, const ShardStore::Place& source, const ShardStore::Place& target) {
+  Stream& stream = *PipeOf(bucket).stream;
+  if (!source.offloaded || !target.offloaded) {
+    return stream.Copy({source.data, source.size}, target.data);
+  }
+  stream.RunOnHost([source, target] { std::copy_n(source.data, source.size, target.data); });
+}
+
 void Updater::Drain() {
   for (const Pipe& pipe : pipes_) pipe.stream->Drain();
 }

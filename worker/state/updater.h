@@ -37,6 +37,8 @@ class Updater {
   std::shared_ptr<Event> Update(const Prepared& prepared, int bucket);
   // Only copies a bucket's weights to the arena. It is for weights that were written.
   std::shared_ptr<Event> Publish(int bucket);
+  // Queues a copy of one of a bucket's arrays, in order with that bucket's updates.
+  void Copy(int bucket, const ShardStore::Place& source, const ShardStore::Place& target);
   // Records the update in the tensors' histories. `done` is called, on another thread, once all
   // slices have their new values, and the event is reached then.
   std::shared_ptr<Event> Conclude(const Prepared& prepared, std::function<void()> done);

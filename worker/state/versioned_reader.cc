@@ -82,7 +82,6 @@ absl::StatusOr<v1::ReadMetadataResponse> VersionedReader::ReadMetadata(ShardVers
   v1::ReadMetadataResponse response;
   if (chunk == 0) response.mutable_histories()->Swap(store_.Histories().mutable_histories());
   response.set_steps(store_.progress().steps);
-  response.set_exact(store_.progress().exact);
   *response.mutable_chunk() = store_.progress().tracked.ChunkAt(chunk);
   return response;
 }

@@ -102,7 +102,6 @@ absl::Status Handover::AnswerResume(const v1::Resume& resume, ShardVersion versi
   v1::Resumed& resumed = *message.mutable_resumed();
   Describe(version, *resumed.mutable_opened());
   resumed.set_generation(scope_.number);
-  resumed.set_exact(progress.exact);
   resumed.set_borrowed(progress.borrowed);
   resumed.set_saved_steps(model_.saved_steps);
   if (!same_arena)

@@ -1,6 +1,7 @@
 #include "worker/step/keep.h"
 
 #include "common/base/limits.h"
+#include "common/base/logging.h"
 #include "common/device/cpu_device.h"
 #include "common/sharding/wire.h"
 #include "worker/state/claims.h"
@@ -29,6 +30,25 @@ absl::Status CheckRoomForTwins(const v1::RecoveryPolicy& policy, const WorkerOpt
       "lost rank costs the steps since the last checkpoint.");
 }
 
+// Whether a loop reads weights after its step shows only when it does, which may be hours from now.
+void WarnOfRoomForRestorePoint(const WorkerOptions& options, const Telemetry& telemetry,
+                               const ModelSpec& spec, DataPlane& plane, bool twin) {
+  const Plan& plan = plane.plan();
+  const Footprint whole = FootprintOf(plan, {spec.moments, /*kept=*/true, twin});
+  const int64_t on_host = plane.on_gpu() ? whole.host_total() : whole.device_total();
+  const int64_t held = plane.on_gpu() ? telemetry.memory[kTwin].load() : telemetry.memory_total();
+  const int64_t needed = RestorePointBytes(plan, spec.moments) * (twin ? 2 : 1);
+  int64_t free = CpuDevice().FreeBytes() / plane.members().on_this_host() - (on_host - held);
+  if (options.memory_limit > 0) {
+    free = std::min(free, options.memory_limit - whole.device_total() - whole.host_total());
+  }
+  if (needed <= free) return;
+  LogWarning("rank ", options.rank, " lacks ", needed - free,
+             " bytes of the host's memory for a loop that reads weights after optimizer.step(), ",
+             "which may then save and stop at the first such read. Read them at the start of the ",
+             "next iteration, or use more members or more memory.");
+}
+
 v1::RecoveryPolicy PolicyOf(const v1::Keep& keep, const WorkerOptions& options, ModelId model) {
   v1::RecoveryPolicy policy;
   if (options.faults.replicas >= 0) policy.set_replicas(options.faults.replicas);
@@ -43,6 +63,8 @@ v1::RecoveryPolicy PolicyOf(const v1::Keep& keep, const WorkerOptions& options, 
   policy.set_joint(keep.joint());
   policy.set_embedded(options.backend.handoff != nullptr);
   policy.set_checkpoints(keep.checkpoints());
+  policy.set_models(keep.models());
+  policy.set_how_to_resume(keep.how_to_resume());
   policy.set_rescue_directory(keep.rescue_directory());
   // Without a launcher, all jobs have the same name by default.
   if (keep.unsupervised() && !keep.checkpoints() && !keep.rescue_directory().empty()) {
@@ -101,6 +123,13 @@ absl::StatusOr<std::optional<PlannedEnd>> AnswerKeep(const v1::Keep& keep,
   }
   trainer.Send(std::move(message));
   if (decision.has_refusal()) return std::nullopt;
+  if (!was_kept) {
+    const bool by_default = plane.on_gpu() || policy.embedded() ||
+                            plane.members().on_this_host() < plane.members().division().size();
+    const bool twin = policy.has_replicas() ? policy.replicas() > 0 : by_default;
+    WarnOfRoomForRestorePoint(options, telemetry, model.spec, plane,
+                              twin && plane.plan().members() > 1);
+  }
   PlannedEnd end = EndFor("the model is kept from now on.");
   *end.mutable_policy() = policy;
   end.set_steps(plane.store().progress().steps);

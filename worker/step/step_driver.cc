@@ -307,6 +307,7 @@ absl::Status StepDriver::SyncOutsideStep() {
 
 absl::Status StepDriver::Step(const v1::Step& step) {
   SK_RETURN_IF_ERROR(CheckRange("the kind of a step", step.kind(), 0, v1::Step::Kind_MAX));
+  SK_RETURN_IF_ERROR(CheckRange("the number of steps", step.steps(), 0, kMaxElements));
   for (const int tensor : step.written()) {
     SK_RETURN_IF_ERROR(CheckIndex("a written tensor", tensor, plan_.tensors()));
   }
@@ -367,25 +368,20 @@ absl::StatusOr<SyncHeader> StepDriver::SyncForStep(const v1::Step& step) {
     own.place(step.observed_order(i)) = i + 1;
   }
   if (!step.deferred()) {
-    own.concluded() = own.with_tracked() = 1;
+    own.concluded() = 1;
     own.early() = step.early() ? 1 : 0;
     tracked_ = arriving_;
   }
   // This trainer may be waiting for another, which needs the new weights first. So the members sync
-  // repeatedly, until all are ready, or until one cannot wait and all have tracked state.
+  // repeatedly, until all have ended their iteration or one cannot wait.
   const Deadline deadline(options_.timeout);
-  std::optional<Deadline> unannounced;  // For a trainer that waits in a way that we cannot see.
   for (absl::Duration timeout = absl::Milliseconds(2); !deadline.passed();
        timeout = std::min(2 * timeout, absl::Milliseconds(50))) {
     if (own.concluded() == 0) SK_RETURN_IF_ERROR(AwaitConclusion(own, timeout));
     own.pausing() = model_.kept && membership_.job_view().change_wanted() ? 1 : 0;
     SK_ASSIGN_OR_RETURN(SyncHeader totals, SyncAllParts(own));
     if (totals.committing() != everyone_) return OutOfStep();
-    if (totals.concluded() == everyone_) return totals;
-    if (totals.early() == 0) continue;
-    if (totals.with_tracked() == everyone_) return totals;
-    if (!unannounced) unannounced.emplace(membership_.lease());
-    if (unannounced->passed()) own.with_tracked() = 1;
+    if (totals.concluded() == everyone_ || totals.early() != 0) return totals;
   }
   return Aborted("some rank has not ended its iteration within ",
                  absl::FormatDuration(deadline.length()), " of its step. Raise --timeout.");
@@ -395,8 +391,7 @@ absl::Status StepDriver::AwaitConclusion(SyncHeader& own, absl::Duration timeout
   const absl::StatusOr<v1::TrainerMessage> request = NextRequest(timeout);
   if (!request.ok()) return trainer_.closed().ok() ? absl::OkStatus() : request.status();
   if (!request->has_conclude()) return Invalid("a deferred step must be concluded first.");
-  own.with_tracked() = 1;
-  own.concluded() = request->conclude().offer() ? 0 : 1;
+  own.concluded() = 1;
   own.early() = request->conclude().early() ? 1 : 0;
   tracked_ = arriving_;
   return absl::OkStatus();
@@ -407,6 +402,7 @@ absl::StatusOr<ShardStore::Progress> StepDriver::ProgressAfter(const v1::Step& s
   ShardStore::Progress next{
       .steps = plane_.store().progress().steps, .exact = totals.early() == 0, .tracked = tracked_};
   if (step.kind() == v1::Step::KIND_UPDATE && !step.continues()) ++next.steps;
+  if (step.has_steps()) next.steps = step.steps();
   std::optional<StagedLoad> load = std::exchange(load_, std::nullopt);
   if (step.kind() != v1::Step::KIND_LOAD) return next;
   if (!load) return Invalid("no checkpoint has been read.");

@@ -41,7 +41,7 @@ class EpochLoop:
 
     def __init__(self, count: int, progress: Progress) -> None:
         self._count = count
-        self._progress = progress
+        self.progress = progress
         self.epoch: int | None = None  # It is None until the first epoch has begun.
         self._statement: frames.ForStatement | None = None
         self._cancel_skip: Callable[[], None] | None = None
@@ -59,11 +59,11 @@ class EpochLoop:
             _starting_over.clear()  # A statement that holds its iterator just goes on with it.
             self._stop_skipping()
             if self.epoch is None:
-                self.epoch = self._progress.begin_epochs(self)
+                self.epoch = self.progress.begin_epochs(self)
             else:
-                self.epoch = self._progress.end_epoch(self.epoch)
+                self.epoch = self.progress.end_epoch(self.epoch)
             if self.epoch >= self._count:
-                self._progress.end_epochs(by_break=False)
+                self.progress.end_epochs(by_break=False)
                 return
             frame = frames.looping_frame()
             self._statement = frames.ForStatement(frame) if frame else None
@@ -72,7 +72,7 @@ class EpochLoop:
             except GeneratorExit:
                 if self not in _starting_over:
                     self._stop_skipping()
-                    self._progress.end_epochs(by_break=frames.breaking_frame() is not None)
+                    self.progress.end_epochs(by_break=frames.breaking_frame() is not None)
                 raise
             finally:
                 frame = self._statement = None

@@ -2,7 +2,7 @@
 
 import operator
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, SupportsFloat, TypeVar
 
@@ -14,6 +14,12 @@ Device = TypeVar("Device")
 Value = TypeVar("Value")
 _jobs: "dict[type, Job[Any]]" = {}
 _batch_weight_used: set[bool] = set()  # It is not empty once the loop has called that method.
+_joint_engine: list[Callable[[], Any]] = []  # It is not empty once a model has been wrapped.
+
+
+def follow(joint_engine: Callable[[], Any]) -> None:
+    """Takes the function that returns the engine of all wrapped models."""
+    _joint_engine[:] = [joint_engine]
 
 
 def whole_number(name: str, value: Any, bits: int = 64) -> int:
@@ -92,6 +98,24 @@ class Job(Generic[Device]):
     rank: int
     world_size: int
     device: Device
+
+    def steps(
+        self,
+        total: int,
+        track: Any = (),
+        checkpoint_dir: Any = None,
+        checkpoint_every: int | None = None,
+        keep_last: int | None = None,
+    ) -> Iterator[int]:
+        """Does what `optimizer.steps` does, for all wrapped models and their optimizers as one.
+
+        They share each commit and each checkpoint. All ranks call it alike, once all are wrapped.
+        """
+        if not _joint_engine:
+            raise UsageError("job.steps() runs the sharded models. Wrap them before calling it.")
+        saving = checkpoint_dir, checkpoint_every, keep_last
+        steps: Iterator[int] = _joint_engine[0]().steps(total, track, *saving)
+        return steps
 
     def epochs(self, count: int) -> Iterator[int]:
         """Yields epoch numbers up to `count`, for a loop whose body loops over `optimizer.steps()`.

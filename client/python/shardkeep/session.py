@@ -18,6 +18,7 @@ from shardkeep.errors import ShardkeepError, StepAborted, UsageError
 
 # srun and mpirun set these variables to the number of processes that they have started.
 _OTHER_LAUNCHERS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+DEFAULT_TIMEOUT_SECONDS = 1800
 _STANDARD_ERROR = 2
 _SECONDS_FOR_THREADS = 2
 
@@ -49,6 +50,8 @@ _releasers: set[Callable[[], None]] = set()
 
 def attach(framework: Framework) -> _native.Session:
     """Attaches to the worker on first use, and detaches when the process exits."""
+    if "SHARDKEEP_SPARE" in os.environ:
+        raise UsageError("a spare cannot join the job. Call init() in the script, not on import.")
     daemon = os.environ.get("SHARDKEEP_WORKER")
     place = None if daemon or os.environ.get("RANK") else framework.place()
     _releasers.add(framework.release_memory)
@@ -138,7 +141,7 @@ def _detach_if_held_up() -> None:
 
 def timeout_seconds() -> float:
     """Returns how long a rank waits for the others."""
-    return float(os.environ.get("SHARDKEEP_TIMEOUT") or 1800)
+    return float(os.environ.get("SHARDKEEP_TIMEOUT") or DEFAULT_TIMEOUT_SECONDS)
 
 
 def notify(text: str) -> None:

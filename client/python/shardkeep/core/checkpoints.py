@@ -5,7 +5,7 @@ import contextlib
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from shardkeep.session import has_crashed, notify, session
 
 _URL = re.compile(r"[A-Za-z0-9+-]+:/")  # One slash is enough, since pathlib merges the two.
 _pending: list["SaveFuture"] = []
+_Loaded = tuple[_native.Resumption, State | None]
 
 
 def path_of(name: str, path: Any) -> str:
@@ -149,14 +150,17 @@ class Checkpoints:
         self._keeping = keeping
         self._replay = replay
         keeping.await_at_exit = lambda save: SaveFuture(keeping, save)
+        self.resumed_from: set[str | None] = set()  # Later loops do not load these again.
         self._scheduled: SaveFuture | None = None
         # This holds tracked state that was loaded before the script had named its objects.
         self._unclaimed: State | None = None
 
-    def retrack(self, track: Any) -> None:
+    def retrack(self, track: Any, also: Iterable[Any] = ()) -> None:
+        """`also` has objects that are tracked whether or not the script lists them."""
         tracked = self._keeping.tracked
         with self._keeping.script.inside():
             objects = tracked.objects if track is None else tracked.choose(track)
+        objects = [*objects, *(item for item in also if id(item) not in map(id, objects))]
         changed = [*map(id, objects)] != [*map(id, tracked.objects)]
         if changed and self._keeping.iteration is not None:
             raise UsageError("within steps(), its track is what is saved. Leave this one out.")
@@ -168,6 +172,27 @@ class Checkpoints:
         if state is not None and tracked.objects:
             tracked.check_objects(state, "the checkpoint that was loaded")
             tracked.restore_objects(state["objects"])
+
+    def has_unclaimed(self, item: Any) -> bool:
+        """Returns whether a checkpoint was loaded without an object of this class that it has."""
+        entries = self._unclaimed["objects"] if self._unclaimed else ()
+        return any(entry[0] == type(item).__name__ for entry in entries)
+
+    def read_position(self) -> State:
+        """Returns the step and the loaders' places, for a checkpoint of a framework's own."""
+        keeping = self._keeping
+        steps = keeping.next_step if keeping.iteration is None else keeping.iteration + 1
+        return {"steps": steps, "loaders": keeping.tracked.read_loaders()}
+
+    def restore_position(self, position: Mapping[str, Any]) -> None:
+        """Makes the next loop go on from there, unless the job is past this call."""
+        keeping = self._keeping
+        if keeping.catching_up or self._replay.past() is not None:
+            return
+        keeping.tracked.restore_loaders(position["loaders"], position["borrowed"])
+        keeping.count_from(position["steps"])
+        if not keeping.kept:
+            keeping.flush()
 
     # ---- Saving
 
@@ -218,8 +243,8 @@ class Checkpoints:
             keeping.commit_deferred()
             keeping.repair()
         save = Save(directory, keep_last, counted=step is None)
-        if step is not None and keeping.next_step > step:
-            keeping.save = save  # Before its step, an iteration is repeated with the save in it.
+        if step is not None:
+            keeping.save = None  # A fault repeats the iteration with the save in it.
         if keeping.flush() and keeping.start_save(save):
             return SaveFuture(keeping, save)
         if step is not None:
@@ -254,14 +279,26 @@ class Checkpoints:
             keeping.commit_deferred()
             keeping.repair()
             if self._replay.reach_call() is Outcome.LIVE:
-                self.load(directory, resuming=False, foreign=foreign)
+                self._head_for(self._load(directory, False, foreign), resuming=False)
             else:
                 notify(f"{directory} is not loaded, as the job is past that.")
         return self._keeping.native.committed_steps()
 
-    def load(self, directory: str, resuming: bool, foreign: Foreign | None = None) -> None:
-        """If `resuming`, a checkpoint that is missing or older than the model is passed over."""
-        if (loaded := self._load(directory, resuming, foreign)) is None:
+    def resume(self, directory: str | None, counts_anew: bool) -> bool:
+        """Loads the newest checkpoint, if there is one, and returns whether it has.
+
+        One with fewer steps than the model is passed over, unless the loop `counts_anew`.
+        """
+        if directory is None or directory in self.resumed_from:
+            return False
+        self.resumed_from.add(directory)
+        fewest = 0 if counts_anew else self._keeping.native.committed_steps()
+        loaded = self._load(directory, resuming=True, fewest_steps=fewest)
+        self._head_for(loaded, resuming=True)
+        return loaded is not None
+
+    def _head_for(self, loaded: _Loaded | None, resuming: bool) -> None:
+        if loaded is None:
             return
         checkpoint, state = loaded
         self._replay.forget_checkpoint()
@@ -275,12 +312,12 @@ class Checkpoints:
         if resuming and session().rank == 0:
             broken = state is not None and state["looping"] and "in_iteration" in state
             exact = checkpoint.exact and not broken
-            note = "" if exact else " It was saved in mid-iteration, and may be inexact."
+            note = "" if exact else " The script saved it in mid-iteration, so it lacks the rest."
             notify(f"resuming at step {checkpoint.steps} from {checkpoint.path}.{note}")
 
     def _load(
-        self, directory: str, resuming: bool, foreign: Foreign | None = None
-    ) -> tuple[_native.Resumption, State | None] | None:
+        self, directory: str, resuming: bool, foreign: Foreign | None = None, fewest_steps: int = 0
+    ) -> _Loaded | None:
         keeping = self._keeping
         while True:
             keeping.repair()
@@ -298,7 +335,7 @@ class Checkpoints:
                 continue
             for fault in checkpoint.passed_over if session().rank == 0 else ():
                 notify(f"using the older checkpoint {checkpoint.path}, since {fault}.")
-            if resuming and checkpoint.steps < self._keeping.native.committed_steps():
+            if checkpoint.steps < fewest_steps:
                 return None
             state = self._restore_tracked(checkpoint, resuming, foreign)
             if keeping.load(checkpoint, state, resuming) or keeping.has_committed_position():

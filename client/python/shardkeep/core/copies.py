@@ -59,6 +59,11 @@ class ModelCopies:
         self._modules.add(module)
         self._collected = False
 
+    def succeed(self, earlier: "ModelCopies") -> None:
+        """Takes over the copies of a model that has been joined into this one."""
+        for module in earlier._modules:
+            self.note_copy(module)
+
     def untracked(self) -> list[int]:
         """Returns a digest of each copy that the script still holds, and does not track."""
         if not self._collected and self._modules:

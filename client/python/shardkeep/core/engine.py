@@ -5,6 +5,8 @@ import array
 import atexit
 import contextlib
 import functools
+import gc
+import itertools
 import os
 import warnings
 import weakref
@@ -12,7 +14,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from shardkeep import _native, epochs
+from shardkeep import _native, epochs, job
 from shardkeep.batches import POSITION
 from shardkeep.core.checkpoints import Checkpoints
 from shardkeep.core.copies import ModelCopies
@@ -27,6 +29,7 @@ from shardkeep.session import has_crashed, notify, session
 
 _MOST_SKIPS_IN_A_ROW = 20
 ENGINES: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+_numbers = itertools.count()
 
 
 def _before_fork() -> None:
@@ -62,9 +65,14 @@ class Engine(EngineHooks):
         """An adapter calls this once the model has started. `lock` is held through each step."""
         self._native = native
         self.model, self.optimizers = options.model, options.optimizers
+        self.options = options
+        self.number = next(_numbers)  # It orders the engines alike on all ranks.
+        # These optimizers have updated the model without being sharded. The keys are ids.
+        self.left_out: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._lock = lock
+        self._no_sync_depth = 0
         self._skips = 0
-        # A step has one update from each optimizer at most. These are the ids of those so far.
+        # These are the ids of the optimizers that have had a part in the present step.
         self._stepped: set[int] = set()
         self._held: list[_native.ParameterGroup] = []  # Their groups, until they are committed.
         self._is_counted = False  # Some of the step's updates have been committed.
@@ -73,12 +81,12 @@ class Engine(EngineHooks):
         self.latest_state_dict: weakref.ref[Any] | None = (
             None  # It is the latest outside the loops.
         )
-        self.keeping = Keeping(native, self, tracked, options.replicas)
-        self._model_copies = ModelCopies(self.keeping, options.model, self)
-        self.replay = Replay(self.keeping, self, self._model_copies)
+        self.keeping = Keeping(native, self, tracked, options)
+        self.model_copies = ModelCopies(self.keeping, options.model, self)
+        self.replay = Replay(self.keeping, self, self.model_copies)
         self.checkpoints = Checkpoints(self.keeping, self.replay)
-        self.no_sync = NoSync(self, options.model)
-        self._steps = Steps(self.keeping, self.replay, self._model_copies, self.checkpoints, self)
+        self.steps = Steps(self)
+        job.follow(joint_engine)
         epochs.follow(self.replay)
         ENGINES.add(self)
         atexit.unregister(_finish_all)
@@ -93,8 +101,8 @@ class Engine(EngineHooks):
         """Does an optimizer's own part of a step, and returns what the workers are to commit."""
 
     @abc.abstractmethod
-    def _hold_update(self, optimizer: Any) -> None:
-        """Keeps its gradients until the commit, and sees that a read of a weight is noticed."""
+    def _hold_update(self, optimizer: Any) -> bool:
+        """Keeps its gradients until the commit. Returns False if a read might go unnoticed."""
 
     @abc.abstractmethod
     def _commit(self, groups: Sequence[_native.ParameterGroup], deferrable: bool) -> None:
@@ -115,6 +123,10 @@ class Engine(EngineHooks):
     def follow_changes(self) -> None:
         """Shards the parameters that are new since the model was wrapped. All ranks call this."""
 
+    @abc.abstractmethod
+    def join(self, others: Sequence["Engine"]) -> "Engine":
+        """Returns an engine that runs this model and the others as one. All ranks call this."""
+
     def before_fork(self) -> None:
         """Copies the weights that a child would otherwise share with this process."""
 
@@ -125,31 +137,54 @@ class Engine(EngineHooks):
         """Tells the next commit what this trainer has written. `send_changes` must call it."""
         self._native.set_step_notes(self._continues, written, others)
 
-    def digest_weights(self) -> int:
-        return self._model_copies.digest_of_model()
-
     def install(self) -> None:
         """Changes the model and its optimizers in place. Their classes stay as they are."""
-        vars(self.model)["no_sync"] = self.no_sync
+        for model in self._models():
+            vars(model)["no_sync"] = NoSync(self, model)
         for optimizer in self.optimizers:
             self._install_on(optimizer)
 
+    def _models(self) -> list[Any]:
+        """Returns the model, and those that it holds if the script uses them one by one."""
+        return [self.model]
+
+    def succeed(self, earlier: "Engine") -> None:
+        """Takes the place of the engine of a model that has been joined into this one."""
+        self.replay.succeed(earlier.replay)
+        self.model_copies.succeed(earlier.model_copies)
+        self.left_out.update(earlier.left_out)
+        earlier._native.close()
+        ENGINES.discard(earlier)
+
     def _install_on(self, optimizer: Any) -> None:
         optimizer.synchronize = self.synchronize
-        optimizer.steps = self._steps
+        optimizer.steps = self.steps
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        self._no_sync_depth += 1
+        self.tell_no_sync()
+        try:
+            yield
+        finally:
+            self._no_sync_depth -= 1
+            self.tell_no_sync()
+
+    def tell_no_sync(self) -> None:
+        self._native.set_no_sync(self._no_sync_depth > 0)
 
     def before_state_dict(self, module: Any | None = None) -> None:
         """Takes note that the script asks for the state of a module, or else of the optimizer."""
         if self.keeping.script.place is Place.STRETCH and POSITION.step is None:
             with self._lock, self.keeping.script.inside():
-                self._model_copies.take_state_dict(module, self.replay.past())
+                self.model_copies.take_state_dict(module, self.replay.past())
 
     def note_copy(self, module: Any | None = None) -> None:
         """Takes note of a module that gets the model's weights, or else of a pickled model."""
         if module is None:
             self.before_state_dict(self.model)
         elif self.keeping.script.place is not Place.INSIDE:
-            self._model_copies.note_copy(module)
+            self.model_copies.note_copy(module)
 
     def note_shard_read(self) -> None:
         """Takes note that a restarted trainer reads sharded weights that it has no values for."""
@@ -162,21 +197,17 @@ class Engine(EngineHooks):
     def step(self, optimizer: Any) -> None:
         """Takes one optimizer's part of a step.
 
-        Under `steps()`, the parts commit together, so that a fault cannot come between them.
-        Elsewhere each commits at once, and only the first counts as a step.
+        Under `steps()`, the parts commit together unless the loop uses a weight in between.
+        Elsewhere each commits at once. Only the first counts as a step.
         """
         keeping = self.keeping
         looping = keeping.iteration is not None
         with self._lock:
             keeping.tracked.before_step()
             if id(optimizer) in self._stepped:
-                if looping and not keeping.ignoring:
-                    raise UsageError(
-                        "an iteration of steps() has one optimizer.step() for each optimizer. Take "
-                        "one in each."
-                    )
                 self.commit_held()
-                self._begin_step()
+                if not looping:
+                    self._begin_step()
             if keeping.catching_up:
                 self._stepped.add(id(optimizer))
                 notify("a step before the loop is discarded, as the job is past it.")
@@ -185,9 +216,8 @@ class Engine(EngineHooks):
             try:
                 self._held += self._prepare_update(optimizer)
                 self._stepped.add(id(optimizer))
-                holds = keeping.kept and looping and self.is_mid_step()
-                if holds:
-                    self._hold_update(optimizer)
+                may_hold = keeping.kept and looping and self.is_mid_step()
+                holds = may_hold and self._hold_update(optimizer)
             finally:
                 self._native.holds_update = keeping.kept and bool(self._held)
             if not holds:
@@ -237,9 +267,12 @@ class Engine(EngineHooks):
         self._begin_step()
         self.keeping.begin_iteration(step)
 
-    def end_iteration(self, last: bool) -> None:
+    def end_iteration(self, last: bool, counts: bool) -> None:
         with self._lock:
             self.commit_held()
+            if not self._stepped and not counts:
+                self.keeping.end_without_step()
+                return
             if not self._stepped:
                 self.send_changes()
                 self.keeping.skip_step(last)
@@ -317,6 +350,15 @@ def setting_up(native: _native.Model) -> Iterator[None]:
         raise
 
 
+def joint_engine() -> Engine:
+    """Returns the engine of all wrapped models, and joins them first if there are several."""
+    if len(ENGINES) > 1:
+        gc.collect()  # Whether a model that was dropped takes part must not depend on chance.
+    if not (engines := sorted(ENGINES, key=lambda engine: engine.number)):
+        raise UsageError("job.steps() runs the sharded models. Wrap them before calling it.")
+    return engines[0].join(engines[1:]) if engines[1:] else engines[0]
+
+
 def engine_of(model: Any) -> Engine:
     no_sync = getattr(model, "no_sync", None)
     if not isinstance(no_sync, NoSync):
@@ -325,7 +367,9 @@ def engine_of(model: Any) -> Engine:
 
 
 def engine_of_optimizer(optimizer: Any) -> Engine:
-    engine = getattr(getattr(optimizer, "synchronize", None), "__self__", None)
+    inner = getattr(optimizer, "optimizer", None)  # Accelerate puts a wrapper around it.
+    own = getattr(optimizer, "synchronize", None) or getattr(inner, "synchronize", None)
+    engine = getattr(own, "__self__", None)
     if not isinstance(engine, Engine):
         raise UsageError(
             "the optimizer is not sharded. Pass one that was given to group_sharded_parallel. In "
@@ -363,23 +407,10 @@ class NoSync:
     def __init__(self, engine: Engine, model: Any) -> None:
         self.engine = engine  # Through this, the model keeps its engine alive.
         self._model_id = id(model)
-        self._depth = 0
 
-    @contextlib.contextmanager
-    def __call__(self) -> Iterator[None]:
+    def __call__(self) -> contextlib.AbstractContextManager[None]:
         """Within this, backward adds gradients up on this rank, and sends nothing."""
-        self._enter(1)
-        try:
-            yield
-        finally:
-            self._enter(-1)
-
-    def _enter(self, levels: int) -> None:
-        self._depth += levels
-        self.tell_workers()
-
-    def tell_workers(self) -> None:
-        self.engine.keeping.native.set_no_sync(self._depth > 0)
+        return self.engine.no_sync()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         if (copy := memo.get(self._model_id)) is not None:

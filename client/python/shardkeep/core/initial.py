@@ -3,37 +3,33 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardkeep import _native
 from shardkeep.packing import pack, unpack
 from shardkeep.session import BYTES_OF_A_COLLECTIVE, session
 
 # Every worker keeps this much for as long as the job runs, in its log of the job's collectives.
 _MOST_BYTES = 4 << 20
 _BYTES_OF_A_HEADER = 256
-_shared: list[bool] = []  # It is not empty once this process has made the collective.
+_used = [0]  # The models that this process has wrapped have taken so much of that.
 
 
 def share_initial_values(
-    native: _native.Model,
+    restarted: bool,
     weights: Mapping[str, int],
     buffers: Mapping[str, int],
     read: Callable[[str], Any],
 ) -> dict[str, Any]:
-    """Returns the first rank's initial values to a restarted trainer, by name.
+    """Returns the first rank's initial values to a `restarted` trainer, by name.
 
-    All ranks of the job call this once their model has started, with the size of each tensor in
-    bytes. Weights that are too large to keep are left out, and a restarted trainer then starts from
-    those that it has built itself.
+    All ranks of the job call this once for each model, with the size of each tensor in bytes.
+    Weights that are too large to keep are left out, and a restarted trainer then starts from those
+    that it has built itself.
     """
-    if _shared or native.parts() > 1:  # Only a job's one and only model can outlive a fault.
-        return {}
-    _shared.append(True)
-    room = min(_MOST_BYTES, BYTES_OF_A_COLLECTIVE // session().world_size)
+    limit = min(_MOST_BYTES, BYTES_OF_A_COLLECTIVE // session().world_size)
     values: dict[str, Any] = {}
-    for sizes in (buffers, weights) if session().rank == 0 and not native.inherited() else ():
+    for sizes in (buffers, weights) if session().rank == 0 and not restarted else ():
         size = sum(sizes.values()) + _BYTES_OF_A_HEADER * len(sizes)
-        if size <= room:
+        if _used[0] + size <= limit:
             values |= {name: read(name) for name in sizes}
-            room -= size
+            _used[0] += size
     first = session().all_gather(pack(values) if values else b"", False)[0]
-    return dict(unpack(first)) if first and native.inherited() else {}
+    return dict(unpack(first)) if first and restarted else {}

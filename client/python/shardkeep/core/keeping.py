@@ -2,7 +2,8 @@
 
 The C++ client's state machine decides what becomes of each call during a fault. A fault cannot be
 raised into the body of a `for` loop, so the iteration runs to its end, and `repair` then takes the
-script's own objects back to the last commit.
+script's own objects back to the last commit. The workers undo any commit that came before the end
+of its iteration, so that is always the end of one.
 """
 
 import os
@@ -14,17 +15,18 @@ from typing import Any, NoReturn, Protocol
 
 from shardkeep import _native, collectives
 from shardkeep._native import TrainerState
-from shardkeep.core.resynchronizing import Resynchronizer
+from shardkeep.core.options import Options
 from shardkeep.core.script import Record, Script
 from shardkeep.core.tracking.stages import State
 from shardkeep.core.tracking.tracked import Tracked
+from shardkeep.core.wraps import WRAPS
 from shardkeep.errors import ShardkeepError, StepAborted, UsageError
 from shardkeep.job import update_jobs
 from shardkeep.packing import pack, unpack
 from shardkeep.session import end, notify, session
 
 _SECONDS_UNTIL_RESTART = 60
-_DEFERRING = (TrainerState.DEFERRED, TrainerState.OFFERED, TrainerState.OVERTAKEN)
+_DEFERRING = (TrainerState.DEFERRED, TrainerState.OVERTAKEN)
 # In these states, the script's changes to the step have no effect.
 IGNORING = (TrainerState.DISCARDING, TrainerState.CATCHING_UP)
 
@@ -41,9 +43,6 @@ class EngineHooks(Protocol):
     def commit_held(self) -> None:
         """Takes the step with the optimizers that have stepped so far, if it waits for others."""
 
-    def is_mid_step(self) -> bool:
-        """Returns whether some optimizers have stepped in this iteration, and others have not."""
-
     def has_process_group(self) -> bool:
         """Returns whether the framework has collectives of its own, which any crash breaks."""
 
@@ -56,7 +55,6 @@ class EngineHooks(Protocol):
     def restore_gradients(self, record: bytes, exact: bool) -> None:
         """Forgets all gradients, and makes those of the record again."""
 
-    def digest_weights(self) -> int: ...
     def follow_arena(self) -> None: ...
     def count(self, updated: bool) -> None: ...
 
@@ -79,18 +77,21 @@ class Keeping:
     """Commits the steps of one model. Until `keep` has succeeded, a fault ends the job."""
 
     def __init__(
-        self, native: _native.Model, engine: EngineHooks, tracked: Tracked, replicas: int | None
+        self, native: _native.Model, engine: EngineHooks, tracked: Tracked, options: Options
     ) -> None:
         self.native = native
         self.tracked = tracked
         self.script = Script(tracked)
         self.iteration: int | None = None  # This is the step that steps() has yielded.
+        # A framework's own loop sets this. It cannot go back, so a fault restarts all its trainers.
+        self.how_to_resume: str | None = None
         self.saved_steps = 0
         self.save: Save | None = None  # This is the latest one.
         # This gets a save that is started again, if the script has no future that waits for it.
         self.await_at_exit: Callable[[Save], object] = lambda _: None
         self._engine = engine
-        self._replicas = replicas
+        self._options = options
+        self._wraps = WRAPS.count  # The script had wrapped so many models with this one.
         self._policy: tuple[Any, ...] | None = None
         self._stepped_outside = False  # The script has stepped after a loop over steps() had ended.
         self._resumption: _native.Resumption | None = None  # It is set until `repair` uses it.
@@ -98,9 +99,6 @@ class Keeping:
         # If that was before its step, these are the snapshot of its start and the objects in it.
         self._broken_off: tuple[bytes, list[int]] | None = None
         self._recovering = False  # It stays set if a recovery raises.
-        self._snapshotting = False
-        self._read_behind: int | None = None  # The loop last read a weight behind this step.
-        self._resynchronizer = Resynchronizer(tracked, self._try_gather, engine.digest_weights)
         # The tracked objects are ready for this step, if that is not the number of committed ones.
         self._next_step: int | None = None
         # The rest are snapshots. This one is the latest, if it is still valid.
@@ -108,7 +106,6 @@ class Keeping:
         self._start = b""  # This is from the start of the step.
         # This is from before the iterations whose gradients add up for a step that is yet to come.
         self._before_accumulation: bytes | None = None
-        self._before_guess: bytes | None = None  # A fault then made a collective guess its result.
         self.loop_end: bytes | None = None  # This is from the end of the latest loop.
         if self.kept:
             native.hide_faults(self)
@@ -152,10 +149,8 @@ class Keeping:
         if self.iteration is None:
             self.left_by_exception()
             self.track(self.loop_end)  # What the script has done since then is not the step's.
-        elif not self._snapshotting:
-            self._read_behind = step if early else self._read_behind
-            # This may read a weight, and so call this method again.
-            self.track(self._before_accumulation or self.snapshot(ended=not early))
+        elif not early:
+            self.track()  # This may read a weight, and so call this method again.
         if self.native.state() in _DEFERRING:
             self._commit(step, lambda: self.native.finish_step(early))
         if self.iteration is None:
@@ -167,17 +162,21 @@ class Keeping:
             past_step = self.iteration is None or self.native.committed_steps() > self.iteration
             keep_edits = self.catching_up or (self.looping and past_step)
         size, self._recovering = session().world_size, True
+        broken = self.needs_repair()
+        expected = self.next_step if self.native.owes_flush() else self._next_step or 0
         resumption = self.native.recover(keep_edits)
         if resumption.dismissed:
             raise SystemExit(0)
         if resumption.moved:
             self._engine.follow_arena()
         update_jobs()
+        if broken and self.how_to_resume is not None:
+            self._restart(self.iteration)
         if session().world_size != size and self._engine.has_process_group():
             time.sleep(_SECONDS_UNTIL_RESTART)
             raise ShardkeepError("the job has changed its size. Restart all trainers.")
         self._resumption, self._recovering = resumption, False
-        if self.iteration is None and self.next_step > resumption.steps:
+        if self.iteration is None and expected > resumption.steps:
             self._next_step = None
             raise StepAborted(f"a fault has cost step {resumption.steps}, at which its loop ended.")
         return resumption
@@ -185,21 +184,16 @@ class Keeping:
     # ---- Commits
 
     def snapshot(self, **more: Any) -> bytes:
-        self._snapshotting = True
-        try:
-            loop = self.script.describe() | {
-                "step": self.next_step,
-                "strayed": self._stepped_outside,
-                "passes": self.native.passes_in_last_step(),
-                "gradients": self._engine.record_gradients(),
-            }
-            if self.iteration is not None and not more.get("ended") and self._engine.is_mid_step():
-                loop["mid_step"] = True
-            if (save := self.save) and save.id is None and not save.counted:
-                loop["saving"] = save.directory, save.keep_last
-            self._last = pack(self.tracked.read() | loop | more)
-        finally:
-            self._snapshotting = False
+        loop = self.script.describe() | {
+            "step": self.next_step,
+            "strayed": self._stepped_outside,
+            "wraps": self._wraps,
+            "passes": self.native.passes_in_last_step(),
+            "gradients": self._engine.record_gradients(),
+        }
+        if (save := self.save) and save.id is None and not save.counted:
+            loop["saving"] = save.directory, save.keep_last
+        self._last = pack(self.tracked.read() | loop | more)
         return self._last
 
     def track(self, snapshot: bytes | None = None) -> None:
@@ -250,8 +244,6 @@ class Keeping:
                 self.attempt(lambda: self.native.begin_step(groups))
             if not may_defer:
                 self.commit_deferred()
-            elif self._engine.has_process_group():  # Its collectives block without notice.
-                self._offer()
             return
         self._stepped_outside = self.looping and self.iteration is None
         if self.kept and not self.ignoring:
@@ -259,12 +251,6 @@ class Keeping:
         if self.ignoring or not self._commit(step, lambda: self.native.step(groups)):
             self.abort()
         self._start = self._last or b""
-
-    def _offer(self) -> None:
-        """Lets the deferred step commit, since a peer that we wait for may need its weights."""
-        if self.native.state() is TrainerState.DEFERRED:
-            self.track()
-            self.native.offer_step()
 
     def _commit(self, step: int, call: Callable[[], bool]) -> bool:
         outcome: list[bool] = []
@@ -324,25 +310,25 @@ class Keeping:
             "resume from optimizer.committed_steps, or let optimizer.steps() do that."
         )
 
-    def gather(self, value: bytes, guessing: bool = True) -> list[bytes]:
+    def gather(self, value: bytes) -> list[bytes]:
         """Gathers a value within the current step. After a fault it guesses that all are equal."""
-        self._engine.commit_held()
-        self._offer()
+        self._engine.commit_held()  # A peer that this waits for may need the step's weights first.
         values = [] if self.needs_repair() else session().all_gather(value, True)
         if not values and not self.needs_repair():
             self.native.await_interruption()
         if not values and not self.looping:
             self.abort()
-        if not values and guessing and self._before_guess is None:
-            self._before_guess = self.snapshot()
         return values or [value] * session().world_size
 
     # ---- Keeping
 
     def _policy_for(self, checkpoint_dir: str | None) -> tuple[Any, ...]:
         rescue = os.path.join(os.getcwd(), f"shardkeep-{session().job.replace('/', '-')}")
-        elastic, joint = self.looping and self._engine.can_move(), self._engine.has_process_group()
-        return self._replicas, elastic, joint, bool(checkpoint_dir), checkpoint_dir or rescue
+        own_loop = self.how_to_resume is None
+        elastic = own_loop and self.looping and self._engine.can_move()
+        joint = not own_loop or self._engine.has_process_group()
+        saving = bool(checkpoint_dir), checkpoint_dir or rescue, self.how_to_resume or ""
+        return self._options.replicas, elastic, joint, *saving, len(self._options.members) or 1
 
     def keep(self, checkpoint_dir: str | None) -> bool:
         """Commits changes, and asks the workers to keep the model. All ranks call this."""
@@ -381,6 +367,11 @@ class Keeping:
         self.loop_end, self.tracked.objects = None, objects
         self.script.count_loop()
 
+    def count_from(self, steps: int) -> None:
+        """Makes this the number of committed steps, from the next flush on."""
+        self.native.set_committed_steps(steps)
+        self._next_step = self.saved_steps = steps
+
     def end_loop(self) -> None:
         self._before_accumulation = None
         self.loop_end = self.snapshot()
@@ -390,6 +381,15 @@ class Keeping:
         self.iteration = self._next_step = step
         if self.kept:
             self._start = self._before_accumulation or self._last or self.snapshot()
+
+    def end_without_step(self) -> None:
+        """Commits an iteration that does not count as a step, such as an evaluation."""
+        step, self.iteration = self.iteration, None
+        self._next_step = None
+        committed = not self.kept or self.flush()
+        self.iteration = None if committed else step
+        self.repair(with_save=False)
+        self.iteration = None
 
     def end_iteration(self) -> None:
         """Commits the iteration, or rolls it back after a fault."""
@@ -416,8 +416,7 @@ class Keeping:
         step, state = self.iteration, self.native.state()
         if self._recovering or state in (TrainerState.FAILED, TrainerState.REMOVED):
             return
-        lost = self.native.committed_steps() == step or self._before_accumulation or self.repeating
-        if (self.needs_repair() and lost) or self._before_guess:
+        if self.needs_repair():
             self._restart(step)
         loop = self.script.position.loops
         self.script.edit().left[loop] = total
@@ -449,11 +448,11 @@ class Keeping:
 
     def _restart(self, step: int | None) -> NoReturn:
         notify(
-            f"rank {session().rank} has left its loop in step {step}, which a fault had broken "
-            "off. It ends, to be restarted from the last commit."
+            f"rank {session().rank} cannot repeat step {step}, which a fault has broken off. It "
+            "ends, to be restarted from the last commit."
         )
         sys.stdout.flush()
-        end(_native.Ending.CRASHED, "has left its loop in a step that was broken off")
+        end(_native.Ending.CRASHED, "cannot repeat a step that was broken off")
         os._exit(1)
 
     # ---- Recovery
@@ -500,6 +499,11 @@ class Keeping:
         """Gives a restarted trainer the job's state, once its script is at the job's position."""
         resumption = self.recover(keep_edits=False)  # This discards what the script has written.
         state = unpack(resumption.tracked)
+        if state["wraps"] != self._wraps:
+            raise UsageError(
+                "this trainer cannot resume, as the job trains a model that the script has wrapped "
+                "after another one. Train each in a job of its own, or all under job.steps()."
+            )
         if state["strayed"]:
             raise UsageError(
                 "this trainer cannot resume, as steps were taken outside optimizer.steps(). Take "
@@ -519,9 +523,9 @@ class Keeping:
             "from the job's live state. What it has written or loaded until now is discarded."
         )
         self._engine.refresh()
-        self._go_back(state["gradients"], trusted=False)
+        self._go_back(state["gradients"])
         while self.needs_repair():
-            self._go_back(self._engine.record_gradients(), trusted=False)
+            self._go_back(self._engine.record_gradients())
 
     def repair(self, with_save: bool = True) -> None:
         """Brings the trainer in line with the workers after a fault. It runs between steps.
@@ -531,7 +535,7 @@ class Keeping:
         """
         while True:
             while self.needs_repair():
-                self._go_back(self._engine.record_gradients(), trusted=True)
+                self._go_back(self._engine.record_gradients())
             if not with_save or self.save is None or self.save.id is not None or self.ignoring:
                 return
             if self.start_save(self.save) and not self.save.awaited:
@@ -547,31 +551,20 @@ class Keeping:
                 self.saved_steps = self.native.committed_steps()
         return bool(ids)
 
-    def _go_back(self, gradients: bytes, trusted: bool) -> None:
-        """Restores the last commit. `trusted` says that this trainer had ended its iteration."""
+    def _go_back(self, gradients: bytes) -> None:
+        """Restores the last commit."""
         resumption = self._recovered()
         self.native.restore()
         self._resumption = self._last = self._before_accumulation = self._next_step = None
         self.saved_steps = resumption.saved_steps
-        stored, exact = unpack(resumption.tracked), resumption.exact or trusted
-        if stored.get("mid_step") and not resumption.exact:
-            raise UsageError(
-                f"a fault has broken off iteration {resumption.steps - 1} between the steps of two "
-                "optimizers, after the loop had used the first one's weights. A resume goes on "
-                "without the second step. To avoid this, step the optimizers one after another."
-            )
+        stored = unpack(resumption.tracked)
         if self.looping and stored["step"] < resumption.steps and not self.loop_end:
             self._next_step, gradients = stored["step"], self._restore(stored, resumption.borrowed)
         elif resumption.steps == self.iteration:
             gradients = self._restore(unpack(self._start), borrowed=False)
-        elif self._before_guess is not None:
-            self._resynchronizer.note_guesses(unpack(self._before_guess))
-        self._before_guess = None
-        self._engine.restore_gradients(gradients if self.looping else b"", exact)
+        self._engine.restore_gradients(gradients if self.looping else b"", exact=True)
         if self.looping:
             self._note_broken_save(stored, resumption)
-        if not resumption.exact:
-            self._resynchronize(stored, resumption.steps, trusted)
 
     def _restore(self, state: State, borrowed: bool) -> bytes:
         """Goes back to the start of an iteration, and returns the record of its gradients."""
@@ -600,18 +593,3 @@ class Keeping:
             self.save.id, self.save.counted = None, owed.counted  # Its future goes on waiting.
         else:
             self.save = owed
-
-    def _try_gather(self, value: bytes) -> list[bytes] | None:
-        parts = self.gather(value, guessing=False)
-        return None if self.needs_repair() else parts
-
-    def _resynchronize(self, stored: State, steps: int, trusted: bool) -> None:
-        """Makes the ranks agree again, after a commit that came before its iteration's end."""
-        if not self._resynchronizer.run(stored, steps, not trusted, self._read_behind == steps - 1):
-            return
-        iteration, self.iteration = self.iteration, None
-        try:
-            if self.flush():
-                self.recover(keep_edits=False)  # This gives every rank the owners' weights.
-        finally:
-            self.iteration = iteration

@@ -28,6 +28,13 @@ class Manifest:
         self.indices = {key: index for index, key in enumerate(found)}  # The keys are ids.
         self._skip = skip
 
+    def names_under(self, prefix: str) -> dict[int, list[str]]:
+        """Returns the names that begin with the prefix, without it, by their parameter's index."""
+        found = (
+            [n.removeprefix(prefix) for n in own if n.startswith(prefix)] for own in self.all_names
+        )
+        return {index: names for index, names in enumerate(found) if names}
+
     def check_optimized(self, optimized: Iterable[Any]) -> None:
         """Raises unless some of the optimizers' parameters are the model's."""
         if all(index >= self.in_model for index in self.indices_of(optimized)):

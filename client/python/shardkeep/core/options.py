@@ -28,6 +28,10 @@ class Options:
     sync_comm: bool
     replicas: int | None
     name: str | None
+    reduce_dtype: Any
+    param_dtype: Any = None
+    # If several models have been joined, `model` holds them all, and these are their own options.
+    members: Sequence["Options"] = ()
 
     @staticmethod
     def from_call(arguments: Mapping[str, Any]) -> "Options":
@@ -43,7 +47,12 @@ class Options:
         )
         if len({*map(id, optimizers)}) < len(optimizers):
             raise UsageError("an optimizer is listed twice. List each one once.")
-        named = {**arguments, "optimizers": optimizers}
+        named: dict[str, Any] = {
+            "param_dtype": None,
+            **arguments,
+            "optimizers": optimizers,
+            "members": (),
+        }
         if isinstance(named["exclude_layer"], Iterator):  # It is read again if the model changes.
             named["exclude_layer"] = list(named["exclude_layer"])
         return Options(*(named[field.name] for field in fields(Options)))

@@ -1,5 +1,6 @@
 """Looks up and patches a framework's private names, for the adapters' `_internals` modules."""
 
+import contextlib
 import functools
 import pkgutil
 import re
@@ -24,12 +25,15 @@ class _Missing:
     __getattr__ = __call__
 
 
-def find(name: str) -> Any:
-    """Returns the object that a name such as "package.module:Class.method" stands for."""
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError):
-        return _Missing(name)
+def find(*names: str) -> Any:
+    """Returns the object that a name such as "package.module:Class.method" stands for.
+
+    Any further names are those that it has in other releases.
+    """
+    for name in names:
+        with contextlib.suppress(ImportError, AttributeError):
+            return pkgutil.resolve_name(name)
+    return _Missing(names[0])
 
 
 @functools.cache

@@ -7,7 +7,14 @@ from dataclasses import dataclass, replace
 from shardkeep import epochs
 from shardkeep.core.copies import ModelCopies
 from shardkeep.core.keeping import EngineHooks, Keeping
-from shardkeep.core.script import BROKEN_OFF, Boundary, Position, Record, are_tracked_objects
+from shardkeep.core.script import (
+    BROKEN_OFF,
+    OPEN_ENDED,
+    Boundary,
+    Position,
+    Record,
+    are_tracked_objects,
+)
 from shardkeep.core.tracking.stages import State
 from shardkeep.errors import UsageError
 from shardkeep.packing import unpack
@@ -84,6 +91,13 @@ class Replay:
     def forget_checkpoint(self) -> None:
         self._destination = None
 
+    def succeed(self, earlier: "Replay") -> None:
+        """Takes over a loop over epochs that had begun before the models were joined."""
+        if earlier._epochs is not None:
+            self._epochs, self._series = earlier._epochs, earlier._series
+            self._script.edit().series = self._series
+            self._epochs.progress = self
+
     def reach_plain_loop(self) -> None:
         if self._keeping.catching_up and not self._keeping.stored()["looping"]:
             self._destination = None
@@ -135,7 +149,8 @@ class Replay:
                 f"{checkpoint.path} is from a script without job.epochs(), and does not tell which "
                 "epochs are past unless each has one loop over steps(). Resume it with that script."
             )
-        if goal.record.left.pop(here.loops, None) and checkpoint.resumed and session().rank == 0:
+        left = goal.record.left.pop(here.loops, None) not in (None, OPEN_ENDED)
+        if left and checkpoint.resumed and session().rank == 0:
             notify(
                 f"{checkpoint.path} was saved after a break out of this loop, which now goes on. "
                 "If training was finished, test for that at the top of the loop."

@@ -7,18 +7,19 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from shardkeep.core.checkpoints import Checkpoints, SaveFuture, path_of
-from shardkeep.core.engine import Engine, engine_of_optimizer
+from shardkeep.core.checkpoints import SaveFuture, path_of
+from shardkeep.core.engine import Engine, engine_of_optimizer, joint_engine
 from shardkeep.core.steps import count_of
 from shardkeep.errors import UsageError
 
 
-def _checkpoints_of(optimizer: Any) -> Checkpoints:
-    """It takes any one of a model's optimizers, or their list."""
-    listed = isinstance(optimizer, list | tuple) and optimizer
-    engine = engine_of_optimizer(optimizer[0] if listed else optimizer)
+def _engine_for(optimizer: Any) -> Engine:
+    """It takes any one of a model's optimizers, or a list. Those of several models join them."""
+    listed = optimizer if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
+    engine, *others = dict.fromkeys(map(engine_of_optimizer, listed))
+    engine = joint_engine() if others else engine
     engine.follow_changes()
-    return engine.checkpoints
+    return engine
 
 
 def save(
@@ -32,10 +33,10 @@ def save(
     It holds the state as it is now, and training goes on meanwhile. `track` is as for
     `optimizer.steps()`, and by default what that was last given.
     """
-    checkpoints, path = _checkpoints_of(optimizer), path_of("directory", directory)
+    engine, path = _engine_for(optimizer), path_of("directory", directory)
     keep = count_of("keep_last", keep_last)
-    checkpoints.retrack(track)
-    return checkpoints.save(path, keep)
+    engine.checkpoints.retrack(track, also=engine.left_out.values())
+    return engine.checkpoints.save(path, keep)
 
 
 def load(
@@ -52,7 +53,7 @@ def load(
         UsageError: for one of another model, and ShardkeepError if none is whole. Nothing has
             changed then.
     """
-    checkpoints, path = _checkpoints_of(optimizer), path_of("directory", directory)
+    checkpoints, path = _engine_for(optimizer).checkpoints, path_of("directory", directory)
     checkpoints.retrack(track)
     return checkpoints.load_now(path)
 

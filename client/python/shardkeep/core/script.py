@@ -18,6 +18,7 @@ from shardkeep.packing import pack, unpack
 _GENERATOR_TYPES = ("Generator", "Random", "RandomState")
 _MOST_DRAW_BYTES = 2**20  # The record is a part of every step's tracked state.
 BROKEN_OFF = 2**62  # This stands for the epoch that follows a `break` out of job.epochs().
+OPEN_ENDED = 2**62  # This is the total of a framework's loop, which knows by itself when to end.
 
 
 class Position(NamedTuple):

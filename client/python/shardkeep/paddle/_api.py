@@ -13,6 +13,7 @@ from shardkeep.core.checkpoints import Foreign, path_of
 from shardkeep.core.engine import engine_of, engine_of_optimizer, setting_up
 from shardkeep.core.groups import Groups, Ranks, default_step_group, ranks_of
 from shardkeep.core.options import Options
+from shardkeep.core.wraps import WRAPS
 from shardkeep.errors import UsageError
 from shardkeep.job import Group, Job
 from shardkeep.mesh import ProcessMesh
@@ -126,11 +127,14 @@ def group_sharded_parallel(
     groups = _arrange(manifest, group, dp_group)
     native = session().open(spec, groups.arrangement(), stream())
     native.set_prefetch(not sync_comm)
+    WRAPS.count += 1
     with setting_up(native):
         engine = Engine(native, options, kinds, manifest, sharded)
         if len(groups.group) in (0, session().world_size) and not manifest.pieces:
             engine.start_as_the_first()
     engine.install()
+    if any(len({*piece.grid.ranks} & {*groups.group}) > 1 for piece in manifest.pieces.values()):
+        engine.compare_inputs()
     if engine.has_parts:
         DATA_SHARES[engine] = groups.data_share()
     return model, optimizer, scaler

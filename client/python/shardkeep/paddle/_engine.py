@@ -21,6 +21,7 @@ from shardkeep.paddle import _internals
 from shardkeep.paddle._changes import ModelWatch
 from shardkeep.paddle._clipping import clip_for_step
 from shardkeep.paddle._gradients import Gradients
+from shardkeep.paddle._inputs import PlainInputs
 from shardkeep.paddle._job import has_process_group
 from shardkeep.paddle._manifest import Manifest
 from shardkeep.paddle._optimizers import Kind, clip_of, groups_of, options_of, parameters_of
@@ -112,6 +113,7 @@ class Engine(neutral.Engine):
         self.gradients = Gradients(native, manifest, self._weights.has_its_gradient)
         self._watch = ModelWatch(options.model, manifest)
         self._held_writes: dict[str, int] = {}  # They were sent with an update that is held.
+        self._inputs = PlainInputs()
         tracked = Tracked(options, manifest)
         super().__init__(native, tracked, options, contextlib.nullcontext())
 
@@ -127,7 +129,7 @@ class Engine(neutral.Engine):
             return buffers[name] if name in buffers else self._weights.values_of(indices[name])
 
         buffer_sizes = {name: b.size * b.element_size() for name, b in buffers.items()}
-        initial = share_initial_values(self._native, sizes, buffer_sizes, read)
+        initial = share_initial_values(self._native.inherited(), sizes, buffer_sizes, read)
         for name, values in initial.items():
             if name in buffers:
                 write(buffers[name], values)
@@ -157,6 +159,11 @@ class Engine(neutral.Engine):
         if self._options.sync_buffers and self.manifest.shared_buffers:
             model.register_forward_pre_hook(Inert(self._before_forward))
 
+    def compare_inputs(self) -> None:
+        """Must be called if the ranks that average their gradients are on one mesh."""
+        hook = Inert(self._inputs.before_forward)
+        self.model.register_forward_pre_hook(hook, with_kwargs=True)
+
     def _install_on(self, optimizer: Any) -> None:
         super()._install_on(optimizer)
         methods: dict[str, Callable[..., Any]] = {
@@ -182,6 +189,12 @@ class Engine(neutral.Engine):
     def follow_changes(self) -> None:
         self._weights.check_not_forked("step, save or load its parent's model")
         self._watch.check()
+
+    def join(self, others: Sequence[neutral.Engine]) -> neutral.Engine:
+        raise UsageError(
+            "Paddle's models cannot be joined once they are wrapped. Wrap one paddle.nn.LayerList "
+            "that holds them all, with the list of their optimizers."
+        )
 
     def check_not_held_by(self, optimizer: Any) -> None:
         """Raises if an optimizer that is not sharded would update a parameter of this model."""
@@ -323,7 +336,7 @@ class Engine(neutral.Engine):
         writes = self._held_writes | {f'"{names[i]}"': mark for i, mark in changed.items()}
         for state in self._states.values():
             writes |= {f'the state of "{names[i]}"': m for i, m in state.send_changes().items()}
-        self.note_writes(written, _describe(writes))
+        self.note_writes(written, _describe(writes | self._inputs.describe()))
         return writes
 
     def refresh(self) -> None:
@@ -374,13 +387,16 @@ class Engine(neutral.Engine):
             clip_for_step(self._native, self.gradients, clip_of(group), wanted)
         return [_native.ParameterGroup(kind.name, dict(key), own) for key, own in alike.items()]
 
-    def _hold_update(self, optimizer: Any) -> None:
+    def _hold_update(self, optimizer: Any) -> bool:
+        if not self._overlap["broadcast"]:  # The script may read an alias, which has no guard.
+            return False
         self._held_writes = self._send_changes()
         optimized = self._trained_by(optimizer)
         self.gradients.held.update(optimized)
         self._weights.drop_copies()
         self._weights.guard()
         self._weights.held.update(optimized)
+        return True
 
     def _commit(self, groups: Sequence[_native.ParameterGroup], deferrable: bool) -> None:
         try:
@@ -392,6 +408,7 @@ class Engine(neutral.Engine):
         finally:
             self.gradients.held.clear()
             self._weights.held.clear()
+            self._inputs.clear()
         self._end_step()
         if not self._overlap["broadcast"]:
             self.synchronize()

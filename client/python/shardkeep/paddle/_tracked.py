@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import paddle
-from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
+from paddle.optimizer.lr import LRScheduler
 
 from shardkeep.core.options import Options
 from shardkeep.core.private import patch
@@ -83,17 +83,11 @@ class Tracked(neutral.Tracked):
     """An optimizer's scheduler is among its options, and so is always tracked."""
 
     framework = "paddle"
-    schedules = (LRScheduler, paddle.amp.GradScaler)
     scaler_class = paddle.amp.GradScaler
 
     def __init__(self, options: Options, manifest: Manifest) -> None:
         self._manifest = manifest
         super().__init__(options, _Buffers(options.model, manifest))
-
-    def schedule_follows_values(self) -> bool:
-        rates = map(_internals.learning_rate_of, self._optimizers)
-        own = any(isinstance(rate, ReduceOnPlateau) for rate in rates)
-        return own or super().schedule_follows_values()
 
     def weights_have_changed(self) -> None:
         """Does nothing, since Paddle's own step raises no tensor's version either."""

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from shardkeep.core.boundary import StepBoundary
 from shardkeep.core.checkpoints import SaveFuture
 from shardkeep.core.estimate import Estimate
 from shardkeep.core.saving import load, save
@@ -40,6 +41,7 @@ __all__ = [
     "ShardkeepError",
     "StageStats",
     "StepAborted",
+    "StepBoundary",
     "UsageError",
     "estimate",
     "follow",

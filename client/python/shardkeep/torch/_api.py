@@ -6,23 +6,16 @@ from typing import Any, TypeVar
 
 import torch
 
-from shardkeep.core.engine import NoSync, engine_of, setting_up
+from shardkeep.core.engine import NoSync, engine_of
 from shardkeep.core.options import Options
 from shardkeep.core.saving import output_folder, save_whole, state_of
 from shardkeep.errors import UsageError
 from shardkeep.job import Job
-from shardkeep.session import session
 from shardkeep.torch._adoption import watch_optimizers
 from shardkeep.torch._engine import Engine
-from shardkeep.torch._precision import cast_inputs, cast_outputs
 from shardkeep.torch._runtime.job import join
-from shardkeep.torch._runtime.stream import ModelStream
-from shardkeep.torch._sharding import Sharding
-from shardkeep.torch._spec.description import Description
-from shardkeep.torch._spec.groups import arrange, check_replicas
 from shardkeep.torch._state.state_dicts import weights_as_built
-from shardkeep.torch._tying import add_tied_gradients_in_place
-from shardkeep.torch._weights.filling import Filling
+from shardkeep.torch._wrapping import Postponed, Wrapping, wrap
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 Scaler = TypeVar("Scaler")
@@ -103,41 +96,25 @@ def group_sharded_parallel(
             optimizer are then as they were, unless it is `init_fn` that has failed.
     """
     options = Options.from_call(locals())
-    if isinstance(getattr(model, "no_sync", None), NoSync):
+    no_sync = getattr(model, "no_sync", None)
+    if isinstance(no_sync, NoSync):
         _add_optimizers(options)
-        return model, optimizer, scaler
-    described = Description(options, (param_dtype, reduce_dtype), lambda m: join(m.device()).device)
-    manifest = described.manifest
-    filling = Filling(model, manifest, init_fn, weights)
-    device = join(manifest.device()).device
-    manifest.check_device(device)
-    stream = ModelStream(device)
-    groups = arrange(manifest, group, dp_group, step_group)
-    native = session().open(described.spec, groups.arrangement(), stream.handle)
-    everyone = len(groups.step_group) in (0, session().world_size)
-    if native.parts() > 1 and everyone and not native.inherited():
-        check_replicas(manifest, groups)
-    # A restarted trainer keeps the sharded weights that it has built, until it has caught up.
-    keeps = described.sharded if native.inherited() and not filling.has_work else ()
-    with setting_up(native):
-        built = {index: manifest.pieces[index].detach() for index in keeps}
-        engine = Engine(Sharding(native, described, filling, stream, groups), built)
-    engine.install()
-    watch_optimizers()
-    add_tied_gradients_in_place(model, manifest)
-    if param_dtype is not None and manifest.cast:
-        cast_inputs(model, {id(manifest.parameters[i]) for i in manifest.cast}, param_dtype)
-        cast_outputs(model, param_dtype)
+    elif isinstance(no_sync, Postponed):
+        no_sync.wrapping.options.optimizers.extend(options.optimizers)
+    else:
+        wrap(Wrapping(options, init_fn, weights, (group, dp_group, step_group)))
+        watch_optimizers()
     return model, optimizer, scaler
 
 
 def _add_optimizers(options: Options) -> None:
     engine = engine_of(options.model)
     assert isinstance(engine, Engine)
-    if options.level != engine.level:
+    own = next((o for o in engine.options.members if o.model is options.model), engine.options)
+    if options.level != own.level:
         raise UsageError(
-            f'the model is sharded already, at the level "{engine.level}". Pass that level to add '
-            "an optimizer to it."
+            f'the model is sharded already, at the level "{own.level}". Pass that level to add an '
+            "optimizer to it."
         )
     engine.add_optimizers(options.optimizers)
     engine.follow_changes()

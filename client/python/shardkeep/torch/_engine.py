@@ -1,14 +1,12 @@
 """Runs the steps of a wrapped model's optimizers."""
 
 import contextlib
-import functools
 import gc
 import sys
-import types
 import warnings
 import weakref
 import zlib
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,7 +15,7 @@ from shardkeep import _native
 from shardkeep.batches import DATA_SHARES
 from shardkeep.core import engine as neutral
 from shardkeep.core.checkpoints import await_saves
-from shardkeep.core.initial import share_initial_values
+from shardkeep.core.options import Options
 from shardkeep.core.private import patch
 from shardkeep.errors import UsageError
 from shardkeep.session import session
@@ -25,10 +23,12 @@ from shardkeep.torch import _internals
 from shardkeep.torch._changes import ModelWatch, find_change
 from shardkeep.torch._gradients.clipping import clip_jointly
 from shardkeep.torch._meshes.dtensors import is_dtensor, local_of
-from shardkeep.torch._precision import cast_inputs
+from shardkeep.torch._methods import install_on_model, install_on_optimizer
+from shardkeep.torch._precision import cast_inputs, cast_outputs
 from shardkeep.torch._runtime.checksums import bits_of
 from shardkeep.torch._sharding import Sharding
-from shardkeep.torch._spec.description import Description
+from shardkeep.torch._spec.description import Description, Earlier
+from shardkeep.torch._spec.joint import Joint, joint_options, prefix_of, trainable_as
 from shardkeep.torch._spec.manifest import Manifest
 from shardkeep.torch._spec.optimizers import (
     Kind,
@@ -41,6 +41,7 @@ from shardkeep.torch._state.shards import Shards
 from shardkeep.torch._state.state_dicts import load_masters
 from shardkeep.torch._state.tracked import Tracked
 from shardkeep.torch._trainer_update import TrainerUpdate
+from shardkeep.torch._tying import add_tied_gradients_in_place
 from shardkeep.torch._weights.arena import CAN_MOVE
 from shardkeep.torch._weights.filling import Filling
 from shardkeep.torch._weights.guards import lift
@@ -67,23 +68,26 @@ def _stage_backward(
 
 
 class Engine(neutral.Engine):
-    def __init__(self, sharding: Sharding, built: dict[int, torch.Tensor]) -> None:
-        """`built` has the sharded weights that a restarted trainer keeps until it has caught up."""
+    def __init__(self, sharding: Sharding, earlier: Sequence["Engine"] = ()) -> None:
+        """`earlier` has the engines of the models that this one joins."""
         native, options, groups = sharding.native, sharding.described.options, sharding.groups
         self.shards = Shards(native, sharding.manifest)
         self._wrapped = WrappedOptimizers(options.optimizers, self.shards)
-        self._wrapped.add(options.optimizers, sharding.described.methods, late=False)
+        if not earlier:
+            self._wrapped.add(options.optimizers, sharding.described.methods, late=False)
+        for engine in earlier:
+            self._wrapped.take_over(engine._wrapped)
         self._tracked = Tracked(options, sharding.manifest, self._wrapped, sharding.stream.device)
-        self.level = options.level
         self._ranks = groups.group or range(session().world_size)
+        # This says which parameters were trainable at wrapping, as a restarted trainer finds them.
+        self._trainable = [(p, p.requires_grad) for p in sharding.manifest.parameters]
         self._stepping: list[torch.Tensor] = []  # The parameters of the update under way.
-        self._unnoticed: str | None = None  # It says what may be read while an update is held.
         self._is_applied = False  # The trainers have written that update into the owners' state.
+        self._buffers_are_due = True
         super().__init__(native, self._tracked, options, sharding.copies.lock)
         self._use(sharding)
-        if len(self._ranks) == session().world_size:
-            self._start_as_the_first(built)
         self.has_parts = native.parts() > 1
+        self.spans_the_job = len(self._ranks) == session().world_size and not self.has_parts
         self._may_be_a_stage = self.has_parts or groups.step_group_is_chosen
         if self.has_parts:
             clip_jointly(sharding.gradients)
@@ -100,102 +104,68 @@ class Engine(neutral.Engine):
         # The collector cannot see all that holds the copies, so they must not hold the model.
         watch = weakref.proxy(self._watch)
         self._copies.on_reshape = lambda: watch.suspect()
-
-    def _start_as_the_first(self, built: dict[int, torch.Tensor]) -> None:
-        """Gives a restarted trainer the values that wrapping gave the one that it replaces."""
-        manifest = self.manifest
-        weights = dict(zip(manifest.names, manifest.pieces, strict=True))
-        buffers = {name: self.model.get_buffer(name) for name in manifest.buffers}
-        with torch.no_grad():
-            sizes = [
-                {name: t.numel() * t.itemsize for name, t in own.items()}
-                for own in (weights, buffers)
-            ]
-            tensors = weights | buffers
-            initial = share_initial_values(
-                self._native, sizes[0], sizes[1], lambda name: tensors[name].clone()
-            )
-            for name in buffers.keys() & initial.keys():
-                buffers[name].copy_(initial[name])
-            for index, name in enumerate(manifest.names if self._native.inherited() else ()):
-                values = initial.get(name, built.get(index))
-                if values is None and index in self._copies.layouts:
-                    self._copies.on_next_read = self.note_shard_read
-                elif values is not None and index in self._copies.layouts:
-                    self._copies.replace(index, values)
-                elif values is not None:
-                    weights[name].copy_(values)
-        self._sharding.weights.note_versions()
+        self._tracked.strangers = self._watch.strangers
 
     # ---- The new methods of the model and its optimizers
 
-    def install(self) -> None:
-        super().install()
-        model = self.model
-        patch("torch.nn:Module.state_dict", neutral.watch_state_dict)
-        patch("torch.nn:Module.load_state_dict", neutral.watch_load_state_dict)
-        vars(model).setdefault(_internals.DDP_IGNORE_LIST, _RefusesDdp())
-        if self._sharding.buffers:
-            model.register_forward_pre_hook(_ModelHook(self._before_forward), prepend=True)
-        if self.manifest.cast:
-            hook = _ModelHook(functools.partial(load_masters, self.shards))
-            model.register_load_state_dict_pre_hook(hook)
+    def install_on_model(self, options: Options) -> None:
+        """Takes the options that the model, or one of those that are joined, was wrapped with."""
+        casts = options.param_dtype is not None and bool(self.manifest.cast)
+        for model in options.model if isinstance(options.model, Joint) else [options.model]:
+            shares = options.sync_buffers and self._sharding.buffers is not None
+            install_on_model(model, _ModelHook, shares, casts)
+            add_tied_gradients_in_place(model, self.manifest)
+            if casts:
+                cast = {id(self.manifest.parameters[index]) for index in self.manifest.cast}
+                cast_inputs(model, cast, options.param_dtype)
+                cast_outputs(model, options.param_dtype)
+
+    def _models(self) -> list[Any]:
+        found = [self.model]
+        for model in found:
+            found += model if isinstance(model, Joint) else ()
+        return found
 
     def _install_on(self, optimizer: Any) -> None:
+        if "synchronize" not in vars(optimizer):
+            install_on_optimizer(optimizer)
         super()._install_on(optimizer)
-        wrapped = self._wrapped[optimizer]
-        clear, add_group = optimizer.zero_grad, optimizer.add_param_group
+        optimizer.state = self._wrapped[optimizer].state
+        optimizer.load_state_dict = self._wrapped[optimizer].state_dicts.load_state_dict
 
-        def state_dict() -> Any:
-            self.before_state_dict()
-            return wrapped.state_dicts.state_dict()
+    def step_optimizer(self, optimizer: Any) -> None:
+        _patch_pipelines()
+        self._wrapped[optimizer].state.check_alive()
+        self.follow_changes()
+        self.step(optimizer)
 
-        def step(optimizer: Any, closure: Callable[[], Any] | None = None, **others: Any) -> Any:
-            for name in others:
-                raise UsageError(
-                    f'a sharded step() takes only a closure, and was given "{name}". Put that '
-                    "value into the optimizer's groups."
-                )
-            with torch.enable_grad():
-                loss = None if closure is None else closure()
-            _patch_pipelines()
-            setattr(optimizer, _internals.STEP_WAS_CALLED, True)
-            wrapped.state.check_alive()
-            self.follow_changes()
-            self.step(optimizer)
-            return loss
+    def state_dict_of(self, optimizer: Any) -> Any:
+        self.before_state_dict()
+        return self._wrapped[optimizer].state_dicts.state_dict()
 
-        @functools.wraps(clear)
-        def zero_grad(*args: Any, **kwargs: Any) -> Any:
-            with self._gradients.clearing():
-                return clear(*args, **kwargs)
+    def clip(self, optimizer: Any, max_norm: float) -> torch.Tensor:
+        self.follow_changes()
+        self._gradients.collect()
+        self._gradients.install_for_peers()
+        indices = self.manifest.indices_of(parameters_of(optimizer))
+        self._gradients.averages.before_change(indices)
+        norm = self._native.clip_gradient_norm(indices, max_norm)
+        return torch.tensor(norm, device=self._sharding.stream.device)
 
-        @functools.wraps(add_group)
-        def add_param_group(*args: Any, **kwargs: Any) -> Any:
-            self._watch.suspect()
-            return add_group(*args, **kwargs)
+    def clearing(self) -> contextlib.AbstractContextManager[None]:
+        return self._gradients.clearing()
 
-        def clip_grad_norm_(max_norm: float) -> torch.Tensor:
-            """Clips the optimizer's gradients by their joint 2-norm, and returns that norm."""
-            self.follow_changes()
-            self._gradients.collect()
-            self._gradients.install_for_peers()
-            indices = self.manifest.indices_of(parameters_of(optimizer))
-            self._gradients.averages.before_change(indices)
-            norm = self._native.clip_gradient_norm(indices, float(max_norm))
-            return torch.tensor(norm, device=self._sharding.stream.device)
+    def suspect_changes(self) -> None:
+        self._watch.suspect()
 
-        hooked: Any = torch.compiler.disable(torch.optim.Optimizer.profile_hook_step(step))
-        setattr(hooked, _internals.STEP_SETS_FLAG, True)
-        optimizer.step = types.MethodType(hooked, optimizer)
-        optimizer.zero_grad = torch.compiler.disable(zero_grad)
-        optimizer.add_param_group = add_param_group
-        optimizer.clip_grad_norm_ = clip_grad_norm_
-        optimizer.state = wrapped.state
-        optimizer.state_dict = state_dict
-        optimizer.load_state_dict = wrapped.state_dicts.load_state_dict
-        # Otherwise GradScaler would leave the unscaling to a fused optimizer's own kernel.
-        setattr(optimizer, _internals.STEP_UNSCALES, False)
+    def before_training_forward(self) -> None:
+        """As under DDP, a pass under `no_sync` is not followed by a sharing of the buffers."""
+        if self._buffers_are_due:
+            self._sharding.share_buffers()
+        self._buffers_are_due = self._no_sync_depth == 0
+
+    def load_masters(self, model: torch.nn.Module, state_dict: Any, prefix: str) -> None:
+        load_masters(self.shards, prefix_of(self.options, model), state_dict, prefix)
 
     def check_stage(self, pipeline_group: Any) -> None:
         """Raises, or warns once, if the model is a pipeline stage but was not wrapped as one."""
@@ -225,14 +195,17 @@ class Engine(neutral.Engine):
 
     def add_optimizers(self, optimizers: Sequence[Any]) -> None:
         """Shards more optimizers. Nothing has changed if it raises."""
-        if self.keeping.kept:
+        # Only a script whose trainers all restart together is sure to repeat this in its place.
+        may_change = self.keeping.how_to_resume is not None and self.keeping.iteration is None
+        if self.keeping.kept and not may_change:
             raise _too_late("an optimizer has been added")
         for optimizer in optimizers:
             check_optimizer(optimizer)
         self.synchronize()
         methods = choose_methods(optimizers, lambda: self._sharding.stream.device)
         with self._lock:
-            self._flush()  # A write of an earlier optimizer's state must not follow the new one's.
+            if not self.keeping.kept:  # No write of an earlier optimizer's state may follow.
+                self._flush()
             self._wrapped.add(optimizers, methods, late=True)
             self._begin_step()
         for optimizer in optimizers:
@@ -242,7 +215,14 @@ class Engine(neutral.Engine):
 
     def before_unsharded_step(self, optimizer: Any) -> None:
         """Lets an optimizer that runs as it is find the averaged gradients."""
-        if self.keeping.kept and not any(optimizer is item for item in self._tracked.objects):
+        is_tracked = any(optimizer is item for item in self._tracked.objects)
+        if not is_tracked and self.checkpoints.has_unclaimed(optimizer):
+            raise UsageError(
+                f"the checkpoint has the state of this {type(optimizer).__name__}, which is not "
+                "sharded, and has not been loaded. List the optimizer in the track of sk.load."
+            )
+        self.left_out[id(optimizer)] = optimizer
+        if self.keeping.kept and not is_tracked:
             raise UsageError(
                 f"this {type(optimizer).__name__} updates the wrapped model under steps(), but a "
                 "fault would lose its state. Pass all optimizers to group_sharded_parallel, in one "
@@ -276,10 +256,9 @@ class Engine(neutral.Engine):
             )
         self.synchronize()
         await_saves()
-        known = self.manifest, [wrapped.method for wrapped in self._wrapped]
-        options, dtypes = earlier.described.options, earlier.described.dtypes
+        known = Earlier([self.manifest], [wrapped.method for wrapped in self._wrapped])
         device = earlier.stream.device
-        described = Description(options, dtypes, lambda _: device, known)
+        described = Description(self.options, lambda _: device, known)
         described.manifest.check_device(device)
         filling = Filling(self.model, described.manifest, None, None)
         reshaped = earlier.weights.reshaped()
@@ -290,18 +269,63 @@ class Engine(neutral.Engine):
 
         native = earlier.open_like(described)
         with neutral.setting_up(native):
-            sharding = Sharding(native, described, filling, earlier.stream, earlier.groups, earlier)
+            sharding = Sharding(
+                native, described, [filling], earlier.stream, earlier.groups, [earlier]
+            )
             sharding.take_state(earlier, reshaped)
         self._use(sharding)
         self.shards.end_step()
-        self.no_sync.tell_workers()
+        self.tell_no_sync()
         self._tracked.follow_manifest(self.manifest)
         native.flush(False)
         earlier.native.close()
         cast = [self.manifest.parameters[index] for index in self.manifest.cast]
-        cast_inputs(self.model, {*map(id, cast)} - earlier.manifest.known, dtypes[0])
+        cast_inputs(self.model, {*map(id, cast)} - earlier.manifest.known, self.options.param_dtype)
         del earlier, known
         gc.collect()  # That frees the earlier arena.
+
+    def join(self, others: Sequence[neutral.Engine]) -> "Engine":
+        engines = [self, *(engine for engine in others if isinstance(engine, Engine))]
+        for engine in engines:
+            engine._check_may_join(len(engines) == len(others) + 1)
+        await_saves()
+        for engine in engines:
+            engine.follow_changes()
+            engine.synchronize()
+            engine._flush()
+        shardings, device = [engine._sharding for engine in engines], self._sharding.stream.device
+        options = joint_options([own for e in engines for own in e.options.members or [e.options]])
+        options.optimizers[:] = [optimizer for engine in engines for optimizer in engine.optimizers]
+        methods = [wrapped.method for engine in engines for wrapped in engine._wrapped]
+        with trainable_as([flag for engine in engines for flag in engine._trainable]):
+            known = Earlier([engine.manifest for engine in engines], methods)
+            described = Description(options, lambda _: device, known)
+            native = self._sharding.open_like(described)
+            with neutral.setting_up(native):
+                filling = Filling(options.model, described.manifest, None, None)
+                stream, groups = self._sharding.stream, self._sharding.groups
+                sharding = Sharding(native, described, [filling], stream, groups, shardings)
+                for earlier in shardings:
+                    sharding.take_state(earlier, ())
+            joint = Engine(sharding, engines)
+        joint.install()
+        native.flush(False)
+        for engine in engines:
+            joint.succeed(engine)
+        return joint
+
+    def _check_may_join(self, of_one_framework: bool) -> None:
+        if not self.spans_the_job or not of_one_framework:
+            raise UsageError(
+                "job.steps() joins PyTorch models that each span all ranks, but "
+                f"{type(self.model).__name__} is on some ranks, on a mesh, or beside a model of "
+                "Paddle. Use optimizer.steps(), under which a fault ends such a job."
+            )
+        if self.keeping.kept or self.keeping.looping:
+            raise UsageError(
+                f"{type(self.model).__name__} has had a loop before the other models were joined "
+                "to it. Wrap all models first, and run every loop by job.steps()."
+            )
 
     # ---- What the core needs
 
@@ -314,16 +338,6 @@ class Engine(neutral.Engine):
 
     def after_fork(self) -> None:
         self._sharding.fork_copies.adopt()
-
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _before_forward(self, model: torch.nn.Module, _: Any) -> None:
-        # One rank may evaluate alone, and a forward within backward is only a recomputation.
-        if model.training and torch.is_grad_enabled() and _internals.backward_pass_id() == -1:
-            self._share_buffers()
-
-    def _share_buffers(self) -> None:
-        if self._sharding.buffers:
-            self._sharding.buffers.share(self._native.share_bytes)
 
     def send_changes(self, sending_state: bool = True) -> None:
         for wrapped in self._wrapped:
@@ -408,26 +422,26 @@ class Engine(neutral.Engine):
         self._stepping += parameters
         return groups
 
-    def _hold_update(self, optimizer: Any) -> None:
+    def _hold_update(self, optimizer: Any) -> bool:
+        own = {*self.manifest.indices_of(self._stepping)}
+        if not own.isdisjoint(self._unguarded()) or any(
+            self._copies.kept(index) is not None for index in own
+        ):
+            return False
         self.send_changes()
         if isinstance(self._wrapped[optimizer].method, Kind):
             self._gradients.averages.held.update(self.manifest.indices_of(parameters_of(optimizer)))
-        own = {*self.manifest.indices_of(self._stepping)}
-        unnoticed = own.intersection(self._sharding.unguardable())
-        unnoticed |= {index for index in own if self._copies.kept(index) is not None}
-        self._unnoticed = self.manifest.names[min(unnoticed)] if unnoticed else None
         self._sharding.guards.set_all()
+        return True
+
+    def _unguarded(self) -> Sequence[int]:
+        """Returns the parameters whose new values must be in place when `step` returns."""
+        everything = range(len(self.manifest.parameters))
+        return self._sharding.unguardable() if self.options.broadcast_overlap else everything
 
     def _commit(self, groups: Sequence[_native.ParameterGroup], deferrable: bool) -> None:
         stepping, self._stepping = self._stepping, []
-        unnoticed, self._unnoticed = self._unnoticed, None
         applied, self._is_applied = self._is_applied, False
-        if unnoticed is not None and self.is_mid_step() and not self.keeping.ignoring:
-            raise UsageError(
-                f'"{unnoticed}" may have been read, through an alias or by compiled code, while '
-                "its update waited for another optimizer. Under steps(), step all optimizers one "
-                "after another in every iteration. A step without gradients changes nothing."
-            )
         # Against results that are in place already, this trainer's copies would pass for writes.
         if applied:
             self.note_writes()
@@ -436,15 +450,12 @@ class Engine(neutral.Engine):
         self._gradients.ledger.note_pass()
         # As after any change in place, backward through an earlier graph must fail.
         torch.autograd.graph.increment_version([p for p in stepping if p.requires_grad])
-        overlaps = self._sharding.described.options.broadcast_overlap
-        unguarded = (
-            self._sharding.unguardable() if overlaps else range(len(self.manifest.parameters))
-        )
+        unguarded = self._unguarded()
         # The commit can be deferred only if every read of the new values would be noticed.
         keeps_state = self.shards.pending_masters() or any(w.state.keeps_any for w in self._wrapped)
         defers = deferrable and not (unguarded or self._copies.keeps_any or keeps_state)
         if deferrable:
-            self._share_buffers()
+            self._sharding.share_buffers()
         if defers and not self._gradients.all_installed():
             self._gradients.install_for_peers()
         self._sharding.guards.set_all()  # This comes first, in case the step is interrupted.
@@ -461,7 +472,7 @@ class Engine(neutral.Engine):
             lift(self.manifest.parameters[index])
         self._end_step()
         if not deferrable:
-            self._share_buffers()
+            self._sharding.share_buffers()
 
     def _flush(self, sending_state: bool = True) -> None:
         """Commits the trainer's changes to a model that is not kept."""
@@ -478,6 +489,7 @@ class Engine(neutral.Engine):
         self._sharding.weights.update_mirrors()
         self._sharding.weights.note_versions()
         self._sharding.fork_copies.drop()
+        self._buffers_are_due = True
 
 
 def _describe(changes: dict[tuple[str, int], int]) -> str:
@@ -497,22 +509,5 @@ def _too_late(change: str) -> UsageError:
     )
 
 
-torch.optim.Optimizer.committed_steps = neutral.CommittedSteps()  # type: ignore[attr-defined]
-
-
 class _ModelHook(neutral.OriginalOnly):
     """Pickled models refer to this class by name, so it must stay in this module."""
-
-
-class _RefusesDdp:
-    """Raises when DistributedDataParallel reads it as a list. A copy of it is an empty list."""
-
-    def __iter__(self) -> Iterator[str]:
-        raise UsageError(
-            "the model is sharded, and so cannot be under DistributedDataParallel too. In place of "
-            "transformers.Trainer use shardkeep.hf.Trainer. With Accelerate, prepare the model by "
-            "accelerator.prepare_model(model, evaluation_mode=True)."
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, ()

@@ -57,8 +57,7 @@ def estimate(
             "from plain tensors, and pass the number of ranks that share that part as world_size."
         )
     members, shard_groups = _arrange(world_size, given["group"], given["dp_group"])
-    dtypes = given["param_dtype"], given["reduce_dtype"]
-    spec = Description(Options.from_call(given), dtypes, lambda _: torch.device("cpu")).spec
+    spec = Description(Options.from_call(given), lambda _: torch.device("cpu")).spec
     device_type = re.sub(r":\d+$", "", str(device))
     return estimate_for(spec, members, shard_groups, device_type, bool(steps), given["replicas"])
 

@@ -4,6 +4,7 @@ A constant in capitals is the name of an attribute or a function. Each entry has
 tests/cluster/test_internals.py, which shows what the adapter expects of it.
 """
 
+from collections import OrderedDict
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
@@ -45,6 +46,18 @@ def forbid_access(storage: Any, message: str) -> None:
     _set_access_error(_handle_of(storage), message)
 
 
+_rebuild_tensor = find("torch._utils:_rebuild_tensor_v2")
+
+
+def reduce_as_host_tensor(storage: Any, layout: Any) -> tuple[Any, ...]:
+    """Pickles a meta storage as a tensor on the host. `torch.save` writes `storage.cpu()`."""
+    typed: Any = find("torch:TypedStorage")(
+        wrap_storage=storage, dtype=layout.dtype, _internal=True
+    )
+    typed._fake_device = "cpu"
+    return _rebuild_tensor, (typed, 0, tuple(layout.shape), layout.stride(), False, OrderedDict())
+
+
 # ---- Tensor subclasses and the dispatcher
 
 make_subclass = find("torch:Tensor._make_subclass")  # It returns an alias of another class.
@@ -79,6 +92,8 @@ schedulers_in = attrgetter("_schedulers")  # It takes a SequentialLR or a Chaine
 # ---- Data loaders
 
 NEXT_BATCH = "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"  # Every batch comes by it.
+# An iterator reads its sampler only by this method.
+NEXT_INDICES = "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index"
 LOADER_ITERATOR = "_iterator"  # A loader with persistent workers keeps its iterator here.
 # It takes a loader's iterator. The last value counts the batches of the present pass.
 progress_of = attrgetter("_dataset", "_index_sampler", "_num_workers", "_num_yielded")
@@ -98,6 +113,12 @@ USED_BY_COMPILER = "_dynamo_static_input_type"  # The compiler sets it on the pa
 
 DDP_IGNORE_LIST = "_ddp_params_and_buffers_to_ignore"  # DDP reads this attribute of a model.
 default_store = find("torch.distributed.distributed_c10d:_get_default_store")
+# This sets the default group's timeout. 2.11 has only the private name.
+_TIMEOUT_SETTERS = (
+    "torch.distributed:set_timeout",
+    "torch.distributed.distributed_c10d:_set_pg_timeout",
+)
+set_group_timeout = find(*_TIMEOUT_SETTERS)
 # A pipeline stage runs each micro-batch's backward pass through this method.
 STAGE_BACKWARD = "torch.distributed.pipelining.stage:_PipelineStageBase.backward_maybe_with_nosync"
 LOCAL_TENSOR = "_local_tensor"  # A DTensor keeps this rank's piece here.

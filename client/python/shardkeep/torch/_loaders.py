@@ -38,7 +38,7 @@ def follow(loader: Iterable[Any], *, restart_on_resize: bool = False) -> Iterato
         )
     if isinstance(loader.batch_sampler, BatchSampler):
         return loader.batch_sampler.follow(loader)
-    chosen = (getattr(own, "generator", None) for own in (loader, *_samplers_of(loader)))
+    chosen = (getattr(own, "generator", None) for own in (loader, *samplers_of(loader)))
     generator = next((own for own in chosen if isinstance(own, torch.Generator)), None)
     seed = (generator or torch.default_generator).initial_seed
     return Follower(_source_of(loader, restart_on_resize), seed)
@@ -68,7 +68,7 @@ def _has_state(stream: Any) -> bool:
         return hasattr(iter(stream), "state_dict")
 
 
-def _samplers_of(loader: Any) -> list[Any]:
+def samplers_of(loader: Any) -> list[Any]:
     """Returns the sampler that the loader reads, and then those that it wraps."""
     found = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
     for sampler in found:
@@ -108,7 +108,7 @@ class _Feed:
 
 class _Indexed(_TorchSource, following.Indexed):
     def __init__(self, loader: Any) -> None:
-        super().__init__(loader, GENERATORS, _samplers_of(loader))
+        super().__init__(loader, GENERATORS, samplers_of(loader))
         self._feed = _Feed(self._samplers[0])
         key = "sampler" if loader.batch_sampler is None else "batch_sampler"
         self._copy = _copy_of(loader, **{key: self._feed})
@@ -137,7 +137,7 @@ class _Indexed(_TorchSource, following.Indexed):
 
 class _Replayed(_TorchSource, following.Replayed):
     def __init__(self, loader: Any, restart_on_resize: bool) -> None:
-        super().__init__(loader, GENERATORS, [*_samplers_of(loader), loader], restart_on_resize)
+        super().__init__(loader, GENERATORS, [*samplers_of(loader), loader], restart_on_resize)
 
     def _iterate(self) -> Any:
         if not issubclass(type(self.loader), DataLoader):

@@ -13,6 +13,7 @@ from shardkeep.torch._gradients.hooks import Gradients
 from shardkeep.torch._runtime.checksums import checksum
 from shardkeep.torch._runtime.stream import ModelStream
 from shardkeep.torch._spec.description import Description
+from shardkeep.torch._spec.joint import prefix_of
 from shardkeep.torch._stage3.copies import Copies
 from shardkeep.torch._weights.arena import Weights
 from shardkeep.torch._weights.buffers import Buffers
@@ -29,44 +30,56 @@ class Sharding:
         self,
         native: _native.Model,
         described: Description,
-        filling: Filling,
+        fillings: Sequence[Filling],
         stream: ModelStream,
         groups: Groups,
-        earlier: "Sharding | None" = None,
+        earlier: Sequence["Sharding"] = (),
     ) -> None:
+        """`earlier` has that of a model that has changed, or those of the models now joined."""
         options, manifest = described.options, described.manifest
         self.native, self.described, self.manifest = native, described, manifest
         self.stream, self.groups = stream, groups
         native.set_overlap(bool(options.reduce_overlap), bool(options.broadcast_overlap))
         native.set_prefetch(not options.sync_comm)
         layouts = {index: manifest.layouts[index] for index in described.sharded}
-        lock = threading.RLock() if earlier is None else earlier.copies.lock
+        lock = earlier[0].copies.lock if earlier else threading.RLock()
         self.copies: Copies = Copies(native, layouts, stream, lock)
-        if earlier is not None:
-            native.succeed(earlier.native)
-            earlier.gradients.retire()
-            staying = manifest.indices
-            earlier.weights.let_go(
-                [index for key, index in earlier.manifest.indices.items() if key not in staying]
-            )
+        for own in earlier:
+            native.succeed(own.native)
+            own.gradients.retire()
+            indices = own.manifest.indices.items()
+            own.weights.let_go([index for key, index in indices if key not in manifest.indices])
         used = {
             i: checksum(p) for i, p in enumerate(manifest.pieces) if earlier and p.grad is not None
         }
         with torch.no_grad():
-            self.weights: Weights = Weights(
-                native, manifest, self.copies, earlier.weights if earlier else None
-            )
-            filling.run(self.weights)
+            held = [own.weights for own in earlier]
+            self.weights: Weights = Weights(native, manifest, self.copies, held)
+            for filling in fillings:
+                filling.run(self.weights)
+            for filling in fillings:
+                filling.check(self.weights)
             buffers = Buffers(native, options.model, manifest, stream)
-            buffers.share(native.start, but=earlier.manifest.buffers if earlier else ())
-            if earlier is not None:
-                self.weights.take_aliases(earlier.weights)
+            known = earlier[0].manifest.buffers if len(earlier) == 1 else manifest.buffers
+            buffers.share(native.start, but=known if earlier else ())
+            for weights in held:
+                self.weights.take_aliases(weights)
         self._check_unchanged(used)
         self.weights.record_holders()
-        self.buffers = buffers if options.sync_buffers and manifest.buffers else None
+        synced = tuple(
+            prefix_of(options, own.model)
+            for own in options.members or [options]
+            if own.sync_buffers
+        )
+        self._unsynced = {name for name in manifest.buffers if not name.startswith(synced)}
+        self.buffers = buffers if len(self._unsynced) < len(manifest.buffers) else None
         self.gradients: Gradients = Gradients(native, manifest, stream, groups.averaged())
         self.guards = Guards(native, manifest, self.weights, stream)
         self.fork_copies = ForkCopies(manifest, self.weights)
+
+    def share_buffers(self) -> None:
+        if self.buffers:
+            self.buffers.share(self.native.share_bytes, but=self._unsynced)
 
     def open_like(self, described: Description) -> _native.Model:
         """Opens another model on the same ranks."""

@@ -23,6 +23,9 @@ class Wrapped:
         self.state_dicts = StateDicts(shards, optimizer, self.state)
         self.is_late = False  # It was added after the wrapping, and has not stepped yet.
 
+    def move_to(self, shards: Shards) -> None:
+        self.state.store.shards = self.state_dicts.shards = shards
+
 
 class WrappedOptimizers:
     def __init__(self, optimizers: list[Any], shards: Shards) -> None:
@@ -45,6 +48,13 @@ class WrappedOptimizers:
                 wrapped.is_late = True
                 self._optimizers.append(optimizer)
             self.claim_moments(wrapped)
+
+    def take_over(self, earlier: "WrappedOptimizers") -> None:
+        """Takes the optimizers of a model that has been joined into this one."""
+        self._wrapped |= earlier._wrapped
+        self._holders |= earlier._holders
+        for wrapped in earlier._wrapped.values():
+            wrapped.move_to(self._shards)
 
     def read_counters(self) -> list[dict[str, Any]]:
         """Returns for each optimizer the part of its state that the workers do not hold."""

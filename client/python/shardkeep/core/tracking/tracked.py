@@ -14,7 +14,7 @@ from shardkeep.core.options import Options
 from shardkeep.core.tracking.buffers import Buffers
 from shardkeep.core.tracking.loaders import Loaders
 from shardkeep.core.tracking.opaque import lost_types, refill, sift
-from shardkeep.core.tracking.schedules import Schedules, follows_a_metric, state_of
+from shardkeep.core.tracking.schedules import Schedules, state_of
 from shardkeep.core.tracking.settings import Saved, Script, Settings, merge_records, settings_of
 from shardkeep.core.tracking.stages import State, by_share, merge_stages
 from shardkeep.errors import UsageError
@@ -23,12 +23,12 @@ from shardkeep.packing import ANOTHER_FRAMEWORK, unpack
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
 
 
-def _python_state(generator: Any) -> Any:
+def python_state(generator: Any) -> Any:
     version, words, gauss = generator.getstate()
     return version, array.array("I", words).tobytes(), gauss
 
 
-def _set_python_state(generator: Any, state: Any) -> None:
+def set_python_state(generator: Any, state: Any) -> None:
     generator.setstate((state[0], tuple(array.array("I", state[1])), state[2]))
 
 
@@ -58,14 +58,13 @@ class Tracked(abc.ABC):
     """
 
     framework: str  # The framework's tensors and its generator are stored under this name.
-    schedules: tuple[type, ...]  # Tracked objects of these classes are the same on all ranks.
     scaler_class: type
 
     def __init__(self, options: Options, buffers: Buffers) -> None:
         model, optimizers, scaler = options.model, options.optimizers, options.scaler
         self.objects: list[Any] = []
         self._containers: dict[int, Container] = {}  # The keys are ids.
-        self._own = (id(model), id(scaler))
+        self._own = (id(model), id(scaler), *(id(own.model) for own in options.members))
         self._optimizers = optimizers
         self._scaler = scaler if hasattr(scaler, "state_dict") else None
         self._buffers = buffers
@@ -127,6 +126,13 @@ class Tracked(abc.ABC):
         """Returns them by the key that their extra state has in the state dict."""
         return {}
 
+    def _late_parameters(self) -> dict[str, Any]:
+        """Returns the frozen parameters that the workers do not hold, by name."""
+        return {}
+
+    def _set_late_parameters(self, values: Mapping[str, Any]) -> None:  # noqa: B027 - as above.
+        pass
+
     def _read_extra_state(self, key: str, module: Any) -> Any:
         return sift(module.get_extra_state())
 
@@ -136,7 +142,7 @@ class Tracked(abc.ABC):
             if hasattr(item, "state_dict") and hasattr(item, setter):
                 return item.state_dict, getattr(item, setter)
         if isinstance(item, random.Random):
-            return lambda: _python_state(item), lambda state: _set_python_state(item, state)
+            return lambda: python_state(item), lambda state: set_python_state(item, state)
         if hasattr(item, "bit_generator"):
             bits = item.bit_generator
             return lambda: bits.state, lambda state: setattr(bits, "state", state)
@@ -173,6 +179,10 @@ class Tracked(abc.ABC):
         states = {name: state_of(item) for name, item in self._found.by_name().items()}
         return settings_of(self._groups(), self._trainable(), states)
 
+    def note_start(self) -> None:
+        """Precedes the load of a framework's own checkpoint, whose options are no edits."""
+        self._begin()
+
     def before_step(self) -> None:
         """Must be called ahead of each step of the optimizer. Further calls do no harm."""
         self._begin().before_step()
@@ -196,10 +206,16 @@ class Tracked(abc.ABC):
         self._loaders.activate()
         return chosen
 
+    def read_loaders(self) -> State:
+        return self._loaders.read()
+
+    def restore_loaders(self, state: State, borrowed: bool) -> None:
+        self._loaders.restore(state, borrowed)
+
     def read(self) -> State:
         """Returns the whole state, which may share memory with the tracked objects."""
         script = self._script or self._survey()
-        generators = self._generators() | {"python": _python_state(random)}
+        generators = self._generators() | {"python": python_state(random)}
         if (numpy := sys.modules.get("numpy")) is not None:
             generators["numpy"] = numpy.random.get_state(legacy=False)
         trainable = self._trainable()
@@ -208,21 +224,18 @@ class Tracked(abc.ABC):
             "generators": generators,
             **self._buffers.read(),
             "extra": {key: self._read_extra_state(key, m) for key, m in self._stateful.items()},
+            "late_parameters": self._late_parameters(),
             "trainable": bytes(trainable.values()),
             "frozen": "\n".join(name for name, trains in trainable.items() if not trains),
-            **self.read_schedule(every_object=True),
+            **self._read_schedule(),
             "made_in_loop": self._found.made_in_loop(),
             "script": script.record(),
             "loaders": self._loaders.read(),
         }
 
-    def read_schedule(self, every_object: bool = False) -> State:
-        """Returns the part of the state that is the same on all ranks."""
-        found, left_out = self._found.by_name(), () if every_object else self.own_objects()
-        objects = [
-            None if index in left_out else self._read_object(item)
-            for index, item in enumerate(self.objects)
-        ]
+    def _read_schedule(self) -> State:
+        found = self._found.by_name()
+        objects = [self._read_object(item) for item in self.objects]
         # For an object that is stored anyway, "found" only says where.
         stored: dict[int, Any] = {id(item): index for index, item in enumerate(self.objects)}
         stored[id(self._scaler)] = "scaler"
@@ -236,20 +249,6 @@ class Tracked(abc.ABC):
                 for name, item in found.items()
             },
         }
-
-    def own_objects(self) -> list[int]:
-        """Returns the indices of the user's objects that are no part of the schedule."""
-        shared = {id(item) for item in self._found.by_name().values()}
-        return [
-            index
-            for index, item in enumerate(self.objects)
-            if id(item) not in shared and not isinstance(item, self.schedules)
-        ]
-
-    def schedule_follows_values(self) -> bool:
-        return any(map(follows_a_metric, self._found.by_name().values())) or any(
-            isinstance(item, self.schedules) and follows_a_metric(item) for item in self.objects
-        )
 
     def _read_object(self, item: Any) -> tuple[Any, ...]:
         if accessors := self._accessors(item):
@@ -307,6 +306,11 @@ class Tracked(abc.ABC):
                 f"the loop has made a scheduler or scaler ({made}), which a restarted script would "
                 "not make again. Build it before the loop. SequentialLR changes from one scheduler "
                 "to the next at a given step."
+            )
+        for name in sorted(state.get("late_parameters", {}).keys() - self._late_parameters().keys()):
+            yield (
+                f'the loop has added the parameter "{name}", which a restarted script would not '
+                "add again. Create it before wrapping."
             )
         yield from self._buffers.obstacles(state)
         yield from self._found.obstacles(_found_in(state))
@@ -373,6 +377,7 @@ class Tracked(abc.ABC):
         """Restores the buffers, the extra state, the loaders' places and the generators."""
         script = self._script or self._survey()
         self._buffers.restore(state)
+        self._set_late_parameters(state.get("late_parameters", {}))
         for key, saved in state.get("extra", {}).items():
             if (module := self._stateful.get(key)) is not None:
                 module.set_extra_state(refill(saved, module.get_extra_state()))
@@ -383,7 +388,7 @@ class Tracked(abc.ABC):
         generators = state["generators"] if with_generators else {}
         if self.framework in generators:
             self._set_generators(generators)
-            _set_python_state(random, generators["python"])
+            set_python_state(random, generators["python"])
         if "numpy" in generators:
             with contextlib.suppress(ImportError):
                 import numpy

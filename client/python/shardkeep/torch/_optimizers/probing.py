@@ -16,6 +16,9 @@ from shardkeep.torch._optimizers.runner import Counters, Item, Runner, alike, re
 
 _TENSORS_OF_A_GROUP = 3
 _MAGNITUDES = (10.0, 0.01, 1.0)  # One for each step, so that any clipping comes and goes.
+# The trial then jumps to just before this step, which is past any warm-up, and a multiple of most
+# intervals. Float32 still counts it exactly.
+_LATE_STEP = 10_080_000
 _META = torch.device("meta")
 
 
@@ -51,6 +54,8 @@ def probe(optimizer: Any, device: torch.device) -> Runner:
         for runner.needs_stand_ins in (True,) if together.counters else (False, True):
             with contextlib.suppress(Exception):
                 if _Trial(runner, device).run(apart=True).agrees_with(together):
+                    if not _agrees_later(runner, device) or not _agrees_in_halves(runner, device):
+                        break
                     runner.moves_without_gradient = _Trial(runner, device).moves_without_gradient()
                     return runner
     raise refusal(
@@ -58,6 +63,37 @@ def probe(optimizer: Any, device: torch.device) -> Runner:
         "updates a tensor differently when it is alone. It couples tensors or keeps state outside "
         "optimizer.state",
     )
+
+
+def _agrees_later(runner: Runner, device: torch.device) -> bool:
+    """Some optimizers couple their tensors only after a warm-up, or every so many steps."""
+    try:
+        together = _Trial(runner, device).run(apart=False).jump().run(apart=False)
+    except Exception:  # It has a table of steps, or the like, and so tells nothing.
+        return True
+    return _Trial(runner, device).run(apart=True).jump().run(apart=True).agrees_with(together)
+
+
+def _agrees_in_halves(runner: Runner, device: torch.device) -> bool:
+    """A rule may depend on a tensor's place in a group that is longer than the trial's."""
+    groups = runner.optimizer.param_groups
+    if not runner.takes_small_tensors or all(
+        len(g["params"]) <= _TENSORS_OF_A_GROUP for g in groups
+    ):
+        return True
+    whole, halves = (_Trial(runner, device, everything=True) for _ in range(2))
+    whole.step_once([whole.items])
+    halves.step_once([halves.items[::2], halves.items[1::2]])
+    return halves.agrees_with(whole)
+
+
+def _jumped(value: Any) -> Any:
+    """Moves all that looks like a count of the trial's steps to just before the late step."""
+    if isinstance(value, dict):
+        return {key: _jumped(item) for key, item in value.items()}
+    is_number = type(value) in (int, float) or (torch.is_tensor(value) and value.ndim == 0)
+    counts = is_number and value in (len(_MAGNITUDES), len(_MAGNITUDES) + 1)
+    return value + (_LATE_STEP - 2 - len(_MAGNITUDES)) if counts else value
 
 
 def state_sizes(runner: Runner, device: torch.device) -> dict[int, int]:
@@ -120,13 +156,16 @@ def _close(first: torch.Tensor, second: torch.Tensor) -> bool:
 class _Trial:
     """Steps a few of each group's parameters, from values that are the same every time."""
 
-    def __init__(self, runner: Runner, device: torch.device) -> None:
+    def __init__(self, runner: Runner, device: torch.device, everything: bool = False) -> None:
         self._runner, self._device = runner, device
         self._generator = torch.Generator().manual_seed(0)
         groups = runner.optimizer.param_groups
-        self._groups = [
-            [runner.new_item(p, device, runner.takes_small_tensors) for p in _sample(g["params"])]
+        chosen = [
+            [*filter(_is_trained, g["params"])] if everything else _sample(g["params"])
             for g in groups
+        ]
+        self._groups = [
+            [runner.new_item(p, device, runner.takes_small_tensors) for p in own] for own in chosen
         ]
         self.items = [item for group in self._groups for item in group]
         for item in self.items:
@@ -137,13 +176,28 @@ class _Trial:
         self.counters = Counters(self._rates)
 
     def run(self, apart: bool) -> "_Trial":
+        self._add_rates()
         for magnitude in _MAGNITUDES:
-            for place, item in enumerate(self.items, 1):
-                item.gradient = self._random(item) * magnitude * place
-            self._step([[item] for item in self.items] if apart else [self.items])
+            self.step_once([[item] for item in self.items] if apart else [self.items], magnitude)
         pairs = zip(self.counters.groups, self._rates, strict=True)
         self.counters.groups = [{k: g[k] for k in g.keys() - rate.keys()} for g, rate in pairs]
         return self
+
+    def step_once(self, parts: Sequence[Sequence[Item]], magnitude: float = 1) -> None:
+        for place, item in enumerate(self.items):
+            item.gradient = self._random(item) * magnitude * (place % 8 + 1)
+        self._step(parts)
+
+    def jump(self) -> "_Trial":
+        for item in self.items:
+            item.entry = _jumped(item.entry)
+        groups, attributes, state = vars(self.counters).values()
+        self.counters = Counters([*map(_jumped, groups)], _jumped(attributes), _jumped(state))
+        return self
+
+    def _add_rates(self) -> None:
+        pairs = zip(self._rates, self.counters.groups, strict=True)
+        self.counters.groups = [rates | counters for rates, counters in pairs]
 
     def agrees_with(self, other: "_Trial") -> bool:
         return alike(self._results(), other._results(), _close)
@@ -151,9 +205,7 @@ class _Trial:
     def moves_without_gradient(self) -> bool:
         """Most optimizers skip such a tensor. Some take its gradient for zero."""
         self.run(apart=False)
-        self.counters.groups = [
-            a | b for a, b in zip(self._rates, self.counters.groups, strict=True)
-        ]
+        self._add_rates()
         item, before = self.items[0], self.items[0].values.clone()
         item.gradient = None
         try:

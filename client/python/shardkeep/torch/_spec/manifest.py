@@ -36,12 +36,15 @@ class Manifest(neutral.Manifest):
         model: nn.Module,
         optimizers: Sequence[Any],
         param_dtype: torch.dtype | None,
-        earlier: "Manifest | None" = None,
+        cast: set[int],
+        earlier: Sequence["Manifest"] = (),
     ) -> None:
-        """`earlier` is the last manifest of a model that has changed since it was wrapped."""
-        _check_modules(model)
+        """`cast` has the ids of the parameters that get `param_dtype`.
+
+        `earlier` has the last manifest of a model that has changed, or those of models now joined.
+        """
         optimized = [p for own in optimizers for p in parameters_of(own)]
-        known = earlier.indices if earlier else {}
+        known = {key for manifest in earlier for key in manifest.indices}
         # The workers cannot hold these, so each rank keeps its own.
         self.constants = {
             id(p): p
@@ -49,7 +52,7 @@ class Manifest(neutral.Manifest):
             if id(p) not in known and _is_constant(p)
         }
         super().__init__(model.named_parameters(remove_duplicate=False), optimized, self.constants)
-        if optimizers and earlier is None:
+        if optimizers and not earlier:
             self.check_optimized(optimized)
         # The keys are the ids of an optimizer that runs in the trainers, and of its parameter.
         self.states: dict[tuple[int, int], StateTensor] = {}
@@ -68,9 +71,8 @@ class Manifest(neutral.Manifest):
             raise UsageError(f'the buffer "{name}" is a DTensor. Register sk.local() of it.')
         # A rank holds a plain parameter whole, and of a DTensor only its local piece.
         self.pieces = list(map(take_piece, self.names, self.parameters))
-        self._check_no_overlap(len(self.pieces) if earlier is None else self.in_model)
-        cast = parameters_to_cast(model, param_dtype)
-        cast |= {id(earlier.parameters[index]) for index in earlier.cast} if earlier else set()
+        self._check_no_overlap(self.in_model if earlier else len(self.pieces))
+        cast = cast | {id(own.parameters[index]) for own in earlier for index in own.cast}
         self.cast: set[int] = {self.indices[key] for key in cast if key in self.indices}
         self._raw = [i for i, p in enumerate(self.parameters) if p.dtype not in DTYPES]
         # These meta tensors have the training dtype, and the piece's strides if it is dense.
@@ -80,13 +82,13 @@ class Manifest(neutral.Manifest):
         ]
 
     def add_states(
-        self, optimizer: Any, sizes: Mapping[int, int], earlier: "Manifest | None"
+        self, optimizer: Any, sizes: Mapping[int, int], earlier: Sequence["Manifest"]
     ) -> None:
         """Adds tensors for an optimizer's state. `sizes` has their bytes, by parameter's id."""
         for index, parameter in enumerate(self.parameters):
             key = id(optimizer), id(parameter)
-            before = earlier.states.get(key) if earlier else None
-            if (size := max(sizes.get(id(parameter), 0), before.size if before else 0)) == 0:
+            before = [own.states[key].size for own in earlier if key in own.states]
+            if (size := max([sizes.get(id(parameter), 0), *before])) == 0:
                 continue
             if is_dtensor(parameter):
                 raise UsageError(
@@ -155,7 +157,7 @@ class Manifest(neutral.Manifest):
                 )
 
 
-def _check_modules(model: nn.Module) -> None:
+def check_modules(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise UsageError(f"the model is a {type(model).__name__}, but must be a torch.nn.Module.")
     for name, module in model.named_modules():

@@ -24,6 +24,7 @@ from shardkeep.torch._spec.optimizers import parameters_of
 from shardkeep.torch._state.following import Follower
 from shardkeep.torch._state.shards import HOST
 from shardkeep.torch._state.stores import MomentStore, Store
+from shardkeep.torch._state.streaming import LazyEntry
 
 
 class _Entry(dict[Any, Any]):
@@ -137,6 +138,16 @@ class State(MutableMapping[Any, Any]):
             own = self._find(parameter, HOST, exported=True)
             if own.entry:
                 entries[parameter] = own.entry if own.exported else dict(own.entry)
+        return entries | self.others
+
+    def export_lazily(self) -> dict[Any, Any]:
+        """Does the same with entries that are read only as `torch.save` writes them."""
+        entries: dict[Any, Any] = {}
+        for parameter in filter(self._has, self._parameters()):
+            outline = functools.partial(self.store.outline, parameter)
+            read = functools.partial(self.store.read, parameter, HOST)
+            pending = self.pending(parameter)
+            entries[parameter] = LazyEntry(outline, read) if pending is None else dict(pending)
         return entries | self.others
 
     def replace(self, entries: Mapping[Any, Any]) -> None:

@@ -42,16 +42,19 @@ class Shards:
     def pending_masters(self) -> dict[int, torch.Tensor]:
         return self.loaded_masters | self.loaded_weights
 
-    def masters_of(self, index: int, updated: bool) -> torch.Tensor | None:
-        """Returns a half-precision parameter's unrounded piece, if the workers keep one."""
-        parameter = self.manifest.parameters[index]
+    def has_masters(self, index: int, updated: bool) -> bool:
+        """Returns whether the workers keep a half-precision parameter's unrounded values."""
+        is_half = self.manifest.parameters[index].dtype != torch.float32
+        loaded = index in self.loaded_masters or index in self.loaded_weights
+        return loaded or (is_half and (updated or index in self.manifest.cast))
+
+    def masters_of(self, index: int) -> torch.Tensor:
         if index in (loaded := self.pending_masters()):
-            masters = piece_like(parameter, loaded[index]).to(HOST, torch.float32)
-        elif parameter.dtype != torch.float32 and (updated or index in self.manifest.cast):
-            masters = self.read(index, _native.MASTER_WEIGHTS)
+            masters = piece_like(self.manifest.parameters[index], loaded[index])
         else:
-            return None
-        return unrounded(self.manifest.pieces[index].detach().to(HOST), masters)
+            masters = self.read(index, _native.MASTER_WEIGHTS)
+        weights = self.manifest.pieces[index].detach().to(HOST)
+        return unrounded(weights, masters.to(HOST, torch.float32))
 
     def begin_step(self) -> None:
         for index, masters in self.pending_masters().items():

@@ -1,5 +1,6 @@
 """Reads and loads state dicts in PyTorch's own format."""
 
+import functools
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 from shardkeep.torch._meshes.dtensors import dtensor_like, local_of
 from shardkeep.torch._state.optimizer import State
 from shardkeep.torch._state.shards import HOST, Shards
+from shardkeep.torch._state.streaming import LazyTensor, is_streaming
 
 # This key stands beside "state" and "param_groups". A plain optimizer ignores it.
 _MASTERS = "master_weights"
@@ -26,7 +28,7 @@ class StateDicts:
     """Replaces PyTorch's loading, which would give all moments the parameters' device and dtype."""
 
     def __init__(self, shards: Shards, optimizer: Any, state: State) -> None:
-        self._shards = shards
+        self.shards = shards
         self._optimizer = optimizer
         self._state = state
 
@@ -38,20 +40,22 @@ class StateDicts:
 
     def state_dict(self) -> Any:
         """Returns the whole state, on the host. It needs no other rank."""
-        optimizer = self._optimizer
+        optimizer, streamed = self._optimizer, is_streaming()
         self.adopt_assigned()
-        optimizer.state = self._state.export()
+        optimizer.state = self._state.export_lazily() if streamed else self._state.export()
         try:
             result = type(optimizer).state_dict(optimizer)
         finally:
             optimizer.state = self._state
         keyed = _parameters_by_key(result.get("param_groups", ()), optimizer.param_groups)
         for key, (parameter, _) in keyed.items():
-            if (index := self._shards.manifest.indices.get(id(parameter))) is None:
+            if (index := self.shards.manifest.indices.get(id(parameter))) is None:
                 continue
-            masters = self._shards.masters_of(index, self._state.store.was_updated(parameter))
-            if masters is not None:
-                result.setdefault(_MASTERS, {})[key] = dtensor_like(parameter, masters)
+            if not self.shards.has_masters(index, self._state.store.was_updated(parameter)):
+                continue
+            read = functools.partial(self.shards.masters_of, index)
+            masters = LazyTensor(self.shards.layout(index), read) if streamed else None
+            result.setdefault(_MASTERS, {})[key] = masters or dtensor_like(parameter, read())
         return result
 
     def load_state_dict(self, state_dict: Any) -> None:
@@ -67,20 +71,20 @@ class StateDicts:
             )
             for key, (parameter, group) in keyed.items():
                 self._state.store.check_group(group)
-                index = self._shards.manifest.indices.get(id(parameter))
+                index = self.shards.manifest.indices.get(id(parameter))
                 if entry := given["state"].get(key):
                     entries[parameter] = entry
                     if index is not None:
                         self._state.store.check(parameter, entry, group)
                 saved = given.get(_MASTERS, {}).get(key)
-                if index is not None and _is_master_of(self._shards, index, saved):
+                if index is not None and _is_master_of(self.shards, index, saved):
                     masters[index] = saved
             return {**given, "state": {}}
 
         def keep(_: Any) -> None:
             optimizer.state = self._state
             self._state.replace(entries)
-            self._shards.loaded_masters |= masters
+            self.shards.loaded_masters |= masters
 
         with (
             optimizer.register_load_state_dict_pre_hook(take),
@@ -89,9 +93,12 @@ class StateDicts:
             type(optimizer).load_state_dict(optimizer, state_dict)
 
 
-def load_masters(shards: Shards, model: nn.Module, state_dict: Any, prefix: str, *_: Any) -> None:
-    """Runs as the model loads float32 weights, and keeps them unrounded as master weights."""
-    for index, names in enumerate(shards.manifest.all_names):
+def load_masters(shards: Shards, own_prefix: str, state_dict: Any, prefix: str) -> None:
+    """Runs as a model loads float32 weights, and keeps them unrounded as master weights.
+
+    The model's names have `own_prefix` in the manifest, and `prefix` in the state dict.
+    """
+    for index, names in shards.manifest.names_under(own_prefix).items():
         values = state_dict.get(prefix + names[-1])
         if shards.manifest.parameters[index].requires_grad and _is_master_of(shards, index, values):
             shards.loaded_weights[index] = values
@@ -109,7 +116,7 @@ def weights_as_built(shards: Shards, model: nn.Module) -> dict[str, Any]:
         if id(value) not in found:
             index = shards.manifest.indices.get(id(value))
             found[id(value)] = (
-                shards.masters_of(index, updated=True)
+                shards.masters_of(index)
                 if index is not None and index in shards.manifest.cast
                 else local_of(value).detach().to(HOST, copy=True)
             )

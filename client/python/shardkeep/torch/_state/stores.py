@@ -40,7 +40,7 @@ class MomentStore:
     """Holds the state of an optimizer that the workers implement. Moments are always float32."""
 
     def __init__(self, shards: Shards, optimizer: Any, kind: Kind) -> None:
-        self._shards = shards
+        self.shards = shards
         self._optimizer = optimizer
         self._kind = kind
         # In these three, the keys are the ids of parameters.
@@ -48,6 +48,10 @@ class MomentStore:
         self._groups: dict[int, Group] = {}
         # Adagrad creates its entries at construction, but the workers only at the first update.
         self._eager = {id(p) for p, entry in optimizer.state.items() if self._is_new(entry)}
+
+    def outline(self, parameter: torch.Tensor) -> Entry:
+        """Returns the entry with meta tensors for its moments."""
+        return self.read(parameter, torch.device("meta"))
 
     def is_implied(self, parameter: torch.Tensor, entry: Entry) -> bool:
         """Returns whether the workers would start from this entry without being sent it."""
@@ -71,7 +75,7 @@ class MomentStore:
             )
 
     def check(self, parameter: torch.Tensor, entry: Entry, group: Group | None = None) -> list[str]:
-        name = self._shards.manifest.names[self._index(parameter)]
+        name = self.shards.manifest.names[self._index(parameter)]
         group = group or self._group_of(parameter)
         return _check_entry(self._kind, group, name, parameter.shape, entry)
 
@@ -82,11 +86,12 @@ class MomentStore:
             entry["step"] = torch.tensor(history.updates, dtype=torch.float32, device=HOST)
         keys = self._kind.moments_for(self._group_of(parameter))
         for array, key in enumerate(keys[: history.moments]):
-            values = self._shards.read(self._index(parameter), array)
+            index, is_meta = self._index(parameter), device.type == "meta"
+            values = self.shards.layout(index) if is_meta else self.shards.read(index, array)
             entry[key] = dtensor_like(parameter, values.to(device))
         if eager and not history.moments:
             initial = self._optimizer.defaults["initial_accumulator_value"]
-            layout = self._shards.layout(self._index(parameter))
+            layout = self.shards.layout(self._index(parameter))
             entry["sum"] = dtensor_like(parameter, torch.full_like(layout, initial, device=device))
         return entry | self.extras.get(id(parameter), {})
 
@@ -96,9 +101,9 @@ class MomentStore:
         updates = int(entry.get("step", 0)) if counted else self._history(parameter).updates
         name = self._kind.name_for(self._group_of(parameter))
         history = _native.TensorHistory(name, updates, len(keys))
-        self._shards.native.reset_state(index, history, on_all_ranks)
+        self.shards.native.reset_state(index, history, on_all_ranks)
         for array, key in enumerate(keys):
-            self._shards.write(index, array, entry[key])
+            self.shards.write(index, array, entry[key])
         self.extras.pop(id(parameter), None)
         if extras := self.extras_in(entry):
             self.extras[id(parameter)] = extras
@@ -117,11 +122,11 @@ class MomentStore:
         return bool(sums.is_meta or (entry["step"] == 0 and (sums == initial).all()))
 
     def _index(self, parameter: torch.Tensor) -> int:
-        return self._shards.manifest.indices[id(parameter)]
+        return self.shards.manifest.indices[id(parameter)]
 
     def _history(self, parameter: torch.Tensor) -> _native.TensorHistory:
-        index = self._shards.manifest.indices.get(id(parameter))
-        return _native.TensorHistory("", 0, 0) if index is None else self._shards.history(index)
+        index = self.shards.manifest.indices.get(id(parameter))
+        return _native.TensorHistory("", 0, 0) if index is None else self.shards.history(index)
 
     def _group_of(self, parameter: torch.Tensor) -> Group:
         if id(parameter) not in self._groups:
@@ -133,11 +138,11 @@ class EncodedStore:
     """Holds the state of an optimizer that runs in the trainers: a row of bytes a parameter."""
 
     def __init__(self, shards: Shards, runner: Runner) -> None:
-        self._shards = shards
+        self.shards = shards
         self._runner = runner
 
     def tensor_of(self, parameter: torch.Tensor) -> StateTensor | None:
-        return self._shards.manifest.states.get((id(self._runner.optimizer), id(parameter)))
+        return self.shards.manifest.states.get((id(self._runner.optimizer), id(parameter)))
 
     def is_implied(self, parameter: torch.Tensor, entry: Entry) -> bool:
         return self.tensor_of(parameter) is None and not parameter.requires_grad
@@ -147,7 +152,7 @@ class EncodedStore:
 
     def was_updated(self, parameter: torch.Tensor) -> bool:
         tensor = self.tensor_of(parameter)
-        return tensor is not None and self._shards.history(tensor.place).updates > 0
+        return tensor is not None and self.shards.history(tensor.place).updates > 0
 
     def forget_groups(self) -> None:
         pass
@@ -164,8 +169,11 @@ class EncodedStore:
         if (tensor := self.tensor_of(parameter)) is None or not self.was_updated(parameter):
             return self._runner.flags_of(parameter)
         row = torch.empty(tensor.size, dtype=torch.uint8, device=HOST)
-        self._shards.native.read_state_bytes(tensor.place, row.data_ptr(), tensor.size)
+        self.shards.native.read_state_bytes(tensor.place, row.data_ptr(), tensor.size)
         return self._runner.encoding.decode(row.to(device))
+
+    def outline(self, parameter: torch.Tensor) -> Entry:
+        return self.read(parameter, HOST)  # Only its bytes say what an entry has.
 
     def encode(self, parameter: torch.Tensor, entry: Entry) -> torch.Tensor:
         tensor = self.tensor_of(parameter)
@@ -176,10 +184,10 @@ class EncodedStore:
     def write(self, parameter: torch.Tensor, entry: Entry, on_all_ranks: bool) -> None:
         if (tensor := self.tensor_of(parameter)) is None:
             return
-        row, native = self.encode(parameter, entry), self._shards.native
+        row, native = self.encode(parameter, entry), self.shards.native
         # One rank alone may write back what it has read, which must leave the count as it is.
         is_new = alike(dict(entry), self._runner.flags_of(parameter))
-        updates = self._shards.history(tensor.place).updates
+        updates = self.shards.history(tensor.place).updates
         updates = (0 if on_all_ranks else updates) if is_new else max(updates, 1)
         native.reset_state(
             tensor.place, _native.TensorHistory(IN_TRAINERS, updates, 0), on_all_ranks

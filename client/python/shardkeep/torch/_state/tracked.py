@@ -1,6 +1,6 @@
 """Reads and restores the parts of the tracked state that are specific to PyTorch."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -39,7 +39,6 @@ class Counting(Protocol):
 
 class Tracked(neutral.Tracked):
     framework = "torch"
-    schedules = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
     scaler_class = torch.amp.GradScaler
 
     def __init__(
@@ -53,6 +52,8 @@ class Tracked(neutral.Tracked):
         self._manifest = manifest
         self._counting = counting
         self._device = device
+        # This returns the model's parameters that the workers do not hold.
+        self.strangers: Callable[[], dict[str, torch.Tensor]] = dict
         super().__init__(options, Buffers(options.model, manifest.indices))
 
     def follow_manifest(self, manifest: Manifest) -> None:
@@ -142,6 +143,15 @@ class Tracked(neutral.Tracked):
             for path, module in self._model.named_modules(remove_duplicate=False)
             if _has_extra_state(module)
         }
+
+    def _late_parameters(self) -> dict[str, Any]:
+        constants = self._manifest.constants
+        return {name: p for name, p in self.strangers().items() if id(p) not in constants}
+
+    def _set_late_parameters(self, values: Mapping[str, Any]) -> None:
+        for name, parameter in self._late_parameters().items() if values else ():
+            if name in values:
+                parameter.data = values[name].to(parameter.device)
 
     def _read_extra_state(self, key: str, module: Any) -> Any:
         state = super()._read_extra_state(key, module)

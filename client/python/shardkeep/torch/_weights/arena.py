@@ -3,7 +3,7 @@
 import collections
 import itertools
 import operator
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -80,9 +80,13 @@ class Weights:
     """Moves a model into the arena or to its owners, and sees that it stays there."""
 
     def __init__(
-        self, native: _native.Model, manifest: Manifest, copies: Copies, earlier: "Weights | None"
+        self,
+        native: _native.Model,
+        manifest: Manifest,
+        copies: Copies,
+        earlier: Sequence["Weights"],
     ) -> None:
-        """`earlier` holds the parameters that the model had before it changed."""
+        """`earlier` hold the parameters of a model that has changed, or of models now joined."""
         self.device = copies.device
         # Each non-empty, unsharded parameter has a view of the arena. If it can be trained, it also
         # has one that raises on use.
@@ -104,10 +108,11 @@ class Weights:
         for index in range(len(manifest.parameters)):
             self._move(index, earlier)
 
-    def _move(self, index: int, earlier: "Weights | None") -> None:
+    def _move(self, index: int, earlier: Sequence["Weights"]) -> None:
         parameter: Any = self._manifest.pieces[index]
         layout = self._manifest.layouts[index]
-        values = parameter.detach() if earlier is None else earlier._values_of(parameter)
+        holder = next((own for own in earlier if id(parameter) in own._manifest.indices), None)
+        values = parameter.detach() if holder is None else holder._values_of(parameter)
         if index in self._copies.layouts:
             shard(parameter, self._copies, index)
         else:

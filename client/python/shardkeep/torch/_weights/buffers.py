@@ -24,10 +24,13 @@ class Buffers:
         self._first = len(manifest.parameters)
         # A module may assign a new tensor, so each buffer is found by its dict and key.
         self._places = []
+        self._unsaved: set[str] = set()
         modules = dict(model.named_modules())
         for index, (name, buffer) in enumerate(manifest.buffers.items(), self._first):
             path, _, key = name.rpartition(".")
             shared = bytes_in_arena(native, index).view(buffer.dtype).view(buffer.shape)
+            if key in _internals.unsaved_buffers_of(modules[path]):
+                self._unsaved.add(name)
             self._places.append((name, _internals.buffers_of(modules[path]), key, shared))
 
     def follow_arena(self) -> None:
@@ -42,6 +45,8 @@ class Buffers:
                 continue
             buffer = buffers[key]
             if buffer is None or (buffer.shape, buffer.dtype) != (shared.shape, shared.dtype):
+                if name in self._unsaved:  # It is a cache that has grown on this rank.
+                    continue
                 raise UsageError(
                     f'the buffer "{name}" has changed its shape or dtype, and so cannot be shared. '
                     "Keep it as it was when wrapped, or leave sync_buffers out."

@@ -20,14 +20,14 @@ class _Wrapper:
     def __init__(self, compiled: Callable[..., Any], indices: list[int], guards: Guards) -> None:
         self.indices = indices
         self.called = False
-        self._compiled = compiled
-        self._guards = guards
+        self.compiled = compiled
+        self.guards = guards
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # The module is part of a larger compiled region.
-            return self._compiled(*args, **kwargs)
+            return self.compiled(*args, **kwargs)
         self.called = True
-        return self._guards.run_unguarded(self.indices, lambda: self._compiled(*args, **kwargs))
+        return self.guards.run_unguarded(self.indices, lambda: self.compiled(*args, **kwargs))
 
 
 def _name_of_compiled(module: nn.Module) -> str | None:
@@ -53,6 +53,8 @@ def wrap_compiled_modules(model: nn.Module, indices: Mapping[int, int], guards: 
         if (name := _name_of_compiled(module)) is None:
             continue
         wrapper = vars(module)[name]
+        if isinstance(wrapper, _Wrapper) and wrapper.guards is not guards:  # The model has changed.
+            wrapper = wrapper.compiled
         if not isinstance(wrapper, _Wrapper):
             own = [indices[id(p)] for p in module.parameters() if id(p) in indices]
             vars(module)[name] = _Wrapper(wrapper, own, guards)

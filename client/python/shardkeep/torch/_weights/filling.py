@@ -87,13 +87,16 @@ class Filling:
         manifest: Manifest,
         init_fn: InitFn | None,
         weights: str | os.PathLike[str] | None,
+        prefix: str = "",
     ) -> None:
+        """If the model is one of several in the manifest, its names there have this `prefix`."""
         if init_fn is not None and not callable(init_fn):
             raise UsageError(f"init_fn is {init_fn!r}. Pass a function that takes a module.")
         self._model = model
         self._manifest = manifest
         self._init_fn = init_fn
-        self._meta_parameters = [i for i, p in enumerate(manifest.parameters) if p.is_meta]
+        self._names = manifest.names_under(prefix)
+        self._meta_parameters = [i for i in self._names if manifest.parameters[i].is_meta]
         self._meta_buffers = [name for name, buffer in self._named_buffers() if buffer.is_meta]
         self._files: dict[str, Path] = {}  # It maps each tensor's name to its file.
         if weights is not None:
@@ -101,17 +104,23 @@ class Filling:
         lacking = [
             manifest.names[index]
             for index in self._meta_parameters
-            if self._files.keys().isdisjoint(manifest.all_names[index])
+            if self._files.keys().isdisjoint(self._names[index])
         ] + [name for name in self._meta_buffers if name not in self._files]
         if lacking and init_fn is None:
             remedy = f"an init_fn for what {weights} lacks" if self._files else "init_fn or weights"
             raise UsageError(f"{_listed(lacking)} is on the meta device, unfilled. Pass {remedy}.")
 
     @property
+    def indices(self) -> Iterable[int]:
+        """Returns those of the model's parameters in the manifest."""
+        return self._names.keys()
+
+    @property
     def has_work(self) -> bool:
         return self._init_fn is not None or bool(self._files)
 
     def run(self, weights: Weights) -> None:
+        """Call `check` afterwards, once all models have been filled."""
         blanks: dict[int, torch.Tensor] = {}  # This keeps tied buffers tied.
         for name, buffer in list(self._named_buffers()):
             if buffer.is_meta:
@@ -125,22 +134,21 @@ class Filling:
             if before != [id(parameter) for parameter in self._model.parameters()]:
                 raise UsageError("init_fn has replaced a parameter. It must fill them in place.")
             weights.adopt_replaced()
-        for index, names in enumerate(self._manifest.all_names):
+        for index, names in self._names.items():
             if stored := [name for name in names if name in self._files]:
                 weights.fill(index, self._load(stored[0]))
         for name, buffer in self._named_buffers():
             if name in self._files:
                 buffer.copy_(self._load(name))
-        self._check_filled(weights)
 
     def _named_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
         return self._model.named_buffers(remove_duplicate=False)
 
     def _index_files(self, path: Path) -> None:
         shapes = {name: buffer.shape for name, buffer in self._named_buffers()}
-        all_names = self._manifest.all_names
-        for parameter, names in zip(self._manifest.parameters, all_names, strict=True):
-            shapes.update(dict.fromkeys(names, parameter.shape))
+        all_names = self._names.values()
+        for index, names in self._names.items():
+            shapes.update(dict.fromkeys(names, self._manifest.parameters[index].shape))
         unused = []
         for file in _files_at(path):
             with _open(file) as stored:
@@ -173,7 +181,7 @@ class Filling:
         with _open(self._files[name]) as stored:
             return stored.get_tensor(name)
 
-    def _check_filled(self, weights: Weights) -> None:
+    def check(self, weights: Weights) -> None:
         unfilled = [self._manifest.names[i] for i in weights.unfilled(self._meta_parameters)]
         unfilled += [name for name in self._meta_buffers if _is_blank(self._model.get_buffer(name))]
         if unfilled:

@@ -1,0 +1,1 @@
+"""Holds what the integrations with training frameworks share."""
