@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from tests import soak_trainers
 from tests.support.kept import KeptJob, assert_same, undisturbed
 from tests.support.processes import DEADLINE, daemon, eventually
 from tests.support.relay import Relay
@@ -201,15 +202,22 @@ def soak_one(seed, faults, done):
         print(f"seed {seed}, {soak.shape}, {soak.level}: {summary}", flush=True)
 
 
+def soak(faults, first_seed):
+    """Returns how many faults of each kind it has caused."""
+    done = collections.Counter()
+    with zygote():
+        for seed, first in enumerate(range(0, faults, FAULTS_IN_A_JOB), first_seed):
+            soak_one(seed, min(FAULTS_IN_A_JOB, faults - first), done)
+    return done
+
+
 def main():
     parser = argparse.ArgumentParser("./dev soak", description=__doc__)
     parser.add_argument("--faults", type=int, default=500)
     parser.add_argument("--seed", type=int, default=0, help="of the first job")
+    parser.add_argument("--trainers", action="store_true", help="strike the stock trainers instead")
     arguments = parser.parse_args()
-    done = collections.Counter()
-    with zygote():
-        for seed, first in enumerate(range(0, arguments.faults, FAULTS_IN_A_JOB), arguments.seed):
-            soak_one(seed, min(FAULTS_IN_A_JOB, arguments.faults - first), done)
+    done = (soak_trainers.soak if arguments.trainers else soak)(arguments.faults, arguments.seed)
     print(f"Every job ended bit for bit as an undisturbed one, after {dict(sorted(done.items()))}.")
 
 

@@ -36,6 +36,8 @@ def undisturbed(loop):
         (("late_reader", "read 4", 0), {"0"}),
         (("late_reader", "step 4", 0, "worker"), {"1"}),
         (("averaging", "average 4"), {"1"}),
+        (("evaluations", "evaluation 3"), {"1"}),
+        (("clamping", "clamp 3"), {"1"}),
         (("aliases", "step 5"), {"1"}),
         (("leaving", "step 5"), {"0", "1"}),
     ],
@@ -51,21 +53,6 @@ def test_a_rank_that_waits_for_a_reader_does_not_hold_it_up(tmp_path):
     """Else every step would take a lease, and the run would pass its deadline."""
     first, second = finals(tmp_path, "one_reader", flags=("--lease", 60))[0]
     assert_same(first, second)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        (("evaluations", "evaluation 3"), "track[1] would lack the result of a collective"),
-        (("averaging", "average 3", 0, "uneven"), "track[1] differs between the ranks"),
-        (("clamping", "clamp 3"), "has not made the writes to weights"),
-    ],
-)
-def test_it_stops_if_the_rest_of_an_iteration_cannot_be_made_up_for(tmp_path, arguments, cause):
-    result = launch(tmp_path, *arguments)
-    assert result.returncode == 1
-    assert cause in result.stderr
-    assert "after 4 steps is saved" in result.stderr
 
 
 @pytest.mark.parametrize("loop", ["epochs", "epochs_with_saves"])

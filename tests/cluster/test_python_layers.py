@@ -10,7 +10,7 @@ import pytest
 pytestmark = pytest.mark.quick
 
 PACKAGE = Path(__file__).resolve().parents[2] / "client/python/shardkeep"
-FRAMEWORKS = {"accelerate", "paddle", "torch", "transformers"}
+FRAMEWORKS = {"accelerate", "lightning", "paddle", "torch", "transformers"}
 
 # The subpackages of the PyTorch adapter, each with the others that it may import.
 TORCH = {
@@ -37,8 +37,11 @@ MAY_IMPORT = {
         for name, used in TORCH.items()
     },
     "shardkeep.torch": NEUTRAL + [f"shardkeep.torch.{n}" for n in ("_internals", *TORCH)],
-    "shardkeep.hf": ["shardkeep", "shardkeep.torch"],
 }
+ADAPTER = ["shardkeep.torch", *MAY_IMPORT["shardkeep.torch"]]
+MAY_IMPORT["shardkeep.torch._frameworks"] = ADAPTER
+for integration in ("shardkeep.hf", "shardkeep.lightning"):
+    MAY_IMPORT[integration] = [*ADAPTER, "shardkeep.torch._frameworks"]
 
 
 def name_of(path):
@@ -92,7 +95,12 @@ def test_a_layer_imports_only_those_below_it(layer):
 
 
 def test_only_an_adapter_imports_its_framework():
-    allowed = {"torch": {"torch"}, "paddle": {"paddle"}, "hf": {"torch", "transformers"}}
+    allowed = {
+        "torch": {"torch"},
+        "paddle": {"paddle"},
+        "hf": {"accelerate", "torch", "transformers"},
+        "lightning": {"lightning", "torch"},
+    }
     for module in MODULES:
         used = {name.partition(".")[0] for name in imports_of(module)} & FRAMEWORKS
         assert used <= allowed.get(f"{module}.".split(".")[1], set()), module

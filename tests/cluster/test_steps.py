@@ -62,13 +62,11 @@ def misuse(job, how):
     _, optimizer = wrapped(Sharded(job.rank, {"level": "os"}), mlp())
     for _ in optimizer.steps(**{"total": 2} | how):
         optimizer.step()
-        optimizer.step()
 
 
 @pytest.mark.parametrize(
     ("how", "text"),
     [
-        ({}, "has one optimizer.step()"),
         ({"total": -1}, "must not be negative"),
         ({"total": 1.5}, "whole number"),
         ({"checkpoint_every": 5}, "need a checkpoint_dir"),

@@ -120,7 +120,7 @@ def stock_tools_say_what_to_use(job, folder):
     torch.nn.parallel.DistributedDataParallel(copy.deepcopy(model))
 
     accelerator = accelerate.Accelerator(cpu=True)
-    with pytest.raises(sk.UsageError, match="evaluation_mode=True"):
+    with pytest.raises(sk.UsageError, match=r"shardkeep\.hf\.Accelerator"):
         accelerator.prepare(model)
     model = accelerator.prepare_model(model, evaluation_mode=True)
     optimizer = accelerator.prepare(optimizer)

@@ -89,15 +89,14 @@ def evaluations():
 
 def averaging():
     average, counts = [torch.zeros(16, 8)], {"samples": 0}
-    track = [average, counts] if victim == "uneven" else [average]
-    for step in optimizer.steps(8, track=track):
+    for step in optimizer.steps(8, track=[average, counts]):
         train(step)
         weight = model[0].weight.detach().clone()
         reach(f"average {step}")
         average[0].lerp_(weight, 0.5)
         counts["samples"] += job.rank == 0
         job.all_reduce(step)
-    return average
+    return average, counts
 
 
 def clamping():

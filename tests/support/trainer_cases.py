@@ -7,6 +7,7 @@ import copy
 import json
 import os
 import signal
+import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import shardkeep.torch as sk
+from tests.support.processes import words
 
 STEPS = 11  # An epoch has four.
 WORDS = ["<pad>", "<eos>", *(f"w{number}" for number in range(30))]
@@ -24,7 +26,10 @@ SHARDING = {"segment_size": 100}
 
 @dataclass
 class Run:
-    """`faults` has a kind, a step, a rank, and how many calls of functions after it to strike."""
+    """A fault has a kind, a step, a rank, and how many calls of functions after it to strike.
+
+    It strikes two steps later at the latest.
+    """
 
     folder: Path
     level: str | None  # It is None for the stock trainer, with DDP.
@@ -41,8 +46,8 @@ class Run:
         self.log("began", step)
         for number, (kind, at, rank, calls) in enumerate(self.faults):
             mark = self.folder / f"struck-{number}"
-            if (at, str(rank)) == (step, os.environ["RANK"]) and not mark.exists():
-                sys.setprofile(self._countdown(kind, calls, mark))
+            if str(rank) == os.environ["RANK"] and step in (at, at + 2) and not mark.exists():
+                sys.setprofile(self._countdown(kind, calls if step == at else 0, mark))
 
     def _countdown(self, kind, calls, mark):
         left = iter(range(calls))
@@ -56,9 +61,18 @@ class Run:
         return count
 
 
+def worker_pid():
+    members = json.loads(subprocess.check_output(words("shardkeep", "status", "--json")))["members"]
+    return members[int(os.environ["RANK"])]["worker_pid"]
+
+
 def strike(kind):
+    """Any other kind is a hang."""
     if kind == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
+    elif kind == "worker":
+        os.kill(worker_pid(), signal.SIGKILL)
+        return
     elif kind == "raise":
         raise RuntimeError("a fault in the script")
     elif kind == "stop":

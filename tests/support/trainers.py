@@ -1,20 +1,39 @@
 """Runs trainer_script.py under `shardkeep run`, and compares what comes of it."""
 
+import contextlib
 import itertools
 import json
+import os
+import signal
 import subprocess
+import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from tests.support.kept import assert_same
 from tests.support.processes import DEADLINE, ROOT, started, words
+from tests.support.zygote import zygote
 
-# A step of each case makes fewer calls of functions than this, but not far fewer.
-CALLS_IN_A_STEP = {
-    "trainer": 30_000, "sft": 30_000, "dpo": 30_000, "grpo": 30_000, "lightning": 20_000,
-    "accelerate": 8_000, "gan": 15_000, "muon": 10_000,
+# Two steps of each case, with an evaluation and a save, make about so many calls of functions.
+CALLS = {
+    "trainer": 160_000, "sft": 230_000, "dpo": 320_000, "grpo": 300_000, "lightning": 150_000,
+    "accelerate": 36_000, "gan": 28_000, "muon": 18_000,
 }  # fmt: skip
+LIBRARIES = (
+    "lightning.pytorch", "transformers.models.gpt2.modeling_gpt2", "transformers.trainer",
+    "trl.trainer.dpo_trainer", "trl.trainer.grpo_trainer", "trl.trainer.sft_trainer",
+)  # fmt: skip
+
+
+@contextlib.contextmanager
+def warm_starts():
+    """Scripts start with the frameworks imported, and those stay off the network."""
+    with tempfile.TemporaryDirectory() as cache:
+        variables = {"HF_HUB_OFFLINE": "1", "HF_HOME": cache, "TOKENIZERS_PARALLELISM": "false"}
+        with mock.patch.dict(os.environ, variables), zygote(*LIBRARIES):
+            yield
 
 
 def launch(folder, cases, *flags, level="os_g", faults=(), ranks=2, **options):
@@ -23,11 +42,10 @@ def launch(folder, cases, *flags, level="os_g", faults=(), ranks=2, **options):
     script = ROOT / "tests/support/trainer_script.py", folder, cases, options
     command = words("shardkeep", "run", "-n", ranks, *flags, *script)
     path = Path(folder, "errors")
-    variables = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(Path(folder, "cache"))}
     with (
         path.open("w") as errors,
         started(
-            command, variables, cwd=folder, stdout=subprocess.DEVNULL, stderr=errors
+            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=errors
         ) as process,
     ):
         Path(folder, "launcher").write_text(str(process.pid))
@@ -38,6 +56,16 @@ def finish(folder, cases, *flags, **options):
     code, errors = launch(folder, cases, *flags, **options)
     assert code == 0, errors
     return errors
+
+
+def finish_through_stops(folder, case, *flags, faults, **options):
+    """Starts the job again after each stop, as a scheduler would."""
+    resume = False
+    for _ in (fault for fault in faults if fault[0] == "stop"):
+        code, errors = launch(folder, case, *flags, faults=faults, resume=resume, **options)
+        assert code == 128 + signal.SIGTERM, errors
+        resume = True
+    return finish(folder, case, *flags, faults=faults, resume=resume, **options)
 
 
 def finals(folder, case):

@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import ctypes
 import gc
+import importlib
 import json
 import os
 import selectors
@@ -29,20 +30,20 @@ def address_in(folder):
 
 
 @contextlib.contextmanager
-def zygote():
+def zygote(*modules):
+    """It also imports the given modules."""
+    from unittest import mock
+
     from tests.support.processes import started  # Not for every script that starts.
 
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(address_in(folder)))
         listener.listen()
-        code = f"from {__name__} import serve; serve({listener.fileno()})"
+        code = f"from {__name__} import serve; serve({listener.fileno()}, {modules})"
         with started([sys.executable, "-u", "-c", code], pass_fds=[listener.fileno()]):
             listener.close()
-            os.environ[VARIABLE] = folder
-            try:
+            with mock.patch.dict(os.environ, {VARIABLE: folder}):
                 yield
-            finally:
-                del os.environ[VARIABLE]
 
 
 def stand_in():
@@ -73,7 +74,7 @@ def stand_in():
     os._exit(code)
 
 
-def serve(descriptor):
+def serve(descriptor, modules):
     _end_with_parent()
     gc.disable()
     preloaded = {}
@@ -82,7 +83,9 @@ def serve(descriptor):
     import torch._dynamo
     import torch.distributed.tensor.parallel
 
-    libraries = "numpy", "sympy", "torch", "triton"
+    for name in modules:
+        importlib.import_module(name)
+    libraries = "numpy", "sympy", "torch", "triton", *(name.partition(".")[0] for name in modules)
     preloaded |= {
         name: module for name, module in sys.modules.items() if name.startswith(libraries)
     }

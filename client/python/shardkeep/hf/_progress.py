@@ -11,7 +11,7 @@ from transformers.trainer_callback import ExportableState
 
 from shardkeep.core.tracking.opaque import refill, sift
 from shardkeep.hf._metrics import MetricsCallback
-from shardkeep.torch._frameworks.attributes import Attributes, by_class
+from shardkeep.torch._frameworks.attributes import Attributes, Modes, by_class
 from shardkeep.torch._frameworks.passes import Place
 
 # These fields of a TrainerState belong to the process or to its arguments.
@@ -86,6 +86,7 @@ class Progress:
         self.start_time = time.time()  # It is moved back by the time that earlier trainers took.
         self._trainer = trainer
         self._attributes = Attributes(trainer, _UNTRACKED)
+        self._modes = Modes(trainer.model)
         # The history grows for the whole run, so each entry is encoded only once.
         self._history = bytearray()
         self._encoded = 0
@@ -103,6 +104,7 @@ class Progress:
             "seconds": time.time() - self.start_time,
             "callbacks": self.callbacks.state_dict(),
             "attributes": self._attributes.state_dict(),
+            "modes": self._modes.state_dict(),
             "history": bytes(self._history),
         }
 
@@ -112,6 +114,7 @@ class Progress:
         self.start_time = time.time() - state["seconds"]
         self.callbacks.load_state_dict(state["callbacks"])
         self._attributes.load_state_dict(state["attributes"])
+        self._modes.load_state_dict(state["modes"])
         history = self._trainer.state.log_history
         history[:] = map(json.loads, state["history"].splitlines())
         self._history, self._encoded = bytearray(state["history"]), len(history)

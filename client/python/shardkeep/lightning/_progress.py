@@ -9,14 +9,18 @@ import torch
 import torchmetrics
 
 from shardkeep.core.tracking.opaque import refill, sift
-from shardkeep.torch._frameworks.attributes import Attributes, by_class
+from shardkeep.torch._frameworks.attributes import Attributes, Modes, by_class
 from shardkeep.torch._frameworks.passes import Place
 
 # A ModelCheckpoint's state dict leaves these out. It ignores a state that has another `dirpath`.
 _OF_CHECKPOINTS = (
     "dirpath", "_last_global_step_saved", "_last_checkpoint_saved", "_defer_save_until_validation",
 )  # fmt: skip
-_METRIC_DICTS = "_callback_metrics", "_logged_metrics", "_progress_bar_metrics"
+# The last two tell `self.log` whether an epoch has just begun, so that it starts its sums anew.
+_OF_THE_CONNECTOR = (
+    "_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter",
+    "_current_fx",
+)  # fmt: skip
 _LOG_OPTIONS = (
     "fx", "name", "prog_bar", "logger", "on_step", "on_epoch", "enable_graph", "add_dataloader_idx",
     "metric_attribute",
@@ -71,7 +75,7 @@ class _Metrics:
             self._trainer.fit_loop.epoch_loop._results,
         )
         return {
-            "latest": [sift(getattr(connector, name)) for name in _METRIC_DICTS],
+            "latest": [sift(getattr(connector, name)) for name in _OF_THE_CONNECTOR],
             "logged": [self._read(result) for result in results.values() if result.meta.on_epoch],
             "metrics": {
                 name: (sift(metric.metric_state), metric.update_count)
@@ -89,7 +93,7 @@ class _Metrics:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         connector = self._trainer._logger_connector
-        for name, values in zip(_METRIC_DICTS, state["latest"], strict=True):
+        for name, values in zip(_OF_THE_CONNECTOR, state["latest"], strict=True):
             setattr(connector, name, refill(values, getattr(connector, name)))
         for name, (values, count) in state["metrics"].items():
             metric = self._metrics[name]
@@ -129,6 +133,7 @@ class Progress:
         parts["data"] = datamodule and _tracker_of(datamodule, pl.LightningDataModule)
         parts["module"] = Attributes(module, vars(pl.LightningModule()))
         parts["metrics"] = _Metrics(trainer)
+        parts["modes"] = Modes(module)
         self._parts = {name: part for name, part in parts.items() if part is not None}
 
     def state_dict(self) -> dict[str, Any]:
@@ -141,7 +146,6 @@ class Progress:
             "loops": loop.state_dict() | {"state_dict": {}},
             "places": [place.state_dict() for place in self._places],
             "trainer": (trainer.should_stop, trainer.accumulate_grad_batches),
-            "training": bytes(module.training for module in trainer.lightning_module.modules()),
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
         }
 
@@ -154,10 +158,6 @@ class Progress:
         for place, saved in zip(self._places, state["places"], strict=False):
             place.load_state_dict(saved)
         trainer.should_stop, trainer.accumulate_grad_batches = state["trainer"]
-        for module, flag in zip(
-            trainer.lightning_module.modules(), state["training"], strict=False
-        ):
-            module.training = bool(flag)
         for name in sorted(self._parts.keys() & state["parts"].keys()):
             self._parts[name].load_state_dict(state["parts"][name])
 

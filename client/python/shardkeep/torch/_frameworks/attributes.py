@@ -124,6 +124,20 @@ class Attributes:
                 )
 
 
+class Modes:
+    """Tracks which of a model's modules are in training mode."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._model = model
+
+    def state_dict(self) -> bytes:
+        return bytes(module.training for module in self._model.modules())
+
+    def load_state_dict(self, state: bytes) -> None:
+        for module, flag in zip(self._model.modules(), state, strict=False):
+            module.training = bool(flag)
+
+
 def by_class(items: Any) -> dict[str, Any]:
     """Names objects alike in each run of a script."""
     counts: collections.Counter[str] = collections.Counter()
