@@ -3,6 +3,7 @@
 Rank 0 appends each step and the time of its beginning to DIRECTORY/log.
 """
 
+import importlib
 import os
 import sys
 import time
@@ -17,6 +18,7 @@ from bench.engines import ADAMW, ENGINES
 from bench.workloads import WORKLOADS
 
 SAVE_EVERY = 10
+WAITS_IN = 1  # A run that is to be killed waits in this step for the file DIRECTORY/go.
 STEPS = {"save": 4 * SAVE_EVERY, "kill": 2 * SAVE_EVERY}
 
 
@@ -52,6 +54,48 @@ def steps_of_fsdp2(module: Any, optimizer: Any, total: int, folder: Path) -> Ite
         future.result()
 
 
+def begin(step: int, what: str, folder: Path) -> None:
+    if os.environ["RANK"] == "0":
+        with (folder / "log").open("a") as log:
+            log.write(f"{step} {time.monotonic()}\n")
+    while (what, step) == ("kill", WAITS_IN) and not (folder / "go").exists():
+        time.sleep(0.05)
+
+
+def train_with_trainer(sharded: bool, model: torch.nn.Module, what: str, folder: Path) -> None:
+    """Saves Hugging Face's own checkpoints, and resumes from the last if there is one."""
+    import transformers
+
+    class WithLoss(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = model
+
+        def forward(self, input_ids: torch.Tensor) -> tuple[torch.Tensor]:
+            return (next_token_loss(self.model, input_ids),)
+
+        def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+            """Safetensors refuses tied weights."""
+            return {k: v for k, v in super().state_dict().items() if k != "model.head.weight"}
+
+    class Noting(transformers.TrainerCallback):
+        def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+            begin(state.global_step, what, folder)
+
+    arguments = transformers.TrainingArguments(
+        str(folder / "output-dir"),
+        per_device_train_batch_size=1,
+        max_steps=STEPS[what],
+        save_steps=SAVE_EVERY,
+        use_cpu=True,
+        ddp_find_unused_parameters=False,
+    )
+    rows = [{"input_ids": WORKLOADS["sync"].batch(row, 0)[0]} for row in range(2 * STEPS[what])]
+    kind = importlib.import_module("shardkeep.hf" if sharded else "transformers").Trainer
+    trainer = kind(WithLoss(), arguments, train_dataset=rows, callbacks=[Noting()])
+    trainer.train(any(folder.glob("output-dir/checkpoint-*/trainer_state.json")))
+
+
 def main(engine: str, what: str, directory: str) -> None:
     workload, folder = WORKLOADS["sync"], Path(directory)
     model = workload.model()
@@ -61,9 +105,12 @@ def main(engine: str, what: str, directory: str) -> None:
         torch.optim.AdamW(model.parameters(), **ADAMW)
         (folder / "log").write_text(f"0 {time.monotonic()}\n")
         return
+    (folder / f"{os.environ['RANK']}.pid").write_text(str(os.getpid()))
+    if engine.endswith("_trainer"):
+        train_with_trainer(engine == "sharded_trainer", model, what, folder)
+        return
     training = ENGINES[engine].take_over(model)
     module, optimizer = training.module, training.optimizer
-    (folder / f"{os.environ['RANK']}.pid").write_text(str(os.getpid()))
     if engine == "fsdp2":
         steps = steps_of_fsdp2(module, optimizer, STEPS[what], folder / "ckpt")
     else:
@@ -71,9 +118,7 @@ def main(engine: str, what: str, directory: str) -> None:
         steps = optimizer.steps(STEPS[what], **saves if what == "save" else {})
     rank = int(os.environ["RANK"])
     for step in steps:
-        if rank == 0:
-            with (folder / "log").open("a") as log:
-                log.write(f"{step} {time.monotonic()}\n")
+        begin(step, what, folder)
         training.learn(next_token_loss(module, workload.batch(step, rank)))
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

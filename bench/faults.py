@@ -15,10 +15,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from bench.fault_trainer import SAVE_EVERY
+import psutil
+
+from bench.fault_trainer import SAVE_EVERY, WAITS_IN
 from bench.launch import DEADLINE_SECONDS, PROGRAMS, ROOT, launcher_for, variables_for
 
 KILLED_IN = SAVE_EVERY + 6  # By then FSDP2's checkpoint is whole.
+# Each Hugging Face Trainer is launched as this engine is.
+TRAINERS = {"stock_trainer": "ddp", "sharded_trainer": "os_g"}
+TORCHRUN = "--max-restarts=1", "--monitor-interval=0.1"
 Figures = dict[str, float]
 
 
@@ -39,6 +44,19 @@ class Job:
                 sys.exit(f"a run has failed:\n{(self.folder / 'output').read_text()}")
             time.sleep(0.02)
 
+    def is_idle(self) -> bool:
+        """Returns whether the trainers wait to go on, and any spares have done their imports."""
+        processes = psutil.Process(self._process.pid).children(recursive=True)
+
+        def seconds_used() -> float:
+            return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+        if not self.log() or self.log()[-1][0] < WAITS_IN:
+            return False
+        before = seconds_used()
+        time.sleep(1)
+        return seconds_used() - before < 0.1
+
     def pid_of(self, victim: str) -> int:
         if victim == "trainer":
             return int((self.folder / "1.pid").read_text())
@@ -50,7 +68,8 @@ class Job:
 
 @contextlib.contextmanager
 def running(engine: str, what: str, *flags: str) -> Iterator[Job]:
-    launcher = [sys.executable] if what == "start" else [*launcher_for(engine), *flags]
+    launched = TRAINERS.get(engine, engine)
+    launcher = [sys.executable] if what == "start" else [*launcher_for(launched), *flags]
     # Otherwise restarted ranks may find their predecessors' addresses in torchrun's store.
     variables = variables_for() | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     with tempfile.TemporaryDirectory() as folder, Path(folder, "output").open("w") as output:
@@ -71,6 +90,9 @@ def cold_start() -> Figures:
 
 def kill(name: str, engine: str, victim: str, *flags: str) -> Figures:
     with running(engine, "kill", *flags) as job:
+        if any(flag.startswith("--spares") for flag in flags):
+            job.wait_until(job.is_idle)
+        (job.folder / "go").touch()
         job.wait_until(lambda: job.log() and job.log()[-1][0] >= KILLED_IN - 2)
         pid = job.pid_of(victim)
         job.wait_until(lambda: job.log()[-1][0] >= KILLED_IN)
@@ -87,7 +109,11 @@ def kill(name: str, engine: str, victim: str, *flags: str) -> Figures:
             return [b[1] for a, b in pairs if a[1] > killed and b[0] == a[0] + 1]
 
         job.wait_until(after)
-        return {f"kill, {name}": after()[0] - killed, f"step, {name}": step}
+        figures = {f"kill, {name}": after()[0] - killed, f"step, {name}": step}
+        furthest = max(number for number, at in job.log() if at < killed)
+        job.wait_until(lambda: job.log()[-1][0] > furthest + 1)
+        past = next(at for number, at in job.log() if number > furthest and at >= after()[0])
+        return figures | {f"caught up, {name}": past - killed}
 
 
 def save(name: str, engine: str) -> Figures:
@@ -107,11 +133,13 @@ def measure(rounds: int) -> None:
     trials: list[Callable[[], Figures]] = [
         cold_start,
         lambda: kill("trainer restarted", "os_g", "trainer"),
+        lambda: kill("trainer from a spare", "os_g", "trainer", "--spares=1"),
         lambda: kill("member replaced", "os_g", "worker", "--replicas=1"),
         lambda: kill("job shrinks", "os_g", "worker", "--replicas=1", "--min-members=1"),
-        lambda: kill(
-            "torchrun and FSDP2", "fsdp2", "trainer", "--max-restarts=1", "--monitor-interval=0.1"
-        ),
+        lambda: kill("torchrun and FSDP2", "fsdp2", "trainer", *TORCHRUN),
+        lambda: kill("Trainer, stock", "stock_trainer", "trainer", *TORCHRUN),
+        lambda: kill("Trainer, sharded", "sharded_trainer", "trainer"),
+        lambda: kill("Trainer, sharded, two spares", "sharded_trainer", "trainer", "--spares=2"),
         lambda: save("Shardkeep", "os_g"),
         lambda: save("FSDP2 and async_save", "fsdp2"),
     ]
@@ -121,7 +149,7 @@ def measure(rounds: int) -> None:
             for name, seconds in trial().items():
                 figures[name].append(seconds)
                 print(f"{name}: {seconds:.2f} s", file=sys.stderr)
-    print(f"{'faults':<36}{'seconds':>8}{'by round':>16}")
+    print(f"{'faults':<44}{'seconds':>8}{'by round':>16}")
     for name, values in sorted(figures.items()):
         spread = f"{min(values):.2f} to {max(values):.2f}"
-        print(f"{name:<36}{statistics.median(values):>8.2f}{spread:>16}")
+        print(f"{name:<44}{statistics.median(values):>8.2f}{spread:>16}")

@@ -1,6 +1,7 @@
 """Fine-tunes a language model on a text: shardkeep run -n 2 examples/finetune_hf.py TEXT
 
-With `--level stock` it is the stock Trainer, to compare with.
+It outlives a killed rank. After a stop, such as by SIGTERM, add `--resume`. With `--level stock` it
+is the stock Trainer, to compare with.
 """
 
 import argparse
@@ -24,7 +25,7 @@ def parse() -> argparse.Namespace:
     add("--batch", type=int, default=8, help="sequences in a step, over all ranks")
     add("--length", type=int, default=64)
     add("--output", type=Path, default=Path("finetuned"))
-    add("--resume", action="store_true", help="from the last checkpoint in the output")
+    add("--resume", action="store_true", help="from where the last run in the output ended")
     return parser.parse_args()
 
 
@@ -34,7 +35,8 @@ def main(options: argparse.Namespace) -> None:
     for module in model.modules():  # Without dropout, runs on any number of ranks agree.
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-    tokens = torch.tensor(tokenizer(options.text.read_text(), verbose=False)["input_ids"])
+    text = options.text.read_text(encoding="utf-8-sig")
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
     rows = [{"input_ids": row, "labels": row} for row in tokens.split(options.length)[:-1]]
 
     arguments = transformers.TrainingArguments(

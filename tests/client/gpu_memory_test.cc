@@ -164,6 +164,26 @@ TEST(GpuTwinTest, AWorkerThatIsReplacedGetsItsStateAndItsWeightsOverNccl) {
   });
 }
 
+TEST(RestorePointTest, AnEarlyCommitWithoutRoomIsRefusedAndChangesNothing) {
+  const ModelSpec spec = Decay::Spec(Level::kOsG);
+  const Plan plan = Must(Plan::Make(spec, 1));
+  const Footprint needs = FootprintOf(plan, {.moments = 2, .kept = true});
+  ClusterShape shape{"cpu", 1};
+  shape.memory_limit = needs.device_total() + needs.host_total() + RestorePointBytes(plan, 2) / 2;
+  const LocalCluster cluster(shape);
+  Decay trainer(cluster, 0, spec);
+  EXPECT_OK(trainer.Open());
+  EXPECT_OK(trainer.Keep());
+  EXPECT_OK(trainer.TrainTo(1));
+  EXPECT_OK(trainer.Forward());
+  EXPECT_OK(trainer.Backward());
+  const ParameterGroup group{"adam", {{"lr", 0.1}, {"eps", 1}}, {0, 1, 2, 3, 4, 5, 6, 7, 8, 9}};
+  EXPECT_OK(trainer.model().BeginStep({&group, 1}));
+  EXPECT_THAT(trainer.model().FinishStep(/*early=*/true).status().message(),
+              testing::HasSubstr("Read weights at the start of the next iteration"));
+  ExpectClose(Must(trainer.Weights()), Decay::Reference(spec, 1), 0);
+}
+
 TEST(GpuShortageTest, TheTrainerIsAskedForItsCacheBeforeAStepIsRefused) {
   const ModelSpec spec = Decay::Spec(Level::kOsG);
   const std::vector<float> expected = Decay::Reference(spec, 2);

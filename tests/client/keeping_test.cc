@@ -78,8 +78,19 @@ class Trainer {
     SK_RETURN_IF_ERROR(model_->BeginStep({&group, 1}));
     tick_();
     SK_RETURN_IF_ERROR(model_->Track(absl::StrCat(sum_ += step + 1)));
-    SK_RETURN_IF_ERROR(model_->FinishStep().status());
-    return model_->DropGradients(kAll);
+    const bool early = step % 2 == 1;
+    SK_RETURN_IF_ERROR(model_->FinishStep(early).status());
+    SK_RETURN_IF_ERROR(model_->DropGradients(kAll));
+    return early ? TrackANewWeight() : absl::OkStatus();
+  }
+
+  // A fault in here must undo the step, which has committed already.
+  absl::Status TrackANewWeight() {
+    SK_ASSIGN_OR_RETURN(const std::vector<float> weights, Read(0, Purpose::kOther));
+    tick_();
+    sum_ += static_cast<int>(std::abs(weights[0]) * 100);
+    SK_RETURN_IF_ERROR(model_->Track(absl::StrCat(sum_)));
+    return model_->Flush();
   }
 
   absl::StatusOr<std::vector<float>> Read(int tensor, Purpose purpose) {

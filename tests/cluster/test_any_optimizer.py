@@ -17,9 +17,11 @@ from tests.support.kept import KeptJob, assert_same, undisturbed
 from tests.support.models import WIDTH, adamw, error_of, mlp, sgd, train, weights, wrapped
 from tests.support.optimizers import (
     ByIdentity,
+    ByPlace,
     Clearing,
     Counting,
     Coupling,
+    CouplingLater,
     Hoarding,
     NeverSkipping,
     Noisy,
@@ -275,6 +277,8 @@ def wrapping_with(run, make):
         (functools.partial(Coupling, lr=0.1), "Coupling updates a tensor differently"),
         (functools.partial(Hoarding, lr=0.1), "keeps state outside optimizer.state"),
         (functools.partial(Coupling, lr=1e-12), "Coupling updates a tensor differently"),
+        (functools.partial(CouplingLater, lr=0.1), "CouplingLater updates a tensor differently"),
+        (functools.partial(ByPlace, lr=0.1), "ByPlace updates a tensor differently"),
         (functools.partial(Noisy, lr=0.1), "Noisy draws random numbers"),
         (functools.partial(Clearing, lr=0.1), "Clearing clears the gradients"),
         (torch.optim.LBFGS, "LBFGS cannot take a step on some of its parameters"),
@@ -357,6 +361,29 @@ def test_keys_that_a_wrapper_adds_are_in_checkpoints(cluster_of, tmp_path):
         loop = functools.partial(looking_ahead, first=first, end=first + 3, folder=tmp_path)
         actual, _ = cluster_of(2).run(run_sharded, loop=loop, level="os_g")
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def with_one_left_out(run, first, end, folder=None, listed=True):
+    model = mlp()
+    optimizers = split(model, adamw, sgd)
+    run.wrap(model, optimizers[0])
+    if first:
+        sk.load(folder, optimizers[0], track=optimizers[1:] if listed else None)
+    step_all(run, model, optimizers, range(first, end))
+    if folder and not first:
+        sk.save(folder, optimizers[0]).result()
+    return weights(model)
+
+
+def test_an_optimizer_that_was_left_out_is_saved_and_must_be_loaded(cluster_of, tmp_path):
+    expected = run_unsharded(functools.partial(with_one_left_out, first=0, end=6), 2)
+    for first in (0, 3):
+        loop = functools.partial(with_one_left_out, first=first, end=first + 3, folder=tmp_path)
+        actual, _ = cluster_of(2).run(run_sharded, loop=loop, level="os_g")
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+    loop = functools.partial(loop, listed=False)
+    outcomes = cluster_of(2).attempt(run_sharded, loop=loop, level="os_g")
+    assert_all_fail(outcomes, sk.UsageError, "List the optimizer in the track of sk.load")
 
 
 def test_the_fixture_of_version_3_opens_whole(cluster_of, tmp_path):

@@ -6,8 +6,10 @@ After an upgrade of PyTorch or Paddle, a failure here names the entry that the r
 import ast
 import collections
 import functools
+import importlib.metadata
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -16,6 +18,11 @@ from tests.support.processes import ROOT, run
 PACKAGE = ROOT / "client/python/shardkeep"
 INTERNALS = {name: PACKAGE / name / "_internals.py" for name in ("torch", "paddle")}
 CASES = {name: ROOT / f"tests/support/internals/{name}_cases.py" for name in INTERNALS}
+# These integrations extend a trainer's private methods, and so use its names throughout.
+EXTENDED = {
+    "hf": ["transformers/trainer.py", "accelerate/accelerator.py"],
+    "lightning": ["lightning/pytorch", "torchmetrics/metric.py"],
+}
 STANDARD_LIBRARY = {"_exit", "_getframe", "_inheriting"}
 # These are the ends of public names: of operators, of tensors, and of the keys of state dicts.
 SUFFIXES = {"_deepcopy", "_fp32_master_0", "_fp32_master_0_", "_like", "_pow_acc"}
@@ -103,15 +110,43 @@ def test_each_private_name_stands_once(framework):
     }
 
 
-def test_no_other_module_uses_a_private_name_of_a_framework():
+@functools.cache
+def foreign_names():
+    """Returns the private names that modules use and that are not ours, each with its place."""
     trees = {path: parse(path) for path in PACKAGE.rglob("*.py") if path not in INTERNALS.values()}
-    ours = {name for tree in trees.values() for name in defined_names(tree)} | STANDARD_LIBRARY
+    own = (tree for path, tree in trees.items() if path.parent.name not in EXTENDED)
+    ours = {name for tree in own for name in defined_names(tree)} | STANDARD_LIBRARY
     theirs = {name for path in INTERNALS.values() for name, _ in private_names(parse(path))}
-    strays = [
-        f"{path.relative_to(PACKAGE)}:{node.lineno}: {name}"
+    return [
+        (path.relative_to(PACKAGE), node.lineno, name)
         for path, tree in trees.items()
         for name, node in private_names(tree)
         # Our own classes have some attributes with the same names as a framework's.
         if name not in ours - (set() if is_on_self(node) else theirs) and name not in SUFFIXES
     ]
-    assert not strays
+
+
+def test_no_other_module_uses_a_private_name_of_a_framework():
+    assert not [entry for entry in foreign_names() if entry[0].parent.name not in EXTENDED]
+
+
+def names_in(library):
+    package, _, part = library.partition("/")
+    path = Path(importlib.metadata.distribution(package).locate_file(f"{package}/{part}"))
+    files = path.rglob("*.py") if path.is_dir() else [path]
+    return {name for file in files for name in re.findall(r"\b_\w+", file.read_text())}
+
+
+def is_on_super(node):
+    call = getattr(node, "value", None)
+    return isinstance(call, ast.Call) and getattr(call.func, "id", None) == "super"
+
+
+@pytest.mark.parametrize("integration", EXTENDED)
+def test_a_trainer_still_has_the_private_names_that_its_integration_uses(integration):
+    trees = [parse(path) for path in (PACKAGE / integration).glob("*.py")]
+    overridden = {name for t in trees for name, node in private_names(t) if is_on_super(node)}
+    ours = {name for tree in trees for name in defined_names(tree)} - overridden
+    used = {name for path, _, name in foreign_names() if path.parent.name == integration}
+    assert used - ours
+    assert not (used | overridden).difference(ours, *map(names_in, EXTENDED[integration]))

@@ -239,6 +239,8 @@ for step in optimizer.steps(6, checkpoint_dir=sys.argv[1]):
     print("step", step)
     if step == int(sys.argv[2]):
         grow()
+    if step == 0 and sys.argv[3:]:
+        model.scale = torch.nn.Parameter(torch.ones(1), requires_grad=False)
     model(torch.ones(3)).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -254,3 +256,10 @@ def test_a_model_may_change_before_steps_but_not_within(tmp_path):
     resumed = run_program(*command, 9)
     assert resumed.returncode == 0, resumed.stderr
     assert "resuming at step 3" in resumed.stderr
+
+
+def test_a_resume_names_a_frozen_parameter_that_the_loop_had_added(tmp_path):
+    (tmp_path / "script.py").write_text("import tests.support.warm\n" + SCRIPT)
+    command = "shardkeep", "run", "-n", 2, tmp_path / "script.py", tmp_path / "saved", 9, "frozen"
+    assert run_program(*command).returncode == 0
+    assert 'the loop has added the parameter "scale"' in run_program(*command).stderr

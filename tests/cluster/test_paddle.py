@@ -158,6 +158,7 @@ def test_meshes(tmp_path):
         for layout, level in (("two meshes", "os"), ("one mesh", "os_g"), ("replicas", "os_g")):
             arguments = {"layout": layout, "level": level, "folder": tmp_path / layout}
             cluster.run(call, case="meshes.sharded_on_meshes", **arguments)
+        cluster.run(call, case="meshes.plain_inputs_that_differ")
         cluster.run(call, case="meshes.refusals")
         assert cluster.finish() == [0]
 

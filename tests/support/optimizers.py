@@ -74,6 +74,33 @@ class Coupling(Optimizer):
             p.sub_(p.grad / largest * self.param_groups[0]["lr"])
 
 
+class CouplingLater(Optimizer):
+    """Divides by the largest element of any gradient, but only at every 500th step."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr, "count": 0})
+
+    @torch.no_grad()
+    def step(self):
+        group = self.param_groups[0]
+        group["count"] += 1
+        largest = max(p.grad.abs().max() for p in with_gradients(group))
+        for p in with_gradients(group):
+            p.sub_(p.grad / (1 if group["count"] % 500 else largest) * group["lr"])
+
+
+class ByPlace(Optimizer):
+    """Has a lower rate for all but the first four tensors that have gradients."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+    @torch.no_grad()
+    def step(self):
+        for place, p in enumerate(with_gradients(self.param_groups[0])):
+            p.sub_(p.grad * self.param_groups[0]["lr"] / (1 if place < 4 else 10))
+
+
 class Noisy(torch.optim.SGD):
     """Adds noise that is too faint to show in the weights."""
 

@@ -44,9 +44,7 @@ def launch(folder, cases, *flags, level="os_g", faults=(), ranks=2, **options):
     path = Path(folder, "errors")
     with (
         path.open("w") as errors,
-        started(
-            command, cwd=folder, stdout=subprocess.DEVNULL, stderr=errors
-        ) as process,
+        started(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=errors) as process,
     ):
         Path(folder, "launcher").write_text(str(process.pid))
         return process.wait(3 * DEADLINE), path.read_text()

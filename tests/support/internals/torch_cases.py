@@ -3,8 +3,10 @@
 import tests.support.warm  # noqa: F401
 
 # isort: split
+import datetime
 import functools
 import inspect
+import io
 import sys
 import warnings
 from unittest import mock
@@ -206,6 +208,21 @@ def forbid_access():
         tensor.sum()
 
 
+def reduce_as_host_tensor():
+    values = torch.arange(6.0).view(2, 3)
+
+    class Storage(torch.UntypedStorage):
+        def cpu(self):
+            return values.untyped_storage()
+
+    class Lazy:
+        def __reduce__(self):
+            return private.reduce_as_host_tensor(Storage(values.nbytes, device="meta"), values)
+
+    torch.save(Lazy(), file := io.BytesIO())
+    assert torch.load(io.BytesIO(file.getvalue())).equal(values)
+
+
 # ---- Tensor subclasses and the dispatcher
 
 
@@ -368,6 +385,19 @@ def NEXT_BATCH():
         assert type(iterator).__next__ is find(private.NEXT_BATCH)
 
 
+def NEXT_INDICES():
+    stock, asked = find(private.NEXT_INDICES), []
+
+    def noting(iterator):
+        asked.append(stock(iterator))
+        return asked[-1]
+
+    for workers in (0, 1):
+        with mock.patch(private.NEXT_INDICES.replace(":", "."), noting):
+            list(torch.utils.data.DataLoader(range(4), 2, num_workers=workers))
+    assert asked == [[0, 1], [2, 3]] * 2
+
+
 def LOADER_ITERATOR():
     loader = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
     assert vars(loader)[private.LOADER_ITERATOR] is None
@@ -442,6 +472,12 @@ def default_store():
     mesh()
     private.default_store().set("key", "value")
     assert private.default_store().get("key") == b"value"
+
+
+def set_group_timeout():
+    mesh()
+    private.set_group_timeout(timeout := datetime.timedelta(seconds=77))
+    assert dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout == timeout
 
 
 def STAGE_BACKWARD():

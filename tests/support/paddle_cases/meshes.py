@@ -164,6 +164,13 @@ def sharded_on_meshes(job, layout, level, folder):
     assert_lists_close(train_chain(*off_meshes, [4, 5]), expected)
 
 
+def plain_inputs_that_differ(job):
+    model, optimizer = chain_and_optimizer(chain_on("one mesh")[0], "os_g")
+    train_chain(model, optimizer, [0], everywhere)
+    with pytest.raises(sk.UsageError, match="the model's plain inputs"):
+        train_chain(model, optimizer, [2], everywhere, lambda _: batch(job.rank // 2)[0])
+
+
 def refusals(job):
     model = Chain(chain_on("two meshes")[0])
 

@@ -47,6 +47,7 @@ class StepBoundary:
             framework should then load no checkpoint of its own.
         fallback: otherwise, the framework's latest checkpoint that this start has written, if any.
         stops: the checkpoints that earlier starts have saved as they stopped.
+        is_first: whether no earlier start has left its folder, with or without a checkpoint.
         resumed: whether `open` has restored the tracked objects.
     """
 
@@ -56,7 +57,7 @@ class StepBoundary:
         self._engine: Engine  # `open` sets it.
         root = Path(path_of("the output directory", output_dir), run_folder.NAME)
         self._number = next(_numbers)  # A script may train several times.
-        name, stops, self.fallback = _from_first_rank(lambda: self._survey(root))
+        name, stops, self.fallback, self.is_first = _from_first_rank(lambda: self._survey(root))
         self._folder = root / name
         self.stops = [Stop(*stop) for stop in stops]
         own = [stop for stop in self.stops if Path(stop.path).parent == self._folder]
@@ -71,14 +72,15 @@ class StepBoundary:
         self._emptied: set[Path] = set()  # Earlier starts have left these folders.
         self._effects = 0
 
-    def _survey(self, root: Path) -> tuple[str, list[Any], str | None]:
+    def _survey(self, root: Path) -> tuple[str, list[Any], str | None, bool]:
         start = os.environ.get("SHARDKEEP_START") or secrets.token_hex(8)
         folder = root / f"{start}-{self._number}"
         latest, steps = run_folder.read_notes(folder).get("latest") or (None, -1)
         own = run_folder.stops_in(folder)
         usable = latest is not None and os.path.exists(latest) and all(s.steps < steps for s in own)
         stops = [(*vars(stop).values(),) for stop in run_folder.stops_in(root, "*/step-*")]
-        return folder.name, stops, latest if usable else None
+        is_first = not {*root.glob("*")} - {folder}
+        return folder.name, stops, latest if usable else None, is_first
 
     @property
     def is_open(self) -> bool:
@@ -102,6 +104,12 @@ class StepBoundary:
         engine.keeping.how_to_resume = self._how_to_resume
         source = self._source if self.is_restart else stop
         self._state["first step"] = steps
+        latest = max(self.stops, default=None)
+        if latest and latest.steps > steps and not (source or self.is_restart or session().rank):
+            notify(
+                f"training begins at step {steps}, though {latest.path} has {latest.steps} steps. "
+                f"To go on from there instead, {self._how_to_resume}"
+            )
         objects = choose_objects(engine, [self._state, *track])
         directory = str(self._folder) if self._is_shared() else None
         loop = Loop(engine, Plan(OPEN_ENDED, objects, directory, source=source, first_step=steps))

@@ -32,7 +32,7 @@ class ModelCopies:
         self._script = keeping.script
         self._model = model
         self._digests = digests
-        self._modules: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._copies: weakref.WeakSet[Any] = weakref.WeakSet()
         self._collected = True  # No copy has been made since garbage was last collected.
 
     def digest_of_model(self) -> int:
@@ -56,20 +56,20 @@ class ModelCopies:
             )
 
     def note_copy(self, module: Any) -> None:
-        self._modules.add(module)
+        self._copies.add(module)
         self._collected = False
 
     def succeed(self, earlier: "ModelCopies") -> None:
         """Takes over the copies of a model that has been joined into this one."""
-        for module in earlier._modules:
+        for module in earlier._copies:
             self.note_copy(module)
 
     def untracked(self) -> list[int]:
         """Returns a digest of each copy that the script still holds, and does not track."""
-        if not self._collected and self._modules:
+        if not self._collected and self._copies:
             gc.collect()
         self._collected = True
-        if not self._modules:
+        if not self._copies:
             return []
         tracked = self._keeping.tracked
         held = {id(v) for item in tracked.objects for v in getattr(item, "__dict__", {}).values()}
@@ -77,7 +77,7 @@ class ModelCopies:
         addresses = {tensor.data_ptr() for tensor in tensors if hasattr(tensor, "data_ptr")}
         return [
             self._digests.digest(module.parameters())
-            for module in self._modules
+            for module in self._copies
             if id(module) not in held
             and not any(parameter.data_ptr() in addresses for parameter in module.parameters())
         ]

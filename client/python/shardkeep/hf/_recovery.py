@@ -63,7 +63,8 @@ class Recovery:
             stop = max(self.boundary.stops, default=None)
             if stop is not None and stop.steps >= steps:
                 return None, stop.path
-            return newest or True, None
+            # The stock Trainer raises on True. An earlier start may have stopped before any step.
+            return newest or (True if self.boundary.is_first else None), None
         is_stop = bool(wanted) and Stop.at(wanted) is not None
         return (None, os.path.abspath(wanted)) if is_stop else (wanted, None)
 

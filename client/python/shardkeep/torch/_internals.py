@@ -91,9 +91,9 @@ schedulers_in = attrgetter("_schedulers")  # It takes a SequentialLR or a Chaine
 
 # ---- Data loaders
 
-NEXT_BATCH = "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__"  # Every batch comes by it.
-# An iterator reads its sampler only by this method.
-NEXT_INDICES = "torch.utils.data.dataloader:_BaseDataLoaderIter._next_index"
+_ITERATOR_CLASS = "torch.utils.data.dataloader:_BaseDataLoaderIter"
+NEXT_BATCH = f"{_ITERATOR_CLASS}.__next__"  # Every batch comes by it.
+NEXT_INDICES = f"{_ITERATOR_CLASS}._next_index"  # An iterator reads its sampler only by this.
 LOADER_ITERATOR = "_iterator"  # A loader with persistent workers keeps its iterator here.
 # It takes a loader's iterator. The last value counts the batches of the present pass.
 progress_of = attrgetter("_dataset", "_index_sampler", "_num_workers", "_num_yielded")

@@ -307,7 +307,9 @@ class Tracked(abc.ABC):
                 "not make again. Build it before the loop. SequentialLR changes from one scheduler "
                 "to the next at a given step."
             )
-        for name in sorted(state.get("late_parameters", {}).keys() - self._late_parameters().keys()):
+        for name in sorted(
+            state.get("late_parameters", {}).keys() - self._late_parameters().keys()
+        ):
             yield (
                 f'the loop has added the parameter "{name}", which a restarted script would not '
                 "add again. Create it before wrapping."

@@ -115,6 +115,7 @@ class Encoding:
             return vars(torch)[parts[0]] if kind == "dtype" else parts[0]
 
         entry: Entry = build(*unpack(header[_LENGTH_BYTES:end]))
+        del build  # It refers to itself, and would hold the row until a garbage collection.
         return entry
 
     def _describe(
@@ -146,4 +147,5 @@ class Encoding:
             return "plain", value
 
         header = pack(describe(entry)) if entry else b""
+        del describe  # It would hold the tensors until a garbage collection.
         return len(header).to_bytes(_LENGTH_BYTES, "little") + header, tensors, size

@@ -9,7 +9,7 @@ import collections
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -77,7 +77,11 @@ class LazyEntry(Mapping[Any, Any]):
         return collections.OrderedDict, (), None, None, iter(items)
 
     def _lazy(self, value: Any, path: tuple[Any, ...]) -> Any:
-        """`path` has the value's key, and then any attributes of tensor subclasses."""
+        """`path` has the value's key, and then its places in containers and tensor subclasses."""
+        if type(value) is dict:
+            return {key: self._lazy(item, (*path, key)) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(self._lazy(item, (*path, at)) for at, item in enumerate(value))
         if hasattr(value, "__tensor_flatten__"):
             for name in value.__tensor_flatten__()[0]:
                 vars(value)[name] = self._lazy(getattr(value, name), (*path, name))
@@ -93,7 +97,7 @@ class LazyEntry(Mapping[Any, Any]):
         entry = self._held or self._read()
         self._unwritten -= 1
         self._held = entry if self._unwritten > 0 else None
-        value: torch.Tensor = entry[path[0]]
-        for name in path[1:]:
-            value = getattr(value, name)
-        return value
+        value: Any = entry
+        for key in path:
+            value = getattr(value, key) if torch.is_tensor(value) else value[key]
+        return cast(torch.Tensor, value)

@@ -1,0 +1,56 @@
+"""`shardkeep run --spares`, with a library that says which process has imported it, and when."""
+
+import json
+
+import pytest
+
+from tests.support.processes import run
+
+LIBRARY = """
+import os, pathlib
+SETTING = os.environ.get(os.environ["READ"])
+IS_SPARE = "SHARDKEEP_SPARE" in os.environ
+if IS_SPARE:
+    pathlib.Path("spare").touch()
+"""
+SCRIPT = """
+import json, os, pathlib, signal, sys, time
+import library, helper
+import shardkeep.torch as sk, torch
+model = torch.nn.Linear(2, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+sk.group_sharded_parallel(model, optimizer, "os")
+job, killed = sk.init(), pathlib.Path("killed")
+for step in optimizer.steps(4):
+    if (step, job.rank) == (2, 1) and not killed.exists():
+        while not os.path.exists("spare"):
+            time.sleep(0.02)
+        killed.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    model(torch.ones(2)).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+seen = __name__, sys.argv[1:], library.IS_SPARE, library.SETTING, helper.IS_SPARE
+pathlib.Path(f"seen-{job.rank}").write_text(json.dumps(seen))
+"""
+
+
+@pytest.mark.parametrize(
+    ("variable", "used", "value"), [("WORLD_SIZE", True, "2"), ("RANK", False, "1")]
+)
+def test_a_spare_takes_over_unless_its_imports_would_differ(tmp_path, variable, used, value):
+    (packages := tmp_path / "site-packages").mkdir()
+    (packages / "library.py").write_text(LIBRARY)
+    (tmp_path / "helper.py").write_text(LIBRARY)
+    (tmp_path / "train.py").write_text(SCRIPT)
+    command = "shardkeep", "run", "-n", 2, "--spares", 1, "train.py", "an argument"
+    result = run(*command, prefix=("env", "-C", tmp_path), PYTHONPATH=packages, READ=variable)
+    assert result.returncode == 0, result.stderr
+    seen = json.loads((tmp_path / "seen-1").read_text())
+    assert seen == ["__main__", ["an argument"], used, value, False]
+
+
+def test_spares_need_a_python_script():
+    result = run("shardkeep", "run", "--spares", 1, "/bin/true")
+    assert result.returncode != 0
+    assert "--spares" in result.stderr

@@ -1,0 +1,68 @@
+"""The stock trainers, against their runs with DDP and through faults. The soak has more faults."""
+
+import functools
+import random
+
+import pytest
+import torch
+
+from tests.support import trainers
+from tests.support.trainer_cases import STEPS
+
+RECOVERING = ["trainer", "sft", "lightning", "accelerate", "gan", "muon"]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    """Returns a function that gives the folder of a case's run. The level None is DDP's."""
+
+    @functools.cache
+    def folder_of(case, level="os_g", **options):
+        folder = tmp_path_factory.mktemp(case)
+        trainers.finish(folder, case, level=level, **options)
+        return folder
+
+    with trainers.warm_starts():
+        yield folder_of
+
+
+@pytest.mark.parametrize(
+    ("case", "level"),
+    [
+        *((case, "os_g") for case in ("trainer", "sft", "lightning", "accelerate", "gan")),
+        *((case, "p_g_os") for case in ("dpo", "grpo", "lightning")),
+    ],
+)
+def test_it_follows_its_run_with_ddp(undisturbed, case, level):
+    ours, stock = (trainers.finals(undisturbed(case, own), case) for own in (level, None))
+    assert len(ours) == 2
+    torch.testing.assert_close(ours, stock, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["daemon", "embedded"])
+@pytest.mark.parametrize("case", RECOVERING)
+def test_a_kill_changes_no_bit(undisturbed, tmp_path, case, mode):
+    reference, draw = undisturbed(case), random.Random(case + mode)
+    step, calls = draw.randrange(4, STEPS - 2), draw.randrange(trainers.CALLS[case])
+    faults = [("kill", step, draw.randrange(2), calls)]
+    trainers.finish(tmp_path, case, "--mode", mode, faults=faults)
+    trainers.assert_undisturbed(tmp_path, reference, case, len(faults))
+
+
+@pytest.mark.parametrize("case", ["trainer", "lightning"])
+def test_a_preempted_job_goes_on_as_its_framework_resumes(undisturbed, tmp_path, case):
+    reference, faults = undisturbed(case, workers=1), [("stop", 7, 1, 5000)]
+    trainers.finish_through_stops(tmp_path, case, "--grace", 1, faults=faults, workers=1)
+    trainers.assert_undisturbed(tmp_path, reference, case, len(faults))
+
+
+def test_a_rank_that_hangs_and_a_lost_worker_change_no_bit(undisturbed, tmp_path):
+    reference, faults = undisturbed("sft"), [("hang", 2, 1, 5000), ("worker", 6, 0, 5000)]
+    trainers.finish(tmp_path, "sft", "--timeout", 5, "--replicas", 1, faults=faults)
+    trainers.assert_undisturbed(tmp_path, reference, "sft", len(faults))
+
+
+def test_a_kill_between_two_uses_of_one_generation_changes_no_bit(undisturbed, tmp_path):
+    reference, faults = undisturbed("grpo", "p_g_os"), [("kill", 5, 1, 100)]
+    trainers.finish(tmp_path, "grpo", level="p_g_os", faults=faults)
+    trainers.assert_undisturbed(tmp_path, reference, "grpo", len(faults))
