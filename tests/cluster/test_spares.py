@@ -30,15 +30,14 @@ for step in optimizer.steps(4):
     model(torch.ones(2)).backward()
     optimizer.step()
     optimizer.zero_grad()
-seen = __name__, sys.argv[1:], library.IS_SPARE, library.SETTING, helper.IS_SPARE
+is_right = library.SETTING == os.environ[os.environ["READ"]]
+seen = __name__, sys.argv[1:], library.IS_SPARE, is_right, helper.IS_SPARE
 pathlib.Path(f"seen-{job.rank}").write_text(json.dumps(seen))
 """
 
 
-@pytest.mark.parametrize(
-    ("variable", "used", "value"), [("WORLD_SIZE", True, "2"), ("RANK", False, "1")]
-)
-def test_a_spare_takes_over_unless_its_imports_would_differ(tmp_path, variable, used, value):
+@pytest.mark.parametrize(("variable", "used"), [("WORLD_SIZE", True), ("MASTER_PORT", False)])
+def test_a_spare_takes_over_unless_its_imports_would_differ(tmp_path, variable, used):
     (packages := tmp_path / "site-packages").mkdir()
     (packages / "library.py").write_text(LIBRARY)
     (tmp_path / "helper.py").write_text(LIBRARY)
@@ -47,7 +46,7 @@ def test_a_spare_takes_over_unless_its_imports_would_differ(tmp_path, variable, 
     result = run(*command, prefix=("env", "-C", tmp_path), PYTHONPATH=packages, READ=variable)
     assert result.returncode == 0, result.stderr
     seen = json.loads((tmp_path / "seen-1").read_text())
-    assert seen == ["__main__", ["an argument"], used, value, False]
+    assert seen == ["__main__", ["an argument"], used, True, False]
 
 
 def test_spares_need_a_python_script():

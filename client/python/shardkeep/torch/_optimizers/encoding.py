@@ -5,6 +5,7 @@ describes the entry, and its tensors follow. A row of zeros is an empty entry. D
 that the row names: a tensor subclass must be one that this run's optimizer has made.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from shardkeep.errors import UsageError
 from shardkeep.packing import pack, unpack
 
 Entry = dict[Any, Any]
+_Placed = list[tuple[int, torch.Tensor]]  # Each tensor has its offset.
 
 _LENGTH_BYTES = 8
 _HEADER_UNIT = 1024  # The header's room grows in such steps, so that the tensors rarely move.
@@ -24,6 +26,10 @@ _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple}
 
 def _round_up(size: int, unit: int) -> int:
     return -(-size // unit) * unit
+
+
+def _end_of(tensors: _Placed) -> int:
+    return tensors[-1][0] + _round_up(tensors[-1][1].nbytes, _ALIGNMENT) if tensors else 0
 
 
 def _place(row: torch.Tensor, start: int, dtype: torch.dtype, shape: Any) -> torch.Tensor:
@@ -93,59 +99,51 @@ class Encoding:
         if end == _LENGTH_BYTES:
             return {}
         header = front + bytes(row[_HEADER_UNIT:end].tolist())
-        start = _round_up(end, _HEADER_UNIT)
-
-        def build(kind: str, *parts: Any) -> Any:
-            if kind == "tensor":
-                at, dtype, shape, on_host = parts
-                tensor = _place(row, start + at, build("dtype", dtype), shape)
-                return tensor.cpu() if on_host else tensor
-            if kind == "subclass":
-                name, inner, context, shape, strides = parts
-                if name not in self._classes:
-                    raise UsageError(
-                        f"the stored state has a {name}, and this optimizer's has not."
-                    )
-                unflatten = self._classes[name].__tensor_unflatten__
-                return unflatten(build(*inner), build(*context), shape, strides)
-            if kind == "dict":
-                return {key: build(*value) for key, value in parts}
-            if kind in _SEQUENCES:
-                return _SEQUENCES[kind](build(*item) for item in parts)
-            return vars(torch)[parts[0]] if kind == "dtype" else parts[0]
-
-        entry: Entry = build(*unpack(header[_LENGTH_BYTES:end]))
-        del build  # It refers to itself, and would hold the row until a garbage collection.
+        body = row[_round_up(end, _HEADER_UNIT) :]
+        entry: Entry = self._build(body, *unpack(header[_LENGTH_BYTES:end]))
         return entry
 
-    def _describe(
-        self, entry: Entry, device: torch.device
-    ) -> tuple[bytes, list[tuple[int, torch.Tensor]], int]:
+    def _build(self, body: torch.Tensor, kind: str, *parts: Any) -> Any:
+        build = functools.partial(self._build, body)
+        if kind == "tensor":
+            at, dtype, shape, on_host = parts
+            tensor = _place(body, at, build("dtype", dtype), shape)
+            return tensor.cpu() if on_host else tensor
+        if kind == "subclass":
+            name, inner, context, shape, strides = parts
+            if name not in self._classes:
+                raise UsageError(f"the stored state has a {name}, and this optimizer's has not.")
+            unflatten = self._classes[name].__tensor_unflatten__
+            return unflatten(build(*inner), build(*context), shape, strides)
+        if kind == "dict":
+            return {key: build(*value) for key, value in parts}
+        if kind in _SEQUENCES:
+            return _SEQUENCES[kind](build(*item) for item in parts)
+        return vars(torch)[parts[0]] if kind == "dtype" else parts[0]
+
+    def _describe(self, entry: Entry, device: torch.device) -> tuple[bytes, _Placed, int]:
         """Returns the header, the tensors with their offsets, and the bytes that those take."""
-        tensors: list[tuple[int, torch.Tensor]] = []
-        size = 0
+        tensors: _Placed = []
+        header = pack(self._outline(device, tensors, entry)) if entry else b""
+        return len(header).to_bytes(_LENGTH_BYTES, "little") + header, tensors, _end_of(tensors)
 
-        def describe(value: Any) -> tuple[Any, ...]:
-            nonlocal size
-            if hasattr(value, "__tensor_flatten__"):
-                names, context = value.__tensor_flatten__()
-                self._classes[type(value).__qualname__] = type(value)
-                inner = describe({name: getattr(value, name) for name in names})
-                geometry = tuple(value.shape), value.stride()
-                return "subclass", type(value).__qualname__, inner, describe(context), *geometry
-            if torch.is_tensor(value) and value.ndim > 0 and value.numel() > 0:
-                tensors.append((at := size, value.detach()))
-                size += _round_up(value.nbytes, _ALIGNMENT)
-                on_host = value.is_cpu and device.type != "cpu"
-                return "tensor", at, describe(value.dtype)[1], tuple(value.shape), on_host
-            if isinstance(value, Mapping):
-                return "dict", *((key, describe(item)) for key, item in value.items())
-            if type(value) in (list, tuple):
-                return type(value).__name__, *map(describe, value)
-            if isinstance(value, torch.dtype):
-                return "dtype", str(value).removeprefix("torch.")
-            return "plain", value
-
-        header = pack(describe(entry)) if entry else b""
-        del describe  # It would hold the tensors until a garbage collection.
-        return len(header).to_bytes(_LENGTH_BYTES, "little") + header, tensors, size
+    def _outline(self, device: torch.device, tensors: _Placed, value: Any) -> tuple[Any, ...]:
+        """Returns what `_build` takes, and appends the value's tensors to `tensors`."""
+        outline = functools.partial(self._outline, device, tensors)
+        if hasattr(value, "__tensor_flatten__"):
+            names, context = value.__tensor_flatten__()
+            self._classes[type(value).__qualname__] = type(value)
+            inner = outline({name: getattr(value, name) for name in names})
+            geometry = tuple(value.shape), value.stride()
+            return "subclass", type(value).__qualname__, inner, outline(context), *geometry
+        if torch.is_tensor(value) and value.ndim > 0 and value.numel() > 0:
+            tensors.append((at := _end_of(tensors), value.detach()))
+            on_host = value.is_cpu and device.type != "cpu"
+            return "tensor", at, outline(value.dtype)[1], tuple(value.shape), on_host
+        if isinstance(value, Mapping):
+            return "dict", *((key, outline(item)) for key, item in value.items())
+        if type(value) in (list, tuple):
+            return type(value).__name__, *map(outline, value)
+        if isinstance(value, torch.dtype):
+            return "dtype", str(value).removeprefix("torch.")
+        return "plain", value
