@@ -76,7 +76,7 @@ def train_with_trainer(sharded: bool, model: torch.nn.Module, what: str, folder:
 
         def state_dict(self, *args: Any, **kwargs: Any) -> Any:
             """Safetensors refuses tied weights."""
-            return {k: v for k, v in super().state_dict().items() if k != "model.head.weight"}
+            return {name: value.clone() for name, value in super().state_dict().items()}
 
     class Noting(transformers.TrainerCallback):
         def on_step_begin(self, args: Any, state: Any, *_: Any, **__: Any) -> None:

@@ -8,7 +8,8 @@ namespace shardkeep {
 
 absl::StatusOr<Child> Spares::StartTrainer(const std::string& name, int local,
                                            const Command& command) {
-  std::optional<Child> trainer = Promote(local, command);
+  const bool is_first = started_.insert(local).second;
+  std::optional<Child> trainer = is_first ? std::nullopt : Promote(local, command);
   if (!trainer) {
     SK_ASSIGN_OR_RETURN(trainer, Child::Start(name, command));
   }

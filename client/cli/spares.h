@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "client/cli/child.h"
@@ -15,8 +16,8 @@ class Spares {
   // It keeps `count` of them, for a node with this many `members`.
   Spares(int count, int members) : count_(count), members_(members) {}
 
-  // Starts a trainer for the node's member at `local`, from a spare if there is one. New spares
-  // then learn from that trainer what to import.
+  // Starts a trainer for the node's member at `local`, from a spare if it replaces another. New
+  // spares then learn from that trainer what to import.
   absl::StatusOr<Child> StartTrainer(const std::string& name, int local, const Command& command);
   void OnEnded(pid_t pid, int wait_status);
 
@@ -32,6 +33,7 @@ class Spares {
 
   const int count_;
   const int members_;
+  std::set<int> started_;     // These members have had a trainer.
   std::deque<Spare> spares_;  // The oldest comes first.
 };
 

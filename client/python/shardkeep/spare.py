@@ -53,12 +53,15 @@ class _Record:
 
     def start(self, earlier: list[Event]) -> None:
         events = self.events = earlier
+        known = dict(os.environ)  # Some libraries clear all variables, and set them again.
 
         class Recording(_Environ):  # type: ignore[misc]
             def __setitem__(self, name: str, value: str) -> None:
                 super().__setitem__(name, value)
-                if not _is_importing():
+                is_new = known.get(name) != value and not name.startswith("SHARDKEEP_")
+                if is_new and not _is_importing():
                     events.append((name, value))
+                known[name] = value
 
         os.environ.__class__ = Recording
         sys.meta_path.insert(0, self)
@@ -93,6 +96,10 @@ def _path_of(trainer: int) -> Path:
     return Path(os.environ["SHARDKEEP_IMPORTS"], f"imports-{trainer}.json")
 
 
+class _Listed(str):
+    """Is a variable's name that comes from a copy of the whole environment."""
+
+
 @contextlib.contextmanager
 def _noting_reads() -> Iterator[set[str]]:
     """Yields the names of the variables that are read one by one."""
@@ -100,15 +107,13 @@ def _noting_reads() -> Iterator[set[str]]:
 
     class Noting(_Environ):  # type: ignore[misc]
         def __getitem__(self, name: str) -> str:
-            names.add(name)
+            if not isinstance(name, _Listed):
+                names.add(name)
             value: str = super().__getitem__(name)
             return value
 
-        def copy(self) -> dict[str, str]:
-            return {name: _Environ.__getitem__(self, name) for name in self}
-
-        def items(self) -> Any:
-            return self.copy().items()
+        def __iter__(self) -> Iterator[str]:
+            return map(_Listed, super().__iter__())
 
     os.environ.__class__ = Noting
     try:
