@@ -10,7 +10,10 @@ from pathlib import Path
 
 import torch
 
+from shardkeep.torch._state.optimizer import State
 from tests.support import trainer_cases
+
+del State.export  # No framework may gather an optimizer's whole state.
 
 for case in sys.argv[2].split(","):
     (folder := Path(sys.argv[1], case)).mkdir(exist_ok=True)

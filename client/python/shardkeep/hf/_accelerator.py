@@ -112,7 +112,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         self._shard([optimizer])
-        prepared = super().prepare_optimizer(optimizer, device_placement)
+        # To place an optimizer, the stock method would gather its whole state on every device.
+        placement = False if "synchronize" in vars(optimizer) else device_placement
+        prepared = super().prepare_optimizer(optimizer, placement)
         prepared.steps = self._steps
         return prepared
 

@@ -85,7 +85,11 @@ class _Sharded(_Stock):  # type: ignore[misc]
         def without_ddp(model: Any, *_: Any, **__: Any) -> Any:
             return stock(model, device_placement=False, evaluation_mode=True)
 
-        with setting(self.accelerator, "prepare_model", without_ddp):
+        # To place an optimizer, Accelerate would gather its whole state on every device.
+        with (
+            setting(self.accelerator, "prepare_model", without_ddp),
+            setting(self.accelerator, "device_placement", False),
+        ):
             prepared = super()._prepare_for_training(max_steps, *args, **kwargs)
         self._recovery.open(self.model, max_steps)
         return prepared
