@@ -48,7 +48,7 @@ void Connection::SetPlace(const Place& place) {
 
 std::string Connection::obstacle() const {
   return models_ > 1 ? "its trainer has wrapped more than one model. Loop over job.steps(), which "
-                       "keeps them all as one"
+                       "keeps them all as one, or train each in a job of its own"
                      : "";
 }
 

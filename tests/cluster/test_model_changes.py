@@ -227,7 +227,7 @@ def test_what_cannot_be_followed_names_its_cause(cluster_of, loop, text):
 
 
 SCRIPT = """
-import sys, torch, shardkeep.torch as sk
+import sys, torch.nn.utils.prune, shardkeep.torch as sk
 model = torch.nn.Sequential(torch.nn.Linear(3, 3))
 optimizer = torch.optim.AdamW(model.parameters())
 sk.group_sharded_parallel(model, optimizer, "os_g")
@@ -239,8 +239,10 @@ for step in optimizer.steps(6, checkpoint_dir=sys.argv[1]):
     print("step", step)
     if step == int(sys.argv[2]):
         grow()
-    if step == 0 and sys.argv[3:]:
+    if step == 0 and "frozen" in sys.argv:
         model.scale = torch.nn.Parameter(torch.ones(1), requires_grad=False)
+    if step == 0 and "pruned" in sys.argv:
+        torch.nn.utils.prune.l1_unstructured(model[0], "weight", 0.5)
     model(torch.ones(3)).sum().backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -258,8 +260,12 @@ def test_a_model_may_change_before_steps_but_not_within(tmp_path):
     assert "resuming at step 3" in resumed.stderr
 
 
-def test_a_resume_names_a_frozen_parameter_that_the_loop_had_added(tmp_path):
+@pytest.mark.parametrize(
+    ("change", "text"),
+    [("frozen", 'added the parameter "scale"'), ("pruned", 'moved a parameter to "0.weight_orig"')],
+)
+def test_a_resume_names_what_the_loop_had_done_to_the_model(tmp_path, change, text):
     (tmp_path / "script.py").write_text("import tests.support.warm\n" + SCRIPT)
-    command = "shardkeep", "run", "-n", 2, tmp_path / "script.py", tmp_path / "saved", 9, "frozen"
+    command = "shardkeep", "run", "-n", 2, tmp_path / "script.py", tmp_path / "saved", 9, change
     assert run_program(*command).returncode == 0
-    assert 'the loop has added the parameter "scale"' in run_program(*command).stderr
+    assert text in run_program(*command).stderr

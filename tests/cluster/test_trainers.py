@@ -66,3 +66,24 @@ def test_a_kill_between_two_uses_of_one_generation_changes_no_bit(undisturbed, t
     reference, faults = undisturbed("grpo", "p_g_os"), [("kill", 5, 1, 100)]
     trainers.finish(tmp_path, "grpo", level="p_g_os", faults=faults)
     trainers.assert_undisturbed(tmp_path, reference, "grpo", len(faults))
+
+
+@pytest.mark.parametrize("kind", ["kill", "stop"])
+def test_a_fault_in_a_second_training_leaves_the_first_as_it_was(undisturbed, tmp_path, kind):
+    reference, faults = undisturbed("phases"), [(kind, 7, 1, 0)]
+    trainers.finish_through_stops(tmp_path, "phases", "--grace", 1, faults=faults)
+    trainers.assert_undisturbed(tmp_path, reference, "phases", len(faults))
+
+
+def test_an_average_of_the_weights_outlives_faults_in_fit_and_after_it(undisturbed, tmp_path):
+    reference = undisturbed("averaging")
+    faults = [("stop", 2, 1, 0), ("kill", 6, 1, 0), ("kill", STEPS, 0, 0)]
+    trainers.finish_through_stops(tmp_path, "averaging", "--grace", 1, faults=faults)
+    trainers.assert_undisturbed(tmp_path, reference, "averaging", len(faults))
+
+
+def test_a_resume_takes_the_latest_stop_and_not_the_furthest(undisturbed, tmp_path):
+    faults = [("stop", 2, 1, 0), ("stop", 1, 1, 0)]
+    for count in (1, 2):
+        assert trainers.launch(tmp_path, "trainer", "--grace", 1, faults=faults[:count])[0] == 143
+    assert "resuming at step 1 " in trainers.finish(tmp_path, "trainer", resume=True)

@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -162,6 +163,45 @@ def trainer(run):
     return hugging_face(run, transformers.Trainer, transformers.TrainingArguments, **data)
 
 
+def phases(run):
+    """It trains twice, evaluates and saves in between, and has state all over a subclass."""
+    import numpy
+    import transformers
+
+    import shardkeep.hf
+
+    class Counter:
+        count = 0
+
+    class Weighted(transformers.Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.weights, self.seen = [1.0] * 99, numpy.zeros(999)
+            self.draw, self.counter = numpy.random.default_rng(0), Counter()
+
+        def training_step(self, *args):
+            run.begin(self.counter.count)
+            self.counter.count += 1
+            self.weights[50] += self.draw.random()
+            self.seen[500] += 1
+            return super().training_step(*args)
+
+        def compute_loss(self, *args, **kwargs):
+            loss = super().compute_loss(*args, **kwargs)
+            return loss * (self.weights[50] + self.seen[500]) if self.model.training else loss
+
+    tokens = torch.randint(2, len(WORDS), (64, 8), generator=torch.Generator().manual_seed(0))
+    rows = [{"input_ids": row, "labels": row} for row in tokens]
+    args = transformers.TrainingArguments(run.folder / "output", max_steps=5, use_cpu=True)
+    own = shardkeep.hf.sharded(Weighted)(gpt2(run.folder), args, train_dataset=rows)
+    first = own.train(resume_from_checkpoint=run.resume).training_loss
+    between = own.evaluate(rows[:8])["eval_loss"], own.state.global_step
+    own.save_model(run.folder / "between")
+    second = own.train().training_loss
+    saved = zlib.crc32((run.folder / "between/model.safetensors").read_bytes())
+    return own.model, [first, *between, second, saved]
+
+
 def trl_case(run, name, columns, options=(), **arguments):
     import datasets
     import trl
@@ -274,6 +314,35 @@ def lightning(run):
     files = sorted(path.name for path in (run.folder / "output").glob("*.ckpt"))
     assert files == [*(f"epoch={step // 4}-step={step}.ckpt" for step in (3, 6, 9)), "last.ckpt"]
     return module, [*module.seen, validated["validation"], fit.global_step]
+
+
+def averaging(run):
+    """Its callback keeps state by `on_save_checkpoint`, and writes the weights as `fit` ends."""
+    import lightning.pytorch as pl
+
+    import shardkeep.lightning
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = mlp()
+
+        def training_step(self, batch):
+            run.begin(self.global_step)
+            return (self.layers(batch[0]) - batch[1]).square().mean()
+
+        def on_train_end(self):
+            run.log("ended")
+
+        def configure_optimizers(self):
+            return adamw(self.parameters())
+
+    strategy, module = shardkeep.lightning.ShardkeepStrategy(run.level), Module()
+    options = {"max_steps": STEPS, "logger": False, "default_root_dir": run.folder}
+    fit = pl.Trainer(strategy=strategy, callbacks=[pl.callbacks.WeightAveraging()], **options)
+    fit.fit(module, DataLoader(samples(32), 4, shuffle=True), ckpt_path="last")
+    run.begin(STEPS)
+    return module, [fit.global_step]
 
 
 def accelerate(run):

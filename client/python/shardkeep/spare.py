@@ -25,7 +25,7 @@ _Environ: Any = type(os.environ)
 Event = str | tuple[str, str]
 
 
-def _is_installed(path: str | None) -> bool:
+def is_installed(path: str | None) -> bool:
     """The script's own modules may do anything as they are imported, so a spare leaves them."""
     folders = [sysconfig.get_path("stdlib"), os.path.dirname(__file__)]
     folders += [
@@ -39,7 +39,7 @@ def _is_importing() -> bool:
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
-    return frame is not None and _is_installed(frame.f_code.co_filename)
+    return frame is not None and is_installed(frame.f_code.co_filename)
 
 
 class _Record:
@@ -70,7 +70,7 @@ class _Record:
         os.environ.__class__ = _Environ
         sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
         files = {name: vars(module).get("__file__") for name, module in _modules()}
-        events = [e for e in self.events if not isinstance(e, str) or _is_installed(files.get(e))]
+        events = [e for e in self.events if not isinstance(e, str) or is_installed(files.get(e))]
         while events and not isinstance(events[-1], str):
             events.pop()  # No import has seen this variable.
         path = _path_of(os.getpid())

@@ -17,12 +17,14 @@ from shardkeep.core.loop import Loop, Plan
 from shardkeep.core.run_folder import Stop
 from shardkeep.core.script import OPEN_ENDED
 from shardkeep.core.steps import choose_objects
+from shardkeep.core.tracking.opaque import sift
 from shardkeep.core.wraps import WRAPS
-from shardkeep.errors import ShardkeepError
+from shardkeep.errors import ShardkeepError, UsageError
 from shardkeep.packing import pack, unpack
 from shardkeep.session import has_crashed, notify, session
 
 _numbers = itertools.count(1)
+_results: list[bytes] = []  # `remembered` has returned these. They commit with later loops.
 
 
 class Stateful(Protocol):
@@ -30,8 +32,45 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any) -> None: ...
 
 
+def is_catching_up() -> bool:
+    """Returns whether this is a restarted trainer that has not come to the job's place."""
+    return WRAPS.awaited() > 0 or any(engine.keeping.catching_up for engine in ENGINES)
+
+
+def is_past() -> bool:
+    """Returns whether the job is past this code, and the model has the weights of a later time."""
+    return any(engine.replay.past() is not None for engine in ENGINES)
+
+
+def remembered(compute: Callable[[], Any]) -> Any:
+    """Returns a plain result of code between two loops. If that is past, it is the first result."""
+    goals = [engine.replay.destination for engine in ENGINES if engine.replay.past() is not None]
+    if not (goal := next(iter(goals), None)):
+        _results.append(pack(sift(result := compute())))
+        return result
+    kinds = (entry[1] for entry in goal.state["objects"][:1] if isinstance(entry[1], dict))
+    if len(earlier := next(kinds, {}).get("results", ())) <= len(_results):
+        raise UsageError(
+            "the script now evaluates in code that the job is already past, and would get the "
+            "result of later weights. Resume with the script that was stopped."
+        )
+    _results.append(earlier[len(_results)])
+    return unpack(_results[-1])
+
+
+def check_not_past(what: str) -> None:
+    if is_past():
+        raise UsageError(
+            f"the script calls {what} between two trainings, and the job is already in the later "
+            "one, so it would use the later weights. Leave that call out, and resume."
+        )
+
+
 def _from_first_rank(read: Callable[[], Any]) -> Any:
-    """The ranks must decide alike, whatever each of them sees of the files."""
+    """The ranks must decide alike, whatever each of them sees of the files.
+
+    Outside the loop, a restarted trainer must make the same calls as the first, for their answers.
+    """
     own = read() if session().rank == 0 else None
     return collectives.gather("StepBoundary", own)[0]
 
@@ -46,7 +85,7 @@ class StepBoundary:
         is_restart: whether `open` will restore state that this start of the job has made. The
             framework should then load no checkpoint of its own.
         fallback: otherwise, the framework's latest checkpoint that this start has written, if any.
-        stops: the checkpoints that earlier starts have saved as they stopped.
+        stops: what jobs have saved as they stopped in this call to train, or in a later one.
         is_first: whether no earlier start has left its folder, with or without a checkpoint.
         resumed: whether `open` has restored the tracked objects.
     """
@@ -60,13 +99,20 @@ class StepBoundary:
         name, stops, self.fallback, self.is_first = _from_first_rank(lambda: self._survey(root))
         self._folder = root / name
         self.stops = [Stop(*stop) for stop in stops]
-        own = [stop for stop in self.stops if Path(stop.path).parent == self._folder]
-        self._source = own[-1].path if own and self.fallback is None else None
-        self._is_live = WRAPS.awaited() > 0 or any(e.keeping.catching_up for e in ENGINES)
+        own = max(
+            (stop for stop in self.stops if stop.start == self._folder.name.rpartition("-")[0]),
+            default=None,
+        )
+        self._source = own.path if own and self.fallback is None else None
+        self._is_live = is_catching_up()
+        # An earlier call may have loaded a checkpoint of this one.
+        for goal in (engine.replay.destination for engine in ENGINES if not self._is_live):
+            if goal is not None and goal.checkpoint is not None and goal.certain:
+                self._source, self.fallback = goal.checkpoint.path, None
         self.is_restart, self.resumed = self._is_live or self._source is not None, False
         self._loop: Loop | None = None
         self._restored = b""
-        self._state: dict[str, Any] = {"commits": 0, "stops": []}
+        self._state: dict[str, Any] = {"commits": 0, "stops": [], "results": [*_results]}
         self._notes: dict[str, Any] = {}  # They hold since the last commit.
         self._latest: tuple[str, int] | None = None
         self._emptied: set[Path] = set()  # Earlier starts have left these folders.
@@ -76,11 +122,23 @@ class StepBoundary:
         start = os.environ.get("SHARDKEEP_START") or secrets.token_hex(8)
         folder = root / f"{start}-{self._number}"
         latest, steps = run_folder.read_notes(folder).get("latest") or (None, -1)
-        own = run_folder.stops_in(folder)
-        usable = latest is not None and os.path.exists(latest) and all(s.steps < steps for s in own)
-        stops = [(*vars(stop).values(),) for stop in run_folder.stops_in(root, "*/step-*")]
-        is_first = not {*root.glob("*")} - {folder}
-        return folder.name, stops, latest if usable else None, is_first
+        stops = [s for s in run_folder.stops_in(root, "*/step-*") if s.call >= self._number]
+        own = ((stop.call, stop.steps) for stop in stops if stop.start == start)
+        is_latest = max(own, default=(0, 0)) < (self._number, steps)
+        usable = latest is not None and os.path.exists(latest) and is_latest
+        is_first = not {*root.glob("*")} - {*root.glob(f"{start}-*")}
+        return (
+            folder.name,
+            [(*vars(s).values(),) for s in stops],
+            latest if usable else None,
+            is_first,
+        )
+
+    def stop_after(self, checkpoint: str | None) -> str | None:
+        """Returns the latest of `stops`, unless the framework has written this file since."""
+        stop = max(self.stops, default=None)
+        written = os.path.getmtime(checkpoint) if checkpoint else 0.0
+        return stop.path if stop is not None and stop.time >= written else None
 
     @property
     def is_open(self) -> bool:
@@ -157,14 +215,16 @@ class StepBoundary:
 
     def restore(self) -> None:
         """Restores once more what `open` has, for a framework whose set-up has changed it since."""
-        self._engine.keeping.tracked.restore(unpack(self._restored))
+        if self._restored:
+            self._engine.keeping.tracked.restore(unpack(self._restored))
 
     def commit(self, stepped: bool) -> None:
         """Commits the weights and the tracked state as they are now. No gradient outlives a fault.
 
         `stepped` says that the framework has counted a step, even if its optimizer has skipped it.
         """
-        assert self._loop is not None
+        if self._loop is None:
+            raise UsageError("commit() needs an open loop. Call it after open() has returned True.")
         self._state["commits"] += 1
         self._loop.end_iteration(last=True, counts=stepped)
         self._notes, self._effects = {}, 0
@@ -229,12 +289,17 @@ class StepBoundary:
     def has_note(self, key: str) -> bool:
         return key in self._notes
 
-    def note_checkpoint(self, path: str) -> None:
-        """Takes a whole checkpoint of the framework's own, once all ranks have written it."""
+    def note_checkpoint(self, path: str, is_found: bool = True) -> None:
+        """Takes a whole checkpoint of the framework's own, once all ranks have written it.
+
+        If it `is_found` by the framework's way of resuming, it takes the place of earlier stops.
+        """
         if self._loop is None:
             return
         self._latest = os.path.abspath(path), self._engine.keeping.next_step
         self.note("checkpoint")
+        if not is_found:
+            return
         if self._state["stops"] and session().rank == 0:
             run_folder.make_durable(path)
         self._remove_stops()

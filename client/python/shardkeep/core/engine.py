@@ -359,6 +359,14 @@ def joint_engine() -> Engine:
     return engines[0].join(engines[1:]) if engines[1:] else engines[0]
 
 
+def is_sharded(model: Any) -> bool:
+    return isinstance(getattr(model, "no_sync", None), NoSync)
+
+
+def is_sharded_optimizer(optimizer: Any) -> bool:
+    return "synchronize" in vars(optimizer)
+
+
 def engine_of(model: Any) -> Engine:
     no_sync = getattr(model, "no_sync", None)
     if not isinstance(no_sync, NoSync):

@@ -153,6 +153,7 @@ class Loop:
             keeping.snapshot()  # State that cannot be stored should fail now, and not later.
             checkpoints.claim_objects()
             self.resumed = checkpoints.resume(plan.source, counts_anew=plan.first_step is not None)
+        self.resumed = self.resumed or replay.destination is not None
         if (outcome := replay.reach_loop(plan.total)) is not Outcome.LIVE:
             return outcome
         record = script.edit()

@@ -18,11 +18,22 @@ _NOTES = "notes.safetensors"
 
 @dataclass(frozen=True, order=True)
 class Stop:
-    """Describes a checkpoint that the workers have written."""
+    """Describes a checkpoint that the workers have written. The greater of two is the later."""
 
-    steps: int
     time: float
+    steps: int
     path: str
+
+    @property
+    def start(self) -> str:
+        """Names the start of the job that has saved it."""
+        return Path(self.path).parent.name.rpartition("-")[0]
+
+    @property
+    def call(self) -> int:
+        """Counts the script's calls to train, up to the one in which it was saved."""
+        number = Path(self.path).parent.name.rpartition("-")[2]
+        return int(number) if number.isdecimal() else 0
 
     @staticmethod
     def at(path: str | os.PathLike[str]) -> "Stop | None":
@@ -30,7 +41,7 @@ class Stop:
         name, manifest = _CHECKPOINT.fullmatch(folder.name), folder / "manifest.json"
         if name is None or not manifest.is_file():
             return None
-        return Stop(int(name[1]), manifest.stat().st_mtime, str(folder))
+        return Stop(manifest.stat().st_mtime, int(name[1]), str(folder))
 
 
 def stops_in(folder: Path, pattern: str = "step-*") -> list[Stop]:

@@ -11,7 +11,13 @@ import torch
 
 import shardkeep.torch as sk
 from shardkeep import _native
-from shardkeep.core.engine import NoSync, OriginalOnly, engine_of, joint_engine
+from shardkeep.core.engine import (
+    OriginalOnly,
+    engine_of,
+    is_sharded,
+    is_sharded_optimizer,
+    joint_engine,
+)
 from shardkeep.core.saving import save_whole
 from shardkeep.packing import pack, unpack
 from shardkeep.torch._frameworks.process_group import apply_timeout
@@ -20,10 +26,6 @@ from shardkeep.torch._spec.optimizers import parameters_of
 from shardkeep.torch._state.streaming import streaming
 
 _PROGRESS = "shardkeep_{rank}.safetensors"  # `save_state` adds this file for each rank.
-
-
-def _is_sharded(model: torch.nn.Module) -> bool:
-    return isinstance(getattr(model, "no_sync", None), NoSync)
 
 
 def _updates(optimizer: Any, model: torch.nn.Module) -> bool:
@@ -113,7 +115,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
         self._shard([optimizer])
         # To place an optimizer, the stock method would gather its whole state on every device.
-        placement = False if "synchronize" in vars(optimizer) else device_placement
+        placement = False if is_sharded_optimizer(optimizer) else device_placement
         prepared = super().prepare_optimizer(optimizer, placement)
         prepared.steps = self._steps
         return prepared
@@ -123,7 +125,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         is_known = any(original is own for own in self._trained)
         if not is_known and any(parameter.requires_grad for parameter in model.parameters()):
             self._trained.append(original)
-        placement = False if _is_sharded(model) else placement
+        placement = False if is_sharded(model) else placement
         return super().prepare_model(model, placement, evaluation_mode=True)
 
     def _shard(self, optimizers: Sequence[Any]) -> None:
@@ -131,7 +133,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         new = [own for own in optimizers if not {"synchronize", "steps"} & vars(own).keys()]
         models = [model for model in self._trained if any(_updates(own, model) for own in new)]
         new = [own for own in new if any(_updates(own, model) for model in models)]
-        if any(map(_is_sharded, models)):
+        if any(map(is_sharded, models)):
             self._wrap_the_rest()
             if len(models) > 1:
                 joint_engine()
@@ -203,7 +205,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def _read_position(self) -> Mapping[str, Any]:
         looping = (
-            e for e in map(engine_of, filter(_is_sharded, self._trained)) if e.keeping.looping
+            e for e in map(engine_of, filter(is_sharded, self._trained)) if e.keeping.looping
         )
         return next((engine.checkpoints.read_position() for engine in looping), {})
 

@@ -19,7 +19,7 @@ _OF_THE_PROCESS = {
     "is_local_process_zero", "is_world_process_zero", "max_steps", "num_train_epochs",
     "logging_steps", "eval_steps", "save_steps", "train_batch_size", "log_history",
 }  # fmt: skip
-_UNTRACKED = {"train_dataset", "eval_dataset", "is_in_train"}
+_UNTRACKED = {"train_dataset", "eval_dataset", "is_in_train", "_is_evaluating", "_recovery"}
 
 
 class Stage(enum.IntEnum):

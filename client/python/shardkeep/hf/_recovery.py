@@ -33,11 +33,11 @@ def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, earlier)
 
 
-def _newest_checkpoint(folder: str) -> tuple[int, str | None]:
+def _newest_checkpoint(folder: str) -> str | None:
     """Passes over one that was broken off. The Trainer's state is the last file to be written."""
     paths = [path.parent for path in Path(folder).glob(f"checkpoint-*/{TRAINER_STATE_NAME}")]
     numbered = [(number, path) for path in paths if (number := path.name[11:]).isdecimal()]
-    return max(((int(number), str(path)) for number, path in numbered), default=(-1, None))
+    return max(((int(number), str(path)) for number, path in numbered), default=(-1, None))[1]
 
 
 class Recovery:
@@ -59,10 +59,9 @@ class Recovery:
         if self.boundary.is_restart or self.boundary.fallback:
             return self.boundary.fallback, None
         if wanted is True:
-            steps, newest = _newest_checkpoint(self._trainer.args.output_dir)
-            stop = max(self.boundary.stops, default=None)
-            if stop is not None and stop.steps >= steps:
-                return None, stop.path
+            newest = _newest_checkpoint(self._trainer.args.output_dir)
+            if stop := self.boundary.stop_after(newest and f"{newest}/{TRAINER_STATE_NAME}"):
+                return None, stop
             # The stock Trainer raises on True. An earlier start may have stopped before any step.
             return newest or (True if self.boundary.is_first else None), None
         is_stop = bool(wanted) and Stop.at(wanted) is not None

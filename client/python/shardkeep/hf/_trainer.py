@@ -9,9 +9,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 import transformers
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+from transformers.trainer_utils import TrainOutput
 
 import shardkeep.torch as sk
 from shardkeep import _native
+from shardkeep.core.boundary import check_not_past, is_catching_up, is_past, remembered
+from shardkeep.core.engine import is_sharded, is_sharded_optimizer
+from shardkeep.core.tracking.opaque import refill
 from shardkeep.hf._metrics import MetricsCallback, size_of
 from shardkeep.hf._recovery import LAST_COMMIT, Recovery, setting
 from shardkeep.torch._state.streaming import streaming
@@ -38,7 +42,7 @@ class _Sharded(_Stock):  # type: ignore[misc]
     """Comes before a Trainer class among the bases of its sharded subclass."""
 
     _recovery: Recovery | None = None  # It is set during `train`.
-    _filters_losses = False
+    _filters_losses = _is_evaluating = False
 
     def __init__(
         self,
@@ -68,7 +72,33 @@ class _Sharded(_Stock):  # type: ignore[misc]
         recovery = Recovery(self, resume_from_checkpoint)
         self._filters_losses = getattr(self.args, _FILTER)
         with setting(self, "_recovery", recovery), recovery.training():
-            return super().train(recovery.checkpoint, *args, **kwargs)
+            result = super().train(recovery.checkpoint, *args, **kwargs)
+        values, state = remembered(lambda: (tuple(result), vars(self.state)))
+        vars(self.state).update(refill(state, vars(self.state)))
+        return TrainOutput(*values)
+
+    # ---- Around the training, in code that a restarted script runs again
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        stock = functools.partial(super().evaluate, *args, **kwargs)
+        if self._recovery is not None or self._is_evaluating:
+            return stock()
+        # The results of a restarted script's evaluations before its training have been reported.
+        is_repeated = is_catching_up() and not is_sharded(self.model)
+        callbacks = [] if is_repeated else self.callback_handler.callbacks
+        with (
+            setting(self, "_is_evaluating", True),  # It calls itself for each of several datasets.
+            setting(self.callback_handler, "callbacks", callbacks),
+        ):
+            return remembered(stock)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        check_not_past("predict()")
+        return super().predict(*args, **kwargs)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        if not is_past():  # Otherwise it has been saved, with the weights of that time.
+            super().save_model(*args, **kwargs)
 
     # ---- Setting up
 
@@ -76,7 +106,7 @@ class _Sharded(_Stock):  # type: ignore[misc]
         assert self._recovery is not None
         self.create_optimizer()
         optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # Accelerate wraps it.
-        if "synchronize" not in vars(optimizer):
+        if not is_sharded_optimizer(optimizer):
             options: dict[str, Any] = {"sync_buffers": self.args.ddp_broadcast_buffers is not False}
             options |= self.sharding_options
             sk.group_sharded_parallel(self.model, optimizer, self.sharding_level, **options)
@@ -173,6 +203,12 @@ def sharded(trainer_class: TrainerClass) -> TrainerClass:
         )
     if issubclass(trainer_class, _Sharded):
         return trainer_class
+    overrides = (name for name, own in vars(_Sharded).items() if inspect.isfunction(own))
+    for name in (name for name in overrides if not hasattr(trainer_class, name)):
+        raise sk.UsageError(
+            f"the Trainer of Transformers {transformers.__version__} has no method {name}, which "
+            "Shardkeep extends. Install the release that Shardkeep's README names."
+        )
     attributes = {"__module__": "shardkeep.hf", "__doc__": trainer_class.__doc__}
     return type(trainer_class.__name__, (_Sharded, trainer_class), attributes)  # type: ignore[return-value]
 

@@ -51,14 +51,19 @@ class _StateDict:
             self._owner.load_state_dict(refill(state[0], self._owner.state_dict()))
 
 
-def _tracker_of(item: Any, base: type[Any]) -> Any:
+def _trackers_of(name: str, item: Any, base: type[Any]) -> dict[str, Any]:
+    """What a hook such as `on_save_checkpoint` stores is in the object's attributes."""
+    trackers: dict[str, Any] = {}
     if type(item).state_dict is not base.state_dict:
-        return _StateDict(
-            item, _OF_CHECKPOINTS if isinstance(item, pl.callbacks.ModelCheckpoint) else ()
-        )
-    # Lightning's own hold only what belongs to their process.
-    is_stock = type(item).__module__.startswith("lightning.")
-    return None if is_stock else Attributes(item, vars(base()))
+        is_saver = isinstance(item, pl.callbacks.ModelCheckpoint)
+        trackers[name] = _StateDict(item, _OF_CHECKPOINTS if is_saver else ())
+    # Most of Lightning's own hold nothing else but what belongs to their process.
+    saves = getattr(type(item), "on_save_checkpoint", None) is not getattr(
+        base, "on_save_checkpoint", None
+    )
+    if saves or not type(item).__module__.startswith("lightning."):
+        trackers[f"attributes of {name}"] = Attributes(item, vars(base()))
+    return trackers
 
 
 class _Metrics:
@@ -129,12 +134,15 @@ class Progress:
         self.world_size: int = trainer.world_size
         self._trainer, self._places = trainer, places
         module, datamodule = trainer.lightning_module, trainer.datamodule
-        parts = {n: _tracker_of(c, pl.Callback) for n, c in by_class(trainer.callbacks).items()}
-        parts["data"] = datamodule and _tracker_of(datamodule, pl.LightningDataModule)
-        parts["module"] = Attributes(module, vars(pl.LightningModule()))
-        parts["metrics"] = _Metrics(trainer)
-        parts["modes"] = Modes(module)
-        self._parts = {name: part for name, part in parts.items() if part is not None}
+        self._parts: dict[str, Any] = {
+            "module": Attributes(module, vars(pl.LightningModule())),
+            "metrics": _Metrics(trainer),
+            "modes": Modes(module),
+        }
+        for name, callback in by_class(trainer.callbacks).items():
+            self._parts |= _trackers_of(name, callback, pl.Callback)
+        if datamodule is not None:
+            self._parts |= _trackers_of("data", datamodule, pl.LightningDataModule)
 
     def state_dict(self) -> dict[str, Any]:
         trainer, loop = self._trainer, self._trainer.fit_loop

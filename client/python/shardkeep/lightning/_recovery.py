@@ -15,6 +15,7 @@ from lightning.pytorch.loops.fit_loop import RestartStage
 
 from shardkeep.core.boundary import StepBoundary
 from shardkeep.core.run_folder import Stop
+from shardkeep.errors import UsageError
 from shardkeep.lightning._progress import Progress, Stage
 from shardkeep.torch._frameworks.passes import Place, Resumable, keeping_generators
 
@@ -35,6 +36,17 @@ def _output_dir(trainer: Any) -> str:
     return next(filter(None, map(local_path, folders)))
 
 
+def _check_callbacks(callbacks: list[pl.Callback]) -> None:
+    """These rebuild the schedule or the model in mid-training, which no restart could repeat."""
+    remedies = {
+        pl.callbacks.StochasticWeightAveraging: "Use the callback WeightAveraging instead.",
+        pl.callbacks.ModelPruning: "Prune the model before fit, with torch.nn.utils.prune.",
+    }
+    for kind, remedy in remedies.items():
+        if any(isinstance(callback, kind) for callback in callbacks):
+            raise UsageError(f"a fit with {kind.__name__} could not go on after a fault. {remedy}")
+
+
 class Recovery:
     """Serves one call to `fit`. Lightning has no hooks for this, so it wraps its loops."""
 
@@ -43,10 +55,13 @@ class Recovery:
         self._trainer, self._wanted = trainer, wanted
         self.boundary = StepBoundary(_output_dir(trainer), _HOW_TO_RESUME)
         self._stop: str | None = None
+        self._fixed_savers = [
+            c for c in trainer.checkpoint_callbacks if getattr(c, "dirpath", None)
+        ]
         self._places: list[Place] = []
         self._loaders = itertools.count()
         self._progress: Progress
-        self._is_opened = False
+        self._has_loaded = self._is_opened = False
         self._is_seeking = False  # The loops have not come back to the batch of the last commit.
         self._committed_step = self._committed_batch = 0
         self._is_settled = True  # No gradients have added up since the last commit.
@@ -55,33 +70,28 @@ class Recovery:
         self._wrappers = contextlib.ExitStack()
 
     def _load(self, stock: Stock, found: Any = None, *args: Any, **kwargs: Any) -> None:
-        stock(self._choose_checkpoint(found), *args, **kwargs)
+        is_first, self._has_loaded = not self._has_loaded, True  # A tuner loads its own later.
+        stock(self._choose_checkpoint(found) if is_first else found, *args, **kwargs)
 
     def _choose_checkpoint(self, found: Any) -> Any:
         """Takes the checkpoint that Lightning has chosen, and returns the one for it to load."""
         if self.boundary.is_restart or self.boundary.fallback:
             return self.boundary.fallback
-        stop = Stop.at(self._wanted) if self._wanted else None
         if self._wanted in ("last", "hpc"):
-            stop = max(self.boundary.stops, key=lambda own: own.time, default=None)
-            path = found and local_path(found)
-            stop = None if stop and path and os.path.getmtime(path) > stop.time else stop
-        self._stop = self._trainer.strategy.broadcast(stop and stop.path)
+            self._stop = self.boundary.stop_after(found and local_path(found))
+        elif self._wanted and (stop := Stop.at(self._wanted)):
+            self._stop = stop.path
         return None if self._stop else found
 
     @contextlib.contextmanager
     def fitting(self) -> Iterator[None]:
-        fit, epoch = self._trainer.fit_loop, self._trainer.fit_loop.epoch_loop
+        trainer, boundary = self._trainer, self.boundary
+        _check_callbacks(trainer.callbacks)
         with self._wrappers:
-            self._wrap(self._trainer._checkpoint_connector, "resume_start", self._load)
-            self._wrap(fit, "run", self._run)
-            self._wrap(fit, "setup_data", self._set_up_data)
-            self._wrap(fit, "on_advance_start", self._begin_epoch)
-            self._wrap(fit, "on_advance_end", self._end_epoch)
-            self._wrap(epoch, "reset", self._reset_epoch)
-            self._wrap(epoch, "on_run_start", self._begin_batches)
-            self._wrap(epoch, "on_advance_end", self._end_batch)
-            if self.boundary.is_restart or self.boundary.fallback:
+            self._wrap(trainer._checkpoint_connector, "resume_start", self._load)
+            self._wrap(trainer.fit_loop, "setup_data", self._set_up_data)
+            self._wrap(trainer, "_run_stage", self._run)
+            if boundary.is_restart or boundary.fallback or (self._wanted and boundary.stops):
                 self._keep_logs()
             yield
 
@@ -117,6 +127,20 @@ class Recovery:
     # ---- The loops
 
     def _run(self, stock: Stock) -> None:
+        """Runs the training itself, after any trial runs of a tuner."""
+        fit = self._trainer.fit_loop
+        if self.boundary.is_restart:
+            self._wrap(self._trainer, "_run_sanity_check", lambda _: None)
+        self._wrap(fit, "run", self._run_epochs)
+        self._wrap(fit, "on_advance_start", self._begin_epoch)
+        self._wrap(fit, "on_advance_end", self._end_epoch)
+        self._wrap(fit, "on_run_end", self._end_training)
+        self._wrap(fit.epoch_loop, "reset", self._reset_epoch)
+        self._wrap(fit.epoch_loop, "on_run_start", self._begin_batches)
+        self._wrap(fit.epoch_loop, "on_advance_end", self._end_batch)
+        stock()
+
+    def _run_epochs(self, stock: Stock) -> None:
         trainer = self._trainer
         self._progress = Progress(trainer, self._places)
         for logger in trainer.loggers:
@@ -128,6 +152,10 @@ class Recovery:
             stock()
             if not self._is_opened:
                 self._open()
+
+    def _end_training(self, stock: Stock) -> None:
+        if self.boundary.is_open or not self._is_opened:  # Otherwise the job is past these hooks.
+            stock()
 
     def _open(self) -> bool:
         trainer, self._is_opened = self._trainer, True
@@ -217,8 +245,13 @@ class Recovery:
         self.boundary.commit(stepped)
         self._note_commit()
         if self._saved is not None:
-            self.boundary.note_checkpoint(self._saved)
+            self.boundary.note_checkpoint(self._saved, self._saved in self._last_checkpoints())
         self._saved = None
+
+    def _last_checkpoints(self) -> list[str | None]:
+        """Returns those that `ckpt_path="last"` finds in a later run, with another log."""
+        paths = (getattr(own, "last_model_path", "") for own in self._fixed_savers)
+        return [local_path(path) for path in paths if path]
 
     def _note_commit(self) -> None:
         self._committed_step, self._is_settled = self._trainer.global_step, True

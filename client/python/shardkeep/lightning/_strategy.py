@@ -1,6 +1,7 @@
 """Implements the strategy that uses Shardkeep in place of DistributedDataParallel."""
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +17,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 import shardkeep.torch as sk
 from shardkeep import _native
-from shardkeep.core.engine import NoSync
+from shardkeep.core.boundary import check_not_past, remembered
+from shardkeep.core.engine import is_sharded
 from shardkeep.core.saving import save_whole
 from shardkeep.lightning._recovery import Recovery, local_path
 from shardkeep.torch._frameworks.process_group import apply_timeout
@@ -55,7 +57,7 @@ class ShardkeepStrategy(DDPStrategy):
 
     @property
     def _is_sharded(self) -> bool:
-        return isinstance(getattr(self.lightning_module, "no_sync", None), NoSync)
+        return is_sharded(self.lightning_module)
 
     # ---- Processes
 
@@ -87,7 +89,11 @@ class ShardkeepStrategy(DDPStrategy):
         def launch(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             given = inspect.signature(function).bind_partial(*args).arguments
             self._wanted_checkpoint = given.get("ckpt_path")
-            return stock(function, *args, **kwargs)
+            run = functools.partial(stock, function, *args, **kwargs)
+            if kwargs["trainer"].state.fn == TrainerFn.PREDICTING:
+                check_not_past("predict()")
+            is_evaluation = kwargs["trainer"].state.fn in (TrainerFn.VALIDATING, TrainerFn.TESTING)
+            return remembered(run) if is_evaluation else run()
 
         launcher.launch = launch
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from shardkeep.core.engine import ENGINES
+from shardkeep.core.engine import ENGINES, is_sharded_optimizer
 from shardkeep.core.private import patch
 from shardkeep.errors import UsageError
 from shardkeep.torch._engine import Engine
@@ -41,10 +41,10 @@ def _construct(stock: Callable[..., None], optimizer: Any, *args: Any, **kwargs:
     @functools.wraps(own_step)
     def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         nonlocal tried
-        if not tried and not _is_sharded(optimizer):
+        if not tried and not is_sharded_optimizer(optimizer):
             tried = True
             _try_to_shard(optimizer)
-        if _is_sharded(optimizer):
+        if is_sharded_optimizer(optimizer):
             # Until now, GradScaler took it for an optimizer whose own kernel unscales and skips.
             if getattr(optimizer, "found_inf", False):
                 return None
@@ -55,10 +55,6 @@ def _construct(stock: Callable[..., None], optimizer: Any, *args: Any, **kwargs:
         return own_step(optimizer, *args, **kwargs)
 
     optimizer.step = types.MethodType(step, optimizer)
-
-
-def _is_sharded(optimizer: Any) -> bool:
-    return "synchronize" in vars(optimizer)
 
 
 def _try_to_shard(optimizer: Any) -> None:
@@ -72,6 +68,6 @@ def _try_to_shard(optimizer: Any) -> None:
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_step(optimizer: Any, args: Any, kwargs: Any) -> None:
-    if not (RUNNING or _is_sharded(optimizer) or is_wrapper(optimizer)):
+    if not (RUNNING or is_sharded_optimizer(optimizer) or is_wrapper(optimizer)):
         for engine in _engines_of(optimizer):
             engine.before_unsharded_step(optimizer)

@@ -96,16 +96,26 @@ class ModelWatch:
         self.rescan()
         return self._strangers
 
+    def renamed(self) -> list[str]:
+        """Returns the new names of parameters that have moved, as by pruning."""
+        self.rescan()
+        return self._renamed
+
     def _scan(self) -> None:
         modules = list(self._model.modules())
         self._module_ids = set(map(id, modules))
         # A scripted module has no real dicts, and cannot change.
         self._modules = [m for m in modules if isinstance(_internals.members_of(m)[0], dict)]
         self._members = self._read_members()
-        named = self._model.named_parameters()
+        named, indices = dict(self._model.named_parameters()), self._manifest.indices
         self._strangers: dict[str, torch.Tensor] = {
-            name: p for name, p in named if id(p) not in self._manifest.indices
+            name: p for name, p in named.items() if id(p) not in indices
         }
+        self._renamed: list[str] = [
+            name
+            for name, p in named.items()
+            if id(p) in indices and name not in self._manifest.all_names[indices[id(p)]]
+        ]
 
     def _read_members(self) -> list[Any]:
         dicts = itertools.chain.from_iterable(map(_internals.members_of, self._modules))

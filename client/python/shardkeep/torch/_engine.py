@@ -104,7 +104,7 @@ class Engine(neutral.Engine):
         # The collector cannot see all that holds the copies, so they must not hold the model.
         watch = weakref.proxy(self._watch)
         self._copies.on_reshape = lambda: watch.suspect()
-        self._tracked.strangers = self._watch.strangers
+        self._tracked.strangers, self._tracked.renamed = self._watch.strangers, self._watch.renamed
 
     # ---- The new methods of the model and its optimizers
 
@@ -127,7 +127,7 @@ class Engine(neutral.Engine):
         return found
 
     def _install_on(self, optimizer: Any) -> None:
-        if "synchronize" not in vars(optimizer):
+        if not neutral.is_sharded_optimizer(optimizer):
             install_on_optimizer(optimizer)
         super()._install_on(optimizer)
         optimizer.state = self._wrapped[optimizer].state

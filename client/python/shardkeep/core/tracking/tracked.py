@@ -32,6 +32,14 @@ def set_python_state(generator: Any, state: Any) -> None:
     generator.setstate((state[0], tuple(array.array("I", state[1])), state[2]))
 
 
+def generator_accessors(item: Any) -> Accessors:
+    """It takes one of Python's generators, or of NumPy's."""
+    if isinstance(item, random.Random):
+        return lambda: python_state(item), lambda state: set_python_state(item, state)
+    bits = item.bit_generator
+    return lambda: bits.state, lambda state: setattr(bits, "state", state)
+
+
 def _found_in(state: Mapping[str, Any]) -> dict[str, State]:
     """Returns the states of the schedulers and scalers by name, wherever each is stored."""
 
@@ -130,6 +138,10 @@ class Tracked(abc.ABC):
         """Returns the frozen parameters that the workers do not hold, by name."""
         return {}
 
+    def _renamed_parameters(self) -> list[str]:
+        """Returns the names of parameters that had others when the model was wrapped."""
+        return []
+
     def _set_late_parameters(self, values: Mapping[str, Any]) -> None:  # noqa: B027 - as above.
         pass
 
@@ -141,11 +153,8 @@ class Tracked(abc.ABC):
         for setter in ("load_state_dict", "set_state_dict"):
             if hasattr(item, "state_dict") and hasattr(item, setter):
                 return item.state_dict, getattr(item, setter)
-        if isinstance(item, random.Random):
-            return lambda: python_state(item), lambda state: set_python_state(item, state)
-        if hasattr(item, "bit_generator"):
-            bits = item.bit_generator
-            return lambda: bits.state, lambda state: setattr(bits, "state", state)
+        if isinstance(item, random.Random) or hasattr(item, "bit_generator"):
+            return generator_accessors(item)
         if isinstance(item, dict | list | set):
             return None
         raise UsageError(
@@ -225,6 +234,7 @@ class Tracked(abc.ABC):
             **self._buffers.read(),
             "extra": {key: self._read_extra_state(key, m) for key, m in self._stateful.items()},
             "late_parameters": self._late_parameters(),
+            "renamed": self._renamed_parameters(),
             "trainable": bytes(trainable.values()),
             "frozen": "\n".join(name for name, trains in trainable.items() if not trains),
             **self._read_schedule(),
@@ -313,6 +323,11 @@ class Tracked(abc.ABC):
             yield (
                 f'the loop has added the parameter "{name}", which a restarted script would not '
                 "add again. Create it before wrapping."
+            )
+        for name in sorted({*state.get("renamed", ())} - {*self._renamed_parameters()}):
+            yield (
+                f'the loop has moved a parameter to "{name}", as pruning does, which a restarted '
+                "script would not do again. Prune or parametrize the model before wrapping."
             )
         yield from self._buffers.obstacles(state)
         yield from self._found.obstacles(_found_in(state))

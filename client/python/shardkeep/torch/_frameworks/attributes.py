@@ -1,20 +1,33 @@
 """Tracks the attributes of an object that has no state dict, such as a callback or a trainer."""
 
 import collections
+import functools
 import itertools
+import marshal
+import random
+import sys
+import weakref
+import zlib
 from collections.abc import Container, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from shardkeep.core.engine import ENGINES
 from shardkeep.core.tracking.opaque import SCALARS
+from shardkeep.core.tracking.tracked import Accessors, generator_accessors
 from shardkeep.errors import UsageError
 from shardkeep.packing import pack, unpack
+from shardkeep.session import notify
+from shardkeep.spare import is_installed
 from shardkeep.torch import _internals
 
-_SAMPLED_ITEMS = 4
-_SAMPLED_ELEMENTS = 256
+# A value is compared whole at every step up to these sizes. Beyond them it is most likely data, and
+# only its ends are compared.
+_MOST_ELEMENTS = 1 << 16  # This is for an array, or a container of numbers and strings.
+_MOST_ITEMS = 256  # This is for a container of anything else.
+_ITEMS_AT_AN_END = 4
 _MOST_DEPTH = 6
 _CONTAINERS = list, tuple, set, frozenset, collections.deque
 _ABSENT = object()
@@ -24,33 +37,63 @@ class _OpaqueError(Exception):
     """Says that a value is not plain data."""
 
 
-def _is_stateful(value: Any) -> bool:
+def _accessors(value: Any) -> Accessors | None:
     """Optimizers, schedulers, data and the sharded model are tracked in other ways."""
+    if isinstance(value, torch.Generator):
+        return value.get_state, value.set_state
+    if isinstance(value, random.Random) or hasattr(type(value), "bit_generator"):
+        return generator_accessors(value)
     if isinstance(value, torch.nn.Module):
-        return not any(engine.owns(value) for engine in ENGINES)
-    kind = type(value)
-    if not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
-        return False
-    return not any(hasattr(value, name) for name in ("optimizer", "param_groups", "__iter__"))
+        is_ours = not any(engine.owns(value) for engine in ENGINES)
+    else:
+        is_ours = all(hasattr(type(value), name) for name in ("state_dict", "load_state_dict"))
+        others = "optimizer", "param_groups", "__iter__"
+        is_ours = is_ours and not any(hasattr(value, name) for name in others)
+    return (value.state_dict, value.load_state_dict) if is_ours else None
+
+
+@functools.cache
+def _is_helper_class(kind: type) -> bool:
+    """Returns whether the script has defined it on no library's class, and it is not for data."""
+    modules = (sys.modules.get(base.__module__) for base in kind.__mro__[:-1])
+    files = [getattr(module, "__file__", None) for module in modules]
+    is_data = any(hasattr(kind, name) for name in ("__getitem__", "__iter__", "state_dict"))
+    return bool(files) and all(file and not is_installed(file) for file in files) and not is_data
 
 
 def _sample(value: Any, depth: int = 0) -> Any:
-    """Returns a small part of a value, which shows whether training has changed it."""
+    """Returns what shows whether training has changed a value."""
     if type(value) in SCALARS:
         return value
     if depth > _MOST_DEPTH or isinstance(value, torch.nn.Parameter):
         raise _OpaqueError
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         version = 0 if value.is_inference() else _internals.version_of(value)
-        return version, tuple(value.shape), value.detach().reshape(-1)[:_SAMPLED_ELEMENTS]
+        return version, tuple(value.shape), value.detach().reshape(-1)[:_MOST_ITEMS]
     if hasattr(value, "flat"):  # It is NumPy's.
-        return value.shape, value.flat[:_SAMPLED_ELEMENTS]
+        return value.shape, value.flat[:_MOST_ELEMENTS]
     if not isinstance(value, (dict, *_CONTAINERS)):
         raise _OpaqueError
+    if len(value) <= _MOST_ELEMENTS:
+        flat = [*value, *(value.values() if isinstance(value, dict) else ())]
+        if SCALARS.issuperset(map(type, flat)):
+            return zlib.crc32(marshal.dumps(flat, 2))  # Later versions depend on references.
     items: Any = value.items() if isinstance(value, dict) else value
-    ends = [items] if isinstance(value, set | frozenset) else [items, reversed(items)]
-    some = (item for end in ends for item in itertools.islice(end, _SAMPLED_ITEMS))
-    return len(value), [_sample(item, depth + 1) for item in some]
+    if len(value) > _MOST_ITEMS:
+        ends = [items] if isinstance(value, set | frozenset) else [items, reversed(items)]
+        items = (item for end in ends for item in itertools.islice(end, _ITEMS_AT_AN_END))
+    return len(value), [_sample(item, depth + 1) for item in items]
+
+
+def _digest(value: Any) -> Any:
+    """Returns `_ABSENT` for what cannot be tracked."""
+    if type(value) in SCALARS:
+        return repr(value)
+    accessors = _accessors(value)
+    try:
+        return zlib.crc32(pack(_sample(accessors[0]() if accessors else value)))
+    except (_OpaqueError, UsageError):
+        return _ABSENT
 
 
 def _merged(own: Any, saved: Any) -> Any:
@@ -63,59 +106,80 @@ def _merged(own: Any, saved: Any) -> Any:
     return own
 
 
+@dataclass
+class _History:
+    """Outlasts a call to train, since the next call must also track what this one has changed."""
+
+    initial: dict[str, Any]  # These are digests.
+    changed: set[str] = field(default_factory=set)
+    lost: set[str] = field(default_factory=set)
+
+
+_histories: dict[int, _History] = {}  # The keys are the ids of their owners.
+
+
 class Attributes:
-    """Holds those that have changed since this was made, and are plain data or have a state dict.
+    """Holds those that have changed since they were first tracked.
 
     What never changes is configuration, which a later run may set otherwise, or data, which would
     be costly to copy at every step.
     """
 
-    def __init__(self, owner: Any, skip: Container[str] = ()) -> None:
-        self._owner, self._skip = owner, skip
-        self._initial = {name: self._digest(value) for name, value in self._items()}
-        self._changed: set[str] = set()
+    def __init__(self, owner: Any, skip: Container[str] = (), within: tuple[Any, ...] = ()) -> None:
+        """`within` has the objects through whose attributes this one was reached."""
+        self._owner, self._skip, within = owner, skip, (*within, owner)
+        self._helpers = {
+            name: Attributes(value, within=within)
+            for name, value in self._items()
+            if _is_helper_class(type(value))
+            and hasattr(value, "__dict__")
+            and hasattr(value, "__weakref__")
+            and id(value) not in map(id, within)
+        }
+        if id(owner) not in _histories:
+            _histories[id(owner)] = _History({name: _digest(v) for name, v in self._items()})
+            weakref.finalize(owner, _histories.pop, id(owner))
+        self._history = _histories[id(owner)]
 
     def _items(self) -> list[tuple[str, Any]]:
         return [item for item in vars(self._owner).items() if item[0] not in self._skip]
 
-    def _digest(self, value: Any) -> Any:
-        """Returns `_ABSENT` for what cannot be tracked."""
-        if type(value) in SCALARS:
-            return repr(value)
-        try:
-            return pack(_sample(value.state_dict() if _is_stateful(value) else value))
-        except (_OpaqueError, UsageError):
-            return _ABSENT
-
     def state_dict(self) -> dict[str, Any]:
-        state = {}
+        state: dict[str, Any] = {name: own.state_dict() for name, own in self._helpers.items()}
         for name, value in self._items():
-            if name not in self._changed:
-                if self._digest(value) in (_ABSENT, self._initial.get(name, _ABSENT)):
+            if name not in self._history.changed:
+                if _digest(value) in (_ABSENT, self._history.initial.get(name, _ABSENT)):
                     continue
-                self._changed.add(name)
+                self._history.changed.add(name)
             if type(value) in SCALARS:
                 state[name] = value
-            elif (packed := self._pack(value)) is not None:
+            elif (packed := self._pack(name, value)) is not None:
                 state[name] = packed
         return state
 
-    def _pack(self, value: Any) -> bytes | None:
-        is_stateful = _is_stateful(value)
+    def _pack(self, name: str, value: Any) -> bytes | None:
+        accessors = _accessors(value)
         try:
-            return pack((is_stateful, value.state_dict() if is_stateful else value))
-        except UsageError:
+            return pack((accessors is not None, accessors[0]() if accessors else value))
+        except UsageError as error:
+            if name not in self._history.lost:
+                notify(f'a fault would reset "{name}" of {type(self._owner).__name__}: {error}')
+            self._history.lost.add(name)
             return None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         attributes = vars(self._owner)
-        self._changed.update(state)
         for name, stored in state.items():
+            if isinstance(stored, dict):
+                if name in self._helpers:
+                    self._helpers[name].load_state_dict(stored)
+                continue
+            self._history.changed.add(name)
             is_stateful, value = unpack(stored) if isinstance(stored, bytes) else (False, stored)
             if not is_stateful:
                 attributes[name] = _merged(attributes.get(name), value)
-            elif hasattr(attributes.get(name), "load_state_dict"):
-                attributes[name].load_state_dict(value)
+            elif accessors := _accessors(attributes.get(name)):
+                accessors[1](value)
             else:
                 raise UsageError(
                     f'the run cannot go on as it would have, since training has made "{name}" of '

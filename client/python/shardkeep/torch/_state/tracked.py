@@ -54,6 +54,7 @@ class Tracked(neutral.Tracked):
         self._device = device
         # This returns the model's parameters that the workers do not hold.
         self.strangers: Callable[[], dict[str, torch.Tensor]] = dict
+        self.renamed: Callable[[], list[str]] = list
         super().__init__(options, Buffers(options.model, manifest.indices))
 
     def follow_manifest(self, manifest: Manifest) -> None:
@@ -147,6 +148,9 @@ class Tracked(neutral.Tracked):
     def _late_parameters(self) -> dict[str, Any]:
         constants = self._manifest.constants
         return {name: p for name, p in self.strangers().items() if id(p) not in constants}
+
+    def _renamed_parameters(self) -> list[str]:
+        return self.renamed()
 
     def _set_late_parameters(self, values: Mapping[str, Any]) -> None:
         for name, parameter in self._late_parameters().items() if values else ():
