@@ -74,7 +74,7 @@ class _Sharded(_Stock):  # type: ignore[misc]
         with setting(self, "_recovery", recovery), recovery.training():
             result = super().train(recovery.checkpoint, *args, **kwargs)
         values, state = remembered(lambda: (tuple(result), vars(self.state)))
-        vars(self.state).update(refill(state, vars(self.state)))
+        self.state.__dict__.update(refill(state, vars(self.state)))
         return TrainOutput(*values)
 
     # ---- Around the training, in code that a restarted script runs again

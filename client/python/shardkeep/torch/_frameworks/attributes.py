@@ -1,7 +1,6 @@
 """Tracks the attributes of an object that has no state dict, such as a callback or a trainer."""
 
 import collections
-import functools
 import itertools
 import marshal
 import random
@@ -52,7 +51,6 @@ def _accessors(value: Any) -> Accessors | None:
     return (value.state_dict, value.load_state_dict) if is_ours else None
 
 
-@functools.cache
 def _is_helper_class(kind: type) -> bool:
     """Returns whether the script has defined it on no library's class, and it is not for data."""
     modules = (sys.modules.get(base.__module__) for base in kind.__mro__[:-1])
