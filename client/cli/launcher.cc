@@ -6,7 +6,7 @@
 
 #include "client/cli/commands.h"
 #include "client/cli/local_member.h"
-#include "client/cli/mode.h"
+#include "client/cli/mps.h"
 #include "client/cli/say.h"
 #include "client/cli/stopping.h"
 #include "common/base/ids.h"

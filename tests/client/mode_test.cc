@@ -1,8 +1,7 @@
-#include "client/cli/mode.h"
-
 #include <gtest/gtest.h>
 
 #include "absl/strings/match.h"
+#include "client/cli/mps.h"
 
 namespace shardkeep {
 namespace {

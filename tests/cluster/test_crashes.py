@@ -85,11 +85,9 @@ def test_writes_after_the_step_commit_with_it(tmp_path):
         assert_undisturbed(job, 2, "--clamp")
 
 
-def test_a_crash_before_those_writes_are_committed_stops_the_job(tmp_path):
+def test_a_crash_before_those_writes_are_committed_undoes_the_step(tmp_path):
     with KeptJob(tmp_path, "--clamp", "--crash", 1, 7, "SIGKILL@tail") as job:
-        assert job.launch(2).finish() == [1], job.output
-        assert "a fault has broken off iteration 7" in job.output
-        assert "after 8 steps is saved" in job.output
+        assert_undisturbed(job.launch(2), 2, "--clamp")
 
 
 def test_a_host_that_is_cut_off_rejoins_and_a_lost_one_is_replaced(hosts, tmp_path):

@@ -205,7 +205,9 @@ def purposes_of_gathers(run):
         purposes.append(purpose.name)
         stock(native, index, address, purpose)
 
-    model, _ = wrapped(run, nn.Linear(WIDTH, WIDTH, bias=False))
+    model, optimizer = wrapped(run, nn.Linear(WIDTH, WIDTH, bias=False))
+    model(torch.ones(WIDTH)).sum().backward()
+    optimizer.step()  # This drops any copy that wrapping has read.
     with mock.patch.object(_native.Model, "read_weights", read_weights):
         model(torch.ones(WIDTH))
         model.weight.half()

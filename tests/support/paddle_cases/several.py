@@ -85,7 +85,7 @@ def loops(job, kept, **options):
         return model, optimizers
 
     assert_sees_the_same(job, all_in_a_row, **options)
-    if kept:
+    if kept and options["broadcast_overlap"]:  # Otherwise no update waits for another.
         assert_refuses_a_write_between_steps(Run(job), *built[job][:2])
 
 
