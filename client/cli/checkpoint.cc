@@ -1,3 +1,4 @@
+#include <cmath>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
@@ -97,7 +98,7 @@ bool Verify(const Folders& folders) {
   return whole;
 }
 
-absl::Status Export(const Folders& folders, fs::path output) {
+absl::Status Export(const Folders& folders, fs::path output, const ExportOptions& options) {
   for (const fs::path& folder : folders) {
     absl::StatusOr<CheckpointIndex> index = Verified(folder);
     if (absl::IsDataLoss(index.status())) {
@@ -109,7 +110,7 @@ absl::Status Export(const Folders& folders, fs::path output) {
     std::error_code ignored;
     if (fs::is_directory(output, ignored) || !output.has_filename()) output /= "model.safetensors";
     fs::create_directories(output.parent_path(), ignored);
-    SK_RETURN_IF_ERROR(ExportModel(reader, output));
+    SK_ASSIGN_OR_RETURN(output, ExportModel(reader, output, options));
     std::cout << "wrote step " << reader.index().steps << " to " << output.string() << "\n";
     return absl::OkStatus();
   }
@@ -130,14 +131,18 @@ absl::StatusOr<Folders> FoldersAt(const fs::path& path) {
 CheckpointCommand::CheckpointCommand(Flags& flags)
     : inspect_(flags.AddSubcommand("inspect", "List checkpoints, and the newest one's tensors")),
       verify_(flags.AddSubcommand("verify", "Check every file against its manifest")),
-      export_(
-          flags.AddSubcommand("export", "Write the newest one's model as one safetensors file")) {
+      export_(flags.AddSubcommand("export", "Write the newest one's model as safetensors")) {
   for (Flags* command : {&inspect_, &verify_, &export_}) {
     command->Add({"DIR", "A checkpoint, or a directory of them", "", true}, directory_);
   }
   inspect_.AddSwitch({"--json", "Print JSON, the newest first"}, json_);
   export_.Add({"OUTPUT,-o,--output", "A file or a folder; by default DIR/model.safetensors"},
               output_);
+  export_.Add({"--dtype", "The type to cast the weights to; by default each keeps its own"}, dtype_,
+              {"float32", "bfloat16", "float16"});
+  export_.Add(
+      {"--shard-gb", "Write files of up to so many gigabytes, and their index; 0 is one file"},
+      shard_gigabytes_, 0.0, 1e6);
 }
 
 int CheckpointCommand::Run() const {
@@ -145,7 +150,11 @@ int CheckpointCommand::Run() const {
   absl::Status status = folders.status();
   if (status.ok() && inspect_.chosen()) return Inspect(*folders, json_) ? 0 : 1;
   if (status.ok() && verify_.chosen()) return Verify(*folders) ? 0 : 1;
-  if (status.ok()) status = Export(*folders, output_.empty() ? directory_ : output_);
+  ExportOptions options{.shard_bytes = static_cast<int64_t>(std::ceil(shard_gigabytes_ * 1e9))};
+  for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+    if (dtype_ == NameOf(dtype)) options.dtype = dtype;
+  }
+  if (status.ok()) status = Export(*folders, output_.empty() ? directory_ : output_, options);
   return ReportOutcome(status);
 }
 

@@ -76,6 +76,8 @@ class CheckpointCommand {
   Flags export_;
   std::string directory_;
   std::string output_;
+  std::string dtype_;
+  double shard_gigabytes_ = 0;
   bool json_ = false;
 };
 

@@ -28,7 +28,13 @@ absl::StatusOr<std::string> Absolute(const std::string& path) {
                    "host, and name its directory.");
   }
   std::error_code error;
-  std::filesystem::path whole = std::filesystem::absolute(path, error).lexically_normal();
+  std::filesystem::path whole;
+  // What ".." means depends on the links before it.
+  for (const std::filesystem::path& part : std::filesystem::absolute(path, error)) {
+    whole /= part;
+    if (part == "..") whole = std::filesystem::weakly_canonical(whole, error);
+  }
+  whole = whole.lexically_normal();
   if (error || path.empty()) return Invalid("\"", path, "\" is not a path. Name a directory.");
   return (whole.has_filename() ? whole : whole.parent_path()).string();
 }

@@ -4,6 +4,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "common/base/limits.h"
 
@@ -69,6 +70,11 @@ void WriteOptionalKeys(const CheckpointIndex& index, Json& json) {
   if (index.finite) json["finite"] = *index.finite;
 }
 
+std::vector<std::string> PlainNames(std::vector<std::string> names) {
+  for (std::string& name : names) name = PlainName(std::move(name));
+  return names;
+}
+
 absl::StatusOr<CheckpointIndex> FromJson(const Json& json) {
   CheckpointIndex index{.model = json.at("model"),
                         .steps = json.at("steps"),
@@ -79,12 +85,12 @@ absl::StatusOr<CheckpointIndex> FromJson(const Json& json) {
   ReadOptionalKeys(json, index);
   for (const Json& tensor : json.at("tensors")) {
     const DType dtype = DTypeNamed(tensor.at("dtype"));
-    index.tensors.push_back({.name = tensor.at("name"),
+    index.tensors.push_back({.name = PlainName(tensor.at("name")),
                              .shape = tensor.at("shape"),
                              .dtype = dtype,
                              .trainable = IsFloat(dtype),
                              .strides = tensor.at("strides"),
-                             .aliases = tensor.at("aliases"),
+                             .aliases = PlainNames(tensor.at("aliases")),
                              .element_type = tensor.value("element_type", "")});
     v1::History& history = index.histories.emplace_back();
     history.set_optimizer(tensor.at("optimizer").get<std::string>());
@@ -145,8 +151,8 @@ absl::Status CheckpointIndex::Write(const std::filesystem::path& into) const {
     if (divided()) json["shards"].back().update({{"part", parts[i]}, {"stage", stages[i]}});
   }
   for (size_t i = 0; i < tensors.size(); ++i) {
-    json["tensors"].push_back({{"name", tensors[i].name},
-                               {"aliases", tensors[i].aliases},
+    json["tensors"].push_back({{"name", PlainName(tensors[i].name)},
+                               {"aliases", PlainNames(tensors[i].aliases)},
                                {"shape", tensors[i].shape},
                                {"strides", tensors[i].strides},
                                {"dtype", std::string(NameOf(tensors[i].dtype))},
@@ -197,12 +203,12 @@ absl::StatusOr<std::vector<int>> CheckpointIndex::Match(const Manifest& others) 
   constexpr absl::string_view kRemedy =
       ". Build the model that it is of, or use another directory.";
   std::map<std::string, int> unmatched;
-  for (int i = 0; i < std::ssize(tensors); ++i) unmatched[tensors[i].name] = i;
+  for (int i = 0; i < std::ssize(tensors); ++i) unmatched[PlainName(tensors[i].name)] = i;
   std::vector<int> matches;
   for (const TensorSpec& other : others) {
     matches.push_back(-1);
     if (other.dtype == DType::kByte) continue;
-    const auto found = unmatched.extract(other.name);
+    const auto found = unmatched.extract(PlainName(other.name));
     if (!found) return Refused("it is of another model, without \"", other.name, "\"", kRemedy);
     matches.back() = found.mapped();
     // State describes itself, and the room that it is given may differ between runs.
@@ -234,10 +240,21 @@ void Descend(v1::Lineage& heir, const CheckpointIndex& loaded) {
   }
 }
 
+std::string PlainName(std::string name) {
+  for (const std::string_view wrapper : {"_orig_mod.", "_checkpoint_wrapped_module."}) {
+    for (size_t at = 0; (at = name.find(wrapper, at)) != std::string::npos;) {
+      // A shard's key, and the name of a tensor's state, have more before the tensor's name.
+      const bool is_whole = at == 0 || absl::StrContains("./ ", name[at - 1]);
+      is_whole ? void(name.erase(at, wrapper.size())) : void(++at);
+    }
+  }
+  return name;
+}
+
 std::string KeyOf(v1::Range::Array array, const std::string& tensor, int piece, int64_t offset) {
   constexpr std::array kArrays = {"weights", "masters", "moment0", "moment1", "moment2"};
-  return absl::StrCat(kArrays.at(array), piece < 0 ? "" : absl::StrCat(".", piece), "/", tensor,
-                      "@", offset);
+  return absl::StrCat(kArrays.at(array), piece < 0 ? "" : absl::StrCat(".", piece), "/",
+                      PlainName(tensor), "@", offset);
 }
 
 }  // namespace shardkeep

@@ -60,6 +60,10 @@ struct CheckpointIndex {
 // Records that the checkpoint `loaded` and its ancestors have become ancestors of `heir`.
 void Descend(v1::Lineage& heir, const CheckpointIndex& loaded);
 
+// Returns a name without the parts that PyTorch's compiler and its activation checkpointing put in.
+// A checkpoint is written and read by such names, so it loads with or without those wrappers.
+std::string PlainName(std::string name);
+
 // The keys in a shard.
 inline constexpr const char* kTrackedKey = "tracked";
 // `piece` is -1 for a tensor that is not divided into pieces.

@@ -26,7 +26,7 @@ absl::StatusOr<CheckpointReader> CheckpointReader::Open(const std::filesystem::p
         reader.tracked_[shard] = part;
       } else if (absl::SimpleAtoi(tensor.name.substr(end), &offset) && offset >= 0 &&
                  offset <= kMaxElements) {
-        reader.parts_[tensor.name.substr(0, end) + "0"][offset] = part;
+        reader.parts_[PlainName(tensor.name.substr(0, end)) + "0"][offset] = part;
       }
     }
   }

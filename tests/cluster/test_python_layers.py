@@ -15,12 +15,13 @@ FRAMEWORKS = {"accelerate", "lightning", "paddle", "torch", "transformers"}
 # The subpackages of the PyTorch adapter, each with the others that it may import.
 TORCH = {
     "_runtime": [],
+    "_files": ["_runtime"],
     "_meshes": ["_runtime"],
     "_stage3": ["_runtime"],
     "_gradients": ["_runtime", "_meshes"],
     "_optimizers": ["_gradients"],
     "_spec": ["_runtime", "_meshes", "_stage3", "_gradients", "_optimizers"],
-    "_weights": ["_runtime", "_meshes", "_stage3", "_gradients", "_spec"],
+    "_weights": ["_runtime", "_files", "_meshes", "_stage3", "_gradients", "_spec"],
     "_state": ["_runtime", "_meshes", "_stage3", "_optimizers", "_spec"],
 }
 NEUTRAL = ["shardkeep", "shardkeep.core", "shardkeep.core.options", "shardkeep.core.tracking"]
@@ -96,7 +97,7 @@ def test_a_layer_imports_only_those_below_it(layer):
 
 def test_only_an_adapter_imports_its_framework():
     allowed = {
-        "torch": {"torch"},
+        "torch": {"torch", "transformers"},  # It has the renaming of its own models' tensors.
         "paddle": {"paddle"},
         "hf": {"accelerate", "torch", "transformers"},
         "lightning": {"lightning", "torch"},

@@ -40,7 +40,8 @@ std::set<uint64_t> RunsNamed(const Candidates& candidates, const std::string& na
 }
 
 // A model's name is by default its class, which differs between frameworks, and between a whole
-// model and its stages. Only there may a sole other name be taken for the same model's.
+// model and its stages. An older checkpoint of a compiled model has the wrapper's class. Only there
+// may a sole other name be taken for the same model's.
 absl::Status CheckOtherNames(const Candidates& candidates, const Seeker& seeker) {
   const StoredCheckpoint* newest = nullptr;
   std::set<std::string> names;
@@ -50,7 +51,8 @@ absl::Status CheckOtherNames(const Candidates& candidates, const Seeker& seeker)
     names.insert(candidate.index->model);
   }
   const CheckpointIndex& index = *newest->index;
-  if (names.size() == 1 && (seeker.foreign || !IsDividedAlike(index, seeker.model))) {
+  const bool is_wrapper = index.model == "OptimizedModule" || index.model == "CheckpointWrapper";
+  if (names.size() == 1 && (is_wrapper || seeker.foreign || !IsDividedAlike(index, seeker.model))) {
     return absl::OkStatus();
   }
   return Refused(newest->path.parent_path().string(), " has no checkpoint of \"",

@@ -296,7 +296,7 @@ class StepBoundary:
         """
         if self._loop is None:
             return
-        self._latest = os.path.abspath(path), self._engine.keeping.next_step
+        self._latest = run_folder.absolute(path), self._engine.keeping.next_step
         self.note("checkpoint")
         if not is_found:
             return

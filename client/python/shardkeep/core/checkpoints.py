@@ -12,6 +12,7 @@ from typing import Any
 from shardkeep import _native
 from shardkeep.core.keeping import Keeping, Save
 from shardkeep.core.replay import Checkpoint, Outcome, Replay
+from shardkeep.core.run_folder import absolute
 from shardkeep.core.tracking.stages import State
 from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError
 from shardkeep.packing import unpack
@@ -31,7 +32,7 @@ def path_of(name: str, path: Any) -> str:
             f"{name} is the URL {text}, but must be the path of a directory. Mount that storage on "
             "every host, and name its directory."
         )
-    return os.path.abspath(text)
+    return absolute(text)
 
 
 class SaveFuture:
@@ -348,12 +349,13 @@ class Checkpoints:
         if not checkpoint.tracked:
             return None
         if foreign:
-            stages = checkpoint.stages or [checkpoint.tracked]
-            tracked.restore_foreign(stages, foreign.names, checkpoint.path)
+            parts = checkpoint.stages or [checkpoint.tracked]
+            tracked.restore_foreign(parts, foreign.names, checkpoint.path)
             return None
-        state: State = unpack(checkpoint.tracked)
+        state = tracked.fit(unpack(checkpoint.tracked))
         if checkpoint.stages:
-            state = tracked.merge([unpack(stage) for stage in checkpoint.stages], checkpoint.path)
+            stages = [tracked.fit(unpack(stage)) for stage in checkpoint.stages]
+            state = tracked.merge(stages, checkpoint.path)
             state.pop("gradients", None)
             state.pop("loop_end", None)
         tracked.check(state, checkpoint.path, regroup=resuming)

@@ -16,6 +16,13 @@ _CHECKPOINT = re.compile(r"step-(\d+)-\d+")
 _NOTES = "notes.safetensors"
 
 
+def absolute(path: str | os.PathLike[str]) -> str:
+    """Resolves only those links that come before a `..`, whose meaning depends on them."""
+    parts = Path(path).absolute().parts
+    end = max((at + 1 for at, part in enumerate(parts) if part == ".."), default=1)
+    return str(Path(os.path.realpath(Path(*parts[:end])), *parts[end:]))
+
+
 @dataclass(frozen=True, order=True)
 class Stop:
     """Describes a checkpoint that the workers have written. The greater of two is the later."""
@@ -37,7 +44,7 @@ class Stop:
 
     @staticmethod
     def at(path: str | os.PathLike[str]) -> "Stop | None":
-        folder = Path(os.path.abspath(path))
+        folder = Path(absolute(path))
         name, manifest = _CHECKPOINT.fullmatch(folder.name), folder / "manifest.json"
         if name is None or not manifest.is_file():
             return None

@@ -11,7 +11,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput
 
 from shardkeep.core.boundary import StepBoundary
-from shardkeep.core.run_folder import Stop
+from shardkeep.core.run_folder import Stop, absolute
 from shardkeep.hf._progress import Progress, Stage
 from shardkeep.torch._frameworks.passes import Resumable, keeping_generators
 from shardkeep.torch._frameworks.process_group import apply_timeout
@@ -65,7 +65,7 @@ class Recovery:
             # The stock Trainer raises on True. An earlier start may have stopped before any step.
             return newest or (True if self.boundary.is_first else None), None
         is_stop = bool(wanted) and Stop.at(wanted) is not None
-        return (None, os.path.abspath(wanted)) if is_stop else (wanted, None)
+        return (None, absolute(wanted)) if is_stop else (wanted, None)
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:

@@ -156,6 +156,11 @@ def _decode(record: bytes) -> _Record:
         raise UsageError(f"the record of the script's options is damaged ({error}).") from error
 
 
+def map_record(record: bytes, change: Callable[[Path, Any], tuple[Path, Any]]) -> bytes:
+    parts = [dict(change(*item) for item in part.items()) for part in _decode(record)]
+    return _Record(*parts).encode()
+
+
 def merge_records(records: Sequence[bytes]) -> bytes:
     """Returns one record for several stages. Where they differ, the first one's value counts."""
     merged = _Record({}, {}, {})

@@ -12,6 +12,7 @@ from typing import Any
 from shardkeep.containers import Container
 from shardkeep.core.options import Options
 from shardkeep.core.tracking.buffers import Buffers
+from shardkeep.core.tracking.fitting import fit
 from shardkeep.core.tracking.loaders import Loaders
 from shardkeep.core.tracking.opaque import lost_types, refill, sift
 from shardkeep.core.tracking.schedules import Schedules, state_of
@@ -118,6 +119,10 @@ class Tracked(abc.ABC):
     @abc.abstractmethod
     def _seed(self) -> int:
         """Returns the seed that the framework's global generator was last given."""
+
+    def _namer(self) -> Callable[[str], str]:
+        """Returns a function that gives a saved tensor or module the name that it has here."""
+        return str
 
     def _parts_of(self, scheduler: Any) -> Iterable[Any]:
         """Returns the schedulers whose states are within this one's."""
@@ -266,6 +271,10 @@ class Tracked(abc.ABC):
         return type(item).__name__, item, *self._containers[id(item)].unmoved()
 
     # ---- Restoring
+
+    def fit(self, state: State) -> State:
+        """Returns a checkpoint's state with this script's names, and its order of groups."""
+        return fit(state, self._namer(), self._groups())
 
     def merge(self, stages: list[State], source: str) -> State:
         """Returns this rank's state from a checkpoint whose stages were cut differently."""

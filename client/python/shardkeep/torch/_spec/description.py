@@ -1,13 +1,14 @@
 """Turns the arguments of `group_sharded_parallel` into the workers' description of the model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from shardkeep.core.options import Options
 from shardkeep.torch._optimizers.probing import state_sizes
 from shardkeep.torch._runtime.dtypes import DTYPES, check_dtype
+from shardkeep.torch._spec.joint import name_of
 from shardkeep.torch._spec.manifest import Manifest, check_modules, parameters_to_cast
 from shardkeep.torch._spec.optimizers import (
     Kind,
@@ -60,7 +61,8 @@ class Description:
         # These are the indices of the parameters that no rank holds whole.
         self.sharded = {i for own in members for i in self._sharded_by(own, strict=not earlier)}
         dtype = check_dtype("reduce_dtype", options.reduce_dtype)
-        self.spec = options.spec(manifest.specs(self.sharded), dtype, moments)
+        named = replace(options, name=name_of(options))
+        self.spec = named.spec(manifest.specs(self.sharded), dtype, moments)
 
     def _sharded_by(self, options: Options, strict: bool) -> set[int]:
         manifest, modules = self.manifest, list(options.model.modules())

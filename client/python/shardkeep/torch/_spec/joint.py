@@ -9,6 +9,7 @@ from torch import nn
 
 from shardkeep.core.options import Options
 from shardkeep.errors import UsageError
+from shardkeep.torch._runtime.names import class_name_of
 
 _LEVELS = "os", "os_g", "p_g_os"
 # The workers have one value of each for all tensors.
@@ -18,6 +19,10 @@ _MOST_NAME_CHARACTERS = 60
 
 class Joint(nn.ModuleList):
     """Holds models that the script uses one by one."""
+
+
+def name_of(options: Options) -> str:
+    return class_name_of(options.model) if options.name is None else str(options.name)
 
 
 def prefix_of(options: Options, model: nn.Module) -> str:
@@ -50,7 +55,6 @@ def _common(name: str, values: Sequence[Any]) -> Any:
 
 def joint_options(members: Sequence[Options]) -> Options:
     """Each model keeps its own choice of weights to shard or cast, and of buffers to share."""
-    names = [type(own.model).__name__ if own.name is None else str(own.name) for own in members]
     dtypes = [own.param_dtype for own in members if own.param_dtype is not None]
     return dataclasses.replace(
         members[0],
@@ -61,7 +65,7 @@ def joint_options(members: Sequence[Options]) -> Options:
         reduce_overlap=all(own.reduce_overlap for own in members),
         broadcast_overlap=all(own.broadcast_overlap for own in members),
         sync_comm=any(own.sync_comm for own in members),
-        name="+".join(names)[:_MOST_NAME_CHARACTERS],
+        name="+".join(map(name_of, members))[:_MOST_NAME_CHARACTERS],
         param_dtype=_common("param_dtype", dtypes),
         members=members,
         **{name: _common(name, [getattr(own, name) for own in members]) for name in _SHARED},

@@ -8,15 +8,16 @@ import torch
 from shardkeep.core.options import Options
 from shardkeep.core.private import patch
 from shardkeep.core.tracking import tracked as neutral
+from shardkeep.core.tracking.fitting import OPTIMIZER
 from shardkeep.core.tracking.schedules import construct
 from shardkeep.core.tracking.stages import State
 from shardkeep.packing import Named
 from shardkeep.torch import _internals
+from shardkeep.torch._runtime.names import namer_for
 from shardkeep.torch._spec.manifest import Manifest
 from shardkeep.torch._state.buffers import Buffers
 
-_OPTIMIZER = "of_optimizer"  # With several optimizers, this key says whose a saved group is.
-_MEMBERSHIP = ("params", "param_names", _OPTIMIZER)
+_MEMBERSHIP = ("params", "param_names", OPTIMIZER)
 
 # Three of the schedulers do not call the constructor of their base class.
 for kind in ("LRScheduler", "ReduceLROnPlateau", "SequentialLR", "ChainedScheduler"):
@@ -72,7 +73,7 @@ class Tracked(neutral.Tracked):
         by_name = dict(zip(self._manifest.names, parameters, strict=True))
         for number, optimizer in enumerate(self._optimizers):
             groups = optimizer.param_groups
-            own = [saved for saved in state["groups"] if saved.get(_OPTIMIZER, 0) == number]
+            own = [saved for saved in state["groups"] if saved.get(OPTIMIZER, 0) == number]
             del groups[len(own) :]
             groups.extend({} for _ in own[len(groups) :])
             for group, saved in zip(groups, own, strict=True):
@@ -101,7 +102,7 @@ class Tracked(neutral.Tracked):
             for group in optimizer.param_groups:
                 members = [names[indices[id(p)]] for p in group["params"] if id(p) in indices]
                 options = {key: value for key, value in group.items() if key not in _MEMBERSHIP}
-                options |= {_OPTIMIZER: number} if number > 0 else {}
+                options |= {OPTIMIZER: number} if number > 0 else {}
                 groups.append(options | {"params": "\n".join(members)})
         return groups
 
@@ -133,6 +134,9 @@ class Tracked(neutral.Tracked):
 
     def _seed(self) -> int:
         return torch.initial_seed()
+
+    def _namer(self) -> Callable[[str], str]:
+        return namer_for(self._model)
 
     def _parts_of(self, scheduler: Any) -> Iterable[Any]:
         kinds = torch.optim.lr_scheduler.SequentialLR, torch.optim.lr_scheduler.ChainedScheduler

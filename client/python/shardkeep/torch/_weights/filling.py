@@ -1,49 +1,24 @@
 """Fills a model that was built on the meta device, a few tensors at a time."""
 
 import contextlib
-import json
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import nn
 
 from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
+from shardkeep.torch._files.adapters import adapter_parameters, initialiser_of
+from shardkeep.torch._files.matching import Matching, listed
+from shardkeep.torch._files.stored import Stored
+from shardkeep.torch._runtime.names import plain_name
 from shardkeep.torch._spec.manifest import Manifest
 from shardkeep.torch._weights.arena import Weights
 
 InitFn = Callable[[nn.Module], Any]
 _BLANK_BYTE = 0xA5
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, "pt")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise UsageError(f"cannot read {path} as safetensors: {error}. Check weights=.") from None
-
-
-def _files_at(path: Path) -> list[Path]:
-    if path.is_dir():
-        indices = list(path.glob("*.safetensors.index.json"))
-        return _files_at(indices[0]) if len(indices) == 1 else sorted(path.glob("*.safetensors"))
-    if path.suffix != ".json":
-        return [path]
-    try:
-        names = set(json.loads(path.read_text())["weight_map"].values())
-        return [path.parent / name for name in sorted(names)]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UsageError(f"cannot read the index {path}: {error!r}. Check weights=.") from None
-
-
-def _listed(names: Iterable[str]) -> str:
-    first, *others = names
-    return f'"{first}"' + (f" and {len(others)} more" if others else "")
 
 
 def _blank_like(buffer: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -98,17 +73,24 @@ class Filling:
         self._names = manifest.names_under(prefix)
         self._meta_parameters = [i for i in self._names if manifest.parameters[i].is_meta]
         self._meta_buffers = [name for name, buffer in self._named_buffers() if buffer.is_meta]
-        self._files: dict[str, Path] = {}  # It maps each tensor's name to its file.
-        if weights is not None:
-            self._index_files(Path(weights))
-        lacking = [
-            manifest.names[index]
-            for index in self._meta_parameters
-            if self._files.keys().isdisjoint(self._names[index])
-        ] + [name for name in self._meta_buffers if name not in self._files]
+        self._indices = {plain_name(n): i for i, own in self._names.items() for n in own}
+        self._files = None if weights is None else Matching(model, self._tensors(), Stored(weights))
+        loaded = self._files.names if self._files else set()
+        absent = {
+            i: own[0] for i, own in self._names.items() if loaded.isdisjoint(map(plain_name, own))
+        }
+        self._new_adapters: dict[tuple[int, str], Callable[[], object]] = {}
+        for layer, adapter, parameter in adapter_parameters(model) if self._files else ():
+            is_new = absent.pop(manifest.indices.get(id(parameter), -1), None) is not None
+            if is_new and parameter.is_meta:
+                self._new_adapters[id(layer), adapter] = initialiser_of(model, layer, adapter)
+        if self._files is not None:
+            self._files.report([*absent.values()])
+        lacking = [absent[index] for index in self._meta_parameters if index in absent]
+        lacking += [name for name in self._meta_buffers if plain_name(name) not in loaded]
         if lacking and init_fn is None:
             remedy = f"an init_fn for what {weights} lacks" if self._files else "init_fn or weights"
-            raise UsageError(f"{_listed(lacking)} is on the meta device, unfilled. Pass {remedy}.")
+            raise UsageError(f"{listed(lacking)} is on the meta device, unfilled. Pass {remedy}.")
 
     @property
     def indices(self) -> Iterable[int]:
@@ -117,7 +99,7 @@ class Filling:
 
     @property
     def has_work(self) -> bool:
-        return self._init_fn is not None or bool(self._files)
+        return self._init_fn is not None or self._files is not None
 
     def run(self, weights: Weights) -> None:
         """Call `check` afterwards, once all models have been filled."""
@@ -134,58 +116,27 @@ class Filling:
             if before != [id(parameter) for parameter in self._model.parameters()]:
                 raise UsageError("init_fn has replaced a parameter. It must fill them in place.")
             weights.adopt_replaced()
-        for index, names in self._names.items():
-            if stored := [name for name in names if name in self._files]:
-                weights.fill(index, self._load(stored[0]))
-        for name, buffer in self._named_buffers():
-            if name in self._files:
-                buffer.copy_(self._load(name))
+        for initialise in self._new_adapters.values():
+            initialise()
+        buffers = {plain_name(name): buffer for name, buffer in self._named_buffers()}
+        for name, values in self._files.values() if self._files else ():
+            if name in self._indices:
+                weights.fill(self._indices[name], values)
+            else:
+                buffers[name].copy_(values)
 
     def _named_buffers(self) -> Iterator[tuple[str, torch.Tensor]]:
         return self._model.named_buffers(remove_duplicate=False)
 
-    def _index_files(self, path: Path) -> None:
-        shapes = {name: buffer.shape for name, buffer in self._named_buffers()}
-        all_names = self._names.values()
-        for index, names in self._names.items():
-            shapes.update(dict.fromkeys(names, self._manifest.parameters[index].shape))
-        unused = []
-        for file in _files_at(path):
-            with _open(file) as stored:
-                for name in stored.keys():  # noqa: SIM118 - it is no dict.
-                    shape = stored.get_slice(name).get_shape()
-                    if name not in shapes:
-                        unused.append(name)
-                    elif list(shapes[name]) == shape:
-                        self._files[name] = file
-                    else:
-                        raise UsageError(
-                            f'"{name}" is {list(shapes[name])} in the model, but {shape} in '
-                            f"{file}. Build the model that the weights are for."
-                        )
-        if not self._files:
-            raise UsageError(f"{path} has none of the model's tensors. Check weights=.")
-        absent = [names[0] for names in all_names if self._files.keys().isdisjoint(names)]
-        if absent and unused:
-            raise UsageError(
-                f"{path} lacks {_listed(absent)}, and has {_listed(unused)}, which the model "
-                "lacks. Give the tensors the model's names, or leave the others out of the file."
-            )
-        if absent:
-            warnings.warn(f"{path} lacks {_listed(absent)}, which is not loaded.", stacklevel=4)
-        if unused:
-            warnings.warn(f"the model has no use for {_listed(unused)} in {path}.", stacklevel=4)
-
-    def _load(self, name: str) -> Any:
-        # The file is reopened for each tensor, since what was read stays in memory until it closes.
-        with _open(self._files[name]) as stored:
-            return stored.get_tensor(name)
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        parameters = {name: self._manifest.parameters[i] for name, i in self._indices.items()}
+        return {plain_name(name): buffer for name, buffer in self._named_buffers()} | parameters
 
     def check(self, weights: Weights) -> None:
         unfilled = [self._manifest.names[i] for i in weights.unfilled(self._meta_parameters)]
         unfilled += [name for name in self._meta_buffers if _is_blank(self._model.get_buffer(name))]
         if unfilled:
             raise UsageError(
-                f"init_fn has not filled {_listed(unfilled)}, or has left NaN there. It is called "
+                f"init_fn has not filled {listed(unfilled)}, or has left NaN there. It is called "
                 "on each module, and must fill its parameters and buffers."
             )

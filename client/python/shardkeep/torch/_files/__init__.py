@@ -1,0 +1,1 @@
+"""Reads the model files that `weights=` names."""
