@@ -128,6 +128,14 @@ void EndAtExit(Session& session) {
   on_exit(OnExit, &session);
 }
 
+void FailAtExit() {
+  const auto fail = [](int status, void*) {
+    std::fflush(nullptr);
+    if (status == 0) _exit(1);
+  };
+  on_exit(fail, nullptr);
+}
+
 bool PythonHasEnded() { return guard.python_has_ended; }
 
 }  // namespace shardkeep

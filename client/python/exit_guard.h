@@ -22,4 +22,7 @@ void EndAtExit(Session& session);
 // Whether EndAtExit has been called, so that nothing may call into Python any more.
 bool PythonHasEnded();
 
+// Turns an exit code of 0 into 1. Call it before EndAtExit, which then takes effect first.
+void FailAtExit();
+
 }  // namespace shardkeep

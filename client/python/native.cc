@@ -339,6 +339,7 @@ void BindSession(nb::module_& module) {
       .def_static("note_loop_end", NoteLoopEnd, "early"_a)
       .def("end", end, "ending"_a, "reason"_a)
       .def("end_at_exit", end_at_exit);
+  module.def("fail_at_exit", &FailAtExit);
   module.def("stop_signals", [] { return std::vector(kStopSignals.begin(), kStopSignals.end()); });
   module.attr("DUMP_STACKS_SIGNAL") = DumpStacksSignal();
 }

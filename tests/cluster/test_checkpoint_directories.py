@@ -243,3 +243,23 @@ def test_a_directory_that_cannot_serve_is_refused_before_the_first_step(tmp_path
 def test_leftovers_are_removed_first_from_a_full_disk(tmp_path):
     with Cluster(1, nodes=[(with_own_disks({str(tmp_path): "size=256k"}), ())]) as cluster:
         assert cluster.run(on_a_small_disk, folder=tmp_path) == [["step-00000002-1"]]
+
+
+UNAWAITED = """
+import tests.support.warm
+import sys, torch, shardkeep.torch as sk
+model = torch.nn.Linear(3, 3)
+optimizer = torch.optim.AdamW(model.parameters())
+sk.group_sharded_parallel(model, optimizer, "os_g")
+for directory in sys.argv[1:]:
+    sk.save(directory, optimizer)
+"""
+
+
+@pytest.mark.parametrize(("directories", "code"), [(["file/x"], 1), (["file/x", "good"], 0)])
+def test_a_script_fails_if_its_last_save_has_failed_unseen(tmp_path, directories, code):
+    (tmp_path / "file").touch()
+    (tmp_path / "script.py").write_text(UNAWAITED)
+    result = run("shardkeep", "run", "-n", 2, *(tmp_path / n for n in ("script.py", *directories)))
+    assert result.returncode == code, result.stderr
+    assert "a checkpoint was not written" in result.stderr

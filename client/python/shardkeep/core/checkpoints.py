@@ -20,6 +20,7 @@ from shardkeep.session import has_crashed, notify, session
 
 _URL = re.compile(r"[A-Za-z0-9+-]+:/")  # One slash is enough, since pathlib merges the two.
 _pending: list["SaveFuture"] = []
+_unheard: list[ShardkeepError] = []  # The latest save has this error, and the script has not asked.
 _Loaded = tuple[_native.Resumption, State | None]
 
 
@@ -118,7 +119,8 @@ def _report_failures(wait: bool = False) -> None:
     repairing = wait and not has_crashed()
     for future in [f for f in _pending if f._wait(math.inf if wait else 0, repairing)]:
         _pending.remove(future)
-        if not future._reported and (error := future.exception()) and session().rank == 0:
+        _unheard[:] = [future._error] if future._error and not future._reported else []
+        for error in _unheard if session().rank == 0 else ():
             notify(f"a checkpoint was not written, and earlier ones are as they were: {error}")
 
 
@@ -130,6 +132,8 @@ def await_saves() -> None:
 def _finish() -> None:
     with contextlib.suppress(ShardkeepError, SystemExit):  # The job may end in place of recovering.
         await_saves()
+    if _unheard:
+        _native.fail_at_exit()
 
 
 @dataclass(frozen=True)
