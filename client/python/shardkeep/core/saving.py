@@ -13,7 +13,7 @@ from shardkeep.core.steps import count_of
 from shardkeep.errors import UsageError
 
 
-def _engine_for(optimizer: Any) -> Engine:
+def engine_for(optimizer: Any) -> Engine:
     """It takes any one of a model's optimizers, or a list. Those of several models join them."""
     listed = optimizer if isinstance(optimizer, list | tuple) and optimizer else [optimizer]
     engine, *others = dict.fromkeys(map(engine_of_optimizer, listed))
@@ -33,7 +33,7 @@ def save(
     It holds the state as it is now, and training goes on meanwhile. `track` is as for
     `optimizer.steps()`, and by default what that was last given.
     """
-    engine, path = _engine_for(optimizer), path_of("directory", directory)
+    engine, path = engine_for(optimizer), path_of("directory", directory)
     keep = count_of("keep_last", keep_last)
     engine.checkpoints.retrack(track, also=engine.left_out.values())
     return engine.checkpoints.save(path, keep)
@@ -44,16 +44,8 @@ def load(
     optimizer: Any,
     track: Iterable[Any] | None = None,
 ) -> int:
-    """Loads a checkpoint, or the newest whole one in `directory`. All ranks call it.
-
-    It may have been saved at any world size and level. Returns its number of steps.
-
-    Raises:
-        NoCheckpoint: if there is none.
-        UsageError: for one of another model, and ShardkeepError if none is whole. Nothing has
-            changed then.
-    """
-    checkpoints, path = _engine_for(optimizer).checkpoints, path_of("directory", directory)
+    """Loads one of Shardkeep's own checkpoints, and returns its number of steps."""
+    checkpoints, path = engine_for(optimizer).checkpoints, path_of("directory", directory)
     checkpoints.retrack(track)
     return checkpoints.load_now(path)
 

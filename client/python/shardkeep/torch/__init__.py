@@ -6,13 +6,14 @@ from typing import TYPE_CHECKING, Any
 from shardkeep.core.boundary import StepBoundary
 from shardkeep.core.checkpoints import SaveFuture
 from shardkeep.core.estimate import Estimate
-from shardkeep.core.saving import load, save
+from shardkeep.core.saving import save
 from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError
 from shardkeep.job import Group, Job, StageStats, new_group
 from shardkeep.mesh import DistAttr
 from shardkeep.torch._api import group_sharded_parallel, init, save_group_sharded_model
 from shardkeep.torch._estimate import estimate
 from shardkeep.torch._loaders import follow
+from shardkeep.torch._loading import load
 from shardkeep.torch._meshes import ProcessMesh
 from shardkeep.torch._sampler import BatchSampler
 
