@@ -1,5 +1,6 @@
 """The stock trainers, against their runs with DDP and through faults. The soak has more faults."""
 
+import contextlib
 import functools
 import random
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from tests.support import trainers
+from tests.support.processes import DEADLINE, daemon, eventually, started
 from tests.support.trainer_cases import STEPS
 
 RECOVERING = ["trainer", "sft", "lightning", "accelerate", "gan", "muon"]
@@ -60,6 +62,25 @@ def test_a_rank_that_hangs_and_a_lost_worker_change_no_bit(undisturbed, tmp_path
     reference, faults = undisturbed("sft"), [("hang", 2, 1, 5000), ("worker", 6, 0, 5000)]
     trainers.finish(tmp_path, "sft", "--timeout", 5, "--replicas", 1, faults=faults)
     trainers.assert_undisturbed(tmp_path, reference, "sft", len(faults))
+
+
+@pytest.mark.parametrize("case", ["trainer", "lightning"])
+def test_a_lost_node_is_replaced_and_changes_no_bit(undisturbed, tmp_path, case):
+    reference, faults = undisturbed(case), [("hang", 5, 1, 100)]
+    flags = "--listen", "127.0.0.1:0", "--state", tmp_path / "db", "--lease", 3
+    with daemon("shardkeep-coordinator", *flags) as coordinator, contextlib.ExitStack() as nodes:
+
+        def start(rank):
+            flags = "--nnodes", 2, "--node-rank", rank, "--job", "nodes", "--replicas", 1
+            flags += "--coordinator", coordinator.address, "--lease", 3
+            command = trainers.command_for(tmp_path, case, *flags, faults=faults, ranks=1)
+            return nodes.enter_context(started(command, cwd=tmp_path))
+
+        first, lost = start(0), start(1)
+        eventually((tmp_path / case / "struck-0").exists)
+        lost.kill()
+        assert [node.wait(DEADLINE) for node in (start(1), first)] == [0, 0]
+    trainers.assert_undisturbed(tmp_path, reference, case, len(faults))
 
 
 def test_a_kill_between_two_uses_of_one_generation_changes_no_bit(undisturbed, tmp_path):

@@ -36,11 +36,15 @@ def warm_starts():
             yield
 
 
-def launch(folder, cases, *flags, level="os_g", faults=(), ranks=2, **options):
-    """Returns the exit code, and what was written to the standard error."""
+def command_for(folder, cases, *flags, level="os_g", faults=(), ranks=2, **options):
     options = json.dumps({"level": level, "faults": faults, **options})
     script = ROOT / "tests/support/trainer_script.py", folder, cases, options
-    command = words("shardkeep", "run", "-n", ranks, *flags, *script)
+    return words("shardkeep", "run", "-n", ranks, *flags, *script)
+
+
+def launch(folder, cases, *flags, **options):
+    """Returns the exit code, and what was written to the standard error."""
+    command = command_for(folder, cases, *flags, **options)
     path = Path(folder, "errors")
     with (
         path.open("w") as errors,
