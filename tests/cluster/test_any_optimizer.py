@@ -355,12 +355,16 @@ def looking_ahead(run, first, end, folder=None):
     return weights(model)
 
 
-def test_keys_that_a_wrapper_adds_are_in_checkpoints(cluster_of, tmp_path):
-    expected = run_unsharded(functools.partial(looking_ahead, first=0, end=6), 2)
+def assert_goes_on_from_a_save(cluster, loop, folder):
+    expected = run_unsharded(functools.partial(loop, first=0, end=6), 2)
     for first in (0, 3):
-        loop = functools.partial(looking_ahead, first=first, end=first + 3, folder=tmp_path)
-        actual, _ = cluster_of(2).run(run_sharded, loop=loop, level="os_g")
+        half = functools.partial(loop, first=first, end=first + 3, folder=folder)
+        actual, _ = cluster.run(run_sharded, loop=half, level="os_g")
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_keys_that_a_wrapper_adds_are_in_checkpoints(cluster_of, tmp_path):
+    assert_goes_on_from_a_save(cluster_of(2), looking_ahead, tmp_path)
 
 
 def with_one_left_out(run, first, end, folder=None, listed=True):
@@ -376,12 +380,8 @@ def with_one_left_out(run, first, end, folder=None, listed=True):
 
 
 def test_an_optimizer_that_was_left_out_is_saved_and_must_be_loaded(cluster_of, tmp_path):
-    expected = run_unsharded(functools.partial(with_one_left_out, first=0, end=6), 2)
-    for first in (0, 3):
-        loop = functools.partial(with_one_left_out, first=first, end=first + 3, folder=tmp_path)
-        actual, _ = cluster_of(2).run(run_sharded, loop=loop, level="os_g")
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
-    loop = functools.partial(loop, listed=False)
+    assert_goes_on_from_a_save(cluster_of(2), with_one_left_out, tmp_path)
+    loop = functools.partial(with_one_left_out, first=3, end=6, folder=tmp_path, listed=False)
     outcomes = cluster_of(2).attempt(run_sharded, loop=loop, level="os_g")
     assert_all_fail(outcomes, sk.UsageError, "List the optimizer in the track of sk.load")
 

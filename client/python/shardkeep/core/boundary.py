@@ -14,56 +14,20 @@ from shardkeep.core import run_folder
 from shardkeep.core.checkpoints import path_of
 from shardkeep.core.engine import ENGINES, Engine, engine_of
 from shardkeep.core.loop import Loop, Plan
+from shardkeep.core.past import KEY_OF_RESULTS, RESULTS, is_catching_up
 from shardkeep.core.run_folder import Stop
 from shardkeep.core.script import OPEN_ENDED
 from shardkeep.core.steps import choose_objects
-from shardkeep.core.tracking.opaque import sift
-from shardkeep.core.wraps import WRAPS
 from shardkeep.errors import ShardkeepError, UsageError
 from shardkeep.packing import pack, unpack
 from shardkeep.session import has_crashed, notify, session
 
 _numbers = itertools.count(1)
-_results: list[bytes] = []  # `remembered` has returned these. They commit with later loops.
 
 
 class Stateful(Protocol):
     def state_dict(self) -> Mapping[str, Any]: ...
     def load_state_dict(self, state: Any) -> None: ...
-
-
-def is_catching_up() -> bool:
-    """Returns whether this is a restarted trainer that has not come to the job's place."""
-    return WRAPS.awaited() > 0 or any(engine.keeping.catching_up for engine in ENGINES)
-
-
-def is_past() -> bool:
-    """Returns whether the job is past this code, and the model has the weights of a later time."""
-    return any(engine.replay.past() is not None for engine in ENGINES)
-
-
-def remembered(compute: Callable[[], Any]) -> Any:
-    """Returns a plain result of code between two loops. If that is past, it is the first result."""
-    goals = [engine.replay.destination for engine in ENGINES if engine.replay.past() is not None]
-    if not (goal := next(iter(goals), None)):
-        _results.append(pack(sift(result := compute())))
-        return result
-    kinds = (entry[1] for entry in goal.state["objects"][:1] if isinstance(entry[1], dict))
-    if len(earlier := next(kinds, {}).get("results", ())) <= len(_results):
-        raise UsageError(
-            "the script now evaluates in code that the job is already past, and would get the "
-            "result of later weights. Resume with the script that was stopped."
-        )
-    _results.append(earlier[len(_results)])
-    return unpack(_results[-1])
-
-
-def check_not_past(what: str) -> None:
-    if is_past():
-        raise UsageError(
-            f"the script calls {what} between two trainings, and the job is already in the later "
-            "one, so it would use the later weights. Leave that call out, and resume."
-        )
 
 
 def _from_first_rank(read: Callable[[], Any]) -> Any:
@@ -112,7 +76,7 @@ class StepBoundary:
         self.is_restart, self.resumed = self._is_live or self._source is not None, False
         self._loop: Loop | None = None
         self._restored = b""
-        self._state: dict[str, Any] = {"commits": 0, "stops": [], "results": [*_results]}
+        self._state: dict[str, Any] = {"commits": 0, "stops": [], KEY_OF_RESULTS: [*RESULTS]}
         self._notes: dict[str, Any] = {}  # They hold since the last commit.
         self._latest: tuple[str, int] | None = None
         self._emptied: set[Path] = set()  # Earlier starts have left these folders.
@@ -122,7 +86,7 @@ class StepBoundary:
         start = os.environ.get("SHARDKEEP_START") or secrets.token_hex(8)
         folder = root / f"{start}-{self._number}"
         latest, steps = run_folder.read_notes(folder).get("latest") or (None, -1)
-        stops = [s for s in run_folder.stops_in(root, "*/step-*") if s.call >= self._number]
+        stops = [s for s in run_folder.stops_in(root) if s.call >= self._number]
         own = ((stop.call, stop.steps) for stop in stops if stop.start == start)
         is_latest = max(own, default=(0, 0)) < (self._number, steps)
         usable = latest is not None and os.path.exists(latest) and is_latest

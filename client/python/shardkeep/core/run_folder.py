@@ -51,8 +51,8 @@ class Stop:
         return Stop(manifest.stat().st_mtime, int(name[1]), str(folder))
 
 
-def stops_in(folder: Path, pattern: str = "step-*") -> list[Stop]:
-    return sorted(filter(None, map(Stop.at, folder.glob(pattern))))
+def stops_in(root: Path) -> list[Stop]:
+    return sorted(filter(None, map(Stop.at, root.glob("*/step-*"))))
 
 
 def read_notes(folder: Path) -> dict[str, Any]:

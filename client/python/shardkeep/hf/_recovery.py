@@ -11,7 +11,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import TrainOutput
 
 from shardkeep.core.boundary import StepBoundary
-from shardkeep.core.run_folder import Stop, absolute
+from shardkeep.core.run_folder import Stop
 from shardkeep.hf._progress import Progress, Stage
 from shardkeep.torch._frameworks.passes import Resumable, keeping_generators
 from shardkeep.torch._frameworks.process_group import apply_timeout
@@ -64,8 +64,8 @@ class Recovery:
                 return None, stop
             # The stock Trainer raises on True. An earlier start may have stopped before any step.
             return newest or (True if self.boundary.is_first else None), None
-        is_stop = bool(wanted) and Stop.at(wanted) is not None
-        return (None, absolute(wanted)) if is_stop else (wanted, None)
+        named = Stop.at(wanted) if wanted else None
+        return (None, named.path) if named else (wanted, None)
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:

@@ -13,8 +13,8 @@ from transformers.trainer_utils import TrainOutput
 
 import shardkeep.torch as sk
 from shardkeep import _native
-from shardkeep.core.boundary import check_not_past, is_catching_up, is_past, remembered
 from shardkeep.core.engine import is_sharded, is_sharded_optimizer
+from shardkeep.core.past import check_not_past, is_catching_up, is_past, remembered
 from shardkeep.core.tracking.opaque import refill
 from shardkeep.hf._metrics import MetricsCallback, size_of
 from shardkeep.hf._recovery import LAST_COMMIT, Recovery, setting
@@ -174,8 +174,8 @@ class _Sharded(_Stock):  # type: ignore[misc]
             self._recovery.report(stock, given["grad_norm"], given["learning_rate"])
 
     def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        is_past = self._recovery is not None and self._recovery.is_seeking
-        return {} if is_past else super()._evaluate(*args, **kwargs)
+        is_seeking = self._recovery is not None and self._recovery.is_seeking
+        return {} if is_seeking else super()._evaluate(*args, **kwargs)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         with streaming():

@@ -17,8 +17,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 
 import shardkeep.torch as sk
 from shardkeep import _native
-from shardkeep.core.boundary import check_not_past, remembered
 from shardkeep.core.engine import is_sharded
+from shardkeep.core.past import check_not_past, remembered
 from shardkeep.core.saving import save_whole
 from shardkeep.lightning._recovery import Recovery, local_path
 from shardkeep.torch._frameworks.process_group import apply_timeout

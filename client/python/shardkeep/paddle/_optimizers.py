@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 from paddle.regularizer import L2Decay
 
+from shardkeep.core.engine import is_sharded_optimizer
 from shardkeep.errors import UsageError
 from shardkeep.paddle import _internals
 
@@ -46,7 +47,7 @@ def kind_of(optimizer: Any) -> Kind:
             f"the optimizer {type(optimizer).__name__} is not supported. Use paddle.optimizer.SGD, "
             "Momentum, Adam, AdamW or Adamax, without fleet.distributed_optimizer."
         )
-    if "synchronize" in vars(optimizer):
+    if is_sharded_optimizer(optimizer):
         raise UsageError("the optimizer is sharded already. Wrap a model and its optimizer once.")
     for group in groups_of(optimizer):
         clip_of(group)

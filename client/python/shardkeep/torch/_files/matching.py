@@ -90,10 +90,9 @@ class Matching:
         """Takes the parameters that the files lack. A new head is fine, and a wrong name is not."""
         files, unused = self._files, self._unused
         self._check_not_quantised()
-        modules = {_module_of(name) for name in map(without_peft, absent)} if unused else set()
-        endings = {
-            own[at + 1 :] for own in modules for at, c in enumerate(f".{own}", -1) if c == "."
-        }
+        # A file's names may lack any prefix of the model's.
+        paths = [_module_of(without_peft(name)).split(".") for name in absent]
+        endings = {".".join(path[first:]) for path in paths for first in range(len(path))}
         beside = [name for name in unused if self._host is None or _module_of(name) in endings]
         if absent and beside:
             raise UsageError(

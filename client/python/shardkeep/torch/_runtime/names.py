@@ -14,7 +14,7 @@ def plain_name(name: str) -> str:
 
 
 def namer_for(model: nn.Module) -> Callable[[str], str]:
-    """Returns a function that gives a name from under any wrappers this model's wrappers."""
+    """Returns a function that turns a name, saved under any wrappers, into this model's."""
     paths = (f"{path}." if path else "" for path, _ in model.named_modules(remove_duplicate=False))
     prefixes = {plain_name(path): path for path in paths}  # The innermost comes last.
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardkeep import _native
+from shardkeep.core.engine import is_sharded_optimizer
 from shardkeep.core.manifest import Manifest
 from shardkeep.errors import UsageError
 from shardkeep.torch._optimizers.probing import probe
@@ -67,7 +68,7 @@ def check_optimizer(optimizer: Any) -> None:
             f"the optimizer {name} is not supported. Pass a torch.optim.Optimizer, a list of them, "
             "or None."
         )
-    if "steps" in vars(optimizer) and "synchronize" in vars(optimizer):
+    if "steps" in vars(optimizer) and is_sharded_optimizer(optimizer):
         raise UsageError("the optimizer is sharded already. Wrap a model and its optimizer once.")
     # A scheduler wraps the instance's step, only to note that it was called.
     if inspect.unwrap(optimizer.step) is not inspect.unwrap(type(optimizer).step):
