@@ -1,6 +1,5 @@
 """How each engine takes over a model. docs/performance.md lists the settings."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from gpt_model import muon_and_adamw
 from torch import nn
 
+from bench.bfloat16 import widen_products
 from bench.workloads import RANKS
 
 ADAMW: dict[str, Any] = {"lr": 3e-4, "weight_decay": 0.1, "fused": True}
@@ -48,25 +48,14 @@ class DeepSpeedTraining(Training):
         engine.step()
 
 
-class _WiderProducts(torch.overrides.TorchFunctionMode):
-    """Multiplies bfloat16 matrices in float32. PyTorch's own emulation takes 25 times as long."""
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.__name__ in ("matmul", "addmm") and args[0].dtype == torch.bfloat16:
-            return func(*(matrix.float() for matrix in args), **kwargs or {}).bfloat16()
-        return func(*args, **kwargs or {})
-
-
 class TrainingWithSeveral(Training):
     """`optimizer` is a list."""
 
     def learn(self, loss: Any) -> None:
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.module.parameters(), MAX_NORM)
-        has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
         for optimizer in self.optimizer:
-            with contextlib.nullcontext() if has_bfloat16 else _WiderProducts():
-                optimizer.step()
+            optimizer.step()
             optimizer.zero_grad()
 
 
@@ -111,6 +100,7 @@ def ddp(model: nn.Module) -> Training:
 
 
 def muon_optimizers(model: Any) -> list[torch.optim.Optimizer]:
+    widen_products()
     options = dict(ADAMW)
     return muon_and_adamw(model, options.pop("lr"), **options)
 
@@ -125,6 +115,17 @@ def muon(model: nn.Module) -> Training:
 
 def ddp_with_muon(model: nn.Module) -> Training:
     return TrainingWithSeveral(_replicate(model), muon_optimizers(model))
+
+
+def at_a_small_rate(model: nn.Module) -> Training:
+    """Trains as reinforcement learning does."""
+    import shardkeep.torch as sk
+
+    widen_products()
+    optimizer = _adamw(model)
+    optimizer.param_groups[0]["lr"] = 1e-6
+    sk.group_sharded_parallel(model, optimizer, "os_g", param_dtype=torch.bfloat16)
+    return KeptTraining(model, optimizer)
 
 
 def zero_redundancy(model: nn.Module) -> Training:
@@ -192,3 +193,4 @@ WITH_MUON = {
     "ddp_muon": Engine("DDP with Muon", ddp_with_muon),
 }
 ENGINES |= WITH_MUON
+ENGINES["small_rate"] = Engine("`os_g` in bfloat16, at a rate of 1e-6", at_a_small_rate, ())

@@ -4,7 +4,19 @@ import argparse
 import os
 from collections.abc import Callable
 
-from bench import chart, faults, growth, large, muon, one_host, pipeline, scale, slow_link, update
+from bench import (
+    chart,
+    faults,
+    feed,
+    growth,
+    large,
+    muon,
+    one_host,
+    pipeline,
+    scale,
+    slow_link,
+    update,
+)
 from bench.engines import ENGINES
 from bench.launch import BENCH_PROGRAMS
 from bench.report import Goal, print_goals
@@ -24,6 +36,7 @@ OTHERS: dict[str, Callable[[int], list[Goal] | None]] = {
     "growth": growth.measure,
     "large": lambda _: large.measure(),
     "faults": faults.measure,
+    "feed": feed.measure,
     "pipeline": pipeline.measure,
 }
 

@@ -33,6 +33,7 @@ class Workload:
 WORKLOADS = {
     "sync": Workload(rows=1, length=16, steps=12),  # Mostly communication and update.
     "muon": Workload(rows=1, length=16, steps=2, warm_up=1),  # It is `sync`, with fewer steps.
+    "feed": Workload(rows=1, length=16, steps=24, warm_up=12),  # A subscriber joins early on.
     "train": Workload(rows=2, length=128, steps=6),  # Mostly forward and backward.
     "link": Workload(rows=2, length=128, steps=4, warm_up=2),  # The same, at 1 Gbit/s.
     "demo": Workload(rows=4, length=32, steps=100, vocabulary=65, layers=2, width=384),

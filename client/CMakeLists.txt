@@ -9,6 +9,12 @@ shardkeep_library(shardkeep_client
   PRIVATE shardkeep_device shardkeep_rpc)
 add_library(shardkeep::client ALIAS shardkeep_client)
 
+shardkeep_library(shardkeep_feed
+  SOURCES feed/assembly.cc feed/feed.cc feed/model_finder.cc feed/owners.cc
+  PUBLIC shardkeep_common
+  PRIVATE shardkeep_program shardkeep_rpc)
+add_library(shardkeep::feed ALIAS shardkeep_feed)
+
 shardkeep_library(shardkeep_embedded
   SOURCES embedded/embedded.cc
   PUBLIC shardkeep_client
@@ -20,7 +26,8 @@ shardkeep_program(shardkeep
           cli/launcher.cc cli/local_member.cc cli/main.cc cli/mps.cc cli/run_options.cc cli/say.cc
           cli/spares.cc cli/status.cc cli/stopping.cc cli/supervisor.cc cli/target.cc cli/token.cc
           cli/top.cc cli/trace.cc
-  PRIVATE shardkeep_checkpoint shardkeep_device shardkeep_rpc nlohmann_json::nlohmann_json)
+  PRIVATE shardkeep_checkpoint shardkeep_device shardkeep_feed shardkeep_rpc
+          nlohmann_json::nlohmann_json)
 
 if(SKBUILD)
   add_subdirectory(python)

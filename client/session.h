@@ -19,6 +19,8 @@ class Session {
   ~Session();
 
   const std::string& job() const;
+  // Its HOST:PORT, which a subscriber needs.
+  const std::string& coordinator() const;
   // The device is "cpu" or "cuda". A GPU's index is its place among those that this process sees.
   const std::string& device() const;
   int device_index() const;

@@ -127,6 +127,8 @@ struct StepNotes {
   std::vector<int> written = {};
   // Describes its other writes. The commit is refused unless all members give the same text.
   std::string other_writes = {};
+  // Other optimizers' parts of this step are expected, so subscribers must not get this commit.
+  bool partial = false;
 };
 
 // Why weights are read. Reads for forward and backward are prefetched in the order of the previous

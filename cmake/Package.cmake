@@ -2,7 +2,8 @@
 include(CMakePackageConfigHelpers)
 
 set(headers ${CMAKE_INSTALL_INCLUDEDIR}/shardkeep)
-install(FILES client/model.h client/session.h client/types.h DESTINATION ${headers}/client)
+install(FILES client/feed.h client/model.h client/session.h client/types.h
+        DESTINATION ${headers}/client)
 install(FILES client/embedded/embedded.h DESTINATION ${headers}/client/embedded)
 install(FILES common/status.h common/version.h DESTINATION ${headers}/common)
 install(FILES common/base/limits.h DESTINATION ${headers}/common/base)

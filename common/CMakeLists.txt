@@ -1,12 +1,12 @@
 shardkeep_library(shardkeep_common
   SOURCES base/digest.cc base/ids.cc base/limits.cc base/logging.cc base/mapping.cc
-          base/temporary_directory.cc
+          base/paths.cc base/temporary_directory.cc
           net/address.cc net/credentials.cc net/handshake.cc net/listener.cc net/local_secret.cc
           net/local_socket.cc
           sharding/box.cc sharding/catalog.cc sharding/division.cc sharding/footprint.cc
           sharding/layout.cc sharding/manifest.cc sharding/mesh.cc sharding/plan.cc
           sharding/tracked_state.cc sharding/transfer_plan.cc sharding/wire.cc
-          sharding/route.cc sharding/worker_directory.cc
+          sharding/patch.cc sharding/route.cc sharding/worker_directory.cc
   PUBLIC shardkeep_messages absl::status absl::statusor absl::strings absl::str_format
          absl::synchronization absl::time
   PRIVATE nlohmann_json::nlohmann_json OpenSSL::Crypto PkgConfig::xxhash spdlog::spdlog)

@@ -30,7 +30,7 @@ RUN apt-get update \
 ENV PATH=/opt/shardkeep/bin:$PATH NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # Arguments for pip. PyTorch's default build brings CUDA and NCCL; its CPU index saves gigabytes.
 ARG TORCH=torch
-RUN pip install --no-cache-dir ${TORCH} && pip install --no-cache-dir numpy tqdm
+RUN pip install --no-cache-dir ${TORCH} && pip install --no-cache-dir numpy s3fs tqdm
 COPY --from=wheel /wheels /tmp/wheels
 RUN pip install --no-cache-dir /tmp/wheels/*.whl && rm -r /tmp/wheels
 COPY examples/gpt*.py /opt/shardkeep/examples/

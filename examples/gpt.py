@@ -38,10 +38,11 @@ def parse_arguments() -> argparse.Namespace:
     add("--level", default="os_g", help="os, os_g or p_g_os")
     add("--engine", default="shardkeep", choices=["shardkeep", "ddp", "plain"])
     add("--resilient", action="store_true", help="outlive faults, and follow changes of size")
-    add("--checkpoint-dir", type=Path, help="the same, and save there and resume from there")
+    add("--checkpoint-dir", help="the same, and save there and resume from there")
     add("--checkpoint-every", type=positive, default=500, metavar="STEPS")
     add("--chaos", action="store_true", help="as --resilient, and kill a worker on the way")
     add("--losses", type=Path, help="write each step's loss to this file, with the rank appended")
+    parser.set_defaults(checkpoint_dir=os.environ.get("SHARDKEEP_CHECKPOINT_DIR") or None)
     return parser.parse_args()
 
 

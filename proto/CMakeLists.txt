@@ -8,7 +8,7 @@ set(out ${CMAKE_CURRENT_BINARY_DIR})
 set(messages "")
 set(stubs "")
 file(GLOB schemas CONFIGURE_DEPENDS shardkeep/v1/*.proto)
-foreach(name model mesh job gradients keeping coordinator peer worker)
+foreach(name model mesh job gradients keeping feed coordinator peer worker)
   set(base ${out}/shardkeep/v1/${name})
   add_custom_command(
     OUTPUT ${base}.pb.cc ${base}.pb.h ${base}.grpc.pb.cc ${base}.grpc.pb.h

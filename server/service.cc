@@ -5,6 +5,8 @@
 #include "common/net/http_server.h"
 #include "common/net/release.h"
 #include "common/net/rpc.h"
+#include "common/sharding/layout.h"
+#include "common/sharding/wire.h"
 #include "common/status.h"
 #include "server/coordinator.h"
 #include "server/metrics.h"
@@ -27,6 +29,40 @@ Coordinator::Caller CallerOf(Context* context, Reactor* reactor) {
             if (absl::IsDeadlineExceeded(status)) MarkStillWaiting(*context);
             reactor->Finish(ToGrpc(status));
           }};
+}
+
+// Describes the job that was named, or else the only one that has workers.
+absl::Status ListModels(const v1::GetStatusResponse& status, bool named,
+                        v1::FindModelsResponse& response) {
+  std::vector<const v1::Job*> jobs;
+  for (const v1::Job& job : status.jobs()) {
+    if (named || std::ranges::any_of(job.members(), HasWorker)) jobs.push_back(&job);
+  }
+  if (jobs.empty()) return absl::NotFoundError("the coordinator runs no job.");
+  if (jobs.size() > 1) return Invalid("the coordinator runs ", jobs.size(), " jobs. Name one.");
+  const v1::Job& job = *jobs.front();
+  response.set_job(job.name());
+  *response.mutable_release() = OwnRelease();
+  response.set_has_workers(std::ranges::any_of(job.members(), HasWorker));
+  response.set_finished(std::ranges::all_of(job.members(), [](const v1::Member& member) {
+    return member.finished() || member.roster_state() != v1::ROSTER_STATE_ACTIVE;
+  }));
+  for (const v1::Group& group : job.groups()) {
+    for (const v1::Model& model : group.models()) {
+      if (model.phase() != v1::MODEL_PHASE_RUNNING || model.reshard_channel()) continue;
+      if (std::ranges::any_of(model.participants(), &v1::Participant::has_departure)) continue;
+      const bool kept = model.id() == job.keeping().model_id();
+      v1::FindModelsResponse::Owners& owners = *response.add_models();
+      owners.set_id(model.id());
+      owners.set_name(model.name());
+      owners.set_joined(kept && job.keeping().policy().models() > 1);
+      for (const int rank : kept ? shardkeep::RanksOf(job.keeping().layout())
+                                 : std::vector(group.ranks().begin(), group.ranks().end())) {
+        owners.add_addresses(job.members(rank).worker().peer_address());
+      }
+    }
+  }
+  return absl::OkStatus();
 }
 
 class Service final : public v1::Coordinator::CallbackService, public CoordinatorServer {
@@ -58,6 +94,21 @@ class Service final : public v1::Coordinator::CallbackService, public Coordinato
         });
   }
 
+  Reactor* FindModels(Context* context, const v1::FindModelsRequest* request,
+                      v1::FindModelsResponse* response) override {
+    const auto submit = [&](const Scope& scope, Coordinator::Caller caller) {
+      const auto exchange =
+          std::make_shared<std::pair<v1::GetStatusRequest, v1::GetStatusResponse>>();
+      exchange->first.set_job(request->job());
+      caller.finish = [=, finish = std::move(caller.finish)](const absl::Status& status) {
+        const bool named = !exchange->first.job().empty();
+        finish(status.ok() ? ListModels(exchange->second, named, *response) : status);
+      };
+      coordinator_->GetStatus(exchange->first, scope, exchange->second, std::move(caller));
+    };
+    return Admitted(context, *request, request->job(), submit, Right::kReadWeights);
+  }
+
 #define SK_DEFINE_HANDLER(Method, job_name)                                                   \
   Reactor* Method(Context* context, const v1::Method##Request* request,                       \
                   v1::Method##Response* response) override {                                  \
@@ -84,9 +135,10 @@ class Service final : public v1::Coordinator::CallbackService, public Coordinato
   // through here. An empty `job` is no job's name, and needs only valid credentials.
   template <typename Request, typename Submit>
   Reactor* Admitted(Context* context, [[maybe_unused]] const Request& request,
-                    const std::string& job, const Submit& submit) {
+                    const std::string& job, const Submit& submit,
+                    Right needed = Right::kEverything) {
     Reactor* const reactor = context->DefaultReactor();
-    const absl::StatusOr<Scope> scope = Admit(*context, credentials_);
+    const absl::StatusOr<Scope> scope = Admit(*context, credentials_, needed);
     absl::Status admitted = scope.ok() && !job.empty() ? scope->Check(job) : scope.status();
     if (!admitted.ok()) ++refused_calls_;
     if constexpr (requires { request.release(); }) {

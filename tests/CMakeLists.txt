@@ -3,8 +3,8 @@ include(GoogleTest)
 
 function(shardkeep_test_objects name)
   add_library(${name} OBJECT ${ARGN})
-  target_link_libraries(${name} PUBLIC shardkeep_client shardkeep_server shardkeep_worker
-                        GTest::gtest PkgConfig::highway)
+  target_link_libraries(${name} PUBLIC shardkeep_client shardkeep_feed shardkeep_server
+                        shardkeep_worker GTest::gtest PkgConfig::highway)
   shardkeep_configure(${name})
   # Unoptimised, the tests compile in half the time. They test the optimised libraries all the same.
   target_compile_options(${name} PRIVATE -O0 -Wno-sign-compare -ffp-contract=off)
@@ -26,11 +26,11 @@ shardkeep_test_objects(test_cases
   client/diagnosis_test.cc ../client/cli/diagnosis.cc
   client/fetch_scheduler_test.cc client/gather_test.cc client/gradient_scheduler_test.cc
   client/gpu_memory_test.cc client/gpu_order_test.cc client/gpu_step_test.cc
-  client/whole_tensor_test.cc
+  client/feed_test.cc client/whole_tensor_test.cc
   client/keeping_test.cc client/mesh_test.cc client/mode_test.cc client/model_test.cc
   client/precision_test.cc client/random_run_test.cc client/trainer_machine_test.cc
   common/credentials_test.cc common/division_test.cc common/dtype_test.cc common/files_test.cc
-  common/layout_test.cc common/manifest_test.cc common/mapping_test.cc
+  common/layout_test.cc common/manifest_test.cc common/mapping_test.cc common/patch_test.cc
   common/plan_test.cc common/tracked_state_test.cc
   common/transfer_plan_test.cc common/worker_directory_test.cc
   server/coordinator_test.cc server/job_state_test.cc server/job_store_test.cc

@@ -21,6 +21,7 @@ shardkeep_library(shardkeep_worker
     checkpoint/choice.cc checkpoint/destinations.cc checkpoint/direct_save.cc
     checkpoint/lineage_table.cc checkpoint/loader.cc checkpoint/saver.cc checkpoint/shard_writer.cc
     checkpoint/snapshot.cc checkpoint/writer.cc
+    feed/publication.cc feed/publisher.cc
     step/commit.cc step/cross_stage_sync.cc step/data_plane.cc step/fetcher.cc step/gatherer.cc
     step/gpu_sequencer.cc step/handover.cc step/keep.cc step/reducer.cc step/replicator.cc
     step/reshard_channel.cc step/sequencer.cc step/start.cc step/step_driver.cc

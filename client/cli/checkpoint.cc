@@ -6,6 +6,9 @@
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/say.h"
+#include "client/feed.h"
+#include "common/base/clock.h"
+#include "common/base/paths.h"
 #include "common/checkpoint/directory.h"
 #include "common/checkpoint/export.h"
 #include "common/checkpoint/folder.h"
@@ -98,7 +101,21 @@ bool Verify(const Folders& folders) {
   return whole;
 }
 
-absl::Status Export(const Folders& folders, fs::path output, const ExportOptions& options) {
+absl::Status WriteModel(std::vector<ExportedTensor> contents, int64_t steps,
+                        const std::string& given, const ExportOptions& options) {
+  SK_ASSIGN_OR_RETURN(fs::path output, WholePath(given));
+  std::error_code ignored;
+  const bool is_folder = IsUrl(given) ? output.extension() != ".safetensors"
+                                      : fs::is_directory(output, ignored) || given.ends_with('/');
+  if (is_folder) output /= "model.safetensors";
+  SK_RETURN_IF_ERROR(Storage::Of(output).EnsureFolder(output.parent_path()));
+  SK_ASSIGN_OR_RETURN(output, ExportModel(std::move(contents), output, options));
+  std::cout << "wrote step " << steps << " to " << output.string() << "\n";
+  return absl::OkStatus();
+}
+
+absl::Status ExportNewest(const Folders& folders, const std::string& output,
+                          const ExportOptions& options) {
   for (const fs::path& folder : folders) {
     absl::StatusOr<CheckpointIndex> index = Verified(folder);
     if (absl::IsDataLoss(index.status())) {
@@ -107,17 +124,44 @@ absl::Status Export(const Folders& folders, fs::path output, const ExportOptions
     }
     SK_RETURN_IF_ERROR(index.status());
     SK_ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(folder, *std::move(index)));
-    std::error_code ignored;
-    if (fs::is_directory(output, ignored) || !output.has_filename()) output /= "model.safetensors";
-    fs::create_directories(output.parent_path(), ignored);
-    SK_ASSIGN_OR_RETURN(output, ExportModel(reader, output, options));
-    std::cout << "wrote step " << reader.index().steps << " to " << output.string() << "\n";
-    return absl::OkStatus();
+    SK_ASSIGN_OR_RETURN(std::vector<ExportedTensor> contents, ContentsOf(reader));
+    return WriteModel(std::move(contents), reader.index().steps, output, options);
   }
   return Damaged("no checkpoint there is whole. Restore its files.");
 }
 
-absl::StatusOr<Folders> FoldersAt(const fs::path& path) {
+absl::Status ExportPinned(Feed& feed, int64_t steps, const std::string& output,
+                          const ExportOptions& options) {
+  std::vector<ExportedTensor> contents;
+  for (int index = 0; index < std::ssize(feed.tensors()); ++index) {
+    const FeedTensor& tensor = feed.tensors()[index];
+    const auto read = [&feed, index]() -> absl::StatusOr<std::string> {
+      SK_ASSIGN_OR_RETURN(auto updates, feed.Read(index, Feed::Wanted::kAll, /*most_bytes=*/0));
+      return std::move(updates.front().values);
+    };
+    for (const std::string& name : tensor.names) {
+      contents.push_back({{name, tensor.dtype, tensor.shape, tensor.bytes}, tensor.buffer, read});
+    }
+  }
+  return WriteModel(std::move(contents), steps, output, options);
+}
+
+absl::Status ExportLive(const FeedOptions& source, const std::string& output,
+                        const ExportOptions& options) {
+  SK_ASSIGN_OR_RETURN(const std::unique_ptr<Feed> feed, Feed::Subscribe(source));
+  absl::Status status = Aborted();
+  for (const Deadline deadline(source.timeout); absl::IsAborted(status) && !deadline.passed();) {
+    SK_ASSIGN_OR_RETURN(const int64_t steps, feed->Pin());
+    status = ExportPinned(*feed, steps, output, options);
+  }
+  if (status.ok() && !feed->has_buffers()) {
+    Say("the file has only parameters, since the job's loop does not commit the model's buffers.");
+  }
+  return status;
+}
+
+absl::StatusOr<Folders> FoldersAt(const std::string& given) {
+  SK_ASSIGN_OR_RETURN(const fs::path path, IsUrl(given) ? WholePath(given) : given);
   if (IsCheckpoint(path)) return Folders{path};
   SK_ASSIGN_OR_RETURN(const std::vector<StoredCheckpoint> stored, ListCheckpoints(path));
   if (stored.empty()) return Invalid("there is no checkpoint in ", path.string(), ".");
@@ -133,7 +177,8 @@ CheckpointCommand::CheckpointCommand(Flags& flags)
       verify_(flags.AddSubcommand("verify", "Check every file against its manifest")),
       export_(flags.AddSubcommand("export", "Write the newest one's model as safetensors")) {
   for (Flags* command : {&inspect_, &verify_, &export_}) {
-    command->Add({"DIR", "A checkpoint, or a directory of them", "", true}, directory_);
+    command->Add({"DIR", "A checkpoint, or a directory of them", "", command != &export_},
+                 directory_);
   }
   inspect_.AddSwitch({"--json", "Print JSON, the newest first"}, json_);
   export_.Add({"OUTPUT,-o,--output", "A file or a folder; by default DIR/model.safetensors"},
@@ -143,19 +188,37 @@ CheckpointCommand::CheckpointCommand(Flags& flags)
   export_.Add(
       {"--shard-gb", "Write files of up to so many gigabytes, and their index; 0 is one file"},
       shard_gigabytes_, 0.0, 1e6);
+  export_.AddSwitch({"--live", "Take a running job's weights, in place of DIR"}, live_);
+  export_.Add({"--model", "With --live: the model's name, if the job has several"}, model_);
+  target_.AddTo(export_);
 }
 
 int CheckpointCommand::Run() const {
+  if (export_.chosen()) return ReportOutcome(Export());
   const absl::StatusOr<Folders> folders = FoldersAt(directory_);
-  absl::Status status = folders.status();
-  if (status.ok() && inspect_.chosen()) return Inspect(*folders, json_) ? 0 : 1;
-  if (status.ok() && verify_.chosen()) return Verify(*folders) ? 0 : 1;
+  if (!folders.ok()) return ReportOutcome(folders.status());
+  return (inspect_.chosen() ? Inspect(*folders, json_) : Verify(*folders)) ? 0 : 1;
+}
+
+absl::Status CheckpointCommand::Export() const {
   ExportOptions options{.shard_bytes = static_cast<int64_t>(std::ceil(shard_gigabytes_ * 1e9))};
   for (const DType dtype : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
     if (dtype_ == NameOf(dtype)) options.dtype = dtype;
   }
-  if (status.ok()) status = Export(*folders, output_.empty() ? directory_ : output_, options);
-  return ReportOutcome(status);
+  const std::string& output = output_.empty() ? directory_ : output_;
+  if (live_ ? directory_.empty() == output_.empty() : directory_.empty()) {
+    return Invalid("give either DIR and perhaps OUTPUT, or --live and OUTPUT.");
+  }
+  if (!live_) {
+    SK_ASSIGN_OR_RETURN(const Folders folders, FoldersAt(directory_));
+    return ExportNewest(folders, output, options);
+  }
+  SK_ASSIGN_OR_RETURN(Credentials credentials, target_.credentials.Load());
+  return ExportLive({.coordinator = target_.coordinator,
+                     .job = target_.job,
+                     .model = model_,
+                     .credentials = std::make_shared<Credentials>(std::move(credentials))},
+                    output, options);
 }
 
 }  // namespace shardkeep

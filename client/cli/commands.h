@@ -56,6 +56,7 @@ struct TokenOptions {
   void AddTo(Flags& flags);
 
   std::string job;
+  bool read_only = false;
   std::string output;
   CredentialFlags credentials;
 };
@@ -71,11 +72,16 @@ class CheckpointCommand {
   int Run() const;
 
  private:
+  absl::Status Export() const;
+
   Flags inspect_;
   Flags verify_;
   Flags export_;
   std::string directory_;
   std::string output_;
+  bool live_ = false;
+  TargetOptions target_;
+  std::string model_;
   std::string dtype_;
   double shard_gigabytes_ = 0;
   bool json_ = false;

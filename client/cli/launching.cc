@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "common/base/paths.h"
 #include "common/sharding/layout.h"
 
 namespace shardkeep {

@@ -7,9 +7,9 @@
 #include <span>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_split.h"
 #include "common/base/digest.h"
 #include "common/base/limits.h"
+#include "common/base/paths.h"
 #include "common/status.h"
 
 namespace shardkeep {
@@ -23,15 +23,6 @@ bool IsFile(const fs::path& path) {
 }
 
 bool IsProgram(const fs::path& path) { return IsFile(path) && access(path.c_str(), X_OK) == 0; }
-
-std::optional<std::string> FindOnPath(const std::string& name) {
-  const char* variable = std::getenv("PATH");
-  const std::vector<std::string> folders = absl::StrSplit(variable == nullptr ? "" : variable, ':');
-  for (const std::string& folder : folders) {
-    if (fs::path path = fs::path(folder) / name; IsProgram(path)) return path;
-  }
-  return std::nullopt;
-}
 
 // A file that cannot be read, as a program need not be, counts by its name.
 void AddContent(const fs::path& path, Digest& digest) {
@@ -48,20 +39,6 @@ bool IsScript(const std::string& word) {
 }
 
 }  // namespace
-
-absl::StatusOr<std::string> FindCompanion(const std::string& name) {
-  std::error_code ignored;
-  const fs::path beside = fs::read_symlink("/proc/self/exe", ignored).parent_path() / name;
-  if (IsProgram(beside)) return beside.string();
-  // In a wheel that bundles its libraries, a script in the environment's bin/ starts this program.
-  const fs::path invoked = program_invocation_name;
-  if (const fs::path path = fs::absolute(invoked, ignored).parent_path() / name;
-      invoked.has_parent_path() && IsProgram(path)) {
-    return path.string();
-  }
-  if (auto path = FindOnPath(name)) return *std::move(path);
-  return Unavailable("cannot find ", name, " at ", beside.string(), " or on PATH. Install it.");
-}
 
 void RunOptions::AddTo(Flags& flags) {
   flags.Add({"-n,--nproc", "The number of members on this node"}, members, 1, kMaxMembers);

@@ -44,7 +44,4 @@ struct RunOptions {
   std::vector<std::string> command;
 };
 
-// The path of a program that lies beside this one or, failing that, on PATH.
-absl::StatusOr<std::string> FindCompanion(const std::string& name);
-
 }  // namespace shardkeep

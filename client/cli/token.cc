@@ -14,6 +14,7 @@ namespace {
 absl::StatusOr<std::string> MakeToken(const TokenOptions& options) {
   SK_ASSIGN_OR_RETURN(const Credentials credentials, options.credentials.Load());
   if (options.job.empty()) {
+    if (options.read_only) return Invalid("a read-only token is for one job. Give --job.");
     if (credentials.token.empty()) return Credentials::NewSecret();
     return Invalid(
         "give --job to make a job's token from this secret. For a new secret, give none: ",
@@ -24,13 +25,16 @@ absl::StatusOr<std::string> MakeToken(const TokenOptions& options) {
     return Invalid("a job's token is made from the coordinator's secret. Give --token-file.");
   }
   SK_RETURN_IF_ERROR(credentials.CheckFitsJob(options.job));
-  return credentials.ForJob(options.job).token;
+  return (options.read_only ? credentials.ForReading(options.job) : credentials.ForJob(options.job))
+      .token;
 }
 
 }  // namespace
 
 void TokenOptions::AddTo(Flags& flags) {
   flags.Add({"--job", "Make this job's token from the secret; by default a new secret"}, job);
+  flags.AddSwitch({"--read-only", "Make one that can only subscribe to the job's weights"},
+                  read_only);
   flags.Add({"-o,--output", "Write it to a new file that only you can read"}, output);
   credentials.AddTo(flags, /*listens=*/false);
 }

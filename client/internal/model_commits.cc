@@ -1,10 +1,9 @@
 // The methods of Model that commit, save, load and resume.
 #include <algorithm>
 #include <cstring>
-#include <filesystem>
 
-#include "absl/strings/ascii.h"
 #include "client/internal/model_impl.h"
+#include "common/base/paths.h"
 #include "common/sharding/wire.h"
 
 namespace shardkeep {
@@ -12,32 +11,6 @@ namespace {
 
 using Commit = TrainerMachine::Commit;
 using Timing = TrainerMachine::Timing;
-
-// One slash is enough, since a path library may have merged the two.
-bool IsUrl(absl::string_view path) {
-  const size_t end = path.find(":/");
-  const auto in_scheme = [](char c) { return absl::ascii_isalnum(c) || c == '+' || c == '-'; };
-  return end != path.npos && end > 0 && std::ranges::all_of(path.substr(0, end), in_scheme);
-}
-
-// The worker may have another working directory.
-absl::StatusOr<std::string> Absolute(const std::string& path) {
-  if (IsUrl(path)) {
-    return Invalid("\"", path,
-                   "\" is a URL, but checkpoints are files. Mount that storage on every ",
-                   "host, and name its directory.");
-  }
-  std::error_code error;
-  std::filesystem::path whole;
-  // What ".." means depends on the links before it.
-  for (const std::filesystem::path& part : std::filesystem::absolute(path, error)) {
-    whole /= part;
-    if (part == "..") whole = std::filesystem::weakly_canonical(whole, error);
-  }
-  whole = whole.lexically_normal();
-  if (error || path.empty()) return Invalid("\"", path, "\" is not a path. Name a directory.");
-  return (whole.has_filename() ? whole : whole.parent_path()).string();
-}
 
 }  // namespace
 
@@ -61,6 +34,7 @@ absl::Status Model::State::PostCommit(TrainerMachine::Step event, v1::Step step)
   const StepNotes given = std::exchange(notes, {});
   step.mutable_written()->Add(given.written.begin(), given.written.end());
   step.set_other_writes(given.other_writes);
+  step.set_partial(given.partial);
   ForgetMeasurements();
   shards->fetches().Forget();
   return channel->PostStep(event, std::move(step));
@@ -150,7 +124,7 @@ absl::StatusOr<uint64_t> Model::Save(const std::string& directory, const SaveOpt
   v1::Save& save = *request.mutable_save();
   const uint64_t id = ++state_->saves;
   save.set_id(id);
-  SK_ASSIGN_OR_RETURN(*save.mutable_directory(), Absolute(directory));
+  SK_ASSIGN_OR_RETURN(*save.mutable_directory(), WholePath(directory));
   save.set_keep_last(options.keep_last);
   save.set_scheduled(options.scheduled);
   state_->channel->ExpectSave(id);
@@ -174,7 +148,7 @@ absl::StatusOr<Resumption> Model::ReadForeignCheckpoint(
   SK_RETURN_IF_ERROR(state_->CheckStarted());
   SK_RETURN_IF_ERROR(state_->scheduler->Flush());
   v1::TrainerMessage request;
-  SK_ASSIGN_OR_RETURN(*request.mutable_load()->mutable_directory(), Absolute(path));
+  SK_ASSIGN_OR_RETURN(*request.mutable_load()->mutable_directory(), WholePath(path));
   for (const auto& [name, origin] : origins) {
     v1::Load::Origin& sent = (*request.mutable_load()->mutable_origins())[name];
     sent.set_name(origin.name);
@@ -212,7 +186,7 @@ absl::Status Model::Keep(const KeepOptions& options) {
   keep.set_models(options.models);
   keep.set_how_to_resume(options.how_to_resume);
   if (!options.rescue_directory.empty()) {
-    SK_ASSIGN_OR_RETURN(*keep.mutable_rescue_directory(), Absolute(options.rescue_directory));
+    SK_ASSIGN_OR_RETURN(*keep.mutable_rescue_directory(), WholePath(options.rescue_directory));
   }
   keep.set_unsupervised(state_->connection->unsupervised());
   keep.set_obstacle(state_->whole_job ? state_->connection->obstacle()

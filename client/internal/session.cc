@@ -59,6 +59,9 @@ Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
 Session::~Session() { Close(); }
 
+const std::string& Session::coordinator() const {
+  return state_->connection->worker().coordinator();
+}
 const std::string& Session::job() const { return state_->connection->worker().job(); }
 
 const std::string& Session::device() const { return state_->connection->worker().device(); }

@@ -2,8 +2,8 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
-  commits.cc transfers.cc exit_guard.cc meshes.cc native.cc)
-target_link_libraries(_native PRIVATE shardkeep_embedded)
+  commits.cc transfers.cc exit_guard.cc feed.cc meshes.cc native.cc)
+target_link_libraries(_native PRIVATE shardkeep_embedded shardkeep_feed)
 target_link_options(_native PRIVATE -Wl,--exclude-libs,ALL)
 shardkeep_configure(_native)
 install(TARGETS _native LIBRARY DESTINATION shardkeep)

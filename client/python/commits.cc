@@ -77,8 +77,8 @@ void BindCommits(nb::module_& module, nb::class_<SharedModel>& bound) {
         self, {replicas, elastic, joint, checkpoints, rescue, how_to_resume, models});
   };
   const auto notes = [](Model& model, bool continues, const std::vector<int>& written,
-                        const std::string& others) {
-    model.SetStepNotes({continues, written, others});
+                        const std::string& others, bool partial) {
+    model.SetStepNotes({continues, written, others, partial});
   };
   BindResumption(module);
   BindRecovery(module, bound);
@@ -92,8 +92,8 @@ void BindCommits(nb::module_& module, nb::class_<SharedModel>& bound) {
            "path"_a, "origins"_a)
       .def("load", Bind<kControl>(&Model::Load))
       .def("set_step_notes",
-           Bind<kControl, bool, const std::vector<int>&, const std::string&>(notes), "continues"_a,
-           "written"_a, "other_writes"_a)
+           Bind<kControl, bool, const std::vector<int>&, const std::string&, bool>(notes),
+           "continues"_a, "written"_a, "other_writes"_a, "partial"_a)
       .def_rw("holds_update", &SharedModel::holds_update)
       .def("step", BindStep<Groups>(&Model::Step), "groups"_a)
       .def("committed_steps", Bind<kControl>(&Model::committed_steps))

@@ -9,6 +9,7 @@
 #include "absl/synchronization/mutex.h"
 #include "client/embedded/embedded.h"
 #include "client/python/shared_model.h"
+#include "common/base/paths.h"
 #include "common/base/signals.h"
 #include "common/sharding/footprint.h"
 #include "common/status.h"
@@ -326,6 +327,7 @@ void BindSession(nb::module_& module) {
       .def_prop_ro("embedded", &Session::embedded)
       .def_prop_ro("kept_models", &Session::kept_models)
       .def_prop_ro("job", &Session::job)
+      .def_prop_ro("coordinator", &Session::coordinator)
       .def_prop_ro("device", &Session::device)
       .def_prop_ro("rank", &Session::rank)
       .def_prop_ro("world_size", &Session::world_size)
@@ -339,6 +341,7 @@ void BindSession(nb::module_& module) {
       .def_static("note_loop_end", NoteLoopEnd, "early"_a)
       .def("end", end, "ending"_a, "reason"_a)
       .def("end_at_exit", end_at_exit);
+  module.def("whole_path", [](const std::string& path) { return Check(WholePath(path)); });
   module.def("fail_at_exit", &FailAtExit);
   module.def("stop_signals", [] { return std::vector(kStopSignals.begin(), kStopSignals.end()); });
   module.attr("DUMP_STACKS_SIGNAL") = DumpStacksSignal();
@@ -356,4 +359,5 @@ NB_MODULE(_native, module) {
   shardkeep::BindFootprint(module);
   shardkeep::BindModel(module);
   shardkeep::BindSession(module);
+  shardkeep::BindFeed(module);
 }

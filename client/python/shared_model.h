@@ -194,6 +194,7 @@ auto Bind(Function call) {
 // Binds the calls that commit, save, load and resume.
 void BindCommits(nb::module_& module, nb::class_<SharedModel>& bound);
 void BindTransfers(nb::module_& module, nb::class_<SharedModel>& bound);
+void BindFeed(nb::module_& module);
 void BindMeshes(nb::module_& module, nb::class_<Session>& bound);
 
 }  // namespace shardkeep

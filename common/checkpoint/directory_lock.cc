@@ -1,5 +1,7 @@
 #include "common/checkpoint/directory_lock.h"
 
+#include <unistd.h>
+
 #include <array>
 #include <csignal>
 #include <fstream>
@@ -159,7 +161,7 @@ absl::StatusOr<std::unique_ptr<DirectoryLock>> DirectoryLock::Join(const fs::pat
   if (IsCheckpoint(directory)) {
     return Invalid(directory.string(), " is a checkpoint. Save into the directory that holds it.");
   }
-  SK_RETURN_IF_ERROR(EnsureFolder(directory));
+  SK_RETURN_IF_ERROR(Storage::Of(directory).EnsureFolder(directory));
   Lease lease{.since_ns = static_cast<uint64_t>(absl::GetCurrentTimeNanos()),
               .job = owner.job,
               .run = owner.run,
@@ -220,7 +222,7 @@ absl::Status DirectoryLock::AwaitOtherJobs() const {
 void DirectoryLock::Renew() {
   while (!released_.WaitForNotificationWithTimeout(kRenewalInterval)) {
     // A lease that has been removed is not made again here, since another job may have the lock.
-    const absl::Status touched = Touch(file_);
+    const absl::Status touched = Storage::Of(file_).Touch(file_);
     if (touched.ok() || absl::IsNotFound(touched)) continue;
     // Some mounts of object stores can only replace a file.
     if (RemoveFile(file_).ok()) MakeMarker(file_, owner_.description).IgnoreError();

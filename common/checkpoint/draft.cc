@@ -37,12 +37,12 @@ absl::StatusOr<std::unique_ptr<DraftCheckpoint>> DraftCheckpoint::Begin(const Di
   // A user's file, or another job's draft, may have the name.
   for (FolderName name{steps, last_serial + 1};; ++name.serial) {
     const fs::path folder = lock.directory() / name.Text();
-    const absl::Status made = MakeFolder(folder);
+    const absl::Status made = Storage::Of(folder).MakeFolder(folder);
     if (absl::IsAlreadyExists(made)) continue;
     SK_RETURN_IF_ERROR(made);
     const absl::StatusOr<fs::path> marker = MarkUnfinished(folder, lock.run());
     if (marker.ok()) return std::make_unique<DraftCheckpoint>(*marker);
-    RemoveIfEmpty(folder);
+    Storage::Of(folder).RemoveIfEmpty(folder);
     return marker.status();
   }
 }
@@ -56,7 +56,7 @@ absl::Status DraftCheckpoint::AwaitVisible(const fs::path& folder, const std::st
 
 DraftCheckpoint::~DraftCheckpoint() {
   // Without our marker, the folder has been cleared away, and the name may be another draft's.
-  if (!published_ && Exists(marker_)) RemoveOurFiles(folder());
+  if (!published_ && ModificationTime(marker_).ok()) RemoveOurFiles(folder());
 }
 
 absl::Status DraftCheckpoint::AwaitShard(const FileSummary& shard) const {
@@ -70,13 +70,15 @@ absl::Status DraftCheckpoint::AwaitShard(const FileSummary& shard) const {
 absl::Status DraftCheckpoint::Publish(CheckpointIndex& index) {
   absl::Status cleared_away =
       Unavailable(folder().string(), " was removed while it was being written. Save again.");
-  if (!Exists(marker_)) return cleared_away;
+  const absl::Status marker = ModificationTime(marker_).status();
+  if (!marker.ok()) return absl::IsNotFound(marker) ? cleared_away : marker;
+  Storage& storage = Storage::Of(marker_);
   for (const FileSummary& shard : index.shards) SK_RETURN_IF_ERROR(AwaitShard(shard));
   index.folder = folder().filename();
-  SK_RETURN_IF_ERROR(SyncFolder(folder()));
+  SK_RETURN_IF_ERROR(storage.SyncFolder(folder()));
   SK_RETURN_IF_ERROR(index.Write(folder()));
-  SK_RETURN_IF_ERROR(SyncFolder(folder()));
-  SK_RETURN_IF_ERROR(SyncFolder(folder().parent_path()));
+  SK_RETURN_IF_ERROR(storage.SyncFolder(folder()));
+  SK_RETURN_IF_ERROR(storage.SyncFolder(folder().parent_path()));
   // RemoveLeftovers takes the marker before it looks for a manifest. So if the marker is still
   // here, nobody can have taken this folder for a leftover.
   if (absl::IsNotFound(RemoveFile(marker_))) return cleared_away;

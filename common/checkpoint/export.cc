@@ -6,10 +6,10 @@
 #include <set>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "common/base/file_descriptor.h"
 #include "common/base/ids.h"
-#include "common/checkpoint/safetensors.h"
+#include "common/base/paths.h"
 #include "common/sharding/catalog.h"
 
 namespace shardkeep {
@@ -17,80 +17,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// In tracked state that is itself a safetensors file, this marks the model's buffers.
-constexpr absl::string_view kBuffers = "buffers/";
-
-struct Exported {
-  StoredTensor stored;
-  std::optional<int> tensor;  // Unset for a buffer.
-  std::string values = {};    // Set only for a buffer.
-
-  int64_t width() const {
-    uint64_t elements = 1;  // A damaged shape may overflow this.
-    for (const int64_t extent : stored.shape) elements *= extent;
-    return stored.bytes / std::max<int64_t>(elements, 1);
-  }
-};
-
-void AddBuffers(const std::string& tracked, const std::string& prefix,
-                std::vector<Exported>& contents) {
-  std::set<std::string> names;  // Several stages may have a copy of the same buffer.
-  for (const Exported& other : contents) names.insert(other.stored.name);
-  const auto others = ReadHeader(std::ssize(tracked), [&](int64_t at, std::span<std::byte> target) {
-    std::copy_n(BytesIn(tracked).subspan(at, target.size()).data(), target.size(), target.data());
-    return absl::OkStatus();
-  });
-  for (StoredTensor& stored : others.value_or(std::vector<StoredTensor>())) {
-    if (!absl::StartsWith(stored.name, kBuffers)) continue;
-    stored.name = prefix + PlainName(stored.name.substr(kBuffers.size()));
-    if (names.contains(stored.name)) continue;
-    contents.push_back({stored, std::nullopt, tracked.substr(stored.offset, stored.bytes)});
-  }
-}
-
-absl::StatusOr<std::vector<Exported>> Contents(const CheckpointReader& reader,
-                                               std::optional<DType> cast) {
-  const Manifest& tensors = reader.index().tensors;
-  std::vector<Exported> contents;
-  for (int index = 0; index < std::ssize(tensors); ++index) {
-    const TensorSpec& spec = tensors[index];
-    if (spec.name.ends_with('>')) continue;  // Only the optimizer has this tensor.
-    std::vector<std::string> names = spec.aliases;
-    names.push_back(spec.name);
-    const DType dtype = IsFloat(spec.dtype) ? cast.value_or(spec.dtype) : spec.dtype;
-    StoredTensor stored{"", StoredName(dtype), spec.shape, spec.elements() * SizeOf(dtype)};
-    if (spec.dtype == DType::kRaw) {
-      stored.dtype = spec.element_type;
-      stored.shape.pop_back();
-    }
-    for (const std::string& name : names) {
-      stored.name = name;
-      contents.push_back({stored, index});
-    }
-  }
-  for (const int shard : reader.index().StageLeaders()) {
-    SK_ASSIGN_OR_RETURN(const std::string tracked, reader.ReadTracked(shard));
-    const int stage = reader.index().stages[shard];
-    AddBuffers(tracked, reader.index().prefixed ? PrefixOfStage(stage) : "", contents);
-  }
-  return contents;
-}
-
-std::string RowMajor(const TensorSpec& spec, std::string values) {
-  TensorSpec plain = spec;
-  plain.strides.clear();
-  if (!StoredDifference(spec, plain)) return values;
-  const int64_t width = SizeOf(spec.dtype);
-  std::string ordered(values.size(), '\0');
-  for (int64_t element = 0; element < std::ssize(values) / width; ++element) {
-    int64_t source = 0;
-    int64_t rest = element;
-    for (size_t axis = spec.shape.size(); axis-- > 0; rest /= spec.shape[axis]) {
-      source += rest % spec.shape[axis] * spec.strides[axis];
-    }
-    std::copy_n(&values[source * width], width, &ordered[element * width]);
-  }
-  return ordered;
+int64_t WidthOf(const ExportedTensor& tensor) {
+  uint64_t elements = 1;  // A damaged shape may overflow this.
+  for (const int64_t extent : tensor.stored.shape) elements *= extent;
+  return tensor.stored.bytes / std::max<int64_t>(elements, 1);
 }
 
 template <typename Value>
@@ -101,7 +31,7 @@ Value ElementOf(const std::string& values, size_t index) {
 }
 
 std::string Cast(std::string values, DType from, DType to) {
-  if (from == to || !IsFloat(from)) return values;
+  if (from == to) return values;
   const size_t count = values.size() / SizeOf(from);
   std::string cast(count * SizeOf(to), '\0');
   for (size_t i = 0; i < count; ++i) {
@@ -117,31 +47,38 @@ std::string Cast(std::string values, DType from, DType to) {
   return cast;
 }
 
-absl::Status WriteTensors(CheckpointReader& reader, std::vector<Exported> contents,
-                          std::optional<DType> cast, const fs::path& path) {
-  std::ranges::stable_sort(contents, std::greater<>(), &Exported::width);
+void CastOnReading(ExportedTensor& tensor, DType to) {
+  for (const DType from : {DType::kFloat32, DType::kBFloat16, DType::kFloat16}) {
+    if (tensor.buffer || tensor.stored.dtype != StoredName(from)) continue;
+    tensor.stored.dtype = StoredName(to);
+    tensor.stored.bytes = tensor.stored.bytes / SizeOf(from) * SizeOf(to);
+    tensor.read = [read = std::move(tensor.read), from, to]() -> absl::StatusOr<std::string> {
+      SK_ASSIGN_OR_RETURN(std::string values, read());
+      return Cast(std::move(values), from, to);
+    };
+    return;
+  }
+}
+
+absl::Status WriteTensors(std::vector<ExportedTensor> contents, const fs::path& path) {
+  std::ranges::stable_sort(contents, std::greater<>(), WidthOf);
   std::vector<StoredTensor> stored(contents.size());
-  std::ranges::transform(contents, stored.begin(), &Exported::stored);
+  std::ranges::transform(contents, stored.begin(), &ExportedTensor::stored);
   SK_ASSIGN_OR_RETURN(FileWriter file, FileWriter::Create(path));
   const std::string header = WriteHeader(stored);
   SK_RETURN_IF_ERROR(file.Append(BytesIn(header)));
-  for (auto& [entry, tensor, values] : contents) {
-    if (tensor) {
-      const TensorSpec& spec = reader.index().tensors[*tensor];
-      values.resize(spec.elements() * SizeOf(spec.dtype));
-      SK_RETURN_IF_ERROR(reader.Read(v1::Range::ARRAY_WEIGHTS, *tensor, 0, BytesIn(values)));
-      values = Cast(RowMajor(spec, std::move(values)), spec.dtype, cast.value_or(spec.dtype));
-    }
-    const std::string written = std::move(values);
-    SK_RETURN_IF_ERROR(file.Append(BytesIn(written)));
+  for (const ExportedTensor& tensor : contents) {
+    SK_ASSIGN_OR_RETURN(const std::string values, tensor.read());
+    SK_RETURN_IF_ERROR(file.Append(BytesIn(values)));
   }
   return file.Finish().status();
 }
 
-std::vector<std::vector<Exported>> IntoFiles(std::vector<Exported> contents, int64_t most_bytes) {
-  std::vector<std::vector<Exported>> files(1);
+std::vector<std::vector<ExportedTensor>> IntoFiles(std::vector<ExportedTensor> contents,
+                                                   int64_t most_bytes) {
+  std::vector<std::vector<ExportedTensor>> files(1);
   int64_t bytes = 0;
-  for (Exported& entry : contents) {
+  for (ExportedTensor& entry : contents) {
     bytes += entry.stored.bytes;
     if (most_bytes > 0 && bytes > most_bytes && !files.back().empty()) {
       files.emplace_back();
@@ -160,42 +97,80 @@ absl::Status WriteText(const std::string& text, const fs::path& path) {
 
 }  // namespace
 
-absl::StatusOr<fs::path> ExportModel(CheckpointReader& reader, const fs::path& path,
+absl::StatusOr<std::vector<ExportedTensor>> ContentsOf(CheckpointReader& reader) {
+  const CheckpointIndex& index = reader.index();
+  std::vector<ExportedTensor> contents;
+  for (int tensor = 0; tensor < std::ssize(index.tensors); ++tensor) {
+    const TensorSpec& spec = index.tensors[tensor];
+    if (spec.name.ends_with('>')) continue;  // Only the optimizer has this tensor.
+    const auto read = [&reader, &spec, tensor]() -> absl::StatusOr<std::string> {
+      std::string values(spec.elements() * SizeOf(spec.dtype), '\0');
+      SK_RETURN_IF_ERROR(reader.Read(v1::Range::ARRAY_WEIGHTS, tensor, 0, BytesIn(values)));
+      return RowMajor(spec.shape, spec.strides, std::move(values));
+    };
+    const ExportedTensor exported{AsStoredTensor(spec), /*buffer=*/false, read};
+    contents.push_back(exported);
+    for (const std::string& alias : spec.aliases)
+      contents.emplace_back(exported).stored.name = alias;
+  }
+  std::set<std::string> names;  // Several stages may have a copy of the same buffer.
+  for (const ExportedTensor& tensor : contents) names.insert(tensor.stored.name);
+  for (const int shard : index.StageLeaders()) {
+    SK_ASSIGN_OR_RETURN(const std::string tracked, reader.ReadTracked(shard));
+    for (StoredTensor& stored : BuffersIn(tracked)) {
+      if (index.prefixed) stored.name.insert(0, PrefixOfStage(index.stages[shard]));
+      if (!names.insert(stored.name).second) continue;
+      const auto read = [values = tracked.substr(stored.offset, stored.bytes)] { return values; };
+      contents.push_back({stored, /*buffer=*/true, read});
+    }
+  }
+  return contents;
+}
+
+absl::StatusOr<fs::path> ExportModel(std::vector<ExportedTensor> contents, const fs::path& path,
                                      const ExportOptions& options) {
-  SK_ASSIGN_OR_RETURN(std::vector<Exported> contents, Contents(reader, options.dtype));
-  std::vector<std::vector<Exported>> files = IntoFiles(std::move(contents), options.shard_bytes);
+  for (ExportedTensor& tensor : contents) {
+    if (options.dtype) CastOnReading(tensor, *options.dtype);
+  }
+  std::vector<std::vector<ExportedTensor>> files =
+      IntoFiles(std::move(contents), options.shard_bytes);
   const bool indexed = files.size() > 1;
-  if (std::error_code ignored; indexed && fs::exists(path, ignored)) {
+  if (indexed && ModificationTime(path).ok()) {
     return Refused(path.string(), " exists, and would be loaded in place of the new files. ",
                    "Remove it, or export into another folder.");
   }
-  const std::string suffix = absl::StrCat(".", absl::Hex(RandomId()), ".partial");
+  // An object cannot be renamed, but appears only once it is whole.
+  const bool renames = !IsUrl(path.native());
+  const std::string suffix = renames ? absl::StrCat(".", absl::Hex(RandomId()), ".partial") : "";
+  const std::string index_path = path.string() + ".index.json";
+  // An older index must never list a mix of old and new files.
+  if (indexed && !renames) RemoveFile(index_path).IgnoreError();
   std::vector<std::string> written;
   const absl::Cleanup remove = [&] {
-    for (const std::string& file : written) unlink((file + suffix).c_str());
+    for (size_t i = 0; renames && i < written.size(); ++i)
+      RemoveFile(written[i] + suffix).IgnoreError();
   };
   nlohmann::json index;
   int64_t bytes = 0;
   for (size_t i = 0; i < files.size(); ++i) {
     const std::string name = absl::StrFormat("%s-%05d-of-%05d%s", path.stem().string(), i + 1,
                                              files.size(), path.extension().string());
-    for (const Exported& entry : files[i]) {
+    for (const ExportedTensor& entry : files[i]) {
       index["weight_map"][entry.stored.name] = name;
       bytes += entry.stored.bytes;
     }
     written.push_back(indexed ? path.parent_path() / name : path);
-    SK_RETURN_IF_ERROR(
-        WriteTensors(reader, std::move(files[i]), options.dtype, written.back() + suffix));
+    SK_RETURN_IF_ERROR(WriteTensors(std::move(files[i]), written.back() + suffix));
   }
   if (indexed) {
     index["metadata"]["total_size"] = bytes;
-    written.push_back(path.string() + ".index.json");
+    written.push_back(index_path);
     const auto text = index.dump(2, ' ', false, nlohmann::json::error_handler_t::replace);
     SK_RETURN_IF_ERROR(WriteText(text, written.back() + suffix));
-    unlink(written.back().c_str());  // An older index must never list a mix of old and new files.
+    if (renames) RemoveFile(index_path).IgnoreError();
   }
   for (const std::string& file : written) {
-    if (rename((file + suffix).c_str(), file.c_str()) != 0)
+    if (renames && rename((file + suffix).c_str(), file.c_str()) != 0)
       return SystemError("cannot write ", file);
   }
   return written.back();

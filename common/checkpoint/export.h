@@ -1,6 +1,7 @@
 #pragma once
 
 #include "common/checkpoint/reader.h"
+#include "common/checkpoint/safetensors.h"
 
 namespace shardkeep {
 
@@ -11,10 +12,18 @@ struct ExportOptions {
   int64_t shard_bytes = 0;
 };
 
-// Writes a checkpoint's weights, whole and under all their names, and the first trainer's buffers
-// as safetensors. It holds one tensor at a time, and replaces no file until all are written.
-// Returns `path`, or else the index, which is named after it as the files are.
-absl::StatusOr<std::filesystem::path> ExportModel(CheckpointReader& reader,
+struct ExportedTensor {
+  StoredTensor stored;
+  bool buffer = false;
+  std::function<absl::StatusOr<std::string>()> read;  // Returns the values, row-major.
+};
+
+// Lists a checkpoint's weights, under all their names, and the first trainer's buffers.
+absl::StatusOr<std::vector<ExportedTensor>> ContentsOf(CheckpointReader& reader);
+
+// Writes safetensors. It holds one tensor at a time, and on a file system replaces no file until
+// all are written. Returns `path`, or else the index, which is named after it as the files are.
+absl::StatusOr<std::filesystem::path> ExportModel(std::vector<ExportedTensor> contents,
                                                   const std::filesystem::path& path,
                                                   const ExportOptions& options = {});
 

@@ -1,5 +1,7 @@
 #include "common/checkpoint/folder.h"
 
+#include <algorithm>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -62,8 +64,9 @@ std::string NameOfShard(int member) {
 }
 
 bool IsCheckpoint(const fs::path& path) {
-  return Exists(path / NameOfShard(0)) ||
-         (FolderName::Parse(path.filename().string()) && Exists(path / CheckpointIndex::kFileName));
+  const absl::StatusOr<FolderContents> contents = FolderContents::Read(path);
+  return contents.ok() && (std::ranges::count(contents->shards, 0) > 0 ||
+                           (FolderName::Parse(path.filename().string()) && contents->has_manifest));
 }
 
 absl::StatusOr<FolderContents> FolderContents::Read(const fs::path& folder) {
@@ -109,7 +112,7 @@ void RemoveOurFiles(const fs::path& folder, int members) {
     for (const std::string& name : names) {
       if (!IsGoneAfterRemoval(folder / name)) return;
     }
-    if (RemoveIfEmpty(folder)) return;
+    if (Storage::Of(folder).RemoveIfEmpty(folder)) return;
   }
 }
 

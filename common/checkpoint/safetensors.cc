@@ -3,7 +3,8 @@
 #include <bit>
 #include <nlohmann/json.hpp>
 
-#include "common/checkpoint/files.h"
+#include "absl/strings/match.h"
+#include "common/checkpoint/index.h"
 #include "common/net/local_socket.h"
 
 namespace shardkeep {
@@ -64,6 +65,28 @@ absl::StatusOr<std::vector<StoredTensor>> ReadHeader(
     return Damaged("its header is not valid: ", error.what());
   }
   return tensors;
+}
+
+StoredTensor AsStoredTensor(const TensorSpec& spec) {
+  StoredTensor stored{PlainName(spec.name), StoredName(spec.dtype), spec.shape,
+                      spec.elements() * SizeOf(spec.dtype)};
+  if (spec.dtype == DType::kRaw) {
+    stored.dtype = spec.element_type;
+    stored.shape.pop_back();
+  }
+  return stored;
+}
+
+std::vector<StoredTensor> BuffersIn(const std::string& tracked) {
+  constexpr absl::string_view kPrefix = "buffers/";
+  const auto read = [&](int64_t at, std::span<std::byte> target) {
+    std::copy_n(BytesIn(tracked).subspan(at, target.size()).data(), target.size(), target.data());
+    return absl::OkStatus();
+  };
+  auto buffers = ReadHeader(std::ssize(tracked), read).value_or(std::vector<StoredTensor>());
+  std::erase_if(buffers, [&](const auto& one) { return !absl::StartsWith(one.name, kPrefix); });
+  for (StoredTensor& buffer : buffers) buffer.name = PlainName(buffer.name.substr(kPrefix.size()));
+  return buffers;
 }
 
 }  // namespace shardkeep

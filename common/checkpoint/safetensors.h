@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "common/sharding/dtype.h"
+#include "common/sharding/manifest.h"
 
 namespace shardkeep {
 
@@ -30,5 +30,12 @@ std::string WriteHeader(const std::vector<StoredTensor>& tensors);
 // `read` fills a span from an offset of a file of `size` bytes.
 absl::StatusOr<std::vector<StoredTensor>> ReadHeader(
     int64_t size, const std::function<absl::Status(int64_t, std::span<std::byte>)>& read);
+
+// Returns how safetensors would describe a tensor that is not of DType::kByte.
+StoredTensor AsStoredTensor(const TensorSpec& spec);
+
+// Lists the model's buffers in a trainer's tracked state, under their names in the state dict.
+// There are none unless that state is itself a safetensors file.
+std::vector<StoredTensor> BuffersIn(const std::string& tracked);
 
 }  // namespace shardkeep

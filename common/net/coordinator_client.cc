@@ -133,6 +133,7 @@ SK_DEFINE_CALL(GetRendezvous, Call)
 SK_DEFINE_CALL(Recover, Call)
 SK_DEFINE_CALL(Drain, Call)
 SK_DEFINE_CALL(GetStatus, Call)
+SK_DEFINE_CALL(FindModels, Join)
 #undef SK_DEFINE_CALL
 
 }  // namespace shardkeep

@@ -41,6 +41,7 @@ class CoordinatorClient {
   Result<v1::RecoverResponse> Call(const v1::RecoverRequest&, const CallOptions&) const;
   Result<v1::DrainResponse> Call(const v1::DrainRequest&, const CallOptions&) const;
   Result<v1::GetStatusResponse> Call(const v1::GetStatusRequest&, const CallOptions&) const;
+  Result<v1::FindModelsResponse> Call(const v1::FindModelsRequest&, const CallOptions&) const;
 
  private:
   class Impl;

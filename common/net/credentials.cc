@@ -9,6 +9,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/status.h"
@@ -17,15 +18,23 @@ namespace shardkeep {
 namespace {
 
 constexpr absl::string_view kJobSuffix = ".job.shardkeep";
+constexpr absl::string_view kReaderSuffix = ".reader.shardkeep";
+constexpr absl::string_view kReaderKind = "reader";
 
-// A job's token is "job.", its name in base 64, ".", and the name's HMAC under the secret.
+// A job's token is "job.", its name in base 64, ".", and the name's HMAC under the secret. A
+// read-only one begins with "reader.", and has an HMAC under the job's token, which workers hold.
 std::optional<std::string> JobOf(absl::string_view token) {
   const std::vector<absl::string_view> parts = absl::StrSplit(token, '.');
   std::string job;
-  if (parts.size() != 3 || parts[0] != "job" || !absl::WebSafeBase64Unescape(parts[1], &job)) {
+  if (parts.size() != 3 || (parts[0] != "job" && parts[0] != kReaderKind) ||
+      !absl::WebSafeBase64Unescape(parts[1], &job)) {
     return std::nullopt;
   }
   return job;
+}
+
+bool IsReadOnly(absl::string_view token) {
+  return JobOf(token) && absl::StartsWith(token, kReaderKind);
 }
 
 std::string TokenOf(const std::string& secret, absl::string_view job) {
@@ -74,24 +83,42 @@ Credentials Credentials::ForJob(absl::string_view job) const {
   return narrowed;
 }
 
+Credentials Credentials::ForReading(absl::string_view job) const {
+  Credentials narrowed = ForJob(job);
+  if (token.empty() || IsReadOnly(token)) return narrowed;
+  const std::string subject = absl::StrCat(kReaderKind, ".", absl::WebSafeBase64Escape(job));
+  narrowed.token = absl::StrCat(subject, ".", Sign(narrowed.token, subject));
+  return narrowed;
+}
+
 absl::StatusOr<Scope> Credentials::Admit(absl::string_view shown,
-                                         const std::vector<std::string>& names) const {
+                                         const std::vector<std::string>& names,
+                                         Right needed) const {
   Scope scope;
   if (!token.empty()) {
     const std::optional<std::string> job = JobOf(shown);
-    if (!EqualInConstantTime(shown, job ? ForJob(*job).token : token)) {
+    const bool read_only = IsReadOnly(shown);
+    const std::string expected = !job ? token : (read_only ? ForReading(*job) : ForJob(*job)).token;
+    if (!EqualInConstantTime(shown, expected)) {
       return absl::UnauthenticatedError(absl::StrCat(
           "the token is ", shown.empty() ? "missing" : "wrong",
           ". Give the coordinator's secret, or the job's token, with --token-file or in "
           "$SHARDKEEP_TOKEN. A job that was started without one is open only to the user who "
           "started it, on that host."));
     }
+    if (read_only && needed != Right::kReadWeights) {
+      return absl::UnauthenticatedError(
+          "the token is read-only, and serves only to subscribe. Use the job's own token.");
+    }
     if (job) scope.limits.push_back({*job});
   }
   if (!tls() || std::ranges::count(names, kAdminName) > 0) return scope;
   std::vector<std::string>& jobs = scope.limits.emplace_back();
   for (absl::string_view name : names) {
-    if (absl::ConsumeSuffix(&name, kJobSuffix)) jobs.emplace_back(name);
+    if (absl::ConsumeSuffix(&name, kJobSuffix) ||
+        (needed == Right::kReadWeights && absl::ConsumeSuffix(&name, kReaderSuffix))) {
+      jobs.emplace_back(name);
+    }
   }
   if (!jobs.empty()) return scope;
   return absl::UnauthenticatedError(absl::StrCat("the certificate must have the DNS name ",

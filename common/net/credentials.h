@@ -15,7 +15,10 @@ inline constexpr size_t kSignatureBytes = 64;
 std::string Sign(absl::string_view key, absl::string_view message);
 bool EqualInConstantTime(absl::string_view a, absl::string_view b);
 
-// The jobs that a caller may read and change.
+// What a call needs of its caller.
+enum class Right { kEverything, kReadWeights };
+
+// The jobs that a caller may use.
 struct Scope {
   bool Covers(absl::string_view job) const;
   absl::Status Check(absl::string_view job) const;
@@ -41,12 +44,15 @@ struct Credentials {
 
   // Returns a copy with the job's token in place of a secret. That token yields no others.
   Credentials ForJob(absl::string_view job) const;
+  // Returns a copy with a token that can only read that job's weights.
+  Credentials ForReading(absl::string_view job) const;
   // Returns the jobs that a caller may use, from its token and its verified certificate's names.
-  absl::StatusOr<Scope> Admit(absl::string_view shown, const std::vector<std::string>& names) const;
+  absl::StatusOr<Scope> Admit(absl::string_view shown, const std::vector<std::string>& names,
+                              Right needed = Right::kEverything) const;
   absl::Status CheckMayListen(const Address& address) const;
   absl::Status CheckFitsJob(absl::string_view job) const;
 
-  // A secret, which opens all jobs, or one job's token.
+  // A secret, which opens all jobs, or one job's token, or a read-only one.
   std::string token;
   // In PEM; all three or none.
   std::string authority;

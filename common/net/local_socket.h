@@ -31,6 +31,8 @@ class Interrupt {
 class LocalSocket {
  public:
   static absl::StatusOr<LocalSocket> Connect(const std::string& name);
+  // Adopts a connected socket of the type SOCK_SEQPACKET.
+  explicit LocalSocket(FileDescriptor fd) : fd_(std::move(fd)) {}
 
   // Sends one message, and with it a copy of `descriptor` unless that is negative.
   absl::Status Send(std::span<const std::byte> message, int descriptor = -1) const;
@@ -39,9 +41,6 @@ class LocalSocket {
                                          const Interrupt& interrupt) const;
 
  private:
-  friend class LocalListener;
-  explicit LocalSocket(FileDescriptor fd) : fd_(std::move(fd)) {}
-
   FileDescriptor fd_;
 };
 

@@ -85,6 +85,9 @@ SK_DEFINE_CALL(AllGather, AllGatherResponse)
 SK_DEFINE_CALL(Stop, StopResponse)
 SK_DEFINE_CALL(WriteShard, WriteShardResponse)
 SK_DEFINE_CALL(Inspect, InspectResponse)
+SK_DEFINE_CALL(Pin, PinResponse)
+SK_DEFINE_CALL(Pull, PullResponse)
+SK_DEFINE_CALL(Unpin, UnpinResponse)
 #undef SK_DEFINE_CALL
 
 }  // namespace shardkeep

@@ -32,6 +32,9 @@ class PeerClient {
   Result<v1::StopResponse> Call(Peer, const v1::StopRequest&, absl::Duration timeout);
   Result<v1::WriteShardResponse> Call(Peer, const v1::WriteShardRequest&, absl::Duration timeout);
   Result<v1::InspectResponse> Call(Peer, const v1::InspectRequest&, absl::Duration timeout);
+  Result<v1::PinResponse> Call(Peer, const v1::PinRequest&, absl::Duration timeout);
+  Result<v1::PullResponse> Call(Peer, const v1::PullRequest&, absl::Duration timeout);
+  Result<v1::UnpinResponse> Call(Peer, const v1::UnpinRequest&, absl::Duration timeout);
 
   // Cancels all calls, present and future.
   void Abort();

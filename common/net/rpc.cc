@@ -83,7 +83,7 @@ class Guard final : public rpc::ServerInterceptorFactoryInterface {
     }
     if (!listener_.has_strangers()) return nullptr;
     return new OnMetadata([this, &context] {
-      if (Admit(context, credentials_).ok()) listener_.Trust(context.peer());
+      if (Admit(context, credentials_, Right::kReadWeights).ok()) listener_.Trust(context.peer());
     });
   }
 
@@ -163,8 +163,8 @@ void ShowToken(grpc::ClientContext& context, const Credentials& credentials) {
   context.AddMetadata("authorization", "Bearer " + credentials.token);
 }
 
-absl::StatusOr<Scope> Admit(const grpc::ServerContextBase& context,
-                            const Credentials& credentials) {
+absl::StatusOr<Scope> Admit(const grpc::ServerContextBase& context, const Credentials& credentials,
+                            Right needed) {
   if (!credentials.any()) return Scope();
   absl::string_view token;
   if (const auto found = context.client_metadata().find("authorization");
@@ -177,7 +177,7 @@ absl::StatusOr<Scope> Admit(const grpc::ServerContextBase& context,
       names.emplace_back(name.data(), name.size());
     }
   }
-  return credentials.Admit(token, names);
+  return credentials.Admit(token, names, needed);
 }
 
 std::shared_ptr<grpc::Channel> NewUnixChannel(const std::string& target, absl::Duration lease) {

@@ -37,7 +37,8 @@ std::shared_ptr<grpc::Channel> NewUnixChannel(const std::string& target,
 
 // Every client calls ShowToken for a call over TCP, and every handler begins with Admit.
 void ShowToken(grpc::ClientContext& context, const Credentials& credentials);
-absl::StatusOr<Scope> Admit(const grpc::ServerContextBase& context, const Credentials& credentials);
+absl::StatusOr<Scope> Admit(const grpc::ServerContextBase& context, const Credentials& credentials,
+                            Right needed = Right::kEverything);
 
 // A running server with health and reflection. Destroying it cancels its calls and waits for them.
 class RpcServer {

@@ -5,20 +5,17 @@
 #include <numeric>
 
 namespace shardkeep {
-namespace {
 
-int64_t OffsetIn(const Box& outer, const Box& inner, int64_t element) {
+int64_t Box::OffsetIn(const Box& outer, int64_t element) const {
   int64_t offset = 0;
   int64_t stride = 1;
-  for (size_t axis = inner.shape.size(); axis-- > 0;) {
-    offset += (inner.origin[axis] - outer.origin[axis] + element % inner.shape[axis]) * stride;
-    element /= inner.shape[axis];
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    offset += (origin[axis] - outer.origin[axis] + element % shape[axis]) * stride;
+    element /= shape[axis];
     stride *= outer.shape[axis];
   }
   return offset;
 }
-
-}  // namespace
 
 int64_t Box::elements() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
@@ -62,7 +59,7 @@ std::vector<Box::Run> Box::RunsIn(const Box& outer, int64_t begin, int64_t end) 
   }
   std::vector<Run> runs;
   for (int64_t at = begin; at < end; at += runs.back().count) {
-    runs.push_back({at, OffsetIn(outer, *this, at), std::min(row - at % row, end - at)});
+    runs.push_back({at, OffsetIn(outer, at), std::min(row - at % row, end - at)});
   }
   return runs;
 }
@@ -71,7 +68,7 @@ int64_t Box::CountBefore(const Box& outer, int64_t offset) const {
   int64_t low = 0;
   for (int64_t high = elements(); low < high;) {
     const int64_t middle = std::midpoint(low, high);
-    OffsetIn(outer, *this, middle) < offset ? low = middle + 1 : high = middle;
+    OffsetIn(outer, middle) < offset ? low = middle + 1 : high = middle;
   }
   return low;
 }
@@ -84,6 +81,33 @@ bool Tile(const std::vector<Box>& boxes, const std::vector<int64_t>& whole) {
     elements += box->elements();
   }
   return elements == Box::Of(whole).elements();
+}
+
+int64_t RowMajorIndex(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides,
+                      int64_t offset) {
+  if (strides.empty()) return offset;
+  int64_t index = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] > 1) index = index * shape[axis] + offset / strides[axis] % shape[axis];
+  }
+  return index;
+}
+
+std::string RowMajor(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides,
+                     std::string values) {
+  bool in_order = true;
+  int64_t elements = 1;
+  for (size_t axis = strides.size(); axis-- > 0; elements *= shape[axis]) {
+    in_order = in_order && (shape[axis] == 1 || strides[axis] == elements);
+  }
+  if (in_order || elements == 0) return values;
+  const int64_t width = std::ssize(values) / elements;
+  std::string ordered(values.size(), '\0');
+  for (int64_t offset = 0; offset < elements; ++offset) {
+    std::copy_n(&values[offset * width], width,
+                &ordered[RowMajorIndex(shape, strides, offset) * width]);
+  }
+  return ordered;
 }
 
 }  // namespace shardkeep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 namespace shardkeep {
@@ -27,6 +28,8 @@ struct Box {
   };
   // The runs that hold this box's elements from `begin` to `end`, in order.
   std::vector<Run> RunsIn(const Box& outer, int64_t begin, int64_t end) const;
+  // Where one of this box's elements lies in a box around it.
+  int64_t OffsetIn(const Box& outer, int64_t element) const;
   // How many of this box's elements come before that offset in a box around it.
   int64_t CountBefore(const Box& outer, int64_t offset) const;
 
@@ -38,5 +41,12 @@ struct Box {
 
 // Whether boxes that lie in a tensor hold each of its elements once.
 bool Tile(const std::vector<Box>& boxes, const std::vector<int64_t>& whole);
+
+// These are for a dense tensor with any strides, where none mean row-major. The first turns an
+// offset in its memory into a row-major index, and the second reorders all its values so.
+int64_t RowMajorIndex(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides,
+                      int64_t offset);
+std::string RowMajor(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides,
+                     std::string values);
 
 }  // namespace shardkeep

@@ -43,10 +43,10 @@ class PairTest : public Pair, public testing::TestWithParam<ClusterShape> {
   PairTest() : Pair(GetParam()) {}
 };
 
-TEST_P(PairTest, AUrlIsNoDirectory) {
-  EXPECT_ERROR(models[0]->Save("s3://bucket/run"), "is a URL");
-  EXPECT_ERROR(models[0]->ReadCheckpoint("gs:/bucket/run"), "is a URL");
-  EXPECT_ERROR(models[0]->Keep({.rescue_directory = "s3://bucket/run"}), "is a URL");
+TEST_P(PairTest, AUrlMustNameABucket) {
+  EXPECT_ERROR(models[0]->Save("s3://"), "no place in a bucket");
+  EXPECT_ERROR(models[0]->ReadCheckpoint("gs:/bucket/../run"), "no place in a bucket");
+  EXPECT_ERROR(models[0]->Keep({.rescue_directory = "s3:/"}), "no place in a bucket");
 }
 
 TEST_P(PairTest, ARefusedStepChangesNothingAndMayBeTriedAgain) {

@@ -150,6 +150,7 @@ def forked(run, model, optimizer):
 
 def test_a_forked_child_has_the_weights_of_the_fork(cluster_of):
     assert_agrees(cluster_of(2), functools.partial(around, action=forked), level="os_g")
+    assert_agrees(cluster_of(2), functools.partial(around, action=forked), level="os")
 
 
 def one_element(run, model, optimizer):

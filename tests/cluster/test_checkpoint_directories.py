@@ -247,19 +247,26 @@ def test_leftovers_are_removed_first_from_a_full_disk(tmp_path):
 
 UNAWAITED = """
 import tests.support.warm
-import sys, torch, shardkeep.torch as sk
+import os, sys, torch, shardkeep.torch as sk
 model = torch.nn.Linear(3, 3)
 optimizer = torch.optim.AdamW(model.parameters())
-sk.group_sharded_parallel(model, optimizer, "os_g")
+sk.group_sharded_parallel(model, optimizer, os.environ["LEVEL"], segment_size=0)
 for directory in sys.argv[1:]:
     sk.save(directory, optimizer)
 """
 
 
 @pytest.mark.parametrize(("directories", "code"), [(["file/x"], 1), (["file/x", "good"], 0)])
-def test_a_script_fails_if_its_last_save_has_failed_unseen(tmp_path, directories, code):
+def test_a_script_fails_if_its_last_save_has_failed_unseen(tmp_path, directories, code, level):
     (tmp_path / "file").touch()
     (tmp_path / "script.py").write_text(UNAWAITED)
-    result = run("shardkeep", "run", "-n", 2, *(tmp_path / n for n in ("script.py", *directories)))
+    result = run(
+        "shardkeep",
+        "run",
+        "-n",
+        2,
+        *(tmp_path / n for n in ("script.py", *directories)),
+        LEVEL=level,
+    )
     assert result.returncode == code, result.stderr
     assert "a checkpoint was not written" in result.stderr

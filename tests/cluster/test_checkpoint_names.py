@@ -6,13 +6,15 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import shardkeep.torch as sk
+from tests.support import processes
 from tests.support.models import WIDTH, adamw, error_of, mlp, wrapped
 from tests.support.processes import ROOT
-from tests.support.runs import run_sharded, run_unsharded
+from tests.support.runs import assert_identical, run_sharded, run_unsharded
 
 # `part` has saved this after two steps. It has the wrappers in its names, as older checkpoints do.
 FIXTURE = ROOT / "tests/fixtures/checkpoint-v1-compiled"
@@ -74,9 +76,42 @@ def saving(run, path):
     return sk.save(path, wrapped(run, mlp())[1]).result()
 
 
-def test_the_parent_of_a_link_is_that_of_its_target(cluster_of, tmp_path):
+def test_the_parent_of_a_link_is_that_of_its_target(cluster_of, tmp_path, level):
     (tmp_path / "disk/run").mkdir(parents=True)
     (tmp_path / "link").symlink_to("disk/run")
     loop = functools.partial(saving, path=tmp_path / "link/../ckpt")
-    cluster_of(2).run(run_sharded, loop=loop, level="os")
+    cluster_of(2).run(run_sharded, loop=loop, level=level)
     assert len(list(tmp_path.glob("disk/ckpt/step-*"))) == 1
+
+
+class Counter(nn.Linear):
+    passes = 0
+
+    def forward(self, x):
+        self.passes += 1
+        return super().forward(x) * self.passes
+
+    def get_extra_state(self):
+        return torch.tensor(self.passes)
+
+    def set_extra_state(self, state):
+        self.passes = int(state)
+
+
+def with_extra_state(run, folder):
+    saved, loaded = Counter(12, 5), Counter(12, 5)
+    optimizer = wrapped(run, saved)[1]
+    for _ in range(3):
+        saved(torch.ones(12)).sum().backward()
+        optimizer.step()
+    sk.save(folder, optimizer).result()
+    sk.load(folder, wrapped(run, loaded)[1])
+    assert loaded.passes == 3
+    return {name: value.clone() for name, value in saved.state_dict().items()}
+
+
+def test_extra_state_is_resumed_and_exported(cluster_of, tmp_path, level):
+    loop = functools.partial(with_extra_state, folder=tmp_path)
+    expected = cluster_of(2).run(run_sharded, loop=loop, level=level)[0]
+    assert processes.run("shardkeep", "checkpoint", "export", tmp_path).returncode == 0
+    assert_identical(load_file(tmp_path / "model.safetensors"), expected)

@@ -1,10 +1,13 @@
 """The examples, run as their users would."""
 
+import re
+from subprocess import PIPE
+
 import pytest
 import torch
 from gpt import read_text
 
-from tests.support.processes import ROOT, run
+from tests.support.processes import DEADLINE, ROOT, run, started, words
 
 GPT = ROOT / "examples/gpt.py"
 WARM_GPT = ROOT / "tests/support/example_script.py", "gpt"
@@ -28,6 +31,20 @@ def test_the_demo_follows_one_process(tmp_path):
     assert "tokens/s" in sharded.stderr
     table = [line.split()[0] for line in sharded.stdout.splitlines()[-5:]]
     assert table == ["stage", "reduce", "vote", "update", "broadcast"]
+
+
+def test_another_process_writes_with_the_demos_live_weights(tmp_path):
+    job = words("shardkeep", "run", "-n", 2, *WARM_GPT, "--width", 64, "--steps", 10**6)
+    with started(job, stderr=PIPE, text=True) as launcher:
+        address = next(
+            m[1] for m in map(re.compile(r".*--coordinator ([\d.:]+)").match, launcher.stderr) if m
+        )
+        options = "--coordinator", address, "--width", 64, "--every", 20
+        with started(words("python", WARM_GPT[0], "gpt_watch", *options), stdout=PIPE) as watcher:
+            first, second = (int(watcher.stdout.readline().split()[1][:-1]) for _ in range(2))
+            assert second >= first + 20
+            launcher.terminate()
+            assert watcher.wait(DEADLINE) == 0
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])

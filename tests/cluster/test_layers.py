@@ -29,13 +29,15 @@ WORKER = [
     "worker/state",
     "worker/peers",
     "worker/checkpoint",
+    "worker/feed",
     "worker/step",
     "worker/service",
 ]
 CLIENT = [*COMMON, "client", "client/internal"]
 MAY_INCLUDE = {
     **{layer: stack[:i] for stack in (SERVER, WORKER, CLIENT) for i, layer in enumerate(stack)},
-    "client/cli": COMMON,
+    "client/feed": [*COMMON, "client"],
+    "client/cli": [*COMMON, "client"],
     "client/embedded": [*SERVER, *WORKER, *CLIENT],
     "client/python": [*COMMON, "client", "client/embedded"],
 }

@@ -27,6 +27,11 @@ def case():
         assert not cluster.healthy or cluster.finish() == [0]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_subscriber_gets_the_weights(case, dtype):
+    case("subscribers.pulling", dtype=dtype)
+
+
 def test_optimizers_have_paddles_arithmetic(case, level):
     case("loops.optimizers", level=level)
 

@@ -90,6 +90,31 @@ def test_workers_outlive_a_handler_and_save_if_it_does_not(tmp_path, name, flags
         assert_saved(job.output, STEP + 1)
 
 
+OWN_HANDLER = """
+import tests.support.warm
+import pathlib, signal, sys, torch, shardkeep.torch as sk
+signals, job, model = [], sk.init(), torch.nn.Linear(3, 3)
+signal.signal(signal.SIGUSR1, lambda *_: signals.append(1))
+optimizer = torch.optim.AdamW(model.parameters())
+sk.group_sharded_parallel(model, optimizer, sys.argv[1], segment_size=0)
+while not job.all_reduce(len(signals), "max"):
+    model(torch.ones(3)).sum().backward()
+    optimizer.step()
+    pathlib.Path(f"ready-{job.rank}").touch()
+sk.save("ckpt", optimizer).result()
+"""
+
+
+def test_a_plain_loops_own_handler_saves(tmp_path, level):
+    (script := tmp_path / "script.py").write_text(OWN_HANDLER)
+    command = words("shardkeep", "run", "-n", 2, script, level)
+    with started(command, cwd=tmp_path) as launcher:
+        eventually(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
+        launcher.send_signal(signal.SIGUSR1)
+        launcher.wait(DEADLINE)
+    assert len(list(tmp_path.glob("ckpt/step-*/manifest.json"))) == 1
+
+
 @pytest.mark.parametrize(
     ("crash", "flags", "code", "cause"),
     [

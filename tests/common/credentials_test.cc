@@ -56,5 +56,20 @@ TEST(CredentialsTest, OnlyLoopbackIsOpenWithoutThem) {
   }
 }
 
+TEST(CredentialsTest, AReadOnlyTokenOrCertificateOnlyReadsItsJob) {
+  const Credentials reader = WithSecret().ForReading("a");
+  EXPECT_EQ(reader.ForJob("a").token, reader.token);
+  for (const Credentials& server : {WithSecret(), WithSecret().ForJob("a")}) {
+    EXPECT_ERROR(server.Admit(reader.token, {}), "read-only");
+    const Scope scope = Must(server.Admit(reader.token, {}, Right::kReadWeights));
+    EXPECT_TRUE(scope.Covers("a"));
+    EXPECT_FALSE(scope.Covers("b"));
+    EXPECT_ERROR(server.Admit("job" + reader.token.substr(reader.token.find('.')), {}), "wrong");
+  }
+  const Credentials tls{.certificate = "any"};
+  EXPECT_TRUE(Must(tls.Admit("", {"a.reader.shardkeep"}, Right::kReadWeights)).Covers("a"));
+  EXPECT_ERROR(tls.Admit("", {"a.reader.shardkeep"}), "must have the DNS name");
+}
+
 }  // namespace
 }  // namespace shardkeep

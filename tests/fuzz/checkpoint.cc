@@ -45,7 +45,8 @@ bool FuzzCheckpoint(std::span<const uint8_t> input) {
   for (int array = v1::Range::Array_MIN; array <= v1::Range::Array_MAX; ++array) {
     reader->Read(static_cast<v1::Range::Array>(array), 0, 1, BytesIn(element)).IgnoreError();
   }
-  return ExportModel(*reader, folder / "exported").ok();
+  const auto contents = ContentsOf(*reader);
+  return contents.ok() && ExportModel(*contents, folder / "exported").ok();
 }
 
 }  // namespace shardkeep

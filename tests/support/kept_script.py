@@ -31,6 +31,9 @@ add("--steps", type=int, default=30)
 add("--hold-at", type=int, nargs="*", default=[], help="steps that wait for FOLDER/go-STEP")
 add("--any-size", action="store_true", help="nothing depends on how the batch is shared out")
 add("--checkpoint-every", type=int)
+add("--checkpoint-dir", help="by default FOLDER/ckpt")
+add("--ballast", type=int, help="the first value of a frozen parameter of 110 MB")
+add("--record", action="store_true", help="save each step's state dict as FOLDER/after-STEPS.pt")
 add("--crash", nargs=3, metavar=("RANK", "STEP", "HOW"))
 add("--always", action="store_true", help="crash at every try")
 add("--clamp", action="store_true", help="write weights after the step")
@@ -101,11 +104,14 @@ rest = [p for p in model.parameters() if p.ndim != 2 or not matrices]
 optimizer = torch.optim.AdamW(rest, 0.02, eps=1e-3)
 later = [Counting(matrices, 0.02)] if matrices else []
 scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+if options.ballast:
+    values = torch.arange(options.ballast, options.ballast + 27_500_000, dtype=torch.int32)
+    model.ballast = nn.Parameter(values, requires_grad=False)
 sk.group_sharded_parallel(
     model,
     [optimizer, *later] if later else optimizer,
     options.level,
-    buffer_max_size=256,
+    buffer_max_size=2**23 if options.ballast else 256,
     segment_size=20,
     param_dtype=torch.bfloat16 if options.half else None,
 )
@@ -113,12 +119,15 @@ alias = model[0].bias.detach() if options.clamp else None
 torch.manual_seed(job.rank)
 random.seed(job.rank)
 seen = {"steps": 0}
-saving = {"checkpoint_dir": options.folder / "ckpt", "checkpoint_every": options.checkpoint_every}
+directory = options.checkpoint_dir or options.folder / "ckpt"
+saving = {"checkpoint_dir": directory, "checkpoint_every": options.checkpoint_every}
 track = [scheduler, seen, {}] if options.misfit else [scheduler, seen]
 
 for step in optimizer.steps(
     options.steps, track=track, **saving if options.checkpoint_every else {}
 ):
+    if options.record and job.rank == 0:
+        torch.save(model.state_dict(), options.folder / f"after-{step}.pt")
     log(began=step)
     if (hang := options.folder / f"hang-{job.rank}").exists():
         hang.unlink()
@@ -157,6 +166,8 @@ crash_at(options.steps, "end")
 assert alias is None or torch.equal(alias, model[0].bias)
 assert len(set(job.all_gather(token))) == 1
 final = {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "seen": seen}
+if options.ballast:
+    final["ballast"] = final["model"].pop("ballast")[::1000].clone()
 final["later"] = [other.state_dict() for other in later]
 while options.linger and job.rank == 0 and not (options.folder / "go-end").exists():
     time.sleep(0.01)

@@ -65,6 +65,21 @@ void AddSteps(const Telemetry& telemetry, MetricFamilies& out) {
   out.Add(telemetry.loss.load());
 }
 
+void AddFeed(const Telemetry& telemetry, MetricFamilies& out) {
+  out.Begin("readers", MetricType::Gauge, "Subscribers that the worker serves.");
+  out.Add(telemetry.feed.readers.load());
+  out.Begin("reader_pulls_total", MetricType::Counter, "Pulls that subscribers have ended.");
+  out.Add(telemetry.feed.pulls.load());
+  out.Begin("reader_sent_bytes_total", MetricType::Counter,
+            "Bytes of weights sent to subscribers.");
+  out.Add(telemetry.feed.sent_bytes.load());
+  out.Begin("readers_dropped_total", MetricType::Counter, "Subscribers dropped as slow or silent.");
+  out.Add(telemetry.feed.dropped.load());
+  out.Begin("reader_memory_bytes", MetricType::Gauge,
+            "The host's memory that is held for subscribers.");
+  out.Add(telemetry.feed.memory_bytes.load());
+}
+
 double Seconds(int64_t ns) { return static_cast<double>(ns) * 1e-9; }
 
 }  // namespace
@@ -80,6 +95,7 @@ std::string MetricsText(const Telemetry& telemetry, const std::string& job, int 
   out.Add(1, {{"job_name", job}, {"rank", absl::StrCat(rank)}, {"version", kVersion}});
   AddStages(telemetry.timeline, out);
   AddSteps(telemetry, out);
+  AddFeed(telemetry, out);
   out.Begin("memory_bytes", MetricType::Gauge, "Memory that the worker holds, by kind.");
   for (int i = 0; i < kMemoryKinds; ++i) {
     out.Add(telemetry.memory[i].load(), {{"kind", kMemoryNames[i]}});

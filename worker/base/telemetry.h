@@ -67,6 +67,13 @@ class Telemetry {
   std::atomic<int64_t> checkpoint_unix_seconds = 0;
   std::atomic<int64_t> checkpoint_step = 0;
   std::atomic<int64_t> checkpoint_failures = 0;
+  struct {
+    std::atomic<int64_t> readers = 0;
+    std::atomic<int64_t> pulls = 0;
+    std::atomic<int64_t> sent_bytes = 0;
+    std::atomic<int64_t> dropped = 0;
+    std::atomic<int64_t> memory_bytes = 0;
+  } feed;
   std::atomic<int64_t> samples = 0;
   std::atomic<int64_t> tokens = 0;
   std::atomic<double> loss = NAN;

@@ -1,6 +1,7 @@
 #include "worker/checkpoint/destinations.h"
 
 #include <sys/utsname.h>
+#include <unistd.h>
 
 #include "common/base/digest.h"
 #include "common/checkpoint/directory.h"

@@ -50,6 +50,7 @@ class ModelRuntime {
       const v1::ReadMetadataRequest& request) const;
   v1::StopResponse Stop(const v1::StopRequest& request);
   Rescue& rescue() { return rescue_; }
+  Publisher& publisher() { return model_.publisher; }
 
   bool was_kept() const { return model_.kept; }
   bool kept() const { return model_.kept && phase_ != Phase::kDone; }

@@ -101,11 +101,36 @@ class PeerService final : public v1::Peer::Service {
     });
   }
 
+  grpc::Status Pin(ServerContext* context, const v1::PinRequest* request,
+                   v1::PinResponse* response) override {
+    return InFeed(*context, *request, [&](Publisher& publisher) -> absl::Status {
+      SK_ASSIGN_OR_RETURN(*response, publisher.Pin(*request));
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Pull(ServerContext* context, const v1::PullRequest* request,
+                    v1::PullResponse* response) override {
+    return InFeed(*context, *request, [&](Publisher& publisher) -> absl::Status {
+      SK_ASSIGN_OR_RETURN(*response, publisher.Pull(*request));
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status Unpin(ServerContext* context, const v1::UnpinRequest* request,
+                     v1::UnpinResponse* /*response*/) override {
+    return InFeed(*context, *request, [&](Publisher& publisher) {
+      publisher.Unpin(*request);
+      return absl::OkStatus();
+    });
+  }
+
  private:
   // Checks the caller's credentials and job. Every call passes through here.
   grpc::Status InJob(const ServerContext& context, const std::string& job,
-                     const std::function<absl::Status()>& call) const {
-    const absl::StatusOr<Scope> scope = Admit(context, options_.credentials);
+                     const std::function<absl::Status()>& call,
+                     Right needed = Right::kEverything) const {
+    const absl::StatusOr<Scope> scope = Admit(context, options_.credentials, needed);
     const absl::Status admitted = scope.ok() ? scope->Check(options_.job) : scope.status();
     if (!admitted.ok()) return ToGrpc(admitted);
     return ToGrpc(job == options_.job ? call()
@@ -119,6 +144,16 @@ class PeerService final : public v1::Peer::Service {
       const auto model = table_.Find(ModelId{request.model_id()});
       return model ? call(*model) : absl::NotFoundError("this worker does not hold that model.");
     });
+  }
+
+  template <typename Request>
+  grpc::Status InFeed(const ServerContext& context, const Request& request,
+                      const std::function<absl::Status(Publisher&)>& call) {
+    const auto in_job = [&] {
+      const auto model = table_.Find(ModelId{request.subscription().model_id()});
+      return model ? call(model->publisher()) : Aborted("the worker does not hold that model.");
+    };
+    return InJob(context, request.job(), in_job, Right::kReadWeights);
   }
 
   template <typename Request>

@@ -35,6 +35,7 @@ v1::DescribeResponse DescribeToTrainer(const WorkerOptions& options, const Membe
   response.set_world_size(static_cast<int>(roster.size()));
   response.set_device(std::string(NameOf(options.backend.device->info().kind)));
   response.set_device_uuid(options.backend.device->info().uuid);
+  response.set_coordinator(options.coordinator.ToString());
   response.set_kept_models(membership.job_view().kept_models());
   response.set_lease_ms(absl::ToInt64Milliseconds(membership.lease()));
   response.set_timeout_ms(absl::ToInt64Milliseconds(options.timeout));

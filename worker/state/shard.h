@@ -30,6 +30,7 @@ class Shard {
   // Allocates private weights, so that the trainer can damage only a copy in the arena. They are
   // zeros until TakeArenaWeights fills them.
   absl::Status UsePrivateWeights();
+  bool has_private_weights() const { return differences_ != nullptr; }
   void TakeArenaWeights();
   // Frees the private weights, which makes those in the arena the only ones again.
   void UseArenaWeights();

@@ -102,6 +102,7 @@ absl::StatusOr<std::optional<PlannedEnd>> AnswerKeep(const v1::Keep& keep,
                policy.has_replicas() ? absl::StrCat(policy.replicas()) : "the default",
                "Give every rank the same.");
   const bool was_kept = model.kept;
+  const bool was_private = plane.shard().has_private_weights();
   absl::Status objection = keep.obstacle().empty() ? CheckRange("replicas", policy.replicas(), 0, 1)
                                                    : Refused(keep.obstacle());
   if (objection.ok()) objection = CheckRoomForTwins(policy, options, telemetry, model.spec, plane);
@@ -119,7 +120,7 @@ absl::StatusOr<std::optional<PlannedEnd>> AnswerKeep(const v1::Keep& keep,
   if (decision.has_refusal()) {
     *kept.mutable_refusal() = decision.refusal();
     model.kept = was_kept;
-    if (!was_kept) plane.shard().UseArenaWeights();
+    if (!was_private) plane.shard().UseArenaWeights();
   }
   trainer.Send(std::move(message));
   if (decision.has_refusal()) return std::nullopt;

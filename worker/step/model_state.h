@@ -6,6 +6,7 @@
 #include <set>
 
 #include "worker/checkpoint/saver.h"
+#include "worker/feed/publisher.h"
 #include "worker/state/shard_set.h"
 #include "worker/step/generation_scope.h"
 
@@ -25,7 +26,7 @@ inline PlannedEnd EndFor(const std::string& cause) {
 // What a worker holds of a model across generations. Only the model's thread uses it.
 struct ModelState {
   ModelState(const WorkerOptions& options, Telemetry& telemetry)
-      : lifecycle(options.rank), saver(options, telemetry) {}
+      : lifecycle(options.rank), saver(options, telemetry), publisher(telemetry, options.timeout) {}
 
   // Returns null while this worker is not in the layout.
   std::shared_ptr<ShardSet> shards() const {
@@ -55,6 +56,7 @@ struct ModelState {
   ModelSpec spec;
   ShardLifecycle lifecycle;
   Saver saver;
+  Publisher publisher;             // Any thread may use it.
   std::atomic<bool> kept = false;  // Whether the model survives faults. Any thread may read it.
   // Who takes part in each layout that is held, by its generation.
   std::map<uint64_t, ModelMembers> members;

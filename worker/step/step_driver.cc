@@ -52,6 +52,7 @@ StepDriver::StepDriver(const WorkerOptions& options, const Membership& membershi
       plan_(plane_.plan()),
       everyone_(plane_.members().division().size()),
       has_parts_(plane_.members().division().parts() > 1),
+      members_(std::make_shared<ModelMembers>(plane_.members())),
       arriving_(plane_.store().progress().tracked),
       tracked_(arriving_),
       order_(plan_.BackwardOrder()),
@@ -66,6 +67,7 @@ std::unique_ptr<Sequencer> StepDriver::NewSequencer() const {
 }
 
 absl::StatusOr<PlannedEnd> StepDriver::Run() {
+  OfferWeights();
   while (!end_) {
     telemetry_.committed_steps = plane_.store().progress().steps;
     SK_ASSIGN_OR_RETURN(const auto request, NextRequest());
@@ -116,8 +118,10 @@ absl::Status StepDriver::Serve(const v1::TrainerMessage& request) {
   if (request.has_keep() || request.has_save() || request.has_load()) {
     SK_RETURN_IF_ERROR(SyncOutsideStep());
     if (request.has_keep()) {
+      model_.publisher.Withdraw();
       SK_ASSIGN_OR_RETURN(
           end_, AnswerKeep(request.keep(), options_, telemetry_, model_, plane_, trainer_));
+      OfferWeights();
       return absl::OkStatus();
     }
     if (request.has_save())
@@ -288,9 +292,10 @@ absl::Status StepDriver::Route(const v1::Route& route) {
     if (route.scatter() && !model_.kept) {
       scattered_in_place_ = true;
       plane_.fetcher().Pause();
-      model_.saver.Unpin();
+      BeforeShardChanges();
     }
-    SK_RETURN_IF_ERROR(route.scatter() ? router_.Scatter(legs, model_.kept) : router_.Gather(legs));
+    const bool staged = model_.kept || plane_.shard().has_private_weights();
+    SK_RETURN_IF_ERROR(route.scatter() ? router_.Scatter(legs, staged) : router_.Gather(legs));
     if (route.last()) SK_RETURN_IF_ERROR(plane_.AwaitCollectives());
   }
   trainer_.Send(std::move(message));
@@ -324,7 +329,14 @@ absl::Status StepDriver::Step(const v1::Step& step) {
     totals.squares(tensor) = HUGE_VAL;
   }
   plane_.AwaitConfirmations();
-  model_.saver.Unpin();
+  BeforeShardChanges();
+  // Subscribers must not see what the trainer writes between two commits.
+  if (Shard& shard = plane_.shard();
+      model_.publisher.has_readers() && !shard.has_private_weights() && !model_.kept) {
+    SK_RETURN_IF_ERROR(plane_.gatherer().Drain());
+    shard.Drain();
+    shard.UsePrivateWeights().ok() ? shard.TakeArenaWeights() : shard.UseArenaWeights();
+  }
   plane_.shard().reader().Close(std::exchange(version_, Next(version_)));
   SK_ASSIGN_OR_RETURN(ShardStore::Progress next, ProgressAfter(step, totals));
   Commit commit(options_, telemetry_.timeline, model_, scope_, trainer_, step, totals,
@@ -349,10 +361,25 @@ absl::Status StepDriver::Step(const v1::Step& step) {
   // If a failure has overtaken that reply, the trainer assumes that its weights are unchanged.
   SK_RETURN_IF_ERROR(plane_.Poll());
   SK_RETURN_IF_ERROR(commit.Apply(decision, version_));
+  mid_step_ = step.partial();
+  OfferWeights();
   if (!pause) return absl::OkStatus();
   plane_.AwaitConfirmations();
   end_ = EndFor("the members change.");
   return absl::OkStatus();
+}
+
+void StepDriver::BeforeShardChanges() {
+  model_.saver.Unpin();
+  model_.publisher.Withdraw();
+}
+
+void StepDriver::OfferWeights() {
+  const ShardStore::Progress& progress = plane_.store().progress();
+  if (mid_step_ || !progress.exact) return;
+  model_.publisher.Offer({plane_.shards().own, members_, version_, progress.steps,
+                          model_.kept ? std::optional(progress.tracked) : std::nullopt},
+                         /*exposed=*/!plane_.shard().has_private_weights());
 }
 
 absl::StatusOr<SyncHeader> StepDriver::SyncForStep(const v1::Step& step) {

@@ -19,6 +19,7 @@ class StepDriver {
   StepDriver(const WorkerOptions& options, const Membership& membership, Telemetry& telemetry,
              ModelState& model, GenerationScope& scope, const TrainerEndpoint& trainer,
              ShardVersion version);
+  ~StepDriver() { model_.publisher.Abandon(); }
 
   // Serves requests until the members agree to end the generation, something fails, or the mailbox
   // is closed. Work may still be in flight.
@@ -64,6 +65,10 @@ class StepDriver {
   absl::StatusOr<SyncHeader> SyncForStep(const v1::Step& step);
   absl::Status AwaitConclusion(SyncHeader& own, absl::Duration timeout);
   absl::StatusOr<ShardStore::Progress> ProgressAfter(const v1::Step& step, SyncHeader& totals);
+  // Ends all reads of the present version by checkpoints and subscribers.
+  void BeforeShardChanges();
+  // Lets subscribers read the present version, if it is the end of a step.
+  void OfferWeights();
   void LearnOrder(SyncHeader& totals, v1::Stepped& stepped);
 
   const WorkerOptions& options_;
@@ -76,6 +81,7 @@ class StepDriver {
   const Plan& plan_;
   const int everyone_;  // How many members the model has.
   const bool has_parts_;
+  const std::shared_ptr<const ModelMembers> members_;  // A copy that may outlive the generation.
   CrossStageSync cross_stage_sync_{model_.spec, plane_, scope_.exit_barrier, telemetry_.timeline};
   CrossStageSync::Findings findings_;  // From the last sync with the other parts.
   // The trainer's tracked state: as its chunks arrive, and as it was when last complete.
@@ -98,6 +104,7 @@ class StepDriver {
   v1::WorkerMessage answer_;  // To this member's latest query.
   bool clamped_ = false;      // Gradients have been clamped or written since the last update.
   bool scattered_in_place_ = false;  // Trainers' results have overwritten slices since then.
+  bool mid_step_ = false;            // The last commit was Step.partial.
   uint64_t buckets_received_ = 0;
   bool quiet_ = true;        // Nothing was reduced since the last sync round without gradients.
   bool sum_in_use_ = false;  // The latest request measured, scaled or clamped the gradients.

@@ -20,10 +20,16 @@ class NoCheckpoint(UsageError):
     """The directory that was given holds no checkpoint."""
 
 
+class JobEnded(ShardkeepError):
+    """The job that a feed reads has ended, so no more weights will come."""
+
+
 def from_status(code: str, message: str) -> ShardkeepError:
     """Returns the exception for a gRPC status code, given by name."""
     if code in ("INVALID_ARGUMENT", "FAILED_PRECONDITION"):
         return UsageError(message)
+    if code == "OUT_OF_RANGE":
+        return JobEnded(message)
     if code == "NOT_FOUND":
         return NoCheckpoint(message)
     return StepAborted(message) if code == "ABORTED" else ShardkeepError(message)

@@ -99,6 +99,11 @@ class Job(Generic[Device]):
     world_size: int
     device: Device
 
+    @property
+    def coordinator(self) -> str:
+        """Returns the coordinator's HOST:PORT, which `subscribe` takes."""
+        return session().coordinator
+
     def steps(
         self,
         total: int,

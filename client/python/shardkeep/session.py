@@ -200,6 +200,7 @@ def _find_nccl() -> None:
 
 def _embed(framework: Framework, place: tuple[int, int] | None) -> _native.Session:
     _embedded_in[:] = [framework]
+    os.environ.setdefault("SHARDKEEP_PYTHON", sys.executable)  # It reaches object stores.
     rank, size = place or place_in_job()
     one_host = os.environ.get("LOCAL_WORLD_SIZE", "1" if size == 1 else "") == str(size)
     device, gpu = framework.default_device()

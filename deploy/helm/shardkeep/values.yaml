@@ -51,10 +51,13 @@ job:
   disruptionBudget: true
   sharedMemory: 1Gi  # /dev/shm, for NCCL and data loaders.
   env: []
-  # Checkpoints need a volume that all pods share.
+  # Where steps() saves and resumes, unless the script names a directory. Set one of the two.
+  checkpoints:
+    claim: ""  # A ReadWriteMany claim. The job gets a folder of its name there.
+    url: ""  # Such as s3://bucket/run. Credentials come from serviceAccountName or from env.
   volumes: []
   volumeMounts: []
-  # A crash loop without a checkpoint_dir saves here. The default lasts only as long as the pod.
+  # A job without checkpoints saves here as it stops. The default lasts only as long as the pod.
   workingDir: /home/shardkeep
   resources:
     requests: {cpu: "1", memory: 2Gi}

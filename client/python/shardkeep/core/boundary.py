@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from shardkeep import collectives
 from shardkeep.core import run_folder
-from shardkeep.core.checkpoints import path_of
+from shardkeep.core.checkpoints import directory_of, path_of
 from shardkeep.core.engine import ENGINES, Engine, engine_of
 from shardkeep.core.loop import Loop, Plan
 from shardkeep.core.past import KEY_OF_RESULTS, RESULTS, is_catching_up
@@ -260,7 +260,7 @@ class StepBoundary:
         """
         if self._loop is None:
             return
-        self._latest = run_folder.absolute(path), self._engine.keeping.next_step
+        self._latest = directory_of("the checkpoint", path), self._engine.keeping.next_step
         self.note("checkpoint")
         if not is_found:
             return

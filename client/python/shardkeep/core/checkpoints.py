@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import math
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,28 +11,29 @@ from typing import Any
 from shardkeep import _native
 from shardkeep.core.keeping import Keeping, Save
 from shardkeep.core.replay import Checkpoint, Outcome, Replay
-from shardkeep.core.run_folder import absolute
 from shardkeep.core.tracking.stages import State
 from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError
 from shardkeep.packing import unpack
 from shardkeep.session import has_crashed, notify, session
 
-_URL = re.compile(r"[A-Za-z0-9+-]+:/")  # One slash is enough, since pathlib merges the two.
 _pending: list["SaveFuture"] = []
 _unheard: list[ShardkeepError] = []  # The latest save has this error, and the script has not asked.
 _Loaded = tuple[_native.Resumption, State | None]
 
 
-def path_of(name: str, path: Any) -> str:
+def directory_of(name: str, path: Any) -> str:
+    """Returns a directory of checkpoints, which may be a URL, as any process would name it."""
     text = os.fspath(path) if isinstance(path, str | os.PathLike) else None
     if not isinstance(text, str) or not text:
         raise UsageError(f"{name} is {path!r}, but must be the path of a directory.")
-    if _URL.match(text):
-        raise UsageError(
-            f"{name} is the URL {text}, but must be the path of a directory. Mount that storage on "
-            "every host, and name its directory."
-        )
-    return absolute(text)
+    return _native.whole_path(text)
+
+
+def path_of(name: str, path: Any) -> str:
+    """Is like `directory_of`, for files that only a file system can hold."""
+    if not os.path.isabs(whole := directory_of(name, path)):
+        raise UsageError(f"{name} is the URL {whole}, but must be a directory on a file system.")
+    return whole
 
 
 class SaveFuture:

@@ -74,6 +74,7 @@ class Engine(EngineHooks):
         self._skips = 0
         # These are the ids of the optimizers that have had a part in the present step.
         self._stepped: set[int] = set()
+        self._stepped_before: set[int] = set()  # These had one in the step before.
         self._held: list[_native.ParameterGroup] = []  # Their groups, until they are committed.
         self._is_counted = False  # Some of the step's updates have been committed.
         self._continues = False  # The commit under way adds to those.
@@ -135,7 +136,10 @@ class Engine(EngineHooks):
 
     def note_writes(self, written: Sequence[int] = (), others: str = "") -> None:
         """Tells the next commit what this trainer has written. `send_changes` must call it."""
-        self._native.set_step_notes(self._continues, written, others)
+        # A plain loop does not show where a step ends, so it is expected to be like the last.
+        expected = self._stepped_before or {*map(id, self.optimizers)}
+        is_partial = self.keeping.iteration is None and self._stepped and expected - self._stepped
+        self._native.set_step_notes(self._continues, written, others, bool(is_partial))
 
     def install(self) -> None:
         """Changes the model and its optimizers in place. Their classes stay as they are."""
@@ -238,7 +242,7 @@ class Engine(EngineHooks):
                 self._commit_updates()
 
     def _begin_step(self) -> None:
-        self._stepped.clear()
+        self._stepped_before, self._stepped = self._stepped, set()
         self._is_counted = False
 
     def _commit_updates(self) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardkeep import _native
 from shardkeep.errors import UsageError
 from shardkeep.packing import pack, unpack
 
@@ -14,13 +15,6 @@ from shardkeep.packing import pack, unpack
 NAME = "_shardkeep"
 _CHECKPOINT = re.compile(r"step-(\d+)-\d+")
 _NOTES = "notes.safetensors"
-
-
-def absolute(path: str | os.PathLike[str]) -> str:
-    """Resolves only those links that come before a `..`, whose meaning depends on them."""
-    parts = Path(path).absolute().parts
-    end = max((at + 1 for at, part in enumerate(parts) if part == ".."), default=1)
-    return str(Path(os.path.realpath(Path(*parts[:end])), *parts[end:]))
 
 
 @dataclass(frozen=True, order=True)
@@ -44,7 +38,7 @@ class Stop:
 
     @staticmethod
     def at(path: str | os.PathLike[str]) -> "Stop | None":
-        folder = Path(absolute(path))
+        folder = Path(_native.whole_path(os.fspath(path)))
         name, manifest = _CHECKPOINT.fullmatch(folder.name), folder / "manifest.json"
         if name is None or not manifest.is_file():
             return None

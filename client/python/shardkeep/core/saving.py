@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from shardkeep.core.checkpoints import SaveFuture, path_of
+from shardkeep.core.checkpoints import SaveFuture, directory_of, path_of
 from shardkeep.core.engine import Engine, engine_of_optimizer, joint_engine
 from shardkeep.core.steps import count_of
 from shardkeep.errors import UsageError
@@ -33,7 +33,7 @@ def save(
     It holds the state as it is now, and training goes on meanwhile. `track` is as for
     `optimizer.steps()`, and by default what that was last given.
     """
-    engine, path = engine_for(optimizer), path_of("directory", directory)
+    engine, path = engine_for(optimizer), directory_of("directory", directory)
     keep = count_of("keep_last", keep_last)
     engine.checkpoints.retrack(track, also=engine.left_out.values())
     return engine.checkpoints.save(path, keep)
@@ -45,7 +45,7 @@ def load(
     track: Iterable[Any] | None = None,
 ) -> int:
     """Loads one of Shardkeep's own checkpoints, and returns its number of steps."""
-    checkpoints, path = engine_for(optimizer).checkpoints, path_of("directory", directory)
+    checkpoints, path = engine_for(optimizer).checkpoints, directory_of("directory", directory)
     checkpoints.retrack(track)
     return checkpoints.load_now(path)
 

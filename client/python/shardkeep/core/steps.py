@@ -1,10 +1,11 @@
 """Implements `optimizer.steps()`."""
 
+import os
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 from shardkeep import frames
-from shardkeep.core.checkpoints import path_of
+from shardkeep.core.checkpoints import directory_of
 from shardkeep.core.loop import Loop, Looping, Plan
 from shardkeep.core.script import Place
 from shardkeep.errors import UsageError
@@ -50,16 +51,20 @@ class Steps:
             track: what the loop changes beside the model, such as schedulers: objects with
                 `state_dict` and `load_state_dict`, random generators, dicts and lists.
             checkpoint_dir: where to resume from if the job has no live state, and to save at the
-                end.
+                end. It may be a URL, and is by default `$SHARDKEEP_CHECKPOINT_DIR`.
             checkpoint_every: how many steps lie between further checkpoints.
             keep_last: how many of them stay; by default all.
         """
         if (total := whole_number("total", total)) < 0:
             raise UsageError(f"total is {total}, but must not be negative.")
+        if checkpoint_dir is None:
+            checkpoint_dir = os.environ.get("SHARDKEEP_CHECKPOINT_DIR") or None
         if checkpoint_dir is None and (checkpoint_every is not None or keep_last is not None):
             raise UsageError("checkpoint_every and keep_last need a checkpoint_dir.")
         objects = choose_objects(self._engine, track)
-        directory = None if checkpoint_dir is None else path_of("checkpoint_dir", checkpoint_dir)
+        directory = (
+            None if checkpoint_dir is None else directory_of("checkpoint_dir", checkpoint_dir)
+        )
         saving = count_of("checkpoint_every", checkpoint_every), count_of("keep_last", keep_last)
         return self._run(Plan(total, objects, directory, *saving, source=directory))
 

@@ -4,7 +4,7 @@ from paddle.distributed import Partial, Replicate, Shard
 
 from shardkeep.core.checkpoints import SaveFuture
 from shardkeep.core.saving import save
-from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError
+from shardkeep.errors import JobEnded, NoCheckpoint, ShardkeepError, StepAborted, UsageError
 from shardkeep.job import Group, Job, StageStats
 from shardkeep.mesh import DistAttr
 from shardkeep.paddle._api import (
@@ -14,14 +14,17 @@ from shardkeep.paddle._api import (
     new_group,
     save_group_sharded_model,
 )
+from shardkeep.paddle._feed import Feed, subscribe
 from shardkeep.paddle._loaders import follow
 from shardkeep.paddle._meshes import ProcessMesh
 from shardkeep.paddle._reshard import local, reshard, shard_tensor
 
 __all__ = [
     "DistAttr",
+    "Feed",
     "Group",
     "Job",
+    "JobEnded",
     "NoCheckpoint",
     "Partial",
     "ProcessMesh",
@@ -42,4 +45,5 @@ __all__ = [
     "save",
     "save_group_sharded_model",
     "shard_tensor",
+    "subscribe",
 ]

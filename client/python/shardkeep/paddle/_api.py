@@ -9,7 +9,7 @@ import paddle
 from shardkeep import job as neutral
 from shardkeep.batches import DATA_SHARES
 from shardkeep.core import saving
-from shardkeep.core.checkpoints import Foreign, path_of
+from shardkeep.core.checkpoints import Foreign, directory_of
 from shardkeep.core.engine import engine_of, engine_of_optimizer, setting_up
 from shardkeep.core.groups import Groups, Ranks, default_step_group, ranks_of
 from shardkeep.core.options import Options
@@ -173,7 +173,7 @@ def load(
         known[name] = name.removesuffix(key) + _internals.STATISTICS.get(key, key)
     engine.checkpoints.retrack(track)
     foreign = Foreign(known | given, swapped)
-    return engine.checkpoints.load_now(path_of("directory", directory), foreign)
+    return engine.checkpoints.load_now(directory_of("directory", directory), foreign)
 
 
 def save_group_sharded_model(model: Any, output: Any, optimizer: Any = None) -> None:

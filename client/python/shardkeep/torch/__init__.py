@@ -7,11 +7,12 @@ from shardkeep.core.boundary import StepBoundary
 from shardkeep.core.checkpoints import SaveFuture
 from shardkeep.core.estimate import Estimate
 from shardkeep.core.saving import save
-from shardkeep.errors import NoCheckpoint, ShardkeepError, StepAborted, UsageError
+from shardkeep.errors import JobEnded, NoCheckpoint, ShardkeepError, StepAborted, UsageError
 from shardkeep.job import Group, Job, StageStats, new_group
 from shardkeep.mesh import DistAttr
 from shardkeep.torch._api import group_sharded_parallel, init, save_group_sharded_model
 from shardkeep.torch._estimate import estimate
+from shardkeep.torch._feed import Feed, subscribe
 from shardkeep.torch._loaders import follow
 from shardkeep.torch._loading import load
 from shardkeep.torch._meshes import ProcessMesh
@@ -31,8 +32,10 @@ __all__ = [
     "BatchSampler",
     "DistAttr",
     "Estimate",
+    "Feed",
     "Group",
     "Job",
+    "JobEnded",
     "NoCheckpoint",
     "Partial",
     "ProcessMesh",
@@ -55,6 +58,7 @@ __all__ = [
     "save",
     "save_group_sharded_model",
     "shard_tensor",
+    "subscribe",
 ]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shardkeep.core import saving
-from shardkeep.core.checkpoints import path_of
+from shardkeep.core.checkpoints import directory_of
 from shardkeep.errors import UsageError
 from shardkeep.session import notify
 from shardkeep.torch._engine import Engine
@@ -28,7 +28,7 @@ def load(
         UsageError: for one of another model, and ShardkeepError if none is whole. Nothing has
             changed then.
     """
-    if not is_distributed_checkpoint(path := path_of("directory", directory)):
+    if not is_distributed_checkpoint(path := directory_of("directory", directory)):
         return saving.load(directory, optimizer, track)
     engine = saving.engine_for(optimizer)
     assert isinstance(engine, Engine)

@@ -10,6 +10,9 @@
 {{- if gt (int $job.minMembers) (int (mul $job.pods $job.membersPerPod)) }}
 {{- fail "job.minMembers is more than job.pods times job.membersPerPod. Lower it." }}
 {{- end }}
+{{- if and $job.checkpoints.claim $job.checkpoints.url }}
+{{- fail "Set only one of job.checkpoints.claim and job.checkpoints.url." }}
+{{- end }}
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -105,6 +108,11 @@ spec:
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: SHARDKEEP_FAILURE_DOMAIN
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
+            {{- if $job.checkpoints.claim }}
+            - {name: SHARDKEEP_CHECKPOINT_DIR, value: "/checkpoints/$(SHARDKEEP_JOB)"}
+            {{- else if $job.checkpoints.url }}
+            - {name: SHARDKEEP_CHECKPOINT_DIR, value: {{ $job.checkpoints.url | replace "$" "$$" | quote }}}
+            {{- end }}
             # A pod sees all its node's cores, whatever it has asked for.
             - name: OMP_NUM_THREADS
               value: {{ include "shardkeep.threads" $job | quote }}
@@ -127,6 +135,9 @@ spec:
             - {name: shardkeep-tmp, mountPath: /tmp}
             - {name: shardkeep-home, mountPath: /home/shardkeep}
             - {name: shardkeep-shm, mountPath: /dev/shm}
+            {{- if $job.checkpoints.claim }}
+            - {name: shardkeep-checkpoints, mountPath: /checkpoints}
+            {{- end }}
             {{- include "shardkeep.credentialMounts" . | trim | nindent 12 }}
             {{- range $job.volumeMounts }}
             - {{ toJson . }}
@@ -136,6 +147,9 @@ spec:
         - {name: shardkeep-home, emptyDir: {}}
         - name: shardkeep-shm
           emptyDir: {medium: Memory, sizeLimit: {{ quote $job.sharedMemory }}}
+        {{- with $job.checkpoints.claim }}
+        - {name: shardkeep-checkpoints, persistentVolumeClaim: {claimName: {{ quote . }}}}
+        {{- end }}
         {{- if $derivesToken }}
         {{- include "shardkeep.secretVolume" (list "secret" (include "shardkeep.tokenSecret" .)) | nindent 8 }}
         - {name: shardkeep-token, emptyDir: {medium: Memory}}

@@ -20,6 +20,6 @@ def checksum(tensor: torch.Tensor) -> int:
         rows[: len(block)] = block
         # The weights are odd, so that no change of a single element is lost.
         rows = rows.view(-1, _ROW).mul_(torch.arange(1, 2 * _ROW, 2, device=device)).sum(1)
-        rows.mul_(torch.arange(1, 2 * len(rows), 2, device=device))
+        rows.mul_(torch.arange(len(rows), device=device) * 2 + 1)
         total = (total * 1_000_003 + int(rows.sum())) % 2**63
     return total
