@@ -105,13 +105,15 @@ absl::StatusOr<std::optional<TensorUpdate>> Assembly::Join(
   std::vector<int64_t>& indices = update.indices.emplace();
   for (size_t at = 0; at < runs.size(); ++at) {
     if (unit == 1 && !patches[at].values().empty()) return std::nullopt;
-    const bool is_piece = runs[at].piece != whole;
-    update.values += patches[at].values();
-    for (int64_t offset : OffsetsIn(patches[at], unit)) {
-      offset += runs[at].offset;
-      indices.push_back(is_piece ? runs[at].piece.OffsetIn(whole, offset)
-                                 : RowMajorIndex(whole.shape, strides, offset));
+    std::vector<int64_t> offsets = OffsetsIn(patches[at], unit);
+    for (int64_t& offset : offsets) offset += runs[at].offset;
+    if (const Box& piece = runs[at].piece; piece != whole) {
+      for (int64_t& offset : offsets) offset = piece.OffsetIn(whole, offset);
+    } else if (!IsRowMajor(whole.shape, strides)) {
+      for (int64_t& offset : offsets) offset = RowMajorIndex(whole.shape, strides, offset);
     }
+    indices.insert(indices.end(), offsets.begin(), offsets.end());
+    update.values += patches[at].values();
   }
   return update;
 }

@@ -83,6 +83,14 @@ bool Tile(const std::vector<Box>& boxes, const std::vector<int64_t>& whole) {
   return elements == Box::Of(whole).elements();
 }
 
+bool IsRowMajor(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides) {
+  int64_t stride = 1;
+  for (size_t axis = strides.size(); axis-- > 0; stride *= shape[axis]) {
+    if (shape[axis] != 1 && strides[axis] != stride) return false;
+  }
+  return true;
+}
+
 int64_t RowMajorIndex(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides,
                       int64_t offset) {
   if (strides.empty()) return offset;
@@ -95,12 +103,8 @@ int64_t RowMajorIndex(const std::vector<int64_t>& shape, const std::vector<int64
 
 std::string RowMajor(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides,
                      std::string values) {
-  bool in_order = true;
-  int64_t elements = 1;
-  for (size_t axis = strides.size(); axis-- > 0; elements *= shape[axis]) {
-    in_order = in_order && (shape[axis] == 1 || strides[axis] == elements);
-  }
-  if (in_order || elements == 0) return values;
+  if (values.empty() || IsRowMajor(shape, strides)) return values;
+  const int64_t elements = Box::Of(shape).elements();
   const int64_t width = std::ssize(values) / elements;
   std::string ordered(values.size(), '\0');
   for (int64_t offset = 0; offset < elements; ++offset) {

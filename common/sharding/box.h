@@ -42,8 +42,9 @@ struct Box {
 // Whether boxes that lie in a tensor hold each of its elements once.
 bool Tile(const std::vector<Box>& boxes, const std::vector<int64_t>& whole);
 
-// These are for a dense tensor with any strides, where none mean row-major. The first turns an
-// offset in its memory into a row-major index, and the second reorders all its values so.
+// These are for a dense tensor with any strides, where none mean row-major. The second turns an
+// offset in its memory into a row-major index, and the third reorders all its values so.
+bool IsRowMajor(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides);
 int64_t RowMajorIndex(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides,
                       int64_t offset);
 std::string RowMajor(const std::vector<int64_t>& shape, const std::vector<int64_t>& strides,

@@ -9,6 +9,7 @@ namespace shardkeep {
 namespace {
 
 constexpr size_t kUnitsPerWord = 64;
+constexpr uint8_t kOnlySkips = 255;  // See Patch.gaps.
 
 // The loops have fixed lengths and no branches, so that they are vectorised.
 template <typename Unit>
@@ -45,17 +46,25 @@ void MarkUnits(std::span<const std::byte> before, std::span<const std::byte> aft
 }
 
 template <typename Unit>
-void TakeUnits(std::span<const std::byte> values, std::span<const uint64_t> changed, uint32_t* gaps,
-               char* taken) {
+void TakeUnits(std::span<const std::byte> values, std::span<const uint64_t> changed, int64_t count,
+               v1::Patch& patch) {
+  std::string& all_gaps = *patch.mutable_gaps();
+  all_gaps.resize(count + values.size() / sizeof(Unit) / kOnlySkips);
+  patch.mutable_values()->resize(count * sizeof(Unit));
+  char* gaps = all_gaps.data();
+  char* taken = patch.mutable_values()->data();
   size_t next = 0;
   for (size_t word = 0; word < changed.size(); ++word) {
     for (uint64_t bits = changed[word]; bits != 0; bits &= bits - 1, taken += sizeof(Unit)) {
       const size_t offset = word * kUnitsPerWord + std::countr_zero(bits);
-      *gaps++ = offset - next;
+      for (; offset - next >= kOnlySkips; next += kOnlySkips)
+        *gaps++ = static_cast<char>(kOnlySkips);
+      *gaps++ = static_cast<char>(offset - next);
       std::memcpy(taken, &values[offset * sizeof(Unit)], sizeof(Unit));
       next = offset + 1;
     }
   }
+  all_gaps.resize(gaps - all_gaps.data());
 }
 
 }  // namespace
@@ -80,26 +89,30 @@ v1::Patch PatchOf(std::span<const std::byte> values, int unit, std::span<const u
   if (count == 0) return patch;
   // Where that matters, nearly every gap takes one byte.
   if (unit == 1 || count * (unit + 1) >= std::ssize(values)) return WholePatch(values);
-  patch.mutable_gaps()->Resize(static_cast<int>(count), 0);
-  patch.mutable_values()->resize(count * unit);
-  (unit == 2 ? TakeUnits<uint16_t> : TakeUnits<uint32_t>)(values, changed,
-                                                          patch.mutable_gaps()->mutable_data(),
-                                                          patch.mutable_values()->data());
+  (unit == 2 ? TakeUnits<uint16_t> : TakeUnits<uint32_t>)(values, changed, count, patch);
   return patch;
 }
 
 absl::Status CheckPatch(const v1::Patch& patch, int64_t count, int unit) {
-  const int64_t units = patch.whole() ? count : patch.gaps_size();
-  const int64_t end = std::accumulate(patch.gaps().begin(), patch.gaps().end(), units);
-  if (std::ssize(patch.values()) == units * unit && end <= count) return absl::OkStatus();
+  int64_t units = patch.whole() ? count : 0;
+  int64_t skipped = 0;
+  for (const uint8_t gap : patch.gaps()) {
+    skipped += gap;
+    units += gap == kOnlySkips ? 0 : 1;
+  }
+  if (std::ssize(patch.values()) == units * unit && units + skipped <= count)
+    return absl::OkStatus();
   return absl::InternalError("a worker has sent a patch that does not fit its run.");
 }
 
 std::vector<int64_t> OffsetsIn(const v1::Patch& patch, int unit) {
   std::vector<int64_t> offsets(patch.values().size() / unit);
-  for (int64_t at = 0, next = 0; at < std::ssize(offsets); ++at, ++next) {
-    if (!patch.whole()) next += patch.gaps(static_cast<int>(at));
-    offsets[at] = next;
+  if (patch.whole()) std::iota(offsets.begin(), offsets.end(), 0);
+  auto offset = offsets.begin();
+  int64_t next = 0;
+  for (const uint8_t gap : patch.gaps()) {
+    next += gap;
+    if (gap != kOnlySkips) *offset++ = next++;
   }
   return offsets;
 }

@@ -32,7 +32,7 @@ TEST(Patch, TurnsTheOldValuesIntoTheNew) {
 
 TEST(Patch, ThatReachesPastItsRunIsRefused) {
   v1::Patch patch;
-  patch.add_gaps(4);
+  patch.set_gaps("\x04");
   patch.set_values("ab");
   EXPECT_OK(CheckPatch(patch, 5, 2));
   EXPECT_ERROR(CheckPatch(patch, 4, 2), "does not fit");
