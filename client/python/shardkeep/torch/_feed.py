@@ -58,7 +58,7 @@ class Feed(feed.Feed[torch.Tensor]):
         indices = torch.frombuffer(update.indices, dtype=torch.int64).to(target.device)
         # Unlike put_, these are allowed under use_deterministic_algorithms.
         if target.is_contiguous():
-            target.view(-1).scatter_(0, indices, values.to(target))
+            target.view(-1)[indices] = values.to(target)
         else:
             target[torch.unravel_index(indices, target.shape)] = values.to(target)
 
