@@ -105,8 +105,9 @@ absl::Status WriteModel(std::vector<ExportedTensor> contents, int64_t steps,
                         const std::string& given, const ExportOptions& options) {
   SK_ASSIGN_OR_RETURN(fs::path output, WholePath(given));
   std::error_code ignored;
-  const bool is_folder = IsUrl(given) ? output.extension() != ".safetensors"
-                                      : fs::is_directory(output, ignored) || given.ends_with('/');
+  const bool may_be_file = output.extension() == ".safetensors" ||
+                           (!IsUrl(given) && options.shard_bytes == ExportOptions().shard_bytes);
+  const bool is_folder = !may_be_file || fs::is_directory(output, ignored) || given.ends_with('/');
   if (is_folder) output /= "model.safetensors";
   SK_RETURN_IF_ERROR(Storage::Of(output).EnsureFolder(output.parent_path()));
   SK_ASSIGN_OR_RETURN(output, ExportModel(std::move(contents), output, options));

@@ -70,8 +70,10 @@ absl::Status Feed::State::TryToPin(int64_t min_steps) {
     // The model may have ended, and the job have another of its name.
     if (const absl::Status again = FindOwners(); !again.ok() && !absl::IsAborted(again))
       return again;
-    return Aborted("the job has not committed ",
-                   min_steps > 1 ? absl::StrCat(min_steps, " steps.") : "a whole step.");
+    return Aborted("the job has not completed ",
+                   min_steps > 1 ? absl::StrCat(min_steps, " steps") : "a step",
+                   ". A step is complete once its iteration has ended, or in a plain loop once ",
+                   "all optimizers have stepped that did so in the step before.");
   }
   std::vector<uint64_t> digests;
   for (const v1::PinResponse& pin : owners->pins()) digests.push_back(pin.layout_digest());

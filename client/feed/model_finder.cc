@@ -1,6 +1,7 @@
 #include "client/feed/model_finder.h"
 
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "common/base/defaults.h"
 #include "common/net/credential_flags.h"
@@ -68,7 +69,10 @@ absl::StatusOr<v1::FindModelsResponse> ModelFinder::Ask() const {
 }
 
 absl::StatusOr<FoundModel> ModelFinder::Find() {
+  const Deadline call(kCallTimeout);
   const absl::StatusOr<v1::FindModelsResponse> response = Ask();
+  // A suspended job is silent, whereas the host of one that has ended refuses the call.
+  if (!response.ok() && call.passed()) return lasting_ = Aborted("the job does not answer.");
   const auto ended = [&](absl::string_view detail) {
     return absl::OutOfRangeError(absl::StrCat("the job \"", job_, "\" has ended", detail, "."));
   };
@@ -84,12 +88,13 @@ absl::StatusOr<FoundModel> ModelFinder::Find() {
 absl::StatusOr<FoundModel> ModelFinder::Choose(const v1::FindModelsResponse& response) {
   std::vector<std::string> names;
   std::vector<FoundModel> matches;
+  const std::string in_joint_name = absl::StrReplaceAll(model_, {{"+", "-"}});
   for (const v1::FindModelsResponse::Owners& model : response.models()) {
     std::vector<std::string> parts = {model.name()};
     if (model.joined()) parts = absl::StrSplit(model.name(), '+');
     for (size_t place = 0; place < parts.size(); ++place) {
       names.push_back(parts[place]);
-      if (!model_.empty() && parts[place] != model_) continue;
+      if (!model_.empty() && parts[place] != (model.joined() ? in_joint_name : model_)) continue;
       matches.push_back({model.id(),
                          model.joined() ? absl::StrCat(place, ".") : "",
                          {model.addresses().begin(), model.addresses().end()}});
@@ -111,7 +116,7 @@ absl::StatusOr<FoundModel> ModelFinder::Choose(const v1::FindModelsResponse& res
 }
 
 absl::Status ModelFinder::Unless(absl::Duration length, const absl::Status& failure) {
-  if (std::exchange(lasting_, failure) != failure) since_ = Deadline(length);
+  if (std::exchange(lasting_, failure).code() != failure.code()) since_ = Deadline(length);
   return since_.passed() ? failure : Aborted(failure.message());
 }
 

@@ -173,6 +173,7 @@ absl::StatusOr<fs::path> ExportModel(std::vector<ExportedTensor> contents, const
     if (renames && rename((file + suffix).c_str(), file.c_str()) != 0)
       return SystemError("cannot write ", file);
   }
+  if (!indexed) RemoveFile(index_path).IgnoreError();  // It would lead a loader to older weights.
   return written.back();
 }
 

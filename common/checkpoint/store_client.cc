@@ -75,7 +75,8 @@ class StoreProcess {
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
     errno = error;
-    if (error != 0) return SystemError("cannot run ", python);
+    if (error != 0)
+      return SystemError("cannot run ", python, ", which $SHARDKEEP_PYTHON can replace");
     input_.emplace(std::move(ends.first));
     return absl::OkStatus();
   }

@@ -83,7 +83,8 @@ TEST_P(FeedTest, LaterPullsBringOnlyChangesAtAnyPace) {
       const int64_t before = feeds[i]->bytes_received();
       EXPECT_EQ(Must(feeds[i]->Pull(weights[i])), steps);
       ExpectStep(steps, weights[i]);
-      if (round > 20) EXPECT_LT(feeds[i]->bytes_received() - before, kElements / 4);
+      if (round <= 20) continue;
+      EXPECT_LT(feeds[i]->bytes_received() - before, kElements / 4);
     }
   }
 }

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardkeep.torch as sk
-from tests.support.cluster import assert_all_fail
+from tests.support.cluster import Cluster, assert_all_fail
 from tests.support.models import adamw, mlp, sgd, train, weights
 from tests.support.processes import run as run_program
 from tests.support.runs import run_sharded, run_unsharded
@@ -66,3 +66,16 @@ def test_it_goes_on_as_one_process_would(cluster_of, saved, level):
 def test_another_model_or_optimizer_is_refused(cluster_of, saved, options, text):
     loop = functools.partial(going_on, folder=saved, **options)
     assert_all_fail(cluster_of(2).attempt(run_sharded, loop=loop, level="os"), sk.UsageError, text)
+
+
+def resuming(run, folder):
+    model = mlp()
+    run.wrap(model, optimizer := adamw(model.parameters()))
+    next(iter(optimizer.steps(3, checkpoint_dir=folder)))
+
+
+def test_a_loop_does_not_start_anew_beside_it(saved):
+    with Cluster(2) as cluster:
+        loop = functools.partial(resuming, folder=saved.parent)
+        outcomes = cluster.attempt(run_sharded, loop=loop, level="os")
+        assert_all_fail(outcomes, sk.UsageError, "Read it with sk.load")

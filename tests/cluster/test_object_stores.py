@@ -71,6 +71,30 @@ def test_a_signal_to_every_process_saves_into_the_bucket(tmp_path, s3, mode):
         assert_same(job.finals(), undisturbed(2)[0])
 
 
+def test_the_save_on_stopping_outlasts_an_outage(tmp_path, s3):
+    options = "--checkpoint-dir", f"s3://{s3.bucket}", "--checkpoint-every", 100
+    with KeptJob(tmp_path, *options, "--hold-at", 7) as job:
+        job.launch(2).await_step(7)
+        s3.down = True
+        job.launchers[0].send_signal(signal.SIGTERM)
+        eventually(lambda: s3.refused_writes > 8)  # Each attempt begins by writing a lock.
+        s3.down = False
+        assert job.finish() == [128 + signal.SIGTERM], job.output
+    assert s3.steps() == [7], job.output
+
+
+def test_training_goes_on_while_the_store_is_silent(tmp_path, s3):
+    options = "--checkpoint-dir", f"s3://{s3.bucket}", "--checkpoint-every", 16
+    with KeptJob(tmp_path, *options, "--hold-at", 7) as job:
+        job.launch(2).await_step(7)
+        s3.answers.clear()
+        job.release(7)
+        job.await_step(29)
+        s3.answers.set()
+        assert job.finish() == [0], job.output
+    assert s3.steps() == [16, 30], job.output
+
+
 _RUN = {}
 
 

@@ -110,6 +110,9 @@ def test_later_pulls_bring_only_what_has_changed(cluster, level):
         for target in (model, wider):
             feed.pull(target)
             assert_identical(target.state_dict(), network_with(expected, target).state_dict())
+        wider.tokens.weight.data[[0, 1]] = wider.tokens.weight.data[[1, 0]]
+        feed.pull(wider)
+        assert_identical(wider.state_dict(), network_with(expected, wider).state_dict())
         metrics = cluster.metrics(0)
         assert metrics["shardkeep_readers"] == 1
         assert metrics["shardkeep_reader_sent_bytes_total"] > 0
@@ -172,15 +175,32 @@ def test_mistakes_are_named_and_change_nothing(cluster):
         feed.pull(network())
     with pytest.raises(sk.UsageError, match=r'no model "other", but only .*"strict"'):
         sk.subscribe(cluster.coordinator, model="other", timeout=0.5).pull(network())
-    with pytest.raises(sk.ShardkeepError, match="has not committed 9 steps"):
+    with pytest.raises(sk.ShardkeepError, match="has not completed 9 steps"):
         sk.subscribe(cluster.coordinator, model="strict", timeout=2.5).pull(network(), min_steps=9)
+
+
+def begin_untied(job):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    _RUN["untied"] = sk.group_sharded_parallel(
+        model, torch.optim.AdamW(model.parameters()), "os", name="untied"
+    )
+
+
+def test_a_model_that_is_tied_only_here_is_refused(cluster):
+    cluster.run(begin_untied)
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    model[1].weight = model[0].weight
+    with pytest.raises(sk.UsageError, match=r'"0.weight" and "1.weight" are tied here'):
+        sk.subscribe(cluster.coordinator, model="untied").pull(model)
 
 
 def test_a_live_job_is_exported(cluster, tmp_path):
     cluster.run(begin, name="exported", level="p_g_os")
     expected = cluster.run(step, name="exported")[0]
     target = "--coordinator", cluster.coordinator, "--model", "exported"
+    (tmp_path / "model.safetensors.index.json").write_text("{}")  # An earlier export has left it.
     done = run("shardkeep", "checkpoint", "export", "--live", *target, tmp_path)
+    assert not (tmp_path / "model.safetensors.index.json").exists()
     assert "wrote step 1" in done.stdout, done.stderr
     assert_identical(safetensors.torch.load_file(tmp_path / "model.safetensors"), expected)
 

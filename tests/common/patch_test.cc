@@ -21,7 +21,7 @@ TEST(Patch, TurnsTheOldValuesIntoTheNew) {
     MarkChanges(before, after, unit, changed);
     const v1::Patch patch = PatchOf(after, unit, changed);
     EXPECT_OK(CheckPatch(patch, count, unit));
-    if (unit > 1) EXPECT_LE(patch.values().size(), size_t{2} * flips * unit);
+    EXPECT_TRUE(unit == 1 || patch.values().size() <= size_t{2} * flips * unit);
     const char* value = patch.values().data();
     for (const int64_t offset : OffsetsIn(patch, unit)) {
       std::memcpy(&before[offset * unit], std::exchange(value, value + unit), unit);

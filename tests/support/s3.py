@@ -21,12 +21,16 @@ class S3(contextlib.ExitStack):
         super().__init__()
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         self.holds_parts = self.down = False
+        self.refused_writes = 0
+        self.answers = threading.Event()  # While it is clear, calls hang.
+        self.answers.set()
         self.has_held, self._closed = threading.Event(), threading.Event()
         self._moto = DomainDispatcherApplication(create_backend_app)
         server = make_server("127.0.0.1", 0, self._serve, threaded=True)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         self.callback(server.shutdown)
         self.callback(self._closed.set)
+        self.callback(self.answers.set)
         self.variables = {
             "AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.port}",
             "AWS_ACCESS_KEY_ID": "test",
@@ -41,11 +45,13 @@ class S3(contextlib.ExitStack):
         }
 
     def _serve(self, request, respond):
+        self.answers.wait(DEADLINE)
         is_held = self.holds_parts and "partNumber=2" in request["QUERY_STRING"]
         if is_held:
             self.has_held.set()
             self._closed.wait(DEADLINE)
         if self.down or is_held:
+            self.refused_writes += request["REQUEST_METHOD"] == "PUT"
             respond("503 Service Unavailable", [("Content-Length", "0")])
             return []
         return self._moto(request, respond)

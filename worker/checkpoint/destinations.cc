@@ -68,47 +68,28 @@ Destinations::~Destinations() {
   if (key_) LineageTable::Get().Forget(*key_);
 }
 
-absl::StatusOr<Destinations::Opened> Destinations::Open(const Request& request, v1::Ballot ballot,
-                                                        const CastVote& vote) {
-  Opened opened;
-  SK_ASSIGN_OR_RETURN(opened.decision, AgreeOnLineage(request, vote));
-  if (opened.decision.has_refusal()) return opened;
-  const PeerGroup& everyone = request.members.everyone();
-  if (everyone.self == 0 && !ballot.has_objection()) {
-    if (auto draft = BeginDraft(request); draft.ok()) {
-      opened.draft = *std::move(draft);
-      ballot.set_announcement(opened.draft->folder());
-    } else {
-      *ballot.mutable_objection() = ToProto(draft.status());
-    }
-  }
-  SK_ASSIGN_OR_RETURN(opened.decision, vote(std::move(ballot)));
-  if (opened.decision.has_refusal()) {
-    opened.draft = nullptr;
-  } else if (everyone.self + 1 == std::ssize(everyone.ranks)) {
-    // If this member cannot write there, its shard will say so.
-    Hold(request, Role::kDeputy).IgnoreError();
-  }
-  return opened;
-}
-
 absl::StatusOr<v1::Decision> Destinations::Probe(const Request& request, const CastVote& vote) {
-  if (request.directory.empty()) return AgreeOnLineage(request, vote);
-  SK_ASSIGN_OR_RETURN(const Opened opened, Open(request, {}, vote));
-  if (opened.decision.has_refusal()) return opened.decision;
+  SK_ASSIGN_OR_RETURN(v1::Decision decision, Agree(request, vote));
+  if (decision.has_refusal() || request.directory.empty()) return decision;
   const PeerGroup& everyone = request.members.everyone();
+  absl::StatusOr<std::unique_ptr<DraftCheckpoint>> draft = nullptr;
+  if (everyone.self == 0) draft = BeginDraft(request.directory, request.index);
+  v1::Ballot ballot = BallotOn(draft.status());
+  if (draft.ok() && *draft) ballot.set_announcement((*draft)->folder());
+  SK_ASSIGN_OR_RETURN(decision, vote(std::move(ballot)));
+  if (decision.has_refusal()) return decision;
+  if (everyone.self + 1 == std::ssize(everyone.ranks)) JoinLock(request.directory, request.index);
   const absl::Status written = WithContext(
       absl::StrCat("rank ", everyone.own_rank(), " cannot save into ", request.directory),
-      WriteProbe(opened.decision.announcement(), everyone.self));
-  SK_ASSIGN_OR_RETURN(v1::Decision decision, vote(BallotOn(written)));
+      WriteProbe(decision.announcement(), everyone.self));
+  SK_ASSIGN_OR_RETURN(decision, vote(BallotOn(written)));
   if (decision.has_refusal()) return decision;
   probed_ = request.directory;
   const int members = request.members.division().size();
-  return vote(BallotOn(opened.draft ? AwaitProbes(*opened.draft, members) : absl::OkStatus()));
+  return vote(BallotOn(*draft ? AwaitProbes(**draft, members) : absl::OkStatus()));
 }
 
-absl::StatusOr<v1::Decision> Destinations::AgreeOnLineage(const Request& request,
-                                                          const CastVote& vote) {
+absl::StatusOr<v1::Decision> Destinations::Agree(const Request& request, const CastVote& vote) {
   key_ = LineageTable::Key::Of(request.members.everyone());
   v1::Lineage& lineage = request.index.lineage;
   lineage = LineageTable::Get().Find(*key_);
@@ -133,21 +114,27 @@ absl::StatusOr<v1::Decision> Destinations::AgreeOnLineage(const Request& request
   return decision;
 }
 
-absl::StatusOr<std::unique_ptr<DraftCheckpoint>> Destinations::BeginDraft(const Request& request) {
-  SK_ASSIGN_OR_RETURN(const DirectoryLock* lock, Hold(request, Role::kContender));
-  SK_RETURN_IF_ERROR(
-      LineageTable::Get().NoteSave(*key_, request.index, RealPath(request.directory), opened_ns_));
-  return DraftCheckpoint::Begin(*lock, request.index.steps);
+absl::StatusOr<std::unique_ptr<DraftCheckpoint>> Destinations::BeginDraft(
+    const std::string& directory, const CheckpointIndex& index) {
+  SK_ASSIGN_OR_RETURN(const DirectoryLock* lock,
+                      Hold(directory, index.lineage.run(), Role::kContender));
+  SK_RETURN_IF_ERROR(LineageTable::Get().NoteSave(*key_, index, RealPath(directory), opened_ns_));
+  return DraftCheckpoint::Begin(*lock, index.steps);
 }
 
-absl::StatusOr<const DirectoryLock*> Destinations::Hold(const Request& request, Role role) {
-  const std::string& directory = request.directory;
+void Destinations::JoinLock(const std::string& directory, const CheckpointIndex& index) {
+  // If this member cannot write there, its shard will say so.
+  Hold(directory, index.lineage.run(), Role::kDeputy).IgnoreError();
+}
+
+absl::StatusOr<const DirectoryLock*> Destinations::Hold(const std::string& directory, uint64_t run,
+                                                        Role role) {
   const auto found = std::ranges::find(locks_, directory, [](auto& entry) { return entry.first; });
   if (found != locks_.end()) {
     if (found->second->held()) return found->second.get();
     locks_.erase(found);
   }
-  const DirectoryLock::Owner owner = LockOwnerOf(options_, request.index.lineage.run());
+  const DirectoryLock::Owner owner = LockOwnerOf(options_, run);
   SK_ASSIGN_OR_RETURN(auto lock, role == Role::kContender ? DirectoryLock::Acquire(directory, owner)
                                                           : DirectoryLock::Join(directory, owner));
   if (locks_.size() == kMostLocks) {

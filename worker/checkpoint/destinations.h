@@ -17,8 +17,8 @@ namespace shardkeep {
 DirectoryLock::Owner LockOwnerOf(const WorkerOptions& options, uint64_t run);
 
 // The directories that a model saves into. The first member locks each against other jobs, and the
-// last member holds the lock too, so that it outlasts the loss of either. All members call each
-// method together, while no save is under way. Not thread-safe.
+// last member holds the lock too, so that it outlasts the loss of either. All members call a
+// method that votes together. Not thread-safe.
 //
 // A method fails if a vote has failed. If a directory cannot be used, the decision has a refusal.
 class Destinations {
@@ -29,16 +29,16 @@ class Destinations {
     CheckpointIndex& index;  // It describes the model, and receives its lineage.
     bool kept = false;       // Whether the model is kept, so that its workers may all be new.
   };
-  struct Opened {
-    v1::Decision decision;                   // It announces the new folder.
-    std::unique_ptr<DraftCheckpoint> draft;  // Only the first member has it.
-  };
 
   explicit Destinations(const WorkerOptions& options) : options_(options) {}
   ~Destinations();
 
-  // Begins a checkpoint. `ballot` may carry notes and an objection of the caller's.
-  absl::StatusOr<Opened> Open(const Request& request, v1::Ballot ballot, const CastVote& vote);
+  // Agrees on the directory and the lineage. It touches no file, unless all workers are new.
+  absl::StatusOr<v1::Decision> Agree(const Request& request, const CastVote& vote);
+  // The first member then begins the checkpoint, and once it has, the last one joins the lock.
+  absl::StatusOr<std::unique_ptr<DraftCheckpoint>> BeginDraft(const std::string& directory,
+                                                              const CheckpointIndex& index);
+  void JoinLock(const std::string& directory, const CheckpointIndex& index);
   // Rehearses a save, with a few bytes from each member, and keeps the directory locked from then
   // on. If the directory is empty, it only makes sure that all members have given none.
   absl::StatusOr<v1::Decision> Probe(const Request& request, const CastVote& vote);
@@ -46,9 +46,7 @@ class Destinations {
  private:
   enum class Role { kContender, kDeputy };
 
-  absl::StatusOr<v1::Decision> AgreeOnLineage(const Request& request, const CastVote& vote);
-  absl::StatusOr<std::unique_ptr<DraftCheckpoint>> BeginDraft(const Request& request);
-  absl::StatusOr<const DirectoryLock*> Hold(const Request& request, Role role);
+  absl::StatusOr<const DirectoryLock*> Hold(const std::string& directory, uint64_t run, Role role);
 
   const WorkerOptions& options_;
   const int64_t opened_ns_ = NowNs();

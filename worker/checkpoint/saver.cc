@@ -32,16 +32,18 @@ absl::Status Saver::Begin(const v1::Save& save, const Source& source, const Cast
   auto snapshot =
       Snapshot::Pin(source.shard, *options_.backend.device, source.version, writer.shard.runs());
   if (!snapshot.ok()) *ballot.mutable_objection() = ToProto(snapshot.status());
-  SK_ASSIGN_OR_RETURN(Destinations::Opened opened,
-                      destinations_.Open({save.directory(), members, writer.index, source.kept},
-                                         std::move(ballot), vote));
-  const v1::Decision& decision = opened.decision;
+  ballot.set_announcement(absl::StrCat(RandomId()));
+  SK_ASSIGN_OR_RETURN(
+      v1::Decision decision,
+      destinations_.Agree({save.directory(), members, writer.index, source.kept}, vote));
+  if (!decision.has_refusal()) {
+    SK_ASSIGN_OR_RETURN(decision, vote(std::move(ballot)));
+  }
   const absl::Status refusal =
       decision.has_refusal() ? FromProto(decision.refusal()) : absl::OkStatus();
   if (refusal.ok()) {
     snapshot_ = writer.snapshot = *std::move(snapshot);
-    writer.folder = decision.announcement();
-    writer.draft = std::move(opened.draft);
+    writer.key = decision.announcement();
     for (int part = 0; part < members.division().parts(); ++part) {
       if (!decision.notes().contains(part)) continue;
       AddHistories(writer.index, members.catalog(), part, decision.notes().at(part));
@@ -55,7 +57,8 @@ absl::Status Saver::Begin(const v1::Save& save, const Source& source, const Cast
       [this, save, refusal, reply = std::move(reply), writer = std::move(writer)]() mutable {
         const int64_t start_ns = NowNs();
         absl::SleepFor(options_.delays[kCheckpoint]);
-        const absl::Status status = refusal.ok() ? writer.Write() : refusal;
+        const absl::Status status =
+            refusal.ok() ? writer.Write(destinations_, save.directory()) : refusal;
         telemetry_.timeline.AddSpan(kCheckpoint, {start_ns, NowNs()}, writer.bytes_written);
         reply(Conclude(save, status, {writer.index.steps, writer.folder}));
       });

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <stop_token>
 
+#include "worker/checkpoint/destinations.h"
 #include "worker/checkpoint/shard_writer.h"
 #include "worker/checkpoint/snapshot.h"
 #include "worker/peers/peer_group.h"
@@ -11,13 +12,14 @@ namespace shardkeep {
 
 // Writes one member's part of a checkpoint. It shares nothing with the model's thread.
 struct CheckpointWriter {
-  // Writes this member's shard, after which the first member publishes the checkpoint and prunes
-  // older ones. Returns when that is done, or with the first failure of any member.
-  absl::Status Write();
+  // The first member makes the folder, each writes its shard, and the first then publishes the
+  // checkpoint and prunes older ones. Returns after that, or with the first failure of any member.
+  absl::Status Write(Destinations& destinations, const std::string& directory);
 
   ShardWriter shard;
   std::shared_ptr<Snapshot> snapshot;
   CheckpointIndex index;  // Its list of shards is filled in by Write.
+  std::string key;        // It tells this save's messages from those of others.
   std::filesystem::path folder;
   std::unique_ptr<DraftCheckpoint> draft;  // Only the first member has it.
   int keep_last;

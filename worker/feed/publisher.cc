@@ -170,7 +170,7 @@ absl::StatusOr<v1::PullResponse> Publisher::Pull(const v1::PullRequest& request)
     const absl::MutexLock lock(&mutex_);
     const auto found = readers_.find(request.subscription().reader());
     if (found == readers_.end() || found->second.pinned != ShardVersion{request.version()}) {
-      return Aborted("the subscriber was too slow, and has been dropped.");
+      return Aborted("the subscriber was too slow, and has been dropped. Pull again.");
     }
     Reader& reader = found->second;
     reader.heard = Deadline(absl::ZeroDuration());

@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "common/base/paths.h"
 #include "common/sharding/wire.h"
 
 namespace shardkeep {
@@ -16,6 +17,8 @@ constexpr uint64_t kGenerationOfTheSave = UINT32_MAX;
 constexpr int kLeasesForAWriter = 3;
 // How often a save is tried again after a connection has broken, though no worker has died.
 constexpr int kMostRetries = 2;
+// This save is the state's only copy, so it waits so long for an object store that is down.
+constexpr absl::Duration kLongestOutage = absl::Minutes(5);
 
 absl::Duration CallTimeout(const Rescue::Order& order) {
   return kLongestStopCall + order.lease / 5;
@@ -110,12 +113,18 @@ Rescue::Responses Rescue::CallAll(const Order& order, const v1::StopRequest& req
 std::optional<v1::StopOutcome> Rescue::Lead(const Order& order) {
   absl::StatusOr<Saved> saved;
   std::optional<std::vector<int>> missing;
+  const bool to_store = IsUrl(order.policy.rescue_directory());
+  const Deadline outage(std::min(kLongestOutage, options_.timeout / 2));
   for (int retries = 0; !saved.ok();) {
     const Survey survey = StopAll(order);
     if (survey.verdict && !survey.verdict->has_outcome()) return std::nullopt;
     if (survey.verdict) return survey.verdict->outcome();
     const bool has_shrunk = !missing || survey.missing.size() > missing->size();
-    if (!has_shrunk && (!absl::IsUnavailable(saved.status()) || retries++ == kMostRetries)) break;
+    if (!has_shrunk && !absl::IsUnavailable(saved.status())) break;
+    if (!has_shrunk && retries++ >= kMostRetries) {
+      if (!to_store || outage.passed() || !order.check().ok()) break;
+      absl::SleepFor(absl::Seconds(1));
+    }
     missing = survey.missing;
     saved = Save(order, survey);
     if (!survey.plan) break;

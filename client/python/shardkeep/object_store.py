@@ -37,9 +37,10 @@ def _file_system(scheme: str) -> Any:
         import fsspec
 
         return fsspec.filesystem(scheme, use_listings_cache=False)
-    except ImportError:
+    except ImportError as error:
         raise _RefusalError(
-            f"{scheme}:// needs the package {_PACKAGES[scheme]}. Install it on every host."
+            f"{scheme}:// needs the package {_PACKAGES[scheme]}, which cannot be imported "
+            f"({error.__cause__ or error}). Install it on every host."
         ) from None
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import glob
 import math
 import os
 from collections.abc import Iterable, Mapping
@@ -34,6 +35,16 @@ def path_of(name: str, path: Any) -> str:
     if not os.path.isabs(whole := directory_of(name, path)):
         raise UsageError(f"{name} is the URL {whole}, but must be a directory on a file system.")
     return whole
+
+
+def _check_none_is_foreign(directory: str) -> None:
+    for pattern in (".metadata", "*/.metadata"):
+        for found in glob.iglob(pattern, root_dir=directory):
+            raise UsageError(
+                f"{os.path.dirname(os.path.join(directory, found))} is a checkpoint of "
+                "torch.distributed.checkpoint, from which steps() does not resume. Read it with "
+                "sk.load before the loop, and give steps() another directory."
+            )
 
 
 class SaveFuture:
@@ -299,6 +310,8 @@ class Checkpoints:
         self.resumed_from.add(directory)
         fewest = 0 if counts_anew else self._keeping.native.committed_steps()
         loaded = self._load(directory, resuming=True, fewest_steps=fewest)
+        if loaded is None and not fewest:
+            _check_none_is_foreign(directory)
         self._head_for(loaded, resuming=True)
         return loaded is not None
 

@@ -153,7 +153,7 @@ class Feed(abc.ABC, Generic[Tensor]):
         The commit is chosen by this call, which sets `steps`. All values travel every time.
 
         Raises:
-            StepAborted: if a fault takes the commit away meanwhile. Call this again.
+            StepAborted: if a fault, or a long pause, loses the commit meanwhile. Call this again.
         """
         with self._lock:
             self.steps = self._begin(min_steps)
@@ -232,11 +232,22 @@ def _check_fit(
                 f'"{name}" has the shape {shapes[name]} in the job, and '
                 f"{list(targets[name].shape)} here. Build the model that the job trains."
             )
+    sources: dict[int, tuple[str, _native.FeedTensor]] = {}
+    for name, tensor in ((name, t) for t in tensors for name in t.names if name in targets):
+        other, source = sources.setdefault(id(targets[name]), (name, tensor))
+        if source is not tensor:
+            raise UsageError(
+                f'"{other}" and "{name}" are tied here, and are not in the job. Build the model '
+                "that the job trains."
+            )
     for name in sorted(shapes.keys() ^ targets.keys()) if strict else ():
         if name.endswith(_EXTRA_STATE):
             continue
         if name in shapes:
             raise UsageError(f'the job\'s model has "{name}", and this one does not. {remedy}')
         if not has_buffers:
-            remedy += " If it is a buffer, have the job loop over steps(), which commits those."
+            remedy += (
+                " A job publishes buffers only in a loop over steps(). If it has yet to reach its "
+                "loop, pass min_steps=1."
+            )
         raise UsageError(f'the job does not publish "{name}". {remedy}')

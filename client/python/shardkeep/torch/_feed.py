@@ -36,11 +36,14 @@ class Feed(feed.Feed[torch.Tensor]):
         return targets
 
     def _fingerprint_of(self, target: torch.Tensor) -> object:
-        # Sums of short rows take one pass over the memory, and leave little for the checksum.
+        # The sums of short rows and of their columns are quick, and also show a change of order.
         raw = bits_of(target).view(torch.uint8)
         end = 0 if raw.storage_offset() % 8 else len(raw) // _ROW_BYTES * _ROW_BYTES
-        sums = raw[:end].view(torch.int64).view(-1, _ROW_BYTES // 8).sum(1) if end else raw[:0]
-        return target.dtype, checksum(torch.cat([sums.view(torch.uint8), raw[end:]]))
+        parts = [raw[end:]]
+        if end:
+            rows = raw[:end].view(torch.int64).view(-1, _ROW_BYTES // 8)
+            parts += [rows.sum(axis).view(torch.uint8) for axis in (0, 1)]
+        return target.dtype, checksum(torch.cat(parts))
 
     def _tensor_of(self, update: feed.Update) -> torch.Tensor:
         dtype = _DTYPES[update.tensor.dtype]

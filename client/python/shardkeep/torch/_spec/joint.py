@@ -65,7 +65,7 @@ def joint_options(members: Sequence[Options]) -> Options:
         reduce_overlap=all(own.reduce_overlap for own in members),
         broadcast_overlap=all(own.broadcast_overlap for own in members),
         sync_comm=any(own.sync_comm for own in members),
-        name="+".join(map(name_of, members))[:_MOST_NAME_CHARACTERS],
+        name="+".join(name_of(own).replace("+", "-") for own in members)[:_MOST_NAME_CHARACTERS],
         param_dtype=_common("param_dtype", dtypes),
         members=members,
         **{name: _common(name, [getattr(own, name) for own in members]) for name in _SHARED},
