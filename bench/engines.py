@@ -90,13 +90,41 @@ def _ours(
     return Engine(title, take_over, flags)
 
 
-def _replicate(model: nn.Module) -> nn.Module:
+def _replicate(model: nn.Module, megabytes: int | None = None) -> Any:
     dist.init_process_group("gloo")
-    return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view=True, bucket_cap_mb=megabytes
+    )
 
 
-def ddp(model: nn.Module) -> Training:
-    return Training(_replicate(model), _adamw(model))
+def ddp(model: nn.Module, megabytes: int | None = None) -> Training:
+    return Training(_replicate(model, megabytes), _adamw(model))
+
+
+def in_halves(model: nn.Module) -> Training:
+    widen_products()
+    halves = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.bfloat16}
+    return _ours("", "os_g", **halves).take_over(model)
+
+
+def ddp_in_halves(model: nn.Module, megabytes: int | None = None) -> Training:
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+
+    widen_products()
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)  # type: ignore[method-assign]
+    module = _replicate(model, megabytes)
+    module.register_comm_hook(None, bf16_compress_hook)
+    return Training(module, _adamw(model))
+
+
+def _compiled(engine: str, model: Any) -> Training:
+    # FSDP2 runs its hooks around the compiled code only if that is the forward pass alone.
+    for block in model.blocks:
+        if ENGINES[engine].flags is None:
+            block.forward = torch.compile(block.forward, fullgraph=True)
+        else:
+            block.compile(fullgraph=True)
+    return ENGINES[engine].take_over(model)
 
 
 def muon_optimizers(model: Any) -> list[torch.optim.Optimizer]:
@@ -170,6 +198,7 @@ ENGINES = {
     "os": _ours("Shardkeep `os`", "os"),
     "os_g": _ours("Shardkeep `os_g`", "os_g"),
     "p_g_os": _ours("Shardkeep `p_g_os`", "p_g_os"),
+    "p_g_os_all": _ours("`p_g_os` with every tensor sharded", "p_g_os", segment_size=0),
     "gloo": _ours("`os_g` over Gloo", "os_g", "--transport=gloo"),
     "kept": _ours("`os_g` under `steps()`", "os_g", loop=KeptTraining, replicas=0),
     "twin": _ours("`os_g` with a twin", "os_g", loop=KeptTraining, replicas=1),
@@ -179,6 +208,8 @@ ENGINES = {
     "reduce": _ours("`os_g` with reduce overlap only", "os_g", broadcast_overlap=False),
     "groups": _ours("`os_g` with two broadcast groups", "os_g", broadcast_groups=2),
     "ddp": Engine("DDP", ddp),
+    "ddp_8": Engine("DDP, buckets of 8 MB", functools.partial(ddp, megabytes=8)),
+    "ddp_100": Engine("DDP, buckets of 100 MB", functools.partial(ddp, megabytes=100)),
     "zero": Engine("DDP + ZeroRedundancyOptimizer", zero_redundancy),
     "fsdp2": Engine("FSDP2, stage 2", functools.partial(fsdp2, stage=2)),
     "fsdp2_3": Engine("FSDP2, stage 3", functools.partial(fsdp2, stage=3)),
@@ -187,10 +218,21 @@ ENGINES = {
     FLOOR: Engine("Forward and backward alone", lambda model: NoTraining(model, None)),
 }
 PEERS = tuple(name for name, engine in ENGINES.items() if engine.flags is None and name != FLOOR)
-# These two train another way, and so race only each other.
+# Each of the next two sets trains another way, and so races only within itself.
 WITH_MUON = {
     "muon": Engine("Shardkeep `os_g` with Muon", muon, ()),
     "ddp_muon": Engine("DDP with Muon", ddp_with_muon),
 }
-ENGINES |= WITH_MUON
+IN_HALVES = {
+    "halves": Engine("`os_g` in bfloat16", in_halves, ()),
+    "ddp_halves": Engine("DDP with autocast and its bfloat16 hook", ddp_in_halves),
+    "ddp_halves_8": Engine(
+        "The same, buckets of 8 MB", functools.partial(ddp_in_halves, megabytes=8)
+    ),
+}
+COMPILED = {
+    "p_g_os_compiled": Engine("`p_g_os`, compiled", functools.partial(_compiled, "p_g_os"), ()),
+    "fsdp2_compiled": Engine("FSDP2, stage 3, compiled", functools.partial(_compiled, "fsdp2_3")),
+}
+ENGINES |= WITH_MUON | IN_HALVES | COMPILED
 ENGINES["small_rate"] = Engine("`os_g` in bfloat16, at a rate of 1e-6", at_a_small_rate, ())

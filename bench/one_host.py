@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from bench.engines import ENGINES, FLOOR, PEERS
+from bench.engines import COMPILED, ENGINES, FLOOR, PEERS
 from bench.launch import launch
 from bench.report import Goal, print_table
 from bench.rounds import Rounds
@@ -11,19 +11,21 @@ LEVELS = ("os", "os_g", "p_g_os")
 STAGE_2, STAGE_3 = ("fsdp2", "deepspeed"), ("fsdp2_3", "deepspeed_3")
 ENTRANTS = {
     "sync": (*LEVELS, "gloo", "kept", "twin", *PEERS, FLOOR),
-    "train": ("os_g", "ddp", "zero", *STAGE_2, FLOOR),  # Stage 3 only adds to their steps.
+    "train": ("os_g", "ddp", "ddp_100", "zero", *STAGE_2, *COMPILED, FLOOR),
+    "deep": ("os_g", "p_g_os_all", "ddp", "fsdp2_3", FLOOR),
     "demo": ("os_g", "ddp", "zero", "fsdp2"),
 }
 # By workload: an engine, what it is held against, and the most that it may take of that one's step.
 LIMITS: dict[str, list[tuple[str, Sequence[str], float]]] = {
     "sync": [
-        ("os_g", PEERS, 0.60),
+        ("os_g", PEERS, 0.55),
         ("os_g", STAGE_2, 0.40),
-        ("p_g_os", STAGE_3, 0.50),
+        ("p_g_os", STAGE_3, 0.40),
         ("gloo", PEERS, 0.90),
-        ("twin", ["kept"], 1.25),
+        ("twin", ["kept"], 1.10),
     ],
-    "train": [("os_g", PEERS, 0.88)],
+    "train": [("os_g", PEERS, 0.88), ("p_g_os_compiled", ["fsdp2_compiled"], 1)],
+    "deep": [("os_g", PEERS, 0.85), ("p_g_os_all", STAGE_3, 0.25)],
 }
 
 

@@ -31,6 +31,7 @@ def _update_kernel(rounds: int) -> list[Goal]:
 # What is not a race of all engines. Each takes the number of rounds.
 OTHERS: dict[str, Callable[[int], list[Goal] | None]] = {
     "muon": muon.measure,
+    "link_halves": slow_link.measure_in_halves,
     "kernel": _update_kernel,
     "scale": scale.measure,
     "growth": growth.measure,
@@ -45,7 +46,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "./dev bench",
         description=__doc__,
-        epilog="engines:\n" + "\n".join(f"  {name:<13}{e.title}" for name, e in ENGINES.items()),
+        epilog="engines:\n" + "\n".join(f"  {name:<17}{e.title}" for name, e in ENGINES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add, workloads = parser.add_argument, [*one_host.ENTRANTS, "link", *OTHERS]
@@ -57,8 +58,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more.")
-    if os.geteuid() != 0 and {"link", "pipeline"} & set(arguments.workloads):
-        parser.error("link and pipeline take root. Run this as root, or choose other --workloads.")
+    if os.geteuid() != 0 and {"link", "link_halves", "pipeline"} & set(arguments.workloads):
+        parser.error("a slow link takes root. Run this as root, or choose other --workloads.")
     return arguments
 
 

@@ -57,10 +57,10 @@ class Rounds:
                 row.append("" if name == "os_g" else spread(self.ratios("os_g", name)))
         return header, rows
 
-    def check_losses(self) -> None:
+    def check_losses(self, tolerance: float = LOSS_TOLERANCE) -> None:
         """Exits unless all engines have trained the same model."""
         losses = [run.losses for name, runs in self.runs.items() if name != FLOOR for run in runs]
         gap = max((max(step) - min(step) for step in zip(*losses, strict=True)), default=0)
         print(f"The losses of all runs differ by at most {gap:.1e}.\n", flush=True)
-        if not gap <= LOSS_TOLERANCE:
+        if not gap <= tolerance:
             sys.exit("the engines do not train the same model.")

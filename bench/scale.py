@@ -77,5 +77,5 @@ def measure(rounds: int) -> list[Goal]:
     )
     return [
         Goal(f"{WORKERS} workers: seconds to form a group", seconds["form"], 5),
-        Goal(f"{WORKERS} workers: seconds to re-form after a loss", seconds["reform"], 2),
+        Goal(f"{WORKERS} workers: seconds to re-form after a loss", seconds["reform"], 1.5),
     ]

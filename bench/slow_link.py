@@ -4,7 +4,7 @@ import itertools
 import statistics
 from collections.abc import Iterator, Sequence
 
-from bench.engines import ENGINES, PEERS
+from bench.engines import ENGINES, IN_HALVES, PEERS
 from bench.launch import Run
 from bench.launch_on_link import launch_on_slow_link
 from bench.report import Goal, print_table, spread
@@ -19,7 +19,7 @@ CHANGES = {
     "os_g": ("Broadcast overlap", 0.086),
     "groups": ("Two broadcast groups", 0.025),
 }
-ENTRANTS = (*CHANGES, "ddp", "zero", "fsdp2", "deepspeed")
+ENTRANTS = (*CHANGES, "ddp", "ddp_8", "zero", "fsdp2", "deepspeed")
 STAGES = ("reduce", "broadcast")
 
 
@@ -31,6 +31,16 @@ def race(engines: Sequence[str], count: int) -> Rounds:
         _print_changes(rounds)
     rounds.check_losses()
     return rounds
+
+
+def measure_in_halves(count: int) -> list[Goal]:
+    rounds = Rounds(list(IN_HALVES), count, lambda engine: launch_on_slow_link(engine, "link"))
+    header, rows = rounds.table("`train` at 1 Gbit/s, in bfloat16")
+    print_table(header, rows.values())
+    rounds.check_losses(tolerance=0.1)  # One rounds the weights, and the other each product.
+    ours, *peers = IN_HALVES
+    ratios = rounds.ratios(ours, rounds.fastest(peers) or peers[0])
+    return [Goal("1 Gbit/s, in bfloat16: `os_g` against DDP", ratios, 0.9)]
 
 
 def _overlap(run: Run, stage: str) -> float:
@@ -81,7 +91,7 @@ def goals(rounds: Rounds) -> Iterator[Goal]:
         yield Goal("1 Gbit/s: throughput, overlap on against off", gains, 0.35, True, "+.0%")
     if rounds.has("os_g") and (peer := rounds.fastest(PEERS)):
         title = f"1 Gbit/s: {ENGINES['os_g'].title} against {ENGINES[peer].title}"
-        yield Goal(title, rounds.ratios("os_g", peer), 1.0)
+        yield Goal(title, rounds.ratios("os_g", peer), 0.8)
     if rounds.has(*CHANGES):
         errors = [
             [

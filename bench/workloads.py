@@ -18,10 +18,11 @@ class Workload:
     vocabulary: int = 16384
     layers: int = 8
     width: int = 640
+    heads: int | None = None
 
     def model(self) -> GPT:
         torch.manual_seed(0)
-        return GPT(self.vocabulary, 128, self.layers, self.width)
+        return GPT(self.vocabulary, 128, self.layers, self.width, heads=self.heads)
 
     def batch(self, step: int, rank: int) -> torch.Tensor:
         """Tokens of a skewed distribution, so that there is something to learn."""
@@ -37,6 +38,8 @@ WORKLOADS = {
     "train": Workload(rows=2, length=128, steps=6),  # Mostly forward and backward.
     "link": Workload(rows=2, length=128, steps=4, warm_up=2),  # The same, at 1 Gbit/s.
     "demo": Workload(rows=4, length=32, steps=100, vocabulary=65, layers=2, width=384),
+    # Its time goes to each tensor, and not to each element.
+    "deep": Workload(rows=1, length=8, steps=40, vocabulary=256, layers=48, width=32, heads=2),
     "tenfold": Workload(rows=1, length=16, steps=3, warm_up=2, layers=25, width=1280),
     "tiny": Workload(rows=1, length=16, steps=50, vocabulary=64, layers=1, width=16),
     # By their numbers of tensors.

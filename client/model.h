@@ -74,6 +74,10 @@ class Model {
   // Copies the tensor to `target`, on the model's stream. It needs no other trainer. On a GPU, a
   // read for training may get garbage if the group fails meanwhile; the next Step then fails.
   absl::Status ReadWeights(int tensor, void* target, Purpose purpose = Purpose::kOther);
+  // Like ReadWeights, but returns where the tensors lie, and copies nothing. The model's stream may
+  // read them until the next call on the model. The result is empty unless one bucket holds all.
+  absl::StatusOr<std::vector<const std::byte*>> LendWeights(std::span<const int> tensors,
+                                                            Purpose purpose);
   // Before Start, all members call it together, and the first member's values are used. Later it
   // takes effect at the next Step, before the update, and each element gets the value that its
   // owner wrote.

@@ -32,13 +32,20 @@ class GPT(nn.Module):
     """Predicts each next token. The output layer may be tied to the embedding."""
 
     def __init__(
-        self, vocabulary: int, context: int, layers: int, width: int, tied: bool = True
+        self,
+        vocabulary: int,
+        context: int,
+        layers: int,
+        width: int,
+        tied: bool = True,
+        heads: int | None = None,
     ) -> None:
         super().__init__()
         self.context = context
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(context, width)
-        self.blocks = nn.Sequential(*(Block(width, max(1, width // 64)) for _ in range(layers)))
+        heads = heads or max(1, width // 64)
+        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, vocabulary, bias=False)
         if tied:

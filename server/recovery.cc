@@ -265,12 +265,16 @@ absl::Status Recovery::OnReady(const v1::RecoverRequest& request) {
   return absl::OkStatus();
 }
 
-v1::RecoverResponse Recovery::ResponseTo(const v1::RecoverRequest& request) const {
+v1::RecoverResponse Recovery::ResponseTo(const v1::RecoverRequest& request) {
   v1::RecoverResponse response;
+  const bool needs_holders =
+      keeping().phase() == Keeping::PHASE_MOVING || keeping().phase() == Keeping::PHASE_STOPPING;
+  // The holders are set aside, since copying a large job's would take longer than all else.
+  v1::Layout aside;
+  auto& holders = *keeping().mutable_layout()->mutable_holders();
+  if (!needs_holders) holders.Swap(aside.mutable_holders());
   *response.mutable_keeping() = keeping();
-  if (keeping().phase() == Keeping::PHASE_SETTLING) {
-    response.mutable_keeping()->mutable_layout()->clear_holders();
-  }
+  if (!needs_holders) holders.Swap(aside.mutable_holders());
   response.set_transport(negotiations_.FindInDefaultGroup(keeping().model_id())->transport());
   *response.mutable_cells() = cells();
   for (auto& holder : *response.mutable_keeping()->mutable_layout()->mutable_holders()) {

@@ -80,7 +80,7 @@ class Recovery {
   void JudgeExits();
   void Propose(const std::vector<int>& ranks);
   absl::Status OnReady(const v1::RecoverRequest& request);
-  v1::RecoverResponse ResponseTo(const v1::RecoverRequest& request) const;
+  v1::RecoverResponse ResponseTo(const v1::RecoverRequest& request);
 
   void OnStopped(const v1::StopOutcome& outcome);
   void OnStateLost(int place, const std::string& cause);

@@ -119,10 +119,7 @@ absl::Status SimulatedWorker::Recover(v1::RecoverRequest::Fault fault) {
       model_.set_generation(keeping.generation());
     }
     SK_ASSIGN_OR_RETURN(const ShardLifecycle::Action action, lifecycle_.Follow(keeping));
-    if (action == ShardLifecycle::Action::kRun) {
-      layout_.Swap(response.mutable_keeping()->mutable_layout());
-      return absl::OkStatus();
-    }
+    if (action == ShardLifecycle::Action::kRun) return absl::OkStatus();
     if (action == ShardLifecycle::Action::kReport) {
       request.mutable_commit_report()->set_commit_id(ToWire(lifecycle_.seen()));
       continue;
@@ -132,6 +129,7 @@ absl::Status SimulatedWorker::Recover(v1::RecoverRequest::Fault fault) {
     SK_RETURN_IF_ERROR(TakeDirectory(response).status());
     SK_RETURN_IF_ERROR(Rendezvous(keeping.proposal().holders(0).rank()));
     lifecycle_.Filled(std::make_shared<NoTensors>(), keeping);
+    layout_.Swap(response.mutable_keeping()->mutable_proposal());
   }
 }
 

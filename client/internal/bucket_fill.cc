@@ -1,7 +1,5 @@
 #include "client/internal/bucket_fill.h"
 
-#include <set>
-
 namespace shardkeep {
 namespace {
 
@@ -48,12 +46,13 @@ void BucketFill::Add(int tensor, const Gradient& gradient) {
 void BucketFill::Write(const Target& buffer, Writer& writer) {
   Batch batch(buffer, writer);
   // The tasks of a launch run concurrently, so their targets must differ.
-  std::set<size_t> targets;
+  std::vector<bool> targets(written_.size());
   for (const auto& [index, gradient] : pending_) {
-    if (!targets.insert(index).second) {
+    if (targets[index]) {
       batch.Launch();
-      targets = {index};
+      targets.assign(targets.size(), false);
     }
+    targets[index] = true;
     const Piece& piece = bucket_.pieces[index];
     const auto* source = static_cast<const std::byte*>(gradient.data);
     batch.Put(piece, source + piece.tensor_offset * SizeOf(gradient.dtype), gradient.dtype,

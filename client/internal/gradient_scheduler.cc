@@ -27,15 +27,27 @@ absl::Status GradientScheduler::Add(int tensor, const Gradient& gradient) {
     late_[tensor] = std::move(pending);
     return absl::OkStatus();
   }
-  AddToRound(round, tensor, pending);
-  return Pump();
+  const bool completes = AddToRound(round, tensor, pending);
+  // A write costs as much as a few thousand elements, so small gradients are written together.
+  constexpr int64_t kBatchElements = 1 << 16;
+  batched_elements_ += ElementsOf(tensor);
+  const bool is_urgent = completes || held_up_ || (round.released && !round.announced);
+  return is_urgent || batched_elements_ >= kBatchElements ? Pump() : absl::OkStatus();
+}
+
+int64_t GradientScheduler::ElementsOf(int tensor) const {
+  const Placement& placement = plan_.placement(tensor);
+  int64_t elements = 0;
+  for (int bucket = placement.first_bucket; bucket < placement.end_bucket; ++bucket) {
+    elements += plan_.buckets()[bucket].PieceOf(tensor).count;
+  }
+  return elements;
 }
 
 absl::StatusOr<Gradient> GradientScheduler::SpillIfBacklogged(int tensor,
                                                               const Gradient& gradient) {
   if (!held_up_ || plan_.device() == DeviceKind::kCpu) return gradient;
-  int64_t bytes = 0;
-  for (const Extent& extent : plan_.Extents(tensor)) bytes += extent.count * SizeOf(gradient.dtype);
+  const int64_t bytes = ElementsOf(tensor) * SizeOf(gradient.dtype);
   held_bytes_ += bytes;
   if (held_bytes_ <= Plan::kSlots * plan_.slot_bytes()) return gradient;
   return worker_.Spill(gradient, bytes);
@@ -140,7 +152,8 @@ GradientScheduler::Entry& GradientScheduler::EntryOf(Round& round, int bucket) {
   return found->second;
 }
 
-void GradientScheduler::AddToRound(Round& round, int tensor, const Gradient& gradient) {
+bool GradientScheduler::AddToRound(Round& round, int tensor, const Gradient& gradient) {
+  bool completes = false;
   const bool expected = round.expected[tensor];
   round.expected[tensor] = false;
   round.merged = round.merged || (round.resident && !expected);
@@ -149,14 +162,16 @@ void GradientScheduler::AddToRound(Round& round, int tensor, const Gradient& gra
     Entry& entry = EntryOf(round, bucket);
     entry.fill.Add(tensor, gradient);
     round.unwritten.insert(position_[bucket]);
-    if (expected && --entry.missing == 0 && learning_ == Learning::kObserving) {
-      observed_.push_back(bucket);
-    }
+    if (!expected || --entry.missing > 0) continue;
+    completes = true;
+    if (learning_ == Learning::kObserving) observed_.push_back(bucket);
   }
+  return completes;
 }
 
 absl::Status GradientScheduler::Pump() {
   held_up_ = false;
+  batched_elements_ = 0;
   while (!rounds_.empty()) {
     Round& round = rounds_.front();
     if (round.released && !round.announced) SK_RETURN_IF_ERROR(Announce(round));

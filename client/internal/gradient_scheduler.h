@@ -95,7 +95,9 @@ class GradientScheduler {
   absl::Status BeginPass();
   Round& OpenRound(bool resident);
   Entry& EntryOf(Round& round, int bucket);
-  void AddToRound(Round& round, int tensor, const Gradient& gradient);
+  // Returns whether that has completed a bucket.
+  bool AddToRound(Round& round, int tensor, const Gradient& gradient);
+  int64_t ElementsOf(int tensor) const;
 
   // Writes and issues as much as it can, waiting up to `timeout_` for each buffer.
   absl::Status Pump();
@@ -136,6 +138,7 @@ class GradientScheduler {
   int passes_ = 0;
   int passes_in_last_step_ = 0;
 
+  int64_t batched_elements_ = 0;  // So many have been added since the last Pump.
   absl::Duration timeout_ = kPeerTimeout;
   bool held_up_ = false;    // The last Pump ended because a peer was late.
   int64_t held_bytes_ = 0;  // The bytes of the gradients that were added since then.

@@ -161,6 +161,15 @@ absl::Status Model::ReadWeights(int tensor, void* target, Purpose purpose) {
       tensor, static_cast<std::byte*>(target), state_->started ? purpose : Purpose::kOther));
 }
 
+absl::StatusOr<std::vector<const std::byte*>> Model::LendWeights(std::span<const int> tensors,
+                                                                 Purpose purpose) {
+  for (const int tensor : tensors) SK_RETURN_IF_ERROR(state_->CheckSharded(tensor, true));
+  SK_RETURN_IF_ERROR(state_->channel->AwaitStep());
+  auto lent = state_->shards->LendWeights(tensors, state_->started ? purpose : Purpose::kOther);
+  SK_RETURN_IF_ERROR(state_->AfterRead(lent.status()));
+  return lent;
+}
+
 absl::Status Model::WriteWeights(int tensor, const void* values) {
   SK_RETURN_IF_ERROR(state_->CheckSharded(tensor, true));
   if (state_->awaits_resume()) return absl::OkStatus();

@@ -24,6 +24,24 @@ absl::Status ShardAccess::ReadWeights(int tensor, std::byte* target, Purpose pur
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::vector<const std::byte*>> ShardAccess::LendWeights(std::span<const int> tensors,
+                                                                       Purpose purpose) {
+  std::vector<const std::byte*> lent;
+  if (tensors.empty()) return lent;
+  const int index = plan_.placement(tensors.front()).first_bucket;
+  for (const int tensor : tensors) {
+    const Placement& placement = plan_.placement(tensor);
+    if (placement.first_bucket != index || placement.end_bucket != index + 1) return lent;
+  }
+  const Bucket& bucket = plan_.buckets()[index];
+  SK_ASSIGN_OR_RETURN(const int slot, fetches_.Acquire(index, purpose));
+  for (const int tensor : tensors) {
+    const int64_t offset = bucket.PieceOf(tensor).offset * SizeOf(bucket.dtype);
+    lent.push_back(&arena_.bytes()[plan_.fetch_offset(slot) + offset]);
+  }
+  return lent;
+}
+
 absl::Status ShardAccess::WriteWeights(int tensor, const std::byte* values) {
   const int64_t width = WidthOf(tensor, v1::Range::ARRAY_WEIGHTS);
   return Fill(tensor, v1::Range::ARRAY_WEIGHTS, [&](int64_t offset, std::span<std::byte> host) {

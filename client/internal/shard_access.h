@@ -15,6 +15,8 @@ class ShardAccess {
   FetchScheduler& fetches() { return fetches_; }
 
   absl::Status ReadWeights(int tensor, std::byte* target, Purpose purpose);
+  absl::StatusOr<std::vector<const std::byte*>> LendWeights(std::span<const int> tensors,
+                                                            Purpose purpose);
   absl::Status WriteWeights(int tensor, const std::byte* values);
   // Gives the owners the first member's values, before the model has started.
   absl::Status Seed(int tensor, const std::byte* values, bool masters);

@@ -19,18 +19,28 @@ namespace shardkeep {
 namespace {
 
 // Returns the tensor's bytes in the arena, for DLPack. Wrapping and recovery map them with this.
-auto WeightsOf(SharedModel& self, int tensor) {
+// Returns some bytes of the arena as an array, which keeps the arena mapped.
+auto ArrayOf(SharedModel& self, std::span<std::byte> bytes) {
   using Arena = std::shared_ptr<const void>;
-  auto arena = std::make_unique<Arena>();
-  const std::span<std::byte> bytes = self.Call<kControl>([&](Model& model) {
-    *arena = model.arena();
-    return model.Weights(tensor);
-  });
+  auto arena = std::make_unique<Arena>(self.Call<kControl>(std::mem_fn(&Model::arena)));
   const nb::capsule owner(arena.release(),
                           [](void* held) noexcept { delete static_cast<Arena*>(held); });
   return nb::ndarray<uint8_t, nb::ndim<1>>(bytes.data(), {bytes.size()}, owner, {},
                                            nb::dtype<uint8_t>(), self.dlpack_device,
                                            self.device_index);
+}
+
+auto WeightsOf(SharedModel& self, int tensor) {
+  return ArrayOf(self, self.Call<kControl>([&](Model& model) { return model.Weights(tensor); }));
+}
+
+absl::StatusOr<std::vector<uintptr_t>> LendWeights(Model& model, const std::vector<int>& tensors,
+                                                   Purpose purpose) {
+  SK_ASSIGN_OR_RETURN(const auto lent, model.LendWeights(tensors, purpose));
+  std::vector<uintptr_t> addresses(lent.size());
+  std::ranges::transform(lent, addresses.begin(),
+                         [](const std::byte* at) { return std::bit_cast<uintptr_t>(at); });
+  return addresses;
 }
 
 absl::StatusOr<std::vector<double>> NormOfEach(Model& model, const std::vector<int>& tensors) {
@@ -142,7 +152,14 @@ void BindShards(nb::class_<SharedModel>& bound) {
   const auto write_state = [](Model& model, int tensor, int array, float* values, size_t count) {
     return model.WriteState(tensor, array, {values, count});
   };
+  const auto arena_at = [](SharedModel& self, uintptr_t at, size_t bytes) {
+    return ArrayOf(self, {As<std::byte*>(at), bytes});
+  };
   bound
+      .def("lend_weights", Bind<kRead, const std::vector<int>&, Purpose>(LendWeights),
+           nb::sig("def lend_weights(self, tensors: list[int], purpose: Purpose, /) -> list[int]"))
+      .def("arena_at", arena_at,
+           nb::sig("def arena_at(self, at: int, count: int, /) -> typing.Any"))
       .def("read_weights", Bind<kRead, int, void*, Purpose>(&Model::ReadWeights),
            nb::sig("def read_weights(self, tensor: int, at: int, purpose: Purpose, /) -> None"))
       .def("write_weights", Bind<kChange, int, void*>(&Model::WriteWeights), "tensor"_a, "at"_a)

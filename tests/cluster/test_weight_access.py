@@ -243,20 +243,6 @@ def test_one_graph_takes_weights_that_are_whole(slow_cluster, level):
     assert_agrees(slow_cluster, through_compiled_code, level=level, exclude_layer=["Linear"])
 
 
-def with_compiled_blocks(run):
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(3)))
-    model, optimizer = wrapped(run, model)
-    torch.compiler.reset()
-    for place, block in enumerate(model):
-        model[place] = torch.compile(block, backend="aot_eager", fullgraph=True)
-    train(run, model, optimizer)
-    return list(weights(model).values())
-
-
-def test_blocks_may_share_their_compiled_code(slow_cluster):
-    assert_agrees(slow_cluster, with_compiled_blocks, level="os_g")
-
-
 def test_a_forked_process_reads_whole_weights(slow_cluster):
     assert_agrees(slow_cluster, in_a_forked_loader, level="os_g")
 

@@ -70,8 +70,8 @@ ModelRuntime::Event ModelRuntime::RunGeneration(const WorkerMachine& machine) {
   const std::shared_ptr<GenerationScope> scope = this->scope();
   if (machine.must_halt()) return EndGeneration(Aborted("a member is ending."));
   const v1::Keeping& keeping = machine.answer().keeping();
-  LogInfo("generation ", keeping.generation(), " runs on ", NameRanks(RanksOf(keeping.layout())),
-          ", after: ", keeping.cause());
+  LogInfo("generation ", keeping.generation(), " runs on ",
+          NameRanks(scope->data_plane()->members().everyone().ranks), ", after: ", keeping.cause());
   if (!std::exchange(model_.policy_is_new, false)) ++telemetry_.recoveries;
   model_.saved_steps = keeping.saved_steps();
   device_.ReleaseStaging();  // This frees the pinned memory of the old shards.

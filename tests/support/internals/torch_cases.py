@@ -96,6 +96,26 @@ def current_node():
     assert [node is None for node in nodes] == [True, False]
 
 
+def RUN_BACKWARD():
+    weight, name = leaf(), private.RUN_BACKWARD.replace(":", ".")
+    with mock.patch(name, wraps=find(private.RUN_BACKWARD)) as run:
+        weight.sum().backward()
+        torch.autograd.grad(weight.sum(), weight)
+    assert [call.kwargs["accumulate_grad"] for call in run.call_args_list] == [True, False]
+    return run.call_args.args, weight
+
+
+def inputs_of_backward():
+    args, weight = RUN_BACKWARD()
+    assert [*map(id, private.inputs_of_backward(args))] == [id(weight)]
+
+
+def top_saved_tensor_hooks():
+    assert private.top_saved_tensor_hooks(False) is None
+    with torch.autograd.graph.save_on_cpu():
+        assert private.top_saved_tensor_hooks(False) is not None
+
+
 def at_end_of_backward():
     calls = []
     assert (
@@ -442,6 +462,13 @@ def CompiledModule():
     compiled = torch.compile(nn.Linear(2, 2), backend="eager")
     assert isinstance(compiled, private.CompiledModule)
     assert "forward" in vars(compiled)
+
+
+def SET_UP_COMPILED():
+    module = torch.compile(nn.Identity(), backend="eager")
+    del module.forward
+    find(private.SET_UP_COMPILED)(module)
+    assert "forward" in vars(module)
 
 
 def COMPILED_CALL():

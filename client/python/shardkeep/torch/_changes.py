@@ -102,7 +102,7 @@ class ModelWatch:
         return self._renamed
 
     def _scan(self) -> None:
-        modules = list(self._model.modules())
+        self.modules = modules = list(self._model.modules())
         self._module_ids = set(map(id, modules))
         # A scripted module has no real dicts, and cannot change.
         self._modules = [m for m in modules if isinstance(_internals.members_of(m)[0], dict)]

@@ -21,7 +21,7 @@ from shardkeep.errors import UsageError
 from shardkeep.session import session
 from shardkeep.torch import _internals
 from shardkeep.torch._changes import ModelWatch, find_change
-from shardkeep.torch._gradients.clipping import clip_jointly
+from shardkeep.torch._gradients.clipping import serve_clipping
 from shardkeep.torch._meshes.dtensors import is_dtensor, local_of
 from shardkeep.torch._methods import install_on_model, install_on_optimizer
 from shardkeep.torch._precision import cast_inputs, cast_outputs
@@ -90,7 +90,6 @@ class Engine(neutral.Engine):
         self.spans_the_job = len(self._ranks) == session().world_size and not self.has_parts
         self._may_be_a_stage = self.has_parts or groups.step_group_is_chosen
         if self.has_parts:
-            clip_jointly(sharding.gradients)
             DATA_SHARES[self] = groups.data_share()
         _patch_pipelines()
 
@@ -100,6 +99,7 @@ class Engine(neutral.Engine):
         self._native = self.keeping.native = self.shards.native = sharding.native
         self.manifest: Manifest = sharding.manifest
         self.shards.manifest = self.manifest
+        serve_clipping(sharding.gradients)
         self._watch = ModelWatch(self.model, self.manifest, self._before_changed_forward)
         # The collector cannot see all that holds the copies, so they must not hold the model.
         watch = weakref.proxy(self._watch)
@@ -383,6 +383,7 @@ class Engine(neutral.Engine):
 
     def follow_arena(self) -> None:
         self._sharding.weights.follow_arena()
+        self._copies.slots.follow_arena()
         self._sharding.guards.follow_plan()
         if self._sharding.buffers:
             self._sharding.buffers.follow_arena()
@@ -437,7 +438,9 @@ class Engine(neutral.Engine):
     def _unguarded(self) -> Sequence[int]:
         """Returns the parameters whose new values must be in place when `step` returns."""
         everything = range(len(self.manifest.parameters))
-        return self._sharding.unguardable() if self.options.broadcast_overlap else everything
+        if not self.options.broadcast_overlap:
+            return everything
+        return self._sharding.unguardable(self._watch.modules)
 
     def _commit(self, groups: Sequence[_native.ParameterGroup], deferrable: bool) -> None:
         stepping, self._stepping = self._stepping, []

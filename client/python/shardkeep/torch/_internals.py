@@ -6,7 +6,7 @@ tests/cluster/test_internals.py, which shows what the adapter expects of it.
 
 from collections import OrderedDict
 from collections.abc import Callable
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from shardkeep.core.private import find
@@ -17,6 +17,9 @@ backward_pass_id: Callable[[], int] = find("torch._C:_current_graph_task_id")  #
 current_node = find("torch._C:_current_autograd_node")  # It is None as the outermost pass ends.
 at_end_of_backward = find("torch.autograd:Variable._execution_engine.queue_callback")
 is_forward_ad_enabled = find("torch._C:_is_fwd_grad_enabled")  # A Function's forward turns it off.
+RUN_BACKWARD = "torch.autograd:_engine_run_backward"  # `backward` and `grad` both call it.
+inputs_of_backward = itemgetter(4)  # It takes that function's positional arguments.
+top_saved_tensor_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks")
 version_of = attrgetter("_version")  # The version counts a tensor's changes in place.
 raw_indices = find("torch:Tensor._indices")  # These two read a sparse tensor without coalescing it.
 raw_values = find("torch:Tensor._values")
@@ -106,6 +109,7 @@ unsaved_buffers_of = attrgetter("_non_persistent_buffers_set")  # The state dict
 EXTRA_STATE = "_extra_state"  # The state dict has the result of `get_extra_state` under this key.
 NormBase = find("torch.nn.modules.batchnorm:_NormBase")  # BatchNorm and InstanceNorm extend it.
 CompiledModule = find("torch._dynamo:OptimizedModule")  # `torch.compile(module)` returns one.
+SET_UP_COMPILED = "torch._dynamo:OptimizedModule._initialize"  # It sets that module's `forward`.
 COMPILED_CALL = "_compiled_call_impl"  # `module.compile()` puts the compiled callable here.
 USED_BY_COMPILER = "_dynamo_static_input_type"  # The compiler sets it on the parameters it reads.
 

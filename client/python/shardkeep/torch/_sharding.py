@@ -14,6 +14,7 @@ from shardkeep.torch._runtime.checksums import checksum
 from shardkeep.torch._runtime.stream import ModelStream
 from shardkeep.torch._spec.description import Description
 from shardkeep.torch._spec.joint import prefix_of
+from shardkeep.torch._stage3.binding import bind_compiled_modules
 from shardkeep.torch._stage3.copies import Copies
 from shardkeep.torch._weights.arena import Weights
 from shardkeep.torch._weights.buffers import Buffers
@@ -76,6 +77,8 @@ class Sharding:
         self.gradients: Gradients = Gradients(native, manifest, stream, groups.averaged())
         self.guards = Guards(native, manifest, self.weights, stream)
         self.fork_copies = ForkCopies(manifest, self.weights)
+        if layouts:
+            bind_compiled_modules(options.model)
 
     def share_buffers(self) -> None:
         if self.buffers:
@@ -105,14 +108,17 @@ class Sharding:
                 self.gradients.set(index, earlier.gradients.averages.read(before, torch.float32))
         self.gradients.averages.let_go()
 
-    def unguardable(self) -> list[int]:
-        """Returns the parameters that may be read without a guard seeing it."""
-        model = self.described.options.model
+    def unguardable(self, modules: Sequence[torch.nn.Module]) -> list[int]:
+        """Returns the parameters that may be read unseen by a guard, given the model's modules."""
+        if not self.weights.traps:
+            return []
         if not self.guards.on_gpu:
-            compiled = compiled_parameters(model, self.manifest.indices) & self.weights.traps.keys()
+            compiled = (
+                compiled_parameters(modules, self.manifest.indices) & self.weights.traps.keys()
+            )
             return sorted(compiled.union(self.weights.unguardable(())))
         return self.weights.unguardable(
-            wrap_compiled_modules(model, self.manifest.indices, self.guards)
+            wrap_compiled_modules(modules, self.manifest.indices, self.guards)
         )
 
     def _check_unchanged(self, used: dict[int, int]) -> None:

@@ -40,6 +40,7 @@ class Averages:
         self._parameters = parameters
         self._stream = stream
         self._derived: weakref.WeakValueDictionary[int, Derived] = weakref.WeakValueDictionary()
+        self._has_derived = False  # It spares most scripts the slow look at a weak dictionary.
         # The latest gathered gradient is kept, and so is any other for as long as it is in use.
         self._gathered: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._latest: torch.Tensor | None = None
@@ -47,7 +48,7 @@ class Averages:
     @property
     def is_in_use(self) -> bool:
         """Returns whether anything has been read that a change would concern."""
-        return self._latest is not None or len(self._derived) > 0
+        return self._latest is not None or (self._has_derived and len(self._derived) > 0)
 
     def norms(self, indices: Sequence[int]) -> list[float]:
         self._before_read(indices)
@@ -112,6 +113,7 @@ class Averages:
 
     def note_derived(self, derived: Derived) -> None:
         self._derived[id(derived)] = derived
+        self._has_derived = True
 
     def before_change(self, indices: Collection[int]) -> None:
         if self.held and not self.held.isdisjoint(indices):

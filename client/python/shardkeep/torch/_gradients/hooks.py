@@ -6,7 +6,7 @@ import math
 import operator
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,37 +14,61 @@ import torch
 from shardkeep import _native
 from shardkeep.core.gradients import GradientLedger
 from shardkeep.core.manifest import Manifest
+from shardkeep.core.private import patch
 from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
 from shardkeep.torch._gradients.averages import Averages
 from shardkeep.torch._gradients.remote import Remote
-from shardkeep.torch._gradients.sharded import ShardedGradient
-from shardkeep.torch._gradients.watch import Watch, gradient_of, set_gradient, unwatch
+from shardkeep.torch._gradients.sharded import ShardedGradient, held_elsewhere
+from shardkeep.torch._gradients.watch import Watch, gradient_of, set_gradient, unwatch, unwatch_all
 from shardkeep.torch._meshes.dtensors import PieceGradient, is_dtensor, local_of
 from shardkeep.torch._runtime.dtypes import DTYPES
 from shardkeep.torch._runtime.stream import ModelStream
 
 # Subtracting so many times the norm of what remains leaves that about four digits.
 _MOST_RETRACTED = 4096
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+def _where(flags: Iterable[bool]) -> Iterator[int]:
+    return itertools.compress(itertools.count(), flags)
 
 
 class _Hook:
     """Refers to its model weakly, as the garbage collector cannot see autograd's references."""
 
-    def __init__(self, method: Callable[[int], None], index: int) -> None:
-        self.method = weakref.WeakMethod(method)
-        self._index = index
+    __slots__ = ("gradients", "index")
 
-    def __call__(self, _: torch.Tensor) -> None:
-        method = self.method()
-        if method is not None:
-            method(self._index)
+    def __init__(self, gradients: "Gradients", index: int) -> None:
+        self.gradients, self.index = weakref.ref(gradients), index
+
+    def __call__(self, parameter: torch.Tensor) -> None:
+        if (gradients := self.gradients()) is not None:
+            gradients.take(self.index, parameter)
+
+
+def _owners(parameter: object) -> Iterator[tuple["Gradients", int]]:
+    for hook in (getattr(parameter, _internals.ACCUMULATE_HOOKS, None) or {}).values():
+        if isinstance(hook, _Hook) and (gradients := hook.gradients()) is not None:
+            yield gradients, hook.index
 
 
 def is_hooked(parameter: torch.Tensor) -> bool:
     """Returns whether the parameter belongs to a sharded model."""
-    hooks = (getattr(parameter, _internals.ACCUMULATE_HOOKS) or {}).values()
-    return any(isinstance(hook, _Hook) and hook.method() is not None for hook in hooks)
+    return any(_owners(parameter))
+
+
+def _run_backward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Watches the parameters whose gradients `torch.autograd.grad` hands to the script."""
+    results = stock(*args, **kwargs)
+    if not kwargs["accumulate_grad"]:
+        with _internals.without_torch_function():
+            for wanted in _internals.inputs_of_backward(args):
+                is_edge = isinstance(wanted, torch.autograd.graph.GradientEdge)
+                leaf = getattr(wanted.node, "variable", None) if is_edge else wanted
+                for gradients, index in _owners(leaf):
+                    gradients.watch(index)
+    return results
 
 
 class Gradients:
@@ -91,30 +115,38 @@ class Gradients:
                 parameter.grad_dtype = None
             # A frozen parameter refuses a hook, but it needs one in case it is unfrozen later.
             parameter.requires_grad_(True)
-            see = torch.utils.hooks.unserializable_hook(_Hook(self._see, index))
-            self._hooks.append(parameter.register_hook(see))
-            take = _Hook(self._take, index)
-            self._hooks.append(parameter.register_post_accumulate_grad_hook(take))
+            self._hooks.append(parameter.register_post_accumulate_grad_hook(_Hook(self, index)))
             parameter.requires_grad_(self._trainable[index])
+        patch(_internals.RUN_BACKWARD, _run_backward)
 
     def note_read(self, index: int) -> None:
         """Starts watching `.grad`, since what is computed from it may be assigned to it."""
-        self._watch.begin(self._parameters[index])
+        self.watch(index)
         self._read.add(index)
 
-    def _see(self, index: int) -> None:
-        """Starts watching `.grad`, since `torch.autograd.grad` may take this gradient instead."""
+    def watch(self, index: int) -> None:
         self._watch.begin(self._parameters[index])
 
-    def _take(self, index: int) -> None:
+    def take(self, index: int, parameter: torch.Tensor) -> None:
         """Takes the gradient that autograd has just put into `.grad`."""
-        unwatch(self._parameters[index])
+        unwatch(parameter)
         self._unknown.discard(index)
-        gradient = self._parameters[index].grad
-        if gradient is None or self._is_sharded(index, gradient):
+        gradient: Any = gradient_of(parameter)
+        # This runs for every tensor, so the usual case skips what autograd has already checked.
+        if (
+            type(gradient) is torch.Tensor
+            and _internals.backward_pass_id() == self._task
+            and gradient.stride() == self._strides[index]
+            and not (gradient.is_sparse or gradient.is_neg() or self.averages.is_in_use)
+            and gradient.dtype in DTYPES
+        ):
+            self._send(index, gradient)
+        elif gradient is None or self._is_sharded(index, gradient):
             return  # Autograd has added to the ShardedGradient, which calls `accumulate`.
-        self.accumulate(index, gradient)
-        self._install(index)
+        else:
+            self.accumulate(index, gradient)
+        set_gradient(parameter, self._sharded[index])
+        self._installed.add(index)
 
     def accumulate(self, index: int, gradient: torch.Tensor) -> None:
         """Adds this rank's `gradient`, which must not change afterwards."""
@@ -149,6 +181,9 @@ class Gradients:
         if not usable or gradient.stride() != strides:
             copy = torch.empty_strided(gradient.shape, strides, dtype=torch.float32, device=device)
             gradient = copy.copy_(gradient.detach())
+        self._send(index, gradient)
+
+    def _send(self, index: int, gradient: torch.Tensor) -> None:
         self._stream.wait_for_current(gradient)
         self.native.add_gradient(index, gradient.data_ptr(), DTYPES[gradient.dtype], gradient)
 
@@ -202,14 +237,14 @@ class Gradients:
     def collect(self) -> None:
         """Brings the workers up to date, also with gradients that were assigned by hand."""
         self._unknown.clear()
-        watched = [unwatch(parameter) for parameter in self._parameters]
+        watched = unwatch_all(self._parameters)
         self._reconcile(may_be_alone=True)
         self._in_pass = self._has_retracted = False
-        for index, parameter in enumerate(self._parameters):
-            gradient = None if index in self._installed else parameter.grad
-            if gradient is None:
+        for index in self._not_installed():
+            parameter = self._parameters[index]
+            if (gradient := parameter.grad) is None:
                 continue
-            if _internals.version_of(gradient) > 0 and not watched[index]:
+            if _internals.version_of(gradient) > 0 and id(parameter) not in watched:
                 raise UsageError(
                     f'the gradient of "{self.names[index]}" was assigned by hand and changed in '
                     "place, which this rank did to its own and not to the average. Assign a clone "
@@ -258,13 +293,17 @@ class Gradients:
     def install_for_peers(self) -> None:
         """Sets `.grad` of each parameter for which only other ranks have a gradient."""
         self._unknown.clear()
-        for index in self.native.tensors_with_gradients():
-            if index not in self._installed and gradient_of(self._parameters[index]) is None:
+        for index in {*self.native.tensors_with_gradients()} - self._installed:
+            if gradient_of(self._parameters[index]) is None:
                 self._install(index)
 
     def all_installed(self) -> bool:
         """Returns whether this rank has a gradient for every parameter that is trained."""
-        return all(i in self._installed for i, wanted in enumerate(self._trainable) if wanted)
+        return not any(map(self._trainable.__getitem__, self._not_installed()))
+
+    def _not_installed(self) -> list[int]:
+        everything = range(len(self._parameters))
+        return list(itertools.filterfalse(self._installed.__contains__, everything))
 
     def all_frozen(self) -> bool:
         return not any(parameter.requires_grad for parameter in self._parameters)
@@ -286,9 +325,7 @@ class Gradients:
         for parameter in self._parameters:
             unwatch(parameter)
             parameter.grad = None
-        for index in self._installed:
-            self._sharded[index].invalidate()
-            self._sharded[index] = ShardedGradient.make(self._parameters[index], self, index)
+        self._renew(self._installed)
         self._installed.clear()
         self._unknown.clear()
         if present := self.ledger.restore(record, exact):
@@ -304,24 +341,25 @@ class Gradients:
         self._watch_unknown()
 
     def _watch_unknown(self) -> None:
-        for index, parameter in enumerate(self._parameters):
-            if self._trainable[index] and index not in self._installed:
-                self._unknown.add(index)
-                self._watch.begin(parameter)
+        for index in filter(self._trainable.__getitem__, self._not_installed()):
+            self._unknown.add(index)
+            self.watch(index)
 
     def _reconcile(self, may_be_alone: bool = False) -> None:
         """With `may_be_alone`, it waits for the other ranks if this one has cleared everything."""
+        with _internals.without_torch_function():
+            trainable = list(map(_requires_grad, self._parameters))
+            gradients = list(map(gradient_of, self._parameters))
+        for index in _where(map(operator.ne, trainable, self._trainable)):
+            self._trainable[index] = trainable[index]
+            self.native.set_trainable(index, trainable[index])
         dropped = []
-        for index, parameter in enumerate(self._parameters):
-            if parameter.requires_grad != self._trainable[index]:
-                self._trainable[index] = parameter.requires_grad
-                self.native.set_trainable(index, parameter.requires_grad)
-            if (gradient := gradient_of(parameter)) is self._sharded[index]:
-                continue
-            if gradient is not None and self._is_sharded(index, gradient):
-                continue
-            if isinstance(gradient, Remote):  # Its values may be about to go.
-                set_gradient(parameter, gradient.clone())
+        for index in _where(map(operator.is_not, gradients, self._sharded)):
+            if (gradient := gradients[index]) is not None:
+                if self._is_sharded(index, gradient):
+                    continue
+                if isinstance(gradient, Remote):  # Its values may be about to go.
+                    set_gradient(self._parameters[index], gradient.clone())
             if index in self._installed and index not in self.averages.held:
                 dropped.append(index)
         if self.averages.send_zeros(may_be_alone and self.averages.unsent_zeros >= self._installed):
@@ -329,9 +367,7 @@ class Gradients:
         if not dropped:
             return
         self.averages.let_go(set(dropped))
-        for index in dropped:
-            self._sharded[index].invalidate()
-            self._sharded[index] = ShardedGradient.make(self._parameters[index], self, index)
+        self._renew(dropped)
         self._installed.difference_update(dropped)
         self.ledger.lost.difference_update(dropped)
         if may_be_alone and not self._installed and self.averages.retract(dropped):
@@ -339,6 +375,12 @@ class Gradients:
             self._has_retracted = True
         else:
             self.native.drop_gradients(dropped)
+
+    def _renew(self, dropped: Iterable[int]) -> None:
+        """Replaces the objects that the script still holds, and keeps the others for reuse."""
+        for index in held_elsewhere(self._sharded, dropped):
+            self._sharded[index].invalidate()
+            self._sharded[index] = ShardedGradient.make(self._parameters[index], self, index)
 
     def _install(self, index: int) -> None:
         unwatch(self._parameters[index])

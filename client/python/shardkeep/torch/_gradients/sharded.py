@@ -6,8 +6,11 @@ gathered copy, and the owners get their parts of whatever it writes.
 """
 
 import math
+import operator
+import sys
+import types
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +23,9 @@ from shardkeep.torch._gradients.reductions import Form, Terms
 from shardkeep.torch._gradients.remote import Remote, Shortcut, is_list, meta_like
 from shardkeep.torch._meshes.dtensors import is_dtensor
 from shardkeep.torch._runtime.operators import traits_of
+
+_index_of = operator.attrgetter("_source.index")
+_kind_of = operator.attrgetter("_has_all", "_source.dropped", "_source.owner", "_source.dtype")
 
 
 class Owner(Protocol):
@@ -143,6 +149,23 @@ class ShardedGradient(Remote):
 _internals.foreach_types.append(ShardedGradient)
 
 
+def _references(gradients: Sequence[Any], index: int) -> int:
+    return sys.getrefcount(gradients[index]) + sys.getrefcount(gradients[index]._source)
+
+
+_OWN_REFERENCES = _references([types.SimpleNamespace(_source=object())], 0)
+
+
+def held_elsewhere(gradients: Sequence[ShardedGradient], indices: Iterable[int]) -> list[int]:
+    """Returns the gradients that anything but this list refers to, also by a view."""
+    return [
+        index
+        for index in indices
+        if _references(gradients, index) > _OWN_REFERENCES
+        or _internals.tensor_use_count(gradients[index]) > 1
+    ]
+
+
 def _without_memory(
     source: _Source, layout: torch.Tensor, dtype: torch.dtype, device: torch.device
 ) -> ShardedGradient:
@@ -183,14 +206,17 @@ def _alias(self: ShardedGradient) -> ShardedGradient:
 
 
 def _of_one_owner(tensors: Sequence[Any]) -> bool:
-    first = tensors[0]
-    return all(
-        isinstance(t, ShardedGradient)
-        and t._has_all
-        and t.owner is first.owner
-        and t.dtype == first.dtype
-        for t in tensors
-    )
+    if set(map(type, tensors)) != {ShardedGradient}:
+        return False
+    return len(set(map(_kind_of, tensors))) == 1 and tensors[0]._has_all
+
+
+def norms_in_one(tensors: Sequence[Any]) -> torch.Tensor | None:
+    """Returns a vector of the 2-norms, if the tensors are one model's float32 gradients."""
+    if not _of_one_owner(tensors) or (first := tensors[0]).dtype != torch.float32:
+        return None
+    norms = first.owner.averages.norms(list(map(_index_of, tensors)))
+    return torch.tensor(norms, dtype=first.dtype, device=first.device)
 
 
 def _is_number(value: Any) -> bool:
@@ -210,15 +236,14 @@ def _norm_each(gradients: Sequence[ShardedGradient], order: Any = 2, dtype: Any 
     if order not in (2, None):
         return NotImplemented
     first = gradients[0]
-    norms = first.owner.averages.norms([gradient._source.index for gradient in gradients])
+    norms = first.owner.averages.norms(list(map(_index_of, gradients)))
     return list(torch.tensor(norms, dtype=dtype or first.dtype, device=first.device).unbind())
 
 
 def _scale_each(gradients: Sequence[ShardedGradient], factor: Any) -> Any:
     if not _is_number(factor):
         return NotImplemented
-    indices = [gradient._source.index for gradient in gradients]
-    return gradients[0].owner.averages.scale(indices, float(factor))
+    return gradients[0].owner.averages.scale(list(map(_index_of, gradients)), float(factor))
 
 
 def _divide(self: ShardedGradient, divisor: Any, rounding_mode: str | None = None) -> Any:

@@ -7,7 +7,7 @@ below that one may be a guard's (see `_weights/guards.py`), which can come and g
 
 import copy
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -53,10 +53,17 @@ class _Watched:
 
 def unwatch(parameter: Any) -> bool:
     """Restores the parameter's class, and returns whether it was being watched."""
-    watched = isinstance(parameter, _Watched)
+    watched = issubclass(type(parameter), _Watched)  # `isinstance` is slow to say no.
     if watched:
         parameter.__class__ = parameter._unwatched
     return watched
+
+
+def unwatch_all(parameters: Sequence[Any]) -> set[int]:
+    """Returns the ids of the parameters that were being watched."""
+    if not any(issubclass(kind, _Watched) for kind in set(map(type, parameters))):
+        return set()
+    return set(map(id, filter(unwatch, parameters)))
 
 
 def class_of(parameter: Any) -> type[Any]:

@@ -13,6 +13,12 @@ _SHAPE_ONLY = frozenset(
     [f"{kind}_like" for kind in ("empty", "full", "ones", "rand", "randn", "zeros")]
     + [f"new_{kind}" for kind in ("empty", "empty_strided", "full", "ones", "zeros")]
 )
+# These operators of the common layers change nothing, return no alias, and may safely run twice.
+_PURE = frozenset([
+    "add", "addmm", "baddbmm", "bmm", "convolution", "convolution_backward", "embedding", "mm",
+    "mul", "native_group_norm", "native_group_norm_backward", "native_layer_norm",
+    "native_layer_norm_backward",
+])  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class Traits:
     views: bool
     shape_only: bool
     reshapes: bool
+    pure: bool
     changes: frozenset[int | str]  # It writes to these arguments, by position and by name.
 
 
@@ -37,5 +44,6 @@ def traits_of(func: Any) -> Traits:
         func.is_view,
         func.overloadpacket.__name__ in _SHAPE_ONLY,
         torch.Tag.inplace_view in func.tags,
+        func.namespace == "aten" and func.overloadpacket.__name__ in _PURE and not changes,
         frozenset(changes),
     )

@@ -26,6 +26,9 @@ class ModelStream:
         """Returns the handle of this thread's current stream. It works only on a GPU."""
         return _handle_of(self._current())
 
+    def is_current(self) -> bool:
+        return self._stream is None or self._current() == self._stream
+
     def wait_for_current(self, tensor: torch.Tensor | None = None) -> None:
         """Makes this stream wait for the current one, before it reads `tensor`."""
         if self._stream is not None and (current := self._current()) != self._stream:

@@ -22,6 +22,7 @@ from shardkeep.torch import _internals
 from shardkeep.torch._runtime.checksums import checksum
 from shardkeep.torch._runtime.stream import ModelStream
 from shardkeep.torch._stage3.pool import Pool
+from shardkeep.torch._stage3.slots import Slots
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _OWN_USERS = 2  # The copy and the storage's Python object always use the storage.
@@ -73,17 +74,22 @@ class Copies:
         self.on_reshape: Callable[[], None] = lambda: None
         # Until the model has started, these parameters lack some or all of their values.
         self.unfilled = set(layouts)
+        self.written_unseen: set[int] = set()  # A comparison has found these changed.
         self._unwritten = set(layouts)
+        self.slots = Slots(native, layouts)
+        self.reads = 0  # Each read ends the loan of whatever `lend` has returned.
         self._native = native
         self._stream = stream
         self._pid = os.getpid()
         self._started = False
+        self._may_have_excess = False  # A copy has been used since the last loan.
         self._idle: collections.OrderedDict[int, _Copy] = collections.OrderedDict()  # It is an LRU.
         self._kept: collections.OrderedDict[int, _Copy] = collections.OrderedDict()
-        sizes = [layout.nbytes for layout in layouts.values()]
+        self.sizes = {index: layout.nbytes for index, layout in layouts.items()}
+        self.total_size = sum(self.sizes.values())
         # Idle copies may take this much, so that a small layer in a loop is gathered only once.
-        self._budget = min(sum(sizes) // 64, _MOST_IDLE_BYTES)
-        self._memory = Pool(sizes) if self.device.type == "cpu" else stream
+        self._budget = min(self.total_size // 64, _MOST_IDLE_BYTES)
+        self._memory = Pool(self.sizes.values()) if self.device.type == "cpu" else stream
 
     def use(self, index: int, purpose: Purpose, changing: bool = False) -> torch.Tensor:
         """Returns the values, for one operation."""
@@ -91,6 +97,26 @@ class Copies:
         copy.changed |= changing
         self._stream.share_with_current(copy.values)
         return copy.values
+
+    def lend(self, indices: list[int], purpose: Purpose) -> list[torch.Tensor]:
+        """Returns the values for one operation that only reads them, if that needs no copy."""
+        has_copy = self._kept and not self._kept.keys().isdisjoint(indices)
+        if has_copy or (self._idle and not self._idle.keys().isdisjoint(indices)):
+            return []
+        if not (self._started and self._stream.is_current()):
+            return []
+        if self._may_have_excess:
+            self._may_have_excess = False
+            self.make_room(())
+        self._before_read()
+        return self.slots.lend(indices, purpose)
+
+    def borrow(self, index: int, purpose: Purpose) -> torch.Tensor:
+        """Returns values that the caller only reads. It releases no copy, and leaves none."""
+        copy = self._kept.get(index) or self._idle.get(index)
+        values = self._gather(index, purpose) if copy is None else copy.values
+        self._stream.share_with_current(values)
+        return values
 
     def expose(self, index: int, lasting: bool = False) -> torch.Tensor:
         """Returns an alias. With `lasting`, its memory stays until the step even without one."""
@@ -100,6 +126,12 @@ class Copies:
         copy.changed |= lasting
         self._stream.share_with_current(copy.values)
         return copy.values.detach()
+
+    def note_use(self, index: int, changed: bool, exposed: bool) -> None:
+        """Says what has become of values that `use` has returned, and that the caller holds."""
+        if copy := self._kept.get(index) or self._idle.get(index):
+            copy.changed |= changed
+            copy.exposed |= exposed
 
     def replace(self, index: int, values: torch.Tensor) -> None:
         """Makes `values` the parameter's memory. Earlier aliases keep the old."""
@@ -129,11 +161,11 @@ class Copies:
         for _ in range(min(len(self._kept), 2)):
             index, copy = self._kept.popitem(last=False)
             (self._kept if self._must_keep(copy) else self._idle)[index] = copy
-        excess = sum(self.layouts[index].nbytes for index in {*self._idle, *wanted}) - self._budget
+        excess = sum(map(self.sizes.__getitem__, {*self._idle, *wanted})) - self._budget
         for index in [index for index in self._idle if index not in wanted]:
             if excess <= 0:
                 break
-            excess -= self.layouts[index].nbytes
+            excess -= self.sizes[index]
             self._release(index)
 
     def seed(self, index: int, values: torch.Tensor) -> None:
@@ -168,6 +200,7 @@ class Copies:
             self._await(copy.values)
             if self._differs(index, copy):
                 checksums[index] = checksum(copy.values)
+                self.written_unseen.add(index)
             if index in checksums or copy.sent:
                 self._write(index, copy.values)
                 copy.sent = True
@@ -179,6 +212,7 @@ class Copies:
 
     def end_step(self) -> None:
         """Refreshes the copies that somebody still holds, and releases all others."""
+        self.slots.end_pass()
         self._kept.update(self._idle)
         self._idle.clear()
         held = {index: copy.values for index, copy in self._kept.items() if copy.held}
@@ -203,6 +237,7 @@ class Copies:
         # What NCCL has gathered for training is checked only by the next vote.
         if copy and purpose is Purpose.OTHER is not copy.purpose and self.device.type != "cpu":
             copy = copy if copy.changed or copy.exposed else None
+        self._may_have_excess = True
         self._idle[index] = copy = copy or _Copy(self._gather(index, purpose), purpose)
         return copy
 
@@ -212,6 +247,8 @@ class Copies:
             self._write_initial(index, copy)
         elif copy.exposed and not self._must_keep(copy):
             copy.changed = self._differs(index, copy)
+            if copy.changed:
+                self.written_unseen.add(index)
         if self._must_keep(copy):
             copy.exposed = True
             self._kept[index] = copy
@@ -228,6 +265,11 @@ class Copies:
         return values
 
     def _read(self, index: int, purpose: Purpose, values: torch.Tensor) -> None:
+        self._before_read()
+        self._native.read_weights(index, values.data_ptr(), purpose)
+
+    def _before_read(self) -> None:
+        self.reads += 1
         if os.getpid() != self._pid:
             raise UsageError(
                 "a forked process cannot gather its parent's sharded weights. Give it a "
@@ -236,7 +278,6 @@ class Copies:
         if self.on_next_read is not None:
             self.on_next_read()
             self.on_next_read = None
-        self._native.read_weights(index, values.data_ptr(), purpose)
 
     def _await(self, values: torch.Tensor) -> None:
         """Lets the model's stream use values that the script may have just changed."""

@@ -9,7 +9,6 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,22 +25,31 @@ _HALVES = (torch.bfloat16, torch.float16)
 _COPYING = {_internals.to_copy, torch.ops.aten.clone.default, torch.ops.aten.copy_.default}
 
 
-@dataclass(frozen=True)
-class _Source:
-    copies: Copies
-    index: int
-    layout: torch.Tensor  # This meta tensor is the parameter's layout, or a view of it.
+class Source:
+    """Says which parameter a sharded tensor is, or is a view of."""
+
+    __slots__ = ("copies", "geometry", "index", "is_whole", "layout", "views")
+
+    def __init__(self, copies: Copies, index: int, layout: torch.Tensor) -> None:
+        self.copies, self.index = copies, index
+        self.layout = layout  # This meta tensor is the parameter's layout, or a view of it.
+        self.is_whole = layout is copies.layouts[index]
+        self.geometry = layout.shape, layout.stride(), layout.storage_offset()
+        self.views: dict[Any, Source] = {}  # These are the results of operators without options.
 
     def within(self, values: torch.Tensor) -> torch.Tensor:
-        layout = self.layout
-        if layout is self.copies.layouts[self.index]:
+        if self.is_whole:
             return values
-        geometry = layout.storage_offset(), layout.shape, layout.stride()
-        return values.new_empty(0, dtype=layout.dtype).set_(values.untyped_storage(), *geometry)
+        if values.dtype == self.layout.dtype:
+            return values.as_strided(*self.geometry)
+        shape, strides, offset = self.geometry
+        empty = values.new_empty(0, dtype=self.layout.dtype)
+        return empty.set_(values.untyped_storage(), offset, shape, strides)
 
     def expose(self, lasting: bool = False) -> torch.Tensor:
         with self.copies.lock:
-            return self.within(self.copies.expose(self.index, lasting))
+            values = self.copies.expose(self.index, lasting)
+            return values if self.is_whole else self.within(values).data
 
 
 def _through_alias(name: str, lasting: bool = False) -> Callable[..., Any]:
@@ -55,7 +63,7 @@ def _through_alias(name: str, lasting: bool = False) -> Callable[..., Any]:
 class Sharded:
     """This is the first base of the class of a sharded parameter, and of its views."""
 
-    _source: _Source
+    _source: Source
     _plain: type[Any]  # This is the class that the parameter had before.
     __torch_function__ = _internals.no_torch_function
 
@@ -66,8 +74,10 @@ class Sharded:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # Under inference_mode, operators such as reshape arrive undecomposed, and may copy.
         traits = traits_of(func)
+        if traits.pure and (result := _run_in_slot(func, types, args, kwargs)) is not None:
+            return result
+        # Under inference_mode, operators such as reshape arrive undecomposed, and may copy.
         if traits.composite:
             return _internals.kernel_caller(func)(_internals.composite_key, *args, **kwargs)
         if args and isinstance(args[0], Sharded):
@@ -154,10 +164,9 @@ def _class_for(kind: type[Any]) -> type[Any]:
     return type(kind.__name__, (Sharded, kind), {"_plain": kind})
 
 
-def _without_memory(kind: type[Any], source: _Source) -> Any:
-    layout, device = source.layout, source.copies.device
-    geometry = layout.shape, layout.stride(), layout.storage_offset()
-    tensor = _internals.make_without_memory(kind, *geometry, dtype=layout.dtype, device=device)
+def _without_memory(kind: type[Any], source: Source) -> Any:
+    dtype, device = source.layout.dtype, source.copies.device
+    tensor = _internals.make_without_memory(kind, *source.geometry, dtype=dtype, device=device)
     _internals.forbid_access(
         torch.Tensor.untyped_storage(tensor),
         "a sharded parameter has no memory of its own, which a C++ extension has asked for. Pass "
@@ -187,9 +196,18 @@ def swap_contents(parameter: Any, other: torch.Tensor) -> None:
         setattr(parameter, name, hooks[name])
 
 
+def source_of(tensor: Sharded) -> Source:
+    return tensor._source
+
+
+def is_plain_parameter(parameter: object) -> bool:
+    """Returns whether it is sharded, and was no subclass of `nn.Parameter` before that."""
+    return isinstance(parameter, Sharded) and parameter._plain is nn.Parameter
+
+
 def shard(parameter: nn.Parameter, copies: Copies, index: int) -> None:
     """Turns the parameter into a sharded one in place, and frees its memory."""
-    source = _Source(copies, index, copies.layouts[index])
+    source = Source(copies, index, copies.layouts[index])
     if not isinstance(parameter, Sharded):
         kind = _class_for(type(parameter))
         swap_contents(parameter, _without_memory(kind, source))
@@ -212,15 +230,45 @@ def unshard(parameter: Any, values: torch.Tensor) -> None:
 
 def _view(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     source = args[0]._source
+    in_inference = torch.is_inference_mode_enabled() or args[0].is_inference()
+    if not in_inference and (known := source.views.get(func)):
+        return _without_memory(_View, known)
     if func.namespace != "aten" or func is _internals.conjugate_view:
         return func(source.expose(), *args[1:], **kwargs)
     with torch.inference_mode(args[0].is_inference()):
         layouts = func(source.layout, *args[1:], **kwargs)
         views = [
-            _without_memory(_View, _Source(source.copies, source.index, layout))
+            _without_memory(_View, Source(source.copies, source.index, layout))
             for layout in (layouts if isinstance(layouts, list) else [layouts])
         ]
-    return views if isinstance(layouts, list) else views[0]
+    if isinstance(layouts, list):
+        return views
+    if len(_internals.schema_of(func).arguments) == 1 and not in_inference:
+        source.views[func] = views[0]._source
+    return views[0]
+
+
+def _run_in_slot(
+    func: Any, types: Iterable[type[Any]], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Runs an operator on the weights where the worker has put them, or returns None."""
+    places = [place for place, argument in enumerate(args) if isinstance(argument, Sharded)]
+    if not places or not all(issubclass(kind, Sharded) for kind in types):
+        return None
+    sources = [args[place]._source for place in places]
+    copies = sources[0].copies
+    indices = [source.index for source in sources if source.copies is copies]
+    if len(indices) != len(sources):
+        return None
+    with copies.lock:
+        if not (lent := copies.lend(indices, purpose())):
+            return None
+        reads, plain = copies.reads, list(args)
+        for place, source, values in zip(places, sources, lent, strict=True):
+            plain[place] = source.within(values)
+        result = func(*plain, **kwargs)
+        # A signal handler may have read other weights into the slot meanwhile.
+        return result if copies.reads == reads else None
 
 
 def _purpose_of(func: Any, models: Iterable[Copies]) -> Purpose:
@@ -262,7 +310,7 @@ def _run(
     return args[0] if 0 in changes and isinstance(result, torch.Tensor) else result
 
 
-def _warn_of_autocast(source: _Source) -> None:
+def _warn_of_autocast(source: Source) -> None:
     # Within the dispatcher autocast appears to be off, but its nesting level still shows.
     within = torch.autocast_increment_nesting() > 1
     torch.autocast_decrement_nesting()

@@ -4,13 +4,13 @@ A guard within compiled code would break the graph. So each compiled module gets
 makes the stream wait for the module's parameters, and removes their guards during the call.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from shardkeep.torch import _internals
+from shardkeep.torch._stage3.binding import name_of_compiled
 from shardkeep.torch._weights.guards import Guards
 
 
@@ -30,27 +30,22 @@ class _Wrapper:
         return self.guards.run_unguarded(self.indices, lambda: self.compiled(*args, **kwargs))
 
 
-def _name_of_compiled(module: nn.Module) -> str | None:
-    """Returns the attribute that `torch.compile(module)` or `module.compile()` has set."""
-    if isinstance(module, _internals.CompiledModule):
-        return "forward"
-    return _internals.COMPILED_CALL if vars(module).get(_internals.COMPILED_CALL) else None
-
-
-def compiled_parameters(model: nn.Module, indices: Mapping[int, int]) -> set[int]:
+def compiled_parameters(modules: Iterable[nn.Module], indices: Mapping[int, int]) -> set[int]:
     """Returns those of the compiled modules. The compiler marks only the first of equal modules."""
-    modules = filter(_name_of_compiled, model.modules())
+    modules = filter(name_of_compiled, modules)
     return {indices[id(p)] for module in modules for p in module.parameters() if id(p) in indices}
 
 
-def wrap_compiled_modules(model: nn.Module, indices: Mapping[int, int], guards: Guards) -> set[int]:
+def wrap_compiled_modules(
+    modules: Iterable[nn.Module], indices: Mapping[int, int], guards: Guards
+) -> set[int]:
     """Wraps the compiled modules that are new. `indices` maps parameters' ids to their indices.
 
     Returns the parameters of the modules whose wrappers have run since the last call.
     """
     covered: set[int] = set()
-    for module in model.modules():
-        if (name := _name_of_compiled(module)) is None:
+    for module in modules:
+        if (name := name_of_compiled(module)) is None:
             continue
         wrapper = vars(module)[name]
         if isinstance(wrapper, _Wrapper) and wrapper.guards is not guards:  # The model has changed.
