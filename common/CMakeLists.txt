@@ -1,6 +1,6 @@
 shardkeep_library(shardkeep_common
   SOURCES base/digest.cc base/ids.cc base/limits.cc base/logging.cc base/mapping.cc
-          base/paths.cc base/temporary_directory.cc
+          base/paths.cc base/resources.cc base/temporary_directory.cc
           net/address.cc net/credentials.cc net/handshake.cc net/listener.cc net/local_secret.cc
           net/local_socket.cc
           sharding/box.cc sharding/catalog.cc sharding/division.cc sharding/footprint.cc

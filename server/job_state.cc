@@ -77,9 +77,20 @@ absl::Status JobState::CheckRun(const std::string& run_id) const {
     return TimedOut("waiting for another run of job \"", record_.name(),
                     "\" to end. Stop that one, or choose another --job.");
   }
+  if (over() && record_.has_trained() && !record_.job_failure().has_error() &&
+      HasFinished(record_)) {
+    return absl::OutOfRangeError("this run has finished already, so there is nothing to start.");
+  }
   if (!record_.job_failure().gave_up()) return absl::OkStatus();
   return Refused("this run has given up: ", record_.job_failure().error().message(),
                  " Mend the cause, and start the job with another --run-id.");
+}
+
+void JobState::ContinueRun(const std::string& run_id) {
+  record_.set_run_id(run_id);
+  record_.set_has_trained(true);
+  record_.set_must_resume(true);
+  revisions_.Touch();
 }
 
 void JobState::Advance(absl::Duration elapsed) {
@@ -364,6 +375,10 @@ absl::StatusOr<v1::HeartbeatResponse> JobState::Apply(const v1::HeartbeatRequest
   const int rank = request.caller().rank();
   leases_.Renew(rank);
   watchdog_.Hear(rank, request.progress());
+  if (!record_.has_trained() && record_.has_keeping() && request.progress().steps() > 0) {
+    record_.set_has_trained(true);
+    revisions_.TouchQuietly();
+  }
   if (record_.members(rank).silent()) {
     record_.mutable_members(rank)->clear_silent();
     revisions_.TouchQuietly();

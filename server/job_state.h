@@ -41,6 +41,8 @@ class JobState {
   bool over() const;
   // Whether a launcher of that run may join this job, or take its name once it is over.
   absl::Status CheckRun(const std::string& run_id) const;
+  // Says that this job replaces an earlier start of the same run, which has trained.
+  void ContinueRun(const std::string& run_id);
 
   // Lets time pass, in which leases may run out and trainers be found to hang.
   void Advance(absl::Duration elapsed);

@@ -1,6 +1,7 @@
 #include "common/base/daemon.h"
 #include "common/base/defaults.h"
 #include "common/base/flags.h"
+#include "common/base/logging.h"
 #include "common/net/credential_flags.h"
 #include "server/service.h"
 
@@ -27,6 +28,12 @@ int main(int argc, char** argv) {
 
   const auto address = Address::Parse(listen);
   if (!address.ok()) return Daemon::Fail(address.status());
+  if (const auto hosts = NumericHosts(*address); IsLoopback(*address).value_or(false) &&
+                                                 hosts.ok() && hosts->front() != address->host &&
+                                                 address->host != "localhost") {
+    LogWarning("on this host the name ", address->host, " stands for ", hosts->front(),
+               ", which no other host can reach. Give --listen an address, or 0.0.0.0.");
+  }
   const auto credentials = credential_flags.Load();
   if (!credentials.ok()) return Daemon::Fail(credentials.status());
   const auto server =

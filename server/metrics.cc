@@ -25,16 +25,44 @@ std::optional<int> UnprotectedShards(const v1::Job& job) {
     return job.members(holder.rank()).worker().failure_domain();
   };
   std::set<std::string> domains;
-  for (const v1::Member& member : job.members()) domains.insert(member.worker().failure_domain());
+  std::set<uint64_t> launchers;
+  for (const v1::Member& member : job.members()) {
+    domains.insert(member.worker().failure_domain());
+    if (HasWorker(member)) launchers.insert(member.launcher());
+  }
   domains.erase("");
+  // A job that one launcher runs on one host is not meant to outlive that host.
+  const bool should_be_spread = domains.size() > 1 || launchers.size() > 1;
   int count = 0;
   for (int place = 0; place < layout.holders_size(); ++place) {
     const auto own = domain(place);
     const auto twins = domain(TwinOf(layout, place));
-    // On one host, each worker is a domain of its own.
-    count += !own || !twins || (own == twins && domains.size() > 1) ? 1 : 0;
+    count += !own || !twins || (own == twins && should_be_spread) ? 1 : 0;
   }
   return count;
+}
+
+void AddTroubles(const std::vector<const v1::Job*>& jobs, MetricFamilies& out) {
+  using Keeping = v1::Keeping;
+  out.Begin("job_recovering", Type::Gauge, "1 while a job recovers or changes its size.");
+  for (const v1::Job* job : jobs) {
+    const Keeping::Phase phase = job->keeping().phase();
+    out.Add(phase == Keeping::PHASE_SETTLING || phase == Keeping::PHASE_MOVING,
+            {{"job_name", job->name()}});
+  }
+  out.Begin("job_stopping", Type::Gauge, "1 while a job that ends early saves its state.");
+  for (const v1::Job* job : jobs) {
+    out.Add(job->keeping().phase() == Keeping::PHASE_STOPPING, {{"job_name", job->name()}});
+  }
+  out.Begin("job_awaited_seconds", Type::Gauge,
+            "The longest that the others have now been waiting for one rank, which may hang.");
+  for (const v1::Job* job : jobs) {
+    int64_t longest = 0;
+    for (const v1::Member& member : job->members()) {
+      longest = std::max(longest, member.progress().awaited_ms());
+    }
+    out.Add(static_cast<double>(longest) * 1e-3, {{"job_name", job->name()}});
+  }
 }
 
 }  // namespace
@@ -63,10 +91,7 @@ std::string MetricsText(const v1::GetStatusResponse& status, int64_t refused_cal
       out.Add(count, {{"job_name", job->name()}, {"state", state}});
     }
   }
-  out.Begin("job_recovering", Type::Gauge, "1 while a job recovers or changes its size.");
-  for (const v1::Job* job : jobs) {
-    out.Add(job->keeping().phase() != v1::Keeping::PHASE_RUNNING, {{"job_name", job->name()}});
-  }
+  AddTroubles(jobs, out);
   out.Begin("job_failed", Type::Gauge, "1 if a job under steps() has stopped short of its end.");
   for (const v1::Job& job : status.jobs()) {
     const v1::JobFailure& job_failure = job.job_failure();

@@ -44,6 +44,15 @@ void Recovery::OnFault(const v1::RecoverRequest& request) {
     if (!model->cells().empty()) keeping().mutable_policy()->set_elastic(false);
     revisions_.TouchQuietly();  // The first member's report ends the generation, which wakes all.
   }
+  if (fault.has_policy() && job_.must_resume()) {
+    if (fault.steps() == 0) {
+      return Stop(
+          "this run has trained before, and has found no checkpoint to resume from. Give it a "
+          "checkpoint directory that outlasts its hosts, or another --run-id to start from step 0.",
+          Keeping::AFTER_STOP_GIVE_UP);
+    }
+    job_.clear_must_resume();
+  }
   if (request.model().generation() != keeping().generation()) return;
   if (fault.planned()) return EndGeneration(fault.cause());
   if (keeping().policy().unsupervised()) return Stop(fault.cause());

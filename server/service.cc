@@ -44,9 +44,7 @@ absl::Status ListModels(const v1::GetStatusResponse& status, bool named,
   response.set_job(job.name());
   *response.mutable_release() = OwnRelease();
   response.set_has_workers(std::ranges::any_of(job.members(), HasWorker));
-  response.set_finished(std::ranges::all_of(job.members(), [](const v1::Member& member) {
-    return member.finished() || member.roster_state() != v1::ROSTER_STATE_ACTIVE;
-  }));
+  response.set_finished(HasFinished(job));
   for (const v1::Group& group : job.groups()) {
     for (const v1::Model& model : group.models()) {
       if (model.phase() != v1::MODEL_PHASE_RUNNING || model.reshard_channel()) continue;

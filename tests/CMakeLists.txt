@@ -31,7 +31,7 @@ shardkeep_test_objects(test_cases
   client/precision_test.cc client/random_run_test.cc client/trainer_machine_test.cc
   common/credentials_test.cc common/division_test.cc common/dtype_test.cc common/files_test.cc
   common/layout_test.cc common/manifest_test.cc common/mapping_test.cc common/patch_test.cc
-  common/plan_test.cc common/tracked_state_test.cc
+  common/plan_test.cc common/resources_test.cc common/tracked_state_test.cc
   common/transfer_plan_test.cc common/worker_directory_test.cc
   server/coordinator_test.cc server/job_state_test.cc server/job_store_test.cc
   worker/exit_barrier_test.cc worker/committer_test.cc worker/communicator_test.cc

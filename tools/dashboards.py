@@ -33,8 +33,10 @@ class Workers(NamedTuple):
         return self.value(f"rate(shardkeep_{counter}[$__rate_interval])", by, how)
 
     def goodput(self, by: str = "") -> str:
-        lost = self.value("rate(shardkeep_recovery_seconds_total[1h])", by, "max")
-        return f"clamp_min(1 - {lost}, 0)"
+        """Covers the last hour, or as much of it as a worker has lived."""
+        lost = "increase(shardkeep_recovery_seconds_total[1h]) + shardkeep_stall_seconds"
+        share = f"({lost}) / increase(shardkeep_uptime_seconds_total[1h])"
+        return f"clamp_min(1 - {self.value(share, by, 'max')}, 0)"
 
 
 def job_rows() -> dict[str, list[Panel]]:
@@ -107,7 +109,7 @@ def job_rows() -> dict[str, list[Panel]]:
             Panel(
                 "Goodput",
                 "percentunit",
-                "The share of the last hour that faults and resizes have not cost.",
+                "The share of the last hour that faults, resizes and a present stall have not cost.",
                 {"goodput": job.goodput()},
             ),
             Panel(
@@ -123,6 +125,26 @@ def job_rows() -> dict[str, list[Panel]]:
                 {"{{outcome}}": job.rate("steps_total", "outcome", "max")},
             ),
             Panel(
+                "Trainers started",
+                "none",
+                "Since each worker started. A restart from a spare is the quicker one.",
+                {"{{start}}": job.value("shardkeep_trainer_starts_total", "start")},
+            ),
+        ],
+        "Checkpoints": [
+            Panel(
+                "Writing",
+                "s",
+                "How long the checkpoint under way has taken, to a disk or to an object store.",
+                {"so far": job.value("shardkeep_checkpoint_writing_seconds", "", "max")},
+            ),
+            Panel(
+                "Failed checkpoints",
+                "none",
+                "Since each worker started.",
+                {"failures": job.value("shardkeep_checkpoint_failures_total", "", "max")},
+            ),
+            Panel(
                 "Age of the last checkpoint",
                 "s",
                 "Empty until the job has written one.",
@@ -132,6 +154,24 @@ def job_rows() -> dict[str, list[Panel]]:
                 },
             ),
         ],
+        "Subscribers": [
+            Panel(
+                "Readers",
+                "none",
+                "Subscribers now, and those dropped as slow or silent since each worker started.",
+                {
+                    "now": job.value("shardkeep_readers", "", "max"),
+                    "dropped": job.value("shardkeep_readers_dropped_total", "", "max"),
+                },
+            ),
+            Panel("Sent", "Bps", "To all of them.", {"sent": job.rate("reader_sent_bytes_total")}),
+            Panel(
+                "Memory for readers",
+                "bytes",
+                "The most that one worker holds on its host.",
+                {"memory": job.value("shardkeep_reader_memory_bytes", "", "max")},
+            ),
+        ],
     }
 
 
@@ -139,11 +179,25 @@ def cluster_rows() -> dict[str, list[Panel]]:
     jobs = Workers('{namespace=~"$namespace", job_name=~"$job"}')
     name, each = "{{namespace}} {{job_name}}", "namespace, job_name"
     steps = jobs.rate('steps_total{outcome="committed"}', each, "max")
+
+    def of_jobs(metric: str) -> dict[str, str]:
+        return {name: f"max by ({each}) (shardkeep_job_{metric}{jobs.selector})"}
+
     return {
         "Jobs": [
             Panel("Tokens", "cps", "By job.", {name: jobs.rate("tokens_total", each)}),
             Panel("Steps", "cps", "Committed steps, by job.", {name: steps}),
             Panel("Goodput", "percentunit", "Over the last hour.", {name: jobs.goodput(each)}),
+        ],
+        "Trouble": [
+            Panel("Recovering", "none", "1 in a recovery or a resize.", of_jobs("recovering")),
+            Panel("Stopping", "none", "1 while a job that ends early saves.", of_jobs("stopping")),
+            Panel(
+                "Waiting for one rank",
+                "s",
+                "How long the others have been waiting for a rank that may hang.",
+                of_jobs("awaited_seconds"),
+            ),
         ],
         "Coordinator": [
             Panel(
@@ -153,16 +207,16 @@ def cluster_rows() -> dict[str, list[Panel]]:
                 {"{{state}}": f"sum by (state) (shardkeep_job_members{jobs.selector})"},
             ),
             Panel(
-                "Recovering",
-                "none",
-                "1 while a job recovers or changes its size.",
-                {name: f"max by ({each}) (shardkeep_job_recovering{jobs.selector})"},
+                "Silence",
+                "s",
+                "How long some worker has not heard from the coordinator.",
+                {name: jobs.value("shardkeep_coordinator_silence_seconds", each, "max")},
             ),
             Panel(
                 "Unprotected shards",
                 "none",
                 "Shards without a twin on another host, in jobs that should have them.",
-                {name: f"max by ({each}) (shardkeep_job_unprotected_shards{jobs.selector})"},
+                of_jobs("unprotected_shards"),
             ),
             Panel(
                 "Refused calls",

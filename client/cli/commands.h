@@ -56,6 +56,7 @@ struct TokenOptions {
   void AddTo(Flags& flags);
 
   std::string job;
+  std::string user;
   bool read_only = false;
   std::string output;
   CredentialFlags credentials;

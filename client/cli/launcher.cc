@@ -35,6 +35,7 @@ class Launcher {
     const absl::Status started = Start();
     absl::StatusOr<int> exit_code = started.ok() ? Supervise() : started;
     if (!exit_code.ok() && !supervisor_.stop()) Say(exit_code.status().message());
+    if (absl::IsOutOfRange(started)) return 0;  // The run has finished without this node.
     if (supervisor_.stop() && !started.ok())
       exit_code = kSignalledBase + supervisor_.stop()->number;
     if (!exit_code.ok())

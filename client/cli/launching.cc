@@ -1,22 +1,15 @@
 #include "client/cli/launching.h"
 
-#include <sched.h>
-
 #include <algorithm>
 
 #include "common/base/paths.h"
+#include "common/base/resources.h"
 #include "common/sharding/layout.h"
 
 namespace shardkeep {
 namespace {
 
 using Variables = std::map<std::string, std::string>;
-
-int CoresPerTrainer(int trainers) {
-  cpu_set_t cores{};
-  sched_getaffinity(0, sizeof cores, &cores);
-  return std::max(1, CPU_COUNT(&cores) / trainers);
-}
 
 absl::StatusOr<Child> StartDaemon(std::string name, std::vector<std::string> words,
                                   Variables variables, const Supervisor& supervisor,
@@ -110,7 +103,7 @@ absl::StatusOr<Child> Launching::StartTrainer(int rank, int local, const v1::Job
   if (embedded) variables.merge(WorkerVariables(options, 0));
   // Left alone, every trainer would start a thread for every core.
   if (std::getenv("OMP_NUM_THREADS") == nullptr) {
-    variables["OMP_NUM_THREADS"] = absl::StrCat(CoresPerTrainer(options.members));
+    variables["OMP_NUM_THREADS"] = absl::StrCat(std::max(1, AvailableCores() / options.members));
   }
   return spares->StartTrainer(absl::StrCat("rank ", rank, "'s trainer"), local,
                               {trainer_words, std::move(variables), supervisor.process_group()});

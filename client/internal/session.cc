@@ -51,6 +51,7 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Connect(const SessionOptions& 
   if (uint64_t epoch = 0; started_in != nullptr && absl::SimpleAtoi(started_in, &epoch)) {
     hello.mutable_hello()->set_restart_epoch(epoch);
   }
+  hello.mutable_hello()->set_was_spare(std::getenv("SHARDKEEP_WAS_SPARE") != nullptr);
   SK_RETURN_IF_ERROR(state->Ask(std::move(hello)).status());
   return std::unique_ptr<Session>(new Session(std::move(state)));
 }

@@ -1,10 +1,7 @@
 #include "common/device/cpu_device.h"
 
-#include <fstream>
-#include <limits>
-#include <optional>
-
 #include "common/base/mapping.h"
+#include "common/base/resources.h"
 #include "common/device/cpu_stream.h"
 
 namespace shardkeep {
@@ -26,28 +23,9 @@ absl::StatusOr<std::unique_ptr<Buffer>> Own(absl::StatusOr<Mapping> mapping) {
   return std::make_unique<CpuBuffer>(*std::move(mapping));
 }
 
-// Returns the number after the word `key` in a file, or at its start if there is no key.
-std::optional<int64_t> ReadNumber(const char* path, const std::string& key = "") {
-  std::ifstream file(path);
-  for (std::string word; word != key && file >> word;) {
-  }
-  int64_t number = 0;
-  return file >> number ? std::optional(number) : std::nullopt;
-}
-
 }  // namespace
 
-int64_t CpuDevice::FreeBytes() const {
-  const auto available_kib = ReadNumber("/proc/meminfo", "MemAvailable:");
-  int64_t free = available_kib ? *available_kib * 1024 : std::numeric_limits<int64_t>::max();
-  if (const auto limit = ReadNumber("/sys/fs/cgroup/memory.max")) {
-    // The page cache counts towards the group's usage too, but the kernel can reclaim it.
-    const int64_t held = ReadNumber("/sys/fs/cgroup/memory.stat", "anon").value_or(0) +
-                         ReadNumber("/sys/fs/cgroup/memory.stat", "shmem").value_or(0);
-    free = std::min(free, *limit - held);
-  }
-  return free;
-}
+int64_t CpuDevice::FreeBytes() const { return AvailableMemory(); }
 
 absl::StatusOr<std::unique_ptr<Buffer>> CpuDevice::Allocate(int64_t bytes) {
   return Own(Mapping::Private(bytes));

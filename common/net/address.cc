@@ -1,5 +1,6 @@
 #include "common/net/address.h"
 
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -21,9 +22,8 @@ absl::StatusOr<Resolved> Resolve(const Address& address) {
   addrinfo* found = nullptr;
   const std::string port = absl::StrCat(address.port);
   // Without hints, a host that has only IPv6 would get 127.0.0.1 mapped into that.
-  const addrinfo numeric{.ai_flags = AI_NUMERICHOST};
-  int error = getaddrinfo(address.host.c_str(), port.c_str(), &numeric, &found);
-  if (error != 0) error = getaddrinfo(address.host.c_str(), port.c_str(), nullptr, &found);
+  const addrinfo hints{};
+  const int error = getaddrinfo(address.host.c_str(), port.c_str(), &hints, &found);
   if (error != 0) {
     return Unavailable("cannot resolve \"", address.host, "\": ", gai_strerror(error),
                        ". Check the host's name.");
@@ -105,6 +105,20 @@ absl::StatusOr<std::string> LocalHostTowards(const Address& remote) {
   }
   SK_ASSIGN_OR_RETURN(const Address local, LocalAddressOf(fd.get()));
   return local.host;
+}
+
+absl::StatusOr<std::string> HostOfInterface(absl::string_view name) {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) return SystemError("cannot list the network interfaces");
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* at = list; at != nullptr; at = at->ifa_next) {
+      if (at->ifa_name != name || !at->ifa_addr || at->ifa_addr->sa_family != family) continue;
+      std::string host = ToAddress(at->ifa_addr, sizeof(sockaddr_in6)).host;
+      if (!absl::StrContains(host, '%')) return host;  // Others cannot name a link-local address.
+    }
+  }
+  return Invalid("this host has no interface \"", name, "\" with an address.");
 }
 
 bool IsClosedPort(const Address& address, absl::Duration timeout) {

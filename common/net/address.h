@@ -23,6 +23,9 @@ struct Address {
 // The address of this host through which it would reach `remote`. Sends nothing.
 absl::StatusOr<std::string> LocalHostTowards(const Address& remote);
 
+// The address of a network interface, such as eth0. That of IPv4 comes first.
+absl::StatusOr<std::string> HostOfInterface(absl::string_view name);
+
 // Whether the host answers, within `timeout`, that nothing listens at this address.
 bool IsClosedPort(const Address& address, absl::Duration timeout);
 

@@ -41,9 +41,12 @@ auto FromPem(const std::string& text, Object* (*read)(BIO*, Object**, pem_passwo
 
 // Checks the certificates and the key, since gRPC would only say that it cannot connect.
 absl::Status CheckPem(const Credentials& credentials) {
-  const auto certificate = FromPem(credentials.certificate, PEM_read_bio_X509, X509_free);
-  const auto key = FromPem(credentials.key, PEM_read_bio_PrivateKey, EVP_PKEY_free);
-  if (!certificate || !FromPem(credentials.authority, PEM_read_bio_X509, X509_free)) {
+  SK_ASSIGN_OR_RETURN(const auto authority_text, ReadFile("--tls-ca", credentials.authority));
+  SK_ASSIGN_OR_RETURN(const auto own_text, ReadFile("--tls-cert", credentials.certificate));
+  SK_ASSIGN_OR_RETURN(const auto key_text, ReadFile("--tls-key", credentials.key));
+  const auto certificate = FromPem(own_text, PEM_read_bio_X509, X509_free);
+  const auto key = FromPem(key_text, PEM_read_bio_PrivateKey, EVP_PKEY_free);
+  if (!certificate || !FromPem(authority_text, PEM_read_bio_X509, X509_free)) {
     return Invalid(certificate ? "--tls-ca" : "--tls-cert", " must be a certificate in PEM.");
   }
   if (!key || X509_check_private_key(certificate.get(), key.get()) != 1) {
@@ -53,12 +56,18 @@ absl::Status CheckPem(const Credentials& credentials) {
   return Invalid("--tls-cert has expired. Renew it.");
 }
 
+// A script may change its directory, and the file is read again later.
+std::string Absolute(const std::string& path) {
+  return path.empty() ? path : std::filesystem::absolute(path).string();
+}
+
 }  // namespace
 
 void CredentialFlags::AddTo(Flags& flags, bool listens) {
-  flags.Add({"--token-file", "A file with the coordinator's secret, or with a job's token",
-             "SHARDKEEP_TOKEN_FILE"},
-            token_file_);
+  flags.Add(
+      {"--token-file", "A file with the coordinator's secret, or with a user's or a job's token",
+       "SHARDKEEP_TOKEN_FILE"},
+      token_file_);
   flags.Add({"--token", "The same as text. Use the variable: other users can see a flag",
              "SHARDKEEP_TOKEN"},
             token_);
@@ -89,23 +98,19 @@ absl::StatusOr<Credentials> CredentialFlags::Load() const {
   if (authority_file_.empty() || certificate_file_.empty() || key_file_.empty()) {
     return Invalid("mutual TLS takes all of --tls-ca, --tls-cert and --tls-key.");
   }
-  SK_ASSIGN_OR_RETURN(credentials.authority, ReadFile("--tls-ca", authority_file_));
-  SK_ASSIGN_OR_RETURN(credentials.certificate, ReadFile("--tls-cert", certificate_file_));
-  SK_ASSIGN_OR_RETURN(credentials.key, ReadFile("--tls-key", key_file_));
+  credentials.authority = Absolute(authority_file_);
+  credentials.certificate = Absolute(certificate_file_);
+  credentials.key = Absolute(key_file_);
   SK_RETURN_IF_ERROR(CheckPem(credentials));
   return credentials;
 }
 
 std::map<std::string, std::string> CredentialFlags::Variables(const std::string& token) const {
-  // A script may change its directory before it starts an embedded worker.
-  const auto whole = [](const std::string& path) {
-    return path.empty() ? path : std::filesystem::absolute(path).string();
-  };
   return {{"SHARDKEEP_TOKEN", token},
           {"SHARDKEEP_TOKEN_FILE", ""},
-          {"SHARDKEEP_TLS_CA", whole(authority_file_)},
-          {"SHARDKEEP_TLS_CERT", whole(certificate_file_)},
-          {"SHARDKEEP_TLS_KEY", whole(key_file_)},
+          {"SHARDKEEP_TLS_CA", Absolute(authority_file_)},
+          {"SHARDKEEP_TLS_CERT", Absolute(certificate_file_)},
+          {"SHARDKEEP_TLS_KEY", Absolute(key_file_)},
           {"SHARDKEEP_INSECURE", insecure_ ? "1" : ""}};
 }
 

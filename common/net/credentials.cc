@@ -9,7 +9,6 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "common/status.h"
@@ -20,22 +19,31 @@ namespace {
 constexpr absl::string_view kJobSuffix = ".job.shardkeep";
 constexpr absl::string_view kReaderSuffix = ".reader.shardkeep";
 constexpr absl::string_view kReaderKind = "reader";
+constexpr absl::string_view kUserKind = "user";
 
-// A job's token is "job.", its name in base 64, ".", and the name's HMAC under the secret. A
-// read-only one begins with "reader.", and has an HMAC under the job's token, which workers hold.
-std::optional<std::string> JobOf(absl::string_view token) {
+// A token is its kind, ".", a name in base 64, ".", and an HMAC under the next wider credential.
+// From the widest on, those are the secret, a user's token, a job's, and a read-only one.
+std::optional<std::string> NameIn(absl::string_view token, absl::string_view kind) {
   const std::vector<absl::string_view> parts = absl::StrSplit(token, '.');
-  std::string job;
-  if (parts.size() != 3 || (parts[0] != "job" && parts[0] != kReaderKind) ||
-      !absl::WebSafeBase64Unescape(parts[1], &job)) {
+  std::string name;
+  if (parts.size() != 3 || parts[0] != kind || !absl::WebSafeBase64Unescape(parts[1], &name)) {
     return std::nullopt;
   }
-  return job;
+  return name;
 }
 
-bool IsReadOnly(absl::string_view token) {
-  return JobOf(token) && absl::StartsWith(token, kReaderKind);
+std::optional<std::string> JobOf(absl::string_view token) {
+  const std::optional<std::string> job = NameIn(token, "job");
+  return job ? job : NameIn(token, kReaderKind);
 }
+
+std::optional<std::string> OwnerOf(absl::string_view job) {
+  const size_t at = job.rfind('@');
+  return at == absl::string_view::npos ? std::nullopt
+                                       : std::optional<std::string>(job.substr(at + 1));
+}
+
+bool IsReadOnly(absl::string_view token) { return NameIn(token, kReaderKind).has_value(); }
 
 std::string TokenOf(const std::string& secret, absl::string_view job) {
   return absl::StrCat("job.", absl::WebSafeBase64Escape(job), ".", Sign(secret, job));
@@ -58,6 +66,7 @@ bool EqualInConstantTime(absl::string_view a, absl::string_view b) {
 }
 
 bool Scope::Covers(absl::string_view job) const {
+  if (user && OwnerOf(job) != user) return false;
   return std::ranges::all_of(limits, [&](const std::vector<std::string>& jobs) {
     return std::find(jobs.begin(), jobs.end(), job) != jobs.end();
   });
@@ -77,9 +86,25 @@ std::string Credentials::NewSecret() {
   return absl::BytesToHexString({bytes.data(), bytes.size()});
 }
 
-Credentials Credentials::ForJob(absl::string_view job) const {
+bool Credentials::has_secret() const {
+  return !token.empty() && !JobOf(token) && !NameIn(token, kUserKind);
+}
+
+Credentials Credentials::ForUser(absl::string_view user) const {
   Credentials narrowed = *this;
-  if (!token.empty() && !JobOf(token)) narrowed.token = TokenOf(token, job);
+  if (!has_secret()) return narrowed;
+  // The secret signs no job's name that has an "@", so this is no job's signature.
+  narrowed.token = absl::StrCat(kUserKind, ".", absl::WebSafeBase64Escape(user), ".",
+                                Sign(token, absl::StrCat("@", user)));
+  return narrowed;
+}
+
+Credentials Credentials::ForJob(absl::string_view job) const {
+  const std::optional<std::string> owner = OwnerOf(job);
+  Credentials narrowed = owner ? ForUser(*owner) : *this;
+  if (owner ? NameIn(narrowed.token, kUserKind) == owner : has_secret()) {
+    narrowed.token = TokenOf(narrowed.token, job);
+  }
   return narrowed;
 }
 
@@ -98,7 +123,9 @@ absl::StatusOr<Scope> Credentials::Admit(absl::string_view shown,
   if (!token.empty()) {
     const std::optional<std::string> job = JobOf(shown);
     const bool read_only = IsReadOnly(shown);
-    const std::string expected = !job ? token : (read_only ? ForReading(*job) : ForJob(*job)).token;
+    scope.user = NameIn(shown, kUserKind);
+    std::string expected = scope.user ? ForUser(*scope.user).token : token;
+    if (job) expected = (read_only ? ForReading(*job) : ForJob(*job)).token;
     if (!EqualInConstantTime(shown, expected)) {
       return absl::UnauthenticatedError(absl::StrCat(
           "the token is ", shown.empty() ? "missing" : "wrong",
@@ -137,6 +164,10 @@ absl::Status Credentials::CheckMayListen(const Address& address) const {
 absl::Status Credentials::CheckFitsJob(absl::string_view job) const {
   if (const auto own = JobOf(token); own && *own != job) {
     return Invalid("the token is for job \"", *own, "\", and not \"", job, "\". Change --job.");
+  }
+  if (const auto user = NameIn(token, kUserKind); user && OwnerOf(job) != user) {
+    return Invalid("the token is for the jobs of ", *user, ". Give --job a name that ends in @",
+                   *user, ".");
   }
   const auto plain = [](char c) {
     return absl::ascii_islower(c) || absl::ascii_isdigit(c) || c == '-' || c == '.';

@@ -1,6 +1,7 @@
 // Who may call a TCP gRPC port, and about which jobs. docs/security.md is the guide.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -25,6 +26,7 @@ struct Scope {
 
   // One list of jobs for each credential that limits the caller. A job must be in all of them.
   std::vector<std::vector<std::string>> limits;
+  std::optional<std::string> user;  // If set, a job must also be this user's.
 };
 
 // The token and the certificates that a process presents to others, and checks them against.
@@ -42,7 +44,9 @@ struct Credentials {
   // Whether the user has neither given a credential nor asked to do without.
   bool unset() const { return !any() && !insecure; }
 
-  // Returns a copy with the job's token in place of a secret. That token yields no others.
+  // Returns a copy with a token that opens the jobs whose names end in "@" and `user`.
+  Credentials ForUser(absl::string_view user) const;
+  // Returns a copy with the job's token in place of a wider one. It opens no other job.
   Credentials ForJob(absl::string_view job) const;
   // Returns a copy with a token that can only read that job's weights.
   Credentials ForReading(absl::string_view job) const;
@@ -51,10 +55,11 @@ struct Credentials {
                               Right needed = Right::kEverything) const;
   absl::Status CheckMayListen(const Address& address) const;
   absl::Status CheckFitsJob(absl::string_view job) const;
+  bool has_secret() const;
 
-  // A secret, which opens all jobs, or one job's token, or a read-only one.
+  // A secret, which opens all jobs, or one user's token, or one job's, or a read-only one.
   std::string token;
-  // In PEM; all three or none.
+  // The paths of three files in PEM, or none. They are read again when they change.
   std::string authority;
   std::string certificate;
   std::string key;

@@ -4,10 +4,12 @@
 #include <grpcpp/support/server_interceptor.h>
 
 #include <array>
+#include <map>
 #include <utility>
 
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
+#include "absl/synchronization/mutex.h"
 #include "common/base/limits.h"
 #include "common/net/rpc_listener.h"
 #include "common/status.h"
@@ -56,16 +58,39 @@ grpc::ChannelArguments ChannelArguments(absl::Duration lease) {
   return arguments;
 }
 
-std::shared_ptr<grpc::ServerCredentials> ForServer(const Credentials& credentials) {
-  if (!credentials.tls()) return grpc::InsecureServerCredentials();
-  grpc::SslServerCredentialsOptions options(
-      GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
-  options.pem_root_certs = credentials.authority;
-  options.pem_key_cert_pairs = {{credentials.key, credentials.certificate}};
-  return grpc::SslServerCredentials(options);
+namespace rpc = grpc::experimental;
+
+// All connections of a process share one watcher of the files, since each has a thread.
+void WatchCertificates(const Credentials& credentials, rpc::TlsCredentialsOptions& options) {
+  constexpr unsigned kSecondsBetweenReads = 2;
+  using Watcher = rpc::FileWatcherCertificateProvider;
+  ABSL_CONST_INIT static absl::Mutex mutex(absl::kConstInit);
+  static auto& watchers = *new std::map<std::array<std::string, 3>, std::shared_ptr<Watcher>>;
+  const absl::MutexLock lock(&mutex);
+  auto& watcher = watchers[{credentials.key, credentials.certificate, credentials.authority}];
+  if (!watcher) {
+    watcher = std::make_shared<Watcher>(credentials.key, credentials.certificate,
+                                        credentials.authority, kSecondsBetweenReads);
+  }
+  options.set_certificate_provider(watcher);
+  options.watch_root_certs();
+  options.watch_identity_key_cert_pairs();
 }
 
-namespace rpc = grpc::experimental;
+std::shared_ptr<grpc::ServerCredentials> ForServer(const Credentials& credentials) {
+  if (!credentials.tls()) return grpc::InsecureServerCredentials();
+  rpc::TlsServerCredentialsOptions options(nullptr);
+  WatchCertificates(credentials, options);
+  options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  return rpc::TlsServerCredentials(options);
+}
+
+std::shared_ptr<grpc::ChannelCredentials> ForChannel(const Credentials& credentials) {
+  if (!credentials.tls()) return grpc::InsecureChannelCredentials();
+  rpc::TlsChannelCredentialsOptions options;
+  WatchCertificates(credentials, options);
+  return rpc::TlsCredentials(options);
+}
 
 // Checks the calls that no handler of ours sees, and tells the listener whose calls are admitted.
 class Guard final : public rpc::ServerInterceptorFactoryInterface {
@@ -150,12 +175,7 @@ std::shared_ptr<grpc::Channel> NewTcpChannel(const std::string& address,
   }
   if (credentials.tls()) arguments.SetSslTargetNameOverride(server);
   // Without the scheme, an address that a peer has made up could name a Unix socket.
-  return grpc::CreateCustomChannel(
-      "dns:///" + address,
-      credentials.tls()
-          ? grpc::SslCredentials({credentials.authority, credentials.key, credentials.certificate})
-          : grpc::InsecureChannelCredentials(),
-      arguments);
+  return grpc::CreateCustomChannel("dns:///" + address, ForChannel(credentials), arguments);
 }
 
 void ShowToken(grpc::ClientContext& context, const Credentials& credentials) {

@@ -52,6 +52,12 @@ std::vector<int> RosterOf(const v1::Job& job) {
   return {job.groups(0).ranks().begin(), job.groups(0).ranks().end()};
 }
 
+bool HasFinished(const v1::Job& job) {
+  return std::ranges::all_of(job.members(), [](const v1::Member& member) {
+    return member.finished() || member.roster_state() != v1::ROSTER_STATE_ACTIVE;
+  });
+}
+
 std::vector<int> ChooseTwins(std::span<const std::string> domains) {
   std::map<std::string, std::vector<int>> by_domain;
   for (int place = 0; place < std::ssize(domains); ++place) {

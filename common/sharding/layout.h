@@ -24,6 +24,8 @@ std::optional<int> FindLostShard(const v1::Job& job, const std::set<int>& withou
 
 // The members whose trainers make up the job, ascending.
 std::vector<int> RosterOf(const v1::Job& job);
+// Whether all their scripts have ended normally.
+bool HasFinished(const v1::Job& job);
 
 // Takes the failure domain of each of two or more members, and returns for each the place of the
 // member whose twin it holds. Every member has one twin, which is in another domain unless one has

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 import re
 import shutil
+import signal
 import subprocess
 import urllib.parse
 
@@ -105,10 +107,22 @@ def test_the_panels_agree_with_each_other(query):
     assert values(query, panels()["job", "Step time"][0])[0] >= 0.02
 
 
+def test_an_outage_of_the_coordinator_shows_in_the_workers(job, query):
+    silence, coordinator = panels()["cluster", "Silence"][0], job.pid_of("coordinator")
+    os.kill(coordinator, signal.SIGSTOP)
+    try:
+        values(query, f"{silence} > 3")
+    finally:
+        os.kill(coordinator, signal.SIGCONT)
+    values(query, f"{silence} < 2")
+
+
 def test_a_lost_worker_shows_and_its_replacement_is_discovered(job, query):
     goodput, recoveries = panels()["job", "Goodput"][0], panels()["job", "Recoveries"][0]
     before = job.status()["members"][1]["metrics_address"]
     values(query, f"{goodput} == 1")
+    job.strike("trainer", 1, signal.SIGSTOP)
+    values(query, f"{goodput} < 1 and {recoveries} == 0")  # The stall shows while it lasts.
     job.strike("worker", 1)
     values(query, f"{goodput} < 1 and {recoveries} >= 1")
     values(query, f'shardkeep_worker_info{{rank="1", instance!="{before}"}}')

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.kept import KeptJob
-from tests.support.processes import daemon, fetch, status
+from tests.support.processes import daemon, eventually, fetch, status
 
 
 @pytest.fixture
@@ -50,3 +50,31 @@ def test_a_run_that_has_given_up_does_not_start_over(job_of, coordinator):
     with job_of("two") as job:
         assert job.launch(2).finish() == [0], job.output
         assert not has_failed(coordinator)
+
+
+def test_a_run_that_has_lost_its_state_does_not_start_from_step_0(job_of, coordinator):
+    with job_of("one", "--hold-at", 5) as job:
+        job.launch(2).await_step(5)
+        eventually(lambda: job.status()["members"][0]["step"] == 5)
+        job.strike("worker", 1)
+        job.release(5)
+        assert job.finish() == [1]
+        logged = job.losses()
+        assert job.launch(2).finish() == [1, 1]
+        assert "has found no checkpoint to resume from" in job.output
+        assert job.losses() == logged
+        assert has_failed(coordinator)
+
+
+def test_a_run_resumes_after_a_stop_and_is_not_repeated_once_it_has_finished(job_of):
+    with job_of("one", "--hold-at", 5, "--checkpoint-every", 100) as job:
+        job.launch(2).await_step(5)
+        eventually(lambda: job.status()["members"][0]["step"] == 5)
+        job.launchers[0].terminate()
+        job.finish()
+        job.release(5)
+        assert job.launch(2).finish() == [143, 0], job.output
+        logged = job.log()
+        assert job.launch(2).finish() == [143, 0, 0]
+        assert "this run has finished already" in job.output
+        assert job.log() == logged

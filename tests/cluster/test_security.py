@@ -14,7 +14,7 @@ from google.protobuf import message_factory
 from tests.support.certificates import Authority
 from tests.support.cluster import Cluster
 from tests.support.loops import stock_clipping
-from tests.support.processes import DEADLINE, ROOT, daemon, fetch, run, status
+from tests.support.processes import DEADLINE, ROOT, daemon, eventually, fetch, run, status
 from tests.support.rpc import DIRECT, Client
 from tests.support.runs import assert_agrees
 
@@ -230,3 +230,39 @@ def test_a_token_file_may_come_from_any_editor(tmp_path, encoding, end):
     secret = token()
     (tmp_path / "file").write_bytes((secret["SHARDKEEP_TOKEN"] + end).encode(encoding))
     assert token("--job", "a", "--token-file", tmp_path / "file") == token("--job", "a", **secret)
+
+
+def test_a_coordinator_reads_renewed_certificates(tmp_path):
+    names = "coordinator.shardkeep", "admin.shardkeep"
+    old, new = (Authority(tmp_path / name).issue(*names) for name in ("old", "new"))
+    link = tmp_path / "present"
+    link.symlink_to("old")  # Kubernetes renews a Secret's files by replacing such a link.
+    mounted = {name: str(link / Path(path).name) for name, path in old.items()}
+    flags = (*ANY_PORT, "--state", tmp_path / "db")
+    with daemon("shardkeep-coordinator", *flags, prefix=prefix_of(mounted)) as coordinator:
+
+        def admits(variables):
+            method = "grpc.health.v1.Health/Check"
+            return bool(call(coordinator.address, names[0], variables, method, b"")[0])
+
+        assert (admits(old), admits(new)) == (True, False)
+        (tmp_path / "next").symlink_to("new")
+        (tmp_path / "next").replace(link)
+        eventually(lambda: admits(new))
+        assert not admits(old)
+
+
+def test_a_users_token_runs_that_users_jobs_alone(tmp_path):
+    secret = token()
+    own = token("--user", "ann", **secret)
+    flags = (*ANY_PORT, "--state", tmp_path / "db")
+    with daemon("shardkeep-coordinator", *flags, prefix=prefix_of(secret)) as coordinator:
+        place = "--coordinator", coordinator.address
+
+        def start(job, variables):
+            return run("shardkeep", "run", "-n", 2, *place, "--job", job, EXAMPLE, **variables)
+
+        assert [start("1@ann", own).returncode, start("2@bo", secret).returncode] == [0, 0]
+        assert "a name that ends in @ann" in start("2@bo", own).stderr
+        seen = json.loads(run("shardkeep", "status", "--json", *place, **own).stdout)
+        assert [job["job"] for job in seen["jobs"]] == ["1@ann"]

@@ -71,5 +71,22 @@ TEST(CredentialsTest, AReadOnlyTokenOrCertificateOnlyReadsItsJob) {
   EXPECT_ERROR(tls.Admit("", {"a.reader.shardkeep"}), "must have the DNS name");
 }
 
+TEST(CredentialsTest, AUsersTokenOpensThatUsersJobsAlone) {
+  const Credentials ann = WithSecret().ForUser("ann");
+  EXPECT_EQ(ann.ForJob("7@ann").token, WithSecret().ForJob("7@ann").token);
+  EXPECT_EQ(ann.ForReading("7@ann").token, WithSecret().ForReading("7@ann").token);
+  EXPECT_TRUE(Must(WithSecret().Admit(ann.token, {})).Covers("7@ann"));
+  EXPECT_EQ(ann.ForUser("bo").token, ann.token);
+  for (const char* other : {"ann", "7@bo", "7@ann@bo", "7@anna", "7@joann"}) {
+    EXPECT_FALSE(Must(WithSecret().Admit(ann.ForJob(other).token, {})).Covers(other));
+    EXPECT_ERROR(WithSecret().Admit(ann.ForReading(other).token, {}), "wrong");
+    EXPECT_ERROR(WithSecret().ForJob(other).Admit(ann.token, {}), "wrong");
+    EXPECT_ERROR(ann.CheckFitsJob(other), "ends in @ann");
+  }
+  // One of the user's jobs does not have the user's token.
+  const std::string signature = ann.token.substr(ann.token.size() - kSignatureBytes);
+  EXPECT_FALSE(WithSecret().ForJob("@ann").token.ends_with(signature));
+}
+
 }  // namespace
 }  // namespace shardkeep

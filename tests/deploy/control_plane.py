@@ -9,6 +9,11 @@ from tests.support.certificates import Authority
 from tests.support.processes import DEADLINE, ROOT, eventually, started, taken_port
 
 CHART = ROOT / "deploy/helm/shardkeep"
+FOREIGN_KINDS = [
+    ("PodMonitor", "monitoring.coreos.com", "v1"),
+    ("PrometheusRule", "monitoring.coreos.com", "v1"),
+    ("PodGroup", "scheduling.volcano.sh", "v1beta1"),
+]
 
 
 def free_port():
@@ -53,8 +58,8 @@ class ControlPlane(contextlib.ExitStack):
         self._start(
             "kube-controller-manager --kubeconfig=kubeconfig --leader-elect=0 --secure-port=0"
         )
-        for kind in ("PodMonitor", "PrometheusRule"):
-            self.kubectl("apply", "-f-", text=json.dumps(definition_of(kind)))
+        for kind in FOREIGN_KINDS:
+            self.kubectl("apply", "-f-", text=json.dumps(definition_of(*kind)))
         self.kubectl("wait", "--for=condition=established", "crd", "--all")
         return self
 
@@ -77,9 +82,9 @@ class ControlPlane(contextlib.ExitStack):
         return result.stdout
 
 
-def definition_of(kind):
-    """The Prometheus Operator's kinds, without their schemas."""
-    plural, group = f"{kind.lower()}s", "monitoring.coreos.com"
+def definition_of(kind, group, version):
+    """It has no schema."""
+    plural = f"{kind.lower()}s"
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -89,7 +94,7 @@ def definition_of(kind):
             "group": group,
             "scope": "Namespaced",
             "names": {"kind": kind, "plural": plural},
-            "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+            "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
         },
     }
 

@@ -12,17 +12,27 @@ from tests.support.processes import ROOT, environment
 
 TLS = {"enabled": True, "coordinatorSecret": "of-coordinator", "jobSecret": "of-job"}
 ELSEWHERE = {"enabled": False, "address": "other.elsewhere.svc:7470"}
+PLAIN = {"enabled": False}
+OWN = {"jobSecret": "of-job"}
 CONFIGURATIONS = {
     "default": ({}, 1, 2),
     "coordinator alone": ({"job": {"enabled": False}}, 1, 0),
-    "job alone": ({"coordinator": ELSEWHERE, "security": {"token": {"secret": "s"}}}, 0, 2),
-    "tenant": ({"coordinator": ELSEWHERE, "security": {"token": {"jobSecret": "s"}}}, 0, 2),
+    "job alone": (
+        {"coordinator": ELSEWHERE, "security": {"token": {"secret": "s"}, "tls": PLAIN}},
+        0,
+        2,
+    ),
+    "tenant": ({"coordinator": ELSEWHERE, "security": {"token": OWN, "tls": OWN}}, 0, 2),
     "tls": ({"security": {"token": {"enabled": False}, "tls": TLS}}, 1, 2),
     "tls and token": ({"security": {"tls": TLS}}, 1, 2),
-    "insecure": ({"security": {"token": {"enabled": False}, "insecure": True}}, 1, 2),
+    "insecure": ({"security": {"token": PLAIN, "tls": PLAIN, "insecure": True}}, 1, 2),
     "one pod": ({"job": {"pods": 1, "replicas": 0}, "networkPolicy": {"enabled": False}}, 1, 1),
     "ipv6": ({"coordinator": {"host": "[::]"}, "image": {"pullSecrets": ["pull"]}}, 1, 2),
 }
+
+
+def variables_of(pod):
+    return {entry["name"]: entry.get("value") for entry in pod["spec"]["containers"][0]["env"]}
 
 
 def secrets_of(pod, container):
@@ -76,12 +86,66 @@ def test_what_a_platform_adds_reaches_the_pods(namespace):
 
 def test_the_secret_outlives_an_upgrade_and_no_trainer_has_it(namespace):
     namespace.install("it", {})
-    secret = namespace.get("secret", "it-token")["data"]
+    kept = "secret", "it-token", "it-authority"
+    secrets = [secret["data"] for secret in namespace.get(*kept)["items"]]
     namespace.install("it", {"monitoring": {"rules": True}})
-    assert namespace.get("secret", "it-token")["data"] == secret
+    assert [secret["data"] for secret in namespace.get(*kept)["items"]] == secrets
     pod = namespace.pods("job", 2)[0]
     assert secrets_of(pod, pod["spec"]["initContainers"][0]) == {"it-token"}
-    assert secrets_of(pod, pod["spec"]["containers"][0]) == set()
+    assert secrets_of(pod, pod["spec"]["containers"][0]) == {"it-job-tls"}
+
+
+def test_the_defaults_are_safe(namespace):
+    namespace.install("it", {})
+    budget = namespace.get("pdb", "it-job")["spec"]
+    assert (budget["minAvailable"], budget["unhealthyPodEvictionPolicy"]) == (1, "IfHealthyBudget")
+    assert variables_of(namespace.pods("job", 2)[0])["SHARDKEEP_GRACE"] == "30"
+    monitoring = {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}
+    for policy in namespace.get("networkpolicy")["items"]:
+        scrapers = policy["spec"]["ingress"][-1]["from"]
+        assert scrapers == [{"podSelector": {}}, {"namespaceSelector": monitoring}]
+
+
+def test_another_release_gets_its_certificate_from_the_coordinators(namespace):
+    namespace.install("it", {"job": {"enabled": False}})
+    coordinator = {"enabled": False, "address": f"it-coordinator.{namespace.name}.svc:7470"}
+    namespace.install(
+        "b", {"coordinator": coordinator, "security": {"token": {"secret": "it-token"}}}
+    )
+    own, theirs = namespace.get("secret", "b-job-tls", "it-coordinator-tls")["items"]
+    assert own["data"]["ca.crt"] == theirs["data"]["ca.crt"]
+
+
+@pytest.mark.parametrize(
+    ("checkpoints", "directory"),
+    [({"claim": "c"}, "/checkpoints/$(SHARDKEEP_JOB)"), ({"url": "s3://b/run"}, "s3://b/run")],
+)
+def test_one_value_says_where_checkpoints_go(namespace, checkpoints, directory):
+    namespace.install("it", {"job": {"checkpoints": checkpoints}})
+    assert variables_of(namespace.pods("job", 2)[0])["SHARDKEEP_CHECKPOINT_DIR"] == directory
+
+
+def test_a_gang_on_the_hosts_network(namespace):
+    enforce = "pod-security.kubernetes.io/enforce=privileged"
+    namespace.kubectl("label", "--overwrite", "namespace", namespace.name, enforce)
+    nodes = {"clients": [{"ipBlock": {"cidr": "192.0.2.0/24"}}]}
+    namespace.install(
+        "it", {"job": {"gang": "volcano", "hostNetwork": True}, "networkPolicy": nodes}
+    )
+    pod = namespace.pods("job", 2)[0]
+    assert (pod["spec"]["hostNetwork"], pod["spec"]["schedulerName"]) == (True, "volcano")
+    group = pod["metadata"]["annotations"]["scheduling.k8s.io/group-name"]
+    assert namespace.get("podgroup", group)["spec"] == {"minMember": 2}
+
+
+def test_the_example_for_kueue_fits_its_queue(namespace):
+    folder = ROOT / "deploy/kueue"
+    namespace.install("it", yaml.safe_load((folder / "values.yaml").read_text()))
+    _, shared, local = yaml.safe_load_all((folder / "queue.yaml").read_text())
+    labels = namespace.get("job", "it-job")["metadata"]["labels"]
+    assert labels["kueue.x-k8s.io/queue-name"] == local["metadata"]["name"]
+    requests = namespace.pods("job", 4)[0]["spec"]["containers"][0]["resources"]["requests"]
+    assert {*requests} == {*shared["spec"]["resourceGroups"][0]["coveredResources"]}
 
 
 @pytest.mark.parametrize(
@@ -94,8 +158,11 @@ def test_the_secret_outlives_an_upgrade_and_no_trainer_has_it(namespace):
         ({"job": {"minMembers": 3}}, "Lower it"),
         ({"coordinator": {"enabled": False}}, "coordinator.address"),
         ({"coordinator": ELSEWHERE}, "security.token.secret"),
-        ({"security": {"token": {"enabled": False}}}, "security.insecure"),
-        ({"security": {"tls": {"enabled": True}}}, "TLS needs"),
+        ({"security": {"token": PLAIN, "tls": PLAIN}}, "security.insecure"),
+        ({"security": {"tls": OWN}}, "TLS needs both"),
+        ({"coordinator": ELSEWHERE, "security": {"token": OWN}}, "no Secret other-authority"),
+        ({"job": {"hostNetwork": True}}, "networkPolicy.clients"),
+        ({"job": {"checkpoints": {"claim": "c", "url": "s3://b"}}}, "only one"),
     ],
 )
 def test_wrong_values_are_named(namespace, values, text):

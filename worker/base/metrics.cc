@@ -12,6 +12,8 @@ using prometheus::MetricType;
 constexpr std::array<const char*, kOutcomes> kOutcomeNames = {"committed", "skipped", "refused",
                                                               "aborted"};
 
+double Seconds(int64_t ns) { return static_cast<double>(ns) * 1e-9; }
+
 void AddStages(const Timeline& timeline, MetricFamilies& out) {
   const auto label = [](Stage stage) {
     return MetricFamilies::Labels{{"stage", std::string(NameOf(stage))}};
@@ -45,10 +47,10 @@ void AddSteps(const Telemetry& telemetry, MetricFamilies& out) {
   }
   out.Begin("step_duration_seconds", MetricType::Histogram, "Time from one step to the next.");
   out.Add(0).histogram = telemetry.step_seconds.Collect().histogram;
-  out.Begin("recoveries_total", MetricType::Counter, "Recoveries from faults and resizes.");
-  out.Add(telemetry.recoveries.load());
-  out.Begin("recovery_seconds_total", MetricType::Counter, "Time lost to recoveries.");
-  out.Add(telemetry.recovery_seconds.load());
+  const int64_t began_ns = telemetry.checkpoint_began_ns;
+  out.Begin("checkpoint_writing_seconds", MetricType::Gauge,
+            "How long the checkpoint under way has taken so far, or 0 if none is.");
+  out.Add(began_ns == 0 ? 0 : Seconds(NowNs() - began_ns));
   out.Begin("checkpoint_timestamp_seconds", MetricType::Gauge,
             "When the last checkpoint was completed.");
   if (telemetry.checkpoint_unix_seconds != 0) out.Add(telemetry.checkpoint_unix_seconds.load());
@@ -63,6 +65,28 @@ void AddSteps(const Telemetry& telemetry, MetricFamilies& out) {
   out.Add(telemetry.tokens.load());
   out.Begin("loss", MetricType::Gauge, "The loss that the trainer last recorded.");
   out.Add(telemetry.loss.load());
+}
+
+void AddFaults(const Telemetry& telemetry, MetricFamilies& out) {
+  const int64_t now_ns = NowNs();
+  out.Begin("recoveries_total", MetricType::Counter, "Recoveries from faults and resizes.");
+  out.Add(telemetry.recoveries.load());
+  out.Begin("recovery_seconds_total", MetricType::Counter,
+            "Time lost to recoveries, including one that is under way.");
+  out.Add(Seconds(telemetry.lost_time.total_ns(now_ns)));
+  out.Begin("stall_seconds", MetricType::Gauge,
+            "How long the trainer has now been waiting for other ranks, outside a recovery.");
+  const int64_t waiting_ms = telemetry.progress().waiting_ms();
+  out.Add(telemetry.lost_time.recovering() ? 0 : static_cast<double>(waiting_ms) * 1e-3);
+  out.Begin("uptime_seconds_total", MetricType::Counter, "Time since the worker started.");
+  out.Add(Seconds(now_ns - telemetry.start_ns));
+  out.Begin("coordinator_silence_seconds", MetricType::Gauge,
+            "Time since the coordinator last answered this worker.");
+  out.Add(Seconds(now_ns - telemetry.coordinator_heard_ns));
+  out.Begin("trainer_starts_total", MetricType::Counter,
+            "Trainers that have attached, by whether they started cold or from a spare.");
+  out.Add(telemetry.cold_starts.load(), {{"start", "cold"}});
+  out.Add(telemetry.spare_starts.load(), {{"start", "spare"}});
 }
 
 void AddFeed(const Telemetry& telemetry, MetricFamilies& out) {
@@ -80,8 +104,6 @@ void AddFeed(const Telemetry& telemetry, MetricFamilies& out) {
   out.Add(telemetry.feed.memory_bytes.load());
 }
 
-double Seconds(int64_t ns) { return static_cast<double>(ns) * 1e-9; }
-
 }  // namespace
 
 std::string MetricsText(const Telemetry& telemetry, const std::string& job, int rank) {
@@ -95,6 +117,7 @@ std::string MetricsText(const Telemetry& telemetry, const std::string& job, int 
   out.Add(1, {{"job_name", job}, {"rank", absl::StrCat(rank)}, {"version", kVersion}});
   AddStages(telemetry.timeline, out);
   AddSteps(telemetry, out);
+  AddFaults(telemetry, out);
   AddFeed(telemetry, out);
   out.Begin("memory_bytes", MetricType::Gauge, "Memory that the worker holds, by kind.");
   for (int i = 0; i < kMemoryKinds; ++i) {

@@ -28,7 +28,8 @@ struct WorkerOptions {
   int world_size = 1;
   int local_rank = 0;
   std::string socket_path;
-  std::string host;  // Empty for the address that faces the coordinator.
+  std::string host;       // Empty for the address that faces the coordinator.
+  std::string gloo_host;  // Gloo's links use this address. Worker::Start chooses it.
   int peer_port = 0;
   int metrics_port = 0;
   std::string device = "cpu";

@@ -10,6 +10,7 @@
 #include "common/base/clock.h"
 #include "common/sharding/footprint.h"
 #include "shardkeep/v1/job.pb.h"
+#include "worker/base/lost_time.h"
 #include "worker/base/timeline.h"
 
 namespace shardkeep {
@@ -23,14 +24,7 @@ class Telemetry {
   void EndStep(Outcome outcome, Interval step) {
     timeline.EndStep(step);
     step_seconds.Observe(static_cast<double>(step.end - step.start) * 1e-9);
-    // A recovery costs the time since the last step ended, less the length of a usual step.
-    const int64_t last_end = last_step_end_ns_.exchange(step.end);
-    if (recoveries_by_last_step_.exchange(recoveries) != recoveries && last_end != 0) {
-      const int64_t lost_ns = (step.end - last_end) - usual_step_ns_;
-      recovery_seconds += static_cast<double>(std::max<int64_t>(lost_ns, 0)) * 1e-9;
-    } else {
-      usual_step_ns_ = step.end - step.start;
-    }
+    lost_time.EndStep(step);
     ++steps[outcome];
   }
 
@@ -63,7 +57,12 @@ class Telemetry {
   std::array<std::atomic<int64_t>, kMemoryKinds> memory{};
   int64_t memory_total() const { return std::accumulate(memory.begin(), memory.end(), int64_t{0}); }
   std::atomic<int64_t> recoveries = 0;
-  std::atomic<double> recovery_seconds = 0;
+  LostTime lost_time;
+  const int64_t start_ns = NowNs();
+  std::atomic<int64_t> coordinator_heard_ns = start_ns;
+  std::atomic<int64_t> cold_starts = 0;  // These two count the trainers that have attached.
+  std::atomic<int64_t> spare_starts = 0;
+  std::atomic<int64_t> checkpoint_began_ns = 0;  // It is 0 unless one is being written.
   std::atomic<int64_t> checkpoint_unix_seconds = 0;
   std::atomic<int64_t> checkpoint_step = 0;
   std::atomic<int64_t> checkpoint_failures = 0;
@@ -83,9 +82,6 @@ class Telemetry {
   std::atomic<uint64_t> requests_ = 0;
   std::atomic<int64_t> waiting_since_ns_ = 0;
   std::atomic<int64_t> waiting_heard_ns_ = 0;
-  std::atomic<int64_t> last_step_end_ns_ = 0;
-  std::atomic<int64_t> usual_step_ns_ = 0;
-  std::atomic<int64_t> recoveries_by_last_step_ = 0;
 };
 
 }  // namespace shardkeep

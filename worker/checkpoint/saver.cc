@@ -55,11 +55,12 @@ absl::Status Saver::Begin(const v1::Save& save, const Source& source, const Cast
 
   thread_ = std::thread(
       [this, save, refusal, reply = std::move(reply), writer = std::move(writer)]() mutable {
-        const int64_t start_ns = NowNs();
+        const int64_t start_ns = telemetry_.checkpoint_began_ns = NowNs();
         absl::SleepFor(options_.delays[kCheckpoint]);
         const absl::Status status =
             refusal.ok() ? writer.Write(destinations_, save.directory()) : refusal;
         telemetry_.timeline.AddSpan(kCheckpoint, {start_ns, NowNs()}, writer.bytes_written);
+        telemetry_.checkpoint_began_ns = 0;
         reply(Conclude(save, status, {writer.index.steps, writer.folder}));
       });
   return absl::OkStatus();

@@ -102,6 +102,7 @@ ModelRuntime::Event ModelRuntime::EndGeneration(const Ending& ending) {
     scope->AwaitHalt();
     phase_ = Phase::kAtWork;
   }
+  if (!model_.policy_is_new) telemetry_.lost_time.BeginRecovery();
   scope->Halt(ending.ok() ? Aborted(ending->cause()) : ending.status());
   if (Check().ok()) attachment_.Interrupt(scope->halted());
   model_.saver.Abandon();

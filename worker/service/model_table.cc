@@ -106,6 +106,7 @@ std::vector<ModelId> ModelTable::HeldModels() {
 }
 
 void ModelTable::OnView(const v1::HeartbeatResponse& view) {
+  telemetry_.coordinator_heard_ns = NowNs();
   for (const v1::ModelView& item : view.models()) {
     if (const auto model = Find(ModelId{item.id()})) model->OnView(item, view.job());
   }

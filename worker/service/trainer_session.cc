@@ -139,6 +139,7 @@ std::shared_ptr<const GenerationScope::Requests> TrainerSession::RequestsOf(uint
 }
 
 absl::Status TrainerSession::Greet(const v1::Hello& hello) {
+  ++(hello.was_spare() ? telemetry_.spare_starts : telemetry_.cold_starts);
   if (pid_) return Invalid("a trainer must send Hello only once.");
   pid_ = hello.pid();
   if (hello.has_restart_epoch()) collectives_.set_restart_epoch(hello.restart_epoch());

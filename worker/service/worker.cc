@@ -1,8 +1,11 @@
 #include "worker/service/worker.h"
 
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
+
+#include <cstring>
 
 #include "common/base/logging.h"
 #include "common/net/http_server.h"
@@ -27,6 +30,33 @@ absl::Status CheckSocketIsFree(const std::string& path) {
   return Unavailable(path, " is in use by another process. Choose another --socket.");
 }
 
+absl::Status ChooseHosts(WorkerOptions& options) {
+  if (options.host.empty()) {
+    SK_ASSIGN_OR_RETURN(options.host, LocalHostTowards(options.coordinator));
+  }
+  options.gloo_host = options.host;
+  const char* const names = std::getenv("GLOO_SOCKET_IFNAME");
+  if (names == nullptr || *names == '\0' || IsLoopback({options.host}).value_or(true)) {
+    return absl::OkStatus();
+  }
+  const auto host = HostOfInterface(absl::string_view(names, std::strcspn(names, ",")));
+  if (!host.ok()) return Invalid(host.status().message(), " Change $GLOO_SOCKET_IFNAME.");
+  options.gloo_host = *host;
+  return absl::OkStatus();
+}
+
+// NCCL must lock the memory that it gives to an RDMA card, and otherwise fails or uses sockets.
+void AllowLockedMemory() {
+  constexpr rlim_t kEnough = rlim_t{1} << 30;
+  rlimit limit{};
+  if (access("/dev/infiniband", F_OK) != 0 || getrlimit(RLIMIT_MEMLOCK, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_MEMLOCK, &limit);
+  if (limit.rlim_max >= kEnough) return;
+  LogWarning("this process may lock only ", limit.rlim_max >> 20, " MiB of memory, which is too ",
+             "little for RDMA. Make memlock unlimited for slurmd, or for the container runtime.");
+}
+
 absl::Status CompleteBackend(WorkerOptions& options) {
   Backend& backend = options.backend;
   if (!backend.device) {
@@ -34,6 +64,7 @@ absl::Status CompleteBackend(WorkerOptions& options) {
   }
   const DeviceInfo& device = backend.device->info();
   if (device.kind == DeviceKind::kCuda && !backend.nccl) {
+    AllowLockedMemory();
     if (options.share_gpu) PoseAsOwnHost(options.rank);
     SK_ASSIGN_OR_RETURN(backend.nccl, LoadNccl());
   }
@@ -96,9 +127,7 @@ absl::StatusOr<std::unique_ptr<Worker>> Worker::Start(WorkerOptions options,
   SK_ASSIGN_OR_RETURN(auto registration, DescribeWorker(options, *options.backend.device));
   const bool embedded = options.backend.handoff != nullptr;
   if (!embedded) SK_RETURN_IF_ERROR(CheckSocketIsFree(options.socket_path));
-  if (options.host.empty()) {
-    SK_ASSIGN_OR_RETURN(options.host, LocalHostTowards(options.coordinator));
-  }
+  SK_RETURN_IF_ERROR(ChooseHosts(options));
   SK_RETURN_IF_ERROR(options.credentials.CheckFitsJob(options.job));
   options.credentials = options.credentials.ForJob(options.job);
   parts->options = options;

@@ -1,18 +1,14 @@
 #include "worker/state/host_updater.h"
 
-#include <sched.h>
-
 #include <algorithm>
+
+#include "common/base/resources.h"
 
 namespace shardkeep {
 namespace {
 
 // Up to eight ranks share a host, and their trainers need most of its cores.
-int ChooseThreads() {
-  cpu_set_t cores;
-  const int count = sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
-  return std::clamp(count / 12, 2, 12);
-}
+int ChooseThreads() { return std::clamp(AvailableCores() / 12, 2, 12); }
 
 UpdateTask PartOf(UpdateTask task, int64_t start, int64_t count) {
   const auto advance = [&](auto*& values) {

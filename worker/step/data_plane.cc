@@ -26,7 +26,7 @@ class SubgroupRendezvous final : public Rendezvous {
     return {.members = Members(),
             .self = static_cast<int>(self),
             .uses_gloo = negotiation_.proposal().transport() == v1::TRANSPORT_GLOO,
-            .host = options.host,
+            .host = options.gloo_host,
             .connect_timeout = options.connect_timeout,
             .collective_timeout = options.timeout,
             .device = *options.backend.device,

@@ -167,6 +167,7 @@ def _wait_as_spare(orders: int, trainer: int) -> list[Event]:
     for name in {*scripts, "SHARDKEEP_SPARE"}:
         del os.environ[name]
     os.environ.update({name: first[name] for name in scripts & first.keys()} | given)
+    os.environ["SHARDKEEP_WAS_SPARE"] = "1"
     return events
 
 

@@ -20,7 +20,7 @@ coordinator:
     requests: {cpu: 250m, memory: 256Mi}
   nodeSelector: {}
   tolerations: []
-  affinity: {}
+  affinity: {}  # By default it avoids the nodes of any job's pods.
   priorityClassName: ""
   podLabels: {}
   podAnnotations: {}
@@ -45,7 +45,8 @@ job:
   flags: []
   # How often one pod is replaced, evictions included, before the job fails.
   backoffLimitPerPod: 20
-  # Seconds for a pod to finish its step and hand its shards over.
+  # Seconds for a pod to hand its shards over, or for the job to save. The script's own handler of
+  # SIGTERM gets the first quarter.
   terminationGracePeriod: 120
   # Let voluntary evictions take one pod at a time, and only while all others hold their shards.
   disruptionBudget: true
@@ -70,6 +71,14 @@ job:
   serviceAccountName: ""
   runtimeClassName: ""
   labels: {}  # Of the Job itself, as for a queue.
+  schedulerName: ""
+  # Makes a PodGroup, so that all pods are placed or none: volcano, or coscheduling.
+  gang: ""
+  # The pods use their nodes' network, and so each needs a node of its own.
+  hostNetwork: false
+  rdma:
+    resource: ""  # What your device plugin calls a card, such as rdma/hca.
+    count: 1  # For each pod.
 
 security:
   token:
@@ -79,8 +88,9 @@ security:
     # A Secret whose key `token` is this job's alone, for a namespace that must not have the other.
     jobSecret: ""
   tls:
-    enabled: false
-    # Secrets with ca.crt, tls.crt and tls.key, as cert-manager writes them.
+    enabled: true
+    # Secrets with ca.crt, tls.crt and tls.key, as cert-manager writes them. By default the chart
+    # makes them, under an authority that the coordinator's release keeps.
     coordinatorSecret: ""
     jobSecret: ""
   # Must be true to run with neither.
@@ -103,7 +113,8 @@ networkPolicy:
   clients: []
   # Those that may read metrics.
   scrapers:
-    - namespaceSelector: {}
+    - podSelector: {}  # The release's own namespace.
+    - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}
 
 monitoring:
   podMonitor: false  # These two need the Prometheus Operator.

@@ -24,16 +24,54 @@ groups:
           summary: Job {{ $labels.job_name }} has stopped short of its end.
           description: "`shardkeep status` has the cause."
 
+      # The workers report this, since a coordinator that is down or pending has no series.
       - alert: ShardkeepCoordinatorDown
         expr: |
-          max by (namespace, job) (last_over_time(shardkeep_coordinator_info[1h]))
-          unless on (namespace, job) shardkeep_coordinator_info
-          and on (namespace, job) up
-        for: 5m
+          min by (namespace, job_name) (
+            shardkeep_coordinator_silence_seconds
+            * on (job, instance) group_left (job_name) shardkeep_worker_info
+          ) > 300
         labels: {severity: critical}
         annotations:
-          summary: The coordinator of {{ $labels.job }} does not answer.
-          description: Its jobs train on, but cannot outlive a fault. Look at its pod or host.
+          summary: The coordinator of {{ $labels.job_name }} does not answer.
+          description: The job trains on, but cannot outlive a fault. Look at its pod or host.
+
+      - alert: ShardkeepRankHangs
+        expr: max by (namespace, job_name) (shardkeep_job_awaited_seconds) > 600
+        labels: {severity: warning}
+        annotations:
+          summary: Job {{ $labels.job_name }} has been waiting for one rank for ten minutes.
+          description: "`shardkeep status` names it. It is restarted at the job's --timeout."
+
+      - alert: ShardkeepStopIsSlow
+        expr: max by (namespace, job_name) (shardkeep_job_stopping) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: Job {{ $labels.job_name }} is stopping, and has not yet saved its state.
+          description: Look at its disk or store, and do not kill it meanwhile.
+
+      - alert: ShardkeepCheckpointIsSlow
+        expr: |
+          max by (namespace, job_name) (
+            shardkeep_checkpoint_writing_seconds
+            * on (job, instance) group_left (job_name) shardkeep_worker_info
+          ) > 900
+        labels: {severity: warning}
+        annotations:
+          summary: Job {{ $labels.job_name }} has been writing one checkpoint for 15 minutes.
+          description: Look at its disk or store. Training waits once the next one is due.
+
+      - alert: ShardkeepReadersDropped
+        expr: |
+          max by (namespace, job_name) (
+            increase(shardkeep_readers_dropped_total[30m])
+            * on (job, instance) group_left (job_name) shardkeep_worker_info
+          ) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: Job {{ $labels.job_name }} keeps dropping subscribers.
+          description: They are slow or have died. Training is not affected.
 
       # The slowest rank is the one that waits least for the others.
       - alert: ShardkeepStraggler

@@ -50,7 +50,7 @@ labels:
   {{- include "shardkeep.labels" . | nindent 2 }}
 {{- end -}}
 
-{{/* Takes (list $ .Values.job) or (list $ .Values.coordinator). */}}
+{{/* Takes (list $ "component" values), where the last are .Values.job or .Values.coordinator. */}}
 {{- define "shardkeep.podSettings" -}}
 {{- $values := (first .).Values -}}
 automountServiceAccountToken: false
@@ -68,7 +68,21 @@ priorityClassName: {{ quote . }}
 {{- end }}
 nodeSelector: {{ toJson (last .).nodeSelector }}
 tolerations: {{ toJson (last .).tolerations }}
+{{- if (last .).affinity }}
 affinity: {{ toJson (last .).affinity }}
+{{- else }}
+# A job cannot recover from the loss of a node that had its coordinator too.
+affinity:
+  podAntiAffinity:
+    preferredDuringSchedulingIgnoredDuringExecution:
+      - weight: 100
+        podAffinityTerm:
+          topologyKey: kubernetes.io/hostname
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: shardkeep
+              app.kubernetes.io/component: {{ eq (index . 1) "job" | ternary "coordinator" "job" }}
+{{- end }}
 {{- end -}}
 
 {{- define "shardkeep.commonEnv" -}}
@@ -102,6 +116,11 @@ affinity: {{ toJson (last .).affinity }}
 {{- define "shardkeep.secretVolume" -}}
 - name: shardkeep-{{ first . }}
   secret: {secretName: {{ last . | quote }}, defaultMode: 288}  # 0440
+{{- end -}}
+
+{{/* Takes (list $ "component"). */}}
+{{- define "shardkeep.tlsSecret" -}}
+{{- get (first .).Values.security.tls (printf "%sSecret" (last .)) | default (printf "%s-%s-tls" (include "shardkeep.name" (first .)) (last .)) -}}
 {{- end -}}
 
 {{/* Takes .Values.job. */}}

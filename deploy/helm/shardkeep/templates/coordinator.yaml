@@ -32,7 +32,7 @@ spec:
         {{- with $coordinator.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
       annotations: {{ toJson $coordinator.podAnnotations }}
     spec:
-      {{- include "shardkeep.podSettings" (list . $coordinator) | nindent 6 }}
+      {{- include "shardkeep.podSettings" (list . "coordinator" $coordinator) | nindent 6 }}
       containers:
         - name: coordinator
           image: {{ include "shardkeep.image" . | quote }}
@@ -65,8 +65,7 @@ spec:
         {{- include "shardkeep.secretVolume" (list "token" (include "shardkeep.tokenSecret" .)) | nindent 8 }}
         {{- end }}
         {{- if $security.tls.enabled }}
-        {{- $secret := required "TLS needs security.tls.coordinatorSecret." $security.tls.coordinatorSecret }}
-        {{- include "shardkeep.secretVolume" (list "tls" $secret) | nindent 8 }}
+        {{- include "shardkeep.secretVolume" (list "tls" (include "shardkeep.tlsSecret" $self)) | nindent 8 }}
         {{- end }}
   volumeClaimTemplates:
     - metadata: {name: state}

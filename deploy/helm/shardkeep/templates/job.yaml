@@ -7,6 +7,17 @@
 {{- if eq $job.device "cuda" }}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict $job.gpuResource $job.membersPerPod)) }}
 {{- end }}
+{{- with $job.rdma.resource }}
+{{- $resources = mergeOverwrite $resources (dict "limits" (dict . $job.rdma.count)) }}
+{{- end }}
+{{- if and $job.hostNetwork .Values.coordinator.enabled .Values.networkPolicy.enabled (not .Values.networkPolicy.clients) }}
+{{- fail "With job.hostNetwork the pods call from their nodes' addresses. List those as an ipBlock in networkPolicy.clients." }}
+{{- end }}
+{{- $group := printf "%s-job" (include "shardkeep.name" .) }}
+{{- $annotations := deepCopy $job.podAnnotations }}
+{{- if eq $job.gang "volcano" }}
+{{- $_ := set $annotations "scheduling.k8s.io/group-name" $group }}
+{{- end }}
 {{- if gt (int $job.minMembers) (int (mul $job.pods $job.membersPerPod)) }}
 {{- fail "job.minMembers is more than job.pods times job.membersPerPod. Lower it." }}
 {{- end }}
@@ -32,14 +43,24 @@ spec:
       labels:
         {{- include "shardkeep.selector" $self | nindent 8 }}
         {{- with $job.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
-      annotations: {{ toJson $job.podAnnotations }}
+        {{- if eq $job.gang "coscheduling" }}
+        scheduling.x-k8s.io/pod-group: {{ quote $group }}
+        {{- end }}
+      annotations: {{ toJson $annotations }}
     spec:
-      {{- include "shardkeep.podSettings" (list . $job) | nindent 6 }}
+      {{- include "shardkeep.podSettings" (list . "job" $job) | nindent 6 }}
       {{- with $job.serviceAccountName }}
       serviceAccountName: {{ quote . }}
       {{- end }}
       {{- with $job.runtimeClassName }}
       runtimeClassName: {{ quote . }}
+      {{- end }}
+      {{- with $job.schedulerName | default (eq $job.gang "volcano" | ternary "volcano" "") }}
+      schedulerName: {{ quote . }}
+      {{- end }}
+      {{- if $job.hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
       {{- end }}
       restartPolicy: Never
       terminationGracePeriodSeconds: {{ $job.terminationGracePeriod }}
@@ -100,6 +121,8 @@ spec:
           env:
             - {name: SHARDKEEP_JOB, value: {{ include "shardkeep.jobName" . | quote }}}
             - {name: SHARDKEEP_COORDINATOR, value: {{ include "shardkeep.coordinator" . | quote }}}
+            # The rest of the pod's grace period is for the save.
+            - {name: SHARDKEEP_GRACE, value: {{ div $job.terminationGracePeriod 4 | max 1 | quote }}}
             # The coordinator's volume may take minutes to come.
             - {name: SHARDKEEP_CONNECT_TIMEOUT, value: "600"}
             - name: SHARDKEEP_RUN_ID
@@ -157,12 +180,20 @@ spec:
         {{- include "shardkeep.secretVolume" (list "token" $security.token.jobSecret) | nindent 8 }}
         {{- end }}
         {{- if $security.tls.enabled }}
-        {{- $secret := required "TLS needs security.tls.jobSecret." $security.tls.jobSecret }}
-        {{- include "shardkeep.secretVolume" (list "tls" $secret) | nindent 8 }}
+        {{- include "shardkeep.secretVolume" (list "tls" (include "shardkeep.tlsSecret" $self)) | nindent 8 }}
         {{- end }}
         {{- range $job.volumes }}
         - {{ toJson . }}
         {{- end }}
+{{- if $job.gang }}
+---
+apiVersion: {{ eq $job.gang "volcano" | ternary "scheduling.volcano.sh/v1beta1" "scheduling.x-k8s.io/v1alpha1" }}
+kind: PodGroup
+metadata:
+  {{- include "shardkeep.metadata" $self | nindent 2 }}
+spec:
+  minMember: {{ $job.pods }}
+{{- end }}
 {{- if $job.disruptionBudget }}
 ---
 apiVersion: policy/v1
@@ -172,7 +203,8 @@ metadata:
 spec:
   # A Job has no scale to take maxUnavailable from. Without twins, no pod can be spared.
   minAvailable: {{ sub $job.pods (ternary 1 0 (and (gt (int $job.pods) 1) (or (gt (int $job.replicas) 0) (gt (int $job.minMembers) 0)))) }}
-  unhealthyPodEvictionPolicy: AlwaysAllow
+  # A pod that is not ready may still hold the last copy of a shard.
+  unhealthyPodEvictionPolicy: IfHealthyBudget
   selector:
     matchLabels:
       {{- include "shardkeep.selector" $self | nindent 6 }}
