@@ -73,14 +73,14 @@ std::string MetricsText(const v1::GetStatusResponse& status, int64_t refused_cal
     if (std::ranges::any_of(job.members(), IsHeard)) jobs.push_back(&job);
   }
   MetricFamilies out;
-  out.Begin("coordinator_info", Type::Gauge, "The coordinator's release; always 1.");
+  out.Begin("coordinator_info", Type::Gauge, "Always 1, with the label `version`.");
   out.Add(1, {{"version", status.version()}});
   out.Begin("coordinator_jobs", Type::Gauge, "Jobs that have a worker.");
   out.Add(jobs.size());
   out.Begin("coordinator_refused_calls_total", Type::Counter,
             "Calls refused for their credential.");
   out.Add(refused_calls);
-  out.Begin("job_members", Type::Gauge, "A job's members, by state.");
+  out.Begin("job_members", Type::Gauge, "A job's members, by `state`.");
   for (const v1::Job* job : jobs) {
     std::map<std::string, int> counts;
     for (const v1::Member& member : job->members()) {
@@ -97,7 +97,9 @@ std::string MetricsText(const v1::GetStatusResponse& status, int64_t refused_cal
     const v1::JobFailure& job_failure = job.job_failure();
     out.Add(job_failure.has_error() && !job_failure.falls_back(), {{"job_name", job.name()}});
   }
-  out.Begin("job_unprotected_shards", Type::Gauge, "Shards that lack the twin they should have.");
+  out.Begin("job_unprotected_shards", Type::Gauge,
+            "Shards without a live twin in another failure domain. It is absent for a "
+            "job that keeps no twins.");
   for (const v1::Job* job : jobs) {
     if (const auto count = UnprotectedShards(*job)) out.Add(*count, {{"job_name", job->name()}});
   }

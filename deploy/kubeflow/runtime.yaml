@@ -60,7 +60,8 @@ spec:
                           [ "$gpus" = 0 ] || export SHARDKEEP_DEVICE=cuda
                           [ "$PET_NPROC_PER_NODE" != auto ] || PET_NPROC_PER_NODE=$gpus
                           exec shardkeep run --nproc "$PET_NPROC_PER_NODE" --nnodes "$PET_NNODES" \
-                            --node-rank "$PET_NODE_RANK" --job "$TRAIN_JOB" --join "$@"
+                            --node-rank "$PET_NODE_RANK" --job "$TRAIN_JOB" \
+                            --run-id "$TRAIN_JOB" --join "$@"
                         - shardkeep
                       args: [/opt/shardkeep/examples/gpt.py, --resilient]
                       env:
@@ -69,8 +70,6 @@ spec:
                             fieldRef: {fieldPath: "metadata.labels['jobset.sigs.k8s.io/jobset-name']"}
                         - name: SHARDKEEP_COORDINATOR
                           value: $(TRAIN_JOB)-coordinator-0-0.$(TRAIN_JOB):7470
-                        - name: SHARDKEEP_RUN_ID
-                          value: $(TRAIN_JOB)
                         - name: SHARDKEEP_TOKEN
                           valueFrom: {secretKeyRef: {name: shardkeep, key: token}}
                         - name: SHARDKEEP_HOST

@@ -80,6 +80,11 @@ def clamp_data(weight):
     weight.data.clamp_(-0.1, 0.1)
 
 
+def clamp_data_later(weight):
+    """It changes nothing until training has made a weight larger than any was at first."""
+    weight.data.clamp_(-(WIDTH**-0.5), WIDTH**-0.5)
+
+
 def written_in_forward(run, write):
     model, optimizer = compiled_first(run, blocks(torch.compiler.disable(write)), fullgraph=False)
     train(run, model, optimizer, range(4))
@@ -94,6 +99,7 @@ def written_in_forward(run, write):
         functools.partial(tied_and_checkpointed, reentrant=False),
         functools.partial(written_in_forward, write=clamp),
         functools.partial(written_in_forward, write=clamp_data),
+        functools.partial(written_in_forward, write=clamp_data_later),
     ],
 )
 @pytest.mark.parametrize("level", ["os_g", "p_g_os"])

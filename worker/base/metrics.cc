@@ -27,25 +27,30 @@ void AddStages(const Timeline& timeline, MetricFamilies& out) {
       out.Add(static_cast<double>(totals[stage].*field) * unit, label(stage));
     }
   };
-  counter("stage_busy_seconds_total", "Time that the worker spent in the stage.",
+  counter("stage_busy_seconds_total", "Time that the worker spent in each `stage`.",
           &Timeline::Totals::busy_ns, 1e-9);
   counter("stage_exposed_seconds_total", "The part of busy time in which the trainer was blocked.",
           &Timeline::Totals::exposed_ns, 1e-9);
   counter("stage_peer_wait_seconds_total", "Time spent waiting for a slower rank; not busy time.",
           &Timeline::Totals::peer_wait_ns, 1e-9);
-  counter("stage_bytes_total", "Bytes that the stage handled.", &Timeline::Totals::bytes, 1);
-  out.Begin("stage_overlap_ratio", MetricType::Gauge, "1 - exposed / busy over recent steps.");
+  counter("stage_bytes_total", "The size of the buckets, slices or ballots that the stage handled.",
+          &Timeline::Totals::bytes, 1);
+  out.Begin("stage_overlap_ratio", MetricType::Gauge,
+            "1 - exposed / busy over the last 20 steps. It is absent for an idle stage.");
   for (const Stage stage : kStages) {
     if (const auto ratio = timeline.OverlapRatio(stage)) out.Add(*ratio, label(stage));
   }
 }
 
 void AddSteps(const Telemetry& telemetry, MetricFamilies& out) {
-  out.Begin("steps_total", MetricType::Counter, "Optimizer steps, by outcome.");
+  out.Begin("steps_total", MetricType::Counter,
+            "Steps by `outcome`: `committed`, `skipped` as not finite, `refused` by the "
+            "vote, or `aborted` by a fault.");
   for (int i = 0; i < kOutcomes; ++i) {
     out.Add(telemetry.steps[i].load(), {{"outcome", kOutcomeNames[i]}});
   }
-  out.Begin("step_duration_seconds", MetricType::Histogram, "Time from one step to the next.");
+  out.Begin("step_duration_seconds", MetricType::Histogram,
+            "A histogram of the time from one step to the next.");
   out.Add(0).histogram = telemetry.step_seconds.Collect().histogram;
   const int64_t began_ns = telemetry.checkpoint_began_ns;
   out.Begin("checkpoint_writing_seconds", MetricType::Gauge,
@@ -84,7 +89,7 @@ void AddFaults(const Telemetry& telemetry, MetricFamilies& out) {
             "Time since the coordinator last answered this worker.");
   out.Add(Seconds(now_ns - telemetry.coordinator_heard_ns));
   out.Begin("trainer_starts_total", MetricType::Counter,
-            "Trainers that have attached, by whether they started cold or from a spare.");
+            "Trainers that have attached, by their `start`: `cold`, or from a `spare`.");
   out.Add(telemetry.cold_starts.load(), {{"start", "cold"}});
   out.Add(telemetry.spare_starts.load(), {{"start", "spare"}});
 }
@@ -113,13 +118,16 @@ std::string MetricsText(const Telemetry& telemetry, const std::string& job, int 
   }
   MetricFamilies out(std::move(common));
   // Prometheus keeps the label `job` for its own use.
-  out.Begin("worker_info", MetricType::Gauge, "Who this worker is; always 1.");
+  out.Begin("worker_info", MetricType::Gauge,
+            "Always 1. Join on it for the labels `job_name`, `rank` and `version`.");
   out.Add(1, {{"job_name", job}, {"rank", absl::StrCat(rank)}, {"version", kVersion}});
   AddStages(telemetry.timeline, out);
   AddSteps(telemetry, out);
   AddFaults(telemetry, out);
   AddFeed(telemetry, out);
-  out.Begin("memory_bytes", MetricType::Gauge, "Memory that the worker holds, by kind.");
+  out.Begin("memory_bytes", MetricType::Gauge,
+            "Memory that the worker holds, by `kind`: `parameters`, `gradient_buffers`, "
+            "`gradient_shard`, `master_weights`, `optimizer_state`, `twin` or `restore_point`.");
   for (int i = 0; i < kMemoryKinds; ++i) {
     out.Add(telemetry.memory[i].load(), {{"kind", kMemoryNames[i]}});
   }

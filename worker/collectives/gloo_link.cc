@@ -25,14 +25,19 @@ absl::Status Catching(const Function& function) {
 
 using Context = gloo::transport::Context;
 
+// Each direction has a connection of its own, since a pair cannot send while it receives.
 class GlooLink final : public Link {
  public:
-  GlooLink(std::shared_ptr<Context> context, int peer, absl::Duration timeout)
-      : context_(std::move(context)), peer_(peer), timeout_(timeout) {}
+  GlooLink(std::shared_ptr<Context> in, std::shared_ptr<Context> out, int peer,
+           absl::Duration timeout)
+      : in_(std::move(in)), out_(std::move(out)), peer_(peer), timeout_(timeout) {}
 
   // After an abort Gloo may still be filling the buffers, so the connection goes first. It is
   // destroyed and not closed: Pair::close resets it, and drops what the peer has yet to receive.
-  ~GlooLink() override { context_->getPair(peer_) = nullptr; }
+  ~GlooLink() override {
+    in_->getPair(peer_) = nullptr;
+    out_->getPair(peer_) = nullptr;
+  }
 
   absl::Status Post(const Greeting& greeting, std::span<const std::byte> outgoing,
                     std::span<std::byte> landing) override {
@@ -41,7 +46,6 @@ class GlooLink final : public Link {
     greeting_ = greeting;
     landing_ = landing.data();
     return Catching([&] {
-      // Receives come first: the notice that one is ready must not queue behind outgoing data.
       Begin(kGreetingIn, BytesOf(peer_greeting_));
       Begin(kDataIn, landing);
       Begin(kGreetingOut, BytesOf(greeting_));
@@ -86,7 +90,8 @@ class GlooLink final : public Link {
     auto& buffer = buffers_[part];
     buffer = nullptr;
     if (bytes.empty()) return;
-    buffer = context_->createUnboundBuffer(const_cast<std::byte*>(bytes.data()), bytes.size());
+    Context& context = IsIncoming(part) ? *in_ : *out_;
+    buffer = context.createUnboundBuffer(const_cast<std::byte*>(bytes.data()), bytes.size());
     const uint64_t slot = part == kGreetingIn || part == kGreetingOut ? 0 : 1;
     IsIncoming(part) ? buffer->recv(peer_, slot) : buffer->send(peer_, slot);
   }
@@ -104,7 +109,8 @@ class GlooLink final : public Link {
     return TimedOut("nothing came for ", absl::FormatDuration(timeout_));
   }
 
-  const std::shared_ptr<Context> context_;
+  const std::shared_ptr<Context> in_;
+  const std::shared_ptr<Context> out_;
   const int peer_;
   const absl::Duration timeout_;
   Greeting greeting_;
@@ -144,13 +150,20 @@ absl::StatusOr<std::map<int, FileDescriptor>> ConnectSockets(const Topology& top
 
 absl::Status ConnectPeers(const Topology& topology, const std::string& key,
                           const std::vector<int>& peers, Links& links) {
-  SK_ASSIGN_OR_RETURN(const auto sockets, ConnectSockets(topology, key, peers));
-  if (sockets.empty()) return absl::OkStatus();
-  const GlooPairs pairs(topology.self, static_cast<int>(topology.members.size()),
-                        topology.connect_timeout);
-  for (const auto& [peer, socket] : sockets) {
-    SK_RETURN_IF_ERROR(pairs.Adopt(peer, socket));
-    links[peer] = std::make_unique<GlooLink>(pairs.context(), peer, topology.collective_timeout);
+  // The first connections carry bytes towards the higher member, and the second towards the lower.
+  std::vector<std::shared_ptr<Context>> contexts;
+  for (const std::string& own : {key, key + "/down"}) {
+    SK_ASSIGN_OR_RETURN(const auto sockets, ConnectSockets(topology, own, peers));
+    if (sockets.empty()) continue;
+    const GlooPairs pairs(topology.self, static_cast<int>(topology.members.size()),
+                          topology.connect_timeout);
+    for (const auto& [peer, socket] : sockets) SK_RETURN_IF_ERROR(pairs.Adopt(peer, socket));
+    contexts.push_back(pairs.context());
+  }
+  for (const int peer : peers) {
+    const int in = peer < topology.self ? 0 : 1;
+    links[peer] = std::make_unique<GlooLink>(contexts[in], contexts[1 - in], peer,
+                                             topology.collective_timeout);
   }
   return absl::OkStatus();
 }

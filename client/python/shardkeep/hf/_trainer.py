@@ -207,7 +207,7 @@ def sharded(trainer_class: TrainerClass) -> TrainerClass:
     for name in (name for name in overrides if not hasattr(trainer_class, name)):
         raise sk.UsageError(
             f"the Trainer of Transformers {transformers.__version__} has no method {name}, which "
-            "Shardkeep extends. Install the release that Shardkeep's README names."
+            "Shardkeep extends. Install the release that the docs list as tested."
         )
     attributes = {"__module__": "shardkeep.hf", "__doc__": trainer_class.__doc__}
     return type(trainer_class.__name__, (_Sharded, trainer_class), attributes)  # type: ignore[return-value]

@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import sys
-import warnings
 import weakref
 import zlib
 from collections.abc import Container, Iterable, Sequence
@@ -16,14 +14,13 @@ from shardkeep.batches import DATA_SHARES
 from shardkeep.core import engine as neutral
 from shardkeep.core.checkpoints import await_saves
 from shardkeep.core.options import Options
-from shardkeep.core.private import patch
 from shardkeep.errors import UsageError
 from shardkeep.session import session
-from shardkeep.torch import _internals
 from shardkeep.torch._changes import ModelWatch, find_change
 from shardkeep.torch._gradients.clipping import serve_clipping
 from shardkeep.torch._meshes.dtensors import is_dtensor, local_of
 from shardkeep.torch._methods import install_on_model, install_on_optimizer
+from shardkeep.torch._pipelines import Stage, patch_pipelines
 from shardkeep.torch._precision import cast_inputs, cast_outputs
 from shardkeep.torch._runtime.checksums import bits_of
 from shardkeep.torch._sharding import Sharding
@@ -48,25 +45,6 @@ from shardkeep.torch._weights.guards import lift
 from shardkeep.torch._wrapped import WrappedOptimizers
 
 
-def _patch_pipelines() -> None:
-    """Makes pipeline schedules reduce once a step. It has no effect until they are imported."""
-    if "torch.distributed.pipelining.stage" in sys.modules:
-        patch(_internals.STAGE_BACKWARD, _stage_backward)
-
-
-def _stage_backward(
-    stock: Any, stage: Any, backward_type: Any, bwd_kwargs: Any, last_backward: bool = False
-) -> Any:
-    """Runs the backward passes of all micro-batches but the last under `no_sync`."""
-    parameter = next(stage.submod.parameters(), None)
-    ours = (engine for engine in neutral.ENGINES if isinstance(engine, Engine))
-    engine = next((engine for engine in ours if id(parameter) in engine.manifest.indices), None)
-    if engine is not None and stage.group_size > 1:
-        engine.check_stage(stage.group)
-    with contextlib.nullcontext() if engine is None or last_backward else engine.no_sync():
-        return stock(stage, backward_type, bwd_kwargs, last_backward)
-
-
 class Engine(neutral.Engine):
     def __init__(self, sharding: Sharding, earlier: Sequence["Engine"] = ()) -> None:
         """`earlier` has the engines of the models that this one joins."""
@@ -78,7 +56,7 @@ class Engine(neutral.Engine):
         for engine in earlier:
             self._wrapped.take_over(engine._wrapped)
         self._tracked = Tracked(options, sharding.manifest, self._wrapped, sharding.stream.device)
-        self._ranks = groups.group or range(session().world_size)
+        ranks = groups.group or range(session().world_size)
         # This says which parameters were trainable at wrapping, as a restarted trainer finds them.
         self._trainable = [(p, p.requires_grad) for p in sharding.manifest.parameters]
         self._stepping: list[torch.Tensor] = []  # The parameters of the update under way.
@@ -87,11 +65,11 @@ class Engine(neutral.Engine):
         super().__init__(native, self._tracked, options, sharding.copies.lock)
         self._use(sharding)
         self.has_parts = native.parts() > 1
-        self.spans_the_job = len(self._ranks) == session().world_size and not self.has_parts
-        self._may_be_a_stage = self.has_parts or groups.step_group_is_chosen
+        self.spans_the_job = len(ranks) == session().world_size and not self.has_parts
+        self.stage = Stage(ranks, self.has_parts or groups.step_group_is_chosen)
         if self.has_parts:
             DATA_SHARES[self] = groups.data_share()
-        _patch_pipelines()
+        patch_pipelines()
 
     def _use(self, sharding: Sharding) -> None:
         self._sharding = sharding
@@ -134,7 +112,7 @@ class Engine(neutral.Engine):
         optimizer.load_state_dict = self._wrapped[optimizer].state_dicts.load_state_dict
 
     def step_optimizer(self, optimizer: Any) -> None:
-        _patch_pipelines()
+        patch_pipelines()
         self._wrapped[optimizer].state.check_alive()
         self.follow_changes()
         self.step(optimizer)
@@ -166,25 +144,6 @@ class Engine(neutral.Engine):
 
     def load_masters(self, model: torch.nn.Module, state_dict: Any, prefix: str) -> None:
         load_masters(self.shards, prefix_of(self.options, model), state_dict, prefix)
-
-    def check_stage(self, pipeline_group: Any) -> None:
-        """Raises, or warns once, if the model is a pipeline stage but was not wrapped as one."""
-        if self._may_be_a_stage:
-            return
-        shared = {*torch.distributed.get_process_group_ranks(pipeline_group)} & {*self._ranks}
-        if len(shared) > 1:
-            raise UsageError(
-                f"the ranks {sorted(shared)} are different stages of a pipeline, but were wrapped "
-                "as replicas of one. Pass each stage's data-parallel ranks as group."
-            )
-        self._may_be_a_stage = True
-        warnings.warn(
-            "this pipeline stage was wrapped as a model of its own, so clipping, overflows and "
-            "checkpoints cover it alone. Wrap it with its data-parallel ranks as group, and the "
-            "ranks of all stages as step_group.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
 
     # ---- Changes to the model and to its set of optimizers
 

@@ -102,6 +102,7 @@ spec:
             - --nnodes={{ $job.pods }}
             - --node-rank=$(JOB_COMPLETION_INDEX)
             - --job=$(SHARDKEEP_JOB)
+            - --run-id=$(SHARDKEEP_RUN_ID)
             # A pod's arguments may name its index. The run id keeps other Jobs' pods out.
             - --join
             - --device={{ $job.device }}

@@ -16,6 +16,7 @@ from torch import nn
 
 from shardkeep.core.private import patch
 from shardkeep.torch import _internals
+from shardkeep.torch._runtime.checksums import bits_of
 from shardkeep.torch._runtime.purpose import purpose
 from shardkeep.torch._stage3.copies import Copies
 from shardkeep.torch._stage3.parameter import is_plain_parameter, source_of
@@ -95,13 +96,15 @@ class _Binding:
     def __init__(self, module: nn.Module, compiled: Callable[..., Any]) -> None:
         self._module, self._compiled = module, compiled
         self._lock = threading.RLock()  # Another thread must not find this one's stand-ins.
-        self._modes_seen: set[tuple[bool, bool]] = set()
+        self._is_sharded = False  # Any other module needs no lock.
         self.__wrapped__ = compiled  # Libraries read the signature of `forward`.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # The module is part of a larger compiled region.
             return self._compiled(*args, **kwargs)
-        with self._lock, self._bound():
+        if not self._is_sharded and self._places():
+            self._is_sharded = True
+        with self._lock if self._is_sharded else contextlib.nullcontext(), self._bound():
             return self._compiled(*args, **kwargs)
 
     def _places(self) -> list[tuple[dict[str, Any], str, Any]]:
@@ -144,17 +147,18 @@ class _Binding:
         made = _StandIns.apply(whole, *parameters)  # type: ignore[no-untyped-call]
         for stand_in, parameter in zip(made, parameters, strict=True):
             vars(stand_in).update({k: v for k, v in vars(parameter).items() if k != "_source"})
-        # A write through `.data` moves no version, and only a comparison with the owners finds it.
-        mode = self._module.training, torch.is_grad_enabled()
-        is_first = mode not in self._modes_seen or torch.is_inference_mode_enabled()
-        self._modes_seen.add(mode)
+        before = _sums_of(whole)
         try:
             yield dict(zip(map(id, parameters), made, strict=True))
         finally:
+            # A write through `.data` moves no version, and shows only in the values.
+            known = [not own.is_inference() and _internals.version_of(own) > 0 for own in made]
             with copies.lock:
-                for index, stand_in in zip(indices, made, strict=True):
-                    changed = not stand_in.is_inference() and _internals.version_of(stand_in) > 0
-                    copies.note_use(index, changed, is_first or index in copies.written_unseen)
+                copies.note_writes(indices, known, _sums_of(whole) != before)
+
+
+def _sums_of(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return torch.stack([bits.sum(dtype=bits.dtype).long() for bits in map(bits_of, tensors)])
 
 
 def _saving(
