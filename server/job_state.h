@@ -78,6 +78,7 @@ class JobState {
   void OnProbe(const v1::Probe& probe);
   void FindHungTrainers();
   absl::StatusOr<v1::ReportExitResponse::Action> DecideOnExit(const v1::ReportExitRequest& request);
+  static absl::Status CheckSize(absl::string_view what, const google::protobuf::Message& message);
   absl::Status CheckWorldSize(int64_t world_size) const;
   absl::Status CheckCaller(const v1::Caller& caller) const;
   absl::Status Change(int rank, const v1::ReportRequest::Change& change);
