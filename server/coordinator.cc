@@ -40,10 +40,8 @@ void Coordinator::Handle(const std::string& job, const v1::JoinNodeRequest& requ
     const int64_t size = int64_t{request.nodes()} * request.members_per_node();
     if (const auto known = jobs_.Find(job); known.ok()) {
       if ((*known)->MayReplaceSilent(request)) (*known)->GiveUpOnSilent();
-      SK_RETURN_IF_ERROR((*known)->CheckRun(request.run_id()));
-      const v1::Job& last = (*known)->record();
-      if (last.has_trained() && !last.run_id().empty() && last.run_id() == request.run_id() &&
-          (*known)->over()) {
+      SK_RETURN_IF_ERROR((*known)->CheckRun(request));
+      if ((*known)->IsRetriedBy(request)) {
         SK_ASSIGN_OR_RETURN(JobState* const next, jobs_.Find(job, size));
         next->ContinueRun(request.run_id());
       }

@@ -40,7 +40,9 @@ class JobState {
   // Whether the job has had workers and has none now, so that its name can be used again.
   bool over() const;
   // Whether a launcher of that run may join this job, or take its name once it is over.
-  absl::Status CheckRun(const std::string& run_id) const;
+  absl::Status CheckRun(const v1::JoinNodeRequest& request) const;
+  // Whether this job has trained and is over, and the launcher starts the same run again.
+  bool IsRetriedBy(const v1::JoinNodeRequest& request) const;
   // Says that this job replaces an earlier start of the same run, which has trained.
   void ContinueRun(const std::string& run_id);
 

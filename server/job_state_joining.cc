@@ -32,20 +32,28 @@ absl::Status CheckCommand(const v1::Job& job, const v1::JoinNodeRequest& request
 
 }  // namespace
 
-absl::Status JobState::CheckRun(const std::string& run_id) const {
+absl::Status JobState::CheckRun(const v1::JoinNodeRequest& request) const {
+  const std::string& run_id = request.run_id();
   if (run_id.empty() || record_.run_id().empty()) return absl::OkStatus();
   if (run_id != record_.run_id()) {
     if (over()) return absl::OkStatus();
     return TimedOut("waiting for another run of job \"", record_.name(),
                     "\" to end. Stop that one, or choose another --job.");
   }
-  if (over() && record_.has_trained() && !record_.job_failure().has_error() &&
-      HasFinished(record_)) {
-    return absl::OutOfRangeError("this run has finished already, so there is nothing to start.");
+  // A scheduler still replaces a node that has left. A job that all have finished may be resumed.
+  const bool lacks_a_node = !std::ranges::all_of(record_.members(), &v1::Member::finished);
+  if (IsRetriedBy(request) && !record_.job_failure().has_error() && HasFinished(record_) &&
+      lacks_a_node) {
+    return absl::OutOfRangeError("this run has finished without this node, so it is not needed.");
   }
   if (!record_.job_failure().gave_up()) return absl::OkStatus();
   return Refused("this run has given up: ", record_.job_failure().error().message(),
                  " Mend the cause, and start the job with another --run-id.");
+}
+
+bool JobState::IsRetriedBy(const v1::JoinNodeRequest& request) const {
+  return over() && record_.has_trained() && !record_.run_id().empty() &&
+         record_.run_id() == request.run_id() && KnowsCommand(record_, request.command());
 }
 
 void JobState::ContinueRun(const std::string& run_id) {
@@ -57,7 +65,7 @@ void JobState::ContinueRun(const std::string& run_id) {
 
 bool JobState::MayReplaceSilent(const v1::JoinNodeRequest& request) const {
   return std::ranges::none_of(record_.members(), IsHeard) ||
-         (CheckRun(request.run_id()).ok() && CheckCommand(record_, request).ok());
+         (CheckRun(request).ok() && CheckCommand(record_, request).ok());
 }
 
 absl::StatusOr<v1::JoinNodeResponse> JobState::Apply(const v1::JoinNodeRequest& request) {

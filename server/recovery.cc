@@ -47,9 +47,9 @@ void Recovery::OnFault(const v1::RecoverRequest& request) {
   if (fault.has_policy() && job_.must_resume()) {
     if (fault.steps() == 0) {
       return Stop(
-          "this run has trained before, and has found no checkpoint to resume from. Give it a "
-          "checkpoint directory that outlasts its hosts, or another --run-id to start from step 0.",
-          Keeping::AFTER_STOP_GIVE_UP);
+          "this run has trained before, but this start has not resumed from a checkpoint. Make the "
+          "script resume from a directory that outlasts its hosts, or give another --run-id to "
+          "start from step 0.");
     }
     job_.clear_must_resume();
   }

@@ -15,11 +15,12 @@ absl::StatusOr<std::string> MakeToken(const TokenOptions& options) {
   SK_ASSIGN_OR_RETURN(const Credentials credentials, options.credentials.Load());
   if (!options.user.empty()) {
     SK_RETURN_IF_ERROR(CheckName("a user's name", options.user));
-    if (!options.job.empty() || options.read_only || options.user.find('@') != std::string::npos) {
-      return Invalid("--user takes a name without \"@\", and neither --job nor --read-only.");
+    if (!options.job.empty() || options.read_only) {
+      return Invalid("--user goes with neither --job nor --read-only.");
     }
     if (credentials.has_secret()) return credentials.ForUser(options.user).token;
-    return Invalid("a user's token is made from the coordinator's secret. Give --token-file.");
+    return Invalid(
+        "a user's token is made from the coordinator's secret. Give that as --token-file.");
   }
   if (options.job.empty()) {
     if (options.read_only) return Invalid("a read-only token is for one job. Give --job.");
@@ -41,7 +42,7 @@ absl::StatusOr<std::string> MakeToken(const TokenOptions& options) {
 
 void TokenOptions::AddTo(Flags& flags) {
   flags.Add({"--job", "Make this job's token from the secret; by default a new secret"}, job);
-  flags.Add({"--user", "Make a token for all jobs whose names end in @ and this name"}, user);
+  flags.Add({"--user", "Make a token for all jobs that are named NAME@ and then this"}, user);
   flags.AddSwitch({"--read-only", "Make one that can only subscribe to the job's weights"},
                   read_only);
   flags.Add({"-o,--output", "Write it to a new file that only you can read"}, output);

@@ -28,11 +28,9 @@ absl::Status GradientScheduler::Add(int tensor, const Gradient& gradient) {
     return absl::OkStatus();
   }
   const bool completes = AddToRound(round, tensor, pending);
-  // A write costs as much as a few thousand elements, so small gradients are written together.
-  constexpr int64_t kBatchElements = 1 << 16;
   batched_elements_ += ElementsOf(tensor);
   const bool is_urgent = completes || held_up_ || (round.released && !round.announced);
-  return is_urgent || batched_elements_ >= kBatchElements ? Pump() : absl::OkStatus();
+  return is_urgent || batched_elements_ >= Gradient::kBatchedElements ? Pump() : absl::OkStatus();
 }
 
 int64_t GradientScheduler::ElementsOf(int tensor) const {

@@ -38,7 +38,7 @@ std::optional<std::string> JobOf(absl::string_view token) {
 }
 
 std::optional<std::string> OwnerOf(absl::string_view job) {
-  const size_t at = job.rfind('@');
+  const size_t at = job.find('@');
   return at == absl::string_view::npos ? std::nullopt
                                        : std::optional<std::string>(job.substr(at + 1));
 }

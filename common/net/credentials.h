@@ -44,7 +44,7 @@ struct Credentials {
   // Whether the user has neither given a credential nor asked to do without.
   bool unset() const { return !any() && !insecure; }
 
-  // Returns a copy with a token that opens the jobs whose names end in "@" and `user`.
+  // Returns a copy with a token that opens the jobs whose names have `user` after the first "@".
   Credentials ForUser(absl::string_view user) const;
   // Returns a copy with the job's token in place of a wider one. It opens no other job.
   Credentials ForJob(absl::string_view job) const;

@@ -76,17 +76,18 @@ def clamp(weight):
         weight.clamp_(-0.1, 0.1)
 
 
-def clamp_data(weight):
-    weight.data.clamp_(-0.1, 0.1)
+def make_positive(weight):
+    weight.data.abs_()
 
 
-def clamp_data_later(weight):
-    """It changes nothing until training has made a weight larger than any was at first."""
-    weight.data.clamp_(-(WIDTH**-0.5), WIDTH**-0.5)
+def renorm(weight):
+    weight.data = torch.renorm(weight.data, 2, 0, 0.25)
 
 
-def written_in_forward(run, write):
-    model, optimizer = compiled_first(run, blocks(torch.compiler.disable(write)), fullgraph=False)
+def written_in_forward(run, write, whole):
+    """Unless the graph is `whole`, the write is made by eager code."""
+    model = blocks(write if whole else torch.compiler.disable(write))
+    model, optimizer = compiled_first(run, model, fullgraph=whole)
     train(run, model, optimizer, range(4))
     return list(weights(model).values())
 
@@ -97,9 +98,6 @@ def written_in_forward(run, write):
         compiled_after_wrapping,
         functools.partial(tied_and_checkpointed, reentrant=True),
         functools.partial(tied_and_checkpointed, reentrant=False),
-        functools.partial(written_in_forward, write=clamp),
-        functools.partial(written_in_forward, write=clamp_data),
-        functools.partial(written_in_forward, write=clamp_data_later),
     ],
 )
 @pytest.mark.parametrize("level", ["os_g", "p_g_os"])
@@ -107,15 +105,25 @@ def test_agrees_with_one_process(cluster_of, loop, level):
     assert_agrees(cluster_of(2), loop, level=level)
 
 
+@pytest.mark.parametrize("write", [clamp, make_positive, renorm])
+@pytest.mark.parametrize("whole", [True, False])
+def test_a_write_in_forward_lasts(cluster_of, write, whole):
+    loop = functools.partial(written_in_forward, write=write, whole=whole)
+    assert_agrees(cluster_of(2), loop, level="p_g_os")
+
+
 def whole_between_the_passes(run):
-    """Returns how many whole weights exist while the graph waits for backward."""
+    """Returns how many weights are gathered while the graph waits for backward."""
     model, optimizer = compiled_first(run)
     train(run, model, optimizer, range(2))
     seen = []
+
+    def note(module, _):
+        seen.append(StorageWeakRef(module.linear.weight.untyped_storage()))
+
     for block in model:
-        note = torch.compiler.disable(lambda w: seen.append(StorageWeakRef(w.untyped_storage())))
-        block.write = note
-        block.compile(backend="aot_eager")
+        binding = vars(block)["_compiled_call_impl"]
+        binding._compiled = lambda x, b=block, inner=binding._compiled: note(b, x) or inner(x)
     loss = error_of(model, 2, run.ranks[0])
     gc.collect()
     alive = sum(not storage.expired() for storage in seen)
@@ -124,10 +132,8 @@ def whole_between_the_passes(run):
 
 
 def test_autograd_keeps_no_weights(cluster_of):
-    for seen, alive in cluster_of(2).run(
-        run_sharded, loop=whole_between_the_passes, level="p_g_os"
-    ):
-        assert (seen, alive) == (3, 1)  # The last block's go when the next are gathered.
+    for counts in cluster_of(2).run(run_sharded, loop=whole_between_the_passes, level="p_g_os"):
+        assert counts == (3, 1)  # The last block's go when the next are gathered.
 
 
 def backward_after_the_step(run):

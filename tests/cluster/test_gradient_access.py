@@ -9,7 +9,7 @@ from torch import nn
 
 import shardkeep.torch as sk
 from tests.support.cluster import assert_all_fail
-from tests.support.models import error_of, mlp, weights, wrapped
+from tests.support.models import WIDTH, error_of, mlp, weights, wrapped
 from tests.support.runs import Sharded, assert_agrees, run_sharded, sample
 
 
@@ -244,3 +244,51 @@ def not_finite(run):
 def test_steps_that_are_not_finite_are_skipped_and_a_streak_raises(cluster_of, ranks, level):
     outcomes = cluster_of(ranks).attempt(run_sharded, loop=not_finite, level=level)
     assert_all_fail(outcomes, sk.ShardkeepError, "not been finite for 20 steps")
+
+
+class ProductWithWorkspace(torch.autograd.Function):
+    """Returns the gradients of all layers in the same memory."""
+
+    workspace = torch.empty(WIDTH, WIDTH)
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight.T, torch.mm(x.T, gradient, out=ProductWithWorkspace.workspace)
+
+
+def through_a_workspace(run):
+    model = torch.nn.ParameterList(sample(layer, shape=(WIDTH, WIDTH)) / 4 for layer in range(3))
+    model, optimizer = wrapped(run, model)
+    for step in range(3):
+        for part in range(2):
+            run.backward(
+                lambda rank, key=(step, part): error_of(
+                    lambda x: functools.reduce(ProductWithWorkspace.apply, model, x), *key, rank
+                )
+            )
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model)
+
+
+def marked_once_a_step(run):
+    model, optimizer = wrapped(run, mlp())
+    for step in range(3):
+        run.backward(lambda rank, step=step: error_of(model, step, rank))
+        for parameter in [*model.parameters()] * 2:
+            if not hasattr(parameter.grad, "is_scaled"):
+                parameter.grad.mul_(0.1).is_scaled = True
+        optimizer.step()
+        optimizer.zero_grad()
+    return weights(model)
+
+
+@pytest.mark.parametrize("loop", [through_a_workspace, marked_once_a_step])
+def test_no_object_of_an_earlier_gradient_leaks_into_the_next(cluster_of, loop):
+    assert_agrees(cluster_of(2), loop, level="os_g", buffer_max_size=None)

@@ -61,12 +61,14 @@ def test_a_run_that_has_lost_its_state_does_not_start_from_step_0(job_of, coordi
         assert job.finish() == [1]
         logged = job.losses()
         assert job.launch(2).finish() == [1, 1]
-        assert "has found no checkpoint to resume from" in job.output
+        assert "has not resumed from a checkpoint" in job.output
         assert job.losses() == logged
         assert has_failed(coordinator)
+        assert job.launch(2).finish() == [1, 1, 1]
+        assert "has given up" not in job.output
 
 
-def test_a_run_resumes_after_a_stop_and_is_not_repeated_once_it_has_finished(job_of):
+def test_a_run_resumes_after_a_stop(job_of):
     with job_of("one", "--hold-at", 5, "--checkpoint-every", 100) as job:
         job.launch(2).await_step(5)
         eventually(lambda: job.status()["members"][0]["step"] == 5)
@@ -74,7 +76,17 @@ def test_a_run_resumes_after_a_stop_and_is_not_repeated_once_it_has_finished(job
         job.finish()
         job.release(5)
         assert job.launch(2).finish() == [143, 0], job.output
-        logged = job.log()
-        assert job.launch(2).finish() == [143, 0, 0]
-        assert "this run has finished already" in job.output
-        assert job.log() == logged
+
+
+def test_a_node_that_the_run_has_finished_without_is_not_needed(job_of):
+    with job_of(
+        "one", "--any-size", "--hold-at", 5, flags=("--nnodes", 2, "--min-members", 1)
+    ) as job:
+        job.launch(1, "--node-rank", 0).launch(1, "--node-rank", 1).await_step(5)
+        eventually(lambda: job.status()["members"][0]["step"] == 5)
+        job.launchers[1].terminate()
+        eventually(lambda: "leaving the job" in job.output)
+        job.release(5)
+        assert job.finish() == [0, 143], job.output
+        assert job.launch(1, "--node-rank", 1).finish() == [0, 143, 0], job.output
+        assert "has finished without this node" in job.output

@@ -167,6 +167,15 @@ def test_ranks_without_a_launcher_save(tmp_path, how):
         assert_saved(output, STEP)
 
 
+def test_a_rank_without_a_launcher_is_saved_from_its_twin(tmp_path):
+    script = ROOT / "tests/support/kept_script.py", tmp_path, "--crash", 1, STEP, "SIGKILL"
+    command = words(
+        "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", *script
+    )
+    with started(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
+        assert f"Its state after {STEP} steps is saved" in process.communicate(timeout=DEADLINE)[1]
+
+
 def test_a_failed_save_means_a_failed_exit(tmp_path):
     with held(tmp_path, "--handle", "SIGUSR1", "--checkpoint-every", 100) as job:
         await_all(job)

@@ -103,6 +103,10 @@ def test_an_average_of_the_weights_outlives_faults_in_fit_and_after_it(undisturb
     trainers.assert_undisturbed(tmp_path, reference, "averaging", len(faults))
 
 
+def test_the_command_that_resumes_also_makes_the_first_start(tmp_path):
+    assert "so training begins anew" in trainers.finish(tmp_path, "trainer", resume=True)
+
+
 def test_a_resume_takes_the_latest_stop_and_not_the_furthest(undisturbed, tmp_path):
     faults = [("stop", 2, 1, 0), ("stop", 1, 1, 0)]
     for count in (1, 2):

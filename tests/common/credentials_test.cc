@@ -77,7 +77,7 @@ TEST(CredentialsTest, AUsersTokenOpensThatUsersJobsAlone) {
   EXPECT_EQ(ann.ForReading("7@ann").token, WithSecret().ForReading("7@ann").token);
   EXPECT_TRUE(Must(WithSecret().Admit(ann.token, {})).Covers("7@ann"));
   EXPECT_EQ(ann.ForUser("bo").token, ann.token);
-  for (const char* other : {"ann", "7@bo", "7@ann@bo", "7@anna", "7@joann"}) {
+  for (const char* other : {"ann", "7@bo", "7@ann@bo", "7@bo@ann", "7@anna", "7@joann"}) {
     EXPECT_FALSE(Must(WithSecret().Admit(ann.ForJob(other).token, {})).Covers(other));
     EXPECT_ERROR(WithSecret().Admit(ann.ForReading(other).token, {}), "wrong");
     EXPECT_ERROR(WithSecret().ForJob(other).Admit(ann.token, {}), "wrong");

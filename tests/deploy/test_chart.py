@@ -100,6 +100,8 @@ def test_the_defaults_are_safe(namespace):
     budget = namespace.get("pdb", "it-job")["spec"]
     assert (budget["minAvailable"], budget["unhealthyPodEvictionPolicy"]) == (1, "IfHealthyBudget")
     assert variables_of(namespace.pods("job", 2)[0])["SHARDKEEP_GRACE"] == "30"
+    command = namespace.pods("job", 2)[0]["spec"]["containers"][0]["command"]
+    assert "--run-id=$(SHARDKEEP_RUN_ID)" in command
     monitoring = {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}
     for policy in namespace.get("networkpolicy")["items"]:
         scrapers = policy["spec"]["ingress"][-1]["from"]
@@ -161,6 +163,7 @@ def test_the_example_for_kueue_fits_its_queue(namespace):
         ({"security": {"token": PLAIN, "tls": PLAIN}}, "security.insecure"),
         ({"security": {"tls": OWN}}, "TLS needs both"),
         ({"coordinator": ELSEWHERE, "security": {"token": OWN}}, "no Secret other-authority"),
+        ({"job": {"gang": "coscheduling"}}, "job.schedulerName"),
         ({"job": {"hostNetwork": True}}, "networkPolicy.clients"),
         ({"job": {"checkpoints": {"claim": "c", "url": "s3://b"}}}, "only one"),
     ],

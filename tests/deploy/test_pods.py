@@ -81,9 +81,6 @@ def test_a_lost_pod_is_replaced_alone_and_costs_no_step(release, image, tmp_path
     release.members[1].signal("KILL")
     release.replace_second()
     release.finish()
-    release.replace_second()
-    assert release.members[1].process.wait(DEADLINE) == 0
-    assert "this run has finished already" in release.members[1].log
     (calm := tmp_path / "calm").mkdir(0o777)
     calm.chmod(0o777)
     alone = ("--network=none", f"--volume={calm}:/calm", "--env=OMP_NUM_THREADS=1", image)

@@ -53,8 +53,6 @@ v1::RecoveryPolicy PolicyOf(const v1::Keep& keep, const WorkerOptions& options, 
   v1::RecoveryPolicy policy;
   if (options.faults.replicas >= 0) policy.set_replicas(options.faults.replicas);
   if (keep.has_replicas()) policy.set_replicas(keep.replicas());
-  // Twins cost memory and time, and would serve only a last save where nothing is restarted.
-  if (keep.unsupervised() && !policy.has_replicas()) policy.set_replicas(0);
   policy.set_unsupervised(keep.unsupervised());
   policy.set_timeout_ms(absl::ToInt64Milliseconds(options.timeout));
   policy.set_min_members(options.faults.min_members);

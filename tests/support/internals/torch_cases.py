@@ -471,6 +471,19 @@ def SET_UP_COMPILED():
     assert "forward" in vars(module)
 
 
+def backend_of_full_graph():
+    for whole, expected in ((True, "aot_eager"), (False, None)):
+        module = torch.compile(nn.Identity(), backend="aot_eager", fullgraph=whole)
+        assert private.backend_of_full_graph(module.forward) == expected
+    assert private.backend_of_full_graph(torch.compile(torch.sin, fullgraph=True)) == "inductor"
+
+
+def compiler_stance():
+    assert private.compiler_stance() == "default"
+    with torch.compiler.set_stance("force_eager"):
+        assert private.compiler_stance() == "force_eager"
+
+
 def COMPILED_CALL():
     module = nn.Identity()
     module.compile(backend="eager")

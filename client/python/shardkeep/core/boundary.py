@@ -50,7 +50,6 @@ class StepBoundary:
             framework should then load no checkpoint of its own.
         fallback: otherwise, the framework's latest checkpoint that this start has written, if any.
         stops: what jobs have saved as they stopped in this call to train, or in a later one.
-        is_first: whether no earlier start has left its folder, with or without a checkpoint.
         resumed: whether `open` has restored the tracked objects.
     """
 
@@ -60,7 +59,7 @@ class StepBoundary:
         self._engine: Engine  # `open` sets it.
         root = Path(path_of("the output directory", output_dir), run_folder.NAME)
         self._number = next(_numbers)  # A script may train several times.
-        name, stops, self.fallback, self.is_first = _from_first_rank(lambda: self._survey(root))
+        name, stops, self.fallback = _from_first_rank(lambda: self._survey(root))
         self._folder = root / name
         self.stops = [Stop(*stop) for stop in stops]
         own = max(
@@ -82,7 +81,7 @@ class StepBoundary:
         self._emptied: set[Path] = set()  # Earlier starts have left these folders.
         self._effects = 0
 
-    def _survey(self, root: Path) -> tuple[str, list[Any], str | None, bool]:
+    def _survey(self, root: Path) -> tuple[str, list[Any], str | None]:
         start = os.environ.get("SHARDKEEP_START") or secrets.token_hex(8)
         folder = root / f"{start}-{self._number}"
         latest, steps = run_folder.read_notes(folder).get("latest") or (None, -1)
@@ -90,13 +89,7 @@ class StepBoundary:
         own = ((stop.call, stop.steps) for stop in stops if stop.start == start)
         is_latest = max(own, default=(0, 0)) < (self._number, steps)
         usable = latest is not None and os.path.exists(latest) and is_latest
-        is_first = not {*root.glob("*")} - {*root.glob(f"{start}-*")}
-        return (
-            folder.name,
-            [(*vars(s).values(),) for s in stops],
-            latest if usable else None,
-            is_first,
-        )
+        return folder.name, [(*vars(s).values(),) for s in stops], latest if usable else None
 
     def stop_after(self, checkpoint: str | None) -> str | None:
         """Returns the latest of `stops`, unless the framework has written this file since."""

@@ -13,6 +13,7 @@ from transformers.trainer_utils import TrainOutput
 from shardkeep.core.boundary import StepBoundary
 from shardkeep.core.run_folder import Stop
 from shardkeep.hf._progress import Progress, Stage
+from shardkeep.session import notify, session
 from shardkeep.torch._frameworks.passes import Resumable, keeping_generators
 from shardkeep.torch._frameworks.process_group import apply_timeout
 
@@ -62,8 +63,12 @@ class Recovery:
             newest = _newest_checkpoint(self._trainer.args.output_dir)
             if stop := self.boundary.stop_after(newest and f"{newest}/{TRAINER_STATE_NAME}"):
                 return None, stop
-            # The stock Trainer raises on True. An earlier start may have stopped before any step.
-            return newest or (True if self.boundary.is_first else None), None
+            # The stock Trainer would raise, but a scheduler repeats one command for every start.
+            if newest is None and session().rank == 0:
+                notify(
+                    f"{self._trainer.args.output_dir} has no checkpoint, so training begins anew."
+                )
+            return newest, None
         named = Stop.at(wanted) if wanted else None
         return (None, named.path) if named else (wanted, None)
 

@@ -4,6 +4,7 @@ A constant in capitals is the name of an attribute or a function. Each entry has
 tests/cluster/test_internals.py, which shows what the adapter expects of it.
 """
 
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable
 from operator import attrgetter, itemgetter
@@ -112,6 +113,22 @@ CompiledModule = find("torch._dynamo:OptimizedModule")  # `torch.compile(module)
 SET_UP_COMPILED = "torch._dynamo:OptimizedModule._initialize"  # It sets that module's `forward`.
 COMPILED_CALL = "_compiled_call_impl"  # `module.compile()` puts the compiled callable here.
 USED_BY_COMPILER = "_dynamo_static_input_type"  # The compiler sets it on the parameters it reads.
+_innermost_backend = find("torch._dynamo.eval_frame:innermost_backend")
+_frames = find("torch._dynamo:eval_frame")
+
+
+def backend_of_full_graph(compiled: Any) -> str | None:
+    """Returns the backend's name, if `torch.compile` has made the function with `fullgraph`."""
+    closure = inspect.getclosurevars(compiled).nonlocals if inspect.isfunction(compiled) else {}
+    if not getattr(context := closure.get("self"), "fullgraph", False):
+        return None
+    return getattr(_innermost_backend(context.callback), "compiler_name", None)  # type: ignore[union-attr]
+
+
+def compiler_stance() -> str:
+    """Returns what `torch.compiler.set_stance` was last given."""
+    return str(_frames._stance.stance)
+
 
 # ---- Distributed
 

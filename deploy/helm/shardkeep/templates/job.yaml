@@ -13,6 +13,9 @@
 {{- if and $job.hostNetwork .Values.coordinator.enabled .Values.networkPolicy.enabled (not .Values.networkPolicy.clients) }}
 {{- fail "With job.hostNetwork the pods call from their nodes' addresses. List those as an ipBlock in networkPolicy.clients." }}
 {{- end }}
+{{- if and (eq $job.gang "coscheduling") (not $job.schedulerName) }}
+{{- fail "With job.gang=coscheduling, set job.schedulerName to the scheduler that has that plugin." }}
+{{- end }}
 {{- $group := printf "%s-job" (include "shardkeep.name" .) }}
 {{- $annotations := deepCopy $job.podAnnotations }}
 {{- if eq $job.gang "volcano" }}
@@ -202,8 +205,9 @@ kind: PodDisruptionBudget
 metadata:
   {{- include "shardkeep.metadata" $self | nindent 2 }}
 spec:
+  {{- $mayShrink := and (gt (int $job.minMembers) 0) (le (int $job.minMembers) (int (mul (sub $job.pods 1) $job.membersPerPod))) }}
   # A Job has no scale to take maxUnavailable from. Without twins, no pod can be spared.
-  minAvailable: {{ sub $job.pods (ternary 1 0 (and (gt (int $job.pods) 1) (or (gt (int $job.replicas) 0) (gt (int $job.minMembers) 0)))) }}
+  minAvailable: {{ sub $job.pods (ternary 1 0 (and (gt (int $job.pods) 1) (or (gt (int $job.replicas) 0) $mayShrink))) }}
   # A pod that is not ready may still hold the last copy of a shard.
   unhealthyPodEvictionPolicy: IfHealthyBudget
   selector:

@@ -15,6 +15,7 @@ from typing import Any, Protocol
 
 import torch
 
+from shardkeep._native import BATCHED_ELEMENTS
 from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
 from shardkeep.torch._gradients.averages import Averages
@@ -157,12 +158,14 @@ _OWN_REFERENCES = _references([types.SimpleNamespace(_source=object())], 0)
 
 
 def held_elsewhere(gradients: Sequence[ShardedGradient], indices: Iterable[int]) -> list[int]:
-    """Returns the gradients that anything but this list refers to, also by a view."""
+    """Returns the gradients that anything but this list refers to, or has given an attribute."""
     return [
         index
         for index in indices
         if _references(gradients, index) > _OWN_REFERENCES
         or _internals.tensor_use_count(gradients[index]) > 1
+        or len(vars(gradients[index])) > 1
+        or weakref.getweakrefcount(gradients[index])
     ]
 
 
@@ -263,8 +266,8 @@ def _add(self: ShardedGradient, other: Any, alpha: Any = 1) -> Any:
     """Adds to this rank's own contribution, as a backward pass does."""
     if self._view is not None or isinstance(other, Remote):
         return NotImplemented
-    # Autograd's tensor will not change. Anybody else's may, so the product copies it.
-    if alpha != 1 or _internals.backward_pass_id() == -1:
+    # The product is a copy. A large tensor of autograd's needs none, since it is read at once.
+    if alpha != 1 or _internals.backward_pass_id() == -1 or self.numel() < BATCHED_ELEMENTS:
         other = torch.as_tensor(other, dtype=torch.float32) * alpha
     return self.owner.accumulate(self.tensor_index, other.expand(self.shape))
 

@@ -3,6 +3,9 @@
 The compiler cannot trace a tensor without memory. So for the length of a call, plain tensors take
 the parameters' places in the module, and pass their gradients on to them. Autograd saves only which
 weight it needs, and backward gathers that again. Any other use still goes through the dispatcher.
+
+That is done only for a module that is compiled as one graph, by a backend that reports its writes.
+Eager code could do anything to a stand-in, and nothing would pass that on to the parameter.
 """
 
 import contextlib
@@ -15,13 +18,15 @@ import torch
 from torch import nn
 
 from shardkeep.core.private import patch
+from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
-from shardkeep.torch._runtime.checksums import bits_of
 from shardkeep.torch._runtime.purpose import purpose
 from shardkeep.torch._stage3.copies import Copies
 from shardkeep.torch._stage3.parameter import is_plain_parameter, source_of
 
 _ALWAYS_AFFORDABLE = 2**28  # A module of so many bytes may be whole, whatever its share.
+_BACKENDS = ("inductor", "aot_eager")
+_STANCES = ("default", "fail_on_recompile")  # Under any other, the module may run eagerly.
 _prepared: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
@@ -47,8 +52,10 @@ def _compile(stock: Callable[..., Any], module: nn.Module, *args: Any, **kwargs:
 
 
 def _prepare(module: nn.Module) -> None:
-    if (name := name_of_compiled(module)) is not None:
-        _prepared.add(module)
+    if (name := name_of_compiled(module)) is None:
+        return
+    _prepared.add(module)
+    if _internals.backend_of_full_graph(vars(module)[name]) in _BACKENDS:
         vars(module)[name] = _Binding(module, vars(module)[name])
 
 
@@ -100,7 +107,8 @@ class _Binding:
         self.__wrapped__ = compiled  # Libraries read the signature of `forward`.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # The module is part of a larger compiled region.
+        # The module may be part of a larger compiled region.
+        if torch.compiler.is_compiling() or _internals.compiler_stance() not in _STANCES:
             return self._compiled(*args, **kwargs)
         if not self._is_sharded and self._places():
             self._is_sharded = True
@@ -126,39 +134,46 @@ class _Binding:
             return
         parameters = list({id(p): p for _, _, p in places}.values())
         copies = source_of(parameters[0]).copies
+        stand_ins, whole = _stand_ins_for(copies, parameters)
         try:
-            with self._gathered(copies, parameters) as stand_ins, _saving(parameters, stand_ins):
-                for members, name, parameter in places:
-                    members[name] = stand_ins[id(parameter)]
+            for members, name, parameter in places:
+                members[name] = stand_ins[id(parameter)]
+            with _saving(parameters, stand_ins):
                 yield
         finally:
             for members, name, parameter in places:
-                members[name] = parameter
-
-    @contextlib.contextmanager
-    def _gathered(
-        self, copies: Copies, parameters: Sequence[Any]
-    ) -> Iterator[dict[int, torch.Tensor]]:
-        """Yields a stand-in by each parameter's id, and finds out which of them are written."""
-        indices = [source_of(parameter).index for parameter in parameters]
-        with copies.lock:
-            copies.make_room(set(indices))
-            whole = [copies.use(index, purpose()) for index in indices]
-        made = _StandIns.apply(whole, *parameters)  # type: ignore[no-untyped-call]
-        for stand_in, parameter in zip(made, parameters, strict=True):
-            vars(stand_in).update({k: v for k, v in vars(parameter).items() if k != "_source"})
-        before = _sums_of(whole)
-        try:
-            yield dict(zip(map(id, parameters), made, strict=True))
-        finally:
-            # A write through `.data` moves no version, and shows only in the values.
-            known = [not own.is_inference() and _internals.version_of(own) > 0 for own in made]
-            with copies.lock:
-                copies.note_writes(indices, known, _sums_of(whole) != before)
+                if members.get(name) is stand_ins[id(parameter)]:
+                    members[name] = parameter
+            for parameter, values in zip(parameters, whole, strict=True):
+                _pass_on_changes(stand_ins[id(parameter)], values, parameter)
 
 
-def _sums_of(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    return torch.stack([bits.sum(dtype=bits.dtype).long() for bits in map(bits_of, tensors)])
+def _stand_ins_for(
+    copies: Copies, parameters: Sequence[Any]
+) -> tuple[dict[int, torch.Tensor], list[torch.Tensor]]:
+    """Returns a stand-in by each parameter's id, and the copies whose memory they share."""
+    indices = [source_of(parameter).index for parameter in parameters]
+    with copies.lock:
+        copies.make_room(set(indices))
+        whole = [copies.use(index, purpose()) for index in indices]
+    made = _StandIns.apply(whole, *parameters)
+    for stand_in, parameter in zip(made, parameters, strict=True):
+        vars(stand_in).update({k: v for k, v in vars(parameter).items() if k != "_source"})
+    return dict(zip(map(id, parameters), made, strict=True)), whole
+
+
+def _pass_on_changes(stand_in: torch.Tensor, values: torch.Tensor, parameter: Any) -> None:
+    source = source_of(parameter)
+    if not stand_in.is_set_to(values):
+        parameter.data = stand_in.detach()
+    elif stand_in.is_inference() or _internals.version_of(stand_in) > 0:
+        with source.copies.lock:
+            source.copies.note_changed(source.index)
+    if getattr(stand_in, _internals.GRADIENT_HOOKS):
+        raise UsageError(
+            "a compiled module has registered a hook on a sharded weight, which would not last. "
+            "Register it outside forward, or list that layer in exclude_layer."
+        )
 
 
 def _saving(

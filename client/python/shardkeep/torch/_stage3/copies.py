@@ -7,11 +7,9 @@ for as long as that lives, and is refreshed after each step.
 
 import collections
 import contextlib
-import itertools
-import operator
 import os
 import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -76,7 +74,6 @@ class Copies:
         self.on_reshape: Callable[[], None] = lambda: None
         # Until the model has started, these parameters lack some or all of their values.
         self.unfilled = set(layouts)
-        self._has_lost_write: torch.Tensor | bool = False  # It is read only at the step.
         self._unwritten = set(layouts)
         self.slots = Slots(native, layouts)
         self.reads = 0  # Each read ends the loan of whatever `lend` has returned.
@@ -129,19 +126,9 @@ class Copies:
         self._stream.share_with_current(copy.values)
         return copy.values.detach()
 
-    def note_writes(self, indices: Sequence[int], known: list[bool], found: torch.Tensor) -> None:
-        """Says which of the copies that the caller holds have been written.
-
-        `found` is on the device, and the host does not wait for a GPU to read it.
-        """
-        if found.is_cpu:
-            known = list(map(operator.or_, known, found.tolist()))
-        else:
-            others = [flag for flag, is_known in zip(found, known, strict=True) if not is_known]
-            if others:
-                self._has_lost_write = torch.stack(others).any() | self._has_lost_write
-        for index in itertools.compress(indices, known):
-            (self._kept.get(index) or self._idle[index]).changed = True
+    def note_changed(self, index: int) -> None:
+        """Says that the caller has written the values that it holds from `use`."""
+        (self._kept.get(index) or self._idle[index]).changed = True
 
     def replace(self, index: int, values: torch.Tensor) -> None:
         """Makes `values` the parameter's memory. Earlier aliases keep the old."""
@@ -200,12 +187,6 @@ class Copies:
 
     def begin_step(self) -> dict[int, int]:
         """Sends the changes, which take effect at the commit. Returns a checksum of each."""
-        has_lost_write, self._has_lost_write = self._has_lost_write, False
-        if has_lost_write:
-            raise UsageError(
-                "a compiled module has written a sharded weight through .data, which is lost on a "
-                "GPU. Write to the parameter itself under torch.no_grad(), or use exclude_layer."
-            )
         for index, copy in self._idle.items():
             if copy.changed or copy.exposed or copy.held:
                 self._kept[index] = copy
