@@ -41,7 +41,8 @@ absl::Status JobState::CheckRun(const v1::JoinNodeRequest& request) const {
                     "\" to end. Stop that one, or choose another --job.");
   }
   // A scheduler still replaces a node that has left. A job that all have finished may be resumed.
-  const bool lacks_a_node = !std::ranges::all_of(record_.members(), &v1::Member::finished);
+  const bool lacks_a_node = std::ranges::count(record_.members(), v1::ROSTER_STATE_REMOVED,
+                                               &v1::Member::roster_state) > 0;
   if (IsRetriedBy(request) && !record_.job_failure().has_error() && HasFinished(record_) &&
       lacks_a_node) {
     return absl::OutOfRangeError("this run has finished without this node, so it is not needed.");
