@@ -103,7 +103,7 @@ def ddp(model: nn.Module, megabytes: int | None = None) -> Training:
 
 def in_halves(model: nn.Module) -> Training:
     widen_products()
-    halves = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.bfloat16}
+    halves: dict[str, Any] = {"param_dtype": torch.bfloat16, "reduce_dtype": torch.bfloat16}
     return _ours("", "os_g", **halves).take_over(model)
 
 
@@ -111,7 +111,7 @@ def ddp_in_halves(model: nn.Module, megabytes: int | None = None) -> Training:
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
     widen_products()
-    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)  # type: ignore[method-assign]
+    model.forward = torch.autocast("cpu", torch.bfloat16)(model.forward)
     module = _replicate(model, megabytes)
     module.register_comm_hook(None, bf16_compress_hook)
     return Training(module, _adamw(model))

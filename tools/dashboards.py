@@ -109,7 +109,8 @@ def job_rows() -> dict[str, list[Panel]]:
             Panel(
                 "Goodput",
                 "percentunit",
-                "The share of the last hour that faults, resizes and a present stall have not cost.",
+                "The share of the last hour that faults, resizes and a present stall "
+                "have not cost.",
                 {"goodput": job.goodput()},
             ),
             Panel(

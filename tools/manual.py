@@ -21,7 +21,7 @@ _LINK = re.compile(r"(?<=\]\()(?!\w+:)[^)#\s]+")
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
-    """Turns the links of the checkout into links of the site. MkDocs reports any that lead nowhere."""
+    """Turns the checkout's links into links of the site. MkDocs reports any that lead nowhere."""
     docs = ROOT / "docs"
     sources: dict[str, Path] = {}
 

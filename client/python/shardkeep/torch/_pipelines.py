@@ -52,7 +52,8 @@ def _stage_backward(
 ) -> Any:
     """Runs the backward passes of all micro-batches but the last under `no_sync`."""
     key = id(next(stage.submod.parameters(), None))
-    engine: Any = next((engine for engine in ENGINES if key in engine.manifest.indices), None)
+    engines: list[Any] = list(ENGINES)
+    engine = next((engine for engine in engines if key in engine.manifest.indices), None)
     if engine is not None and stage.group_size > 1:
         engine.stage.check(stage.group)
     with contextlib.nullcontext() if engine is None or last_backward else engine.no_sync():

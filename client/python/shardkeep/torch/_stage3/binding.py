@@ -78,7 +78,7 @@ class _Saved:
 
     def __init__(self, tensor: torch.Tensor, parameter: Any) -> None:
         """`parameter` is the one whose copy the tensor is a view of, or None."""
-        self._watched = tensor.detach() if parameter is None else parameter
+        self._watched: Any = tensor.detach() if parameter is None else parameter
         self._version = _internals.version_of(self._watched)
         self._geometry = None
         if parameter is not None:

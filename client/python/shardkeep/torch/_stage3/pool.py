@@ -17,7 +17,7 @@ _MOST_SPARE = 4  # A compiled block may use so many tensors of one size at once.
 
 
 class Pool:
-    """Keeps a few spare mappings of each size that recurs, as those of a model's repeated layers do."""
+    """Keeps a few spare mappings of each size that recurs, as the sizes of repeated layers do."""
 
     def __init__(self, sizes: Iterable[int]) -> None:
         self._recurring = {size for size, count in collections.Counter(sizes).items() if count > 2}
