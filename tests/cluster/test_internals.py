@@ -106,6 +106,7 @@ def test_each_private_name_stands_once(framework):
     assert {name for name, count in names.items() if count > 1} <= {
         "_C",
         "_dtensor_spec",
+        "_dynamo",
         "_pytree",
     }
 

@@ -18,7 +18,6 @@ Tensor = TypeVar("Tensor")
 Self = TypeVar("Self")
 # A pull receives this much before it writes, so that one which fails has usually changed nothing.
 _STAGED_BYTES = 1 << 30
-_EXTRA_STATE = "_extra_state"
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,8 @@ class Feed(abc.ABC, Generic[Tensor]):
     Attributes:
         steps: the committed steps of the weights that were last read, or None.
     """
+
+    _extra_state_suffixes: tuple[str, ...] = ()  # A model need not take the entries that end so.
 
     def __init__(
         self,
@@ -130,7 +131,7 @@ class Feed(abc.ABC, Generic[Tensor]):
         complete = False
         try:
             tensors = native.tensors()
-            _check_fit(tensors, targets, strict, native.has_buffers)
+            _check_fit(tensors, targets, strict, native.has_buffers, self._extra_state_suffixes)
             first = 0
             while first < len(tensors):
                 staged = self._read(tensors, first, has_base, _STAGED_BYTES)
@@ -217,7 +218,11 @@ class Feed(abc.ABC, Generic[Tensor]):
 
 
 def _check_fit(
-    tensors: list[_native.FeedTensor], targets: Mapping[str, Any], strict: bool, has_buffers: bool
+    tensors: list[_native.FeedTensor],
+    targets: Mapping[str, Any],
+    strict: bool,
+    has_buffers: bool,
+    optional_suffixes: tuple[str, ...],
 ) -> None:
     shapes = {name: tensor.shape for tensor in tensors for name in tensor.names}
     remedy = "Build the model that the job trains, or pass strict=False to leave that out."
@@ -241,7 +246,7 @@ def _check_fit(
                 "that the job trains."
             )
     for name in sorted(shapes.keys() ^ targets.keys()) if strict else ():
-        if name.endswith(_EXTRA_STATE):
+        if name.endswith(optional_suffixes):
             continue
         if name in shapes:
             raise UsageError(f'the job\'s model has "{name}", and this one does not. {remedy}')

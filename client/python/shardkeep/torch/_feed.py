@@ -7,6 +7,7 @@ from torch import nn
 
 from shardkeep.core import feed
 from shardkeep.errors import UsageError
+from shardkeep.torch import _internals
 from shardkeep.torch._runtime.checksums import bits_of, checksum
 from shardkeep.torch._runtime.dtypes import RAW_DTYPES
 from shardkeep.torch._runtime.names import plain_name
@@ -18,6 +19,8 @@ _ROW_BYTES = 1 << 10
 
 class Feed(feed.Feed[torch.Tensor]):
     """Reads a running job's weights into PyTorch's tensors."""
+
+    _extra_state_suffixes = (_internals.EXTRA_STATE,)
 
     def _targets_in(self, model: Any) -> dict[str, torch.Tensor]:
         if not isinstance(model, nn.Module):
