@@ -8,7 +8,7 @@ execute_process(
 # The extension's own objects, linked a second time. The linker keeps the first definition that it
 # meets, so gpu.cc's OpenGpu and LoadNccl replace those of the libraries.
 add_library(rig_native SHARED gpu.cc $<TARGET_OBJECTS:_native>)
-target_link_libraries(rig_native PRIVATE fake_gpu nanobind-static shardkeep_embedded)
+target_link_libraries(rig_native PRIVATE fake_gpu nanobind-static shardkeep_embedded shardkeep_feed)
 target_link_options(rig_native PRIVATE -Wl,--allow-multiple-definition,--exclude-libs,ALL)
 shardkeep_configure(rig_native)
 
