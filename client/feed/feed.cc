@@ -27,6 +27,9 @@ void Apply(const TensorUpdate& update, std::string& values) {
 }  // namespace
 
 struct Feed::State {
+  State(FeedOptions chosen, ModelFinder connected)
+      : options(std::move(chosen)), finder(std::move(connected)) {}
+
   // Fails with ABORTED if it is worth trying again.
   absl::Status TryToPin(int64_t min_steps);
   absl::Status FindOwners();
@@ -60,7 +63,7 @@ absl::Status Feed::State::FindOwners() {
 
 absl::Status Feed::State::TryToPin(int64_t min_steps) {
   // Training goes on without a coordinator, and so does a feed.
-  const absl::Status found = owners_are_in_doubt ? FindOwners() : absl::OkStatus();
+  absl::Status found = owners_are_in_doubt ? FindOwners() : absl::OkStatus();
   if (!found.ok() && !(owners && absl::IsAborted(found))) return found;
   owners_are_in_doubt = true;
   const absl::StatusOr<bool> aligned = owners->Pin(min_steps);
@@ -95,8 +98,7 @@ absl::StatusOr<TensorUpdate> Feed::State::Join(int tensor, std::span<const v1::P
 
 absl::StatusOr<std::unique_ptr<Feed>> Feed::Subscribe(const FeedOptions& options) {
   SK_ASSIGN_OR_RETURN(ModelFinder finder, ModelFinder::Connect(options));
-  return std::unique_ptr<Feed>(
-      new Feed(std::unique_ptr<State>(new State{options, std::move(finder)})));
+  return std::unique_ptr<Feed>(new Feed(std::make_unique<State>(options, std::move(finder))));
 }
 
 Feed::Feed(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -116,7 +118,7 @@ absl::StatusOr<int64_t> Feed::Pin(int64_t min_steps) {
   // A job that starts again has random weights, until it has loaded its checkpoint.
   if (state.has_had_steps) min_steps = std::max<int64_t>(min_steps, 1);
   for (const Deadline deadline(state.options.timeout);; absl::SleepFor(absl::Milliseconds(50))) {
-    const absl::Status status = state.TryToPin(min_steps);
+    absl::Status status = state.TryToPin(min_steps);
     if (status.ok()) break;
     if (!absl::IsAborted(status)) return status;
     if (deadline.passed()) {

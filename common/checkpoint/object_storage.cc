@@ -60,7 +60,7 @@ class ObjectStore final : public Storage {
   absl::Status Remove(const Path& file) override { return Call(file, "remove").status(); }
 
   absl::Status MakeFolder(const Path& folder) override {
-    const absl::Status listed = List(folder).status();
+    absl::Status listed = List(folder).status();
     if (absl::IsNotFound(listed)) return absl::OkStatus();
     if (absl::IsUnavailable(listed)) return listed;
     return absl::AlreadyExistsError(folder.string() + " exists");

@@ -92,6 +92,7 @@ TEST_P(FeedTest, LaterPullsBringOnlyChangesAtAnyPace) {
 TEST_P(FeedTest, EveryPullDuringTrainingIsOneCommit) {
   std::atomic<int> running = 3;
   std::vector<std::jthread> readers;
+  readers.reserve(3);
   for (int i = 0; i < 3; ++i) {
     readers.emplace_back([&] {
       const auto feed = Subscribe();
