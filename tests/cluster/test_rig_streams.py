@@ -223,7 +223,7 @@ CATCHERS = {
     "Copies._await.wait_for_current": (replacement_written_aside, "p_g_os"),
     "Copies.end_step.share_with_current": (alias_read_aside_after_a_step, "p_g_os"),
     "Copies.expose.share_with_current": (detached_aside, "p_g_os"),
-    "Copies.use.share_with_current": (used_aside, "p_g_os"),
+    "Copies._hand_out.share_with_current": (used_aside, "p_g_os"),
     "Engine.send_changes.wait_for_current": (weight_written_aside, "os_g"),
     "Gradients.accumulate.wait_for_current": (gradient_made_aside, "os_g"),
     "Guards.follow.follow_weights": (forward_on_two_streams, "os_g"),

@@ -94,8 +94,7 @@ class Copies:
         """Returns the values, for one operation."""
         copy = self._find(index, purpose)
         copy.changed |= changing
-        self._stream.share_with_current(copy.values)
-        return copy.values
+        return self._hand_out(copy.values)
 
     def lend(self, indices: list[int], purpose: Purpose) -> list[torch.Tensor]:
         """Returns the values for one operation that only reads them, if that needs no copy."""
@@ -113,7 +112,9 @@ class Copies:
     def borrow(self, index: int, purpose: Purpose) -> torch.Tensor:
         """Returns values that the caller only reads. It releases no copy, and leaves none."""
         copy = self._kept.get(index) or self._idle.get(index)
-        values = self._gather(index, purpose) if copy is None else copy.values
+        return self._hand_out(self._gather(index, purpose) if copy is None else copy.values)
+
+    def _hand_out(self, values: torch.Tensor) -> torch.Tensor:
         self._stream.share_with_current(values)
         return values
 
