@@ -33,8 +33,9 @@ def _replace_extension():
     spec = importlib.util.spec_from_file_location("shardkeep._native", NATIVE)
     native = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(native)
-    weights = native.Model.weights
+    weights, arena_at = native.Model.weights, native.Model.arena_at
     native.Model.weights = lambda model, index: _as_rig_memory(weights(model, index))
+    native.Model.arena_at = lambda model, at, count: _as_rig_memory(arena_at(model, at, count))
 
 
 def _as_rig_memory(exported):
