@@ -42,9 +42,12 @@ def test_what_stays_whole(cluster_of, options, expected):
 
 
 def live_bytes(size):
-    """Of the tensors with memory that are as large as a layer's weight."""
+    """Of the tensors that are as large as a layer's weight, and have memory of their own.
+
+    The views that are lent from the arena's slots have none, and so cannot be resized.
+    """
     plain = [item for item in gc.get_objects() if type(item) is torch.Tensor and not item.is_meta]
-    return sum(tensor.nbytes for tensor in plain if tensor.numel() == size)
+    return sum(t.nbytes for t in plain if t.numel() == size and t.untyped_storage().resizable())
 
 
 def copies_and_gathers(job, sync_comm):
