@@ -53,16 +53,16 @@ absl::Status Saver::Begin(const v1::Save& save, const Source& source, const Cast
   done.mutable_done();
   reply(std::move(done));
 
-  thread_ = std::thread(
-      [this, save, refusal, reply = std::move(reply), writer = std::move(writer)]() mutable {
-        const int64_t start_ns = telemetry_.checkpoint_began_ns = NowNs();
-        absl::SleepFor(options_.delays[kCheckpoint]);
-        const absl::Status status =
-            refusal.ok() ? writer.Write(destinations_, save.directory()) : refusal;
-        telemetry_.timeline.AddSpan(kCheckpoint, {start_ns, NowNs()}, writer.bytes_written);
-        telemetry_.checkpoint_began_ns = 0;
-        reply(Conclude(save, status, {writer.index.steps, writer.folder}));
-      });
+  thread_ = std::thread([this, save, refusal, reply = std::move(reply),
+                         writer = std::move(writer)]() mutable {
+    const int64_t start_ns = telemetry_.checkpoint_began_ns = NowNs();
+    const absl::Status status =
+        refusal.ok() ? writer.Write(destinations_, save.directory(), options_.delays[kCheckpoint])
+                     : refusal;
+    telemetry_.timeline.AddSpan(kCheckpoint, {start_ns, NowNs()}, writer.bytes_written);
+    telemetry_.checkpoint_began_ns = 0;
+    reply(Conclude(save, status, {writer.index.steps, writer.folder}));
+  });
   return absl::OkStatus();
 }
 

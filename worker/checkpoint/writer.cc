@@ -1,5 +1,6 @@
 #include "worker/checkpoint/writer.h"
 
+#include "absl/time/clock.h"
 #include "common/base/clock.h"
 #include "common/checkpoint/retention.h"
 #include "common/sharding/wire.h"
@@ -74,8 +75,10 @@ absl::StatusOr<v1::ShardReceipt> WriteOwnShard(const CheckpointWriter& writer) {
 
 }  // namespace
 
-absl::Status CheckpointWriter::Write(Destinations& destinations, const std::string& directory) {
+absl::Status CheckpointWriter::Write(Destinations& destinations, const std::string& directory,
+                                     absl::Duration delay) {
   const absl::Status opened = OpenFolder(*this, destinations, directory);
+  absl::SleepFor(delay);
   const absl::StatusOr<v1::ShardReceipt> own = opened.ok() ? WriteOwnShard(*this) : opened;
   snapshot->Abandon();
   snapshot = nullptr;

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <stop_token>
 
+#include "absl/time/time.h"
 #include "worker/checkpoint/destinations.h"
 #include "worker/checkpoint/shard_writer.h"
 #include "worker/checkpoint/snapshot.h"
@@ -14,7 +15,9 @@ namespace shardkeep {
 struct CheckpointWriter {
   // The first member makes the folder, each writes its shard, and the first then publishes the
   // checkpoint and prunes older ones. Returns after that, or with the first failure of any member.
-  absl::Status Write(Destinations& destinations, const std::string& directory);
+  // An injected `delay` passes between the making of the folder and the writing of the shard.
+  absl::Status Write(Destinations& destinations, const std::string& directory,
+                     absl::Duration delay);
 
   ShardWriter shard;
   std::shared_ptr<Snapshot> snapshot;
