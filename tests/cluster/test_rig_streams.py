@@ -225,7 +225,7 @@ CATCHERS = {
     "Copies.expose.share_with_current": (detached_aside, "p_g_os"),
     "Copies._hand_out.share_with_current": (used_aside, "p_g_os"),
     "Engine.send_changes.wait_for_current": (weight_written_aside, "os_g"),
-    "Gradients.accumulate.wait_for_current": (gradient_made_aside, "os_g"),
+    "Gradients._send.wait_for_current": (gradient_made_aside, "os_g"),
     "Guards.follow.follow_weights": (forward_on_two_streams, "os_g"),
     "ModelStream.wait_for_current.record_stream": (gradient_freed_aside, "os"),
     "ModelStream.wait_for_current.wait_stream": (gradient_made_aside, "os_g"),
