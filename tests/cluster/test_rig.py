@@ -209,7 +209,7 @@ def purposes_of_gathers(run):
     model(torch.ones(WIDTH)).sum().backward()
     optimizer.step()  # This drops any copy that wrapping has read.
     with mock.patch.object(_native.Model, "read_weights", read_weights):
-        model(torch.ones(WIDTH))
+        model(model(torch.ones(WIDTH)))  # The first use borrows a slot, and the second copies.
         model.weight.half()
     return purposes
 

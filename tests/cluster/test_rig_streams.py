@@ -93,11 +93,13 @@ def gradient_made_aside(run):
 
 
 def gradient_freed_aside(run):
-    model, optimizer, side = trained(run)
+    model = mlp()
+    model.large = nn.Parameter(torch.zeros(2**16))  # A small gradient would be held for a batch.
+    model, optimizer, side = trained(run, model)
     with run.no_sync(model):
-        error_of(model, 0).backward()
+        (error_of(model, 0) + model.large.sum()).backward()
         with side.ahead_of_home():
-            model[0].bias.grad.add_(torch.ones(31))
+            model.large.grad.add_(torch.ones(2**16))
     optimizer.step()
     return weights(model)
 
