@@ -49,6 +49,20 @@ def _store_of(url: str) -> Any:
         return _file_system(url.partition(":")[0])
 
 
+def _listing(store: Any, url: str) -> list[dict[str, Any]]:
+    """A missing bucket is a fault, and must not pass for a directory without checkpoints."""
+    with contextlib.suppress(FileNotFoundError):
+        return list(store.ls(url, detail=True))
+    bucket = url.partition("://")[2].partition("/")[0]
+    try:
+        store.info(bucket)
+    except FileNotFoundError:
+        raise LookupError(f'there is no bucket "{bucket}"') from None
+    except PermissionError:
+        pass  # The bucket exists, and the job may see only its own folder there.
+    return []
+
+
 class _OpenFiles:
     """Keeps a few files open, since a load reads each in many small pieces, and mostly in order."""
 
@@ -136,7 +150,7 @@ class _Connection:
     def entries(self, store: Any, url: str) -> list[dict[str, Any]]:
         prefix = url.partition("://")[2].rstrip("/")
         entries = []
-        for found in store.ls(url, detail=True):
+        for found in _listing(store, url):
             if found["name"] == prefix and found["type"] == "file" and found["size"]:
                 raise _RefusalError("it is a file. Give a directory of checkpoints.")
             # A console marks a folder with an empty object of the folder's own name.
