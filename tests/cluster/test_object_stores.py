@@ -14,6 +14,7 @@ from tests.support.cluster import Cluster, assert_all_fail
 from tests.support.kept import KeptJob, assert_same, undisturbed
 from tests.support.processes import DEADLINE, eventually, run
 from tests.support.runs import assert_identical
+from tests.support.stopped import shards_in, undisturbed_shards
 
 
 @pytest.fixture
@@ -78,9 +79,13 @@ def test_the_save_on_stopping_outlasts_an_outage(tmp_path, s3):
         s3.down = True
         job.launchers[0].send_signal(signal.SIGTERM)
         eventually(lambda: s3.refused_writes > 8)  # Each attempt begins by writing a lock.
+        # A scheduler may not wait for the store, so the state is already on disk.
+        (copy,) = tmp_path.glob("shardkeep-*/step-*/manifest.json")
+        assert_same(shards_in(copy.parent), undisturbed_shards(7))
         s3.down = False
         assert job.finish() == [128 + signal.SIGTERM], job.output
     assert s3.steps() == [7], job.output
+    assert not copy.parent.exists()
 
 
 def test_training_goes_on_while_the_store_is_silent(tmp_path, s3):
@@ -130,6 +135,7 @@ def test_saves_loads_and_commands_through_an_outage_and_damage(tmp_path, s3):
             ("memory://run", sk.UsageError, "is not an object store"),
         ]:
             assert_all_fail(cluster.attempt(step_and_save, url=given), kind, text)
+            assert_all_fail(cluster.attempt(load, url=given), kind, text)
         saved = [cluster.run(step_and_save, url=own)[0] for own in (url, pathlib.Path(url), url)]
         assert s3.steps() == [4, 5]
 

@@ -28,7 +28,8 @@ STEP = 6
 def held(folder, *options, flags=()):
     """Returns a job whose ranks all wait in one step. Its launcher leads a process group."""
     job = KeptJob(folder, "--hold-at", STEP, *options, flags=flags)
-    return job.launch(2, prefix=["setsid"])
+    # Under nohup, the job would inherit that SIGHUP is ignored.
+    return job.launch(2, prefix=["env", "--default-signal=HUP", "setsid"])
 
 
 def await_all(job):
@@ -176,7 +177,7 @@ def test_a_rank_without_a_launcher_is_saved_from_its_twin(tmp_path):
         assert f"Its state after {STEP} steps is saved" in process.communicate(timeout=DEADLINE)[1]
 
 
-def test_a_failed_save_means_a_failed_exit(tmp_path):
+def test_a_failed_save_means_a_copy_in_the_working_directory_and_a_failed_exit(tmp_path):
     with held(tmp_path, "--handle", "SIGUSR1", "--checkpoint-every", 100) as job:
         await_all(job)
         shutil.rmtree(tmp_path / "ckpt")
@@ -186,6 +187,7 @@ def test_a_failed_save_means_a_failed_exit(tmp_path):
         job.release(STEP)
         assert job.finish() == [1]
         assert "could not be saved" in job.output
+        assert_saved(job.output, STEP + 1)
 
 
 def test_a_save_that_no_worker_reports_means_a_failed_exit(tmp_path):

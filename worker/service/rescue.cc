@@ -1,7 +1,10 @@
 #include "worker/service/rescue.h"
 
+#include <filesystem>
 #include <thread>
 
+#include "absl/strings/str_replace.h"
+#include "common/base/logging.h"
 #include "common/base/paths.h"
 #include "common/sharding/wire.h"
 
@@ -17,7 +20,7 @@ constexpr uint64_t kGenerationOfTheSave = UINT32_MAX;
 constexpr int kLeasesForAWriter = 3;
 // How often a save is tried again after a connection has broken, though no worker has died.
 constexpr int kMostRetries = 2;
-// This save is the state's only copy, so it waits so long for an object store that is down.
+// The save waits so long for an object store that is down.
 constexpr absl::Duration kLongestOutage = absl::Minutes(5);
 
 absl::Duration CallTimeout(const Rescue::Order& order) {
@@ -111,32 +114,51 @@ Rescue::Responses Rescue::CallAll(const Order& order, const v1::StopRequest& req
 }
 
 std::optional<v1::StopOutcome> Rescue::Lead(const Order& order) {
+  const std::string& directory = order.policy.rescue_directory();
   absl::StatusOr<Saved> saved;
+  absl::StatusOr<Saved> fallback;
   std::optional<std::vector<int>> missing;
-  const bool to_store = IsUrl(order.policy.rescue_directory());
   const Deadline outage(std::min(kLongestOutage, options_.timeout / 2));
   for (int retries = 0; !saved.ok();) {
     const Survey survey = StopAll(order);
     if (survey.verdict && !survey.verdict->has_outcome()) return std::nullopt;
     if (survey.verdict) return survey.verdict->outcome();
-    const bool has_shrunk = !missing || survey.missing.size() > missing->size();
-    if (!has_shrunk && !absl::IsUnavailable(saved.status())) break;
-    if (!has_shrunk && retries++ >= kMostRetries) {
-      if (!to_store || outage.passed() || !order.check().ok()) break;
-      absl::SleepFor(absl::Seconds(1));
+    if (missing && survey.missing.size() <= missing->size()) {
+      // No death explains the failure. The fallback comes before any wait for the directory, since
+      // a scheduler may soon kill the job.
+      if (retries == 0) fallback = SaveFallback(order, survey);
+      if (!absl::IsUnavailable(saved.status())) break;
+      if (retries++ >= kMostRetries) {
+        if (!IsUrl(directory) || outage.passed() || !order.check().ok()) break;
+        absl::SleepFor(absl::Seconds(1));
+      }
     }
     missing = survey.missing;
-    saved = Save(order, survey);
+    saved = Save(order, survey, directory);
     if (!survey.plan) break;
   }
+  if (std::error_code ignored; saved.ok() && fallback.ok()) {
+    std::filesystem::remove_all(fallback->written, ignored);
+  }
   v1::StopRequest request = NewRequest(order);
-  v1::StopOutcome& outcome = *request.mutable_outcome();
+  *request.mutable_outcome() = OutcomeOf(order, saved, fallback);
+  CallAll(order, request);
+  return request.outcome();
+}
+
+v1::StopOutcome Rescue::OutcomeOf(const Order& order, const absl::StatusOr<Saved>& saved,
+                                  const absl::StatusOr<Saved>& fallback) {
+  v1::StopOutcome outcome;
   outcome.set_saved(saved.ok());
   outcome.set_summary(absl::StrCat(
       order.reason, " The job stops. Its state ",
       saved.ok() ? saved->where : "could not be saved: " + ToProto(saved.status()).message()));
   if (saved.ok() && saved->resumable) outcome.set_advice(AdviceFor(order.policy));
-  CallAll(order, request);
+  if (!saved.ok() && fallback.ok()) {
+    absl::StrAppend(outcome.mutable_summary(), " Instead, the state ", fallback->where,
+                    " To resume, copy that folder into ", order.policy.rescue_directory(),
+                    ", and start the job again.");
+  }
   return outcome;
 }
 
@@ -174,7 +196,17 @@ Rescue::Survey Rescue::StopAll(const Order& order) {
   }
 }
 
-absl::StatusOr<Rescue::Saved> Rescue::Save(const Order& order, const Survey& survey) {
+absl::StatusOr<Rescue::Saved> Rescue::SaveFallback(const Order& order, const Survey& survey) {
+  if (!order.policy.checkpoints()) return Refused("the first choice was the working directory.");
+  SK_ASSIGN_OR_RETURN(const std::string directory,
+                      WholePath("./shardkeep-" + absl::StrReplaceAll(options_.job, {{"/", "-"}})));
+  SK_ASSIGN_OR_RETURN(Saved saved, Save(order, survey, directory));
+  LogWarning(order.policy.rescue_directory(), " has failed, so the job's state ", saved.where);
+  return saved;
+}
+
+absl::StatusOr<Rescue::Saved> Rescue::Save(const Order& order, const Survey& survey,
+                                           const std::string& directory) {
   if (!survey.plan) return Unavailable("it is incomplete without ", NameRanks(survey.missing), ".");
   const RescuePlan& plan = *survey.plan;
   int64_t steps = 0;
@@ -186,16 +218,13 @@ absl::StatusOr<Rescue::Saved> Rescue::Save(const Order& order, const Survey& sur
     commit = model_.lifecycle.last_final();
   }
   if (steps == 0) return Saved{"is that of step 0, so there is nothing to save."};
-  const std::string& directory = order.policy.rescue_directory();
   if (directory.empty()) return Refused("no directory has been named for it.");
-  const auto saved_in = [&](const std::string& path, bool resumable = true) {
-    return Saved{absl::StrCat("after ", steps, " steps is saved in ", path, "."), resumable};
-  };
+  const std::string saved_in = absl::StrCat("after ", steps, " steps is saved in ");
   DirectSave save(options_, model_.spec, model_.members.at(plan.layout_generation));
   const DirectSave::Newest newest = save.FindNewest(directory);
   // A job that fails again and again right after a resume must not fill the disk with copies.
   const bool unchanged = commit == model_.kept_at && newest.own && newest.steps == steps;
-  if (unchanged) return saved_in(newest.path);
+  if (unchanged) return Saved{saved_in + newest.path + ".", /*resumable=*/true};
   // Another job may have trained on from here, or those that take no part may have. This state must
   // not outrank theirs.
   const bool overtaken = order.policy.checkpoints() && newest.steps > steps &&
@@ -203,9 +232,9 @@ absl::StatusOr<Rescue::Saved> Rescue::Save(const Order& order, const Survey& sur
   SK_ASSIGN_OR_RETURN(std::string folder,
                       save.Begin(overtaken ? directory + "/overtaken" : directory, steps));
   SK_ASSIGN_OR_RETURN(const std::string path, WriteAll(order, save, plan, std::move(folder)));
-  if (!overtaken) return saved_in(path);
-  return saved_in(absl::StrCat(path, ", apart from a later checkpoint of ", newest.steps, " steps"),
-                  /*resumable=*/false);
+  const std::string note =
+      overtaken ? absl::StrCat(", apart from a later checkpoint of ", newest.steps, " steps") : "";
+  return Saved{absl::StrCat(saved_in, path, note, "."), /*resumable=*/!overtaken, path};
 }
 
 absl::StatusOr<std::string> Rescue::WriteAll(const Order& order, DirectSave& save,

@@ -50,7 +50,8 @@ class Rescue {
   };
   struct Saved {
     std::string where;       // Completes "Its state ...".
-    bool resumable = false;  // Whether it is in the rescue directory.
+    bool resumable = false;  // Whether it is the newest in its directory.
+    std::string written;     // The folder, if this save has made one.
   };
 
   // The addresses of the workers of all layouts that this one holds, by rank.
@@ -61,7 +62,12 @@ class Rescue {
   std::optional<v1::StopResponse> Follow(const Order& order, const std::string& address);
   std::optional<v1::StopOutcome> Lead(const Order& order);
   Survey StopAll(const Order& order);
-  absl::StatusOr<Saved> Save(const Order& order, const Survey& survey);
+  static v1::StopOutcome OutcomeOf(const Order& order, const absl::StatusOr<Saved>& saved,
+                                   const absl::StatusOr<Saved>& fallback);
+  absl::StatusOr<Saved> Save(const Order& order, const Survey& survey,
+                             const std::string& directory);
+  // Saves in the working directory, when the directory of the job's checkpoints has failed.
+  absl::StatusOr<Saved> SaveFallback(const Order& order, const Survey& survey);
   absl::StatusOr<std::string> WriteAll(const Order& order, DirectSave& save, const RescuePlan& plan,
                                        std::string folder);
   absl::StatusOr<std::shared_ptr<ShardSet>> ShardsAt(uint64_t generation, CommitId commit)
