@@ -85,9 +85,6 @@ struct Overlap {
 
 // One tensor's gradient, in the memory order of its weights.
 struct Gradient {
-  // Smaller gradients wait for others, since a write costs as much as thousands of elements do.
-  static constexpr int64_t kBatchedElements = 1 << 16;
-
   const void* data = nullptr;
   DType dtype = DType::kFloat32;
   // Keeps `data` alive and unchanged until the client releases it, which may be in a later call.

@@ -30,7 +30,7 @@ absl::Status GradientScheduler::Add(int tensor, const Gradient& gradient) {
   const bool completes = AddToRound(round, tensor, pending);
   batched_elements_ += ElementsOf(tensor);
   const bool is_urgent = completes || held_up_ || (round.released && !round.announced);
-  return is_urgent || batched_elements_ >= Gradient::kBatchedElements ? Pump() : absl::OkStatus();
+  return is_urgent || batched_elements_ >= kBatchedElements ? Pump() : absl::OkStatus();
 }
 
 int64_t GradientScheduler::ElementsOf(int tensor) const {

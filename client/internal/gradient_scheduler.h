@@ -71,6 +71,9 @@ class GradientScheduler {
   void SetOrder(std::vector<int> order);
 
  private:
+  // Smaller gradients wait for others, since a write costs as much as thousands of elements do.
+  static constexpr int64_t kBatchedElements = 1 << 16;
+
   struct Entry {
     BucketFill fill;
     int missing = 0;           // How many gradients the current pass may still bring.

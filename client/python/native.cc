@@ -217,7 +217,6 @@ void BindModel(nb::module_& module) {
        {Py_tp_clear, reinterpret_cast<void*>(ClearModel)},
        {0, nullptr}}};
   nb::class_<SharedModel> bound(module, "Model", nb::type_slots(slots.data()));
-  module.attr("BATCHED_ELEMENTS") = Gradient::kBatchedElements;
   BindShards(bound);
   BindCommits(module, bound);
   BindTransfers(module, bound);

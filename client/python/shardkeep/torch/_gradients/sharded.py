@@ -15,7 +15,6 @@ from typing import Any, Protocol
 
 import torch
 
-from shardkeep._native import BATCHED_ELEMENTS
 from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
 from shardkeep.torch._gradients.averages import Averages
@@ -266,8 +265,10 @@ def _add(self: ShardedGradient, other: Any, alpha: Any = 1) -> Any:
     """Adds to this rank's own contribution, as a backward pass does."""
     if self._view is not None or isinstance(other, Remote):
         return NotImplemented
-    # The product is a copy. A large tensor of autograd's needs none, since it is read at once.
-    if alpha != 1 or _internals.backward_pass_id() == -1 or self.numel() < BATCHED_ELEMENTS:
+    # Either way it is a copy. `other` may be a kernel's workspace, and change before it is read.
+    if alpha == 1 and isinstance(other, torch.Tensor):
+        other = other.clone()
+    else:
         other = torch.as_tensor(other, dtype=torch.float32) * alpha
     return self.owner.accumulate(self.tensor_index, other.expand(self.shape))
 
