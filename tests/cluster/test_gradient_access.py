@@ -1,5 +1,6 @@
 """Loops that do something to `.grad`."""
 
+import copy
 import functools
 import itertools
 
@@ -96,6 +97,24 @@ def assigned_by_hand(run):
     return weights(model)
 
 
+def taken_from_a_copy(run):
+    model, optimizer = wrapped(run, mlp())
+    norms = []
+    for step in range(4):
+        own = copy.deepcopy(model)
+        if step % 2:
+            run.mean(functools.partial(error_of, own, step)).backward()
+            grads = [parameter.grad for parameter in own.parameters()]
+        else:
+            loss = run.mean(functools.partial(error_of, own, step))
+            grads = torch.autograd.grad(loss, list(own.parameters()))
+        for parameter, grad in zip(model.parameters(), grads, strict=True):
+            parameter.grad = grad
+        norms.append(nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+        optimizer.step()
+    return weights(model), norms
+
+
 def added_up_by_hand(run):
     model, optimizer = wrapped(run, mlp())
     parameters = list(model.parameters())
@@ -190,6 +209,7 @@ def overflow_on_one_rank(run):
         never_cleared,
         pass_discarded,
         assigned_by_hand,
+        taken_from_a_copy,
         added_up_by_hand,
         made_up,
         only_where_there_is_a_gradient,

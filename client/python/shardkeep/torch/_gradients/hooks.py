@@ -58,9 +58,14 @@ def is_hooked(parameter: torch.Tensor) -> bool:
     return any(_owners(parameter))
 
 
+_models: "weakref.WeakSet[Gradients]" = weakref.WeakSet()
+
+
 def _run_backward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Watches the parameters whose gradients `torch.autograd.grad` hands to the script."""
+    """Watches the parameters to which the script may assign what autograd has computed."""
+    passes = [(gradients, gradients.task) for gradients in _models]
     results = stock(*args, **kwargs)
+    is_for_parameters = any(gradients.task != task for gradients, task in passes)
     if not kwargs["accumulate_grad"]:
         with _internals.without_torch_function():
             for wanted in _internals.inputs_of_backward(args):
@@ -68,6 +73,11 @@ def _run_backward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
                 leaf = getattr(wanted.node, "variable", None) if is_edge else wanted
                 for gradients, index in _owners(leaf):
                     gradients.watch(index)
+                    is_for_parameters = True
+    # Otherwise it may have been for copies of them, as under `torch.func.grad`.
+    if not is_for_parameters and _internals.backward_pass_id() == -1:
+        for gradients, _ in passes:
+            gradients.watch_all()
     return results
 
 
@@ -103,7 +113,7 @@ class Gradients:
         self._read: set[int] = set()  # These have been gathered, and are watched.
         self._indices = manifest.indices
         self._watch = Watch(self._before_access)
-        self._task = -1
+        self.task = -1  # Autograd's id of the pass that has brought the latest gradient.
         self._in_pass = False  # It stays set after a backward pass that has raised.
         self._has_retracted = False  # This rank alone has taken its gradients out of the sums.
         self._clears_again = False  # It is in another `zero_grad` since, with nothing to take out.
@@ -117,6 +127,7 @@ class Gradients:
             parameter.requires_grad_(True)
             self._hooks.append(parameter.register_post_accumulate_grad_hook(_Hook(self, index)))
             parameter.requires_grad_(self._trainable[index])
+        _models.add(self)
         patch(_internals.RUN_BACKWARD, _run_backward)
 
     def note_read(self, index: int) -> None:
@@ -127,6 +138,10 @@ class Gradients:
     def watch(self, index: int) -> None:
         self._watch.begin(self._parameters[index])
 
+    def watch_all(self) -> None:
+        for index in _where(self._trainable):
+            self.watch(index)
+
     def take(self, index: int, parameter: torch.Tensor) -> None:
         """Takes the gradient that autograd has just put into `.grad`."""
         unwatch(parameter)
@@ -135,7 +150,7 @@ class Gradients:
         # This runs for every tensor, so the usual case skips what autograd has already checked.
         if (
             type(gradient) is torch.Tensor
-            and _internals.backward_pass_id() == self._task
+            and _internals.backward_pass_id() == self.task
             and gradient.stride() == self._strides[index]
             and not (gradient.is_sparse or gradient.is_neg() or self.averages.is_in_use)
             and gradient.dtype in DTYPES
@@ -151,8 +166,8 @@ class Gradients:
     def accumulate(self, index: int, gradient: torch.Tensor) -> None:
         """Adds this rank's `gradient`, which must not change afterwards."""
         task = _internals.backward_pass_id()
-        if task != self._task:
-            self._task = task
+        if task != self.task:
+            self.task = task
             if self.averages.held:
                 self.native.synchronize()  # Any read commits the update that was held back.
             self._reconcile(may_be_alone=self._in_pass)
@@ -223,6 +238,8 @@ class Gradients:
 
     def retire(self) -> None:
         """Takes all hooks and gradients off the parameters. The workers' can still be read."""
+        _models.discard(self)
+        unwatch_all(self._parameters)
         for hook in self._hooks:
             hook.remove()
         for index in self._installed:
