@@ -132,13 +132,15 @@ def added_up_by_hand(run):
     return weights(model)
 
 
-def made_up(run, clip=False):
+def made_up(run):
     model, optimizer = wrapped(run, mlp())
-    for parameter in model.parameters():
-        parameter.grad = run.mean(functools.partial(sample, shape=parameter.shape))
-    if clip:
+    for _ in range(2):
+        for parameter in model.parameters():
+            parameter.grad = run.mean(functools.partial(sample, shape=parameter.shape))
+        for parameter in model.parameters():
+            parameter.grad = parameter.grad / parameter.grad.norm()
         nn.utils.clip_grad_norm_(model.parameters(), 1)
-    optimizer.step()
+        optimizer.step()
     return weights(model)
 
 
@@ -223,10 +225,40 @@ def test_agrees_with_one_process(cluster_of, ranks, loop, level):
     assert_agrees(cluster_of(ranks), loop, level=level)
 
 
-def test_clipping_one_ranks_own_gradient_raises(cluster_of):
-    loop = functools.partial(made_up, clip=True)
+def changed_after_assignment(run, read, step):
+    model, optimizer = wrapped(run, mlp())
+    model[0].bias.grad = own = sample(*run.ranks, shape=(31,))
+    if read:
+        assert model[0].bias.grad is not None
+    if step:
+        optimizer.step()
+    own.clamp_(-0.1, 0.1)
+    optimizer.step()
+
+
+@pytest.mark.parametrize(("read", "step"), [(False, False), (True, False), (False, True)])
+def test_changing_one_ranks_own_gradient_raises(cluster_of, read, step):
+    loop = functools.partial(changed_after_assignment, read=read, step=step)
     outcomes = cluster_of(2).attempt(run_sharded, loop=loop, level="os_g")
-    assert_all_fail(outcomes, sk.UsageError, "clip with optimizer.clip_grad_norm_")
+    assert_all_fail(outcomes, sk.UsageError, "has since been changed in place")
+
+
+def assigned_in_compiled_code(run):
+    model, optimizer = wrapped(run, mlp())
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def assign(parameter, values):
+        parameter.grad = values * 2
+
+    for parameter in (model[0].bias, nn.Parameter(torch.ones(31))):
+        assign(parameter, run.mean(functools.partial(sample, shape=(31,))))
+    norm = model[0].bias.grad.norm()
+    optimizer.step()
+    return weights(model), norm, parameter.grad.shape
+
+
+def test_compiled_code_may_assign_a_gradient(cluster_of):
+    assert_agrees(cluster_of(2), assigned_in_compiled_code, level="os_g")
 
 
 def reading_an_old_gradient(run):

@@ -96,18 +96,10 @@ def current_node():
     assert [node is None for node in nodes] == [True, False]
 
 
-def RUN_BACKWARD():
-    weight, name = leaf(), private.RUN_BACKWARD.replace(":", ".")
-    with mock.patch(name, wraps=find(private.RUN_BACKWARD)) as run:
-        weight.sum().backward()
-        torch.autograd.grad(weight.sum(), weight)
-    assert [call.kwargs["accumulate_grad"] for call in run.call_args_list] == [True, False]
-    return run.call_args.args, weight
-
-
-def inputs_of_backward():
-    args, weight = RUN_BACKWARD()
-    assert [*map(id, private.inputs_of_backward(args))] == [id(weight)]
+def GRADIENT_ALIAS():
+    weight = leaf()
+    setattr(weight, private.GRADIENT_ALIAS, gradient := torch.ones_like(weight))
+    assert weight.grad is gradient is getattr(weight, private.GRADIENT_ALIAS)
 
 
 def top_saved_tensor_hooks():

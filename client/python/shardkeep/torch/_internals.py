@@ -7,7 +7,7 @@ tests/cluster/test_internals.py, which shows what the adapter expects of it.
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 from typing import Any
 
 from shardkeep.core.private import find
@@ -18,8 +18,7 @@ backward_pass_id: Callable[[], int] = find("torch._C:_current_graph_task_id")  #
 current_node = find("torch._C:_current_autograd_node")  # It is None as the outermost pass ends.
 at_end_of_backward = find("torch.autograd:Variable._execution_engine.queue_callback")
 is_forward_ad_enabled = find("torch._C:_is_fwd_grad_enabled")  # A Function's forward turns it off.
-RUN_BACKWARD = "torch.autograd:_engine_run_backward"  # `backward` and `grad` both call it.
-inputs_of_backward = itemgetter(4)  # It takes that function's positional arguments.
+GRADIENT_ALIAS = "_grad"  # This is another name for `.grad`.
 top_saved_tensor_hooks = find("torch._C:_autograd._top_saved_tensors_default_hooks")
 version_of = attrgetter("_version")  # The version counts a tensor's changes in place.
 raw_indices = find("torch:Tensor._indices")  # These two read a sparse tensor without coalescing it.

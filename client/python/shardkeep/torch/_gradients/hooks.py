@@ -6,7 +6,7 @@ import math
 import operator
 import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,13 +14,20 @@ import torch
 from shardkeep import _native
 from shardkeep.core.gradients import GradientLedger
 from shardkeep.core.manifest import Manifest
-from shardkeep.core.private import patch
 from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
+from shardkeep.torch._gradients.assignments import (
+    Assigned,
+    ReportingHook,
+    gradient_of,
+    hooks_of,
+    report_assignments,
+    set_gradient,
+)
 from shardkeep.torch._gradients.averages import Averages
 from shardkeep.torch._gradients.remote import Remote
 from shardkeep.torch._gradients.sharded import ShardedGradient, held_elsewhere
-from shardkeep.torch._gradients.watch import Watch, gradient_of, set_gradient, unwatch, unwatch_all
+from shardkeep.torch._gradients.watch import Watch, class_of, unwatch, unwatch_all
 from shardkeep.torch._meshes.dtensors import PieceGradient, is_dtensor, local_of
 from shardkeep.torch._runtime.dtypes import DTYPES
 from shardkeep.torch._runtime.stream import ModelStream
@@ -34,7 +41,7 @@ def _where(flags: Iterable[bool]) -> Iterator[int]:
     return itertools.compress(itertools.count(), flags)
 
 
-class _Hook:
+class _Hook(ReportingHook):
     """Refers to its model weakly, as the garbage collector cannot see autograd's references."""
 
     __slots__ = ("gradients", "index")
@@ -46,39 +53,14 @@ class _Hook:
         if (gradients := self.gradients()) is not None:
             gradients.take(self.index, parameter)
 
-
-def _owners(parameter: object) -> Iterator[tuple["Gradients", int]]:
-    for hook in (getattr(parameter, _internals.ACCUMULATE_HOOKS, None) or {}).values():
-        if isinstance(hook, _Hook) and (gradients := hook.gradients()) is not None:
-            yield gradients, hook.index
+    def on_assignment(self, gradient: torch.Tensor) -> None:
+        if (gradients := self.gradients()) is not None:
+            gradients.note_assigned(self.index, gradient)
 
 
 def is_hooked(parameter: torch.Tensor) -> bool:
     """Returns whether the parameter belongs to a sharded model."""
-    return any(_owners(parameter))
-
-
-_models: "weakref.WeakSet[Gradients]" = weakref.WeakSet()
-
-
-def _run_backward(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Watches the parameters to which the script may assign what autograd has computed."""
-    passes = [(gradients, gradients.task) for gradients in _models]
-    results = stock(*args, **kwargs)
-    is_for_parameters = any(gradients.task != task for gradients, task in passes)
-    if not kwargs["accumulate_grad"]:
-        with _internals.without_torch_function():
-            for wanted in _internals.inputs_of_backward(args):
-                is_edge = isinstance(wanted, torch.autograd.graph.GradientEdge)
-                leaf = getattr(wanted.node, "variable", None) if is_edge else wanted
-                for gradients, index in _owners(leaf):
-                    gradients.watch(index)
-                    is_for_parameters = True
-    # Otherwise it may have been for copies of them, as under `torch.func.grad`.
-    if not is_for_parameters and _internals.backward_pass_id() == -1:
-        for gradients, _ in passes:
-            gradients.watch_all()
-    return results
+    return any(isinstance(hook, _Hook) and hook.gradients() for hook in hooks_of(parameter))
 
 
 class Gradients:
@@ -110,10 +92,10 @@ class Gradients:
         self._trainable = [parameter.requires_grad for parameter in parameters]
         self._installed: set[int] = set()  # These had a ShardedGradient when last checked.
         self._unknown: set[int] = set()  # This rank has no gradient for them, but another may.
-        self._read: set[int] = set()  # These have been gathered, and are watched.
+        self._assigned: dict[int, Assigned] = {}  # The script may still hold these tensors.
         self._indices = manifest.indices
         self._watch = Watch(self._before_access)
-        self.task = -1  # Autograd's id of the pass that has brought the latest gradient.
+        self._task = -1
         self._in_pass = False  # It stays set after a backward pass that has raised.
         self._has_retracted = False  # This rank alone has taken its gradients out of the sums.
         self._clears_again = False  # It is in another `zero_grad` since, with nothing to take out.
@@ -127,30 +109,31 @@ class Gradients:
             parameter.requires_grad_(True)
             self._hooks.append(parameter.register_post_accumulate_grad_hook(_Hook(self, index)))
             parameter.requires_grad_(self._trainable[index])
-        _models.add(self)
-        patch(_internals.RUN_BACKWARD, _run_backward)
+        for kind in set(map(class_of, parameters)):
+            report_assignments(kind)
+        for index, parameter in enumerate(parameters):
+            if (gradient := gradient_of(parameter)) is not None:
+                self.note_assigned(index, gradient)
 
-    def note_read(self, index: int) -> None:
-        """Starts watching `.grad`, since what is computed from it may be assigned to it."""
-        self.watch(index)
-        self._read.add(index)
-
-    def watch(self, index: int) -> None:
+    def note_assigned(self, index: int, gradient: torch.Tensor) -> None:
+        """Makes the next read of `.grad` hand this rank's own tensor to the workers."""
+        if self._is_sharded(index, gradient):
+            return
         self._watch.begin(self._parameters[index])
-
-    def watch_all(self) -> None:
-        for index in _where(self._trainable):
-            self.watch(index)
+        self._assigned.pop(index, None)
+        if not (isinstance(gradient, Remote) or gradient.is_inference()):
+            self._assigned[index] = Assigned(gradient)
 
     def take(self, index: int, parameter: torch.Tensor) -> None:
         """Takes the gradient that autograd has just put into `.grad`."""
         unwatch(parameter)
         self._unknown.discard(index)
+        self._assigned.pop(index, None)
         gradient: Any = gradient_of(parameter)
         # This runs for every tensor, so the usual case skips what autograd has already checked.
         if (
             type(gradient) is torch.Tensor
-            and _internals.backward_pass_id() == self.task
+            and _internals.backward_pass_id() == self._task
             and gradient.stride() == self._strides[index]
             and not (gradient.is_sparse or gradient.is_neg() or self.averages.is_in_use)
             and gradient.dtype in DTYPES
@@ -166,8 +149,8 @@ class Gradients:
     def accumulate(self, index: int, gradient: torch.Tensor) -> None:
         """Adds this rank's `gradient`, which must not change afterwards."""
         task = _internals.backward_pass_id()
-        if task != self.task:
-            self.task = task
+        if task != self._task:
+            self._task = task
             if self.averages.held:
                 self.native.synchronize()  # Any read commits the update that was held back.
             self._reconcile(may_be_alone=self._in_pass)
@@ -238,7 +221,6 @@ class Gradients:
 
     def retire(self) -> None:
         """Takes all hooks and gradients off the parameters. The workers' can still be read."""
-        _models.discard(self)
         unwatch_all(self._parameters)
         for hook in self._hooks:
             hook.remove()
@@ -254,25 +236,27 @@ class Gradients:
     def collect(self) -> None:
         """Brings the workers up to date, also with gradients that were assigned by hand."""
         self._unknown.clear()
-        watched = unwatch_all(self._parameters)
+        unwatch_all(self._parameters)
+        self._check_assigned()
         self._reconcile(may_be_alone=True)
         self._in_pass = self._has_retracted = False
         for index in self._not_installed():
-            parameter = self._parameters[index]
-            if (gradient := parameter.grad) is None:
-                continue
-            if _internals.version_of(gradient) > 0 and id(parameter) not in watched:
-                raise UsageError(
-                    f'the gradient of "{self.names[index]}" was assigned by hand and changed in '
-                    "place, which this rank did to its own and not to the average. Assign a clone "
-                    "of the finished tensor, and clip with optimizer.clip_grad_norm_."
-                )
-            self._adopt(parameter)
+            if gradient_of(parameter := self._parameters[index]) is not None:
+                self._adopt(parameter)
         self.averages.let_go()
-        while self._read:
-            unwatch(self._parameters[self._read.pop()])
         if self.averages.retracted_norm:
             self._check_retraction()
+
+    def _check_assigned(self) -> None:
+        for index, assigned in list(self._assigned.items()):
+            if gradient_of(self._parameters[index]) is None:
+                del self._assigned[index]
+            elif assigned.has_changed():
+                raise UsageError(
+                    f'the tensor that was assigned to the .grad of "{self.names[index]}" has since '
+                    "been changed in place. That is this rank's own gradient, and not the average. "
+                    "Assign it when it is finished, and make later changes through .grad."
+                )
 
     def _check_retraction(self) -> None:
         """Has all ranks skip the step if what this one has subtracted has rounded theirs away."""
@@ -312,6 +296,7 @@ class Gradients:
         self._unknown.clear()
         for index in {*self.native.tensors_with_gradients()} - self._installed:
             if gradient_of(self._parameters[index]) is None:
+                self._assigned.pop(index, None)
                 self._install(index)
 
     def all_installed(self) -> bool:
@@ -344,6 +329,7 @@ class Gradients:
             parameter.grad = None
         self._renew(self._installed)
         self._installed.clear()
+        self._assigned.clear()
         self._unknown.clear()
         if present := self.ledger.restore(record, exact):
             self.native.create_zero_gradients(present)
@@ -360,7 +346,7 @@ class Gradients:
     def _watch_unknown(self) -> None:
         for index in filter(self._trainable.__getitem__, self._not_installed()):
             self._unknown.add(index)
-            self.watch(index)
+            self._watch.begin(self._parameters[index])
 
     def _reconcile(self, may_be_alone: bool = False) -> None:
         """With `may_be_alone`, it waits for the other ranks if this one has cleared everything."""
@@ -401,7 +387,7 @@ class Gradients:
 
     def _install(self, index: int) -> None:
         unwatch(self._parameters[index])
-        self._parameters[index].grad = self._sharded[index]
+        set_gradient(self._parameters[index], self._sharded[index])
         self._installed.add(index)
 
     def _is_sharded(self, index: int, gradient: torch.Tensor) -> bool:

@@ -35,7 +35,6 @@ class Owner(Protocol):
 
     def accumulate(self, index: int, gradient: torch.Tensor) -> None: ...
     def zero(self, index: int) -> None: ...
-    def note_read(self, index: int) -> None: ...
 
 
 class _Source:
@@ -96,7 +95,6 @@ class ShardedGradient(Remote):
             self.copy_(values)
 
     def gathered(self) -> torch.Tensor:
-        self.owner.note_read(self.tensor_index)
         values = self.owner.averages.read(self.tensor_index, self._source.dtype)
         if self._view is None:
             return values

@@ -1,7 +1,7 @@
 """Intercepts accesses to `.grad` while it may not reflect the group's gradient.
 
-That is the case when the script may assign this rank's gradient by hand, and when only other ranks
-may have a gradient. Meanwhile the parameter is given a subclass that reports accesses. The class
+That is the case when the script has assigned this rank's gradient by hand, and when only other
+ranks may have one. Meanwhile the parameter is given a subclass that reports accesses. The class
 below that one may be a guard's (see `_weights/guards.py`), which can come and go independently.
 """
 
@@ -10,12 +10,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-import torch
+from shardkeep.torch._gradients.assignments import assign, gradient_of
 
-_GRAD: Any = torch.Tensor.grad
-# This reads `.grad` without being intercepted.
-gradient_of: Callable[[Any], torch.Tensor | None] = _GRAD.__get__
-set_gradient: Callable[[Any, torch.Tensor | None], None] = _GRAD.__set__
 # A listener takes the parameter, and True for a read of `.grad` or False for an assignment.
 Listener = Callable[[Any, bool], None]
 
@@ -39,7 +35,7 @@ class _Watched:
     def grad(self, value: Any) -> None:
         if listener := self._watch.listener():
             listener(self, False)
-        set_gradient(self, value)
+        assign(self, value)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         """Returns a copy that has the parameter's original class."""
@@ -51,19 +47,16 @@ class _Watched:
             watch.begin(self)
 
 
-def unwatch(parameter: Any) -> bool:
-    """Restores the parameter's class, and returns whether it was being watched."""
-    watched = issubclass(type(parameter), _Watched)  # `isinstance` is slow to say no.
-    if watched:
+def unwatch(parameter: Any) -> None:
+    """Restores the parameter's class."""
+    if issubclass(type(parameter), _Watched):  # `isinstance` is slow to say no.
         parameter.__class__ = parameter._unwatched
-    return watched
 
 
-def unwatch_all(parameters: Sequence[Any]) -> set[int]:
-    """Returns the ids of the parameters that were being watched."""
-    if not any(issubclass(kind, _Watched) for kind in set(map(type, parameters))):
-        return set()
-    return set(map(id, filter(unwatch, parameters)))
+def unwatch_all(parameters: Sequence[Any]) -> None:
+    if any(issubclass(kind, _Watched) for kind in set(map(type, parameters))):
+        for parameter in parameters:
+            unwatch(parameter)
 
 
 def class_of(parameter: Any) -> type[Any]:

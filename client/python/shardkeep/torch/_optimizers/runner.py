@@ -18,6 +18,7 @@ import torch
 
 from shardkeep.errors import UsageError
 from shardkeep.torch import _internals
+from shardkeep.torch._gradients.assignments import unreported
 from shardkeep.torch._gradients.watch import class_of
 from shardkeep.torch._optimizers.encoding import Encoding, Entry
 
@@ -101,8 +102,9 @@ def _standing_in(item: Item) -> Iterator[None]:
     parameter.__class__ = getattr(plain, "_plain", plain)
     _internals.swap_tensors(parameter, contents)
     try:
-        parameter.grad = item.gradient
-        yield
+        with unreported(parameter):
+            parameter.grad = item.gradient
+            yield
         # The optimizer may have assigned to `.data` or `.grad`.
         item.values, item.gradient = parameter.detach(), parameter.grad
     finally:

@@ -22,7 +22,8 @@ import torch
 from shardkeep import _native
 from shardkeep._native import Purpose
 from shardkeep.torch import _internals
-from shardkeep.torch._gradients.watch import change_class, class_of, gradient_of, set_gradient
+from shardkeep.torch._gradients.assignments import assign, gradient_of
+from shardkeep.torch._gradients.watch import change_class, class_of
 from shardkeep.torch._meshes.dtensors import local_of
 from shardkeep.torch._runtime.purpose import purpose, serves_training
 from shardkeep.torch._runtime.stream import ModelStream
@@ -95,7 +96,7 @@ class _Guarded:
     @grad.setter
     def grad(self, value: Any) -> None:
         with _internals.without_torch_function():
-            set_gradient(self, value)
+            assign(self, value)
 
     # These would otherwise pass the guarded class on to their results.
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -199,8 +200,8 @@ class Guards:
         self._dtensors = {i: p for i, p in enumerate(parameters) if p is not pieces[i]}
         self._indices = {id(p): i for i, p in [*enumerate(pieces), *self._dtensors.items()]}
         self.follow_plan()
-        bases = {type(piece): _Guarded for piece in pieces}
-        bases |= {type(whole): _GuardedDTensor for whole in self._dtensors.values()}
+        bases = {class_of(piece): _Guarded for piece in pieces}
+        bases |= {class_of(whole): _GuardedDTensor for whole in self._dtensors.values()}
         self._classes = {
             kind: type(kind.__name__, (base, kind), {"_guards": self, "_unguarded": kind})
             for kind, base in bases.items()
