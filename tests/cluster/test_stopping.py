@@ -1,6 +1,7 @@
 """A job under `steps()` that ends short of its total saves first."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -186,8 +187,13 @@ def test_a_failed_save_means_a_copy_in_the_working_directory_and_a_failed_exit(t
         eventually(lambda: any("signalled" in entry for entry in job.log()))
         job.release(STEP)
         assert job.finish() == [1]
-        assert "could not be saved" in job.output
-        assert_saved(job.output, STEP + 1)
+        assert "could not be saved in its own directory" in job.output
+        aside, fallback = re.search(r"move (\S+) aside, and copy (\S+) to its", job.output).groups()
+        os.rename(aside, tmp_path / "aside")
+        shutil.copytree(fallback, aside)
+        assert job.launch(2).finish() == [1, 0]
+        assert f"resuming at step {STEP + 1}" in job.output
+        assert_same(job.finals(), undisturbed(2)[0])
 
 
 def test_a_save_that_no_worker_reports_means_a_failed_exit(tmp_path):

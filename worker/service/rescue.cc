@@ -55,7 +55,11 @@ std::optional<v1::StopOutcome> Rescue::Run(const Order& order) {
     if (response && response->phase() == Response::PHASE_SUPERSEDED) return std::nullopt;
     found = response && response->has_outcome() ? response->outcome() : outcome();
   }
-  if (!is_final(found)) found = Lead(order);
+  if (!is_final(found)) {
+    const std::optional<v1::StopOutcome> own = Lead(order);
+    // The first failure names the cause. A later leader finds only that the first has gone.
+    found = own && !own->saved() ? found.value_or(outcome().value_or(*own)) : own;
+  }
   const absl::MutexLock lock(&mutex_);
   if (found) *response_.mutable_outcome() = *found;
   return found;
@@ -150,15 +154,19 @@ v1::StopOutcome Rescue::OutcomeOf(const Order& order, const absl::StatusOr<Saved
                                   const absl::StatusOr<Saved>& fallback) {
   v1::StopOutcome outcome;
   outcome.set_saved(saved.ok());
-  outcome.set_summary(absl::StrCat(
-      order.reason, " The job stops. Its state ",
-      saved.ok() ? saved->where : "could not be saved: " + ToProto(saved.status()).message()));
-  if (saved.ok() && saved->resumable) outcome.set_advice(AdviceFor(order.policy));
-  if (!saved.ok() && fallback.ok()) {
-    absl::StrAppend(outcome.mutable_summary(), " Instead, the state ", fallback->where,
-                    " To resume, copy that folder into ", order.policy.rescue_directory(),
-                    ", and start the job again.");
+  const std::string& directory = order.policy.rescue_directory();
+  std::string fate = "could not be saved: " + ToProto(saved.status()).message();
+  if (saved.ok()) {
+    fate = saved->where;
+    if (saved->resumable) outcome.set_advice(AdviceFor(order.policy));
+  } else if (fallback.ok()) {
+    // A single folder that is copied there would count as older, by its serial number.
+    fate = absl::StrCat(fallback->where, " It could not be saved in its own directory: ",
+                        ToProto(saved.status()).message(), " Once that is mended, move ", directory,
+                        " aside, and copy ", fallback->directory, " to its place.");
+    outcome.set_advice(AdviceFor(order.policy));
   }
+  outcome.set_summary(absl::StrCat(order.reason, " The job stops. Its state ", fate));
   return outcome;
 }
 
@@ -201,6 +209,7 @@ absl::StatusOr<Rescue::Saved> Rescue::SaveFallback(const Order& order, const Sur
   SK_ASSIGN_OR_RETURN(const std::string directory,
                       WholePath("./shardkeep-" + absl::StrReplaceAll(options_.job, {{"/", "-"}})));
   SK_ASSIGN_OR_RETURN(Saved saved, Save(order, survey, directory));
+  saved.directory = directory;
   LogWarning(order.policy.rescue_directory(), " has failed, so the job's state ", saved.where);
   return saved;
 }

@@ -52,6 +52,7 @@ class Rescue {
     std::string where;       // Completes "Its state ...".
     bool resumable = false;  // Whether it is the newest in its directory.
     std::string written;     // The folder, if this save has made one.
+    std::string directory;   // Set for a fallback.
   };
 
   // The addresses of the workers of all layouts that this one holds, by rank.
