@@ -27,6 +27,10 @@ class _RefusalError(Exception):
     """Says that the URL cannot work, however often it is tried."""
 
 
+class _NoBucketError(Exception):
+    """Says that the store has no such bucket, which is not the same as an empty directory."""
+
+
 @functools.cache
 def _file_system(scheme: str) -> Any:
     if scheme not in _PACKAGES:
@@ -50,14 +54,13 @@ def _store_of(url: str) -> Any:
 
 
 def _listing(store: Any, url: str) -> list[dict[str, Any]]:
-    """A missing bucket is a fault, and must not pass for a directory without checkpoints."""
     with contextlib.suppress(FileNotFoundError):
         return list(store.ls(url, detail=True))
     bucket = url.partition("://")[2].partition("/")[0]
     try:
         store.info(bucket)
     except FileNotFoundError:
-        raise LookupError(f'there is no bucket "{bucket}"') from None
+        raise _NoBucketError(f'there is no bucket "{bucket}"') from None
     except PermissionError:
         pass  # The bucket exists, and the job may see only its own folder there.
     return []
@@ -125,7 +128,8 @@ class _Connection:
         except Exception as error:  # Each store's library has exceptions of its own.
             if isinstance(error, FileNotFoundError) and call not in _WRITES:
                 return {"code": _NOT_FOUND, "message": f"{url} is missing"}, b""
-            cause = f"{type(error).__name__}: {error}".rstrip(".")
+            kind = "" if isinstance(error, _NoBucketError) else f"{type(error).__name__}: "
+            cause = f"{kind}{error}".rstrip(".")
             message = (
                 f"cannot {'write' if call in _WRITES else 'reach'} {url}: {cause}. Check the "
                 "bucket, and the endpoint and credentials that the job was launched with."
