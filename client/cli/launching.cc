@@ -35,6 +35,11 @@ Variables WorkerVariables(const RunOptions& options, int port_offset) {
   }
   if (faults.replicas >= 0) variables["SHARDKEEP_REPLICAS"] = absl::StrCat(faults.replicas);
   if (faults.min_members > 0) variables["SHARDKEEP_MIN_MEMBERS"] = absl::StrCat(faults.min_members);
+  // In a wheel, only this program knows the environment that it was started from.
+  if (const auto python = FindCompanion("python3"); python.ok()) {
+    const char* const chosen = std::getenv("SHARDKEEP_PYTHON");
+    if (chosen == nullptr || *chosen == '\0') variables["SHARDKEEP_PYTHON"] = *python;
+  }
   return variables;
 }
 
