@@ -11,6 +11,7 @@ from gpt_model import GPT, Stage, token_loss
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import shardkeep.torch as sk
+from bench.bfloat16 import widen_products
 from bench.workloads import PIPELINE
 
 MICRO_BATCHES = 4
@@ -65,6 +66,7 @@ class Variant:
 
 
 def main(rounds: int, file: Path) -> None:
+    widen_products()
     job = sk.init()
     mesh = sk.ProcessMesh([[0, 1], [2, 3]], ["dp", "pp"])  # The data axis crosses the link.
     variants = [Variant(mesh, options) for options in VARIANTS.values()]
