@@ -205,9 +205,11 @@ Rescue::Survey Rescue::StopAll(const Order& order) {
 }
 
 absl::StatusOr<Rescue::Saved> Rescue::SaveFallback(const Order& order, const Survey& survey) {
-  if (!order.policy.checkpoints()) return Refused("the first choice was the working directory.");
   SK_ASSIGN_OR_RETURN(const std::string directory,
                       WholePath("./shardkeep-" + absl::StrReplaceAll(options_.job, {{"/", "-"}})));
+  if (!order.policy.checkpoints() || directory == order.policy.rescue_directory()) {
+    return Refused("the first choice was the working directory.");
+  }
   SK_ASSIGN_OR_RETURN(Saved saved, Save(order, survey, directory));
   saved.directory = directory;
   LogWarning(order.policy.rescue_directory(), " has failed, so the job's state ", saved.where);
