@@ -1,7 +1,7 @@
 """Notices when the script assigns a tensor to a parameter's `.grad`, and when it changes that.
 
 PyTorch has no hook for an assignment, so the parameter's class gets a property in its place.
-Reading it costs nothing more, and other parameters of that class behave as before.
+Its getter is PyTorch's own, and other parameters of that class behave as before.
 """
 
 import contextlib
@@ -47,6 +47,7 @@ def _report(parameter: Any, gradient: torch.Tensor) -> None:
 
 
 def report_assignments(kind: type[Any]) -> None:
+    """Gives a class of parameters the property, unless it already has a `.grad` of its own."""
     for name in ("grad", _internals.GRADIENT_ALIAS):
         if getattr(kind, name) is getattr(torch.Tensor, name):
             setattr(kind, name, property(gradient_of, assign, _GRAD.__delete__))
@@ -54,6 +55,7 @@ def report_assignments(kind: type[Any]) -> None:
 
 @contextlib.contextmanager
 def unreported(parameter: Any) -> Iterator[None]:
+    """Surrounds an optimizer's own code, whose assignments are not the script's gradients."""
     _unreported.add(id(parameter))
     try:
         yield
@@ -62,7 +64,7 @@ def unreported(parameter: Any) -> Iterator[None]:
 
 
 class Assigned:
-    """Tells whether a tensor has been changed in place since now, without holding its memory."""
+    """Tells whether a tensor is changed in place later on, without holding its memory."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
